@@ -1,0 +1,1 @@
+"""Turns a flow into PocketFlow nodes and runs them over the shared store."""

@@ -1,0 +1,69 @@
+"""Everything that can go wrong, sorted by who may handle it."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+FailureKind = Literal[
+    "exit",
+    "timeout",
+    "no_match",
+    "schema",
+    "max_steps",
+    "truncated",
+    "refused",
+    "protected",
+    "exhausted",
+    "job_failed",
+    "rejected",
+    "conflict",
+    "expression",
+]
+HaltKind = Literal["budget", "provider", "storage"]
+
+
+class UsageError(Exception):
+    """A bad flow, flag or configuration, or a refused request. Exit code 2."""
+
+
+class Problem(NamedTuple):
+    file: str
+    line: int
+    message: str
+    warning: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {'warning: ' if self.warning else ''}{self.message}"
+
+
+class InvalidFile(UsageError):
+    """Every problem found in one pass over a flow, script or configuration."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        super().__init__("\n".join(map(str, problems)))
+        self.problems = tuple(problems)
+
+
+class StepError(Exception):
+    """Fails the nearest step, which turns it into a value in the ledger."""
+
+    def __init__(self, kind: FailureKind, message: str) -> None:
+        super().__init__(message)
+        self.kind: FailureKind = kind
+
+
+class Halt(BaseException):
+    """Stops the run, resumably. Not an `Exception`, so that no step or tool can swallow it."""
+
+    def __init__(self, kind: HaltKind, message: str, step: str = "") -> None:
+        super().__init__(message)
+        self.kind: HaltKind = kind
+        self.step = step
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A suffix for a message about an unknown `word`; empty if nothing is near."""
+    near = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean '{near[0]}'?" if near else ""

@@ -1,0 +1,1 @@
+"""The agent's tool loop, its tools and their guard rails."""

@@ -1,0 +1,36 @@
+"""The seam between the tool loop and a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from saage.runs.messages import Message, Reply
+
+
+class ToolSchema(NamedTuple):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@dataclass
+class Conversation:
+    """What a model is asked. `messages` only ever grows, so prefixes stay cacheable."""
+
+    step: str  # the path of the step that is asking
+    system: str
+    messages: list[Message]
+    tools: tuple[ToolSchema, ...] = ()
+    schema: dict[str, Any] | None = None  # the JSON Schema of the final answer
+    memo: dict[Any, Any] = field(default_factory=dict)  # a provider's notes on this conversation
+
+
+class ContextOverflow(Exception):
+    """The conversation no longer fits the model's context window."""
+
+
+class Provider(Protocol):
+    async def complete(self, conversation: Conversation) -> Reply:
+        """The model's next reply. Raises `ContextOverflow`, or `Halt` if it cannot be had."""
+        ...

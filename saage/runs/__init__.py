@@ -1,0 +1,1 @@
+"""The run folder, its ledger, and the views folded from it."""

@@ -1,0 +1,62 @@
+"""A conversation with a model, in the provider-neutral form that the ledger stores."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class Usage(Struct, frozen=True, omit_defaults=True):
+    """Token counts. `input_tokens` is the whole input: cache reads and writes are parts of it."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    cost_usd: float | None = 0.0  # None: the price is unknown
+
+    def __add__(self, other: Usage) -> Usage:
+        mine, theirs = self.cost_usd, other.cost_usd
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            None if mine is None or theirs is None else mine + theirs,
+        )
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+class ToolCall(Struct, frozen=True, omit_defaults=True):
+    id: str
+    name: str
+    arguments: dict[str, Any] = {}
+    malformed: str | None = None  # the arguments as they came, if they were not a JSON object
+
+
+class UserMessage(Struct, frozen=True, tag="user", tag_field="role"):
+    text: str
+
+
+class Reply(Struct, frozen=True, omit_defaults=True, tag="assistant", tag_field="role"):
+    """One whole answer from a model."""
+
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    # `pause`: send the conversation again. `malformed`: it tried to call a tool and garbled it.
+    stop: Literal["end", "pause", "truncated", "refused", "malformed"] = "end"
+    usage: Usage = Usage()
+    model: str = ""
+    native: Any = None  # what only its own provider understands and wants back, such as reasoning
+
+
+class ToolResult(Struct, frozen=True, tag="tool", tag_field="role"):
+    call_id: str
+    text: str
+
+
+Message = UserMessage | Reply | ToolResult

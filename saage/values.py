@@ -1,0 +1,70 @@
+"""The values that a store holds: JSON's, plus numbers that remember their spelling."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+DECIMAL = re.compile(
+    r"[-+]?(?:(?:(?:0|[1-9][0-9]{0,999})(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)",
+    re.IGNORECASE,
+)
+_DURATION = re.compile(r"\s*([0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?)\s*(ms|s|m|h|d|)\s*")
+_SECONDS_PER = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class Spelled(float):
+    """A number that prints as it was written, so that version `3.10` never becomes `3.1`."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __reduce__(self) -> tuple[type[Spelled], tuple[str]]:
+        return Spelled, (self.text,)
+
+
+def number_or_text(text: str) -> int | float | str:
+    """`7`, `.5`, `1e-05` and `nan` are numbers; `007` and all else stay text."""
+    if not DECIMAL.fullmatch(text):
+        return text
+    if text.lstrip("-").isdigit() and text != "-0":
+        return int(text)
+    number = float(text)
+    return number if repr(number) == text else Spelled(text)
+
+
+def seconds(duration: object) -> float:
+    """Read `90`, `90s`, `15m` or `2h`."""
+    match = _DURATION.fullmatch(str(duration))
+    if match is None:
+        raise ValueError(f"{duration!r} is not a duration; write seconds, or 90s, 15m or 2h")
+    return float(match[1]) * _SECONDS_PER[match[2]]
+
+
+def plain(value: Any) -> Any:
+    """A copy made of JSON's types alone. JSON has no NaN or infinity, so those become text."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else repr(value)
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, Iterable):
+        return [plain(item) for item in value]
+    return str(value)
+
+
+def head_and_tail(text: str, limit: int) -> str:
+    """At most `limit` characters of `text`, with a mark where the middle was cut."""
+    if len(text) <= limit:
+        return text
+    mark = f"\n[... cut: {len(text):,} characters in all ...]\n"
+    half = max((limit - len(mark)) // 2, 1)
+    return text[:half] + mark + text[-half:]

@@ -1,0 +1,28 @@
+import os
+import re
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+OUTSIDE_SETTINGS = re.compile(
+    r"^(ANTHROPIC|OPENAI|OPENROUTER|NVIDIA|CLAUDE|CODEX|XDG|GIT)_|^SAAGE_(HOME|SHELL)$|_PROXY$"
+    r"|_(KEY|TOKEN|SECRET)$|^(FORCE|NO)_COLOR$",
+    re.IGNORECASE,
+)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """A scratch HOME, and none of the developer's own keys or settings."""
+    folder = tmp_path_factory.mktemp("home")
+    for name in filter(OUTSIDE_SETTINGS.search, list(os.environ)):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("USERPROFILE", str(folder))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    return folder
