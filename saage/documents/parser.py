@@ -1,0 +1,184 @@
+"""YAML text to nodes.
+
+The tree is built from libyaml's events, without recursion: PyYAML's own composer recurses in C,
+so deep input would crash it before any limit could be checked.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+import yaml
+
+from saage.documents.nodes import MAX_LEVELS, TOO_DEEP, Node
+from saage.documents.reading import Reading
+from saage.documents.scalars import scalar
+from saage.documents.text import MAX_BYTES, TOO_BIG
+from saage.errors import InvalidFile
+
+_CORE = "tag:yaml.org,2002:"
+_TAGS = {None, *(_CORE + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
+_QUOTE_BRACES = 'YAML reads an unquoted { as a mapping; put the value in quotes: "{{ x }}"'
+_CAUSES = (  # a pattern in "the parser's complaint\nthe line", and what to say of it
+    (r"\n[ -]*\t", "a tab in the indentation; YAML indents with spaces"),
+    (r"\n *\xa0", "a no-break space in the indentation; YAML indents with plain spaces"),
+    (r"escape|hexdecimal", "in double quotes, \\ starts an escape; use single quotes"),
+    (r"\n[^'\"]*\{[{%]", _QUOTE_BRACES),
+    (r"mapping values.*\n.*: .*:( |$)", "a value that holds ': ' needs quotes"),
+    (r"\n.*[:,\[-] *[*@`%]", "a value that starts with *, @, ` or % needs quotes"),
+    (r"expected key.*\n.*: ['\"]", "a value that starts with a quote must be quoted as a whole"),
+)
+
+
+def parse(text: str, reading: Reading) -> Node:
+    """Raises `InvalidFile` if no tree can be built; lesser problems go to `reading`."""
+    try:
+        return _Builder(reading).build(yaml.CSafeLoader(text))
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        if error.context_mark and re.search("end of stream|expected ':'", error.problem or ""):
+            mark = error.context_mark  # where the unfinished thing began
+        line, complaint = (mark.line if mark else 0) + 1, str(error.problem)
+    except yaml.reader.ReaderError as error:
+        line, complaint = text.encode().count(b"\n", 0, error.position) + 1, error.reason
+    except UnicodeError:
+        line, complaint = 1, "invalid characters"
+    lines = text.split("\n")
+    evidence = f"{complaint}\n{lines[min(line, len(lines)) - 1][:500]}"
+    cause = next((f" ({say})" for pattern, say in _CAUSES if re.search(pattern, evidence)), "")
+    if all(problem.line != line for problem in reading.problems):
+        reading.report(line, f"invalid YAML: {complaint}{cause}")
+    raise InvalidFile(sorted(reading.problems))
+
+
+@dataclass(slots=True)
+class _Open:
+    """A list or mapping whose end has not come yet."""
+
+    node: Node
+    anchor: str | None = None
+    size_before: int = 0
+    height: int = 1
+    key: Node | None = None
+    merges: list[Node] = field(default_factory=list)
+
+
+class _Builder:
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        self.stack = [_Open(Node([], 1))]
+        self.anchors: dict[str, tuple[Node, int, int]] = {}  # with expanded size and height
+        self.size = 0  # with aliases expanded
+
+    def refuse(self, line: int, message: str) -> NoReturn:
+        self.reading.report(line, message)
+        raise InvalidFile(sorted(self.reading.problems)) from None
+
+    def build(self, parser: Any) -> Node:
+        handlers = {
+            yaml.ScalarEvent: self._scalar,
+            yaml.AliasEvent: self._alias,
+            yaml.MappingStartEvent: self._open,
+            yaml.SequenceStartEvent: self._open,
+            yaml.MappingEndEvent: self._close,
+            yaml.SequenceEndEvent: self._close,
+        }
+        for event in iter(parser.get_event, None):
+            if handler := handlers.get(type(event)):
+                handler(event)
+        documents: list[Node] = [n for n in self.stack[0].node.value if n.value is not None]
+        if len(documents) > 1:
+            self.refuse(documents[1].line, "a second YAML document starts here; remove the ---")
+        return documents[0] if documents else Node({}, 1)
+
+    def _scalar(self, event: Any) -> None:
+        text, line = event.value, event.start_mark.line + 1
+        is_text = event.style if event.tag is None else event.tag == _CORE + "str"
+        value = text if is_text else scalar(text)
+        node = Node(value, line, text, line + 1 if event.style == "|" else 0)
+        self._check_tag(event, node)
+        self.size += len(text) + 1
+        if event.anchor:
+            self.anchors[event.anchor] = (node, len(text) + 1, 0)
+        self._add(node)
+
+    def _check_tag(self, event: Any, node: Node) -> None:
+        # A bare `!` is a tag too: `run: ! grep x` would silently lose it, and mean the opposite.
+        if event.tag not in _TAGS:
+            node.broken = True
+            tag = event.tag.replace(_CORE, "!!")
+            self.reading.report(node.line, f"YAML reads {tag} as a tag; put the value in quotes")
+
+    def _alias(self, event: Any) -> None:
+        line = event.start_mark.line + 1
+        if event.anchor not in self.anchors:
+            self.refuse(
+                line, f"no finished anchor &{event.anchor} above; if this is text, quote it"
+            )
+        node, size, height = self.anchors[event.anchor]
+        self.size += size
+        if self.size > MAX_BYTES:
+            self.refuse(line, f"{TOO_BIG}, once its aliases are expanded")
+        if len(self.stack) + height > MAX_LEVELS:
+            self.refuse(line, TOO_DEEP)
+        self.stack[-1].height = max(self.stack[-1].height, height + 1)
+        self._add(replace(node, line=line))
+
+    def _open(self, event: Any) -> None:
+        node = Node({} if type(event) is yaml.MappingStartEvent else [], event.start_mark.line + 1)
+        if len(self.stack) > MAX_LEVELS:
+            self.refuse(node.line, TOO_DEEP)
+        self._check_tag(event, node)
+        self.stack.append(_Open(node, event.anchor, self.size))
+        self.size += 2
+
+    def _close(self, event: Any) -> None:
+        done = self.stack.pop()
+        if done.merges:
+            self._merge(done.node, done.merges)
+        if done.anchor:
+            self.anchors[done.anchor] = (done.node, self.size - done.size_before, done.height)
+        self.stack[-1].height = max(self.stack[-1].height, done.height + 1)
+        self._add(done.node)
+
+    def _merge(self, node: Node, merges: list[Node]) -> None:
+        merged: dict[str, Node] = {}
+        for merge in merges:
+            for source in reversed(merge.value) if isinstance(merge.value, list) else [merge]:
+                if isinstance(source.value, dict):
+                    merged.update(source.value)
+                else:
+                    self.reading.report(merge.line, "<< merges a mapping or a list of mappings")
+        node.value = merged | node.value
+
+    def _add(self, node: Node) -> None:
+        parent = self.stack[-1]
+        if parent.key is None and isinstance(parent.node.value, dict):
+            parent.key = node
+            return
+        if node.value is None:
+            node.text = None
+        if parent.key is None:
+            parent.node.value.append(node)
+        else:
+            self._pair(parent, parent.key, node)
+            parent.key = None
+
+    def _pair(self, parent: _Open, key: Node, node: Node) -> None:
+        entries = parent.node.value
+        if key.text is None:
+            parent.node.broken = True
+            braces = isinstance(key.value, dict)
+            self.reading.report(key.line, _QUOTE_BRACES if braces else "a key must be text")
+        elif key.text == "<<":
+            parent.merges.append(node)
+        elif key.text in entries:
+            first = entries[key.text].line
+            self.reading.report(
+                key.line, f"duplicate key {key.text!r}; the first is on line {first}"
+            )
+        else:
+            node.line = key.line
+            entries[key.text] = node

@@ -1,0 +1,65 @@
+"""What one pass over one file gathers, and the marks that types carry to steer it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from saage.documents.nodes import Node
+from saage.errors import Problem, did_you_mean
+
+MAX_SUGGESTIONS = 50  # each costs a pass over the known names
+
+
+@dataclass(frozen=True, eq=False)
+class Mark:
+    """Goes in `Annotated`, beside any plain string, which describes the key for editors."""
+
+    expand: Callable[[Node], Node] | None = None  # rewrites a short form as the full one
+    short_form: Mapping[str, Any] | None = None  # the JSON Schema of that short form
+    check: Callable[[Any], str | None] | None = None  # what is wrong with a value, if anything
+    narrow: Mapping[str, Any] | None = None  # what JSON Schema can say of that check
+
+
+class Site(NamedTuple):
+    """A marked value that passed its check."""
+
+    mark: Mark
+    value: Any
+    node: Node
+    key: str
+
+
+class Origin(NamedTuple):
+    """Where a tagged record was written, and its sites outside other tagged records."""
+
+    record: Any  # held so that its `id` stays its own
+    node: Node
+    sites: list[Site]
+
+
+@dataclass
+class Reading:
+    file: str
+    # Like `Mark.expand`, for short forms whose meaning depends on the file.
+    expanders: dict[Mark, Callable[[Node], Node]] = field(default_factory=dict)
+    problems: dict[Problem, None] = field(default_factory=dict)  # an ordered set
+    sites: list[Site] = field(default_factory=list)
+    origins: dict[int, Origin] = field(default_factory=dict)  # by `id` of the record
+    key: str = ""  # the key being read
+    skipped: int = 0  # how many values were reported and left out
+    suggestions: int = 0
+
+    def report(self, line: int, message: str, *, warning: bool = False) -> None:
+        self.problems[Problem(self.file, line, message, warning)] = None
+
+    def reject(self, node: Node, complaint: str) -> None:
+        """Report what is wrong with the value of the current key."""
+        self.skipped += 1
+        if not node.broken:
+            self.report(node.line, f"{repr(self.key) if self.key else 'the file'} {complaint}")
+
+    def suggest(self, word: str, known: Iterable[str]) -> str:
+        self.suggestions += 1
+        return did_you_mean(word[:100], known) if self.suggestions <= MAX_SUGGESTIONS else ""
