@@ -36,11 +36,11 @@ class Masker:
         return self._text.sub(lambda found: self._masks[found[0]], text) if self else text
 
     def value(self, value: Any) -> Any:
-        """Mask every string in a JSON value."""
+        """Mask every string in a JSON value, keys aside."""
         if isinstance(value, str):
             return self.text(value)
         if isinstance(value, dict):
-            return {self.value(key): self.value(item) for key, item in value.items()}
+            return {key: self.value(item) for key, item in value.items()}
         if isinstance(value, (list, tuple)):
             return [self.value(item) for item in value]
         return value

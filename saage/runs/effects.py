@@ -1,0 +1,130 @@
+"""The one door to the outside world. An effect that is in the ledger is never made again."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from saage.errors import Halt
+from saage.runs import paths
+from saage.runs.messages import Usage
+from saage.runs.recorder import Recorder
+from saage.runs.records import Abandoned, Effect, Intent
+
+T = TypeVar("T")
+
+
+class TimeLimit(NamedTuple):
+    path: str  # whose time is limited
+    seconds: float
+    since: float  # on the run's clock
+
+
+class TimeUp(BaseException):
+    """Unwinds to the owner of `limit`; nothing on the way may catch it for good."""
+
+    def __init__(self, limit: TimeLimit) -> None:
+        super().__init__(limit)
+        self.limit = limit
+
+
+@dataclass(frozen=True, slots=True)
+class Effects:
+    """A place in a run at which one effect can happen, under the limits that hold there."""
+
+    recorder: Recorder
+    step: str
+    part: str = ""
+    limits: tuple[TimeLimit, ...] = ()
+    cleanup: bool = False  # under `finally`, which runs after a halt too
+
+    @property
+    def path(self) -> str:
+        return paths.join(self.step, self.part)
+
+    def at(self, part: str) -> Effects:
+        inner = paths.join(self.part, part)
+        return Effects(self.recorder, self.step, inner, self.limits, self.cleanup)
+
+    def limited(self, limit: TimeLimit) -> Effects:
+        return Effects(self.recorder, self.step, self.part, (*self.limits, limit), self.cleanup)
+
+    def recorded(self, type_: type[T]) -> T | None:
+        """The result in the ledger, if there is one. `type_` is a Struct or a store value's."""
+        found = self.recorder.history.steps[self.step].effects.get(self.part)
+        return None if found is None else self.recorder.codec.decode_value(found[1].value, type_)
+
+    def record(self, kind: str, value: T, usage: Usage | None = None) -> T:
+        """Write the result, and return it as a replay would read it, secrets masked."""
+        codec = self.recorder.codec
+        raw = codec.encode_value(value)
+        effect = Effect(step=self.step, part=self.part, kind=kind, value=raw, usage=usage)
+        return codec.decode_value(self.recorder.append(effect).value, type(value))
+
+    async def once(self, kind: str, type_: type[T], perform: Callable[[], Awaitable[T]]) -> T:
+        """The recorded result, or else that of `perform`, which must be safe to cut short."""
+        known = self.recorded(type_)
+        if known is not None:
+            return known
+        self.check()
+        return self.record(kind, await self.in_time(perform()))
+
+    def intent(self, type_: type[T]) -> T | None:
+        """What an earlier engine was about to do here, if it left no result."""
+        found = self.recorder.history.intents.get(self.path)
+        return None if found is None else self.recorder.codec.decode_value(found.value, type_)
+
+    async def intend(self, kind: str, value: object) -> None:
+        """Say durably what is about to be done."""
+        raw = self.recorder.codec.encode_value(value)
+        self.recorder.append(Intent(step=self.step, part=self.part, kind=kind, value=raw))
+        await self.recorder.sync()
+
+    def abandon(self) -> None:
+        """Give up the intent, if there is one, so that a resume starts this effect afresh."""
+        if self.path in self.recorder.history.intents:
+            self.recorder.append(Abandoned(step=self.step, part=self.part))
+
+    def check(self, *, budget: bool = True) -> None:
+        """Raise unless something new may start here."""
+        recorder = self.recorder
+        if recorder.halt is not None and not self.cleanup:
+            raise recorder.halt
+        if self.limits:
+            limit, left = self._tightest()
+            if left <= 0:
+                raise TimeUp(limit)
+        if budget and (reason := recorder.overspent()):
+            raise self.halt(Halt("budget", reason))
+
+    def halt(self, halt: Halt) -> Halt:
+        """Stop all branches from starting anything new; returns `halt`, to be raised."""
+        halt.step = halt.step or self.step
+        self.recorder.halt = self.recorder.halt or halt
+        return halt
+
+    async def in_time(self, work: Awaitable[T]) -> T:
+        """Await `work`; if a limit runs out first, cancel it and raise `TimeUp`."""
+        if not self.limits:
+            return await work
+        task = asyncio.ensure_future(work)
+        try:
+            while not task.done():
+                limit, left = self._tightest()
+                if left <= 0:
+                    raise TimeUp(limit)
+                await asyncio.wait([task], timeout=left)
+            return task.result()
+        finally:
+            if task.cancel():
+                await asyncio.gather(task, return_exceptions=True)
+
+    def _tightest(self) -> tuple[TimeLimit, float]:
+        now, history = self.recorder.clock(), self.recorder.history
+        left = [
+            (limit, limit.seconds - history.time_used(limit.path, limit.since, now))
+            for limit in self.limits
+        ]
+        return min(left, key=lambda pair: pair[1])

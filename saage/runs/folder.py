@@ -1,0 +1,157 @@
+"""A run's folder: where its files lie, who owns it, and how others leave it a message."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from saage.config import saage_home
+from saage.errors import UsageError, did_you_mean
+
+_RUN_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
+# Long enough to outlast another process that is only looking at the lock.
+_LOCK_PATIENCE = 0.5
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = path.name
+
+    @property
+    def ledger(self) -> Path:
+        return self.path / "ledger.jsonl"
+
+    @property
+    def logs(self) -> Path:
+        """Masked output that is too long for the ledger."""
+        return self.path / "logs"
+
+    @property
+    def spool(self) -> Path:
+        """Raw output of commands in flight. Never served, and gone once the masked copy is safe."""
+        return self.path / "spool"
+
+    @property
+    def inbox(self) -> Path:
+        return self.path / "inbox"
+
+    @property
+    def definition(self) -> Path:
+        return self.path / "definition"
+
+    @property
+    def heartbeat(self) -> Path:
+        """Its modification time is when an engine was last seen alive."""
+        return self.path / "heartbeat"
+
+    @classmethod
+    def create(cls, run_id: str | None = None) -> RunFolder:
+        if run_id is not None and not _RUN_ID.fullmatch(run_id):
+            raise UsageError(f"run id {run_id!r} must be up to 100 letters, digits, '.', '_', '-'")
+        folder = cls(runs_root() / (run_id or os.urandom(5).hex()))
+        try:
+            saage_home().mkdir(mode=0o700, parents=True, exist_ok=True)
+            for path in (runs_root(), folder.path, folder.logs, folder.spool, folder.inbox):
+                path.mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise UsageError(
+                f"cannot make the run's folder: {error}. Set SAAGE_HOME to a folder with room."
+            ) from None
+        return folder
+
+    @classmethod
+    def find(cls, prefix: str) -> RunFolder:
+        """The run with this id, or the only one whose id starts so."""
+        if _RUN_ID.fullmatch(prefix) and (runs_root() / prefix).is_dir():
+            return cls(runs_root() / prefix)
+        everything = cls.all()
+        found = [folder for folder in everything if prefix and folder.id.startswith(prefix)]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            some = ", ".join(sorted(folder.id for folder in found)[:5])
+            raise UsageError(f"'{prefix}' fits {len(found)} runs ({some}); give more of the id")
+        hint = did_you_mean(prefix, (folder.id for folder in everything))
+        raise UsageError(f"there is no run '{prefix}'{hint or '; `saage runs` lists them'}")
+
+    @classmethod
+    def all(cls) -> list[RunFolder]:
+        if not runs_root().is_dir():
+            return []
+        with os.scandir(runs_root()) as entries:
+            return [cls(Path(entry)) for entry in entries if entry.is_dir()]
+
+    @contextmanager
+    def owned(self, patience: float = _LOCK_PATIENCE) -> Iterator[None]:
+        """Be the run's one owner. The system frees the lock when its holder dies."""
+        lock = filelock.FileLock(self.path / "lock", thread_local=False)
+        try:
+            lock.acquire(timeout=patience, poll_interval=0.02)
+        except filelock.Timeout:
+            raise RunIsLive(
+                f"run {self.id} is running in another process. "
+                f"Follow it with `saage logs -f {self.id}`, or stop it with `saage cancel {self.id}`."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def is_live(self) -> bool:
+        try:
+            with self.owned(patience=0):
+                return False
+        except RunIsLive:
+            return True
+
+    def leave_message(self, subject: str, body: bytes = b"") -> None:
+        """Only the owner writes the ledger; everyone else asks it to."""
+        draft = self.inbox / f".{os.urandom(8).hex()}"
+        self.inbox.mkdir(mode=0o700, exist_ok=True)
+        draft.write_bytes(body)
+        draft.replace(self._message(subject))
+
+    def message(self, subject: str) -> bytes | None:
+        try:
+            return self._message(subject).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def discard_message(self, subject: str) -> None:
+        self._message(subject).unlink(missing_ok=True)
+
+    def _message(self, subject: str) -> Path:
+        return self.inbox / hashlib.sha256(subject.encode()).hexdigest()[:32]
+
+    def save_definition(self, files: Mapping[Path, bytes], flow_dir: Path) -> None:
+        for path, content in files.items():
+            inside = path.is_relative_to(flow_dir)
+            name = path.relative_to(flow_dir) if inside else Path("_outside", *path.parts[1:])
+            copy = self.definition / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(content)
+
+
+class RunIsLive(UsageError):
+    pass
+
+
+def runs_root() -> Path:
+    return saage_home() / "runs"
+
+
+def sync_folder(path: Path) -> None:
+    """Make a new or renamed entry durable. Windows has no such call, and needs none."""
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,192 @@
+"""What a ledger adds up to. Resume and every view of a run read this one fold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from saage.errors import UsageError
+from saage.runs import paths
+from saage.runs.folder import RunFolder
+from saage.runs.ledger import LedgerReader
+from saage.runs.messages import Usage
+from saage.runs.records import (
+    Abandoned,
+    Effect,
+    Failure,
+    Intent,
+    Progress,
+    Record,
+    Retired,
+    RunCreated,
+    RunEnded,
+    RunOpened,
+    StepFinished,
+    StepStarted,
+)
+
+GATE = "gate"  # the kind of a question's intent and of its answer's effect
+
+
+@dataclass(slots=True)
+class StepState:
+    started: StepStarted
+    line: int  # where in the ledger it started
+    clock_from: float  # when its allowance of time began
+    finished: StepFinished | None = None
+    effects: dict[str, tuple[int, Effect]] = field(default_factory=dict)  # by part, with its line
+    has_children: bool = False
+    progress: Progress | None = None
+    reopenings: int = 0
+    spent_iterations: int = 0  # those it had made when it last failed and was resumed
+    usage: Usage | None = None
+
+
+class History:
+    created: RunCreated
+    opened: RunOpened
+
+    def __init__(self) -> None:
+        self.lines = 0
+        self.is_started = False
+        self.steps: dict[str, StepState] = {}  # by path, in the order that they started
+        self.intents: dict[str, Intent] = {}  # by path; those that have no result yet
+        self.ended: RunEnded | None = None
+        self.usage = Usage()  # money spent stays spent, also by steps that were retired
+        self.position = ""
+        self.at = 0.0
+        self.clock = 0.0
+        self._outlived: list[RunOpened] = []
+        self._gate_waits: dict[str, tuple[float, float | None]] = {}
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> History:
+        history = cls()
+        for _ in history.follow(LedgerReader(folder)):
+            pass
+        return history.require_started(folder)
+
+    def require_started(self, folder: RunFolder) -> History:
+        if not self.is_started:
+            raise UsageError(f"run {folder.id} stopped before it began; `saage run` it again")
+        return self
+
+    def follow(self, reader: LedgerReader) -> Iterator[Record]:
+        """Fold in the reader's new records, and pass each on."""
+        for record in reader:
+            try:
+                self.apply(record)
+            except KeyError as error:
+                raise reader.damaged(f"nothing before it explains {error}", reader.line) from None
+            yield record
+
+    def apply(self, record: Record) -> None:
+        self.lines += 1
+        self.at, self.clock = record.at, record.clock
+        match record:
+            case StepStarted():
+                self._start(record)
+            case StepFinished():
+                self._finish(record)
+            case Intent():
+                self.intents[record.path] = record
+                if record.kind == GATE:
+                    self._gate_waits[record.path] = (record.clock, None)
+            case Effect():
+                self._effect(record)
+            case Abandoned():
+                self._settle(record.path, record.clock)
+            case Progress():
+                self.steps[record.path].progress = record
+            case Retired():
+                self._retire(record)
+            case RunCreated():
+                self.created = record
+            case RunOpened():
+                self.opened, self.ended, self.is_started = record, None, True
+                if record.outlived:
+                    self._outlived.append(record)
+            case RunEnded():
+                self.ended = record
+
+    def _start(self, record: StepStarted) -> None:
+        if record.path:
+            self.steps[self.parent(record.path)].has_children = True
+        self.steps[record.path] = StepState(record, self.lines, record.clock)
+        self.position = record.path
+
+    def _finish(self, record: StepFinished) -> None:
+        state = self.steps[record.path]
+        if record.result_of is not None:
+            record.result = self.finished(record.result_of).result
+        state.finished = record
+        if not state.has_children:
+            state.effects.clear()  # it replays from this record, so its turns can leave memory
+
+    def _effect(self, record: Effect) -> None:
+        state = self.steps[record.step]
+        state.effects[record.part] = (self.lines, record)
+        self._settle(record.path, record.clock)
+        if record.usage is not None:
+            self.usage += record.usage
+            state.usage = (state.usage or Usage()) + record.usage
+
+    def _settle(self, path: str, clock: float) -> None:
+        intent = self.intents.pop(path, None)
+        if intent is not None and intent.kind == GATE:
+            self._gate_waits[path] = (intent.clock, clock)
+
+    def _retire(self, record: Retired) -> None:
+        self.ended = None
+        if gone := set(record.steps):
+            for path in [p for p in self.steps if gone.intersection((p, *paths.enclosing(p)))]:
+                del self.steps[path]
+            for path in [p for p, intent in self.intents.items() if intent.step not in self.steps]:
+                self._settle(path, record.clock)
+        for path in record.reopened:
+            state = self.steps[path]
+            earlier, state.finished = state.finished, None
+            state.reopenings += 1
+            if record.since is not None:
+                state.effects = {k: v for k, v in state.effects.items() if v[0] < record.since}
+                state.clock_from, state.spent_iterations = record.clock, 0
+            elif earlier is not None and earlier.failure and earlier.failure.step == path:
+                state.clock_from = record.clock
+                state.spent_iterations = earlier.metrics.get("iterations", 0)
+
+    def finished(self, path: str) -> StepFinished:
+        record = self.steps[path].finished
+        if record is None:
+            raise KeyError(path)
+        return record
+
+    def parent(self, path: str) -> str:
+        """The step that `path` lies directly inside."""
+        while path:
+            path = path[: max(path.rfind("/"), path.rfind("["), 0)]
+            if path in self.steps:
+                break
+        return path
+
+    def time_used(self, path: str, since: float, now: float) -> float:
+        """How long `path` has been at work: neither downtime nor a wait at a gate counts."""
+        used = now - since
+        for opened in self._outlived:
+            if opened.clock > since:
+                inside = (s for p, s in opened.outlived.items() if paths.within(p, path))
+                used += max(inside, default=0.0)
+        counted_to = since  # waits overlap when several gates are open at once
+        for gate, (asked, answered) in self._gate_waits.items():
+            end = now if answered is None else answered
+            if end > counted_to and paths.within(gate, path):
+                used -= end - max(asked, counted_to)
+                counted_to = end
+        return used
+
+    def tolerated(self) -> list[Failure]:
+        """Every failure that was let pass, in an order that does not depend on timing."""
+        receipts = [r for s in self.steps.values() if s.finished for r in s.finished.receipts]
+        return sorted(receipts, key=lambda failure: paths.natural_order(failure.step))
+
+    def open_gates(self) -> list[Intent]:
+        return [intent for intent in self.intents.values() if intent.kind == GATE]

@@ -1,0 +1,105 @@
+"""The ledger file: one writer appends lines, and anyone may read them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from saage.errors import UsageError
+from saage.runs.codec import Codec
+from saage.runs.folder import RunFolder, sync_folder
+from saage.runs.records import FORMAT, Record, RunCreated
+
+_RESERVE_BYTES = 256 * 1024
+_sync = getattr(os, "fdatasync", os.fsync)
+
+
+class DamagedLedger(UsageError):
+    pass
+
+
+class LedgerReader:
+    """Each pass over it yields the records that are new since the last one."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.codec = Codec(folder.logs)
+        self.offset = 0  # the end of the last whole record
+        self.line = 0
+
+    def __iter__(self) -> Iterator[Record]:
+        with suppress(FileNotFoundError), self.folder.ledger.open("rb") as file:
+            file.seek(self.offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return  # torn by a crash, or still being written
+                try:
+                    record = self.codec.decode(line)
+                except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
+                    if b"\0" in line and not file.read(1):
+                        return  # a power cut leaves unwritten blocks of the last line as zeros
+                    raise self.damaged(str(error), self.line + 1) from None
+                self.offset += len(line)
+                self.line += 1
+                if isinstance(record, RunCreated) != (self.line == 1):
+                    raise self.damaged("a ledger begins with one 'created' record", self.line)
+                if isinstance(record, RunCreated) and record.format > FORMAT:
+                    raise DamagedLedger(
+                        f"run {self.folder.id} was written by saage {record.version}, "
+                        "in a newer format. Upgrade saage to open it."
+                    )
+                yield record
+
+    def damaged(self, reason: str, line: int) -> DamagedLedger:
+        return DamagedLedger(
+            f"{self.folder.ledger}:{line}: the ledger is damaged ({reason}). "
+            "Nothing was changed; restore the file from a copy, or start a new run."
+        )
+
+
+class LedgerWriter:
+    """For the run's owner alone. A line is either written whole or not at all."""
+
+    def __init__(self, folder: RunFolder, size: int) -> None:
+        self._size = size
+        self._synced = -1  # an engine that died may have left lines unsynced
+        self._reserve = folder.path / "reserve"
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
+        self._file = os.open(folder.ledger, flags, 0o600)
+        os.ftruncate(self._file, size)  # drops a torn last line
+        if size == 0:
+            sync_folder(folder.path)
+            sync_folder(folder.path.parent)
+        with suppress(OSError):  # the first append reports a disk that is already full
+            self._reserve.write_bytes(os.urandom(1024) * (_RESERVE_BYTES // 1024))
+
+    def append(self, line: bytes) -> None:
+        try:
+            written = os.write(self._file, line)
+            while written < len(line):
+                written += os.write(self._file, line[written:])
+        except OSError:
+            os.ftruncate(self._file, self._size)
+            raise
+        self._size += written
+
+    @property
+    def is_synced(self) -> bool:
+        return self._synced == self._size
+
+    def sync(self) -> None:
+        if not self.is_synced:
+            _sync(self._file)
+            self._synced = self._size
+
+    def free_reserve(self) -> None:
+        """Give back the room that was held for recording how a run on a full disk ended."""
+        with suppress(OSError):
+            self._reserve.unlink()
+
+    def close(self) -> None:
+        os.close(self._file)
+        self.free_reserve()

@@ -1,0 +1,99 @@
+"""A command's output: short streams lie in the ledger, long ones in the run's logs."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from msgspec import Struct
+
+from saage.errors import Halt
+from saage.values import number_or_text
+
+INLINE_BYTES = 1024
+RESULT_BYTES = 1024 * 1024
+
+
+class Stream(Struct, frozen=True, omit_defaults=True):
+    """Masked output: either `text`, or the first `size` bytes of the file `log`."""
+
+    text: str = ""
+    log: str | None = None
+    size: int = 0
+
+    def open(self, logs: Path) -> BinaryIO:
+        if self.log is None:
+            return io.BytesIO(self.text.encode())
+        try:
+            return (logs / self.log).open("rb")
+        except OSError as error:
+            raise Halt("storage", f"cannot read a command's kept output: {error}") from None
+
+    def excerpt(self, logs: Path, limit: int) -> str:
+        """The whole, or its head and tail in about `limit` bytes."""
+        size = self.size if self.log else len(self.text.encode())
+        with self.open(logs) as file:
+            if size <= limit:
+                return file.read(size).decode(errors="replace")
+            mark = f"\n[... cut: {size:,} bytes in all ...]\n".encode()
+            half = max((limit - len(mark)) // 2, 1)
+            head = file.read(half)
+            file.seek(size - half)
+            return (head + mark + file.read(half)).decode(errors="replace")
+
+    def tail(self, logs: Path, limit: int) -> str:
+        if self.log is None:
+            return self.text[-limit:]
+        with self.open(logs) as file:
+            file.seek(max(self.size - limit, 0))
+            return file.read(min(limit, self.size)).decode(errors="replace")
+
+
+class CommandOutput(Struct, frozen=True, omit_defaults=True):
+    exit: int
+    stdout: Stream = Stream()
+    stderr: Stream = Stream()
+    timed_out: bool = False
+    hardware: dict[str, float | None] = {}
+
+
+class CommandResult(Mapping[str, Any]):
+    """`results.<id>` of a command. Streams are read on use, so results cost no memory."""
+
+    __slots__ = ("has_json", "logs", "output")
+
+    def __init__(self, output: CommandOutput, logs: Path, has_json: bool = False) -> None:
+        self.output, self.logs, self.has_json = output, logs, has_json
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "exit":
+            return self.output.exit
+        if key in ("stdout", "stderr"):
+            stream: Stream = getattr(self.output, key)
+            return stream.excerpt(self.logs, RESULT_BYTES) if stream.log else stream.text
+        if key == "json" and self.has_json:
+            return stream_json(self.output.stdout, self.logs)
+        raise KeyError(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(("exit", "stdout", "stderr", "json")[: len(self)])
+
+    def __len__(self) -> int:
+        return 3 + self.has_json
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def parse_json(text: str) -> Any:
+    return json.loads(text, parse_float=number_or_text)
+
+
+# A fan-out reads one command's JSON for every item; a kept stream never changes.
+@lru_cache(maxsize=4)
+def stream_json(stream: Stream, logs: Path) -> Any:
+    return parse_json(stream.excerpt(logs, max(stream.size, RESULT_BYTES)).removeprefix("\ufeff"))

@@ -1,0 +1,29 @@
+"""Paths name a place in a run: `climb[7]/build[2]/implement/turn[4]/tool[0]`."""
+
+from __future__ import annotations
+
+import re
+
+ROOT = ""  # the flow itself
+
+_SEPARATOR = re.compile(r"[/\[]")
+_DIGITS = re.compile(r"(\d+)")
+
+
+def join(parent: str, segment: str) -> str:
+    return f"{parent}/{segment}" if parent and segment else parent or segment
+
+
+def within(path: str, outer: str) -> bool:
+    """Whether `path` is `outer` or lies inside it."""
+    return outer in (ROOT, path) or path.startswith((f"{outer}/", f"{outer}["))
+
+
+def enclosing(path: str) -> list[str]:
+    """Everything that `path` lies inside, outermost first: `a[1]/b` gives the root, a and a[1]."""
+    return [ROOT, *(path[: cut.start()] for cut in _SEPARATOR.finditer(path))] if path else []
+
+
+def natural_order(path: str) -> list[str | int]:
+    """A sort key that puts `a[9]` before `a[10]`."""
+    return [int(part) if odd % 2 else part for odd, part in enumerate(_DIGITS.split(path))]

@@ -1,0 +1,112 @@
+"""The live side of a run: its clock, its budget, and the only way to its ledger."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+from saage.errors import Halt
+from saage.masking import Masker
+from saage.runs import paths
+from saage.runs.codec import Codec
+from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.runs.ledger import LedgerWriter
+from saage.runs.records import Notice, Record
+from saage.values import seconds
+
+R = TypeVar("R", bound=Record)
+Listener = Callable[[Record], object]
+
+
+class Recorder:
+    def __init__(
+        self,
+        folder: RunFolder,
+        history: History,
+        writer: LedgerWriter,
+        masker: Masker,
+        clock: float = 0.0,
+        listener: Listener | None = None,
+    ) -> None:
+        self.folder = folder
+        self.logs = folder.logs
+        self.history = history
+        self.masker = masker
+        self.codec = Codec(folder.logs, masker)
+        self.halt: Halt | None = None  # once set, nothing new starts
+        self.branches = 1  # lines of work that are under way
+        self._writer = writer
+        self._listener = listener
+        self._clock_origin = time.monotonic() - clock
+        self._after_sync: list[Callable[[], object]] = []
+        self._warned: set[str] = set()
+
+    def clock(self) -> float:
+        return time.monotonic() - self._clock_origin
+
+    def append(self, record: R) -> R:
+        """Write `record`, and return it as a replay would read it."""
+        record.at, record.clock = round(time.time(), 3), round(self.clock(), 6)
+        line = self.codec.encode(record)
+        try:
+            self._writer.append(line)
+        except OSError as error:
+            halt = self.storage_halt(error)
+            try:
+                self._writer.append(line)
+            except OSError:
+                raise halt from None
+        written = cast(R, self.codec.decode(line))
+        self.history.apply(written)
+        if self._listener is not None:
+            self._listener(written)
+        return written
+
+    async def sync(self) -> None:
+        """Make all records durable. Branches that get here in the same tick share one sync."""
+        if self.branches > 1 and not self._writer.is_synced:
+            await asyncio.sleep(0)
+        self.sync_now()
+
+    def sync_now(self) -> None:
+        try:
+            self._writer.sync()
+        except OSError as error:
+            raise self.storage_halt(error) from None
+        while self._after_sync:
+            self._after_sync.pop()()
+
+    def after_sync(self, action: Callable[[], object]) -> None:
+        """Do `action` once all that is written so far is durable."""
+        self._after_sync.append(action)
+
+    def storage_halt(self, error: OSError) -> Halt:
+        self._writer.free_reserve()
+        message = f"cannot write to {self.folder.path}: {error.strerror or error}. Make room there."
+        self.halt = self.halt or Halt("storage", message, self.history.position)
+        return self.halt
+
+    def warn(self, text: str, path: str = "") -> None:
+        """Each warning is given once, however often a loop comes by it."""
+        if text not in self._warned:
+            self._warned.add(text)
+            self.append(Notice(path=path, text=text))
+
+    def overspent(self) -> str | None:
+        budget, usage = self.history.opened.settings.budget, self.history.usage
+        if budget.usd is not None and (usage.cost_usd or 0) >= budget.usd:
+            return _spent("usd", f"${budget.usd:g}", f"${usage.cost_usd or 0:.4f}")
+        if budget.tokens is not None and usage.tokens >= budget.tokens:
+            return _spent("tokens", f"{budget.tokens:,} tokens", f"{usage.tokens:,}")
+        if budget.seconds is not None:
+            used = self.history.time_used(paths.ROOT, 0.0, self.clock())
+            if used >= (limit := seconds(budget.seconds)):
+                return _spent("seconds", f"{limit:g} s", f"{used:.1f} s")
+        return None
+
+
+def _spent(key: str, limit: str, used: str) -> str:
+    return f"the budget of {limit} is spent ({used} used). Raise it with `--budget {key}=N`."

@@ -1,0 +1,177 @@
+"""The lines of a ledger. These types are the stored format: a change needs a new FORMAT."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal
+
+from msgspec import UNSET, Raw, Struct
+
+from saage.config import ProviderSpec
+from saage.runs import paths
+from saage.runs.messages import Usage
+from saage.spec.flow import Budget
+
+FORMAT = 1
+
+RunStatus = Literal["running", "waiting", "completed", "failed", "interrupted", "cancelled"]
+StepStatus = Literal["ok", "failed", "skipped"]
+Mode = Literal["plan", "edit", "full"]
+
+
+class Failure(Struct, frozen=True, omit_defaults=True):
+    kind: str
+    step: str
+    message: str
+    firm: bool = False  # `defaults: {on_failure: continue}` does not cover it, at any depth
+
+
+class Settings(Struct, frozen=True, omit_defaults=True):
+    """How a run was asked for. It carries over to every resume."""
+
+    workspace: str
+    venv: str
+    provider: ProviderSpec = ProviderSpec()
+    script: str | None = None
+    config: str | None = None
+    budget: Budget = Budget()
+    mode: Mode = "full"
+
+
+class BaseRecord(Struct, kw_only=True, omit_defaults=True, tag_field="t"):
+    at: float = 0.0  # Unix time
+    clock: float = 0.0  # seconds for which the run's engines have been alive
+
+    value_fields: ClassVar[tuple[str, ...]] = ()  # those that hold store values
+
+
+class RunCreated(BaseRecord, kw_only=True, tag="created"):
+    """The first line; short, so that listing runs is quick."""
+
+    format: int
+    version: str
+    run_id: str
+    flow: str
+    flow_path: str | None  # None for a flow given as a dict
+    flow_dir: str
+
+
+class RunOpened(BaseRecord, kw_only=True, tag="opened"):
+    """An engine took the run up, at its start or at a resume."""
+
+    host: str
+    pid: int
+    settings: Settings
+    definition: dict[str, str]  # file: SHA-256
+    given: dict[str, Any] = {}
+    knobs: dict[str, Any] = {}
+    models: tuple[str, ...] = ()
+    skills: tuple[str, ...] = ()
+    outlived: dict[str, float] = {}  # command: seconds that it ran on with no engine
+
+    value_fields = ("given", "knobs")
+
+
+class StepStarted(BaseRecord, kw_only=True, tag="started"):
+    path: str
+    id: str
+    type: str
+    needs: tuple[str, ...] | None = None  # None unless it runs beside its siblings
+
+
+class StepFinished(BaseRecord, kw_only=True, tag="finished"):
+    """All that a step leaves behind. A finished step replays from this record alone."""
+
+    path: str = ""
+    id: str = ""
+    status: StepStatus = "ok"
+    seconds: float = 0.0
+    result: Any = UNSET
+    result_of: str | None = None  # the step whose result this one shares
+    writes: dict[str, Any] = {}
+    inner: dict[str, str] = {}  # id: path of its latest run inside this step
+    metrics: dict[str, Any] = {}
+    verdict: str | None = None
+    passes: bool = False  # as a check
+    feedback: str = ""
+    failure: Failure | None = None
+    tolerated: bool = False
+    receipts: tuple[Failure, ...] = ()  # failures that this step let pass
+    causes: tuple[str, ...] = ()  # the steps to run again when this failed one is resumed
+
+    value_fields = ("result", "writes", "metrics")
+
+    @property
+    def stops(self) -> bool:
+        return self.failure is not None and not self.tolerated
+
+
+class EffectRecord(BaseRecord, kw_only=True):
+    step: str
+    part: str = ""  # its place within the step, such as `turn[4]/tool[0]`
+
+    @property
+    def path(self) -> str:
+        return paths.join(self.step, self.part)
+
+
+class Intent(EffectRecord, kw_only=True, tag="intent"):
+    """Made durable before the outside world is touched."""
+
+    kind: str
+    value: Raw
+
+
+class Effect(EffectRecord, kw_only=True, tag="effect"):
+    kind: str
+    value: Raw
+    usage: Usage | None = None
+
+
+class Abandoned(EffectRecord, kw_only=True, tag="abandoned"):
+    """The intent was given up on purpose, so the effect may start again."""
+
+
+class Retired(BaseRecord, kw_only=True, tag="retired"):
+    """Clears the way for steps to run again."""
+
+    steps: tuple[str, ...] = ()  # forgotten, with all inside them
+    reopened: tuple[str, ...] = ()  # no longer finished; what is inside them stays
+    since: int | None = None  # a rewind: reopened steps also lose their effects from this line on
+
+
+class Notice(BaseRecord, kw_only=True, tag="notice"):
+    path: str = ""
+    text: str
+    warning: bool = True
+
+
+class Progress(BaseRecord, kw_only=True, tag="progress"):
+    """A loop begins a pass, or a fan-out says how many items it has."""
+
+    path: str
+    iteration: int | None = None
+    total: int | None = None
+
+
+class RunEnded(BaseRecord, kw_only=True, tag="ended"):
+    status: RunStatus
+    error: Failure | None = None
+    position: str = ""
+    usage: Usage = Usage()
+    files: tuple[str, ...] = ()  # written in the workspace since the run began
+    more_files: bool = False
+
+
+Record = (
+    RunCreated
+    | RunOpened
+    | StepStarted
+    | StepFinished
+    | Intent
+    | Effect
+    | Abandoned
+    | Retired
+    | Notice
+    | Progress
+    | RunEnded
+)
