@@ -1,0 +1,289 @@
+"""Reads a shell command just far enough to know how each hole in it is quoted.
+
+A parser that only takes valid, finished commands will not do: this one has to follow dash and
+bash alike, accept anything, and rewrite the few constructs that could not hold a value.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from saage.spec.quoting_words import Grammar
+
+HOLE = "\0"  # The one character that no command can contain.
+Quoting = Literal[
+    "bare", "single", "double", "ansi", "operand", "document", "arithmetic", "comment"
+]
+
+_BLANKS = re.compile(r"(?:[ \t]|\\\n)*")
+_OPERATOR = re.compile(r"<<<|<<-?|[<>]&|>[>|]|<>|;;&?|;&|&&|\|[|&]?|[;&<>()\n]")
+_DELIMITER = re.compile(r"""(?:[^ \t\n;&|<>()'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*""", re.DOTALL)
+_QUOTED = re.compile(r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)\"""", re.DOTALL)
+_BACKTICKS = re.compile(r"`((?:[^`\\]|\\.)*)(`?)", re.DOTALL)
+_ANSI = re.compile(r"\$'((?:[^'\\]|\\.)*)('?)", re.DOTALL)
+_ORDINARY = re.compile(r"""[^\0\\$`'" \t\n;&|<>()\[\]}]+""")
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_PARAMETER = re.compile(r"\$\{[#!]?(?:[A-Za-z0-9_]+|[-@*#?$!])?")
+_ELEMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\[(?=[^\]\n]*\]\+?=)")
+_WORD_END = " \t\n;&|<>()"
+
+
+class Unquotable(Exception):
+    """A value, or a place for one, that cannot be kept as data."""
+
+
+@dataclass
+class Hole:
+    quoting: Quoting
+    alone: bool = False  # It is a whole word, so a list may stand here as several.
+    integer: bool = False  # The shell would evaluate the text here.
+    backticks: int = 0
+
+
+@dataclass(frozen=True)
+class Delimiter:
+    """Opens or ends a here-document with holes, whose values may call for another word."""
+
+    word: str
+
+
+Piece = str | Hole | Delimiter
+
+
+@dataclass
+class _Document:
+    word: str
+    quoted: bool
+    strip_tabs: bool
+    opener: int  # Its index among the pieces.
+
+
+@dataclass
+class Scanner:
+    text: str
+    at: int = 0
+    pieces: list[Piece] = field(default_factory=list)
+
+    def commands(self, nested: bool = False) -> Grammar:
+        """Read to the end of the text or, if `nested`, past the `)` that closes a `$(`."""
+        grammar = Grammar()
+        documents: list[_Document] = []
+        while self._take(_BLANKS) is not None and self.at < len(self.text):
+            if self._sees("#"):
+                self._literally(self._find("\n", self.at), "comment")
+            elif self._sees("((") and self._is_arithmetic(self.at):
+                self._copy(1)
+                self._enclosed("(", ")")
+            elif operator := self._take(_OPERATOR):
+                if operator in ("<<", "<<-"):
+                    documents.append(self._open_document(operator))
+                elif not grammar.operator(operator) and nested:
+                    break
+                while operator == "\n" and documents:
+                    self._document(documents.pop(0))
+            else:
+                self._word(grammar)
+        grammar.operator("\n")
+        return grammar
+
+    def _word(self, grammar: Grammar) -> None:
+        start, first = self.at, len(self.pieces)
+        if self._take(_ELEMENT):
+            self._until("]", "arithmetic")
+        self._until(_WORD_END, "bare")
+        word = self.text[start : self.at]
+        holes = [piece for piece in self.pieces[first:] if isinstance(piece, Hole)]
+        if word == HOLE:
+            holes[0].alone = grammar.takes_many_words
+        grammar.word(word, [] if "$(" in word or "`" in word else holes)
+
+    def _until(self, ends: str, quoting: Quoting, quotes: str = "'\"") -> None:
+        while self.at < len(self.text) and (char := self.text[self.at]) not in ends:
+            if char == HOLE:
+                self.at += 1
+                self.pieces.append(Hole(quoting, integer=quoting == "arithmetic"))
+            elif char == "\\":
+                self._backslash(quoting)
+            elif char == "$":
+                self._dollar(quoting, quotes)
+            elif char == "`":
+                self._backticks(quoting)
+            elif char in quotes:
+                self._quoted(char, quoting)
+            elif quoting == "arithmetic" and char in "([":
+                self._enclosed(char, ")" if char == "(" else "]")
+            elif not self._take(_ORDINARY):
+                self._copy(1)
+
+    def _quoted(self, quote: str, outer: Quoting) -> None:
+        self._copy(1)
+        if outer == "arithmetic":
+            self._until(quote, outer, quotes="")
+        elif quote == "'":
+            self._literally(self._find("'", self.at), "single")
+        else:
+            self._until('"', "double", quotes="")
+        self._copy(1)
+
+    def _backslash(self, quoting: Quoting) -> None:
+        if not self._sees("\\" + HOLE):
+            self._copy(2)
+            return
+        # As before any ordinary character: kept inside quotes, dropped outside.
+        self.pieces.append("" if quoting == "bare" else "\\\\")
+        self.at += 1
+
+    def _dollar(self, quoting: Quoting, quotes: str) -> None:
+        if self._sees("$" + HOLE):
+            self.pieces.append("\\$")
+            self.at += 1
+        elif self._sees("$((") and self._is_arithmetic(self.at + 1):
+            self._copy(1)
+            self._enclosed("(", ")")
+        elif self._sees("$("):
+            self._copy(2)
+            self.commands(nested=True)
+        elif self._sees("$["):
+            self._copy(1)
+            self._enclosed("[", "]")
+        elif self._take(_PARAMETER):
+            self._parameter(quoting)
+        elif "'" in quotes and (match := _ANSI.match(self.text, self.at)):
+            body = re.sub(r"\\.", lambda m: m[0].replace(HOLE, "\\" + HOLE), match[1])
+            self.pieces += _split(f"$'{body}{match[2]}", "ansi")
+            self.at = match.end()
+        elif (name := _NAME.match(self.text, self.at + 1)) and self._sees(HOLE, name.end()):
+            self.pieces.append(f"${{{name[0]}}}")
+            self.at = name.end()
+        else:
+            self._copy(2 if self._sees("$$") else 1)
+
+    def _parameter(self, outer: Quoting) -> None:
+        """Read what follows `${name`."""
+        if self._sees("["):
+            self._enclosed("[", "]")
+        if self._sees(HOLE):
+            raise Unquotable("a value cannot be the name of a shell variable in ${ }")
+        substring = self._sees(":") and not self._sees((":-", ":=", ":?", ":+"))
+        if substring or outer == "arithmetic":
+            self._until("}", "arithmetic")
+        elif outer == "bare":
+            self._until("}", "bare")
+        else:
+            is_pattern = self._sees(("#", "%", "/", "^", ","))
+            self._until("}", "operand", quotes="'\"" if is_pattern else '"')
+        self._copy(1)
+
+    def _enclosed(self, opening: str, closing: str) -> None:
+        self._copy(len(opening))
+        self._until(closing, "arithmetic")
+        self._copy(1)
+
+    def _is_arithmetic(self, start: int) -> bool:
+        """Whether the `((` at `start` ends in `))`, unlike `((cd a; make) | tee log)`."""
+        depth = 0
+        for match in re.compile("[()]").finditer(self.text, start + 1):
+            depth += 1 if match[0] == "(" else -1
+            if depth == 0:
+                return self._sees(")", match.end())
+        return True
+
+    def _backticks(self, outer: Quoting) -> None:
+        match = _BACKTICKS.match(self.text, self.at)
+        assert match is not None
+        if HOLE not in match[0]:
+            self._copy(len(match[0]))
+            return
+        escaped = r'\\([\\$`"])' if outer in ("double", "operand") else r"\\([\\$`])"
+        inner = Scanner(re.sub(escaped, r"\1", match[1]))
+        inner.commands()
+        self.pieces += ["`", *map(_in_backticks, inner.pieces), match[2]]
+        self.at = match.end()
+
+    def _open_document(self, operator: str) -> _Document:
+        self.pieces.pop()
+        spelled = f"{self._take(_BLANKS)}{self._take(_DELIMITER)}"
+        if HOLE in spelled:
+            raise Unquotable("a value cannot be the delimiter of a here-document")
+        self.pieces[-2:] = [operator + spelled, "", ""]
+        spelled = spelled.replace("\\\n", "").lstrip(" \t")
+        word = _QUOTED.sub(_unquote, spelled)
+        return _Document(word, word != spelled, operator == "<<-", len(self.pieces) - 3)
+
+    def _document(self, document: _Document) -> None:
+        """A here-document with holes becomes an unquoted `<<` one that reads the same."""
+        start = self.at
+        body = self._read_body(document)
+        if HOLE not in body:
+            self.pieces.append(self.text[start : self.at])
+            return
+        plain = _NAME.fullmatch(document.word)
+        delimiter = Delimiter(document.word if plain else f"END_{document.opener}")
+        self.pieces[document.opener : document.opener + 3] = ["<<", delimiter, ""]
+        if document.quoted:
+            self.pieces += _split(re.sub(r"[\\$`]", r"\\\g<0>", body), "document")
+        else:
+            inner = Scanner(body)
+            inner._until("", "document", quotes="")
+            self.pieces += inner.pieces
+        self.pieces += [delimiter, "\n"]
+
+    def _read_body(self, document: _Document) -> str:
+        lines = []
+        continued = False
+        while self.at < len(self.text):
+            end = self._find("\n", self.at)
+            line, self.at = self.text[self.at : end], end + 1
+            if document.strip_tabs and not continued:
+                line = line.lstrip("\t")
+            if line == document.word and not continued:
+                break
+            lines.append(line + "\n")
+            continued = not document.quoted and (len(line) - len(line.rstrip("\\"))) % 2 == 1
+        return "".join(lines)
+
+    def _sees(self, prefix: str | tuple[str, ...], at: int | None = None) -> bool:
+        return self.text.startswith(prefix, self.at if at is None else at)
+
+    def _find(self, char: str, start: int) -> int:
+        found = self.text.find(char, start)
+        return len(self.text) if found < 0 else found
+
+    def _take(self, pattern: re.Pattern[str]) -> str | None:
+        match = pattern.match(self.text, self.at)
+        if match is None:
+            return None
+        self._copy(len(match[0]))
+        return match[0]
+
+    def _copy(self, count: int) -> None:
+        self.pieces.append(self.text[self.at : self.at + count])
+        self.at += count
+
+    def _literally(self, end: int, quoting: Quoting) -> None:
+        self.pieces += _split(self.text[self.at : end], quoting)
+        self.at = end
+
+
+def escape_backticks(text: str) -> str:
+    return text.replace("\\", "\\\\").replace("`", "\\`")
+
+
+def _in_backticks(piece: Piece) -> Piece:
+    if isinstance(piece, Hole):
+        return replace(piece, backticks=piece.backticks + 1)
+    return escape_backticks(piece) if isinstance(piece, str) else piece
+
+
+def _split(text: str, quoting: Quoting) -> list[Piece]:
+    first, *rest = text.split(HOLE)
+    pieces: list[Piece] = [first]
+    for part in rest:
+        pieces += [Hole(quoting), part]
+    return pieces
+
+
+def _unquote(match: re.Match[str]) -> str:
+    return match[1] or match[2] or re.sub(r'\\([\\$`"])', r"\1", match[3] or "")
