@@ -3,12 +3,49 @@
 from __future__ import annotations
 
 import os
+import re
+import shlex
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from types import MappingProxyType
+from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
+
+from saage.documents import load
+from saage.documents.reading import Mark
+from saage.documents.text import decode, read_bytes
+from saage.errors import InvalidFile, Problem, UsageError
 
 ProviderType = Literal["anthropic", "openai", "openrouter", "nvidia", "local", "scripted"]
+
+# The built-in rules for agents' commands, in the order that they are tried: each one's name, and
+# what the model is told. saage.harness.policy has the test for each.
+_LEAVE_IT = "Leave that to the user: say in your answer what needs doing."
+DEFAULT_DENY: Mapping[str, str] = MappingProxyType(
+    {
+        "wipe": "would wipe or ruin a root, home or system folder. Name paths in the workspace.",
+        "recursive_delete": (
+            "is a recursive forced delete. Name exactly what should go, without forcing:"
+            " `rm -r FOLDER`, `rm FILE` or the delete_file tool."
+        ),
+        "privilege": "runs as another user. Work as this one, and install into the workspace.",
+        "device_write": "writes to a raw device. Write to a file in the workspace.",
+        "format": f"erases or repartitions a disk. {_LEAVE_IT}",
+        "system_write": f"changes the system's own files or settings. {_LEAVE_IT}",
+        "shutdown": "stops the machine or all its processes. Stop only your own, by their ids.",
+        "fork_bomb": "starts processes without limit. Start a fixed number of them.",
+        "unseen_code": (
+            "runs downloaded or encoded code that nobody has read. Use a package manager, or save"
+            " the code to a file and read it first."
+        ),
+        "credentials": (
+            "touches a credential file. Do without it; a secret that the task needs belongs under"
+            " the flow's `secrets`."
+        ),
+        "forced_push": "overwrites or deletes a remote's history. Push to a new branch, unforced.",
+    }
+)
 
 
 class Frozen(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -51,10 +88,21 @@ class McpServer(Frozen, frozen=True):
     headers: dict[str, str] = {}
 
 
+def _regex_problem(pattern: str) -> str | None:
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        return f"holds a regex that does not compile, {pattern[:100]!r}: {error}"
+    return None
+
+
+_Regex = Annotated[str, Mark(check=_regex_problem)]
+
+
 class CommandPolicy(Frozen, frozen=True):
     use_defaults: bool = True
-    deny: tuple[str, ...] = ()
-    allow: tuple[str, ...] = ()
+    deny: tuple[_Regex, ...] = ()
+    allow: tuple[_Regex, ...] = ()
 
 
 class Sandbox(Frozen, frozen=True):
@@ -76,3 +124,72 @@ class Credentials(Frozen, frozen=True):
 
 def saage_home() -> Path:
     return Path(os.environ.get("SAAGE_HOME") or "~/.saage").expanduser().absolute()
+
+
+def credentials_path() -> Path:
+    return saage_home() / "credentials.toml"
+
+
+def load_config(extra: Path | None = None) -> Config:
+    """The user's config.yaml, then `extra` over it, key by key. Command rules add up."""
+    own = saage_home() / "config.yaml"
+    config = load(own, Config) if os.path.lexists(own) else Config()
+    if extra is None:
+        return config
+    over = load(extra, Config)
+    # Only what the file spells out counts: a default must not switch off the user's sandbox.
+    written = load(extra, dict[str, Any])
+    policy = structs.replace(
+        _overlay(config.command_policy, over.command_policy, written.get("command_policy")),
+        deny=config.command_policy.deny + over.command_policy.deny,
+        allow=config.command_policy.allow + over.command_policy.allow,
+    )
+    provider = over.provider or config.provider
+    # A model or a base URL never carries over to another type of provider.
+    if config.provider and over.provider and over.provider.type in (None, config.provider.type):
+        provider = _overlay(config.provider, over.provider, written["provider"])
+    return structs.replace(
+        _overlay(config, over, written),
+        provider=provider,
+        command_policy=policy,
+        sandbox=_overlay(config.sandbox, over.sandbox, written.get("sandbox")),
+        mcp_servers=config.mcp_servers | over.mcp_servers,
+    )
+
+
+_Settings = TypeVar("_Settings", bound=Frozen)
+
+
+def _overlay(base: _Settings, over: _Settings, written: Mapping[str, Any] | None) -> _Settings:
+    names = [name for name, value in (written or {}).items() if value is not None]
+    return structs.replace(base, **{name: getattr(over, name) for name in names})
+
+
+def load_credentials() -> Credentials:
+    """No message from here quotes the file, since any part of it may be a secret."""
+    path = credentials_path()
+    if not os.path.lexists(path):
+        return Credentials()
+    text = decode(read_bytes(path), str(path))
+    if os.name == "posix" and path.stat().st_mode & 0o077:
+        raise UsageError(f"{path} is open to other users; run: chmod 600 {shlex.quote(str(path))}")
+    tables = _read_toml(text, path)
+    for section, table in tables.items():
+        if section not in Credentials.__struct_fields__ or not isinstance(table, dict):
+            raise UsageError(f"{path}: every entry must stand under [keys] or [secrets]")
+        if not all(isinstance(value, str) for value in table.values()):
+            raise UsageError(f'{path}: write each entry under [{section}] as NAME = "value"')
+    return Credentials(**tables)
+
+
+def _read_toml(text: str, path: Path) -> dict[str, Any]:
+    import tomlkit
+    from tomlkit.exceptions import KeyAlreadyPresent, TOMLKitError
+
+    try:
+        return tomlkit.parse(text).unwrap()
+    except KeyAlreadyPresent:
+        raise UsageError(f"{path}: a name is given twice in one section") from None
+    except TOMLKitError as error:
+        message = 'invalid TOML; write each section once, and each entry as NAME = "value"'
+        raise InvalidFile([Problem(str(path), getattr(error, "line", 1), message)]) from None

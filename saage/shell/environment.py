@@ -1,0 +1,53 @@
+"""Which variables a command inherits."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from saage.config import Credentials, credentials_path
+from saage.errors import UsageError
+
+_LOOKS_SECRET = re.compile(
+    r"(^|_)((API)?KEY|TOKEN|SECRET|PASSPHRASE)$|PASSWORD|PASSWD|SECRET_KEY", re.IGNORECASE
+)
+
+
+class Environments:
+    """The base environments of one run, read once from this process's."""
+
+    def __init__(
+        self,
+        secret_names: Collection[str],
+        key_names: Collection[str],
+        credentials: Callable[[], Credentials],
+    ) -> None:
+        self.secrets = _find_secrets(secret_names, credentials)
+        # Windows reports every name in upper case.
+        keys = {name.upper() for name in key_names}
+        inherited = {name: value for name, value in os.environ.items() if name.upper() not in keys}
+        ordinary = {name: inherited[name] for name in inherited if not _LOOKS_SECRET.search(name)}
+        self.for_step = inherited | self.secrets
+        self.for_agent = ordinary | self.secrets
+
+
+def with_venv(venv: Path, path: str) -> dict[str, str]:
+    """The variables that activate `venv` ahead of `path`; none until it exists."""
+    programs = os.path.join(venv, "Scripts" if os.name == "nt" else "bin")
+    if not os.path.isdir(programs):
+        return {}
+    # An empty entry in PATH would mean the current folder.
+    return {"PATH": programs + os.pathsep + path if path else programs, "VIRTUAL_ENV": str(venv)}
+
+
+def _find_secrets(names: Collection[str], credentials: Callable[[], Credentials]) -> dict[str, str]:
+    saved = {} if all(os.environ.get(name) for name in names) else credentials().secrets
+    secrets = {name: os.environ.get(name) or saved.get(name, "") for name in names}
+    if missing := [name for name, value in secrets.items() if not value]:
+        raise UsageError(
+            f"the flow lists secrets that are not set: {', '.join(missing)}; export each one,"
+            f" or add it under [secrets] in {credentials_path()}"
+        )
+    return secrets
