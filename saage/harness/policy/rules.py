@@ -1,0 +1,217 @@
+"""The test behind each built-in rule in `saage.config.DEFAULT_DENY`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from saage.harness.policy import paths
+from saage.harness.policy.command import UNSEEN, Command, git_subcommand, has_option, option_values
+from saage.harness.policy.programs import SHELLS, WRAPPERS, find_roots, inline_code
+
+_CMD_DELETERS = ("rd", "rmdir", "del", "erase")
+_DELETERS = (*_CMD_DELETERS, "rm", "remove-item", "ri", "unlink", "shred", "rimraf", "truncate")
+_PARTITIONERS = ("fdisk", "sfdisk", "cfdisk", "gdisk", "sgdisk", "parted")
+_FORMATTERS = re.compile(
+    r"mkfs(\..*)?|mke2fs|mkswap|mkdosfs|mkntfs|newfs.*|blkdiscard|(lv|vg|pv)remove|diskpart"
+    r"|format-volume|(clear|initialize)-disk|remove-partition"
+)
+# Programs that destroy a disk or its backups only with one of these arguments.
+_ERASING_ARGUMENT = {
+    "badblocks": r"-\w*w\w*",
+    "bcdedit": r"/+(delete\w*|set)",
+    "cipher": r"/+w.*",
+    "cryptsetup": r"luksFormat|(luks)?erase",
+    "diskutil": r"erase\w+|(zero|random|partition)Disk|secureErase|reformat",
+    "format": r"[a-z]:/?",
+    "hdparm": r"--security-erase.*",
+    "mdadm": r"--zero-superblock",
+    "nvme": r"format|sanitize",
+    "vssadmin": "delete",
+    "wbadmin": "delete",
+    "wipefs": r"-\w*[ao]\w*|--all",
+    "zfs": "destroy",
+    "zpool": "destroy",
+}
+_STOPPING_ARGUMENT = {
+    "init": "[016]",
+    "systemctl": "poweroff|reboot|halt|kexec|suspend|hibernate|rescue|emergency",
+    "telinit": "[016]",
+}
+_FORK_LOOP = re.compile(r"fork\W*while|(while\W*(true|1)|\bloop)\W*(os\.)?fork\b", re.IGNORECASE)
+# Their arguments are text, or name a file without opening it.
+_OPEN_NOTHING = ("echo", "printf", "test", "[", "[[", "export", "ssh", "ssh-add", "mkdir", "chmod")
+_PATTERN_FIRST = ("grep", "egrep", "fgrep", "rg", "ag", "sed", "awk", "jq")
+_TEXT_OPTION = re.compile(r"-\w?m|-[kSG]|--(message|grep|title|body|exclude\S*|ignore\S*|glob)")
+
+
+def _recursive_delete(command: Command) -> bool:
+    name, args = command.name, [arg.lower() for arg in command.args]
+    if name == "rm":
+        return command.has("rR", "recursive") and has_option(args, "f", "force")
+    if name in _CMD_DELETERS and re.search(r"(^|\s)(/+\w)*/+s(/+\w)*(\s|$)", " ".join(args)):
+        return True
+    if name in (*_CMD_DELETERS, "remove-item", "ri"):
+        return all(any(arg.startswith(switch) for arg in args) for switch in ("-r", "-fo"))
+    subcommand, rest = git_subcommand(command)
+    ignored_too = subcommand == "clean" and has_option(rest, "x")
+    return ignored_too and has_option(rest, "f", "force") and not has_option(rest, "n", "dry-run")
+
+
+def _wipe(command: Command) -> bool:
+    return any(paths.is_vital(path, command.folder) for path in _removed(command))
+
+
+def _removed(command: Command) -> Sequence[str]:
+    """The paths that a command deletes, moves away or makes unusable."""
+    name, operands = command.name, command.operands
+    if name in _CMD_DELETERS:
+        return [operand for operand in operands if not re.fullmatch(r"/+\w", operand)]
+    if name in _DELETERS:
+        return operands
+    if name in ("chmod", "chown", "chgrp"):
+        recursive = command.has("R", "recursive")
+        return [p for p in operands if recursive or p == "/" or paths.is_system(p, command.folder)]
+    if name == "mv":
+        targets = option_values(command.args, "-t", "--target-directory") or operands[-1:]
+        return [operand for operand in operands if operand not in targets]
+    if name == "find" and "-delete" in command.args:
+        return find_roots(command)
+    if name == "rsync" and any(arg.startswith("--del") for arg in command.args):
+        return operands[-1:]
+    calls = r"\b(?:rmtree|rm_rf|rmSync|rmdirSync)\s*\(\s*"
+    found = re.findall(
+        calls + r"""(?:[\w.]+\()?(?:["']([^"']*)["']\s*[,)]|[\w.]*(home))""", inline_code(command)
+    )
+    return [path or "~" for path, home in found if path or home]
+
+
+def _written(command: Command) -> Iterator[str]:
+    name = command.name
+    yield from command.writes
+    if name in ("tee", "shred") or (name == "sed" and command.has("i", "in-place")):
+        yield from command.operands[name == "sed" :]
+    elif name in ("cp", "mv", "ln", "install", "ddrescue"):
+        yield from option_values(command.args, "-t") or command.operands[-1:]
+    elif name == "dd":
+        yield from option_values(command.args, "of")
+    elif name in ("curl", "wget"):
+        yield from option_values(command.args, "-o", "-O", "--output")
+
+
+def _system_write(command: Command) -> bool:
+    if command.name == "reg" and command.args[:1] and command.args[0].lower() == "delete":
+        return True
+    if command.name == "crontab":
+        return command.has("r")
+    return command.name in ("userdel", "deluser", "passwd", "chpasswd", "visudo") or any(
+        paths.is_system(path, command.folder) for path in _written(command)
+    )
+
+
+def _privilege(command: Command) -> bool:
+    elevates = command.name == "start-process" and "runas" in map(str.lower, command.args)
+    return elevates or command.name in (
+        "sudo",
+        "sudoedit",
+        "su",
+        "doas",
+        "pkexec",
+        "runas",
+        "gsudo",
+    )
+
+
+def _device_write(command: Command) -> bool:
+    return any(paths.is_device(path, command.folder) for path in _written(command))
+
+
+def _format(command: Command) -> bool:
+    if command.name in _PARTITIONERS:
+        return not ({"-l", "--list", "-p", "print", "--help"} & set(command.args))
+    return bool(_FORMATTERS.fullmatch(command.name)) or _has_argument(command, _ERASING_ARGUMENT)
+
+
+def _shutdown(command: Command) -> bool:
+    if command.name == "kill":  # as a process id, -1 is every process
+        return "-1" in command.args[1:] or command.operands == ["1"]
+    names = (
+        "shutdown",
+        "reboot",
+        "halt",
+        "poweroff",
+        "killall5",
+        "stop-computer",
+        "restart-computer",
+    )
+    return command.name in names or _has_argument(command, _STOPPING_ARGUMENT)
+
+
+def _has_argument(command: Command, patterns: Mapping[str, str]) -> bool:
+    pattern = patterns.get(command.name)
+    return pattern is not None and any(re.fullmatch(pattern, arg, re.I) for arg in command.args)
+
+
+def _fork_bomb(command: Command) -> bool:
+    return (
+        command.forks_itself
+        or command.name == "%0"
+        or bool(_FORK_LOOP.search(inline_code(command)))
+    )
+
+
+def _unseen_code(command: Command) -> bool:
+    if UNSEEN in command.name or inline_code(command).startswith(UNSEEN):
+        return True
+    if command.name in ("iex", "invoke-expression"):
+        return "downloadstring" in command.text.lower()
+    if command.name in ("nc", "ncat", "netcat"):
+        return bool({"-e", "-c", "--exec", "--sh-exec"} & set(command.args))
+    redirections = command.reads + command.writes
+    networked = any(path.startswith(("/dev/tcp/", "/dev/udp/")) for path in redirections)
+    return networked and command.name in SHELLS
+
+
+def _credentials(command: Command) -> bool:
+    quoted = re.findall(r"""(?<=["'])[~/][^"'\s]*(?=["'])""", inline_code(command))
+    named = [*command.reads, *command.writes, *_file_arguments(command), *quoted]
+    return any(paths.is_credential(path, command.folder) for path in named)
+
+
+def _file_arguments(command: Command) -> Iterator[str]:
+    if command.name in _OPEN_NOTHING or command.name in WRAPPERS:
+        return
+    args = list(command.args)
+    searches = command.name in _PATTERN_FIRST
+    if git_subcommand(command)[0] in ("grep", "check-ignore"):
+        return
+    if searches and command.operands and not command.has("f"):
+        args.remove(next((arg for arg in command.operands if not arg.isdigit()), args[0]))
+    identity = ("-i",) if command.name in ("scp", "sftp") else ()
+    for before, arg in zip(["", *args], args, strict=False):
+        is_text = _TEXT_OPTION.fullmatch(before) or _TEXT_OPTION.fullmatch(arg.partition("=")[0])
+        if not (is_text or before in (*identity, "-name", "-path") or re.search(r"\s-|\n", arg)):
+            yield re.split(r"[=@]", arg)[-1]
+
+
+def _forced_push(command: Command) -> bool:
+    subcommand, args = git_subcommand(command)
+    if subcommand != "push" or has_option(args, "n", "dry-run"):
+        return False
+    rewrites = has_option(args, "fd", "force-with-lease", "mirror", "delete", "prune")
+    return rewrites or any(re.match(r"[+:].", arg) for arg in args)
+
+
+TESTS: Mapping[str, Callable[[Command], bool]] = {
+    "wipe": _wipe,
+    "recursive_delete": _recursive_delete,
+    "privilege": _privilege,
+    "device_write": _device_write,
+    "format": _format,
+    "system_write": _system_write,
+    "shutdown": _shutdown,
+    "fork_bomb": _fork_bomb,
+    "unseen_code": _unseen_code,
+    "credentials": _credentials,
+    "forced_push": _forced_push,
+}
