@@ -8,7 +8,6 @@ even a place whose quoting was misjudged cannot run a value.
 from __future__ import annotations
 
 import functools
-import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -26,6 +25,7 @@ from saage.spec.template_text import as_text
 from saage.values import head_and_tail
 
 _is_inert = re.compile(r"[A-Za-z0-9_./-]+").fullmatch  # Means nothing to a shell, inside quotes.
+_is_tame = re.compile(r"[\w ./:=@%+,*-]*").fullmatch  # Reads the same however often it is read.
 _is_integer = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,18})").fullmatch
 _RESERVED = re.compile(
     "case|coproc|do|done|elif|else|esac|fi|for|function|if|in|select|then|time|until|while"
@@ -40,7 +40,8 @@ _AROUND_A_VARIABLE = {
     "document": ("", ""),
 }
 
-Spelling = Callable[[Hole, "str | None", str], str]
+Variables = dict[str, str]  # From a value to the name that holds it.
+Spelling = Callable[[Variables, Hole, str | None, str], str]
 
 
 class Quoted(NamedTuple):
@@ -57,10 +58,7 @@ def quote(skeleton: str, values: Sequence[Any]) -> Quoted:
     pieces = scan(skeleton)
     holes = (piece for piece in pieces if isinstance(piece, Hole))
     words = [_words(hole, value) for hole, value in zip(holes, values, strict=True)]
-    variables: dict[str, str] = {}
-    body = _fill(pieces, words, functools.partial(_by_variable, variables))
-    assignments = "".join(f"{name}={_single(text)}; " for text, name in variables.items())
-    return Quoted(assignments + body, _fill(pieces, words, _in_place))
+    return Quoted(_fill(pieces, words, _by_variable), _fill(pieces, words, _in_place))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -72,12 +70,14 @@ def scan(skeleton: str) -> tuple[Piece, ...]:
     except RecursionError:
         raise Unquotable("the command is nested too deeply") from None
     pieces: list[Piece] = []
-    for is_text, run in itertools.groupby(scanner.pieces, lambda piece: isinstance(piece, str)):
-        if is_text:
-            pieces.append("".join(map(str, run)))
+    texts: list[str] = []
+    for piece in scanner.pieces:
+        if isinstance(piece, str):
+            texts.append(piece)
         else:
-            pieces += itertools.chain.from_iterable((piece, "") for piece in run)
-    return tuple(pieces)
+            pieces += ["".join(texts), piece]
+            texts = []
+    return (*pieces, "".join(texts))
 
 
 def _words(hole: Hole, value: Any) -> list[str]:
@@ -101,6 +101,7 @@ def _checked(hole: Hole, text: str) -> str:
 
 def _fill(pieces: Sequence[Piece], words: list[list[str]], spell: Spelling) -> str:
     out: list[str] = []
+    variables: Variables = {}
     delimiters: dict[int, str] = {}
     upcoming = iter(words)
     for index, piece in enumerate(pieces):
@@ -109,23 +110,16 @@ def _fill(pieces: Sequence[Piece], words: list[list[str]], spell: Spelling) -> s
         elif isinstance(piece, Delimiter):
             delimiters[index] = piece.word
             out.append("")
+        elif piece.quoting == "arithmetic":
+            [number] = next(upcoming)
+            out.append(number if number.isdigit() else f"({number})")
         else:
-            following = "".join(p[:1] for p in pieces[index + 1 : index + 3] if isinstance(p, str))
-            out.append(_spell_hole(piece, next(upcoming), following, spell))
+            following = str(pieces[index + 1])[:1]
+            spelled = [spell(variables, piece, word, following) for word in next(upcoming)]
+            out.append(" ".join(spelled) if spelled else spell(variables, piece, None, following))
     if delimiters:
         _name_delimiters(out, delimiters)
-    return "".join(out)
-
-
-def _spell_hole(hole: Hole, words: list[str], following: str, spell: Spelling) -> str:
-    if hole.quoting == "arithmetic":
-        return words[0] if words[0].isdigit() else f"({words[0]})"
-    if not words:
-        return spell(hole, None, following)
-    text = " ".join([spell(hole, word, following) for word in words])
-    for _ in range(hole.backticks):
-        text = escape_backticks(text)
-    return text
+    return "".join([f"{name}={_single(text)}; " for text, name in variables.items()] + out)
 
 
 def _name_delimiters(out: list[str], delimiters: dict[int, str]) -> None:
@@ -140,7 +134,7 @@ def _name_delimiters(out: list[str], delimiters: dict[int, str]) -> None:
         out[index] = word + suffix
 
 
-def _by_variable(variables: dict[str, str], hole: Hole, word: str | None, following: str) -> str:
+def _by_variable(variables: Variables, hole: Hole, word: str | None, following: str) -> str:
     if hole.quoting == "comment":
         return ""
     if word is None or not _is_inert(word):
@@ -152,9 +146,11 @@ def _by_variable(variables: dict[str, str], hole: Hole, word: str | None, follow
     return before + word + after
 
 
-def _in_place(hole: Hole, word: str | None, following: str) -> str:
+def _in_place(variables: Variables, hole: Hole, word: str | None, following: str) -> str:
     if word is None:
         return ""
+    if hole.reread and not _is_tame(word):
+        return _by_variable(variables, hole, word, following)
     match hole.quoting:
         case "bare":
             plain = _is_inert(word) and not _RESERVED.fullmatch(word)
@@ -168,7 +164,7 @@ def _in_place(hole: Hole, word: str | None, following: str) -> str:
         case "double":
             return _escaped(word).replace('"', '\\"')
         case "operand":
-            return '"' + _escaped(word).replace('"', '\\"') + '"'
+            return f'"{word}"'
         case "document":
             return _escaped(word)
         case _:

@@ -7,7 +7,8 @@ bash alike, accept anything, and rewrite the few constructs that could not hold 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Literal
 
 from saage.spec.quoting_words import Grammar
@@ -39,7 +40,7 @@ class Hole:
     quoting: Quoting
     alone: bool = False  # It is a whole word, so a list may stand here as several.
     integer: bool = False  # The shell would evaluate the text here.
-    backticks: int = 0
+    reread: bool = False  # In backticks, `${ }` or the like, where shells differ on quotes.
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class _Document:
     word: str
     quoted: bool
     strip_tabs: bool
-    opener: int  # Its index among the pieces.
+    opener: int  # Where its three pieces start: the operator, blanks, the delimiter.
 
 
 @dataclass
@@ -149,7 +150,9 @@ class Scanner:
             self._copy(1)
             self._enclosed("[", "]")
         elif self._take(_PARAMETER):
+            first = len(self.pieces)
             self._parameter(quoting)
+            _mark_reread(self.pieces[first:])
         elif "'" in quotes and (match := _ANSI.match(self.text, self.at)):
             body = re.sub(r"\\.", lambda m: m[0].replace(HOLE, "\\" + HOLE), match[1])
             self.pieces += _split(f"$'{body}{match[2]}", "ansi")
@@ -199,15 +202,15 @@ class Scanner:
         escaped = r'\\([\\$`"])' if outer in ("double", "operand") else r"\\([\\$`])"
         inner = Scanner(re.sub(escaped, r"\1", match[1]))
         inner.commands()
-        self.pieces += ["`", *map(_in_backticks, inner.pieces), match[2]]
+        _mark_reread(inner.pieces)
+        escape = (escape_backticks(p) if isinstance(p, str) else p for p in inner.pieces)
+        self.pieces += ["`", *escape, match[2]]
         self.at = match.end()
 
     def _open_document(self, operator: str) -> _Document:
-        self.pieces.pop()
         spelled = f"{self._take(_BLANKS)}{self._take(_DELIMITER)}"
         if HOLE in spelled:
             raise Unquotable("a value cannot be the delimiter of a here-document")
-        self.pieces[-2:] = [operator + spelled, "", ""]
         spelled = spelled.replace("\\\n", "").lstrip(" \t")
         word = _QUOTED.sub(_unquote, spelled)
         return _Document(word, word != spelled, operator == "<<-", len(self.pieces) - 3)
@@ -227,6 +230,7 @@ class Scanner:
         else:
             inner = Scanner(body)
             inner._until("", "document", quotes="")
+            _mark_reread(p for p in inner.pieces if isinstance(p, Hole) and p.quoting != "document")
             self.pieces += inner.pieces
         self.pieces += [delimiter, "\n"]
 
@@ -271,10 +275,10 @@ def escape_backticks(text: str) -> str:
     return text.replace("\\", "\\\\").replace("`", "\\`")
 
 
-def _in_backticks(piece: Piece) -> Piece:
-    if isinstance(piece, Hole):
-        return replace(piece, backticks=piece.backticks + 1)
-    return escape_backticks(piece) if isinstance(piece, str) else piece
+def _mark_reread(pieces: Iterable[Piece]) -> None:
+    for piece in pieces:
+        if isinstance(piece, Hole):
+            piece.reread = True
 
 
 def _split(text: str, quoting: Quoting) -> list[Piece]:

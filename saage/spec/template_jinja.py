@@ -12,7 +12,7 @@ from jinja2.visitor import NodeTransformer
 
 from saage.errors import StepError
 from saage.spec.template_paths import failure
-from saage.spec.template_sandbox import sandbox
+from saage.spec.template_sandbox import GUARD_FILTERS, sandbox
 from saage.spec.template_syntax import GUARD_TESTS, Link, parse, sole_expression, survey
 from saage.spec.template_values import Scope, flatten, name_in
 
@@ -127,6 +127,11 @@ class _Rewriter(NodeTransformer):
             # So that `max(max, 1)` works: the store has no functions, and only they are called.
             name = nodes.Const(cast(nodes.Name, subject).name)
             return self._link(node, _through("the function", name))
+        if isinstance(node, nodes.Filter) and node.name in GUARD_FILTERS and node.args:
+            # The fallback is read only if it is used.
+            fallback = self._chain(node.args.pop(0))
+            self._link(node, self._chain(subject)).args.insert(0, fallback)
+            return node
         return self._link(node, self._chain(subject))
 
     def _is_function(self, node: nodes.Node | None) -> bool:

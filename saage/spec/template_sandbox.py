@@ -33,7 +33,7 @@ _WIDE_FIELD = re.compile(r"(?:%[-+ #.0]*|\{[^{}:]*:[^{}0-9]*[0-9]?\.?)[1-9][0-9]
 
 class Sandbox(ImmutableSandboxedEnvironment):
     context_class = Scope
-    concat = staticmethod(capture)  # type: ignore[assignment]
+    concat = staticmethod(capture)
     intercepted_binops = frozenset(ImmutableSandboxedEnvironment.default_binop_table)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -72,7 +72,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         raise SecurityError(f"'{attribute}' of a {type(obj).__name__} is not allowed")
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(function, Undefined):
             return function
         _check_sizes(getattr(function, "__name__", ""), args, kwargs)

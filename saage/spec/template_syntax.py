@@ -14,10 +14,11 @@ from saage.errors import did_you_mean
 from saage.spec.template_paths import STEP_TABLES, Reads, TemplateProblem
 from saage.spec.template_sandbox import GUARD_FILTERS, sandbox
 
+MAX_DEPTH = 64
 GUARD_TESTS = ("defined", "undefined")
 Link = nodes.Getattr | nodes.Getitem | nodes.Filter | nodes.Call
 
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[type[nodes.Node], str] = {
     nodes.Extends: "extends",
     nodes.Include: "include",
     nodes.Import: "import",
@@ -35,11 +36,19 @@ def parse(text: str, is_expression: bool) -> nodes.Template:
     try:
         return _parse_expression(text) if is_expression else sandbox().parse(text)
     except TemplateSyntaxError as error:
-        raise TemplateProblem(error.message or "invalid syntax", error.lineno) from None
+        message = error.message or "invalid syntax"
+        raise TemplateProblem(message + _hint(text, is_expression), error.lineno) from None
     except RecursionError:
         raise TemplateProblem("nested too deeply", 1) from None
     except ValueError:
         raise TemplateProblem("a number is too long", 1) from None
+
+
+def _hint(text: str, is_expression: bool) -> str:
+    if is_expression:
+        return "; the operators are and, or, not" if re.search(r"&&|\|\||!(?!=)", text) else ""
+    meant_for_another_tool = re.search(r"\{\{[^}]*(?<![\w)\]'\"])\.[A-Za-z]|\{%[a-zA-Z]\W", text)
+    return "; to keep braces as text, use {% raw %}" if meant_for_another_tool else ""
 
 
 def _parse_expression(text: str) -> nodes.Template:
@@ -88,10 +97,7 @@ def reads(text: str, is_expression: bool) -> Reads:
 def survey(tree: nodes.Template) -> Reads:
     """Check a tree for what only compiling or running it would otherwise find."""
     found = _Survey()
-    try:
-        found.visit(tree, set())
-    except RecursionError:
-        raise TemplateProblem("nested too deeply", 1) from None
+    found.visit(tree, set())
     return Reads(
         frozenset(found.unguarded - found.tested), frozenset(found.names), frozenset(found.steps)
     )
@@ -103,10 +109,14 @@ class _Survey:
     unguarded: set[str] = field(default_factory=set)
     tested: set[str] = field(default_factory=set)
     steps: set[str] = field(default_factory=set)
+    depth: int = 0
 
     def visit(self, node: nodes.Node, local: set[str], guard: str = "") -> None:
         """`local` has the template's own names; `guard` is what protects `node`, if anything."""
         _check(node, local)
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise TemplateProblem(f"nested more than {MAX_DEPTH} deep", node.lineno or 1)
         if isinstance(node, nodes.Name):
             self._name(node, local, guard)
         elif isinstance(node, (Link, nodes.Test)):
@@ -126,6 +136,7 @@ class _Survey:
             self._children(node, local | {"caller", "varargs", "kwargs"})
         else:
             self._children(node, local)
+        self.depth -= 1
 
     def _children(self, node: nodes.Node, local: set[str], exclude: tuple[str, ...] = ()) -> None:
         for child in node.iter_child_nodes(exclude=exclude):
@@ -140,7 +151,7 @@ class _Survey:
                 (self.tested if guard else self.unguarded).add(node.name)
 
     def _link(self, node: Link | nodes.Test, local: set[str], guard: str) -> None:
-        subject = node.node
+        subject, outer_guard = node.node, guard
         if isinstance(node, nodes.Test):
             guard = "test" if node.name in GUARD_TESTS else ""
         elif isinstance(node, nodes.Filter) and node.name in GUARD_FILTERS:
@@ -154,7 +165,9 @@ class _Survey:
             self._step(subject, node.attr if isinstance(node, nodes.Getattr) else node.arg)
         if subject is not None:
             self.visit(subject, local, guard)
-        self._children(node, local, exclude=("node",))
+        is_fallback = isinstance(node, nodes.Filter) and node.name in GUARD_FILTERS
+        for argument in node.iter_child_nodes(exclude=("node",)):
+            self.visit(argument, local, outer_guard if is_fallback else "")
 
     def _step(self, table: nodes.Node | None, key: object) -> None:
         key = key.value if isinstance(key, nodes.Const) else key
