@@ -1,0 +1,123 @@
+"""A run's providers. Cheap to import: the SDKs and the price list load on a thread of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING
+
+from saage.config import Config, Credentials, ProviderSpec
+from saage.masking import Masker
+from saage.providers.base import Provider
+from saage.providers.choice import choose
+from saage.providers.keyring import Keyring
+from saage.providers.prices import LISTED_TYPES, Listing, look_up
+from saage.providers.services import KEY_VARIABLES
+from saage.values import head_and_tail
+
+if TYPE_CHECKING:
+    from saage.providers.endpoint import Endpoint
+
+__all__ = ["KEY_VARIABLES", "Providers"]
+
+LONGEST_ERROR = 600
+
+
+class Providers:
+    def __init__(
+        self,
+        flags: ProviderSpec,
+        config: Config,
+        credentials: Callable[[], Credentials],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._flags, self._config, self._warn = flags, config, warn
+        self._keyring = Keyring((flags, config.provider), credentials)
+        # One thread, because the SDKs and the price list import the same libraries.
+        self._loader = ThreadPoolExecutor(1, "saage-providers")
+        self._providers: dict[str, Provider] = {}
+        self._listings: dict[object, Future[Listing]] = {}
+        self._endpoints: dict[object, Future[Endpoint]] = {}
+
+    def choose(
+        self, pin: ProviderSpec | None, step_provider: ProviderSpec | None, step_model: str | None
+    ) -> ProviderSpec:
+        """The provider for one step. Raises `UsageError` if it cannot, or must not, be used."""
+        step = ProviderSpec(model=step_model)
+        spec = choose(self._config.provider, pin, step_provider, step, self._flags)
+        for each in _models(spec):
+            self._keyring.key_for(each)
+        return spec
+
+    def get(self, spec: ProviderSpec) -> Provider:
+        """The provider for a spec that `choose` gave."""
+        name = repr(spec)
+        if name not in self._providers:
+            from saage.providers.chain import Chain
+            from saage.providers.model import Model
+
+            models = [
+                Model(
+                    s, partial(self._endpoint, s), partial(self._listing, s), self._warn, self._safe
+                )
+                for s in _models(spec)
+            ]
+            self._providers[name] = Chain(models, self._warn, self._safe)
+        return self._providers[name]
+
+    def has_price(self, spec: ProviderSpec) -> bool:
+        return all(each.price or self._listing(each).result().cost for each in _models(spec))
+
+    def context_window(self, spec: ProviderSpec) -> int | None:
+        return spec.context_window or self._listing(spec).result().context_window
+
+    def warm(self, specs: Iterable[ProviderSpec]) -> None:
+        """Start loading what these will need. A fallback's SDK waits until it is needed."""
+        real = [spec for spec in specs if spec.type != "scripted"]
+        for spec in real:  # first, because `has_price` and `context_window` wait for them
+            for each in _models(spec):
+                self._listing(each)
+        for spec in real:
+            self._endpoint(spec)
+
+    def keys(self) -> dict[str, str]:
+        """Every provider key that is known, by its variable's name."""
+        return self._keyring.known()
+
+    async def aclose(self) -> None:
+        self._loader.shutdown(wait=False, cancel_futures=True)
+        # One that is still loading has made no connection.
+        for endpoint in self._endpoints.values():
+            if endpoint.done() and not endpoint.cancelled() and not endpoint.exception():
+                await endpoint.result().aclose()
+
+    def _listing(self, spec: ProviderSpec) -> Future[Listing]:
+        name = (spec.type, spec.model, repr(spec.options))
+        if name not in self._listings:
+            if spec.type in LISTED_TYPES:
+                self._listings[name] = self._loader.submit(look_up, spec)
+            else:
+                self._listings[name] = Future()
+                self._listings[name].set_result(Listing())
+        return self._listings[name]
+
+    def _endpoint(self, spec: ProviderSpec) -> Future[Endpoint]:
+        name = (spec.type, spec.base_url, spec.api_key_env, spec.timeout)
+        if name not in self._endpoints:
+            self._endpoints[name] = self._loader.submit(_open, spec, self._keyring.key_for(spec))
+        return self._endpoints[name]
+
+    def _safe(self, error: Exception) -> str:
+        """A server's words, short and without keys. Masked first: a cut could split a key."""
+        return " ".join(head_and_tail(Masker(self.keys()).text(str(error)), LONGEST_ERROR).split())
+
+
+def _models(spec: ProviderSpec) -> tuple[ProviderSpec, ...]:
+    return () if spec.type == "scripted" else (spec, *spec.fallback)
+
+
+def _open(spec: ProviderSpec, key: str | None) -> Endpoint:
+    from saage.providers.endpoint import Endpoint
+
+    return Endpoint(spec, key)
