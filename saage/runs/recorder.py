@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TypeVar, cast
 
 from saage.errors import Halt
@@ -38,6 +39,8 @@ class Recorder:
         self.codec = Codec(folder.logs, masker)
         self.halt: Halt | None = None  # once set, nothing new starts
         self.branches = 1  # lines of work that are under way
+        self.closing = ExitStack()  # closed when the run ends
+        self.shells: object = None  # the run's waiting shells, once it has run a command
         self._writer = writer
         self._listener = listener
         self._clock_origin = time.monotonic() - clock

@@ -1,0 +1,123 @@
+"""What became of a launched command. Any process can ask, with or without an engine.
+
+A command has three files in the run's spool. `.out` exists once it has begun, beside `.err`.
+`.exit` is made by whoever comes first: its shell, which writes the exit code there, or `stop`,
+which leaves it empty. So a signal of ours can never pass for the command's own ending.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import platform
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.shell.system import Launch, this_system
+
+KIND = "command"
+OUT, ERR, EXIT = ".out", ".err", ".exit"
+
+
+class State(NamedTuple):
+    status: Literal["unstarted", "running", "finished", "lost", "elsewhere"]
+    last_alive: float  # Unix time; 0 if it left no sign of life
+    exit: int | None = None
+
+
+def launches(history: History, folder: RunFolder) -> dict[str, Launch]:
+    """The commands that have no result yet, by path."""
+    return {
+        path: msgspec.json.decode(intent.value, type=Launch)
+        for path, intent in history.intents.items()
+        if intent.kind == KIND
+    }
+
+
+def raw_files(launch: Launch, folder: RunFolder) -> tuple[Path, Path]:
+    """Its stdout and stderr, unmasked. They exist from its start until its result is safe."""
+    return folder.spool / (launch.token + OUT), folder.spool / (launch.token + ERR)
+
+
+def inspect(launch: Launch, folder: RunFolder) -> State:
+    system, stem = this_system(), os.path.join(folder.spool, launch.token)
+    # The shell first: once that is dead, its files tell the whole story.
+    is_alive = system.started(launch.pid) == launch.started
+    if (code := exit_code(stem)) is not None:
+        return State("finished", _modified(stem + EXIT), code)
+    if is_alive:
+        return State("running", time.time())
+    last_alive = max(_modified(stem + OUT), _modified(stem + ERR))
+    if launch.host != platform.node():
+        return State("elsewhere", last_alive)
+    # After a power cut, a missing file proves nothing.
+    if launch.boot == system.boot() and not os.path.exists(stem + OUT):
+        return State("unstarted", last_alive)
+    return State("lost", last_alive)
+
+
+async def settled(launch: Launch, folder: RunFolder) -> State:
+    """Wait for a command that some other process started."""
+    pause = 0.002
+    while (state := inspect(launch, folder)).status == "running":
+        await asyncio.sleep(pause)
+        pause = min(pause * 1.5, 0.2)
+    return state
+
+
+async def stop(launch: Launch, folder: RunFolder) -> None:
+    """End the command's whole tree, unless it has finished by itself."""
+    try:
+        with suppress(OSError):  # with no room for this, the shell's trap does the same job
+            if not _claim_ending(os.path.join(folder.spool, launch.token)):
+                await asyncio.wait_for(settled(launch, folder), 0.5)
+    except asyncio.TimeoutError:
+        pass  # the empty file is that of an earlier `stop`, which was cut short
+    finally:
+        if inspect(launch, folder).status != "finished":
+            await this_system().end_tree(launch)
+
+
+def sweep(history: History, folder: RunFolder) -> None:
+    """Remove raw output that no open intent needs. For the run's owner, with the ledger synced."""
+    needed = {launch.token for launch in launches(history, folder).values()}
+    for path in folder.spool.glob("*"):
+        if path.stem not in needed:
+            with suppress(OSError):
+                path.unlink()
+
+
+def exit_code(stem: str) -> int | None:
+    try:
+        with open(stem + EXIT, "rb", buffering=0) as file:
+            line = file.read(16)
+    except FileNotFoundError:
+        return None
+    return int(line) if line.endswith(b"\n") and line.strip().isdigit() else None
+
+
+def remove_files(stem: str) -> None:
+    for suffix in (OUT, ERR, EXIT):
+        with suppress(OSError):  # Windows keeps one that a background child still has open
+            os.unlink(stem + suffix)
+
+
+def _claim_ending(stem: str) -> bool:
+    try:
+        open(stem + EXIT, "xb").close()
+    except FileExistsError:
+        return False
+    return True
+
+
+def _modified(path: str) -> float:
+    try:
+        return os.stat(path).st_mtime
+    except FileNotFoundError:
+        return 0.0

@@ -1,0 +1,139 @@
+"""A run's waiting shells. Each reads commands from a pipe, and ends when the engine does.
+
+Starting a shell costs more than a short command, so one that is left with nothing of its last
+command in its session is used again.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import subprocess
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import IO, cast
+
+from saage.errors import StepError, UsageError
+from saage.runs.recorder import Recorder
+from saage.shell.script import DONE, Command, instructions
+from saage.shell.system import Launch, System, marker, this_system
+from saage.values import head_and_tail
+
+_SHOWN_CHARACTERS = 400
+_MOST_IDLE = 16
+_SHORT_SECONDS = 0.25  # too short for pids to come full circle
+_DONE = DONE.encode()
+
+
+def find_shell() -> str:
+    chosen = os.environ.get("SAAGE_SHELL")
+    if not chosen:
+        return this_system().find_shell()
+    found = shutil.which(chosen)
+    if found is None:
+        raise UsageError(f"SAAGE_SHELL is {chosen!r}, which is not a program that can be run")
+    return os.path.abspath(found)
+
+
+class Shell:
+    def __init__(self, system: System, program: str, environment: Mapping[str, str]) -> None:
+        self.name = os.urandom(6).hex()
+        self.environment = dict(environment)
+        self.process = system.spawn(program, self.name, environment)
+        self.started = system.started(self.process.pid) or ""
+        self.commands = 0
+        self.is_clean = False  # idle, and alone in its session
+        self._system = system
+        self._input = cast(IO[bytes], self.process.stdin)
+        self._output = cast(IO[bytes], self.process.stdout)
+
+    async def run(self, text: bytes) -> bool:
+        """Whether the shell lived to say that it has done `text`."""
+        system, began = self._system, time.monotonic()
+        last_pid = system.last_pid()
+        unsent = memoryview(text)
+        with suppress(OSError):  # it is dead, as the read will show
+            while unsent:
+                unsent = unsent[self._input.write(unsent) :]
+        said = b""
+        while _DONE not in said:
+            more = await system.read(self._output.fileno())
+            if not more:
+                return False
+            said = said[-len(_DONE) :] + more
+        if last_pid is not None and time.monotonic() - began < _SHORT_SECONDS:
+            self.is_clean = system.is_alone(self.process.pid, last_pid)
+        return True
+
+    def dismiss(self) -> None:
+        self._input.close()
+        self._output.close()
+
+
+class Shells:
+    def __init__(self, recorder: Recorder) -> None:
+        self.spool = os.path.join(os.path.abspath(recorder.folder.spool), "")
+        self._system = this_system()
+        self._host, self._boot = platform.node(), self._system.boot()
+        self._program = ""
+        self._idle: list[Shell] = []
+        self._leaving: list[subprocess.Popen[bytes]] = []
+        recorder.closing.callback(self._close)
+
+    @classmethod
+    def of(cls, recorder: Recorder) -> Shells:
+        if not isinstance(recorder.shells, cls):
+            recorder.shells = cls(recorder)
+        return recorder.shells
+
+    def prepare(self, command: Command) -> tuple[Shell, Launch, bytes]:
+        """A shell for `command`, the intent to record, and the text to send after that."""
+        environment, exports = command.environment, command.variables
+        if os.name == "nt":  # bash turns a Windows PATH into its own form only as it starts
+            environment, exports = {**environment, **exports}, {}
+        shell = self._take_idle(environment) or self._start(environment)
+        shell.commands += 1
+        shell.is_clean = False
+        token = f"{shell.name}-{shell.commands}"
+        shown = head_and_tail(command.shown, _SHOWN_CHARACTERS)
+        launch = Launch(shown, self._host, self._boot, shell.process.pid, shell.started, token)
+        exports = {**exports, marker(shell.name): str(shell.commands)}
+        return shell, launch, instructions(command, exports, self._program, self.spool + token)
+
+    def release(self, shell: Shell, *, is_settled: bool) -> None:
+        """A shell that an open intent still names must never run anything else."""
+        if not (is_settled and shell.is_clean):
+            self._dismiss(shell)
+            return
+        self._idle.append(shell)
+        if len(self._idle) > _MOST_IDLE:
+            self._dismiss(self._idle.pop(0))
+
+    def _take_idle(self, environment: Mapping[str, str]) -> Shell | None:
+        for shell in self._idle[::-1]:
+            if shell.environment == environment:
+                self._idle.remove(shell)
+                if shell.process.poll() is None:
+                    return shell
+                self._dismiss(shell)
+        return None
+
+    def _start(self, environment: Mapping[str, str]) -> Shell:
+        self._program = self._program or find_shell()
+        try:
+            return Shell(self._system, self._program, environment)
+        except (OSError, ValueError) as error:
+            raise StepError("exit", f"cannot start the shell {self._program}: {error}") from None
+
+    def _dismiss(self, shell: Shell) -> None:
+        shell.dismiss()
+        self._leaving = [p for p in (*self._leaving, shell.process) if p.poll() is None]
+
+    def _close(self) -> None:
+        while self._idle:
+            self._dismiss(self._idle.pop())
+        with suppress(subprocess.TimeoutExpired):
+            for process in self._leaving:
+                process.wait(0.2)

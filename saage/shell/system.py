@@ -1,0 +1,63 @@
+"""What running commands needs of an operating system."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Protocol
+
+from msgspec import Struct
+
+
+class Launch(Struct, frozen=True):
+    """A command's intent: which shell it was given to, and what its files are called."""
+
+    shown: str
+    host: str
+    boot: str
+    pid: int
+    started: str  # when the shell did, in the system's own terms
+    token: str  # the shell's name, a dash, and the command's number in that shell
+
+
+class System(Protocol):
+    def find_shell(self) -> str: ...
+
+    def boot(self) -> str:
+        """Changes when the machine restarts."""
+
+    def started(self, pid: int) -> str | None:
+        """Tells a process from any other that has had its pid. None if it is dead."""
+
+    def spawn(
+        self, shell: str, name: str, environment: Mapping[str, str]
+    ) -> subprocess.Popen[bytes]:
+        """Start a shell that outlives this process, with pipes for its input and output."""
+
+    async def read(self, descriptor: int) -> bytes:
+        """The next bytes from a pipe."""
+
+    def last_pid(self) -> int | None:
+        """The newest pid on the machine, where that can be known."""
+
+    def is_alone(self, pid: int, since: int) -> bool:
+        """Whether no process newer than pid `since` is left in the session of shell `pid`."""
+
+    async def end_tree(self, launch: Launch) -> None:
+        """End all that the command started. Cancelling this only hurries it."""
+
+
+def this_system() -> System:
+    if sys.platform == "win32":
+        from saage.shell.windows import Windows
+
+        return Windows()
+    from saage.shell.posix import Posix
+
+    return Posix()
+
+
+def marker(shell_name: str) -> str:
+    """The variable that a shell's descendants are known by. Its value is the command's number."""
+    return f"SAAGE_COMMAND_{shell_name}"
