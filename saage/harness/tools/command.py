@@ -1,0 +1,75 @@
+"""run_command, and the way from any tool to a command."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated
+
+from msgspec import Meta
+
+from saage.harness.policy import outside_grant, refusal
+from saage.harness.sandbox import sandbox_argv
+from saage.harness.tools.base import RESULT_CHARS, ToolContext, ToolError
+from saage.harness.tools.calling import outcome_unknown
+from saage.runs.effects import TimeLimit
+from saage.runs.output import CommandOutput
+from saage.shell import commands
+
+DEFAULT_SECONDS = 600.0
+_OUTPUT_BYTES = RESULT_CHARS - 500
+
+
+async def run_command(
+    ctx: ToolContext, command: str, timeout: Annotated[float, Meta(gt=0)] = DEFAULT_SECONDS
+) -> str:
+    """Run a POSIX `sh` command in the workspace, and get its exit code and output.
+    Each call is a new shell, with no stdin. Long output is cut to its head and tail.
+    `timeout` is in seconds (default 600); give a larger one for a long job."""
+    if not command.strip() or "\0" in command:
+        raise ToolError("the command is empty or holds a NUL character")
+    if reason := refusal(command, ctx.bench.policy) or outside_grant(command, ctx.bench.grant):
+        raise ToolError(f"refused: {reason}")
+    output = await execute(ctx, command, command, timeout)
+    return f"exit code: {output.exit}\n{printed(ctx, output)}".rstrip("\n")
+
+
+async def execute(
+    ctx: ToolContext,
+    script: str,
+    shown: str,
+    seconds: float = DEFAULT_SECONDS,
+    *,
+    variables: Mapping[str, str] | None = None,
+    repeatable: bool = False,
+) -> CommandOutput:
+    """Start the command, or adopt the one that an earlier engine started for this call."""
+    bench, effects = ctx.bench, ctx.effects.at("command")
+    recorder = effects.recorder
+    started = recorder.history.intents.get(effects.path)
+    limit = TimeLimit(effects.path, seconds, started.clock if started else recorder.clock())
+    command = commands.Command(
+        script=script,
+        shown=shown,
+        cwd=bench.workspace,
+        environment=bench.environment,
+        variables={**bench.variables(), **(variables or {})},
+        wrap=sandbox_argv(bench.sandbox, bench.workspace, bench.readable),
+        rerun_if_lost=repeatable,
+    )
+    try:
+        output = await commands.run_command(effects.limited(limit), command)
+    except commands.OutcomeUnknown:
+        raise outcome_unknown("this command") from None
+    if output.timed_out:
+        raise ToolError(f"timed out after {seconds:g} s, and was stopped\n{printed(ctx, output)}")
+    return output
+
+
+def printed(ctx: ToolContext, output: CommandOutput, heading: str = "stderr:\n") -> str:
+    """Both streams, cut so that a long one never crowds out the other."""
+    logs = ctx.effects.recorder.logs
+    stderr = output.stderr.excerpt(logs, _OUTPUT_BYTES // (3 if output.stdout.log else 1) - 1024)
+    stdout = output.stdout.excerpt(logs, _OUTPUT_BYTES - len(stderr))
+    if stderr and stdout and not stdout.endswith("\n"):
+        stdout += "\n"
+    return stdout + (heading + stderr if stderr else "")

@@ -1,0 +1,99 @@
+"""write_file, append_file, edit_file and delete_file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from saage.harness.tools import places
+from saage.harness.tools.base import ToolContext, ToolError
+from saage.harness.tools.matching import locate
+from saage.harness.tools.replacing import HEAD_BYTES, Change, remove, replace
+from saage.harness.tools.text import Binary, Document, masked
+from saage.masking import MASK
+
+
+async def write_file(ctx: ToolContext, path: str, content: str) -> str:
+    """Create a file, and any folders that it needs, or replace all of an existing file.
+    To change part of a file, use edit_file."""
+
+    def plan(old: bytes | None) -> Change:
+        document = _text_or_empty(old)
+        _keep_secrets(ctx, document, content)
+        text = document.adapt(content, document.text)
+        data = document.bom + document.encode(text.removeprefix("\ufeff") if document.bom else text)
+        return Change(data, f"Wrote {path} ({len(data):,} bytes).")
+
+    return await _change(ctx, path, plan)
+
+
+async def append_file(ctx: ToolContext, path: str, content: str) -> str:
+    """Add `content` to the end of a file, which is created if need be. No newline is added."""
+
+    def plan(old: bytes | None) -> Change:
+        document = Document.of(old or b"")
+        _keep_secrets(ctx, document, content)
+        data = document.encode(document.adapt(content))
+        return Change(data, f"Appended {len(data):,} bytes to {path}.", append=True)
+
+    return await _change(ctx, path, plan)
+
+
+async def edit_file(ctx: ToolContext, path: str, old: str, new: str) -> str:
+    """Replace the text `old` with `new`. `old` must stand in the file exactly once, with the same
+    indentation: take in nearby lines to make it unique. Line endings need not match."""
+    if not old:
+        raise ToolError("`old` is empty; use append_file or write_file to add text")
+
+    def plan(data: bytes | None) -> Change:
+        if data is None:
+            raise places.missing(places.readable(ctx.bench, path), path)
+        if len(data) >= HEAD_BYTES:
+            raise ToolError(f"{path} is too large to edit ({HEAD_BYTES >> 20} MiB at most)")
+        document = Document.of(data)
+        _keep_secrets(ctx, document, f"{old}\n{new}")
+        text = document.text
+        start, end = locate(old, text, masked(text, ctx.effects.recorder.masker), path)
+        edited = text[:start] + document.adapt(new, text[start:end]) + text[end:]
+        line = text.count("\n", 0, start) + 1
+        result = f"Edited {path} at line {line}." if edited != text else f"{path} is unchanged."
+        return Change(document.bom + document.encode(edited), result)
+
+    return await _change(ctx, path, plan)
+
+
+async def delete_file(ctx: ToolContext, path: str) -> str:
+    """Delete a file, a link (not what it leads to) or an empty folder."""
+    with places.blamed_on(path):
+        entry = places.writable(ctx.bench, path, follow=False)
+        if entry == ctx.bench.workspace:
+            raise ToolError("the workspace itself cannot be deleted")
+        return remove(ctx.effects, entry, path)
+
+
+async def _change(ctx: ToolContext, path: str, plan: Callable[[bytes | None], Change]) -> str:
+    with places.blamed_on(path):
+        target = places.writable(ctx.bench, path)
+        if path.endswith("/") or target == ctx.bench.workspace:
+            raise ToolError(f"'{path}' is a folder; name a file")
+        try:
+            return await replace(ctx.effects, target, path, plan)
+        except Binary:
+            raise ToolError(f"{path} is a binary file, not text") from None
+
+
+def _text_or_empty(data: bytes | None) -> Document:
+    try:
+        return Document.of(data or b"")
+    except Binary:
+        return Document()
+
+
+def _keep_secrets(ctx: ToolContext, document: Document, given: str) -> None:
+    if marks := set(MASK.findall(given)):
+        shown = masked(document.text, ctx.effects.recorder.masker)
+        for mark in sorted(marks):
+            if shown.count(mark) > document.text.count(mark):
+                raise ToolError(
+                    f"{mark} stands for a secret that this file holds, and writing the mark would"
+                    " destroy it. Use edit_file on the text around it, and leave the mark out."
+                )
