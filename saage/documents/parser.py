@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
 
@@ -72,10 +72,6 @@ class _Builder:
         self.anchors: dict[str, tuple[Node, int, int]] = {}  # with expanded size and height
         self.size = 0  # with aliases expanded
 
-    def refuse(self, line: int, message: str) -> NoReturn:
-        self.reading.report(line, message)
-        raise InvalidFile(sorted(self.reading.problems)) from None
-
     def build(self, parser: Any) -> Node:
         handlers = {
             yaml.ScalarEvent: self._scalar,
@@ -90,7 +86,9 @@ class _Builder:
                 handler(event)
         documents: list[Node] = [n for n in self.stack[0].node.value if n.value is not None]
         if len(documents) > 1:
-            self.refuse(documents[1].line, "a second YAML document starts here; remove the ---")
+            self.reading.refuse(
+                documents[1].line, "a second YAML document starts here; remove the ---"
+            )
         return documents[0] if documents else Node({}, 1)
 
     def _scalar(self, event: Any) -> None:
@@ -114,22 +112,22 @@ class _Builder:
     def _alias(self, event: Any) -> None:
         line = event.start_mark.line + 1
         if event.anchor not in self.anchors:
-            self.refuse(
+            self.reading.refuse(
                 line, f"no finished anchor &{event.anchor} above; if this is text, quote it"
             )
         node, size, height = self.anchors[event.anchor]
         self.size += size
         if self.size > MAX_BYTES:
-            self.refuse(line, f"{TOO_BIG}, once its aliases are expanded")
+            self.reading.refuse(line, f"{TOO_BIG}, once its aliases are expanded")
         if len(self.stack) + height > MAX_LEVELS:
-            self.refuse(line, TOO_DEEP)
+            self.reading.refuse(line, TOO_DEEP)
         self.stack[-1].height = max(self.stack[-1].height, height + 1)
         self._add(replace(node, line=line))
 
     def _open(self, event: Any) -> None:
         node = Node({} if type(event) is yaml.MappingStartEvent else [], event.start_mark.line + 1)
         if len(self.stack) > MAX_LEVELS:
-            self.refuse(node.line, TOO_DEEP)
+            self.reading.refuse(node.line, TOO_DEEP)
         self._check_tag(event, node)
         self.stack.append(_Open(node, event.anchor, self.size))
         self.size += 2

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from saage.documents.nodes import Node
-from saage.errors import Problem, did_you_mean
+from saage.errors import InvalidFile, Problem, did_you_mean
 
 MAX_SUGGESTIONS = 50  # each costs a pass over the known names
 
@@ -48,6 +48,7 @@ class Reading:
     sites: list[Site] = field(default_factory=list)
     origins: dict[int, Origin] = field(default_factory=dict)  # by `id` of the record
     key: str = ""  # the key being read
+    depth: int = 0  # how many tagged records enclose it
     skipped: int = 0  # how many values were reported and left out
     suggestions: int = 0
 
@@ -59,6 +60,11 @@ class Reading:
         self.skipped += 1
         if not node.broken:
             self.report(node.line, f"{repr(self.key) if self.key else 'the file'} {complaint}")
+
+    def refuse(self, line: int, message: str) -> NoReturn:
+        """Report a problem past which nothing can be read."""
+        self.report(line, message)
+        raise InvalidFile(sorted(self.problems)) from None
 
     def suggest(self, word: str, known: Iterable[str]) -> str:
         self.suggestions += 1

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 from msgspec import Struct, structs
 
 from saage.documents import shapes
-from saage.documents.nodes import Node
-from saage.documents.reading import Origin, Reading
+from saage.documents.nodes import MAX_NESTING, TOO_DEEP, Node
+from saage.documents.reading import Mark, Origin, Reading
 from saage.documents.shapes import Schema, Shape
 
 
@@ -20,6 +20,10 @@ class Field(NamedTuple):
     shape: Shape
     required: bool
     default: Any
+
+    @property
+    def marks(self) -> Sequence[Mark]:
+        return self.shape.marks if isinstance(self.shape, shapes.Marked) else ()
 
 
 class Record(Shape):
@@ -51,10 +55,14 @@ class Record(Shape):
             if (field := self.fields.get(key)) is None:
                 if key != self.tag_key:
                     self._report_unknown(key, part, reading)
+                continue
+            reading.key = key
+            if part.value is None and field.required:
+                reading.reject(part, "needs a value")
+                values[field.name] = field.shape.blank()
             elif part.value is not None or field.default != "":
-                reading.key = key
                 values[field.name] = field.shape.convert(part, reading)
-                reading.key = outer
+            reading.key = outer
         for key in self.required:
             if key not in written:
                 reading.report(node.line, f"missing key {key!r}{self._place(reading)}")
@@ -114,8 +122,12 @@ class Tagged(Shape):
         reading.key = outer_key
         if tag is None:
             return None
+        if reading.depth >= MAX_NESTING:
+            reading.refuse(node.line, TOO_DEEP)
         outer_sites, reading.sites = reading.sites, []
+        reading.depth += 1
         value = self.records[tag].read(node, reading)
+        reading.depth -= 1
         reading.origins[id(value)] = Origin(value, node, reading.sites)
         reading.sites = outer_sites
         return value

@@ -1,48 +1,47 @@
 """A flow as it is written, and as it stands once loaded with everything that it names."""
 
+# ruff: noqa: RUF012  (msgspec copies an empty default for each instance)
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any
 
-from saage.config import Frozen, McpServer, ProviderSpec
+from saage.config import Frozen, McpServer
 from saage.errors import Problem
-from saage.spec.steps import Duration, Step
-
-
-class Input(Frozen, frozen=True):
-    type: Literal["string", "integer", "number", "boolean", "array", "object"] = "string"
-    required: bool = False
-    description: str = ""
-    choices: tuple[Any, ...] = ()
-    default: Any = ...
+from saage.spec.inputs import INPUT
+from saage.spec.inputs import Input as Input
+from saage.spec.marks import FILLED, MCP_SERVER, at_least
+from saage.spec.steps import Duration, Provider, Step, Steps, Value, walk
 
 
 class Budget(Frozen, frozen=True):
-    usd: float | None = None
-    tokens: int | None = None
-    seconds: Duration | None = None
+    usd: Annotated[float | None, at_least(0), "Dollars spent on models."] = None
+    tokens: Annotated[int | None, at_least(0), "Input and output tokens."] = None
+    seconds: Annotated[Duration | None, "Running time: seconds, or 90s, 15m or 2h."] = None
 
 
 class FlowFile(Frozen, frozen=True, rename={"cleanup": "finally"}):
     """The keys of flow.yaml."""
 
-    workflow: tuple[Step, ...]
-    description: str = ""
-    provider: ProviderSpec | None = None
-    workspace: str | None = None
-    venv: str = ".venv"
-    shared: dict[str, Any] = {}
-    inputs: dict[str, Input] = {}
-    defaults: dict[str, Any] = {}
-    budget: Budget = Budget()
-    secrets: tuple[str, ...] = ()
-    artifacts: tuple[str, ...] = ()
-    mcp_servers: dict[str, McpServer] = {}
-    cleanup: tuple[Step, ...] = ()
-    outputs: dict[str, Any] = {}
+    workflow: Annotated[Steps, FILLED, "The steps, in order."]
+    description: Annotated[str, "What the flow does; by default its first comment line."] = ""
+    provider: Annotated[Provider, "Pins a provider and model."] = None
+    workspace: Annotated[str | None, "Where tools and commands run, from this folder."] = None
+    venv: Annotated[str, "Put on PATH once it exists in the workspace."] = ".venv"
+    shared: Annotated[dict[str, Any], "The store's first values: the flow's knobs."] = {}
+    inputs: Annotated[dict[str, Annotated[Input, INPUT]], "Knobs with a type."] = {}
+    defaults: Annotated[dict[str, Any], "Values for every step that takes the key."] = {}
+    budget: Annotated[Budget, "Limits that halt the run."] = Budget()
+    secrets: Annotated[tuple[str, ...], "Variables that commands get, masked in output."] = ()
+    artifacts: Annotated[tuple[str, ...], "Globs of what a remote run sends back."] = ()
+    mcp_servers: Annotated[
+        dict[str, Annotated[McpServer, MCP_SERVER]], "Servers that steps name under mcp."
+    ] = {}
+    cleanup: Annotated[Steps, "Clean-up steps; they see run.status."] = ()
+    outputs: Annotated[dict[str, Value], "name: expression. The run's result."] = {}
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,8 @@ class Flow:
     subflows: Mapping[str, Flow]  # likewise
     files: Mapping[Path, bytes]  # the whole definition: flow files, skills and schemas
     warnings: tuple[Problem, ...]
+    mentions: frozenset[str] = frozenset()  # the store names that it declares, reads or writes
 
     def steps(self) -> Iterator[Step]:
         """Every step of this flow, depth first, `finally` included; not those of sub-flows."""
-        raise NotImplementedError
+        return walk((*self.spec.workflow, *self.spec.cleanup))

@@ -1,137 +1,256 @@
-"""The step types, as flow.yaml spells them."""
+"""The step types, as flow.yaml spells them.
+
+Validation, the JSON Schema and the graph all come from these: a mark says what a key holds, and
+a plain string describes it to editors.
+"""
+
+# ruff: noqa: RUF012  (msgspec copies an empty default for each instance)
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal
 
 from saage.config import Frozen, ProviderSpec
+from saage.documents.reading import Mark
+from saage.documents.records import record_of
+from saage.spec import marks
+from saage.spec.marks import CHECK, FILLED, SHOWN, STEPS, TEMPLATE, at_least
 
-Bound = int | str  # a whole number, or a template that gives one
-Duration = float | str  # seconds, `15m`, or a template that gives either
-Expression = str
-Template = str
+Template = Annotated[str, TEMPLATE]
+Expression = Annotated[str, marks.EXPRESSION]
+Bound = Annotated[int | str, marks.number_or_template("a whole number"), at_least(0), TEMPLATE]
+Positive = Annotated[int | str, marks.number_or_template("a whole number"), at_least(1), TEMPLATE]
+Number = Annotated[float | str, marks.number_or_template("a number"), TEMPLATE]
+Duration = Annotated[float | str, marks.DURATION, TEMPLATE]  # seconds, `15m`, or a template
+Condition = Annotated[str | None, marks.CONDITION, marks.EXPRESSION]
+Value = Annotated[Any, marks.EXPRESSION]  # text is an expression; anything else is itself
+Tools = Annotated[tuple[Annotated[str, marks.TOOL], ...] | None, marks.TOOLS]
+Provider = Annotated[ProviderSpec | None, marks.PROVIDER]
+Protect = Annotated[tuple[Template, ...], "Globs of files that the step may not change."]
+Link = Annotated[tuple[str, ...], "Ignored folders to share with the workspace."]
+Keep = Annotated[tuple[str, ...], "Globs of ignored outputs to bring back."]
+Schema = Annotated[dict[str, Any] | None, marks.SCHEMA, "A JSON Schema that the result must meet."]
 
 
 class Capture(Frozen, frozen=True):
-    regex: str
-    default: Any = ...  # `...` means that there is none, since null is a fine default
+    regex: Annotated[str, marks.REGEX, "The last match wins; group 1 if there is one."]
+    # `...` means that there is none, since null is a fine default.
+    default: Annotated[Any, "The value when nothing matches."] = ...
+
+
+Captures = Annotated[
+    dict[str, Annotated[Capture, marks.CAPTURE]], "name: regex. Writes the match to the store."
+]
 
 
 class Worktree(Frozen, frozen=True):
-    link: tuple[str, ...] = ()
-    keep: tuple[str, ...] = ()
-    rework: Bound = 0
-    verify: tuple[Step, ...] = ()
+    link: Link = ()
+    keep: Keep = ()
+    rework: Annotated[Bound, "How often to run the step again after a conflict."] = 0
+    verify: Annotated[Steps, "Must pass on the merged result before it lands."] = ()
 
 
 class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
-    id: str
-    description: str = ""
-    when: Expression | None = None
-    timeout: Duration | None = None
-    on_failure: Literal["stop", "continue"] | None = None
-    needs: tuple[str, ...] = ()
-    worktree: Worktree | None = None
+    id: Annotated[str, marks.ID, "Unique in the flow."]
+    description: Annotated[str, "What the step is for."] = ""
+    when: Annotated[Condition, "An expression; false skips the step."] = None
+    timeout: Annotated[Annotated[Duration, marks.TIMEOUT] | None, "Seconds, or 90s, 15m or 2h."] = (
+        None
+    )
+    on_failure: Annotated[
+        Literal["stop", "continue"] | None, "continue records a failure and goes on."
+    ] = None
+    needs: Annotated[tuple[str, ...], "In a parallel step: the siblings to wait for."] = ()
+    worktree: Annotated[Worktree | None, marks.WORKTREE, "Run in a git worktree of its own."] = None
+
+    loops: ClassVar[bool] = False  # whether its parts run again and again
 
     @property
     def type(self) -> str:
         return str(self.__struct_config__.tag)
 
+    def marked(self, mark: Mark) -> Iterator[tuple[str, Any]]:
+        """The keys that carry `mark`, with their values."""
+        return ((key, getattr(self, name)) for key, name in _marked(self.__class__, mark))
+
+    def parts(self) -> dict[str, tuple[Step, ...]]:
+        """The steps written directly inside this one, by their key."""
+        parts = {key: steps for key, steps in self.marked(STEPS) if steps}
+        if self.worktree and self.worktree.verify:
+            parts["verify"] = self.worktree.verify
+        return parts
+
     def children(self) -> Iterator[Step]:
         """The steps written directly inside this one."""
-        raise NotImplementedError
+        return (step for steps in self.parts().values() for step in steps)
+
+    def is_check(self, key: str) -> bool:
+        """Whether the part under `key` gives a verdict."""
+        return key == "verify" or key in dict(self.marked(CHECK))
+
+    def writes(self) -> Collection[str]:
+        """The names that this step itself writes to the store."""
+        return ()
+
+    def shares_writes(self) -> bool:
+        """Whether what its children write is seen after it."""
+        return True
+
+    def local_names(self, key: str) -> Collection[str]:
+        """The names that only what is written under `key` can read."""
+        return ("iteration",) if self.loops and key in dict(self.marked(STEPS)) else ()
 
 
 class Command(BaseStep, frozen=True, kw_only=True, tag="command"):
-    run: Template
-    env: dict[str, Template] = {}
-    set: dict[str, Capture] = {}
-    schema: dict[str, Any] | None = None
-    measure_hw: bool = False
-    gpus: Bound = 0
+    """Runs a shell command in the workspace."""
+
+    run: Annotated[str, FILLED, marks.COMMAND, SHOWN, "A POSIX sh command; {{ values }} stay data."]
+    env: Annotated[dict[str, Template], "Variables added to its environment."] = {}
+    set: Captures = {}
+    schema: Schema = None
+    measure_hw: Annotated[bool, "Record GPU and CPU load in step_metrics."] = False
+    gpus: Annotated[Bound, "Wait for this many free GPUs."] = 0
+
+    def writes(self) -> Collection[str]:
+        return self.set
 
 
 class Agent(BaseStep, frozen=True, kw_only=True, tag="agent"):
-    skill: str | None = None
-    prompt: Template | None = None
-    set: dict[str, Capture] = {}
-    schema: dict[str, Any] | None = None
-    max_steps: Bound = 20
-    tools: tuple[str, ...] | None = None
-    protect: tuple[Template, ...] = ()
-    skills: tuple[str, ...] = ()
-    mcp: tuple[str, ...] = ()
-    agents: tuple[str, ...] = ()
-    model: str | None = None
-    provider: ProviderSpec | None = None
-    template: bool = True
+    """Gives a task to a model with tools."""
+
+    skill: Annotated[str | None, FILLED, SHOWN, "A skill's folder or name."] = None
+    prompt: Annotated[str | None, TEMPLATE, "The task; by default the skill's description."] = None
+    set: Captures = {}
+    schema: Schema = None
+    max_steps: Annotated[Positive, "The most model calls."] = 20
+    tools: Annotated[Tools, "The tools it may call; can only narrow its skill's."] = None
+    protect: Protect = ()
+    skills: Annotated[tuple[str, ...], "Further skills, offered by name and description."] = ()
+    mcp: Annotated[tuple[str, ...], "MCP servers whose tools it gets."] = ()
+    agents: Annotated[tuple[str, ...], "Skills that it may delegate to."] = ()
+    model: Annotated[str | None, SHOWN, "The model for this step."] = None
+    provider: Annotated[Provider, "The provider for this step."] = None
+    template: Annotated[bool, "false takes the skill's text literally."] = True
+
+    def writes(self) -> Collection[str]:
+        return self.set
 
 
 class RetryLoop(BaseStep, frozen=True, kw_only=True, tag="retry_loop"):
-    action: tuple[Step, ...]
-    check: tuple[Step, ...]
-    max_iterations: Bound = 3
+    """Runs the action, then the check, until the check passes."""
+
+    action: Annotated[Steps, FILLED, "The work. Its agents are shown why the last check failed."]
+    check: Annotated[Steps, FILLED, CHECK, "Judges the work."]
+    max_iterations: Annotated[Positive, SHOWN, "The most attempts."] = 3
+
+    loops: ClassVar[bool] = True
 
 
 class PollingLoop(BaseStep, frozen=True, kw_only=True, tag="polling_loop"):
-    poll: tuple[Step, ...]
-    status: tuple[Step, ...] = ()
-    interval_seconds: Duration = 30
-    max_wait_seconds: Duration = 3600
+    """Polls until a job is complete or failed."""
+
+    poll: Annotated[Steps, FILLED, "Looks at the job."]
+    status: Annotated[Steps, "Says ACTION: running, complete or failed; by default the poll."] = ()
+    interval_seconds: Annotated[Duration, SHOWN, "The wait between polls."] = 30
+    max_wait_seconds: Annotated[Duration, SHOWN, "A hard cap on the whole loop."] = 3600
+
+    loops: ClassVar[bool] = True
 
 
 class CountingLoop(BaseStep, frozen=True, kw_only=True, tag="counting_loop"):
-    body: tuple[Step, ...]
-    max_iterations: Bound = 10
-    exit_when: Expression | None = None
+    """Repeats its body until a condition holds or a cap is reached."""
+
+    body: Annotated[Steps, FILLED, "One pass."]
+    max_iterations: Annotated[Bound, SHOWN, "The cap. Reaching it is success."] = 10
+    exit_when: Annotated[Condition, SHOWN, "An expression, tested after each pass."] = None
+
+    loops: ClassVar[bool] = True
+
+    def local_names(self, key: str) -> Collection[str]:
+        return ("iteration",) if key in ("body", "exit_when") else ()
 
 
 class Sequence(BaseStep, frozen=True, kw_only=True, tag="sequence"):
-    body: tuple[Step, ...]
+    """Runs steps in order."""
+
+    body: Annotated[Steps, FILLED, "The steps."]
 
 
 class Parallel(BaseStep, frozen=True, kw_only=True, tag="parallel"):
-    body: tuple[Step, ...]
-    max_concurrency: Bound = 8
+    """Runs steps at once, each after the siblings that it needs."""
+
+    body: Annotated[Steps, FILLED, "The branches."]
+    max_concurrency: Annotated[Positive, SHOWN, "The most branches at once."] = 8
 
 
 class ForEach(BaseStep, frozen=True, kw_only=True, tag="for_each", rename={"name": "as"}):
-    over: Expression | list[Any]
-    body: tuple[Step, ...]
-    name: str = "item"
-    max_concurrency: Bound | None = None
-    max_failures: Bound = 0
+    """Runs its body for each item, with a private store."""
+
+    over: Annotated[
+        str | list[Any], marks.ITEMS, marks.EXPRESSION, SHOWN, "A list, or an expression for one."
+    ]
+    body: Annotated[Steps, FILLED, "The steps for one item."]
+    name: Annotated[str, marks.NAME, "The item's name in the store."] = "item"
+    max_concurrency: Annotated[
+        Positive | None, SHOWN, "The most items at once: 1, or 8 with worktree."
+    ] = None
+    max_failures: Annotated[Bound, "How many items may fail."] = 0
+
+    loops: ClassVar[bool] = True
+
+    def shares_writes(self) -> bool:
+        return False
+
+    def local_names(self, key: str) -> Collection[str]:
+        return (self.name, "index") if key in ("body", "verify") else ()
 
 
 class Assign(BaseStep, frozen=True, kw_only=True, tag="assign"):
-    values: dict[str, Any]  # text is an expression; anything else is the value itself
+    """Writes values to the store."""
+
+    values: Annotated[dict[str, Value], SHOWN, "name: expression."]
+
+    def writes(self) -> Collection[str]:
+        return self.values
 
 
 class Gate(BaseStep, frozen=True, kw_only=True, tag="gate"):
-    prompt: Template
+    """Waits for a person to approve or reject."""
+
+    prompt: Annotated[Template, SHOWN, "The question."]
 
 
 class SubFlow(BaseStep, frozen=True, kw_only=True, tag="flow", rename={"knobs": "with"}):
-    flow: str
-    knobs: dict[str, Any] = {}
+    """Runs another flow with its own store."""
+
+    flow: Annotated[str, FILLED, SHOWN, "A path from this flow's folder, or a flow's name."]
+    knobs: Annotated[dict[str, Annotated[Any, TEMPLATE]], "Its knobs, as templates."] = {}
 
 
 class HillClimb(BaseStep, frozen=True, kw_only=True, tag="hill_climb"):
-    propose: tuple[Step, ...]
-    evaluate: tuple[Step, ...]
-    metric: str
-    goal: Template = "max"
-    max_iterations: Bound = 10
-    candidates: Bound = 1
-    target: float | Template | None = None
-    patience: Bound | None = None
-    repeats: Bound = 1
-    min_delta: float | Template = 0
-    protect: tuple[Template, ...] = ()
-    link: tuple[str, ...] = ()
-    keep: tuple[str, ...] = ()
-    holdout: tuple[Step, ...] = ()
+    """Proposes changes and keeps those that improve a metric."""
+
+    propose: Annotated[Steps, FILLED, "Edits files; is shown the experiments so far."]
+    evaluate: Annotated[Steps, FILLED, "Sets the metric."]
+    metric: Annotated[str, FILLED, SHOWN, "The name that evaluate sets."]
+    goal: Annotated[Template, marks.GOAL, SHOWN, "max or min."] = "max"
+    max_iterations: Annotated[Bound, SHOWN, "The most rounds."] = 10
+    candidates: Annotated[Positive, SHOWN, "Proposals per round, tried at once."] = 1
+    target: Annotated[Number | None, SHOWN, "Stop at this score."] = None
+    patience: Annotated[Positive | None, "Stop after this many rounds without a gain."] = None
+    repeats: Annotated[Positive, "Evaluations of the baseline and of a would-be winner."] = 1
+    min_delta: Annotated[Number, at_least(0), "A gain must exceed this."] = 0
+    protect: Protect = ()
+    link: Link = ()
+    keep: Keep = ()
+    holdout: Annotated[Steps, "Runs once, on the winner; no proposer sees it."] = ()
+
+    loops: ClassVar[bool] = True
+
+    def local_names(self, key: str) -> Collection[str]:
+        return ("iteration", "repeat") if key in ("propose", "evaluate", "holdout") else ()
 
 
 Step = (
@@ -148,3 +267,25 @@ Step = (
     | SubFlow
     | HillClimb
 )
+Steps = Annotated[tuple[Step, ...], STEPS]
+
+
+def walk(steps: Iterable[Step]) -> Iterator[Step]:
+    """These steps and all inside them, depth first."""
+    for step in steps:
+        yield step
+        yield from walk(step.children())
+
+
+def shared_writes(steps: Iterable[Step]) -> Iterator[str]:
+    """The names that these steps can leave in the store that they run on."""
+    for step in steps:
+        yield from step.writes()
+        if step.shares_writes():
+            yield from shared_writes(step.children())
+
+
+@cache
+def _marked(step_type: type[BaseStep], mark: Mark) -> tuple[tuple[str, str], ...]:
+    fields = record_of(step_type).fields
+    return tuple((key, field.name) for key, field in fields.items() if mark in field.marks)

@@ -1,0 +1,147 @@
+"""What the keys of a flow mean to the loader. Spec types carry these in `Annotated`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from saage.config import McpServer, ProviderSpec
+from saage.documents.nodes import Node
+from saage.documents.reading import Mark
+from saage.spec.tools import split_tools
+from saage.values import seconds
+
+MAX_ITEMS = 1_000_000
+_ID = r"[A-Za-z_][\w-]*"
+
+
+def is_template(value: object) -> bool:
+    return isinstance(value, str) and ("{{" in value or "{%" in value)
+
+
+def _spell_boolean(node: Node) -> Node:
+    """YAML's `no` and `off` mean nothing in an expression."""
+    return replace(node, text=str(node.value).lower()) if isinstance(node.value, bool) else node
+
+
+def _text_under(key: str) -> Callable[[Node], Node]:
+    return lambda node: node if node.text is None else Node({key: node}, node.line)
+
+
+def _expand_worktree(node: Node) -> Node:
+    return Node({} if node.value else None, node.line) if isinstance(node.value, bool) else node
+
+
+def _expand_tools(node: Node) -> Node:
+    """An empty `tools:` grants none, never the defaults."""
+    if node.value is not None and node.text is None:
+        return node
+    return Node([Node(tool, node.line, tool) for tool in split_tools(node.text or "")], node.line)
+
+
+def _check_regex(regex: str) -> str | None:
+    try:
+        re.compile(regex)
+    except (re.error, OverflowError, RecursionError) as error:
+        return f"does not compile: {error}"
+    return None
+
+
+def _check_duration(value: object) -> str | None:
+    try:
+        if not is_template(value):
+            seconds(value)
+    except ValueError:
+        return f"must be a duration (seconds, or 90s, 15m or 2h), not {value!r}"
+    return None
+
+
+def _check_timeout(value: object) -> str | None:
+    is_zero = not is_template(value) and seconds(value) == 0
+    return "must be more than 0; leave it out for no limit" if is_zero else None
+
+
+def _check_provider(provider: ProviderSpec) -> str | None:
+    durations = {"timeout": provider.timeout}
+    if retry := provider.retry:
+        durations |= {"retry.base_delay": retry.base_delay, "retry.max_delay": retry.max_delay}
+    for key, value in durations.items():
+        if value is not None and (complaint := _check_duration(value)):
+            return f"has a {key} that {complaint}"
+    return next(filter(None, map(_check_provider, provider.fallback)), None)
+
+
+def _check_server(server: McpServer) -> str | None:
+    return None if bool(server.command) != bool(server.url) else "needs either a command or a url"
+
+
+def _must(holds: Callable[[Any], object], be: str, **narrow: Any) -> Mark:
+    return Mark(check=lambda v: None if holds(v) else f"must be {be}, not {v!r}", narrow=narrow)
+
+
+def number_or_template(noun: str) -> Mark:
+    def holds(value: object) -> bool:
+        return not isinstance(value, str) or is_template(value)
+
+    return _must(holds, f"{noun} or a template", pattern=r"\{[{%]|^[-+.0-9e ]+$")
+
+
+def at_least(minimum: int) -> Mark:
+    return _must(
+        lambda v: isinstance(v, str) or v >= minimum, f"{minimum} or more", minimum=minimum
+    )
+
+
+# Text in the template language. Inside a list or mapping, TEMPLATE covers every text.
+TEMPLATE = Mark()
+COMMAND = Mark()
+EXPRESSION = Mark()  # if the value is text
+CONDITION = Mark(expand=_spell_boolean)
+
+# Things that the loader finds or looks up.
+STEPS = Mark()
+CHECK = Mark()  # steps whose outcome is a verdict
+SCHEMA = Mark(short_form={"type": "string", "description": "A JSON or YAML file."})
+TOOL = Mark()
+
+SHOWN = Mark()  # in the graph
+
+CAPTURE = Mark(expand=_text_under("regex"), short_form={"type": "string"})
+PROVIDER = Mark(expand=_text_under("type"), short_form={"type": "string"}, check=_check_provider)
+WORKTREE = Mark(expand=_expand_worktree, short_form={"type": "boolean"})
+TOOLS = Mark(expand=_expand_tools)
+
+REGEX = Mark(check=_check_regex)
+DURATION = Mark(
+    check=_check_duration,
+    narrow={"minimum": 0, "pattern": r"\{[{%]|^\s*[.0-9][-+.0-9e]*\s*(ms|s|m|h|d)?\s*$"},
+)
+TIMEOUT = Mark(check=_check_timeout, narrow={"exclusiveMinimum": 0})
+MCP_SERVER = Mark(check=_check_server)
+ID = _must(
+    lambda text: re.fullmatch(_ID, text),
+    "letters, digits, _ and -, starting with a letter or _",
+    type=["string", "boolean"],
+    pattern=r"^[A-Za-z_][^\s./\[\]]*$",
+)
+NAME = _must(str.isidentifier, "a name that a template can read, such as item")
+GOAL = _must(
+    lambda text: text in ("max", "min") or is_template(text),
+    "max or min",
+    pattern=r"^(max|min)$|\{[{%]",
+)
+FILLED = Mark(
+    check=lambda value: (
+        None if (value.strip() if isinstance(value, str) else value) else "is empty"
+    ),
+    narrow={"minLength": 1, "minItems": 1},
+)
+ITEMS = Mark(
+    check=lambda over: (
+        f"has more than the limit of {MAX_ITEMS:,} items"
+        if isinstance(over, list) and len(over) > MAX_ITEMS
+        else None
+    )
+)

@@ -1,0 +1,131 @@
+"""Finding and reading skills, published Claude skills included."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from saage.config import Frozen
+from saage.documents.nodes import Node
+from saage.documents.parser import parse
+from saage.documents.reading import Reading
+from saage.documents.records import record_of
+from saage.errors import InvalidFile, did_you_mean
+from saage.spec.catalog import list_folder
+from saage.spec.flow import Skill
+from saage.spec.marks import TOOL
+from saage.spec.steps import Tools
+from saage.spec.tools import check_tool
+
+SKILL_FILES = ("skill.md", "SKILL.md")
+_SHELVES = (".claude/skills", ".agents/skills")
+_TOOL_KEYS = ("tools", "allowedtools")
+# Prose that Claude reads as text though YAML does not: `description: Use when: ...`. Its further
+# lines never take in a misplaced allow-list, which would then restrict nothing.
+_PROSE = re.compile(
+    r"^(?!(?:allowed.?)?tools)([\w-]+:[ \t]+)((?:\{[{%]|(?<=argument-hint: )\[|[^\s\[{'\"|>&#]).*"
+    r"(?:\n[ \t]+(?![ \t]|(?:allowed.?)?tools\s*:).*)*)",
+    re.MULTILINE | re.IGNORECASE,
+)
+
+
+class Frontmatter(Frozen, frozen=True):
+    name: str = ""
+    description: str = ""
+    tools: Tools = None
+
+
+class SkillFile(NamedTuple):
+    skill: Skill
+    reading: Reading
+    texts: tuple[Node, ...]  # those that may be templates
+
+
+def find_skill(name: str, flow_folder: Path) -> Path | None:
+    path = Path(os.path.expanduser(name))
+    if path.suffix == ".md" and os.path.isfile(flow_folder / path):
+        return flow_folder / path
+    return next(filter(None, (_skill_file(place / path) for place in _places(flow_folder))), None)
+
+
+def skill_names(flow_folder: Path) -> Iterator[str]:
+    for place in _places(flow_folder):
+        yield from (name for name in list_folder(place) if _skill_file(place / name))
+
+
+def read_skill(path: Path, text: str, reading: Reading, extra_tools: Collection[str]) -> SkillFile:
+    header, body = _split(text, reading)
+    known = _known_keys(_parse_header(header, reading), reading)
+    front = record_of(Frontmatter).convert(known, reading)
+    for site in reading.sites:
+        if site.mark is TOOL and (problem := check_tool(site.value, extra_tools)):
+            reading.report(site.node.line, problem)
+    folder = path.parent.resolve()
+    name = front.name or (folder.name if path.name in SKILL_FILES else path.stem)
+    skill = Skill(name, folder, front.description.strip(), body.value, front.tools)
+    return SkillFile(skill, reading, (body, *filter(None, [known.get("description")])))
+
+
+def _places(flow_folder: Path) -> Iterator[Path]:
+    yield flow_folder
+    for root in (*_project(flow_folder.resolve()), *_project(Path.cwd()), Path.home()):
+        yield from (root / shelf for shelf in _SHELVES)
+
+
+def _project(folder: Path) -> list[Path]:
+    """`folder` and those above it in its repository. Beyond that, folders may be other people's."""
+    chain = [folder, *folder.parents]
+    top = next((i for i, above in enumerate(chain) if os.path.exists(above / ".git")), 0)
+    return chain[: top + 1]
+
+
+def _skill_file(folder: Path) -> Path | None:
+    return next((folder / name for name in SKILL_FILES if os.path.isfile(folder / name)), None)
+
+
+def _split(text: str, reading: Reading) -> tuple[str, Node]:
+    """The frontmatter, padded so that its lines are the file's, and the body."""
+    from frontmatter.default_handlers import YAMLHandler
+
+    handler, rest, header = YAMLHandler(), text.lstrip(), ""
+    if handler.detect(rest):
+        try:
+            header, body = handler.split(rest)
+        except ValueError:
+            reading.refuse(1, "the frontmatter has no closing ---")
+        header = "\n" * text.count("\n", 0, text.index(header)) + header
+        rest = body.lstrip("\n")
+    elif re.match(r"---|\+\+\+", rest):
+        reading.refuse(1, "frontmatter is YAML between two lines that hold only ---")
+    line = text.count("\n", 0, len(text) - len(rest)) + 1
+    return header, Node(rest.rstrip(), line, rest.rstrip(), line)
+
+
+def _parse_header(header: str, reading: Reading) -> Node:
+    try:
+        strict = Reading(reading.file)
+        root = parse(header, strict)
+        if not strict.problems:
+            return root
+    except InvalidFile:
+        pass
+    quoted = _PROSE.sub(lambda m: m[1] + "'" + m[2].rstrip().replace("'", "''") + "'", header)
+    return parse(quoted, reading)
+
+
+def _known_keys(root: Node, reading: Reading) -> Node:
+    if not isinstance(root.value, dict):
+        reading.refuse(root.line, f"the frontmatter must be a mapping, not {root}")
+    known = {key: root.value[key] for key in ("name", "description") if key in root.value}
+    for key, node in root.value.items():
+        bare = re.sub(r"[-_\s]", "", key[:100].lower())
+        if bare in _TOOL_KEYS:
+            if known.setdefault("tools", node) is not node:
+                reading.report(node.line, "give tools or allowed-tools, not both")
+        elif did_you_mean(bare, _TOOL_KEYS) and bare != "hooks":
+            message = f"{key!r} is ignored; only tools or allowed-tools limits the tools"
+            reading.report(node.line, message, warning=True)
+    return Node(known, root.line)
