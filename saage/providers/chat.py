@@ -134,7 +134,7 @@ class _Reader:
         self._usage: dict[str, Any] = {}
         self._finish = ""
 
-    def feed(self, event: dict[str, Any]) -> None:
+    def feed(self, event: dict[str, Any]) -> bool:
         if event.get("error") or event.get("object") == "error":
             raise reported(event)
         self._usage = event.get("usage") or self._usage
@@ -144,6 +144,7 @@ class _Reader:
             if not choice.get("index"):
                 self._add(choice.get("delta") or choice.get("message") or {})
                 self._end(str(choice.get("finish_reason") or "").lower())
+        return False  # the counts can still follow; only [DONE] closes this stream
 
     def _end(self, reason: str) -> None:
         if reason in _BROKEN:

@@ -20,6 +20,7 @@ from saage.values import seconds
 TOTAL_SECONDS = 3600
 IDLE_SECONDS = 600  # a reasoning model, or a local one reading a long prompt, is silent for minutes
 CONNECT_SECONDS = 20
+LINGER_SECONDS = 1  # for a server to hang up, once it has said everything
 LARGEST_EVENT = 64 * 2**20
 # What reading a stream raises when its JSON has an unexpected shape.
 _UNREADABLE = (msgspec.DecodeError, LookupError, TypeError, AttributeError, ValueError)
@@ -62,19 +63,16 @@ class Endpoint:
         )
         self._clients: list[Any] = []
         self._free = [self._new_client()]
+        anyio.run(anyio.sleep, 0)  # imports its asyncio backend here, not on the event loop
 
     async def stream(self, path: str, body: bytes, reader: Reader) -> Draft:
         """Post `body` and read the whole reply. Raises `Fault`."""
         client = self._free.pop() if self._free else self._new_client()
         try:
-            with anyio.move_on_after(self._total) as deadline:
-                await self._exchange(client, path, body, reader)
-            # A server that says all it has to and then fails to hang up has still answered.
-            if (draft := reader.draft()) is not None:
-                return draft
-            if deadline.cancelled_caught:
-                raise Fault("outage", f"no whole reply within {self._total:g} s (see `timeout`)")
-            raise Fault("outage", "the reply ended early")
+            await self._exchange(client, path, body, reader)
+            if (draft := reader.draft()) is None:
+                raise Fault("outage", "the reply ended early")
+            return draft
         except self._sdk.APIStatusError as error:
             response = error.response
             raise reported(_parsed(response.text), error.status_code, response.headers) from None
@@ -90,16 +88,26 @@ class Endpoint:
             await self._clients.pop().close()
 
     async def _exchange(self, client: Any, path: str, body: bytes, reader: Reader) -> None:
-        response = await client.post(
-            path, cast_to=httpx2.Response, content=body, options=self._options, stream=True
-        )
-        try:
-            if "text/event-stream" in response.headers.get("content-type", ""):
-                await _read_events(response, reader)
-            else:
-                await _read_document(response, reader)
-        finally:
-            await response.aclose()
+        closed = False
+        with anyio.move_on_after(self._total) as limit:
+            response = await client.post(
+                path, cast_to=httpx2.Response, content=body, options=self._options, stream=True
+            )
+            try:
+                if "text/event-stream" not in response.headers.get("content-type", ""):
+                    await _read_document(response, reader)
+                    return
+                # Read on to the very end, or the connection cannot be used again.
+                async for event in httpx2.EventSource(response, LARGEST_EVENT):
+                    if not closed and (closed := _feed(event, reader)):
+                        limit.deadline = anyio.current_time() + LINGER_SECONDS
+            except (self._sdk.APIConnectionError, httpx2.TransportError):
+                if not closed:
+                    raise
+            finally:
+                await response.aclose()
+        if limit.cancelled_caught and not closed:
+            raise Fault("outage", f"no whole reply within {self._total:g} s (see `timeout`)")
 
     def _lost(self, error: BaseException) -> Fault:
         cause = error.__cause__ if isinstance(error, self._sdk.APIConnectionError) else error
@@ -124,13 +132,13 @@ class Endpoint:
         return headers | {"authorization": f"Bearer {key}" if key else self._sdk.omit}
 
 
-async def _read_events(response: httpx2.Response, reader: Reader) -> None:
-    # Read to the very end, or the connection cannot be used again.
-    async for event in httpx2.EventSource(response, LARGEST_EVENT):
-        if event.event == "error":
-            raise reported(_parsed(event.data))
-        if event.data and event.data != "[DONE]":
-            reader.feed(msgspec.json.decode(event.data))
+def _feed(event: httpx2.ServerSentEvent, reader: Reader) -> bool:
+    """True for the event that closes the stream."""
+    if event.event == "error":
+        raise reported(_parsed(event.data))
+    return event.data == "[DONE]" or (
+        bool(event.data) and reader.feed(msgspec.json.decode(event.data))
+    )
 
 
 async def _read_document(response: httpx2.Response, reader: Reader) -> None:

@@ -116,7 +116,7 @@ class _Reader:
         self._stop: str | None = None
         self._stopped = False
 
-    def feed(self, event: dict[str, Any]) -> None:
+    def feed(self, event: dict[str, Any]) -> bool:
         kind = event.get("type")
         if kind == "content_block_delta":
             for name in _DELTA_FIELDS:
@@ -133,6 +133,7 @@ class _Reader:
             self._stopped = True
         elif kind == "error" or event.get("error"):
             raise reported(event)
+        return self._stopped
 
     def draft(self) -> Draft | None:
         if not (self._stopped and self._stop):

@@ -11,6 +11,7 @@ from saage.config import Config, Credentials, ProviderSpec
 from saage.masking import Masker
 from saage.providers.base import Provider
 from saage.providers.choice import choose
+from saage.providers.faults import Fault
 from saage.providers.keyring import Keyring
 from saage.providers.prices import LISTED_TYPES, Listing, look_up
 from saage.providers.services import KEY_VARIABLES
@@ -120,4 +121,9 @@ def _models(spec: ProviderSpec) -> tuple[ProviderSpec, ...]:
 def _open(spec: ProviderSpec, key: str | None) -> Endpoint:
     from saage.providers.endpoint import Endpoint
 
-    return Endpoint(spec, key)
+    try:
+        return Endpoint(spec, key)
+    except Exception as error:  # each library has its own error for these
+        raise Fault(
+            "rejected", f"the proxy or certificate settings cannot be used: {error!r}"
+        ) from None

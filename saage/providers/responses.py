@@ -47,7 +47,7 @@ class Responses(Wire):
         return (b"" if previous is None else b",") + encode(_items(message, native))[1:-1]
 
     def reader(self) -> _Reader:
-        return _Reader()
+        return _Reader(self.spec.max_tokens)
 
 
 def _items(message: Message, native: Any) -> list[dict[str, Any]]:
@@ -90,12 +90,13 @@ def _labels(item: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, max_tokens: int | None) -> None:
+        self._max_tokens = max_tokens
         self._items: list[dict[str, Any]] = []
         self._begun = 0
         self._response: dict[str, Any] | None = None
 
-    def feed(self, event: dict[str, Any]) -> None:
+    def feed(self, event: dict[str, Any]) -> bool:
         kind = event.get("type")
         if kind == "response.output_item.added":
             self._begun += 1
@@ -107,6 +108,7 @@ class _Reader:
             raise reported(event["response"].get("error") or "the response failed")
         elif kind == "error" or event.get("error"):
             raise reported(event)
+        return self._response is not None
 
     def draft(self) -> Draft | None:
         if (response := self._response) is None:
@@ -130,6 +132,8 @@ class _Reader:
             cached.get("cache_write_tokens"),
         )
         stop = self._stop(response, items)
+        if stop == "end" and self._max_tokens and usage.output_tokens >= self._max_tokens:
+            stop = "truncated"  # llama.cpp calls such a reply completed
         return Draft("".join(map(_text, answer)), calls, stop, usage, _parts(items, answer))
 
     def _stop(self, response: dict[str, Any], items: list[dict[str, Any]]) -> Stop:

@@ -23,13 +23,15 @@ from saage.values import plain
 # Servers reject an empty message, and some reject two user messages in a row.
 EMPTY = "(empty)"
 # Other models obey a schema through a grammar, which leaves them no way to call a tool.
-_SCHEMA_BESIDE_TOOLS = re.compile(r"(^|[/.])(claude|gpt-\d|o\d)")
+_SCHEMA_BESIDE_TOOLS = re.compile(r"(anthropic|openai|openrouter)/(.*[/.])?(claude|gpt-\d|o\d)")
 
 
 class Reader(Protocol):
     """Gathers one stream. Both methods raise `Fault` for an error that the stream reports."""
 
-    def feed(self, event: dict[str, Any]) -> None: ...
+    def feed(self, event: dict[str, Any]) -> bool:
+        """True for the event that closes the stream."""
+        ...
 
     def draft(self) -> Draft | None:
         """None if the stream has not said that it is complete."""
@@ -101,7 +103,7 @@ class Wire(ABC):
         return encode(present(fields))[:-1] + b"," + self.opening(conversation)
 
     def _schema(self, conversation: Conversation) -> dict[str, Any] | None:
-        if conversation.tools and not _SCHEMA_BESIDE_TOOLS.search(str(self.spec.model)):
+        if conversation.tools and not _SCHEMA_BESIDE_TOOLS.match(self.name):
             return None
         return closed(conversation.schema or {}, self.requires_every_property)
 
