@@ -54,3 +54,4 @@ class Tool:
     access: Access
     call: Callable[[ToolContext, dict[str, Any]], Awaitable[str]]
     concurrent: bool = False  # it may run beside a turn's other such calls
+    mcp_name: str | None = None  # an MCP tool's name on its server, which allow-lists go by

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from saage.harness.tools import asking, command, finding, git, reading, writing
+from saage.harness.tools import asking, command, finding, git, reading, web, writing
 from saage.harness.tools.base import Tool
 from saage.harness.tools.signature import builtin
 
@@ -26,5 +26,7 @@ def builtin_tools() -> dict[str, Tool]:
         builtin(git.git_checkout, "full"),
         builtin(git.git_log, "read", concurrent=True),
         builtin(asking.ask_user, "read"),
+        builtin(web.web_search, "read", concurrent=True),
+        builtin(web.web_fetch, "read", concurrent=True),
     )
     return {tool.schema.name: tool for tool in tools}

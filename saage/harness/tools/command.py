@@ -7,6 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from saage.errors import StepError
 from saage.harness.policy import outside_grant, refusal
 from saage.harness.sandbox import sandbox_argv
 from saage.harness.tools.base import RESULT_CHARS, ToolContext, ToolError
@@ -60,6 +61,8 @@ async def execute(
         output = await commands.run_command(effects.limited(limit), command)
     except commands.OutcomeUnknown:
         raise outcome_unknown("this command") from None
+    except StepError as error:  # it could not start, which the model may be able to mend
+        raise ToolError(str(error)) from None
     if output.timed_out:
         raise ToolError(f"timed out after {seconds:g} s, and was stopped\n{printed(ctx, output)}")
     return output

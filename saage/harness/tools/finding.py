@@ -8,7 +8,6 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from saage.harness.tools import places
@@ -124,7 +123,7 @@ def _tree(
         yield visible(name), str(start)
         return
     prefix, wanted = "" if name == "." else name + "/", glob_test(glob)
-    for relative, entry in walk(start, workspace, places.hidden_folder(Path(start))):
+    for relative, entry in walk(start, workspace, places.hidden_folder(start)):
         allowance.left()
         if glob and relative.endswith("/"):
             continue

@@ -1,0 +1,150 @@
+"""The tools of MCP servers. The SDK is slow to import, so it loads with the first connection."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import importlib
+import importlib.util
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from saage.config import McpServer
+from saage.errors import Halt, UsageError
+from saage.harness.tools.base import Tool, ToolContext, ToolError
+from saage.harness.tools.calling import at_most_once, in_thread, outcome_unknown
+from saage.harness.tools.signature import LEGAL_NAME
+from saage.masking import Masker
+from saage.providers.base import ToolSchema
+
+if TYPE_CHECKING:
+    import mcp_types
+
+    from saage.harness.tools.mcp_connection import Connection
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+def require_mcp() -> None:
+    if importlib.util.find_spec("mcp") is None:
+        raise UsageError(
+            'MCP needs the `mcp` extra. In saage\'s checkout, run: pip install ".[mcp]"'
+        )
+
+
+class McpServers:
+    """The connections of one run. A program runs once for each workspace that uses it."""
+
+    def __init__(
+        self, environment: Mapping[str, str], secrets: Mapping[str, str], log_folder: Path
+    ) -> None:
+        self._variables = {**environment, **secrets}
+        self._secrets = secrets
+        self._log_folder = log_folder
+        self._connections: dict[tuple[str, str, Path | None], Connection] = {}
+
+    async def tools(self, name: str, server: McpServer, cwd: Path) -> list[Tool]:
+        connection = await self._connect(name, server, cwd)
+        return [self._tool(name, server, cwd, tool) for tool in connection.tools]
+
+    async def aclose(self) -> None:
+        connections, self._connections = self._connections, {}
+        await asyncio.gather(*(connection.close() for connection in connections.values()))
+
+    async def _connect(self, name: str, server: McpServer, cwd: Path) -> Connection:
+        """A live connection. One that has broken is replaced."""
+        if not self._connections:
+            require_mcp()
+            await in_thread(lambda: importlib.import_module("mcp"))
+        key = (name, repr(server), None if server.url else cwd)
+        if key not in self._connections:
+            await self._close_leftovers()
+        if (known := self._connections.get(key)) is not None and known.is_broken:
+            await known.close()
+        if (known := self._connections.get(key)) is None or known.is_broken:
+            known = self._connections[key] = self._open(name, server, cwd)
+        await known.ready()
+        return known
+
+    async def _close_leftovers(self) -> None:
+        """Stop the programs of worktrees that are gone."""
+        for key, connection in list(self._connections.items()):
+            if key[2] is not None and not key[2].exists():
+                await connection.close()
+                self._connections.pop(key, None)
+
+    def _open(self, name: str, server: McpServer, cwd: Path) -> Connection:
+        from saage.harness.tools.mcp_connection import Connection, ServerLog
+
+        if bool(server.command) == bool(server.url):
+            raise Halt("provider", f"the MCP server '{name}' needs a `command` or else a `url`")
+        used: dict[str, str] = {}
+
+        def value_of(found: re.Match[str]) -> str:
+            if found[1] not in self._variables:
+                raise Halt(
+                    "provider",
+                    f"the MCP server '{name}' needs {found[0]}, which is not set. A secret must"
+                    " also be listed under the flow's `secrets`.",
+                )
+            return used.setdefault(found[1], self._variables[found[1]])
+
+        env, headers = (
+            {key: _VARIABLE.sub(value_of, value) for key, value in given.items()}
+            for given in (server.env, server.headers)
+        )
+        # A token can also be written into the settings themselves.
+        written = {k: v for k, v in (server.env | server.headers).items() if "${" not in v}
+        masker = Masker({**written, **used, **self._secrets})
+        log = ServerLog(self._log_folder / f"{_legal(f'mcp-{name}')}.log", masker)
+        filled = McpServer(server.command, server.args, env, server.url, headers)
+        return Connection(name, filled, cwd, log)
+
+    def _tool(self, name: str, server: McpServer, cwd: Path, tool: mcp_types.Tool) -> Tool:
+        reads = bool(tool.annotations and tool.annotations.read_only_hint)
+        schema = ToolSchema(
+            _legal(f"mcp__{name}__{tool.name}"),
+            tool.description or tool.title or tool.name,
+            {"type": "object", "properties": {}, **tool.input_schema},
+        )
+
+        async def call(ctx: ToolContext, arguments: dict[str, Any]) -> str:
+            if ctx.effects.intent(str) is not None:
+                raise outcome_unknown(schema.name)
+            # Before the intent, so that a server that cannot start leaves nothing in doubt.
+            connection = await self._connect(name, server, cwd)
+
+            async def perform() -> str:
+                return _text(await connection.call(tool.name, arguments))
+
+            return await (perform() if reads else at_most_once(ctx, schema.name, perform))
+
+        return Tool(schema, "read" if reads else "full", call, reads, mcp_name=tool.name)
+
+
+def _legal(name: str) -> str:
+    """A name that providers accept. The digest keeps changed names apart."""
+    if LEGAL_NAME.fullmatch(name):
+        return name
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:57]}_{digest}"
+
+
+def _text(result: mcp_types.CallToolResult) -> str:
+    text = "\n".join(map(_block_text, result.content))
+    if not text and result.structured_content is not None:
+        text = json.dumps(result.structured_content, ensure_ascii=False)
+    if result.is_error:
+        raise ToolError(text or "the tool failed, and did not say why")
+    return text or "[The tool gave no output.]"
+
+
+def _block_text(block: Any) -> str:
+    part = getattr(block, "resource", block)
+    if isinstance(text := getattr(part, "text", None), str):
+        return text
+    about = (block.type, getattr(part, "mime_type", None), getattr(part, "uri", None))
+    return f"[Not shown: {' '.join(map(str, filter(None, about)))}]"

@@ -1,0 +1,176 @@
+"""One connection to an MCP server, and what the server writes to stderr."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+import httpx2
+import mcp_types
+from mcp import Client
+from mcp.client.stdio import StdioServerParameters, stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
+
+from saage import __version__
+from saage.config import McpServer
+from saage.errors import Halt
+from saage.harness.tools.base import ToolError
+from saage.harness.tools.calling import in_thread
+from saage.masking import Masker
+
+START_SECONDS = 120.0  # `npx` and `uvx` may first download the server
+CALL_SECONDS = 600.0
+_MOST_PAGES = 1000
+_LOG_BYTES = 10 * 1024 * 1024
+_TAIL_BYTES = 1500
+
+
+class ServerLog:
+    """Masks a server's stderr on its way to a file."""
+
+    def __init__(self, path: Path, masker: Masker) -> None:
+        self.masker = masker
+        self._path = path
+        self._tail = b""
+        self._pump: threading.Thread | None = None
+
+    @contextmanager
+    def pipe(self) -> Iterator[TextIO]:
+        reader, writer = os.pipe()
+        self._pump = threading.Thread(target=self._copy, args=(reader,), daemon=True)
+        self._pump.start()
+        with open(writer, "w") as file:
+            yield file
+
+    async def tail(self) -> str:
+        """The last lines of a server that has ended."""
+        if self._pump is not None:
+            await in_thread(partial(self._pump.join, 1.0))
+        return self._tail.decode(errors="replace").strip()
+
+    def _copy(self, reader: int) -> None:
+        kept = 0
+        with open(reader, "rb", buffering=0) as pipe:
+            for chunk in filter(None, self.masker.chunks(iter(partial(pipe.read, 65536), b""))):
+                self._tail = (self._tail + chunk)[-_TAIL_BYTES:]
+                kept += len(chunk)
+                with suppress(OSError):  # a full disk must not leave the server blocked on its pipe
+                    if kept <= _LOG_BYTES:
+                        self._path.parent.mkdir(parents=True, exist_ok=True)
+                        with self._path.open("ab") as file:
+                            file.write(chunk)
+
+
+class Connection:
+    """The SDK's contexts must end in the task that began them, so a task of its own holds them."""
+
+    def __init__(self, name: str, server: McpServer, cwd: Path, log: ServerLog) -> None:
+        self.tools: list[mcp_types.Tool] = []
+        self.is_broken = False
+        self._name, self._server, self._cwd, self._log = name, server, cwd, log
+        self._client: Client | None = None
+        self._failure = "it was stopped"
+        self._settled, self._closing = asyncio.Event(), asyncio.Event()
+        _quieten_sdk()
+        self._holder = asyncio.create_task(self._hold())
+
+    async def ready(self) -> None:
+        try:
+            await asyncio.wait_for(self._settled.wait(), START_SECONDS)
+        except asyncio.TimeoutError:
+            self._failure = f"it did not answer within {START_SECONDS:g} s"
+            await self.close()
+        if self._client is None:
+            message = f"cannot start the MCP server '{self._name}': {self._failure}"
+            raise Halt("provider", f"{message}\n{await self._log.tail()}".rstrip())
+
+    async def call(self, tool: str, arguments: dict[str, Any]) -> mcp_types.CallToolResult:
+        assert self._client is not None
+        try:
+            return await self._client.call_tool(tool, arguments, CALL_SECONDS)
+        except RequestTimeoutError:
+            problem = f"gave no answer within {CALL_SECONDS:g} s"
+        except (ConnectionClosedError, SessionNotFoundError) as error:
+            self.is_broken = True
+            problem = f"was lost ({self._describe(error)}); the next call connects again"
+        except Exception as error:
+            raise ToolError(self._describe(error)) from None
+        raise ToolError(f"the MCP server '{self._name}' {problem}. This call's outcome is unknown.")
+
+    async def close(self) -> None:
+        if not self._closing.is_set() and self._client is None:
+            self._holder.cancel()
+        self.is_broken = True
+        self._closing.set()
+        await asyncio.wait([self._holder])
+        await self._log.tail()
+
+    async def _hold(self) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                client = await self._enter(stack)
+                self.tools, self._client = await _all_tools(client), client
+                self._settled.set()
+                await self._closing.wait()
+        except Exception as error:
+            self._failure = self._describe(error)
+        finally:
+            self.is_broken = True
+            self._settled.set()
+
+    async def _enter(self, stack: AsyncExitStack) -> Client:
+        server = self._server
+        if server.url:
+            timeout = httpx2.Timeout(30, read=CALL_SECONDS + 30)
+            http = httpx2.AsyncClient(headers=server.headers, timeout=timeout)
+            transport = streamable_http_client(
+                server.url,
+                http_client=await stack.enter_async_context(http),
+                keep_open_on_network_error=True,
+            )
+        else:
+            program = StdioServerParameters(
+                command=server.command or "", args=list(server.args), env=server.env, cwd=self._cwd
+            )
+            transport = stdio_client(program, stack.enter_context(self._log.pipe()))
+        client = Client(
+            transport,
+            read_timeout_seconds=CALL_SECONDS,
+            client_info=mcp_types.Implementation(name="saage", version=__version__),
+            # The model reads the result as text; a call that worked must not look as if it failed.
+            validate_tool_results=False,
+        )
+        return await stack.enter_async_context(client)
+
+    def _describe(self, error: BaseException) -> str:
+        while inner := getattr(error, "exceptions", None):  # a group, from the SDK's tasks
+            error = inner[0]
+        return self._log.masker.text(str(error) or type(error).__name__)
+
+
+async def _all_tools(client: Client) -> list[mcp_types.Tool]:
+    if client.server_capabilities.tools is None:
+        return []
+    tools: dict[str, mcp_types.Tool] = {}
+    cursor = None
+    for _ in range(_MOST_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        tools.update((tool.name, tool) for tool in page.tools)
+        if not (cursor := page.next_cursor):
+            return [tools[name] for name in sorted(tools)]  # one order keeps prompts cacheable
+    raise ValueError("its list of tools never ends")
+
+
+def _quieten_sdk() -> None:
+    """With no handler set up, Python would print the SDK's tracebacks, which quote the server."""
+    for name in ("mcp.client", "mcp.shared", "client"):
+        if not (logger := logging.getLogger(name)).hasHandlers():
+            logger.setLevel(logging.CRITICAL)
