@@ -74,8 +74,7 @@ class Endpoint:
                 raise Fault("outage", "the reply ended early")
             return draft
         except self._sdk.APIStatusError as error:
-            response = error.response
-            raise reported(_parsed(response.text), error.status_code, response.headers) from None
+            raise reported(error.body, error.status_code, error.response.headers) from None
         except (self._sdk.APIConnectionError, httpx2.RequestError, OSError) as error:
             raise self._lost(error) from None
         except _UNREADABLE as error:

@@ -75,16 +75,19 @@ class Keyring:
         service, url = service_of(spec), url_of(spec)
         named = {own.base_url.strip().rstrip("/") for own in self._own if own.base_url}
         named |= {s.usual_url for s in SERVICES.values() if s.usual_url != s.url}
-        its_keys = {own.api_key_env for own in self._own if own.type in (spec.type, None)}
-        return url in named or (
-            url == service.url and variable in {service.key_variable, *its_keys}
-        )
+        its_keys = {service.key_variable} | {
+            own.api_key_env
+            for own in self._own
+            if own.type in (spec.type, None) and not own.base_url
+        }
+        return url in named or (url == service.url and variable in its_keys)
 
 
 def _with_fallbacks(
     specs: Iterable[ProviderSpec | None], parent: ProviderSpec | None = None
 ) -> Iterator[ProviderSpec]:
     for spec in filter(None, specs):
-        typed = replace(spec, type=spec.type or (parent.type if parent else None))
-        yield typed
-        yield from _with_fallbacks(spec.fallback, typed)
+        if parent and spec.type in (parent.type, None):
+            spec = replace(spec, type=parent.type, base_url=spec.base_url or parent.base_url)
+        yield spec
+        yield from _with_fallbacks(spec.fallback, spec)

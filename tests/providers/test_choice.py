@@ -131,6 +131,12 @@ def test_a_flow_cannot_redirect_the_users_own_variable():
         choose(config=config, pin={"base_url": ELSEWHERE})
 
 
+def test_a_gateways_key_does_not_go_to_the_provider_behind_it():
+    config = {"base_url": ELSEWHERE, "api_key_env": "WORK_KEY", **CLAUDE}
+    with pytest.raises(UsageError, match="would send WORK_KEY"):
+        choose(config=config, pin={"base_url": "https://api.anthropic.com"})
+
+
 def test_a_flow_may_use_an_address_that_the_user_named(monkeypatch):
     pin = CLAUDE | {"base_url": ELSEWHERE + "/"}
     assert choose({"base_url": ELSEWHERE}, pin=pin)

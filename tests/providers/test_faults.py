@@ -45,6 +45,12 @@ def test_a_passing_error_is_retried(talk, kind, status):
     assert f"HTTP {status}: busy; attempt 2 of 3" in chat.warnings[0]
 
 
+@pytest.mark.parametrize("status", [200, 429, 500])
+def test_an_error_whose_body_breaks_off_is_retried(talk, kind, status):
+    broken = Fail(status, headers={"content-length": 999, "connection": "close"})
+    assert talk(kind).ask(broken, "Done.").text == "Done."
+
+
 def test_there_is_one_layer_of_retries(talk, server, kind):
     server.respond = lambda request: Fail(502, body="<html>Bad Gateway</html>")
     assert "Bad Gateway" in halt_of(talk(kind))
