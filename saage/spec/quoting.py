@@ -92,6 +92,8 @@ def _checked(hole: Hole, text: str) -> str:
         raise Unquotable("a value contains a NUL character, which no shell can pass on")
     if hole.integer and not (_is_integer(text) and abs(int(text)) < 2**63):
         raise Unquotable(f"shell arithmetic needs an integer, not {head_and_tail(text, 100)!r}")
+    if hole.globs and re.search(r"[*?[\\]", text):
+        raise Unquotable("a value with * ? [ or \\ cannot be a ${ } pattern in a here-document")
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -123,10 +125,10 @@ def _fill(pieces: Sequence[Piece], words: list[list[str]], spell: Spelling) -> s
 
 
 def _name_delimiters(out: list[str], delimiters: dict[int, str]) -> None:
-    """Give each here-document its own delimiter, or another if a line would end it early."""
+    """Give each here-document its own delimiter, or another if a value could end it early."""
     text = "".join(out)
     suffix = ""
-    if not set(delimiters.values()).isdisjoint(text.split("\n")):
+    if any(word in text for word in set(delimiters.values())):
         import hashlib
 
         suffix = "_" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

@@ -26,6 +26,7 @@ _BACKTICKS = re.compile(r"`((?:[^`\\]|\\.)*)(`?)", re.DOTALL)
 _ANSI = re.compile(r"\$'((?:[^'\\]|\\.)*)('?)", re.DOTALL)
 _ORDINARY = re.compile(r"""[^\0\\$`'" \t\n;&|<>()\[\]}]+""")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_NAME_BEFORE_A_HOLE = re.compile(rf"\$({_NAME.pattern})(?=(?:\\\n)*\0)")
 _PARAMETER = re.compile(r"\$\{[#!]?(?:[A-Za-z0-9_]+|[-@*#?$!])?")
 _ELEMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\[(?=[^\]\n]*\]\+?=)")
 _WORD_END = " \t\n;&|<>()"
@@ -40,6 +41,7 @@ class Hole:
     quoting: Quoting
     alone: bool = False  # It is a whole word, so a list may stand here as several.
     integer: bool = False  # The shell would evaluate the text here.
+    globs: bool = False  # dash ignores the quotes of a `${v#pattern}` in a here-document.
     reread: bool = False  # In backticks, `${ }` or the like, where shells differ on quotes.
 
 
@@ -64,6 +66,7 @@ class _Document:
 @dataclass
 class Scanner:
     text: str
+    is_document: bool = False
     at: int = 0
     pieces: list[Piece] = field(default_factory=list)
 
@@ -73,10 +76,9 @@ class Scanner:
         documents: list[_Document] = []
         while self._take(_BLANKS) is not None and self.at < len(self.text):
             if self._sees("#"):
-                self._literally(self._find("\n", self.at), "comment")
+                self._literally(self._find("\n"), "comment")
             elif self._sees("((") and self._is_arithmetic(self.at):
-                self._copy(1)
-                self._enclosed("(", ")")
+                self._enclosed(")")
             elif operator := self._take(_OPERATOR):
                 if operator in ("<<", "<<-"):
                     documents.append(self._open_document(operator))
@@ -95,7 +97,7 @@ class Scanner:
             self._until("]", "arithmetic")
         self._until(_WORD_END, "bare")
         word = self.text[start : self.at]
-        holes = [piece for piece in self.pieces[first:] if isinstance(piece, Hole)]
+        holes = _holes(self.pieces[first:])
         if word == HOLE:
             holes[0].alone = grammar.takes_many_words
         grammar.word(word, [] if "$(" in word or "`" in word else holes)
@@ -114,7 +116,7 @@ class Scanner:
             elif char in quotes:
                 self._quoted(char, quoting)
             elif quoting == "arithmetic" and char in "([":
-                self._enclosed(char, ")" if char == "(" else "]")
+                self._enclosed(")" if char == "(" else "]")
             elif not self._take(_ORDINARY):
                 self._copy(1)
 
@@ -123,7 +125,7 @@ class Scanner:
         if outer == "arithmetic":
             self._until(quote, outer, quotes="")
         elif quote == "'":
-            self._literally(self._find("'", self.at), "single")
+            self._literally(self._find("'"), "single")
         else:
             self._until('"', "double", quotes="")
         self._copy(1)
@@ -142,13 +144,13 @@ class Scanner:
             self.at += 1
         elif self._sees("$((") and self._is_arithmetic(self.at + 1):
             self._copy(1)
-            self._enclosed("(", ")")
+            self._enclosed(")")
         elif self._sees("$("):
             self._copy(2)
             self.commands(nested=True)
         elif self._sees("$["):
             self._copy(1)
-            self._enclosed("[", "]")
+            self._enclosed("]")
         elif self._take(_PARAMETER):
             first = len(self.pieces)
             self._parameter(quoting)
@@ -157,8 +159,8 @@ class Scanner:
             body = re.sub(r"\\.", lambda m: m[0].replace(HOLE, "\\" + HOLE), match[1])
             self.pieces += _split(f"$'{body}{match[2]}", "ansi")
             self.at = match.end()
-        elif (name := _NAME.match(self.text, self.at + 1)) and self._sees(HOLE, name.end()):
-            self.pieces.append(f"${{{name[0]}}}")
+        elif name := _NAME_BEFORE_A_HOLE.match(self.text, self.at):
+            self.pieces.append(f"${{{name[1]}}}")
             self.at = name.end()
         else:
             self._copy(2 if self._sees("$$") else 1)
@@ -166,7 +168,7 @@ class Scanner:
     def _parameter(self, outer: Quoting) -> None:
         """Read what follows `${name`."""
         if self._sees("["):
-            self._enclosed("[", "]")
+            self._enclosed("]")
         if self._sees(HOLE):
             raise Unquotable("a value cannot be the name of a shell variable in ${ }")
         substring = self._sees(":") and not self._sees((":-", ":=", ":?", ":+"))
@@ -176,11 +178,15 @@ class Scanner:
             self._until("}", "bare")
         else:
             is_pattern = self._sees(("#", "%", "/", "^", ","))
+            first = len(self.pieces)
             self._until("}", "operand", quotes="'\"" if is_pattern else '"')
+            for hole in _holes(self.pieces[first:]):
+                hole.globs |= is_pattern and self.is_document
         self._copy(1)
 
-    def _enclosed(self, opening: str, closing: str) -> None:
-        self._copy(len(opening))
+    def _enclosed(self, closing: str) -> None:
+        """Read from an opening bracket to its partner, as arithmetic."""
+        self._copy(1)
         self._until(closing, "arithmetic")
         self._copy(1)
 
@@ -223,14 +229,14 @@ class Scanner:
             self.pieces.append(self.text[start : self.at])
             return
         plain = _NAME.fullmatch(document.word)
-        delimiter = Delimiter(document.word if plain else f"END_{document.opener}")
+        delimiter = Delimiter(document.word if plain else f"_END_{document.opener}")
         self.pieces[document.opener : document.opener + 3] = ["<<", delimiter, ""]
         if document.quoted:
             self.pieces += _split(re.sub(r"[\\$`]", r"\\\g<0>", body), "document")
         else:
-            inner = Scanner(body)
+            inner = Scanner(body, is_document=True)
             inner._until("", "document", quotes="")
-            _mark_reread(p for p in inner.pieces if isinstance(p, Hole) and p.quoting != "document")
+            _mark_reread(hole for hole in _holes(inner.pieces) if hole.quoting != "document")
             self.pieces += inner.pieces
         self.pieces += [delimiter, "\n"]
 
@@ -238,7 +244,7 @@ class Scanner:
         lines = []
         continued = False
         while self.at < len(self.text):
-            end = self._find("\n", self.at)
+            end = self._find("\n")
             line, self.at = self.text[self.at : end], end + 1
             if document.strip_tabs and not continued:
                 line = line.lstrip("\t")
@@ -251,8 +257,8 @@ class Scanner:
     def _sees(self, prefix: str | tuple[str, ...], at: int | None = None) -> bool:
         return self.text.startswith(prefix, self.at if at is None else at)
 
-    def _find(self, char: str, start: int) -> int:
-        found = self.text.find(char, start)
+    def _find(self, char: str) -> int:
+        found = self.text.find(char, self.at)
         return len(self.text) if found < 0 else found
 
     def _take(self, pattern: re.Pattern[str]) -> str | None:
@@ -275,10 +281,13 @@ def escape_backticks(text: str) -> str:
     return text.replace("\\", "\\\\").replace("`", "\\`")
 
 
+def _holes(pieces: Iterable[Piece]) -> list[Hole]:
+    return [piece for piece in pieces if isinstance(piece, Hole)]
+
+
 def _mark_reread(pieces: Iterable[Piece]) -> None:
-    for piece in pieces:
-        if isinstance(piece, Hole):
-            piece.reread = True
+    for hole in _holes(pieces):
+        hole.reread = True
 
 
 def _split(text: str, quoting: Quoting) -> list[Piece]:

@@ -49,6 +49,7 @@ POSITIONS = [
     ("cat <<A; cat <<'B'; printf %s '{{ x }}'\n{{ x }}'\nA\n{{ x }}\"\nB", "@'\n@\"\n@"),
     ("cat <<'EOF'\nit's $u\nEOF\nprintf %s {{ x }}", "it's $u\n@"),
     ("cat <<EOF\n$(printf %s. '{{ x }}') ${u:-{{ x }}} `printf %s. {{ x }}`\nEOF", "@. @ @.\n"),
+    ('v=1; printf %s "$v\\\n{{ x }}"', "1@"),
     ("cat <<EOF\na\\\nEOF\n'{{ x }}'\nEOF", "aEOF\n'@'\n"),
     ("printf %s \"$(cat <<'EOF'\n) {{ x }}.\nEOF\n)\"", ") @."),
     ("printf '<%s>' \\{{ x }} \"\\{{ x }}\" '\\{{ x }}' \\\\{{ x }}", "<@><\\@><\\@><\\@>"),
@@ -114,7 +115,7 @@ def nest(layers):
     command, output = "printf %s {{ x }}.", "@."
     for depth, (text, prints) in enumerate(layers):
         inner = f"$( {command}\n)" if "$(_)" in text else backticks(command)
-        command = text.replace("$(_)", "`_`").replace("EOF", f"EOF{depth}").replace("`_`", inner)
+        command = text.replace("$(_)", "`_`").replace("EOF", f"Z{depth}").replace("`_`", inner)
         output = prints.replace("_", output)
     return command, output
 
@@ -129,10 +130,9 @@ LAYERS = [
     ("cat <<EOF\n'{{ x }}$(_)\"\n{{ x }}\nEOF\nprintf .", "'@_\"\n@\n."),
     ('cat <<\'EOF\'; printf %s "$v"\n`{{ x }}$\nEOF\nv=$(_); printf %s "$v"', "`@$\n_"),
 ]
-VALUES = st.lists(
-    st.sampled_from(NASTY) | st.text(st.characters(codec="utf-8", min_codepoint=1), max_size=3),
-    max_size=4,
-).map("".join)
+# No Z: dash garbles a line that starts like its delimiter and goes on with a non-ASCII character.
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0Z"), max_size=3)
+VALUES = st.lists(st.sampled_from([*NASTY, "\nZ0\n", "\nZ1\n"]) | TEXT, max_size=4).map("".join)
 NESTED = st.tuples(st.lists(st.sampled_from(LAYERS), min_size=1, max_size=4), VALUES)
 
 
@@ -167,6 +167,7 @@ def test_lists_numbers_and_mappings(tmp_path):
         ("echo $(( $(printf %s {{ xs[0] }} | wc -c) + ${u:-{{ n }}} ))", "0\n"),
         ("{{ 'echo a; echo b' | raw }} {{ ['|', 'wc', '-l'] | raw }} | tr -d ' '", "a\n1\n"),
         ("printf %s {{ '\"' | raw }}'{{ xs[0] }}\"", "'a b"),
+        ("v='a bc'; cat <<E\n${v#{{ xs[0] }}}\nE", "c\n"),
         ("v=abc; echo ${#v} {% raw %}'{{ v }}'{% endraw %}", "3 {{ v }}\n"),
     ]
     check([(rendered(text, **names), output) for text, output in cases], tmp_path)
@@ -235,6 +236,7 @@ def test_arithmetic_takes_only_integers(text, x):
         ("echo {{ x }}", ["a\0b"], "NUL"),
         ("echo {{ x | raw }} {{ 1 }}", "\0", "NUL"),
         ("echo {{ x }}", "\ud800", "Unicode"),
+        ("cat <<E\n${v#{{ x }}}\nE", "*", "pattern"),
         ("cat <<{{ x }}\na\n", "E", "delimiter"),
         ("echo ${#{{ x }}}", "v", "name of a shell variable"),
         ("$(" * 2000 + "{{ x }}", "v", "nested too deeply"),
