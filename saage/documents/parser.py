@@ -37,10 +37,7 @@ def parse(text: str, reading: Reading) -> Node:
     try:
         return _Builder(reading).build(yaml.CSafeLoader(text))
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        if error.context_mark and re.search("end of stream|expected ':'", error.problem or ""):
-            mark = error.context_mark  # where the unfinished thing began
-        line, complaint = (mark.line if mark else 0) + 1, str(error.problem)
+        line, complaint = _locate(error)
     except yaml.reader.ReaderError as error:
         line, complaint = text.encode().count(b"\n", 0, error.position) + 1, error.reason
     except UnicodeError:
@@ -51,6 +48,16 @@ def parse(text: str, reading: Reading) -> Node:
     if all(problem.line != line for problem in reading.problems):
         reading.report(line, f"invalid YAML: {complaint}{cause}")
     raise InvalidFile(sorted(reading.problems))
+
+
+def _locate(error: yaml.MarkedYAMLError) -> tuple[int, str]:
+    line, complaint = (error.problem_mark.line if error.problem_mark else 0) + 1, str(error.problem)
+    if "nesting depth" in complaint:  # libyaml's own limit, met as it reads ahead
+        return line, TOO_DEEP
+    start = error.context_mark.line + 1 if error.context_mark else line
+    if start < line and re.search("end of stream|expected '[:,]'", complaint):
+        return start, f"{complaint} by line {line}"  # what is unfinished began earlier
+    return line, complaint
 
 
 @dataclass(slots=True)

@@ -86,6 +86,8 @@ class Record(Shape):
             definitions[name] = {}  # taken, for a struct that holds itself
             properties = {key: f.shape.schema(definitions) for key, f in self.fields.items()}
             required = self.required
+            for key in required:
+                properties[key] = {**properties[key], "not": {"type": "null"}}
             if self.tag_key:
                 properties = {self.tag_key: {"const": self.tag}, **properties}
                 required = [self.tag_key, *required]
@@ -107,6 +109,7 @@ class Tagged(Shape):
     def __init__(self, records: Sequence[Record]) -> None:
         self.records = {str(record.tag): record for record in records}
         self.tag_key = str(records[0].tag_key)
+        self.name = records[0].struct.__mro__[1].__name__  # of their common base
         self.tags = shapes.Choice(list(self.records))
 
     def fits(self, node: Node) -> bool:
@@ -141,13 +144,13 @@ class Tagged(Shape):
             }
             for tag, record in self.records.items()
         ]
-        definitions[self.tag_key] = {
+        definitions[self.name] = {
             "type": "object",
             "properties": {self.tag_key: self.tags.schema(definitions)},
             "required": [self.tag_key],
             "allOf": cases,
         }
-        return {"$ref": f"#/$defs/{self.tag_key}"}
+        return {"$ref": f"#/$defs/{self.name}"}
 
 
 def shape_of(annotation: Any) -> Shape:

@@ -173,8 +173,8 @@ class Many(Shape):
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
         item = self.item.schema(definitions)
-        forms = [{"type": "array", "items": item}, {"type": "null"}]
-        return {"anyOf": [*forms, item] if item else forms}
+        alone = item or {"not": {"type": "object"}}
+        return {"if": {"type": ["array", "null"]}, "then": {"items": item}, "else": alone}
 
 
 class Table(Shape):

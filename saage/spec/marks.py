@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
-from saage.config import McpServer, ProviderSpec
+from saage.config import McpServer, ProviderSpec, ProviderType
 from saage.documents.nodes import Node
 from saage.documents.reading import Mark
 from saage.spec.tools import split_tools
@@ -109,7 +109,11 @@ TOOL = Mark()
 SHOWN = Mark()  # in the graph
 
 CAPTURE = Mark(expand=_text_under("regex"), short_form={"type": "string"})
-PROVIDER = Mark(expand=_text_under("type"), short_form={"type": "string"}, check=_check_provider)
+PROVIDER = Mark(
+    expand=_text_under("type"),
+    short_form={"enum": list(get_args(ProviderType))},
+    check=_check_provider,
+)
 WORKTREE = Mark(expand=_expand_worktree, short_form={"type": "boolean"})
 TOOLS = Mark(expand=_expand_tools)
 

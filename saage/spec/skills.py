@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterator
+from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from saage.documents.nodes import Node
 from saage.documents.parser import parse
 from saage.documents.reading import Reading
 from saage.documents.records import record_of
-from saage.errors import InvalidFile, did_you_mean
+from saage.errors import InvalidFile
 from saage.spec.catalog import list_folder
 from saage.spec.flow import Skill
 from saage.spec.marks import TOOL
@@ -22,7 +23,7 @@ from saage.spec.tools import check_tool
 
 SKILL_FILES = ("skill.md", "SKILL.md")
 _SHELVES = (".claude/skills", ".agents/skills")
-_TOOL_KEYS = ("tools", "allowedtools")
+_TOOL_KEYS = {"tools": "tools", "allowedtools": "allowed-tools"}
 # Prose that Claude reads as text though YAML does not: `description: Use when: ...`. Its further
 # lines never take in a misplaced allow-list, which would then restrict nothing.
 _PROSE = re.compile(
@@ -125,7 +126,11 @@ def _known_keys(root: Node, reading: Reading) -> Node:
         if bare in _TOOL_KEYS:
             if known.setdefault("tools", node) is not node:
                 reading.report(node.line, "give tools or allowed-tools, not both")
-        elif did_you_mean(bare, _TOOL_KEYS) and bare != "hooks":
+        elif bare == "disallowedtools":
             message = f"{key!r} is ignored; only tools or allowed-tools limits the tools"
             reading.report(node.line, message, warning=True)
+        elif near := get_close_matches(bare, _TOOL_KEYS, 1, 0.85):
+            # Ignoring a misspelled allow-list would grant every default tool.
+            hint = f"did you mean {_TOOL_KEYS[near[0]]!r}?"
+            reading.report(node.line, f"unknown key {key!r}; {hint}")
     return Node(known, root.line)

@@ -65,7 +65,7 @@ class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
     needs: Annotated[tuple[str, ...], "In a parallel step: the siblings to wait for."] = ()
     worktree: Annotated[Worktree | None, marks.WORKTREE, "Run in a git worktree of its own."] = None
 
-    loops: ClassVar[bool] = False  # whether its parts run again and again
+    looped: ClassVar[tuple[str, ...]] = ()  # the keys whose steps run again and again
 
     @property
     def type(self) -> str:
@@ -100,7 +100,7 @@ class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
 
     def local_names(self, key: str) -> Collection[str]:
         """The names that only what is written under `key` can read."""
-        return ("iteration",) if self.loops and key in dict(self.marked(STEPS)) else ()
+        return ("iteration",) if key in self.looped else ()
 
 
 class Command(BaseStep, frozen=True, kw_only=True, tag="command"):
@@ -145,7 +145,7 @@ class RetryLoop(BaseStep, frozen=True, kw_only=True, tag="retry_loop"):
     check: Annotated[Steps, FILLED, CHECK, "Judges the work."]
     max_iterations: Annotated[Positive, SHOWN, "The most attempts."] = 3
 
-    loops: ClassVar[bool] = True
+    looped: ClassVar[tuple[str, ...]] = ("action", "check")
 
 
 class PollingLoop(BaseStep, frozen=True, kw_only=True, tag="polling_loop"):
@@ -156,7 +156,7 @@ class PollingLoop(BaseStep, frozen=True, kw_only=True, tag="polling_loop"):
     interval_seconds: Annotated[Duration, SHOWN, "The wait between polls."] = 30
     max_wait_seconds: Annotated[Duration, SHOWN, "A hard cap on the whole loop."] = 3600
 
-    loops: ClassVar[bool] = True
+    looped: ClassVar[tuple[str, ...]] = ("poll", "status")
 
 
 class CountingLoop(BaseStep, frozen=True, kw_only=True, tag="counting_loop"):
@@ -166,7 +166,7 @@ class CountingLoop(BaseStep, frozen=True, kw_only=True, tag="counting_loop"):
     max_iterations: Annotated[Bound, SHOWN, "The cap. Reaching it is success."] = 10
     exit_when: Annotated[Condition, SHOWN, "An expression, tested after each pass."] = None
 
-    loops: ClassVar[bool] = True
+    looped: ClassVar[tuple[str, ...]] = ("body",)
 
     def local_names(self, key: str) -> Collection[str]:
         return ("iteration",) if key in ("body", "exit_when") else ()
@@ -198,7 +198,7 @@ class ForEach(BaseStep, frozen=True, kw_only=True, tag="for_each", rename={"name
     ] = None
     max_failures: Annotated[Bound, "How many items may fail."] = 0
 
-    loops: ClassVar[bool] = True
+    looped: ClassVar[tuple[str, ...]] = ("body",)
 
     def shares_writes(self) -> bool:
         return False
@@ -247,7 +247,7 @@ class HillClimb(BaseStep, frozen=True, kw_only=True, tag="hill_climb"):
     keep: Keep = ()
     holdout: Annotated[Steps, "Runs once, on the winner; no proposer sees it."] = ()
 
-    loops: ClassVar[bool] = True
+    looped: ClassVar[tuple[str, ...]] = ("propose", "evaluate")
 
     def local_names(self, key: str) -> Collection[str]:
         return ("iteration", "repeat") if key in ("propose", "evaluate", "holdout") else ()
