@@ -23,12 +23,15 @@ _TAGS = {None, *(_CORE + name for name in ("str", "int", "float", "bool", "null"
 _QUOTE_BRACES = 'YAML reads an unquoted { as a mapping; put the value in quotes: "{{ x }}"'
 _CAUSES = (  # a pattern in "the parser's complaint\nthe line", and what to say of it
     (r"\n[ -]*\t", "a tab in the indentation; YAML indents with spaces"),
-    (r"\n *\xa0", "a no-break space in the indentation; YAML indents with plain spaces"),
+    (r"\n```", "a Markdown fence; remove the lines with ```"),
     (r"escape|hexdecimal", "in double quotes, \\ starts an escape; use single quotes"),
     (r"\n[^'\"]*\{[{%]", _QUOTE_BRACES),
     (r"mapping values.*\n.*: .*:( |$)", "a value that holds ': ' needs quotes"),
     (r"\n.*[:,\[-] *[*@`%]", "a value that starts with *, @, ` or % needs quotes"),
-    (r"expected key.*\n.*: ['\"]", "a value that starts with a quote must be quoted as a whole"),
+    (
+        r"expected (key|alphabetic).*\n.*: ['\"[]",
+        "put quotes round a whole value that starts with [ or a quote",
+    ),
 )
 
 
@@ -42,12 +45,18 @@ def parse(text: str, reading: Reading) -> Node:
         line, complaint = text.encode().count(b"\n", 0, error.position) + 1, error.reason
     except UnicodeError:
         line, complaint = 1, "invalid characters"
-    lines = text.split("\n")
-    evidence = f"{complaint}\n{lines[min(line, len(lines)) - 1][:500]}"
-    cause = next((f" ({say})" for pattern, say in _CAUSES if re.search(pattern, evidence)), "")
     if all(problem.line != line for problem in reading.problems):
-        reading.report(line, f"invalid YAML: {complaint}{cause}")
+        reading.report(line, f"invalid YAML: {complaint}{_cause(text, line, complaint)}")
     raise InvalidFile(sorted(reading.problems))
+
+
+def _cause(text: str, line: int, complaint: str) -> str:
+    lines = text.split("\n")[:line]
+    for number in range(max(len(lines) - 1, 1), len(lines) + 1):  # it can break the next line
+        if re.search(r"^[ -]*\xa0|:\xa0", lines[number - 1]):
+            return f" (line {number} has a no-break space where YAML needs a plain one)"
+    evidence = f"{complaint}\n{lines[-1][:500]}"
+    return next((f" ({say})" for pattern, say in _CAUSES if re.search(pattern, evidence)), "")
 
 
 def _locate(error: yaml.MarkedYAMLError) -> tuple[int, str]:

@@ -31,7 +31,7 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 class Input(Frozen, frozen=True):
     """A knob with a type, checked before anything runs."""
 
-    type: Annotated[KnobType, "By default that of `default`, else string."] = "string"
+    type: Annotated[KnobType | None, "By default that of `default` or `choices`, else any."] = None
     required: Annotated[bool, "Whether a run must give it."] = False
     description: Annotated[str, "What it is for."] = ""
     choices: Annotated[tuple[Any, ...], "The only values allowed."] = ()
@@ -65,7 +65,9 @@ def read_untyped(text: str) -> Any:
         return text
 
 
-def read_as(knob_type: KnobType, given: Any) -> Any:
+def read_as(knob_type: KnobType | None, given: Any) -> Any:
+    if knob_type is None:
+        return given
     value = given
     if knob_type == "string":
         if isinstance(value, (int, float)):
@@ -91,6 +93,8 @@ def _expand(node: Node) -> Node:
     if "type" not in entries:
         samples = [*choices, entries["default"]] if "default" in entries else choices
         types = {type_of(sample.value) for sample in samples} - {None}
+        if not types:
+            return node
         name = "number" if types == {"integer", "number"} else "string"
         name = str(types.pop()) if len(types) == 1 else name
         entries["type"] = Node(name, node.line, name)

@@ -80,8 +80,8 @@ def _read(flow: Flow, key: str, text: str) -> Any:
         raise UsageError(unknown_knob(flow, key))
     if text.startswith("@"):
         text = text[1:] if text.startswith("@@") else _read_file(text[1:])
-    if key in flow.spec.inputs:
-        return flow.spec.inputs[key].accept(text)
+    if (declared := flow.spec.inputs.get(key)) and declared.type:
+        return declared.accept(text)
     knob_type = type_of(flow.spec.shared.get(key))
     if knob_type is None:
         return read_untyped(text)

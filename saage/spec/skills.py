@@ -58,6 +58,8 @@ def skill_names(flow_folder: Path) -> Iterator[str]:
 
 
 def read_skill(path: Path, text: str, reading: Reading, extra_tools: Collection[str]) -> SkillFile:
+    if not text.strip():
+        reading.refuse(1, "the skill is empty")
     header, body = _split(text, reading)
     known = _known_keys(_parse_header(header, reading), reading)
     front = record_of(Frontmatter).convert(known, reading)

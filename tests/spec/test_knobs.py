@@ -18,7 +18,8 @@ def flow(tmp_path):
           data: ~/data
           other: ~bob/data
         inputs:
-          topic: {required: true, description: What to write about}
+          topic: {type: string, required: true, description: What to write about}
+          free: {description: Has no type}
           size: {type: integer}
           rate: {default: 0.5}
           answer: {type: string, choices: [yes, no], default: no}
@@ -43,6 +44,7 @@ def flow(tmp_path):
         ("anything=.5", ".5"),
         ('anything={"a": null}', "{'a': None}"),
         ("prompt=fix it", "'fix it'"),
+        ("free=3", "3"),
         ("size=1e3", "1000"),
         ("rate=1e-3", "1e-3"),
         ("answer=yes", "'yes'"),

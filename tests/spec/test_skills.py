@@ -71,6 +71,7 @@ def test_omitted_tools_are_the_defaults_and_empty_ones_are_none(skill_from, head
         ("---\ntools: [read_file]\nBody", 1),
         ("--- \ntools: [read_file]\n--\nBody", 1),
         ("----x\ntools: [read_file]\n---\nBody", 1),
+        ("", 1),
         ("+++\ntools = []\n+++\nBody", 1),
         ("---\ntools:read_file\n---\nBody", 2),
         ("---\nname: x\ntools: [read_file\n---\nBody", 3),
