@@ -10,14 +10,16 @@ from __future__ import annotations
 import asyncio
 import errno
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 from saage.errors import StepError
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.output import CommandOutput, Stream
 from saage.shell.hardware import Sampler
-from saage.shell.keeping import keep
+from saage.shell.keeping import LARGE_BYTES, keep, size_of
 from saage.shell.launches import (
     ERR,
     EXIT,
@@ -52,6 +54,8 @@ __all__ = [
     "sweep",
 ]
 
+T = TypeVar("T")
+
 _TIMED_OUT = 124
 _TERMINATED = 143
 
@@ -82,6 +86,7 @@ class _Execution:
         self._shells = Shells.of(effects.recorder)
         self._launch = effects.intent(Launch)
         self._shell: Shell | None = None
+        self._cancelled: asyncio.CancelledError | None = None  # put off until the ledger is right
         self._sampler: Sampler | None = None
         if command.measure_hw:
             self._sampler = Sampler({**command.environment, **command.variables})
@@ -92,9 +97,12 @@ class _Execution:
             if code is None:
                 code = await self._start()
         except (TimeUp, asyncio.CancelledError) as reason:
-            return await self._cut_short(reason)
-        # A cancellation from here on leaves the intent open, and a resume takes the result.
-        return await self._record(code)
+            output = await self._cut_short(reason)
+        else:
+            output = await self._record(code)
+        if self._cancelled is not None:
+            raise self._cancelled
+        return output
 
     def close(self) -> None:
         if self._sampler is not None:
@@ -116,7 +124,7 @@ class _Execution:
             await stop(launch, folder)
             if not self._command.rerun_if_lost:
                 await self._abandon()
-                raise OutcomeUnknown(
+                raise self._cancelled or OutcomeUnknown(
                     "the command was started, but died with no exit code while saage was not "
                     "running; it may have done all, some or none of its work"
                 )
@@ -126,6 +134,8 @@ class _Execution:
 
     async def _start(self) -> int:
         effects = self._effects
+        if self._cancelled is not None:
+            raise self._cancelled
         effects.check(budget=not effects.cleanup)
         check_startable(self._command)
         shell, launch, text = self._shells.prepare(self._command)
@@ -159,39 +169,34 @@ class _Execution:
         return 128 - status
 
     async def _cut_short(self, reason: BaseException) -> CommandOutput:
-        is_own = isinstance(reason, TimeUp) and reason.limit.path == self._effects.path
         code = None
         if self._launch is not None:
             try:
                 await stop(self._launch, self._recorder.folder)
             except asyncio.CancelledError as cancelled:
-                reason = cancelled
+                self._cancelled = cancelled
             code = exit_code(self._shells.spool + self._launch.token)
-        if code is None and not is_own:
+        if isinstance(reason, TimeUp) and reason.limit.path == self._effects.path:
+            return await self._record(code)
+        if code is None:
             await self._abandon()
-            raise reason
-        output = await self._record(code)
-        if is_own and isinstance(reason, TimeUp):
-            return output
-        raise reason
+        else:
+            await self._record(code)
+        raise self._cancelled or reason
 
     async def _record(self, code: int | None) -> CommandOutput:
         """No code means that the command's own time ran out."""
-        recorder, launch = self._recorder, self._launch
-        stdout = stderr = Stream()
-        if launch is not None:
-            stem = self._shells.spool + launch.token
-            stdout, stderr = await keep(recorder, stem + OUT), await keep(recorder, stem + ERR)
+        stem = self._shells.spool + self._launch.token if self._launch else ""
         output = CommandOutput(
-            _TIMED_OUT if code is None else code,
-            stdout,
-            stderr,
+            exit=_TIMED_OUT if code is None else code,
+            stdout=await self._keep(stem + OUT) if stem else Stream(),
+            stderr=await self._keep(stem + ERR) if stem else Stream(),
             timed_out=code is None,
-            hardware={} if self._sampler is None else self._sampler.summary(),
+            hardware=await self._in_thread(self._sampler.summary) if self._sampler else {},
         )
         output = self._effects.record(KIND, output)
-        if launch is not None:
-            recorder.after_sync(partial(remove_files, stem))
+        if stem:
+            self._recorder.after_sync(partial(remove_files, stem))
         return output
 
     async def _abandon(self) -> None:
@@ -201,10 +206,24 @@ class _Execution:
         stem = self._shells.spool + self._launch.token
         with suppress(OSError):  # nothing depends on this copy
             for suffix in (OUT, ERR):
-                await keep(self._recorder, stem + suffix, in_logs=True)
+                await self._keep(stem + suffix, in_logs=True)
         self._effects.abandon()
         self._launch = None
         self._recorder.after_sync(partial(remove_files, stem))
+
+    async def _keep(self, raw: str, in_logs: bool = False) -> Stream:
+        size = size_of(raw)
+        work = partial(keep, self._recorder, raw, size, in_logs)
+        return work() if size <= LARGE_BYTES else await self._in_thread(work)
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        future = asyncio.get_running_loop().run_in_executor(None, work)
+        while not future.done():
+            try:
+                await asyncio.wait([future])
+            except asyncio.CancelledError as cancelled:
+                self._cancelled = cancelled
+        return future.result()
 
     def _watch_hardware(self) -> None:
         if self._sampler is not None:

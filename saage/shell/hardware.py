@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 INTERVAL_SECONDS = 1.0
+FIRST_SAMPLE_SECONDS = 2.0
 PATIENCE_SECONDS = 10.0
 _QUERY = ("--query-gpu=index,uuid,utilization.gpu", "--format=csv,noheader,nounits")
 
@@ -21,12 +22,15 @@ class Sampler:
         self._environment = environment
         self._gpu: list[float] = []
         self._load: list[float] = []
+        self._thread = threading.Thread(target=self._sample, daemon=True)
+        self._has_sampled = threading.Event()
         self._stopped = threading.Event()
         self._query: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        self._sample_load()
-        threading.Thread(target=self._sample, daemon=True).start()
+        if self._thread.ident is None:
+            self._sample_load()
+            self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -34,6 +38,9 @@ class Sampler:
             self._query.kill()
 
     def summary(self) -> dict[str, float | None]:
+        """Blocks a moment if the command was quicker than the first sample."""
+        if self._thread.is_alive():
+            self._has_sampled.wait(FIRST_SAMPLE_SECONDS)
         return {
             "gpu_util_avg": _mean(self._gpu),
             "gpu_util_max": max(self._gpu, default=None),
@@ -46,6 +53,7 @@ class Sampler:
             with suppress(OSError):
                 if program is not None:
                     self._sample_gpus(program)
+            self._has_sampled.set()
             if self._stopped.wait(INTERVAL_SECONDS):
                 return
             self._sample_load()

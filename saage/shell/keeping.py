@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,31 +11,32 @@ from saage.runs.folder import sync_folder
 from saage.runs.output import INLINE_BYTES, Stream
 from saage.runs.recorder import Recorder
 
-_CHUNK_BYTES = 1024 * 1024
+LARGE_BYTES = 1024 * 1024
 _EMPTY = Stream()
 
 
-async def keep(recorder: Recorder, raw: str, *, in_logs: bool = False) -> Stream:
-    """What the file `raw` holds now; a background child may go on writing to it."""
+def size_of(raw: str) -> int:
     try:
-        size = os.stat(raw).st_size
+        return os.stat(raw).st_size
     except FileNotFoundError:
-        return _EMPTY
+        return 0
+
+
+def keep(recorder: Recorder, raw: str, size: int, in_logs: bool) -> Stream:
+    """The first `size` bytes of the file `raw`; a background child may go on writing to it."""
     if size == 0:
         return _EMPTY
     if size <= INLINE_BYTES and not in_logs:
         with open(raw, "rb", buffering=0) as file, suppress(UnicodeDecodeError):
             return Stream(recorder.masker.text(file.read(size).decode()))
-    if size <= _CHUNK_BYTES:
-        return _keep_in_logs(recorder, raw, size)
-    return await asyncio.to_thread(_keep_in_logs, recorder, raw, size)
+    return _keep_in_logs(recorder, raw, size)
 
 
 def _keep_in_logs(recorder: Recorder, raw: str, size: int) -> Stream:
     log = recorder.logs / os.path.basename(raw)
     log.unlink(missing_ok=True)  # an earlier engine's attempt, which may be a link to `raw`
     try:
-        is_linked = size > _CHUNK_BYTES and not recorder.masker and _link(raw, str(log))
+        is_linked = size > LARGE_BYTES and not recorder.masker and _link(raw, str(log))
         with open(raw, "rb") as source, log.open("ab") as file:
             if not is_linked:
                 file.writelines(recorder.masker.chunks(_chunks(source, size)))
@@ -59,6 +59,6 @@ def _link(source: str, target: str) -> bool:
 
 
 def _chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
-    while chunk := file.read(min(size, _CHUNK_BYTES)):
+    while chunk := file.read(min(size, LARGE_BYTES)):
         size -= len(chunk)
         yield chunk

@@ -73,12 +73,12 @@ async def settled(launch: Launch, folder: RunFolder) -> State:
 
 async def stop(launch: Launch, folder: RunFolder) -> None:
     """End the command's whole tree, unless it has finished by itself."""
+    stem = os.path.join(folder.spool, launch.token)
     try:
-        with suppress(OSError):  # with no room for this, the shell's trap does the same job
-            if not _claim_ending(os.path.join(folder.spool, launch.token)):
+        if inspect(launch, folder).status == "running" and not _claim_ending(stem):
+            # The shell is writing the code this instant, unless an earlier `stop` made the file.
+            with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(settled(launch, folder), 0.5)
-    except asyncio.TimeoutError:
-        pass  # the empty file is that of an earlier `stop`, which was cut short
     finally:
         if inspect(launch, folder).status != "finished":
             await this_system().end_tree(launch)
@@ -113,6 +113,8 @@ def _claim_ending(stem: str) -> bool:
         open(stem + EXIT, "xb").close()
     except FileExistsError:
         return False
+    except OSError:
+        pass  # with no room for the file, the shell's trap does the same job
     return True
 
 

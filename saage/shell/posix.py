@@ -107,7 +107,7 @@ def _read(path: str) -> bytes:
             return os.read(descriptor, 4096)
         finally:
             os.close(descriptor)
-    except OSError:
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""
 
 

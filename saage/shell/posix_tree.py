@@ -47,8 +47,12 @@ class Tree:
         return any(map(_is_alive, self._members))
 
     def _send(self, number: int) -> None:
-        # Parents first, or a script would see its program die and go on to its next line.
-        for process in sorted(self._members, key=lambda member: member.create_time()):
+        # The group at one stroke, or a script would see its program die and go on to its next line.
+        outside = [member for member in self._members if _group_of(member.pid) != self._shell]
+        if len(outside) < len(self._members):
+            with suppress(OSError):
+                os.killpg(self._shell, number)
+        for process in sorted(outside, key=lambda member: member.pid):
             with suppress(psutil.Error):
                 process.send_signal(number)
 
@@ -79,6 +83,13 @@ class Tree:
             return process.environ().get(self._marker) in (self._number, "0")
         except (psutil.Error, OSError):
             return False
+
+
+def _group_of(pid: int) -> int | None:
+    try:
+        return os.getpgid(pid)
+    except OSError:
+        return None
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -12,9 +12,14 @@ from saage.errors import StepError
 from saage.shell.launches import ERR, EXIT, OUT
 
 DONE = "saage-done"
+# Reports go by a descriptor that a command can close, so that the pipe ends when the shell does.
+PREAMBLE = b"exec 9>&1 >/dev/null\n"
 _LONGEST_ARGUMENT = 100_000 if os.name == "posix" else 8_000  # bytes
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-_OWN_PID = re.compile(r"\$\{?\$")
+# A subshell is much cheaper than a new shell, but shares `$$` and SECONDS with the old one.
+# What `.`, `source` or `eval` will run cannot be seen from here.
+_NEEDS_OWN_SHELL = re.compile(r"\$\{?\$|SECONDS|\b(?:source|eval)\s|(?<![^\s;&|()])\.\s")
+_REOPENS_OUTPUT = re.compile(r"/dev/std(?:out|err)|/fd/[12]\b")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,27 +47,43 @@ def check_startable(command: Command) -> None:
 def instructions(command: Command, exports: Mapping[str, str], shell: str, stem: str) -> bytes:
     """One compound command, so that a shell which gets only a part of it runs nothing.
 
-    The outer shell writes no exit code once it has been signalled, as at a shutdown.
+    `set -C` keeps the outer shell off an exit file that `stop` has made. Once signalled, as at a
+    shutdown, it writes no code, but exits with the command's; `!` makes that 1 until there is one.
     """
     assignments = " ".join(f"{name}={_quoted(value)}" for name, value in exports.items())
-    run = (
-        f"(cd -P {_path(os.path.abspath(command.cwd))} || exit; "
-        f"export {assignments} || exit; {_invocation(command, shell)})"
+    body = (
+        f"set +C; cd -P {_path(os.path.abspath(command.cwd))} || exit; "
+        f"export {assignments} || exit; {_invocation(command, shell)}"
     )
+    # BusyBox undoes every redirection but those of `exec` before it runs an EXIT trap.
+    is_piped = _REOPENS_OUTPUT.search(command.script)
+    run = _through_pipes(body) if is_piped else f"exec >&7 2>&3 3>&- 7>&-; {body}"
     return os.fsencode(
-        f"{{ trap exit HUP INT TERM; {{ {run} 2>&3 3>&-; {_report(stem)}; }}"
-        f" </dev/null 3>>{_path(stem + ERR)} >>{_path(stem + OUT)}; echo {DONE}; }}\n"
+        "{ set -C; ! trap exit HUP INT TERM; "
+        f"{{ (exec </dev/null 9>&-; {run}); echo $? >{_path(stem + EXIT)}; }} "
+        f"3>>{_path(stem + ERR)} 7>>{_path(stem + OUT)}; echo {DONE} >&9; }}\n"
     )
 
 
-def _report(stem: str) -> str:
-    return f'set -C -- $?; echo "$1" >{_path(stem + EXIT)}; set +C; shift'
+def _through_pipes(body: str) -> str:
+    """`>/dev/stderr` opens its target afresh, which empties a file and leaves a pipe alone.
+
+    The files are descriptors 3 and 7. Descriptor 5 carries the exit code, and closes when both
+    copiers are done. A background child can hold them up for good, so they get two seconds.
+    """
+    copy = "{{ {{ trap '' TERM; command -p cat <&6 >&{}; }} & }} 6<&0".format
+    run = f"(exec 2>&1 >&4 3>&- 4>&- 5>&- 7>&-; {body}); echo $? >&5"
+    wait = (
+        "read -r code; (PATH=/usr/bin:/bin:$PATH; exec sleep 2) & timer=$!; "
+        "{ read -r _ <&6; kill -9 $timer; } & "
+        'wait $timer; kill -9 $!; exit "${code:-137}"'
+    )
+    return f"{{ {{ {{ {run}; }} | {copy(3)}; }} 4>&1 | {copy(7)}; }} 5>&1 | ({wait}) 6<&0"
 
 
 def _invocation(command: Command, shell: str) -> str:
     script = _quoted(command.script)
-    # A subshell is much cheaper than a new shell, and differs only in what `$$` is.
-    if not command.wrap and not _OWN_PID.search(command.script):
+    if not command.wrap and not _NEEDS_OWN_SHELL.search(command.script):
         return f"eval {script}"
     program = " ".join((*map(_quoted, command.wrap), _path(shell)))
     if len(os.fsencode(script)) <= _LONGEST_ARGUMENT:

@@ -1,15 +1,76 @@
-"""Finds the last match of a pattern in output of any size."""
+"""Finds the last match of a pattern in output of any size, in bounded memory.
+
+The answer is that of `finditer` over the whole text. In output past `_WINDOW` bytes, that holds
+for patterns that span up to `_LONGEST_MATCH` characters and look `_CONTEXT` beyond them.
+"""
 
 from __future__ import annotations
 
+import codecs
 import re
 from collections import deque
 from pathlib import Path
+from typing import BinaryIO
 
+from saage.errors import StepError
 from saage.runs.output import Stream
+
+_WINDOW = 4 * 1024 * 1024
+_LONGEST_MATCH = 1024 * 1024
+_CONTEXT = 4096
 
 
 def last_match(stream: Stream, logs: Path, pattern: re.Pattern[str]) -> re.Match[str] | None:
+    """The match's positions are within a part of the output; use only its groups."""
+    if stream.log is None:
+        return _last(pattern, stream.text, 0)
     with stream.open(logs) as file:
-        text = file.read(stream.size if stream.log else -1).decode(errors="replace")
-    return next(iter(deque(pattern.finditer(text), maxlen=1)), None)
+        if stream.size <= _WINDOW:
+            return _last(pattern, file.read(stream.size).decode(errors="replace"), 0)
+        file.seek(stream.size - _WINDOW)
+        found = _in_tail(pattern, file.read(_WINDOW).decode(errors="replace"))
+        file.seek(0)
+        return found or _from_the_start(pattern, file, stream.size)
+
+
+def _last(pattern: re.Pattern[str], text: str, start: int) -> re.Match[str] | None:
+    found = deque(pattern.finditer(text, start), maxlen=1)
+    return found[0] if found else None
+
+
+def _in_tail(pattern: re.Pattern[str], tail: str) -> re.Match[str] | None:
+    """The last match, if what came before `tail` cannot have changed it."""
+    first = pattern.search(tail, _CONTEXT)
+    last = first and _last(pattern, tail, first.start())
+    if not first or not last or last.start() < _CONTEXT + _LONGEST_MATCH:
+        return None
+    # A pattern such as "[^"]*" pairs its marks up otherwise when it starts one mark later.
+    shifted = _last(pattern, tail, first.start() + 1)
+    return last if shifted is None or shifted.end() == last.end() else None
+
+
+def _from_the_start(pattern: re.Pattern[str], file: BinaryIO, size: int) -> re.Match[str] | None:
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    last, text, start = None, "", 0
+    while True:
+        chunk = file.read(min(size, _WINDOW // 2))
+        size -= len(chunk)
+        text += decoder.decode(chunk, final=not chunk)
+        if not chunk:
+            return _last(pattern, text, start) or last
+        # What starts before here, and stops short of the edge, would not change with more text.
+        decided = max(start, len(text) - _LONGEST_MATCH - _CONTEXT)
+        for found in pattern.finditer(text, start):
+            if found.start() >= decided or found.end() > len(text) - _CONTEXT:
+                decided = min(decided, found.start())
+                break
+            last, start = found, found.end()
+        start = max(start, decided)
+        if len(text) - start > _WINDOW:
+            raise StepError(
+                "no_match",
+                f"the pattern {pattern.pattern!r} matches over {_WINDOW:,} characters at a "
+                "stretch, which is too much to capture; make it narrower",
+            )
+        dropped = max(start - _CONTEXT, 0)
+        text, start = text[dropped:], start - dropped

@@ -17,7 +17,7 @@ from typing import IO, cast
 
 from saage.errors import StepError, UsageError
 from saage.runs.recorder import Recorder
-from saage.shell.script import DONE, Command, instructions
+from saage.shell.script import DONE, PREAMBLE, Command, instructions
 from saage.shell.system import Launch, System, marker, this_system
 from saage.values import head_and_tail
 
@@ -53,7 +53,7 @@ class Shell:
         """Whether the shell lived to say that it has done `text`."""
         system, began = self._system, time.monotonic()
         last_pid = system.last_pid()
-        unsent = memoryview(text)
+        unsent = memoryview(PREAMBLE + text if self.commands == 1 else text)
         with suppress(OSError):  # it is dead, as the read will show
             while unsent:
                 unsent = unsent[self._input.write(unsent) :]
