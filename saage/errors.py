@@ -21,7 +21,7 @@ FailureKind = Literal[
     "conflict",
     "expression",
 ]
-HaltKind = Literal["budget", "provider", "storage"]
+HaltKind = Literal["budget", "provider", "storage", "cancelled"]
 
 
 class UsageError(Exception):

@@ -4,14 +4,20 @@ import re
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("support")
+
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
 OUTSIDE_SETTINGS = re.compile(
     r"^(ANTHROPIC|OPENAI|OPENROUTER|NVIDIA|CLAUDE|CODEX|XDG|GIT)_|^SAAGE_(HOME|SHELL)$|_PROXY$"
-    r"|_(KEY|TOKEN|SECRET)$|^(FORCE|NO)_COLOR$",
+    r"|_(KEY|TOKEN|SECRET)$|^(FORCE|NO)_COLOR$|^PYTHONDONTWRITEBYTECODE$",
     re.IGNORECASE,
 )
 
@@ -26,3 +32,16 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("USERPROFILE", str(folder))
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
     return folder
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty current folder to write a flow in, and the CLI to run it with."""
+    from support.project import Project
+
+    folder = tmp_path / "project"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    project = Project(folder)
+    yield project
+    project.close()

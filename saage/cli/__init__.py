@@ -1,1 +1,70 @@
 """The command line: a thin door onto saage.api."""
+
+from __future__ import annotations
+
+import io
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from saage import __version__
+from saage.errors import InvalidFile, UsageError
+
+# A command's module loads only when the command is used.
+_MODULES = {
+    "run": "running",
+    "resume": "running",
+    "approve": "running",
+    "reject": "running",
+    "cancel": "runs",
+    "runs": "runs",
+    "prune": "runs",
+    "logs": "logs",
+    "report": "report",
+    "validate": "authoring",
+    "graph": "authoring",
+    "schema": "authoring",
+    "new": "new",
+    "test": "test",
+    "doctor": "doctor",
+}
+
+
+class _Saage(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(import_module(f"saage.cli.{_MODULES[cmd_name]}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UsageError as error:
+            click.echo(error if isinstance(error, InvalidFile) else f"error: {error}", err=True)
+            ctx.exit(2)
+        except KeyboardInterrupt as interrupt:
+            ctx.exit(128 + getattr(interrupt, "signal_number", 2))
+
+
+@click.group(cls=_Saage, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="saage")
+def cli() -> None:
+    """Run LLM agents under control flow that code owns, and resume them after any crash.
+
+    \b
+    Example:
+      saage run fix_failing_test --provider scripted
+    """
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a legacy console lacks most characters
+    cli(prog_name="saage")

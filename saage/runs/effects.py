@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from saage.errors import Halt
 from saage.runs import paths
+from saage.runs.budget import overspent
 from saage.runs.messages import Usage
 from saage.runs.recorder import Recorder
 from saage.runs.records import Abandoned, Effect, Intent
+from saage.spec.flow import Budget
 
 T = TypeVar("T")
 
@@ -30,14 +34,14 @@ class TimeUp(BaseException):
         self.limit = limit
 
 
-@dataclass(frozen=True, slots=True)
-class Effects:
+class Effects(Struct, frozen=True):
     """A place in a run at which one effect can happen, under the limits that hold there."""
 
     recorder: Recorder
     step: str
     part: str = ""
     limits: tuple[TimeLimit, ...] = ()
+    budgets: tuple[tuple[str, Budget], ...] = ()  # each with the path of the flow that it covers
     cleanup: bool = False  # under `finally`, which runs after a halt too
 
     @property
@@ -45,11 +49,10 @@ class Effects:
         return paths.join(self.step, self.part)
 
     def at(self, part: str) -> Effects:
-        inner = paths.join(self.part, part)
-        return Effects(self.recorder, self.step, inner, self.limits, self.cleanup)
+        return replace(self, part=paths.join(self.part, part))
 
     def limited(self, limit: TimeLimit) -> Effects:
-        return Effects(self.recorder, self.step, self.part, (*self.limits, limit), self.cleanup)
+        return replace(self, limits=(*self.limits, limit))
 
     def recorded(self, type_: type[T]) -> T | None:
         """The result in the ledger, if there is one. `type_` is a Struct or a store value's."""
@@ -62,6 +65,11 @@ class Effects:
         raw = codec.encode_value(value)
         effect = Effect(step=self.step, part=self.part, kind=kind, value=raw, usage=usage)
         return codec.decode_value(self.recorder.append(effect).value, type(value))
+
+    def remember(self, kind: str, value: T) -> T:
+        """The recorded value, or else this one: for what is decided once and must then stand."""
+        known = self.recorded(type(value))
+        return self.record(kind, value) if known is None else known
 
     async def once(self, kind: str, type_: type[T], perform: Callable[[], Awaitable[T]]) -> T:
         """The recorded result, or else that of `perform`, which must be safe to cut short."""
@@ -96,8 +104,9 @@ class Effects:
             limit, left = self._tightest()
             if left <= 0:
                 raise TimeUp(limit)
-        if budget and (reason := recorder.overspent()):
-            raise self.halt(Halt("budget", reason))
+        for path, allowance in self.budgets if budget else ():
+            if reason := overspent(allowance, recorder.history, path, recorder.clock()):
+                raise self.halt(Halt("budget", reason))
 
     def halt(self, halt: Halt) -> Halt:
         """Stop all branches from starting anything new; returns `halt`, to be raised."""
@@ -120,6 +129,13 @@ class Effects:
         finally:
             if task.cancel():
                 await asyncio.gather(task, return_exceptions=True)
+
+    async def pause(self, seconds: float) -> None:
+        """Sleep, but wake for a time limit or a halt."""
+        until = self.recorder.clock() + seconds
+        while (left := until - self.recorder.clock()) > 0:
+            self.check(budget=not self.cleanup)
+            await self.in_time(asyncio.sleep(min(left, 1.0)))
 
     def _tightest(self) -> tuple[TimeLimit, float]:
         now, history = self.recorder.clock(), self.recorder.history

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+import msgspec
 
 from saage.errors import UsageError
 from saage.runs import paths
@@ -15,6 +18,7 @@ from saage.runs.records import (
     Effect,
     Failure,
     Intent,
+    Notice,
     Progress,
     Record,
     Retired,
@@ -39,7 +43,7 @@ class StepState:
     progress: Progress | None = None
     reopenings: int = 0
     spent_iterations: int = 0  # those it had made when it last failed and was resumed
-    usage: Usage | None = None
+    usage: Usage | None = None  # with all inside it; money spent by retired steps stays spent
 
 
 class History:
@@ -52,7 +56,7 @@ class History:
         self.steps: dict[str, StepState] = {}  # by path, in the order that they started
         self.intents: dict[str, Intent] = {}  # by path; those that have no result yet
         self.ended: RunEnded | None = None
-        self.usage = Usage()  # money spent stays spent, also by steps that were retired
+        self.warnings: list[str] = []  # since it was last opened
         self.position = ""
         self.at = 0.0
         self.clock = 0.0
@@ -62,14 +66,16 @@ class History:
     @classmethod
     def read(cls, folder: RunFolder) -> History:
         history = cls()
-        for _ in history.follow(LedgerReader(folder)):
-            pass
+        history.catch_up(LedgerReader(folder))
         return history.require_started(folder)
 
     def require_started(self, folder: RunFolder) -> History:
         if not self.is_started:
             raise UsageError(f"run {folder.id} stopped before it began; `saage run` it again")
         return self
+
+    def catch_up(self, reader: LedgerReader) -> None:
+        deque(self.follow(reader), maxlen=0)
 
     def follow(self, reader: LedgerReader) -> Iterator[Record]:
         """Fold in the reader's new records, and pass each on."""
@@ -104,8 +110,11 @@ class History:
                 self.created = record
             case RunOpened():
                 self.opened, self.ended, self.is_started = record, None, True
+                self.warnings = []
                 if record.outlived:
                     self._outlived.append(record)
+            case Notice(warning=True):
+                self.warnings.append(record.text)
             case RunEnded():
                 self.ended = record
 
@@ -113,7 +122,8 @@ class History:
         if record.path:
             self.steps[self.parent(record.path)].has_children = True
         self.steps[record.path] = StepState(record, self.lines, record.clock)
-        self.position = record.path
+        if paths.FINALLY not in record.path:
+            self.position = record.path
 
     def _finish(self, record: StepFinished) -> None:
         state = self.steps[record.path]
@@ -128,8 +138,9 @@ class History:
         state.effects[record.part] = (self.lines, record)
         self._settle(record.path, record.clock)
         if record.usage is not None:
-            self.usage += record.usage
-            state.usage = (state.usage or Usage()) + record.usage
+            for path in (*paths.enclosing(record.step), record.step):
+                if outer := self.steps.get(path):
+                    outer.usage = (outer.usage or Usage()) + record.usage
 
     def _settle(self, path: str, clock: float) -> None:
         intent = self.intents.pop(path, None)
@@ -139,7 +150,7 @@ class History:
     def _retire(self, record: Retired) -> None:
         self.ended = None
         if gone := set(record.steps):
-            for path in [p for p in self.steps if gone.intersection((p, *paths.enclosing(p)))]:
+            for path in [p for p in self.steps if paths.within_any(p, gone)]:
                 del self.steps[path]
             for path in [p for p, intent in self.intents.items() if intent.step not in self.steps]:
                 self._settle(path, record.clock)
@@ -150,15 +161,29 @@ class History:
             if record.since is not None:
                 state.effects = {k: v for k, v in state.effects.items() if v[0] < record.since}
                 state.clock_from, state.spent_iterations = record.clock, 0
+                if state.progress and state.progress.iteration:
+                    state.progress = None
             elif earlier is not None and earlier.failure and earlier.failure.step == path:
                 state.clock_from = record.clock
                 state.spent_iterations = earlier.metrics.get("iterations", 0)
+
+    @property
+    def usage(self) -> Usage:
+        root = self.steps.get(paths.ROOT)
+        return (root and root.usage) or Usage()
 
     def finished(self, path: str) -> StepFinished:
         record = self.steps[path].finished
         if record is None:
             raise KeyError(path)
         return record
+
+    def latest_runs(self, record: StepFinished) -> dict[str, StepFinished]:
+        """By id, the latest run of each step that `record` covers, itself included."""
+        runs = {id_: self.finished(path) for id_, path in record.inner.items()}
+        if record.id:
+            runs[record.id] = record
+        return runs
 
     def parent(self, path: str) -> str:
         """The step that `path` lies directly inside."""
@@ -188,5 +213,7 @@ class History:
         receipts = [r for s in self.steps.values() if s.finished for r in s.finished.receipts]
         return sorted(receipts, key=lambda failure: paths.natural_order(failure.step))
 
-    def open_gates(self) -> list[Intent]:
-        return [intent for intent in self.intents.values() if intent.kind == GATE]
+    def gate_prompts(self) -> dict[str, str]:
+        """The gates that wait for an answer, by path."""
+        gates = (intent for intent in self.intents.values() if intent.kind == GATE)
+        return {gate.path: msgspec.json.decode(gate.value, type=str) for gate in gates}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -52,6 +53,9 @@ class LedgerReader:
                         "in a newer format. Upgrade saage to open it."
                     )
                 yield record
+
+    def skip_to_end(self) -> None:
+        deque(self, maxlen=0)
 
     def damaged(self, reason: str, line: int) -> DamagedLedger:
         return DamagedLedger(

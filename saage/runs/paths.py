@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
 ROOT = ""  # the flow itself
+FINALLY = "finally:"  # with a number, the segment that one run of a `finally` lies under
 
 _SEPARATOR = re.compile(r"[/\[]")
 _DIGITS = re.compile(r"(\d+)")
@@ -17,6 +19,10 @@ def join(parent: str, segment: str) -> str:
 def within(path: str, outer: str) -> bool:
     """Whether `path` is `outer` or lies inside it."""
     return outer in (ROOT, path) or path.startswith((f"{outer}/", f"{outer}["))
+
+
+def within_any(path: str, outers: Collection[str]) -> bool:
+    return any(outer in outers for outer in (path, *enclosing(path)))
 
 
 def enclosing(path: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""The live side of a run: its clock, its budget, and the only way to its ledger."""
+"""The live side of a run: its clock, and the only way to its ledger."""
 
 from __future__ import annotations
 
@@ -10,13 +10,11 @@ from typing import TypeVar, cast
 
 from saage.errors import Halt
 from saage.masking import Masker
-from saage.runs import paths
 from saage.runs.codec import Codec
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.ledger import LedgerWriter
 from saage.runs.records import Notice, Record
-from saage.values import seconds
 
 R = TypeVar("R", bound=Record)
 Listener = Callable[[Record], object]
@@ -42,7 +40,7 @@ class Recorder:
         self.closing = ExitStack()  # closed when the run ends
         self.shells: object = None  # the run's waiting shells, once it has run a command
         self._writer = writer
-        self._listener = listener
+        self.listener = listener
         self._clock_origin = time.monotonic() - clock
         self._after_sync: list[Callable[[], object]] = []
         self._warned: set[str] = set()
@@ -64,8 +62,8 @@ class Recorder:
                 raise halt from None
         written = cast(R, self.codec.decode(line))
         self.history.apply(written)
-        if self._listener is not None:
-            self._listener(written)
+        if self.listener is not None:
+            self.listener(written)
         return written
 
     async def sync(self) -> None:
@@ -97,19 +95,3 @@ class Recorder:
         if text not in self._warned:
             self._warned.add(text)
             self.append(Notice(path=path, text=text))
-
-    def overspent(self) -> str | None:
-        budget, usage = self.history.opened.settings.budget, self.history.usage
-        if budget.usd is not None and (usage.cost_usd or 0) >= budget.usd:
-            return _spent("usd", f"${budget.usd:g}", f"${usage.cost_usd or 0:.4f}")
-        if budget.tokens is not None and usage.tokens >= budget.tokens:
-            return _spent("tokens", f"{budget.tokens:,} tokens", f"{usage.tokens:,}")
-        if budget.seconds is not None:
-            used = self.history.time_used(paths.ROOT, 0.0, self.clock())
-            if used >= (limit := seconds(budget.seconds)):
-                return _spent("seconds", f"{limit:g} s", f"{used:.1f} s")
-        return None
-
-
-def _spent(key: str, limit: str, used: str) -> str:
-    return f"the budget of {limit} is spent ({used} used). Raise it with `--budget {key}=N`."

@@ -24,6 +24,9 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     message: str
     firm: bool = False  # `defaults: {on_failure: continue}` does not cover it, at any depth
 
+    def as_json(self) -> dict[str, str]:
+        return {"kind": self.kind, "step": self.step, "message": self.message}
+
 
 class Settings(Struct, frozen=True, omit_defaults=True):
     """How a run was asked for. It carries over to every resume."""
@@ -33,7 +36,7 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     provider: ProviderSpec = ProviderSpec()
     script: str | None = None
     config: str | None = None
-    budget: Budget = Budget()
+    budget: Budget = Budget()  # from flags; it beats the flow's
     mode: Mode = "full"
 
 
@@ -103,6 +106,10 @@ class StepFinished(BaseRecord, kw_only=True, tag="finished"):
     @property
     def stops(self) -> bool:
         return self.failure is not None and not self.tolerated
+
+    @property
+    def step_metrics(self) -> dict[str, Any]:
+        return {"status": self.status, "wall_seconds": self.seconds, **self.metrics}
 
 
 class EffectRecord(BaseRecord, kw_only=True):

@@ -1,0 +1,3 @@
+from saage.cli import main
+
+main()

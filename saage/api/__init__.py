@@ -1,0 +1,65 @@
+"""What every door and every Python caller uses. Each call has a blocking and an async form."""
+
+from saage.api.blocking import Interrupted, blocking
+from saage.api.control import (
+    answer_gate_async,
+    cancel_run_async,
+    find_run,
+    get_run,
+    list_runs,
+    prune_runs,
+    wait_for_run_async,
+)
+from saage.api.running import (
+    ResumeOptions,
+    RunOptions,
+    launch_flow_async,
+    resume_run_async,
+    run_flow_async,
+)
+from saage.engine.services import Answer, Person
+from saage.errors import UsageError
+from saage.providers.base import Conversation, Provider
+from saage.runs.messages import Reply, ToolCall, Usage
+from saage.runs.records import Failure, Record
+from saage.runs.result import RunResult
+
+run_flow = blocking(run_flow_async)
+resume_run = blocking(resume_run_async)
+launch_flow = blocking(launch_flow_async)
+answer_gate = blocking(answer_gate_async)
+cancel_run = blocking(cancel_run_async)
+wait_for_run = blocking(wait_for_run_async)
+
+__all__ = [
+    "Answer",
+    "Conversation",
+    "Failure",
+    "Interrupted",
+    "Person",
+    "Provider",
+    "Record",
+    "Reply",
+    "ResumeOptions",
+    "RunOptions",
+    "RunResult",
+    "ToolCall",
+    "Usage",
+    "UsageError",
+    "answer_gate",
+    "answer_gate_async",
+    "cancel_run",
+    "cancel_run_async",
+    "find_run",
+    "get_run",
+    "launch_flow",
+    "launch_flow_async",
+    "list_runs",
+    "prune_runs",
+    "resume_run",
+    "resume_run_async",
+    "run_flow",
+    "run_flow_async",
+    "wait_for_run",
+    "wait_for_run_async",
+]

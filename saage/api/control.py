@@ -1,0 +1,143 @@
+"""Looks at runs and steers them from outside: gates, cancelling, waiting and pruning."""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from saage.api.running import ResumeOptions, resume_run_async
+from saage.engine.cancelling import cancel
+from saage.engine.resuming import Opened
+from saage.engine.services import Answer
+from saage.engine.session import CANCEL
+from saage.engine.steps.gate import answer_subject
+from saage.errors import UsageError
+from saage.runs.folder import RunFolder, RunIsLive, runs_root
+from saage.runs.history import History
+from saage.runs.ledger import LedgerReader
+from saage.runs.listing import RunInfo, list_infos
+from saage.runs.result import RunResult
+from saage.shell import commands
+from saage.spec.script import keys_for
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_POLL_SECONDS = 0.05
+
+
+def find_run(run: str | None = None) -> RunFolder:
+    """A run's folder, by its id or the start of it. By default, the latest run's."""
+    if run is None:
+        if not (infos := list_infos()):
+            raise UsageError("there are no runs yet")
+        run = infos[0].run_id
+    return RunFolder.find(run)
+
+
+def get_run(run: str) -> RunResult:
+    folder = RunFolder.find(run)
+    is_live = folder.is_live()
+    return RunResult.of(History.read(folder), live=is_live)
+
+
+def list_runs() -> list[RunInfo]:
+    """Newest first."""
+    infos = list_infos()
+    for info in infos:
+        if info.status in ("interrupted", "failed"):
+            info.commands_running = _commands_running(RunFolder(runs_root() / info.run_id))
+    return infos
+
+
+async def wait_for_run_async(run: str) -> RunResult:
+    """Return once the run has stopped, or has a gate that waits for an answer."""
+    folder, history = RunFolder.find(run), History()
+    reader = LedgerReader(folder)
+    while True:
+        is_live = folder.is_live()
+        history.catch_up(reader)
+        if not is_live or history.gate_prompts():
+            return RunResult.of(history.require_started(folder), live=is_live)
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def answer_gate_async(
+    run: str,
+    approved: bool,
+    gate: str | None = None,
+    note: str = "",
+    **options: Unpack[ResumeOptions],
+) -> RunResult:
+    """Answer a gate. A parked run goes on in this process; a live one is left a message."""
+    folder = RunFolder.find(run)
+    history = History.read(folder)
+    subject = answer_subject(history.intents[_choose_gate(history, gate)])
+    folder.leave_message(subject, msgspec.json.encode(Answer(approved, note)))
+    try:
+        # A live run may park before it reads the message; then it falls to us to go on.
+        while folder.message(subject) is not None:
+            with suppress(RunIsLive):
+                return await resume_run_async(folder.id, **options)
+    except UsageError:
+        folder.discard_message(subject)  # an answer that was refused must not act later
+        raise
+    return get_run(folder.id)
+
+
+async def cancel_run_async(run: str) -> RunResult:
+    """Stop a run and all its commands, also if its engine is gone, and run its `finally`."""
+    folder = RunFolder.find(run)
+    has_asked = False
+    while True:
+        with suppress(RunIsLive), folder.owned(patience=0):
+            return await cancel(Opened(folder))
+        if not has_asked:
+            folder.leave_message(CANCEL)
+            has_asked = True
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def prune_runs(older_than: float, *, unfinished: bool = False, dry_run: bool = False) -> list[str]:
+    """Delete completed and cancelled runs that last moved over `older_than` seconds ago.
+
+    With `unfinished`, also those that could be resumed. Never one with anything still running.
+    """
+    pruned = []
+    for info in list_runs():
+        is_over = info.status in ("completed", "cancelled") or unfinished
+        if is_over and not info.commands_running and time.time() - info.updated_at > older_than:
+            folder = RunFolder(runs_root() / info.run_id)
+            with suppress(RunIsLive):
+                with folder.owned(patience=0):
+                    if not dry_run:
+                        folder.ledger.unlink()  # from here on there is no run, whatever is left
+                if not dry_run:
+                    shutil.rmtree(folder.path, ignore_errors=True)
+                pruned.append(info.run_id)
+    return pruned
+
+
+def _commands_running(folder: RunFolder) -> list[str]:
+    if not any(folder.spool.glob("*")):  # the usual case, which needs no reading of the ledger
+        return []
+    try:
+        launches = commands.launches(History.read(folder), folder)
+    except UsageError:
+        return []
+    return [p for p, one in launches.items() if commands.inspect(one, folder).status == "running"]
+
+
+def _choose_gate(history: History, gate: str | None) -> str:
+    waiting, run_id = list(history.gate_prompts()), history.created.run_id
+    if not waiting or (history.ended and history.ended.status == "cancelled"):
+        raise UsageError(f"run {run_id} is not waiting at a gate")
+    fitting = [gate] if gate in waiting else [p for p in waiting if gate in (None, *keys_for(p))]
+    if len(fitting) != 1:
+        raise UsageError(f"name one of the gates that run {run_id} waits at: {', '.join(waiting)}")
+    return fitting[0]

@@ -1,0 +1,165 @@
+"""Runs a flow, resumes a run, or starts one in the background."""
+
+from __future__ import annotations
+
+import asyncio
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, get_args
+
+import msgspec
+
+from saage.config import ProviderSpec
+from saage.engine.resuming import Opened, Resume, resumed
+from saage.engine.services import Hooks, Person
+from saage.engine.session import drive
+from saage.engine.starting import Place, Source, Start, started
+from saage.errors import UsageError, did_you_mean
+from saage.providers.base import Provider
+from saage.runs.budget import parse_budget
+from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.runs.ledger import LedgerReader
+from saage.runs.listing import list_infos
+from saage.runs.recorder import Listener
+from saage.runs.records import Mode, RunOpened
+from saage.runs.result import RunResult
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Options(TypedDict, total=False):
+    provider: str | Mapping[str, Any] | Provider | None  # a type, its settings, or your own model
+    model: str | None
+    base_url: str | None
+    script: Place
+    config: Place
+    budget: Mapping[str, float | str]
+    tools: Sequence[Callable[..., Any]]
+    person: Person | None
+    on_event: Listener | None
+    on_open: Callable[[History], object] | None
+
+
+class RunOptions(Options, total=False):
+    knobs: Mapping[str, Any]
+    sets: Sequence[str]
+    workspace: Place
+    venv: Place
+    mode: Mode
+    run_id: str | None
+
+
+class ResumeOptions(Options, total=False):
+    force: bool
+    from_step: str | None
+
+
+async def run_flow_async(flow: Source, **options: Unpack[RunOptions]) -> RunResult:
+    """Run a flow, given as a file, a folder, a name or a dict, until it ends or waits at a gate.
+
+    A failed run is a result. `UsageError` means that nothing was run.
+    """
+    async with started(_start(flow, options), hooks_of(options)) as run:
+        return await drive(run)
+
+
+async def resume_run_async(run: str | None = None, **options: Unpack[ResumeOptions]) -> RunResult:
+    """Continue a run: by default, the latest unfinished one that is not live."""
+    _refuse_unknown(options, ResumeOptions)
+    resume = Resume(options.get("force", False), options.get("from_step"), **_shared(options))
+    folder = RunFolder.find(_latest_unfinished() if run is None else run)
+    with folder.owned():
+        opened = Opened(folder)
+        ended = opened.history.ended
+        if ended and ended.status == "completed" and resume.from_step is None:
+            return RunResult.of(opened.history)
+        async with resumed(opened, resume, hooks_of(options)) as services:
+            return await drive(services)
+
+
+async def launch_flow_async(flow: Source, **options: Unpack[RunOptions]) -> str:
+    """Check a flow and start it in a process that outlives this one. Returns the run's id."""
+    hooks = hooks_of(options)
+    if hooks.tools or hooks.provider:
+        raise UsageError("a detached run cannot use this process's tool functions or provider")
+    async with started(_start(flow, options), Hooks()) as run:
+        folder = run.recorder.folder
+    await detach(folder)
+    return folder.id
+
+
+async def detach(folder: RunFolder) -> None:
+    """Resume the run in the background, and return once that process has it."""
+    reader, log = LedgerReader(folder), folder.path / "engine.log"
+    reader.skip_to_end()
+    if sys.platform == "win32":
+        apart = {"creationflags": subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP}
+    else:
+        apart: dict[str, Any] = {"start_new_session": True}
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "saage", "resume", "--quiet", folder.id],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            **apart,
+        )
+    while True:
+        has_exited = process.poll() is not None
+        if any(isinstance(record, RunOpened) for record in reader):
+            process.returncode = process.returncode or 0  # it is meant to outlive this object
+            return
+        if has_exited:
+            raise UsageError(f"run {folder.id} did not start: {log.read_text(errors='replace')}")
+        await asyncio.sleep(0.02)
+
+
+def hooks_of(options: Options) -> Hooks:
+    provider = options.get("provider")
+    return Hooks(
+        on_open=options.get("on_open"),
+        on_event=options.get("on_event"),
+        tools=options.get("tools", ()),
+        provider=None if isinstance(provider, (str, Mapping)) else provider,
+        person=options.get("person"),
+    )
+
+
+def _start(flow: Source, options: RunOptions) -> Start:
+    _refuse_unknown(options, RunOptions)
+    if options.get("mode", "full") not in get_args(Mode):
+        raise UsageError(f"mode must be plan, edit or full, not {options['mode']!r}")
+    own = {k: v for k, v in options.items() if k not in Options.__annotations__}
+    return Start(flow, **own, **_shared(options))  # type: ignore[arg-type]
+
+
+def _shared(options: Options) -> dict[str, Any]:
+    """The options that a start and a resume both take."""
+    provider, script = options.get("provider"), options.get("script")
+    written = dict(provider) if isinstance(provider, Mapping) else {}
+    if isinstance(provider, str) or (script and provider is None):
+        written["type"] = provider or "scripted"
+    if script and written.get("type") != "scripted":
+        raise UsageError("--script goes with the scripted provider, and no other")
+    flags = {"model": options.get("model"), "base_url": options.get("base_url")}
+    try:
+        spec = msgspec.convert(written | {k: v for k, v in flags.items() if v}, ProviderSpec)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"provider: {error}") from None
+    budget = parse_budget(f"{key}={limit}" for key, limit in options.get("budget", {}).items())
+    return {"provider": spec, "script": script, "config": options.get("config"), "budget": budget}
+
+
+def _refuse_unknown(options: Mapping[str, object], known: type) -> None:
+    for name in options.keys() - known.__annotations__.keys():
+        raise TypeError(f"unknown option '{name}'{did_you_mean(name, known.__annotations__)}")
+
+
+def _latest_unfinished() -> str:
+    for info in list_infos():
+        if info.status not in ("completed", "running", "damaged"):
+            return info.run_id
+    raise UsageError("there is no unfinished run to resume; `saage runs` lists them all")

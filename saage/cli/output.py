@@ -1,0 +1,39 @@
+"""Printing that every command shares."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from saage.values import plain
+
+# Escape sequences in a model's or a command's text must not drive the terminal.
+_CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def print_json(value: Any) -> None:
+    """Piece by piece, since the results of a large fan-out need not fit in memory together."""
+    sys.stdout.writelines(_pieces(value, depth=4))
+    sys.stdout.write("\n")
+
+
+def _pieces(value: Any, depth: int) -> Iterator[str]:
+    if depth and value and isinstance(value, Mapping):
+        for number, (key, item) in enumerate(value.items()):
+            yield f"{', ' if number else '{'}{json.dumps(str(key))}: "
+            yield from _pieces(item, depth - 1)
+        yield "}"
+    elif depth and value and isinstance(value, list):
+        for number, item in enumerate(value):
+            yield ", " if number else "["
+            yield from _pieces(item, depth - 1)
+        yield "]"
+    else:
+        yield json.dumps(plain(value))

@@ -1,0 +1,73 @@
+"""Shows a run as it goes, on stderr: plain lines, and on a terminal a live view below them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from saage.cli.output import printable
+from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.runs.narration import Line, narrate
+from saage.runs.records import Notice, Record
+
+if TYPE_CHECKING:
+    from saage.cli.live import LiveView
+    from saage.cli.person import TerminalPerson
+
+COLOURS = {"good": "green", "bad": "red", "warning": "yellow", "faint": "bright_black"}
+
+
+class Progress:
+    def __init__(self, *, verbose: bool, quiet: bool) -> None:
+        self.history: History | None = None
+        self._verbose, self._quiet = verbose, quiet
+        self._logs: Path | None = None
+        self._live: LiveView | None = None
+        self.person: TerminalPerson | None = None
+        if sys.stderr.isatty():
+            from saage.cli import live, person
+
+            self._live = live.LiveView(shown=not quiet)
+            if person.is_present():
+                self.person = person.TerminalPerson(self._live)
+
+    def __enter__(self) -> Progress:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live is not None:
+            self._live.stop()
+
+    def open(self, history: History) -> None:
+        self.history = history
+        if self._verbose:
+            self._logs = RunFolder.find(history.created.run_id).logs
+        if self._live is not None:
+            self._live.start(history)
+
+    def show(self, record: Record) -> None:
+        if self.history is None or (self._quiet and not isinstance(record, Notice)):
+            return
+        lines: Iterable[Line] = narrate(record, self.history, self._logs)
+        if self._quiet:
+            lines = (line for line in lines if line.tone == "warning")
+        if self._live is not None:
+            self._live.show(record, lines)
+        elif text := "".join([f"{line.text}\n" for line in lines]):
+            sys.stderr.write(printable(text))
+
+    def finish(self, lines: Iterable[Line]) -> None:
+        with suppress(OSError):  # the terminal may be gone; the exit code still tells
+            for line in lines:
+                click.echo(styled(line), err=True)
+
+
+def styled(line: Line) -> str:
+    text = printable(line.text)
+    return click.style(text, fg=COLOURS[line.tone]) if line.tone in COLOURS else text

@@ -1,0 +1,148 @@
+"""The commands that drive a run in this process: run, resume, approve and reject."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, get_args
+
+import click
+
+from saage import api
+from saage.cli.output import print_json
+from saage.cli.progress import Progress
+from saage.cli.summary import summary
+from saage.config import ProviderType
+from saage.runs.records import Mode
+from saage.runs.result import RunResult
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_EXIT_CODES = {"completed": 0, "running": 0, "waiting": 3}
+
+
+def _options(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+def _budget(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    return dict(pair.partition("=")[::2] for pair in pairs)
+
+
+_model_options: Callable[[Any], Any] = _options(
+    click.option("--provider", type=click.Choice(get_args(ProviderType)), help="Who answers."),
+    click.option("--model", metavar="NAME", help="The provider's model."),
+    click.option("--base-url", metavar="URL", help="Where the provider is."),
+    click.option("--script", metavar="FILE", help="Replies for the scripted provider."),
+    click.option("--config", metavar="FILE", help="An engine.yaml, over your saved settings."),
+    click.option(
+        "--budget",
+        metavar="KEY=N",
+        multiple=True,
+        callback=_budget,
+        help="Halt at usd=5, tokens=2000000 or seconds=8h. Repeatable.",
+    ),
+)
+_display_options: Callable[[Any], Any] = _options(
+    click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
+    click.option("-v", "--verbose", is_flag=True, help="Also show output and results."),
+    click.option("-q", "--quiet", is_flag=True, help="Show only what went wrong."),
+)
+
+
+@click.command()
+@click.argument("flow")
+@click.argument("prompt", required=False)
+@click.option(
+    "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Set a knob; @FILE reads one."
+)
+@click.option("--workspace", metavar="DIR", help="Where tools and commands run.")
+@click.option("--venv", metavar="DIR", help="The environment to put on PATH.")
+@_model_options
+@click.option(
+    "--mode", type=click.Choice(get_args(Mode)), default="full", help="Limit agents' tools."
+)
+@click.option("--run-id", metavar="ID", help="Name the run.")
+@click.option("--detach", is_flag=True, help="Run in the background, and print the run's id.")
+@_display_options
+def run(flow: str, prompt: str | None, detach: bool, **options: Any) -> None:
+    """Run FLOW (a file, a folder or a name). PROMPT sets the knob `prompt`.
+
+    \b
+    Example:
+      saage run flows/story_writer --provider scripted --set iterations=2
+    """
+    options["knobs"] = {} if prompt is None else {"prompt": prompt}
+    if not detach:
+        _drive(lambda **given: api.run_flow(flow, **given), **options)
+        return
+    as_json, quiet, _ = options.pop("as_json"), options.pop("quiet"), options.pop("verbose")
+    run_id = api.launch_flow(flow, **options)
+    if not quiet:
+        click.echo(f"Started. Follow it with: saage logs -f {run_id}", err=True)
+    if as_json:
+        print_json(api.get_run(run_id).as_json())
+    else:
+        click.echo(run_id)
+
+
+@click.command()
+@click.argument("run_id", metavar="[RUN]", required=False)
+@click.option("--force", is_flag=True, help="Go on though the flow has changed.")
+@click.option("--from", "from_step", metavar="STEP", help="Redo this step and all after it.")
+@_model_options
+@_display_options
+def resume(run_id: str | None, **options: Any) -> None:
+    """Continue RUN where it stopped. By default, the latest unfinished run that is not live.
+
+    \b
+    Example:
+      saage resume 3fa9 --budget usd=10
+    """
+    _drive(lambda **given: api.resume_run(run_id, **given), **options)
+
+
+def _answer_command(name: str, approved: bool, example: str) -> click.Command:
+    @click.command(
+        name,
+        help=f"{name.title()} the gate that RUN waits at, and continue the run.\n\n"
+        f"\b\nExample:\n  saage {name} 3fa9 --note '{example}'",
+    )
+    @click.argument("run_id", metavar="RUN")
+    @click.argument("gate", required=False)
+    @click.option("--note", default="", metavar="TEXT", help="Kept as the gate's result.")
+    @click.option("--force", is_flag=True, help="Go on though the flow has changed.")
+    @_display_options
+    def command(run_id: str, gate: str | None, note: str, **options: Any) -> None:
+        _drive(lambda **given: api.answer_gate(run_id, approved, gate, note, **given), **options)
+
+    return command
+
+
+approve = _answer_command("approve", True, "looks right")
+reject = _answer_command("reject", False, "use the staging bucket")
+
+
+def _drive(
+    action: Callable[..., RunResult], as_json: bool, verbose: bool, quiet: bool, **options: Any
+) -> None:
+    progress = Progress(verbose=verbose, quiet=quiet)
+    try:
+        with progress:
+            result = action(
+                on_open=progress.open, on_event=progress.show, person=progress.person, **options
+            )
+        code = _EXIT_CODES.get(result.status, 1)
+    except api.Interrupted as interrupt:
+        if progress.history is None:
+            raise
+        result, code = RunResult.of(progress.history), 128 + interrupt.signal_number
+    progress.finish(summary(result, progress.history, brief=quiet))
+    if as_json:
+        print_json(result.as_json())
+    sys.exit(code)

@@ -1,0 +1,56 @@
+"""Runs branches at once, and lets those in flight finish when one of them must stop."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from saage.errors import Halt
+from saage.runs.effects import TimeUp
+from saage.runs.recorder import Recorder
+
+Branch = Coroutine[Any, Any, object]
+
+
+class Parked(BaseException):
+    """Nothing can go on until a person answers a gate."""
+
+
+async def run_branches(
+    recorder: Recorder, next_branch: Callable[[], Branch | None], limit: int
+) -> None:
+    """Keep up to `limit` branches going. `next_branch` gives None while nothing can start."""
+    running: set[asyncio.Task[object]] = set()
+    done: asyncio.Queue[asyncio.Task[object]] = asyncio.Queue()
+    stops: list[BaseException] = []
+    extra = 0  # how many more lines of work there are than the caller's one
+    try:
+        while True:
+            while not stops and len(running) < limit and (branch := next_branch()):
+                task = asyncio.create_task(branch)
+                task.add_done_callback(done.put_nowait)
+                running.add(task)
+            if not running:
+                break
+            recorder.branches += len(running) - 1 - extra
+            extra = len(running) - 1
+            task = await done.get()
+            running.remove(task)
+            if stop := task.exception():
+                stops.append(stop)
+    finally:
+        try:
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+        finally:
+            recorder.branches -= extra
+    if stops:
+        raise min(stops, key=_urgency)
+
+
+def _urgency(stop: BaseException) -> int:
+    if isinstance(stop, TimeUp):
+        return 2
+    return 3 if isinstance(stop, Parked) else 1 if isinstance(stop, Halt) else 0

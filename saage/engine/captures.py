@@ -1,0 +1,85 @@
+"""Takes values out of what a step printed or said: by regex, or as JSON under a schema."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from saage.runs.output import parse_json
+from saage.spec.steps import Capture
+from saage.values import head_and_tail, number_or_text
+
+Search = Callable[[re.Pattern[str]], re.Match[str] | None]
+
+_FENCED = re.compile(r"^```[a-z]*[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
+_SHOWN_ERRORS = 5
+
+
+def searching(text: str) -> Search:
+    def last_match(pattern: re.Pattern[str]) -> re.Match[str] | None:
+        return next(iter(deque(pattern.finditer(text), maxlen=1)), None)
+
+    return last_match
+
+
+def capture(wanted: Mapping[str, Capture], search: Search) -> tuple[dict[str, Any], str]:
+    """The values that were found, and a description of those that were not."""
+    values, missing = {}, []
+    for name, spec in wanted.items():
+        match = search(re.compile(spec.regex, re.MULTILINE))
+        # With alternatives such as `a(x)|b(y)`, only one of the groups takes part.
+        groups = (match.groups() or (match[0],)) if match else ()
+        text = next((group for group in groups if group is not None), None)
+        if text is not None:
+            text = text.removesuffix("\r")
+            number = number_or_text(text.strip())
+            values[name] = text if isinstance(number, str) else number
+        elif spec.default is not ...:
+            values[name] = spec.default
+        else:
+            missing.append(f"`{spec.regex}` (for {name})")
+    return values, " and ".join(missing)
+
+
+def fitting_json(answers: Sequence[str], schema: Mapping[str, Any]) -> tuple[Any, str]:
+    """The JSON of the latest answer that has any, and how it departs from `schema`."""
+    for answer in reversed(answers):
+        with suppress(ValueError):
+            value = _json_in(answer)
+            problems = schema_problems(value, schema)
+            return (None if problems else value), problems
+    return None, "it is not valid JSON"
+
+
+def _json_in(text: str) -> Any:
+    """The JSON in a model's reply, which may be fenced or have prose round it."""
+    bracketed = [
+        text[start : text.rfind(closer) + 1]
+        for start, closer in sorted([(text.find("{"), "}"), (text.find("["), "]")])
+        if start >= 0
+    ]
+    for candidate in (text, *reversed(_FENCED.findall(text)), *bracketed):
+        try:
+            return parse_json(candidate)
+        except (ValueError, RecursionError):
+            continue
+    raise ValueError("it is not valid JSON")
+
+
+def schema_problems(value: Any, schema: Mapping[str, Any]) -> str:
+    """How `value` departs from `schema`; empty if it fits."""
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    # An empty registry, so that a `$ref` never reaches for the network.
+    validator = validator_for(schema)(schema, registry=Registry())
+    try:
+        errors = list(islice(validator.iter_errors(value), _SHOWN_ERRORS))
+    except Unresolvable as error:
+        return f"the schema's reference {error.ref} leads nowhere"
+    return "; ".join(f"{e.json_path}: {head_and_tail(e.message, 300)}" for e in errors)

@@ -1,0 +1,110 @@
+"""What an agent step is given to work with: its instructions, its tools and their limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from saage.engine.scope import Scope
+from saage.harness import delegation
+from saage.harness.loop import Assignment, Opening
+from saage.harness.tools.base import Tool, Workbench
+from saage.spec import steps
+from saage.spec.flow import Skill
+from saage.spec.tools import Grant
+
+_ACCESS = {"plan": ("read",), "edit": ("read", "edit"), "full": ("read", "edit", "full")}
+
+
+def system_prompt(scope: Scope, step: steps.Agent) -> str:
+    skill = scope.flow.skills[step.skill] if step.skill else None
+    parts = (
+        _instructions(scope, step, skill) if skill else "",
+        delegation.offer("Skills that you can read with load_skill:", _named(scope, step.skills)),
+        delegation.offer("Agents that you can delegate to:", _named(scope, step.agents)),
+    )
+    return "\n\n".join(filter(None, parts))
+
+
+def skill_text(scope: Scope, step: steps.Agent, text: str) -> str:
+    return scope.render(text) if step.template else text
+
+
+def workbench(scope: Scope, step: steps.Agent) -> Workbench:
+    run, skills = scope.run, scope.flow.skills
+    grant = Grant.of(skills[step.skill].tools if step.skill else step.tools, run.own_tools)
+    if step.tools is not None:
+        grant = grant.narrow(Grant.of(step.tools))
+    globs = [scope.value(glob) for glob in step.protect]
+    return Workbench(
+        workspace=scope.workspace,
+        readable=tuple(skills[n].folder for n in (step.skill, *step.skills, *step.agents) if n),
+        definition=run.definition,
+        protect=tuple(
+            str(g) for each in globs for g in (each if isinstance(each, list) else [each])
+        ),
+        grant=grant,
+        policy=run.config.command_policy,
+        sandbox=run.config.sandbox,
+        environment=run.environments.for_agent,
+        variables=lambda: {**run.venv_variables(), **scope.variables},
+        ask=run.hooks.person.ask if run.hooks.person else None,
+    )
+
+
+async def equipped(scope: Scope, step: steps.Agent, bare: Assignment) -> Assignment:
+    """Add the tools. This may start MCP servers, so it is not part of rendering."""
+    run, grant = scope.run, bare.bench.grant
+    tools = {name: tool for name, tool in run.tools.items() if grant.allows(name)}
+    servers: dict[str, str] = {}  # of each MCP tool
+    for server in step.mcp:
+        spec = run.mcp_server(scope.flow, server)
+        for tool in await scope.effects.in_time(run.mcp.tools(server, spec, scope.workspace)):
+            if grant.allows_mcp(server, tool.mcp_name or ""):
+                tools[tool.schema.name], servers[tool.schema.name] = tool, server
+    tools = {name: tool for name, tool in tools.items() if tool.access in _ACCESS[run.mode]}
+    own = replace(bare, tools=tools)
+    extras: list[Tool] = []
+    if step.skills:
+        extras.append(delegation.load_skill_tool(_named(scope, step.skills)))
+    if step.agents:
+        helpers: dict[str, Callable[[], Assignment]] = {
+            name: partial(_helper, scope, step, own, skill, servers)
+            for name, skill in _named(scope, step.agents).items()
+        }
+        extras.append(delegation.delegate_tool(helpers))
+    return replace(own, tools=tools | {tool.schema.name: tool for tool in extras})
+
+
+def _helper(
+    scope: Scope, step: steps.Agent, parent: Assignment, skill: Skill, servers: Mapping[str, str]
+) -> Assignment:
+    """A sub-agent has no more tools than the agent that it works for."""
+    grant = parent.bench.grant.narrow(Grant.of(skill.tools, scope.run.own_tools))
+
+    def allowed(name: str, tool: Tool) -> bool:
+        if name not in servers:
+            return grant.allows(name)
+        # It lists no servers of its own, so a list of tools must name the server.
+        named = skill.tools is None or any(
+            t.startswith(f"mcp__{servers[name]}") for t in skill.tools
+        )
+        return named and grant.allows_mcp(servers[name], tool.mcp_name or "")
+
+    return Assignment(
+        opening=Opening(_instructions(scope, step, skill), ""),
+        model=parent.model,
+        tools={name: tool for name, tool in parent.tools.items() if allowed(name, tool)},
+        bench=replace(parent.bench, grant=grant),
+        max_steps=parent.max_steps,
+    )
+
+
+def _instructions(scope: Scope, step: steps.Agent, skill: Skill) -> str:
+    body = skill_text(scope, step, skill.body)
+    return body if skill.folder == scope.flow.folder else delegation.instructions(skill, body)
+
+
+def _named(scope: Scope, names: tuple[str, ...]) -> dict[str, Skill]:
+    return {scope.flow.skills[name].name: scope.flow.skills[name] for name in names}

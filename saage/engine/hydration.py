@@ -1,0 +1,15 @@
+"""From a step as it is written to the node that runs it."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+from saage.engine.nodes import StepNode
+from saage.spec.steps import BaseStep
+
+
+def hydrate(step: BaseStep) -> StepNode[Any, Any]:
+    """Each step type's module has its name, and loads only if a flow uses it."""
+    node: StepNode[Any, Any] = import_module(f"saage.engine.steps.{step.type}").Node(step, hydrate)
+    return node

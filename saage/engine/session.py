@@ -1,0 +1,206 @@
+"""One engine's time with a run: from opening its ledger to recording how it ended."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import logging
+import os
+import platform
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from saage.engine.branches import Parked
+from saage.engine.hydration import hydrate
+from saage.engine.retiring import stop_commands
+from saage.engine.scope import Scope
+from saage.engine.services import Services
+from saage.engine.steps.flow import RootNode
+from saage.engine.store import Store
+from saage.engine.written import files_written
+from saage.errors import Halt, UsageError
+from saage.runs import paths
+from saage.runs.effects import Effects
+from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.runs.ledger import LedgerReader, LedgerWriter
+from saage.runs.recorder import Recorder
+from saage.runs.records import Failure, RunEnded, RunOpened, RunStatus, StepFinished
+from saage.runs.result import RunResult, provided_names
+from saage.shell import commands
+from saage.spec.flow import Flow
+
+T = TypeVar("T")
+
+CANCEL = "cancel"  # the subject of the message that asks a live run to stop
+_PULSE_SECONDS = 0.1
+_FILE_CLOCK_LAG = 0.005  # file times come from a coarser clock
+_log = logging.getLogger("saage")
+
+
+def fingerprint(flow: Flow) -> dict[str, str]:
+    return {str(path): hashlib.sha256(data).hexdigest() for path, data in flow.files.items()}
+
+
+def cancellation(history: History) -> Halt:
+    return Halt("cancelled", "the run was cancelled", history.position)
+
+
+@asynccontextmanager
+async def recording(
+    run: Services, folder: RunFolder, history: History, size: int, clock: float = 0.0
+) -> AsyncIterator[Recorder]:
+    """Open the ledger for appending at `size`. The caller owns the run."""
+    try:
+        writer = LedgerWriter(folder, size)
+    except OSError as error:
+        raise UsageError(f"cannot write {folder.ledger}: {error.strerror}") from None
+    run.recorder = Recorder(folder, history, writer, run.masker, clock)
+    try:
+        with run.recorder.closing:
+            yield run.recorder
+    except Halt as halt:  # too little room even to open the run
+        raise UsageError(str(halt)) from None
+    finally:
+        writer.close()
+        await run.aclose()
+
+
+def open_run(
+    run: Services, given: dict[str, Any], knobs: dict[str, Any], outlived: dict[str, float]
+) -> None:
+    recorder, flow, hooks = run.recorder, run.flow, run.hooks
+    definition = fingerprint(flow)
+    if not recorder.history.is_started or recorder.history.opened.definition != definition:
+        try:
+            recorder.folder.save_definition(flow.files, flow.folder)
+        except OSError as error:
+            raise recorder.storage_halt(error) from None
+    opened = RunOpened(
+        host=platform.node(),
+        pid=os.getpid(),
+        settings=run.settings,
+        definition=definition,
+        given=given,
+        knobs=knobs,
+        models=run.models.labels,
+        skills=run.skill_names,
+        outlived=outlived,
+    )
+    opened = recorder.append(opened)
+    recorder.sync_now()
+    if hooks.on_open is not None:
+        _harmless(hooks.on_open)(recorder.history)
+    if hooks.on_event is not None:
+        recorder.listener = _harmless(hooks.on_event)
+        recorder.listener(opened)
+    for problem in flow.warnings:
+        recorder.warn(f"{problem.file}:{problem.line}: {problem.message}")
+
+
+async def drive(run: Services) -> RunResult:
+    """Walk the flow from the top. If this task is cancelled, the run is recorded as interrupted."""
+    recorder, history = run.recorder, run.recorder.history
+    run.models.pick_up(LedgerReader(recorder.folder))
+    walk = asyncio.create_task(_walk(run))
+    pulse = asyncio.create_task(_pulse(recorder, walk))
+    interruption = None
+    while not walk.done():
+        try:
+            await asyncio.wait([walk])
+        except asyncio.CancelledError as cancelled:
+            interruption = cancelled
+            walk.cancel()  # a second time, this cuts the commands' grace short
+    pulse.cancel()
+    status, error = _ending(recorder, walk, interruption is not None)
+    ended = RunEnded(status=status, error=error, usage=history.usage, position=history.position)
+    if status == "completed":
+        ended.position = ""
+    elif error is not None or status == "waiting":
+        ended.position = error.step if error else next(iter(history.gate_prompts()))
+    try:
+        await _end(run, ended)
+    except Halt:
+        history.apply(ended)  # the disk has no room for the last line, but the caller must know
+    if interruption is not None:
+        raise interruption
+    return RunResult.of(history)
+
+
+async def _walk(run: Services) -> StepFinished:
+    history = run.recorder.history
+    store = Store(provided=provided_names(history))
+    store.names.update(history.opened.knobs)
+    scope = Scope(
+        run=run,
+        flow=run.flow,
+        store=store,
+        effects=Effects(run.recorder, paths.ROOT),
+        outcome=StepFinished(),
+        prefix=paths.ROOT,
+        workspace=Path(run.settings.workspace),
+        pin=run.flow.spec.provider,
+    )
+    return await RootNode(run.flow, hydrate).run_in(scope)
+
+
+async def _pulse(recorder: Recorder, walk: asyncio.Task[Any]) -> None:
+    """Show that the engine is alive, and watch for a request to cancel."""
+    folder = recorder.folder
+    while True:
+        await asyncio.sleep(_PULSE_SECONDS)
+        with suppress(OSError):
+            folder.heartbeat.touch()
+            if folder.message(CANCEL) is not None:
+                folder.discard_message(CANCEL)
+                recorder.halt = cancellation(recorder.history)
+                walk.cancel()
+
+
+def _ending(
+    recorder: Recorder, walk: asyncio.Task[StepFinished], interrupted: bool
+) -> tuple[RunStatus, Failure | None]:
+    halt = recorder.halt
+    try:
+        failure = walk.result().failure
+        return "failed" if failure else "completed", failure
+    except Parked:
+        return "waiting", None
+    except asyncio.CancelledError:
+        if interrupted or halt is None:
+            return "interrupted", None
+    except Halt as stop:
+        halt = halt or stop
+    if halt.kind == "cancelled":
+        return "cancelled", None
+    return "failed", Failure(halt.kind, halt.step, str(halt))
+
+
+async def _end(run: Services, ended: RunEnded) -> None:
+    recorder, settings = run.recorder, run.settings
+    # After a halt, a command that no step has adopted yet is still work that a resume wants.
+    if ended.error is None or recorder.halt is None:
+        await stop_commands(recorder)
+    since = recorder.history.created.at - _FILE_CLOCK_LAG
+    ended.files, ended.more_files = files_written(settings.workspace, since, settings.venv)
+    recorder.append(ended)
+    recorder.sync_now()
+    commands.sweep(recorder.history, recorder.folder)
+
+
+def _harmless(callback: Callable[[T], object]) -> Callable[[T], None]:
+    """A closed terminal or a caller's bug must not end a night's work."""
+    has_failed = False
+
+    def call(value: T) -> None:
+        nonlocal has_failed
+        try:
+            callback(value)
+        except Exception:
+            if not has_failed:
+                _log.warning("an event callback failed; the run goes on", exc_info=True)
+            has_failed = True
+
+    return call

@@ -1,0 +1,111 @@
+"""Begins a run."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from saage import __version__
+from saage.config import ProviderSpec
+from saage.engine.services import Hooks, Services
+from saage.engine.session import open_run, recording
+from saage.errors import UsageError
+from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.runs.ledger import LedgerReader
+from saage.runs.records import FORMAT, Mode, RunCreated, Settings
+from saage.spec import catalog, knobs
+from saage.spec.flow import Budget, Flow
+from saage.spec.loader import load_flow
+from saage.values import plain
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+Place = str | os.PathLike[str] | None
+
+DICT_FLOW = "flow.json"  # where a flow that was given as a dict is kept, for its resume
+
+
+@dataclass(frozen=True)
+class Start:
+    source: Source
+    knobs: Mapping[str, Any] = field(default_factory=dict)
+    sets: Sequence[str] = ()  # `key=value`, as typed
+    workspace: Place = None
+    venv: Place = None
+    provider: ProviderSpec = field(default_factory=ProviderSpec)
+    script: Place = None
+    config: Place = None
+    budget: Budget = field(default_factory=Budget)
+    mode: Mode = "full"
+    run_id: str | None = None
+
+
+@asynccontextmanager
+async def started(start: Start, hooks: Hooks) -> AsyncIterator[Services]:
+    """Check everything, then make the run and own it. A refusal leaves nothing behind."""
+    source = start.source if isinstance(start.source, Mapping) else os.fspath(start.source)
+    names = [*start.knobs, *(pair.partition("=")[0].strip() for pair in start.sets)]
+    flow = load_flow(source, given=names, extra_tools=hooks.tool_names)
+    run = Services(flow, _settings(start, flow), hooks)
+    scripted = run.models.script.set if run.models.script else {}
+    given = {**scripted, **start.knobs, **knobs.parse_sets(flow, start.sets)}
+    values = knobs.first_values(flow, given)
+    make_workspace(run.settings.workspace)
+    folder = RunFolder.create(start.run_id)
+    with folder.owned():
+        history = History()
+        if any(history.is_started for _ in history.follow(LedgerReader(folder))):
+            raise UsageError(
+                f"run {folder.id} exists already. "
+                f"Continue it with `saage resume {folder.id}`, or choose another --run-id."
+            )
+        async with recording(run, folder, History(), size=0) as recorder:
+            if isinstance(source, Mapping):
+                (folder.path / DICT_FLOW).write_text(json.dumps(source, default=plain))
+            created = RunCreated(
+                format=FORMAT,
+                version=__version__,
+                run_id=folder.id,
+                flow=flow.name,
+                flow_path=str(flow.path) if flow.path else None,
+                flow_dir=str(flow.folder),
+            )
+            recorder.append(created)
+            open_run(run, given, values, {})
+            yield run
+
+
+def make_workspace(workspace: str) -> None:
+    try:
+        os.makedirs(workspace, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot make the workspace {workspace}: {error.strerror}; pass --workspace DIR"
+        ) from None
+
+
+def absolute(place: Place, base: Path = Path()) -> str | None:
+    return None if place is None else str((base / os.path.expanduser(place)).resolve())
+
+
+def _settings(start: Start, flow: Flow) -> Settings:
+    by_name = not isinstance(start.source, Mapping) and not os.path.exists(start.source)
+    base = Path() if by_name and catalog.is_installed(flow.folder) else flow.folder
+    workspace = absolute(start.workspace) or absolute(flow.spec.workspace or ".", base) or ""
+    venv = os.path.expanduser(start.venv or flow.spec.venv)
+    # --venv may be meant from the current folder, as a shell completes it, or from the workspace.
+    is_from_here = start.venv and os.path.isdir(venv) and not Path(workspace, venv).is_dir()
+    return Settings(
+        workspace=workspace,
+        venv=os.path.abspath(venv if is_from_here else os.path.join(workspace, venv)),
+        provider=start.provider,
+        script=absolute(start.script),
+        config=absolute(start.config),
+        budget=start.budget,
+        mode=start.mode,
+    )

@@ -1,0 +1,30 @@
+"""`assign`: values of expressions, into the store."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from saage.engine.nodes import StepNode
+from saage.engine.scope import Scope
+from saage.engine.store import Store
+from saage.spec import steps, templates
+
+
+class Node(StepNode[steps.Assign, dict[str, Any]]):
+    def render(self, scope: Scope) -> dict[str, Any]:
+        return evaluate_all(self.step.values, scope)
+
+    async def perform(self, scope: Scope, values: dict[str, Any]) -> None:
+        scope.store.names.update(values)
+        scope.outcome.passes = True
+
+
+def evaluate_all(expressions: dict[str, Any], scope: Scope) -> dict[str, Any]:
+    """In order, so that each sees those before it. What is not text is its own value."""
+    layer = Store(scope.store)
+    for name, written in expressions.items():
+        is_expression = isinstance(written, str)
+        layer.names[name] = (
+            templates.evaluate(written, layer) if is_expression else scope.value(written)
+        )
+    return layer.names

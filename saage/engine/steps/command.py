@@ -1,0 +1,92 @@
+"""`command`: a shell command in the workspace."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+
+from saage.engine import captures, verdicts
+from saage.engine.nodes import StepNode, fail
+from saage.engine.scope import Scope
+from saage.errors import StepError
+from saage.runs.output import RESULT_BYTES, CommandOutput, CommandResult
+from saage.shell import commands
+from saage.shell.search import last_match
+from saage.spec import steps, templates
+
+JSON_BYTES = 64 * 1024 * 1024
+_TAIL_BYTES = 2000
+
+
+class Node(StepNode[steps.Command, commands.Command]):
+    def render(self, scope: Scope) -> commands.Command:
+        step = self.step
+        rendered = templates.render_command(step.run, scope.store, scope.warn)
+        if rendered.used_undefined:
+            from saage.harness.policy import refusal
+
+            if reason := refusal(rendered.shown, scope.run.config.command_policy):
+                message = f"it reads an undefined name, and would run as `{rendered.shown}`"
+                raise StepError("expression", f"{message}: {reason}")
+        own = {name: scope.render(text) for name, text in step.env.items()}
+        return commands.Command(
+            script=("set -e\n" if "\n" in step.run.strip() else "") + rendered.script,
+            shown=rendered.shown,
+            cwd=scope.workspace,
+            environment=scope.run.environments.for_step,
+            variables={**scope.run.venv_variables(), **scope.variables, **own},
+            measure_hw=step.measure_hw,
+        )
+
+    async def perform(self, scope: Scope, command: commands.Command) -> None:
+        output = await commands.run_command(scope.effects, command)
+        if output.stdout.size > RESULT_BYTES:
+            await asyncio.to_thread(self._judge, scope, output)  # a long log is a long search
+        else:
+            self._judge(scope, output)
+
+    def _judge(self, scope: Scope, output: CommandOutput) -> None:
+        outcome, logs = scope.outcome, scope.effects.recorder.logs
+        outcome.result = CommandResult(output, logs)
+        outcome.metrics = {"exit": output.exit, **output.hardware}
+        try:
+            self._read(scope, output)
+            outcome.passes = outcome.verdict in (None, "pass")
+        except StepError as error:
+            outcome.metrics["stderr_tail"] = stderr = output.stderr.tail(logs, _TAIL_BYTES)
+            shown = stderr if error.kind == "exit" and stderr.strip() else ""
+            shown = shown or output.stdout.tail(logs, _TAIL_BYTES) or stderr
+            fail(scope, error.kind, "\n".join([str(error), *shown.splitlines()[-10:]]))
+        if outcome.failure or (scope.judged and not outcome.passes):
+            streams = [s for s in (output.stdout, output.stderr) if s.text or s.log]
+            share = verdicts.FEEDBACK_CHARS // max(len(streams), 1) - 200
+            outcome.feedback = "\n".join(s.excerpt(logs, share).rstrip() for s in streams)
+
+    def _read(self, scope: Scope, output: CommandOutput) -> None:
+        logs = scope.effects.recorder.logs
+
+        def search(pattern: re.Pattern[str]) -> re.Match[str] | None:
+            return last_match(output.stdout, logs, pattern)
+
+        if output.timed_out:
+            limit = scope.effects.limits[-1].seconds
+            raise StepError("timeout", f"it ran past its timeout of {limit:g} s, and was stopped")
+        values, missing = captures.capture(self.step.set, search)
+        scope.store.names.update(values)
+        if scope.role is not None or scope.judged:
+            scope.outcome.verdict = verdicts.verdict_of(search(verdicts.VERDICT))
+        if output.exit != 0:
+            raise StepError("exit", f"the command exited with {output.exit}")
+        if missing:
+            raise StepError("no_match", f"nothing that it printed on stdout matches {missing}")
+        if self.step.schema is not None:
+            result = CommandResult(output, logs, has_json=True)
+            if output.stdout.size > JSON_BYTES:
+                raise StepError("schema", "its stdout is over the limit of 64 MiB for JSON")
+            try:
+                problems = captures.schema_problems(result["json"], self.step.schema)
+            except (ValueError, RecursionError) as error:
+                raise StepError("schema", f"its stdout is not JSON: {error}") from None
+            if problems:
+                raise StepError("schema", f"its stdout does not fit the schema: {problems}")
+            scope.outcome.result = result

@@ -1,0 +1,143 @@
+"""`flow`: a whole flow, with its outputs and its `finally`. A run is one of these at the root."""
+
+from __future__ import annotations
+
+import asyncio
+from itertools import count
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from saage.engine.nodes import Body, Hydrate, StepNode, fail
+from saage.engine.scope import Scope
+from saage.engine.steps.assign import evaluate_all
+from saage.engine.store import Store
+from saage.engine.verdicts import conclude
+from saage.errors import Halt, StepError, UsageError
+from saage.runs import paths
+from saage.runs.budget import overridden
+from saage.runs.effects import TimeUp
+from saage.runs.records import StepFinished
+from saage.spec import knobs, steps
+from saage.spec.flow import Budget, Flow
+
+
+class Closing(Struct, frozen=True):
+    """Why `finally` began. A resume carries on with it only if the flow ends the same way."""
+
+    status: str
+    reopenings: int
+    cut_short: bool
+
+
+class Program:
+    """A flow's nodes."""
+
+    def __init__(self, flow: Flow, hydrate: Hydrate) -> None:
+        self._flow = flow
+        self._workflow = Body(flow.spec.workflow, hydrate)
+        self._cleanup = [hydrate(step) for step in flow.spec.cleanup]
+
+    async def run(self, scope: Scope) -> None:
+        budget = self._flow.spec.budget
+        if budget != Budget() or scope.effects.step == paths.ROOT:
+            budget = overridden(budget, scope.history.opened.settings.budget)
+            budgets = (*scope.effects.budgets, (scope.effects.step, budget))
+            scope = replace(scope, effects=replace(scope.effects, budgets=budgets))
+        try:
+            conclude(scope, await self._workflow.run(scope))
+        except (Halt, TimeUp, asyncio.CancelledError) as stop:
+            halt = scope.effects.recorder.halt
+            if halt is not None and halt.kind == "cancelled":
+                # In a task of its own, which libraries do not take for one that is being cancelled.
+                await asyncio.create_task(self._clean_up(scope, "cancelled", cut_short=True))
+            elif not isinstance(stop, asyncio.CancelledError):
+                await self._clean_up(scope, "failed", cut_short=True)
+            raise
+        outcome = scope.outcome
+        outcome.result, outcome.result_of = {}, None
+        try:
+            if outcome.failure is None:
+                outcome.result = evaluate_all(self._flow.spec.outputs, scope)
+        except StepError as error:
+            fail(scope, error.kind, f"outputs: {error}")
+        stopper = await self._clean_up(scope, "failed" if outcome.failure else "completed")
+        if stopper is not None and outcome.failure is None:
+            outcome.status, outcome.passes, outcome.failure = "failed", False, stopper.failure
+
+    async def _clean_up(
+        self, scope: Scope, status: str, cut_short: bool = False
+    ) -> StepFinished | None:
+        """Run `finally`; returns the step that stopped it, if one did."""
+        if not self._cleanup:
+            return None
+        number = _closing_number(scope, Closing(status, scope.state.reopenings, cut_short))
+        store = scope.store
+        store.provided = {**store.provided, "run": {**store.provided["run"], "status": status}}
+        scope = replace(
+            scope,
+            effects=replace(scope.effects, limits=(), cleanup=True),
+            prefix=paths.join(scope.prefix, f"{paths.FINALLY}{number}"),
+            role=None,
+        )
+        halt = None
+        for node in self._cleanup:
+            try:
+                if (record := await node.run_in(scope)).stops:
+                    return record
+            except Halt as stop:
+                halt = stop  # an agent that cannot run must not keep a box from being shut down
+        if halt is not None and not cut_short:
+            raise halt
+        return None
+
+
+def _closing_number(scope: Scope, closing: Closing) -> int:
+    last = None
+    for number in count(1):
+        effects = scope.effects.at(f"closing[{number}]")
+        if (earlier := effects.recorded(Closing)) is None:
+            break
+        last = earlier
+    if last == closing and not closing.cut_short:
+        return number - 1
+    effects.record("closing", closing)
+    return number
+
+
+class Node(StepNode[steps.SubFlow, dict[str, Any]]):
+    def __init__(self, step: steps.SubFlow, hydrate: Hydrate) -> None:
+        super().__init__(step, hydrate)
+        self._hydrate = hydrate
+        self._program: Program | None = None  # hydrated on first use
+
+    def render(self, scope: Scope) -> dict[str, Any]:
+        try:
+            flow = scope.flow.subflows[self.step.flow]
+            return knobs.first_values(flow, scope.value(self.step.knobs))
+        except UsageError as error:
+            raise StepError("expression", f"with: {error}") from None
+
+    async def perform(self, scope: Scope, values: dict[str, Any]) -> None:
+        flow = scope.flow.subflows[self.step.flow]
+        self._program = self._program or Program(flow, self._hydrate)
+        provided = {
+            k: v for k, v in scope.store.provided.items() if k not in ("iteration", "index")
+        }
+        store = Store(provided={**provided, "flow_dir": str(flow.folder)})
+        store.names.update(values)
+        pin = flow.spec.provider or scope.pin
+        await self._program.run(replace(scope, flow=flow, store=store, pin=pin))
+
+
+class RootNode(StepNode[steps.SubFlow, None]):
+    def __init__(self, flow: Flow, hydrate: Hydrate) -> None:
+        super().__init__(steps.SubFlow(id=paths.ROOT, flow=flow.name, on_failure="stop"), hydrate)
+        self._program = Program(flow, hydrate)
+
+    def render(self, scope: Scope) -> None:
+        return None
+
+    async def perform(self, scope: Scope, plan: None) -> None:
+        await self._program.run(scope)

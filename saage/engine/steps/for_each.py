@@ -1,0 +1,145 @@
+"""`for_each`: a body for each item, each with a store of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from saage.engine.branches import Branch, run_branches
+from saage.engine.nodes import Body, Hydrate, StepNode
+from saage.engine.retiring import retire
+from saage.engine.scope import Scope
+from saage.engine.store import Store
+from saage.engine.verdicts import conclude
+from saage.errors import StepError
+from saage.runs.records import Progress, Retired, StepFinished
+from saage.spec import steps, templates
+from saage.spec.marks import MAX_ITEMS
+from saage.values import head_and_tail, plain
+
+
+class FanOut(NamedTuple):
+    items: list[Any]
+    max_concurrency: int
+    max_failures: int
+
+
+class Node(StepNode[steps.ForEach, FanOut]):
+    def __init__(self, step: steps.ForEach, hydrate: Hydrate) -> None:
+        super().__init__(step, hydrate)
+        self._item = ItemNode(Item(id="", body=step.body), hydrate)
+
+    def render(self, scope: Scope) -> FanOut:
+        step, over = self.step, self.step.over
+        items = (
+            templates.evaluate(over, scope.store) if isinstance(over, str) else scope.value(over)
+        )
+        if not isinstance(items, (list, tuple, Mapping)):
+            shown = head_and_tail(repr(items), 200)
+            hint = "; split text with `| lines` or `| fromjson`" if isinstance(items, str) else ""
+            raise StepError("expression", f"`over` must give a list, but gave {shown}{hint}")
+        if len(items) > MAX_ITEMS:
+            message = f"{len(items):,} items are over the limit of {MAX_ITEMS:,} for a for_each"
+            raise StepError("expression", message)
+        at_once = 1 if step.max_concurrency is None else step.max_concurrency
+        return FanOut(
+            list(items),
+            scope.count("max_concurrency", at_once, least=1),
+            scope.count("max_failures", step.max_failures),
+        )
+
+    async def perform(self, scope: Scope, plan: FanOut) -> None:
+        items = await _pinned(scope, plan.items)
+        records: dict[int, StepFinished] = {}
+        failures = 0
+
+        async def run_item(index: int) -> None:
+            nonlocal failures
+            own = Store(scope.store, {"index": index})
+            own.names[self.step.name] = items[index]
+            prefix = f"{scope.prefix}[{index}]"
+            record = await self._item.run_in(replace(scope, store=own, prefix=prefix, strict=True))
+            records[index] = record
+            failures += record.stops
+
+        def branches() -> Iterator[Branch]:
+            nonlocal failures
+            states = [scope.history.steps.get(f"{scope.prefix}[{i}]") for i in range(len(items))]
+            records.update((i, s.finished) for i, s in enumerate(states) if s and s.finished)
+            failures = sum(record.stops for record in records.values())
+            # What had started is always seen to its end, however many have failed since.
+            yield from (run_item(i) for i, s in enumerate(states) if s and not s.finished)
+            for index, state in enumerate(states):
+                if state is None and failures <= plan.max_failures:
+                    yield run_item(index)
+
+        pending = branches()
+        await run_branches(
+            scope.effects.recorder, lambda: next(pending, None), plan.max_concurrency
+        )
+        _conclude(scope, items, records, plan.max_failures)
+
+
+class Item(steps.BaseStep, frozen=True, kw_only=True, tag="item"):
+    """One item's run of the body. It is a step to the ledger, so it resumes like one."""
+
+    body: tuple[steps.Step, ...]
+
+
+class ItemNode(StepNode[Item, None]):
+    def __init__(self, step: Item, hydrate: Hydrate) -> None:
+        super().__init__(step, hydrate)
+        self.concurrent = True
+        self._body = Body(step.body, hydrate)
+
+    def render(self, scope: Scope) -> None:
+        return None
+
+    async def perform(self, scope: Scope, plan: None) -> None:
+        conclude(scope, await self._body.run(scope.layered()))
+
+
+async def _pinned(scope: Scope, items: list[Any]) -> list[Any]:
+    """The list that this fan-out began with. After --force, results stay only with their items."""
+    effects = scope.effects.at("items")
+    pinned = effects.recorded(list)
+    if pinned is not None and not scope.run.forced:
+        return pinned
+    if pinned is not None:
+        stale = (i for i, old in enumerate(pinned) if plain(items[i : i + 1]) != plain([old]))
+        await retire(effects.recorder, Retired(steps=tuple(f"{scope.prefix}[{i}]" for i in stale)))
+    effects.recorder.append(Progress(path=effects.step, total=len(items)))
+    return effects.record("items", items)
+
+
+def _conclude(
+    scope: Scope, items: list[Any], records: dict[int, StepFinished], max_failures: int
+) -> None:
+    outcome = scope.outcome
+    ordered = [records[index] for index in sorted(records)]
+    failures = [record.failure for record in ordered if record.failure]
+    conclude(scope, ordered, ordered)
+    outcome.passes = outcome.passes or not items
+    outcome.result_of = None
+    outcome.result = [_entry(item, records.get(index)) for index, item in enumerate(items)]
+    outcome.metrics = {"items": len(items), "failures": len(failures)}
+    if len(failures) <= max_failures:
+        outcome.status, outcome.failure, outcome.causes = "ok", None, ()
+        outcome.receipts = tuple(failures)
+    elif outcome.failure and len(items) > 1:
+        counts = f"{len(failures)} of {len(items)} items failed; max_failures is {max_failures}"
+        if unstarted := len(items) - len(records):
+            counts += f"; {unstarted} did not start"
+        outcome.failure = replace(outcome.failure, message=f"{outcome.failure.message}\n({counts})")
+
+
+def _entry(item: Any, record: StepFinished | None) -> dict[str, Any]:
+    return {
+        "item": item,
+        "status": record.status if record else "skipped",
+        "result": None if record is None or record.result is UNSET else record.result,
+        "error": record.failure.as_json() if record and record.failure else None,
+    }

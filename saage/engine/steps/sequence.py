@@ -1,0 +1,20 @@
+"""`sequence`: steps in order."""
+
+from __future__ import annotations
+
+from saage.engine.nodes import Body, Hydrate, StepNode
+from saage.engine.scope import Scope
+from saage.engine.verdicts import conclude
+from saage.spec import steps
+
+
+class Node(StepNode[steps.Sequence, None]):
+    def __init__(self, step: steps.Sequence, hydrate: Hydrate) -> None:
+        super().__init__(step, hydrate)
+        self._body = Body(step.body, hydrate)
+
+    def render(self, scope: Scope) -> None:
+        return None
+
+    async def perform(self, scope: Scope, plan: None) -> None:
+        conclude(scope, await self._body.run(scope))

@@ -1,0 +1,83 @@
+"""What steps said, and what that adds up to for the step round them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from saage.engine.scope import Role, Scope
+from saage.runs.records import StepFinished
+from saage.values import head_and_tail
+
+FEEDBACK_CHARS = 8000
+
+# Markdown may stand round either word. `transaction:` and `user_action:` are other words.
+VERDICT = re.compile(
+    r"action(?<![^\W_]action)(?<![^\W_][_-]action)[*_`~]*[ \t]*:[\s*_`~\"'\[<(>]{0,16}"
+    r"([^\W\d_]+(?:[_-][^\W_]+)*)",
+    re.IGNORECASE,
+)
+FITTING: dict[Role, tuple[str, ...]] = {
+    "check": ("pass", "fail"),
+    "status": ("running", "complete", "fail"),
+}
+
+
+def verdict_of(match: re.Match[str] | None) -> str | None:
+    word = match[1].lower() if match else None
+    return "fail" if word == "failed" else word
+
+
+def choices(role: Role) -> str:
+    """The verdicts that fit, as an agent is told them."""
+    words = ("running", "complete", "failed") if role == "status" else FITTING[role]
+    return " or ".join(f"`ACTION: {word}`" for word in words)
+
+
+def verdict(records: Sequence[StepFinished]) -> str | None:
+    if any(record.verdict == "fail" for record in records):
+        return "fail"
+    return records[-1].verdict if records else None
+
+
+def passes(trail: Sequence[StepFinished]) -> bool:
+    return bool(trail) and trail[-1].passes and verdict(trail) != "fail"
+
+
+def feedback(records: Sequence[StepFinished], deciding: Sequence[StepFinished]) -> str:
+    """Why `records` did not pass; `deciding` are those among them that had to."""
+    must_pass = {record.path for record in deciding}
+    against = [r for r in records if r.verdict == "fail" or (r.path in must_pass and not r.passes)]
+    return head_and_tail("\n\n".join(map(_complaint, against)), FEEDBACK_CHARS)
+
+
+def conclude(
+    scope: Scope, records: Sequence[StepFinished], deciding: Sequence[StepFinished] | None = None
+) -> None:
+    """Give a step the outcome of the steps inside it. By default, the last of them decides."""
+    outcome = scope.outcome
+    deciding = records[-1:] if deciding is None else deciding
+    outcome.verdict = verdict(records)
+    outcome.passes = (
+        bool(deciding) and all(r.passes for r in deciding) and outcome.verdict != "fail"
+    )
+    if ran := [record for record in records if record.status != "skipped"]:
+        outcome.result_of = ran[-1].path
+    if stopped := [record for record in records if record.stops]:
+        outcome.status, outcome.passes = "failed", False
+        failures = [record.failure for record in stopped if record.failure]
+        outcome.failure = next((failure for failure in failures if failure.firm), failures[0])
+        outcome.causes = tuple(record.path for record in stopped)
+    if stopped or (scope.judged and not outcome.passes):
+        outcome.feedback = feedback(records, deciding)
+
+
+def _complaint(record: StepFinished) -> str:
+    if record.status == "skipped":
+        return f"Step {record.id} was skipped, so it could not pass."
+    failure = record.failure
+    if failure is None or failure.step != record.path:
+        return record.feedback or (failure.message if failure else f"{record.id} did not pass.")
+    # The feedback holds the output, which the message's later lines only repeat.
+    reason = failure.message.partition("\n")[0] if record.feedback else failure.message
+    return f"Step {record.id or record.path} failed: {reason}\n{record.feedback}".rstrip()

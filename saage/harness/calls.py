@@ -1,0 +1,81 @@
+"""Runs the tool calls of a turn, each once, and turns what comes of them into text."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+from saage.errors import did_you_mean
+from saage.harness.tools.base import Tool, ToolContext, ToolError, Workbench
+from saage.runs import paths
+from saage.runs.effects import Effects
+from saage.runs.messages import ToolCall, ToolResult
+from saage.values import head_and_tail
+
+_REPEATED = (
+    "\n\nNote: you have now made this very call {} times, and it failed the same way each time. "
+    "Do not repeat it; change the arguments or the approach."
+)
+
+
+class Caller:
+    def __init__(self, tools: Mapping[str, Tool], bench: Workbench) -> None:
+        self._tools, self._bench = tools, bench
+        self._failures: Counter[int] = Counter()
+
+    async def call_all(
+        self, turn: Effects, calls: Sequence[ToolCall], limit: int
+    ) -> list[ToolResult]:
+        """In order, except that neighbours that only read run at once."""
+        texts: list[str] = []
+        for at_once, group in groupby(enumerate(calls), lambda pair: self._is_concurrent(pair[1])):
+            places = [(turn.at(f"tool[{index}]"), call) for index, call in group]
+            if at_once and len(places) > 1:
+                work = (self._call(*place, limit) for place in places)
+                for outcome in await asyncio.gather(*work, return_exceptions=True):
+                    if isinstance(outcome, BaseException):
+                        raise outcome
+                    texts.append(outcome)
+            else:
+                texts += [await self._call(*place, limit) for place in places]
+        return [self._result(call, text) for call, text in zip(calls, texts, strict=True)]
+
+    def _is_concurrent(self, call: ToolCall) -> bool:
+        return call.name in self._tools and self._tools[call.name].concurrent
+
+    async def _call(self, effects: Effects, call: ToolCall, limit: int) -> str:
+        known = effects.recorded(str)
+        if known is not None:
+            return known
+        # A call that is under way is seen to its end, even if the budget has run out since.
+        if not any(paths.within(path, effects.path) for path in effects.recorder.history.intents):
+            effects.check()
+        try:
+            context = ToolContext(self._bench, effects)
+            text = await effects.in_time(self._tool_for(call).call(context, call.arguments))
+        except (ToolError, OSError) as error:
+            text = f"ERROR: {error}"
+        # Masked first, since a cut could leave half of a secret.
+        return effects.record("tool", head_and_tail(effects.recorder.masker.text(text), limit))
+
+    def _tool_for(self, call: ToolCall) -> Tool:
+        if call.name not in self._tools:
+            offered = f"; you have {', '.join(self._tools) or 'no tools'}"
+            hint = did_you_mean(call.name[:100], self._tools) or offered
+            raise ToolError(f"the tool '{call.name}' is not allowed in this step{hint}")
+        if call.malformed is not None:
+            shown = head_and_tail(call.malformed, 500)
+            raise ToolError(f"the arguments are not a JSON object, so nothing was run: {shown}")
+        return self._tools[call.name]
+
+    def _result(self, call: ToolCall, text: str) -> ToolResult:
+        if text.startswith(("ERROR:", "exit code: ")) and not text.startswith("exit code: 0"):
+            failure = hash((call.name, repr(call.arguments), text))
+            self._failures[failure] += 1
+            if self._failures[failure] > 1:
+                text += _REPEATED.format(self._failures[failure])
+        elif not self._is_concurrent(call):
+            self._failures.clear()  # something has changed, so trying again makes sense
+        return ToolResult(call.id, text)

@@ -1,0 +1,116 @@
+"""Asks the model for each reply, and keeps the conversation within its context window."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from saage.errors import Halt
+from saage.providers.base import ContextOverflow, Conversation, Provider
+from saage.runs.effects import Effects
+from saage.runs.messages import Message, Reply, UserMessage
+from saage.values import head_and_tail
+
+_FULL = 0.8  # of the window; the rest is for the reply and for errors in the estimate
+_CHARS_PER_TOKEN = 3
+_SHORTEST_TRANSCRIPT = 1000
+_SUMMARISE = (
+    "You write hand-over notes. From this record of an agent's work, write notes from which it can "
+    "carry on with no other memory: what is done, what was learnt (with exact names, paths and "
+    "values), what failed, and what remains. Answer with the notes alone."
+)
+_CARRY_ON = (
+    "\n\nYou have already worked on this task, and the conversation grew too long. "
+    "These are your notes on it; carry on from where they end.\n\n"
+)
+
+
+class Model(NamedTuple):
+    provider: Provider
+    context_window: Callable[[], int | None] = lambda: None
+
+
+class TooLarge(Exception):
+    """Not even a summary makes the conversation fit."""
+
+
+class Context:
+    def __init__(self, model: Model, conversation: Conversation) -> None:
+        self._model, self._conversation = model, conversation
+        self._task = conversation.messages[0].text
+        self._tokens = 0  # as the provider last counted them, plus a guess at what came since
+
+    def add(self, *messages: Message) -> None:
+        self._conversation.messages.extend(messages)
+        self._tokens += sum(len(message.text) for message in messages) // _CHARS_PER_TOKEN
+
+    async def next_reply(self, turn: Effects) -> Reply:
+        summarising = turn.at("summary")
+        summary, reply = summarising.recorded(Reply), turn.recorded(Reply)
+        if summary is None and reply is None:
+            reply = None if self._is_full() else await self._ask(turn, "model", self._conversation)
+            if reply is None:
+                summary = await self._summarise(summarising)
+        if summary is not None:
+            # A fresh conversation, because reasoning is bound to the history before it.
+            opening = UserMessage(self._task + _CARRY_ON + summary.text)
+            self._conversation = replace(self._conversation, messages=[opening], memo={})
+            reply = reply or await self._ask(turn, "model", self._conversation)
+        if reply is None:
+            raise TooLarge("its task and a summary of its work do not fit the model's context")
+        self.add(reply)
+        self._tokens = reply.usage.tokens or self._tokens
+        return reply
+
+    def _is_full(self) -> bool:
+        if len(self._conversation.messages) == 1:
+            return False
+        window = self._model.context_window()
+        return window is not None and self._tokens > window * _FULL
+
+    async def _summarise(self, effects: Effects) -> Reply:
+        messages = self._conversation.messages
+        if len(messages) == 1:
+            raise TooLarge("its task does not fit the model's context window; shorten the prompt")
+        parts = list(map(_as_text, messages))
+        window = self._model.context_window()
+        room = window * _CHARS_PER_TOKEN // 2 if window else sum(map(len, parts)) * 2 // 3
+        room = max(room, _SHORTEST_TRANSCRIPT)
+        while room >= _SHORTEST_TRANSCRIPT:
+            request = Conversation(effects.step, _SUMMARISE, [UserMessage(_fitted(parts, room))])
+            if summary := await self._ask(effects, "summary", request):
+                return summary
+            room //= 2
+        raise TooLarge("the conversation does not fit the model's context, even to be summarised")
+
+    async def _ask(self, effects: Effects, kind: str, conversation: Conversation) -> Reply | None:
+        """None if the conversation is too long for the model."""
+        await effects.recorder.sync()  # what this call is paid to build on must be safe
+        effects.check()
+        try:
+            reply = await effects.in_time(self._model.provider.complete(conversation))
+        except ContextOverflow:
+            return None
+        except Halt as halt:
+            raise effects.halt(halt) from None
+        return effects.record(kind, reply, reply.usage)
+
+
+def _as_text(message: Message) -> str:
+    if isinstance(message, Reply):
+        calls = (f"{call.name}({json.dumps(call.arguments)})" for call in message.calls)
+        return "\n".join(filter(None, ("[agent]", message.text, *calls)))
+    return f"[{'user' if isinstance(message, UserMessage) else 'tool result'}]\n{message.text}"
+
+
+def _fitted(parts: list[str], room: int) -> str:
+    """Cut the longest parts first, so that every turn keeps a place in the record."""
+    share, left = room, room
+    for done, length in enumerate(sorted(map(len, parts))):
+        share = left // (len(parts) - done)
+        if length > share:
+            break
+        left -= length
+    return head_and_tail("\n\n".join(head_and_tail(part, max(share, 200)) for part in parts), room)

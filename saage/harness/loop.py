@@ -1,0 +1,89 @@
+"""The tool loop: ask the model, run the tools that it calls, and go on until it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
+
+from saage.errors import FailureKind
+from saage.harness.calls import Caller
+from saage.harness.context import Context, Model, TooLarge
+from saage.harness.tools.base import RESULT_CHARS, Tool, Workbench
+from saage.providers.base import Conversation
+from saage.runs.effects import Effects
+from saage.runs.messages import Reply, UserMessage
+
+REASKS = 2
+_GARBLED = (
+    "ERROR: that tool call could not be read, so it was not run. "
+    "Call tools through the tool-calling interface, with JSON arguments."
+)
+
+
+class Opening(Struct, frozen=True):
+    system: str
+    task: str
+
+
+@dataclass(frozen=True)
+class Assignment:
+    opening: Opening
+    model: Model
+    tools: Mapping[str, Tool]
+    bench: Workbench
+    max_steps: int
+    schema: dict[str, Any] | None = None
+    # Given all the answers so far, says what is wrong with them; nothing if they will do.
+    review: Callable[[list[str]], str] = lambda answers: ""
+
+
+@dataclass
+class Ending:
+    answers: list[str] = field(default_factory=list)  # more than one if it was asked again
+    failure: tuple[FailureKind, str] | None = None
+
+
+async def converse(effects: Effects, assignment: Assignment) -> Ending:
+    """Every message is an effect, so a resume rebuilds the conversation and carries on."""
+    opening = effects.at("opening").remember("opening", assignment.opening)
+    schemas = tuple(tool.schema for tool in assignment.tools.values())
+    task = UserMessage(opening.task)
+    conversation = Conversation(effects.step, opening.system, [task], schemas, assignment.schema)
+    context = Context(assignment.model, conversation)
+    caller = Caller(assignment.tools, assignment.bench)
+    ending = Ending()
+    turn = 0
+    while True:
+        turn += 1
+        here = effects.at(f"turn[{turn}]")
+        try:
+            reply = await context.next_reply(here)
+        except TooLarge as error:
+            return Ending(ending.answers, ("truncated", str(error)))
+        if failure := _cut_short(reply):
+            return Ending([*ending.answers, reply.text], failure)
+        follow_up = _GARBLED if reply.stop == "malformed" else ""
+        if reply.calls:
+            limit = min(RESULT_CHARS, assignment.model.context_window() or RESULT_CHARS)
+            context.add(*await caller.call_all(here, reply.calls, limit))
+        elif reply.stop == "end":
+            ending.answers.append(reply.text)
+            follow_up = assignment.review(ending.answers)
+            if not follow_up or len(ending.answers) > REASKS:
+                return ending
+        if turn - len(ending.answers) >= assignment.max_steps:
+            message = f"it had not finished after {assignment.max_steps} model calls (max_steps)"
+            return Ending([*ending.answers, reply.text], ("max_steps", message))
+        if follow_up:
+            context.add(here.at("follow_up").remember("follow_up", UserMessage(follow_up)))
+
+
+def _cut_short(reply: Reply) -> tuple[FailureKind, str] | None:
+    if reply.stop == "truncated":
+        return "truncated", "the model's reply was cut off; raise the provider's max_tokens"
+    if reply.stop == "refused":
+        return "refused", f"the model refused to answer\n{reply.text[:500]}".rstrip()
+    return None

@@ -1,0 +1,100 @@
+"""One line about each run, read from the two ends of its ledger."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import BinaryIO, Literal
+
+import msgspec
+from msgspec import Struct
+
+from saage.runs.folder import RunFolder
+from saage.runs.records import RunCreated, RunEnded, RunStatus
+
+_BLOCK = 8192
+
+
+class RunInfo(Struct):
+    run_id: str
+    status: RunStatus | Literal["damaged"]
+    position: str = ""
+    flow: str = ""
+    flow_path: str | None = None
+    started_at: float = 0.0
+    updated_at: float = 0.0
+    cost_usd: float | None = None  # known once it has ended
+    commands_running: list[str] = []  # those that outlived their engine
+
+
+class _Place(Struct):
+    t: str
+    at: float = 0.0
+    path: str = ""
+    step: str = ""
+
+
+_created = msgspec.json.Decoder(RunCreated)
+_ended = msgspec.json.Decoder(RunEnded)
+_place = msgspec.json.Decoder(_Place)
+
+
+def list_infos() -> list[RunInfo]:
+    """Newest first."""
+    infos = filter(None, map(read_info, RunFolder.all()))
+    return sorted(infos, key=lambda info: (info.started_at, info.run_id), reverse=True)
+
+
+def read_info(folder: RunFolder) -> RunInfo | None:
+    """None if the run never began."""
+    try:
+        with open(os.path.join(folder.path, "ledger.jsonl"), "rb") as file:
+            first = file.readline()
+            if not first.endswith(b"\n"):
+                return None
+            created = _created.decode(first)
+            info = RunInfo(
+                folder.id, "interrupted", "", created.flow, created.flow_path, created.at
+            )
+            if not _read_end(file, info):
+                if folder.is_live():
+                    info.status = "running"
+                else:
+                    _read_end(file, info)  # it may have ended a moment ago
+            return info
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError):
+        return RunInfo(folder.id, "damaged")
+
+
+def _read_end(file: BinaryIO, info: RunInfo) -> bool:
+    """Fill in what the last lines say. True if the run has ended."""
+    lines = (line for line in _lines_backwards(file) if b"\0" not in line)
+    for count, line in enumerate(lines):
+        place = _place.decode(line)
+        info.updated_at = max(info.updated_at, place.at)
+        if place.t == "ended" and count == 0:
+            ended = _ended.decode(line)
+            info.status, info.position = ended.status, ended.position
+            info.cost_usd = ended.usage.cost_usd
+            return True
+        if place.path or place.step:
+            info.position = place.path or place.step
+            break
+    return False
+
+
+def _lines_backwards(file: BinaryIO) -> Iterator[bytes]:
+    """Whole lines, last first. Whatever follows the last newline is torn."""
+    end, size = file.seek(0, os.SEEK_END), _BLOCK
+    while end > 0:
+        start = file.seek(max(end - size, 0))
+        lines = file.read(end - start).split(b"\n")[:-1]
+        whole = lines[1:] if start else lines
+        yield from reversed(whole)
+        if start == 0:
+            return
+        if whole:
+            end = start + len(lines[0]) + 1
+        size *= 2

@@ -1,0 +1,160 @@
+"""A run's records as lines for people. Live progress and `saage logs` both read from here."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from saage.runs import paths
+from saage.runs.history import GATE, History
+from saage.runs.messages import Reply, ToolCall, Usage
+from saage.runs.output import CommandOutput
+from saage.runs.records import (
+    Effect,
+    Intent,
+    Notice,
+    Progress,
+    Record,
+    Retired,
+    RunOpened,
+    StepFinished,
+    StepStarted,
+)
+from saage.values import head_and_tail
+
+Tone = Literal["plain", "good", "bad", "warning", "faint"]
+
+_SHOWN_CHARS = 4000
+
+
+class Line(NamedTuple):
+    tone: Tone
+    text: str
+
+
+def narrate(record: Record, history: History, logs: Path | None = None) -> Iterator[Line]:
+    """`history` has `record` folded in. With `logs`, output and results are told too."""
+    match record:
+        case StepStarted(path=path) if record.id:
+            yield Line("plain", f"> {path} ({record.type})")
+        case StepFinished(path=path) if record.id:
+            yield _finished(record, history.steps[path].usage)
+        case Progress(iteration=int(number)):
+            of = "" if record.total is None else f" of {record.total}"
+            yield Line("plain", f"  {record.path}: iteration {number}{of}")
+        case Progress():
+            yield Line("plain", f"  {record.path}: {counted(record.total or 0, 'item')}")
+        case Intent() if record.kind == GATE:
+            yield Line("warning", f"? {record.path}: {msgspec.json.decode(record.value)}")
+        case Intent(kind="command", part="") if logs:
+            yield from _quoted(f"$ {msgspec.json.decode(record.value)['shown']}")
+        case Effect():
+            yield from _effect(record, logs)
+        case Notice():
+            tone: Tone = "warning" if record.warning else "plain"
+            yield Line(tone, f"{'warning: ' if record.warning else '  '}{record.text}")
+        case Retired() if record.steps:
+            yield Line("plain", f"running again: {listed(record.steps)}")
+        case RunOpened():
+            yield from _heading(record, history)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.{2 if seconds < 1 else 1}f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def cost(usd: float | None) -> str:
+    return "cost unknown" if usd is None else f"${usd:.{4 if 0 < usd < 1 else 2}f}"
+
+
+def spending(usage: Usage) -> str:
+    cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+    tokens = f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out"
+    return f"{tokens}, {cost(usage.cost_usd)}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: tuple[str, ...], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def loop_outcome(metrics: dict[str, object]) -> str:
+    """How a loop or a fan-out went; empty for any other step."""
+    if isinstance(items := metrics.get("items"), int):
+        return counted(items, "item") + (f", {n} failed" if (n := metrics["failures"]) else "")
+    if isinstance(iterations := metrics.get("iterations"), int):
+        return f"{counted(iterations, 'iteration')}: {metrics.get('exit_reason', 'failed')}"
+    return ""
+
+
+def _heading(record: RunOpened, history: History) -> Iterator[Line]:
+    created = history.created
+    again = f", resumed at {history.position or 'its start'}" if history.steps else ""
+    yield Line("plain", f"flow {created.flow}, run {created.run_id}{again}")
+    yield Line("faint", f"  workspace: {record.settings.workspace}")
+    for title, names in (("provider", record.models), ("skills", record.skills)):
+        if names:
+            yield Line("faint", f"  {title}: {listed(names)}")
+
+
+def _finished(record: StepFinished, usage: Usage | None) -> Line:
+    if record.status == "skipped":
+        return Line("faint", f"- {record.path} skipped")
+    facts = (
+        duration(record.seconds),
+        loop_outcome(record.metrics),
+        record.verdict and f"verdict {record.verdict}",
+        usage and usage.tokens and spending(usage),
+    )
+    told = ", ".join(fact for fact in facts if isinstance(fact, str) and fact)
+    if (failure := record.failure) is None:
+        return Line("good", f"+ {record.path} ok ({told})")
+    own = paths.within(record.path, failure.step)
+    why = failure.message.partition("\n")[0] if own else f"because {failure.step} did"
+    going_on = "; going on" if record.tolerated else ""
+    return Line("bad", f"x {record.path} failed as {failure.kind}: {why} ({told}){going_on}")
+
+
+def _effect(record: Effect, logs: Path | None) -> Iterator[Line]:
+    if record.kind == "model":
+        reply = msgspec.json.decode(record.value, type=Reply)
+        if logs:
+            yield from _quoted(reply.text)
+        for call in reply.calls:
+            yield Line("plain", f"  {record.step}: {_call(call)}")
+    elif record.kind == "tool":
+        if logs:
+            yield from _quoted(msgspec.json.decode(record.value))
+        elif bytes(record.value).startswith(b'"ERROR:'):
+            first_line = msgspec.json.decode(record.value).partition("\n")[0]
+            yield Line("faint", f"  {record.step}: {first_line[:200]}")
+    elif record.kind == "summary":
+        yield Line("plain", f"  {record.step}: summarised its conversation to make room")
+    elif record.kind == "follow_up":
+        asked = msgspec.json.decode(record.value)["text"].partition("\n")[0]
+        yield Line("plain", f"  {record.step}: asked again: {asked[:200]}")
+    elif record.kind == "command" and not record.part and logs:
+        output = msgspec.json.decode(record.value, type=CommandOutput)
+        for stream in (output.stdout, output.stderr):
+            yield from _quoted(stream.excerpt(logs, _SHOWN_CHARS))
+
+
+def _call(call: ToolCall) -> str:
+    first = next(iter(call.arguments.values()), "")
+    shown = " ".join((first if isinstance(first, str) else json.dumps(first))[:200].split())
+    return f"{call.name}({shown if len(shown) <= 100 else shown[:97] + '...'})"
+
+
+def _quoted(text: str) -> Iterator[Line]:
+    for line in head_and_tail(text, _SHOWN_CHARS).splitlines():
+        yield Line("faint", f"    | {line}")

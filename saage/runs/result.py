@@ -1,0 +1,108 @@
+"""How a run stands, from its ledger alone."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import UNSET
+
+from saage.runs import paths
+from saage.runs.history import History
+from saage.runs.messages import Usage
+from saage.runs.records import Failure, RunStatus, StepFinished
+
+# What is written inside these stays in a store of its own.
+_PRIVATE = frozenset({"for_each", "flow", "hill_climb"})
+
+
+@dataclass(frozen=True)
+class OpenGate:
+    path: str
+    prompt: str
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run_id: str
+    status: RunStatus
+    shared: dict[str, Any]
+    outputs: dict[str, Any]
+    usage: Usage
+    tolerated: list[Failure]
+    error: Failure | None
+    gates: list[OpenGate]
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, history: History, *, live: bool = False) -> RunResult:
+        ended = history.ended
+        status = ended.status if ended else "running" if live else "interrupted"
+        outputs = history.finished(paths.ROOT).result if status == "completed" else {}
+        return cls(
+            run_id=history.created.run_id,
+            status=status,
+            shared=_shared(history),
+            outputs=outputs,
+            usage=history.usage,
+            tolerated=history.tolerated(),
+            error=ended.error if ended else None,
+            gates=[OpenGate(*gate) for gate in history.gate_prompts().items()],
+            warnings=history.warnings,
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        """The object that `--json` prints. Pass it through `saage.values.plain` to serialise it."""
+        usage = self.usage
+        return {
+            "run_id": self.run_id,
+            "status": self.status,
+            "shared": self.shared,
+            "outputs": self.outputs,
+            "usage": {name: getattr(usage, name) for name in usage.__struct_fields__},
+            "tolerated": [failure.as_json() for failure in self.tolerated],
+            "error": self.error and self.error.as_json(),
+            "gates": [vars(gate) for gate in self.gates],
+        }
+
+
+def provided_names(history: History) -> dict[str, Any]:
+    """What every store has before its flow adds to it."""
+    settings = history.opened.settings
+    return {
+        "workspace": settings.workspace,
+        "flow_dir": history.created.flow_dir,
+        "venv": settings.venv,
+        # The bare name, so that the venv's interpreter wins once there is one.
+        "python": "python" if os.name == "nt" else "python3",
+        "run": {"id": history.created.run_id},
+    }
+
+
+def _shared(history: History) -> dict[str, Any]:
+    names = dict(history.opened.knobs)
+    latest: dict[str, StepFinished] = {}
+    for record in _outermost_finished(history):
+        names.update(record.writes)
+        latest.update(history.latest_runs(record))
+    return {
+        **provided_names(history),
+        "results": {id_: r.result for id_, r in latest.items() if r.result is not UNSET},
+        "step_metrics": {id_: record.step_metrics for id_, record in latest.items()},
+        **names,
+    }
+
+
+def _outermost_finished(history: History) -> Iterator[StepFinished]:
+    still_open = set()
+    for path, state in history.steps.items():
+        if path != paths.ROOT and history.parent(path) not in still_open:
+            continue
+        if state.finished is not None:
+            yield state.finished
+            if path == paths.ROOT:
+                return
+        elif path == paths.ROOT or state.started.type not in _PRIVATE:
+            still_open.add(path)

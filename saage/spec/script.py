@@ -1,0 +1,72 @@
+"""script.yaml: what a scripted model says, and what a test of the flow expects."""
+
+# ruff: noqa: RUF012  (msgspec copies an empty default for each instance)
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from saage.config import Frozen
+from saage.documents.nodes import Node
+from saage.documents.reading import Mark
+
+SCRIPT_FILE = "script.yaml"
+
+_TEXT_ALONE = Mark(
+    expand=lambda node: node if node.text is None else Node({"text": node}, node.line)
+)
+_ONE_OR_MANY = Mark(
+    expand=lambda node: node if isinstance(node.value, list) else Node([node], node.line)
+)
+_ONE_TOOL = Mark(
+    expand=lambda node: (
+        node if node.text is None else Node({node.text: Node({}, node.line)}, node.line)
+    ),
+    check=lambda call: (
+        None if len(call) == 1 else "must name one tool, as in {read_file: {path: x}}"
+    ),
+)
+
+Call = Annotated[dict[str, dict[str, Any] | None], _ONE_TOOL]
+
+
+class ScriptedUsage(Frozen, frozen=True):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float = 0.0
+
+
+class ScriptedReply(Frozen, frozen=True):
+    text: str = ""
+    json: Any = ...  # an answer for a step with a schema
+    calls: Annotated[tuple[Call, ...], _ONE_OR_MANY] = ()
+    stop: Literal["end", "pause", "truncated", "refused", "malformed"] = "end"
+    usage: ScriptedUsage = ScriptedUsage()
+
+
+class ScriptedAnswer(Frozen, frozen=True):
+    approved: bool
+    note: str = ""
+
+
+class Expect(Frozen, frozen=True):
+    status: Literal["completed", "failed", "waiting"] = "completed"
+    shared: dict[str, Any] = {}
+    outputs: dict[str, Any] = {}
+    files: dict[str, str | None] = {}  # path: a regex found in it, or null if it must not exist
+    error: dict[str, str] = {}
+
+
+class Script(Frozen, frozen=True):
+    replies: dict[
+        str, Annotated[tuple[Annotated[ScriptedReply, _TEXT_ALONE], ...], _ONE_OR_MANY]
+    ] = {}
+    gates: dict[str, Annotated[tuple[ScriptedAnswer, ...], _ONE_OR_MANY]] = {}
+    set: dict[str, Any] = {}
+    expect: Expect = Expect()
+
+
+def keys_for(path: str) -> list[str]:
+    """The keys that can stand for the step at `path`, most exact first and its id last."""
+    segments = path.split("/")
+    return ["/".join(segments[start:]) for start in range(len(segments))]
