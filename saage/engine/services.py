@@ -79,7 +79,8 @@ class Services:
         flows = list(_with_subflows(flow, set()))
         secrets = [name for each in flows for name in each.spec.secrets]
         self.environments = Environments(secrets, {*KEY_VARIABLES, *keys}, credentials)
-        self.masker = Masker(keys | self.environments.secrets)
+        hidden = keys | self.environments.secrets
+        self.masker, self.secret_names = Masker(hidden), tuple(hidden)
         self.skill_names = tuple(dict.fromkeys(s.name for f in flows for s in f.skills.values()))
         self.own_tools = self._own_tools()
         self._check_agents(flows)

@@ -87,6 +87,7 @@ def open_run(
         knobs=knobs,
         models=run.models.labels,
         skills=run.skill_names,
+        secret_names=run.secret_names,
         outlived=outlived,
     )
     opened = recorder.append(opened)

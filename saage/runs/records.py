@@ -69,6 +69,7 @@ class RunOpened(BaseRecord, kw_only=True, tag="opened"):
     knobs: dict[str, Any] = {}
     models: tuple[str, ...] = ()
     skills: tuple[str, ...] = ()
+    secret_names: tuple[str, ...] = ()  # the variables whose values are masked
     outlived: dict[str, float] = {}  # command: seconds that it ran on with no engine
 
     value_fields = ("given", "knobs")
