@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-import platform
+import socket
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -54,7 +54,7 @@ def inspect(launch: Launch, folder: RunFolder) -> State:
     if is_alive:
         return State("running", time.time())
     last_alive = max(_modified(stem + OUT), _modified(stem + ERR))
-    if launch.host != platform.node():
+    if launch.host != socket.gethostname():
         return State("elsewhere", last_alive)
     # After a power cut, a missing file proves nothing.
     if launch.boot == system.boot() and not os.path.exists(stem + OUT):

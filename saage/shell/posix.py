@@ -34,7 +34,7 @@ class Posix:
 
     def started(self, pid: int) -> str | None:
         if _LINUX:
-            fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+            fields = _stat(pid)
             if not fields or fields[0] in b"ZX":
                 return None
             return f"{self.boot()}+{fields[19].decode()}"  # ticks, which no clock change moves
@@ -100,11 +100,37 @@ def session_of(pid: int) -> int | None:
         return None
 
 
+def parent_and_variable(pid: int, name: str) -> tuple[int, str | None]:
+    """What can be seen of them. On Linux psutil would take several times as long."""
+    if _LINUX:
+        fields = _stat(pid)
+        _, is_set, rest = (b"\0" + _read(f"/proc/{pid}/environ")).partition(f"\0{name}=".encode())
+        value = os.fsdecode(rest.partition(b"\0")[0]) if is_set else None
+        return int(fields[1]) if fields else 0, value
+    import psutil
+
+    parent = 0
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        parent = process.ppid()
+        return parent, process.environ().get(name)
+    return parent, None
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields after the program's name, from the state on."""
+    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
 def _read(path: str) -> bytes:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            return os.read(descriptor, 4096)
+            data = chunk = os.read(descriptor, 4096)
+            while len(chunk) == 4096:
+                chunk = os.read(descriptor, 4096)
+                data += chunk
+            return data
         finally:
             os.close(descriptor)
     except (FileNotFoundError, ProcessLookupError, PermissionError):

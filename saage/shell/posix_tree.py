@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import psutil
 
-from saage.shell.posix import session_of
+from saage.shell.posix import parent_and_variable, session_of
 from saage.shell.system import Launch, marker
 
 GRACE_SECONDS = 5.0
@@ -31,20 +31,18 @@ class Tree:
 
     async def end(self) -> None:
         try:
-            self._look()
-            self._send(signal.SIGTERM)
-            self._send(signal.SIGCONT)
             deadline = time.monotonic() + GRACE_SECONDS
-            while time.monotonic() < deadline and (self._any_alive() or self._look()):
-                await asyncio.sleep(0.02)
+            # With only the shell there, nothing has begun that could use the grace.
+            while self._look() - {self._shell} and time.monotonic() < deadline:
+                self._send(signal.SIGTERM)
+                self._send(signal.SIGCONT)
+                while any(map(_is_alive, self._members)) and time.monotonic() < deadline:
+                    await asyncio.sleep(0.02)
         finally:
             deadline = time.monotonic() + _KILL_SECONDS
             while self._members and self._look() and time.monotonic() < deadline:
                 self._send(signal.SIGKILL)
                 time.sleep(0.005)
-
-    def _any_alive(self) -> bool:
-        return any(map(_is_alive, self._members))
 
     def _send(self, number: int) -> None:
         # The group at one stroke, or a script would see its program die and go on to its next line.
@@ -56,33 +54,30 @@ class Tree:
             with suppress(psutil.Error):
                 process.send_signal(number)
 
-    def _look(self) -> bool:
-        """Bring the members up to date; whether there are any."""
-        children: dict[int, list[psutil.Process]] = defaultdict(list)
-        found, session = [], []
+    def _look(self) -> set[int]:
+        """Bring the members up to date, and give their pids."""
+        found = [member.pid for member in self._members if member.is_running()]
+        children: dict[int, list[int]] = defaultdict(list)
+        session = []
         for pid in set(psutil.pids()) - {os.getpid()}:
-            with suppress(psutil.Error):
-                process = psutil.Process(pid)
-                children[process.ppid()].append(process)
-                if session_of(pid) == self._shell:
-                    session.append(process)
-                if process in self._members or self._is_marked(process):
-                    found.append(process)
+            parent, number = parent_and_variable(pid, self._marker)
+            children[parent].append(pid)
+            if session_of(pid) == self._shell:
+                session.append(pid)
+            # A fork of the shell shows the value that the shell was started with.
+            if number in (self._number, "0"):
+                found.append(pid)
         # A session's number can be recycled too, once all its processes are gone.
         if self._shell_is_alive or not set(session).isdisjoint(found):
             found += session
         self._shell_is_alive = False
-        for process in found:
-            found += children.pop(process.pid, ())
-        self._members = set(filter(_is_alive, found))
-        return bool(self._members)
-
-    def _is_marked(self, process: psutil.Process) -> bool:
-        try:
-            # A fork of the shell shows the value that the shell was started with.
-            return process.environ().get(self._marker) in (self._number, "0")
-        except (psutil.Error, OSError):
-            return False
+        self._members = set()
+        for pid in found:
+            found += children.pop(pid, ())
+            with suppress(psutil.Error):
+                if _is_alive(process := psutil.Process(pid)):
+                    self._members.add(process)
+        return {member.pid for member in self._members}
 
 
 def _group_of(pid: int) -> int | None:

@@ -7,8 +7,8 @@ command in its session is used again.
 from __future__ import annotations
 
 import os
-import platform
 import shutil
+import socket
 import subprocess
 import time
 from collections.abc import Mapping
@@ -76,7 +76,7 @@ class Shells:
     def __init__(self, recorder: Recorder) -> None:
         self.spool = os.path.join(os.path.abspath(recorder.folder.spool), "")
         self._system = this_system()
-        self._host, self._boot = platform.node(), self._system.boot()
+        self._host, self._boot = socket.gethostname(), self._system.boot()
         self._program = ""
         self._idle: list[Shell] = []
         self._leaving: list[subprocess.Popen[bytes]] = []

@@ -59,7 +59,7 @@ def test_its_own_timeout_ends_the_tree_and_is_a_result(bench):
 def test_an_interrupted_command_has_no_result_and_runs_again(bench, reason, start):
     async def main():
         limited, expire = with_limit(effects, "")
-        task, processes = await started(bench, limited, start + TREE + "# token", 4)
+        task, processes = await started(bench, limited, start + TREE, 4)
         raw = raw_files(bench.launch(), bench.folder)[0]
         expire() if reason is TimeUp else task.cancel()
         with pytest.raises(reason):
@@ -152,3 +152,24 @@ def test_time_that_is_up_before_the_start_runs_nothing(bench):
         output = asyncio.run(run_command(limited, bench.command("echo ran >count")))
     assert output == CommandOutput(124, timed_out=True)
     assert not bench.read("count")
+
+
+def test_without_proc_the_same_holds_through_psutil(bench, monkeypatch):
+    """The way of macOS and the BSDs."""
+    monkeypatch.setattr("saage.shell.posix._LINUX", False)
+
+    async def main():
+        task, processes = await started(bench, effects, TREE, 4)
+        assert inspect(bench.launch(), bench.folder).status == "running"
+        task.cancel()
+        await asyncio.wait([task])
+        assert not any(map(bench.is_alive, processes))
+
+    with bench.step() as effects:
+        asyncio.run(main())
+
+
+def test_a_command_may_clean_up_when_it_is_stopped(bench):
+    script = "trap 'sleep 0.1 && echo saved >count; exit' TERM; sleep 300 & echo $! >pids; wait"
+    asyncio.run(stop(bench.orphan(script, sign="pids"), bench.folder))
+    assert bench.read("count") == "saved\n"
