@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import pairwise
 
@@ -22,7 +23,7 @@ class Command:
     stdin: str = ""  # as far as the line shows it
     folder: str = ""  # where `cd` has led; empty for the workspace
     launcher: Command | None = None  # the `env`, `xargs`, `sh -c`... that starts it
-    forks_itself: bool = False  # a function that starts copies of itself
+    forks_forever: bool = False  # true of a function or loop, whose text is then the only word
 
     @cached_property
     def name(self) -> str:
@@ -45,7 +46,10 @@ class Command:
 
 
 def program_name(word: str) -> str:
-    return re.sub(r"\.(exe|com|cmd)$", "", word.replace("\\", "/").rpartition("/")[2].lower())
+    folder, _, name = word.lower().replace("\\", "/").rpartition("/")
+    if folder.endswith("bin") and re.search(r"[?*\[]", name):  # /bin/r? is rm
+        name = next((known for known in ("rm", "sudo", "dd") if fnmatchcase(known, name)), name)
+    return re.sub(r"\.(exe|com|cmd)$", "", name)
 
 
 def has_option(args: Sequence[str], letters: str, *long_names: str) -> bool:

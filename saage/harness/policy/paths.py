@@ -13,7 +13,7 @@ _DRIVE = re.compile(
 )
 _VITAL = re.compile(
     r"/(root|(home|Users)/[^/]+)(/(Documents|Desktop|Pictures|\.config|\.local|\.saage))?"
-    r"|/(home|Users|opt|srv|mnt|media|dev|proc|run|var(/lib|/log)?|usr/local(/bin|/lib)?"
+    r"|/[^/]*[*?][^/]*|/(home|Users|opt|srv|mnt|media|dev|proc|run|var(/lib|/log)?|usr/local(/bin|/lib)?"
     r"|Applications|Library|Volumes|Program Files( \(x86\))?|ProgramData)?",
     re.I,
 )

@@ -56,6 +56,14 @@ _XARGS_VALUED = "-a -d -E -I -L -n -P -s --arg-file --delimiter --max-args --max
 _SSH_VALUED = "-b -c -D -E -e -F -I -i -J -L -l -m -O -o -p -R -S -W -w"
 _RUNNERS = ("uv", "poetry", "pipenv", "pdm", "hatch", "pixi", "conda", "mamba", "micromamba")
 _RUNNER_VALUED = "-n -p -e -c -N -t --name --prefix --with --python --project --extra --group"
+_STRING = r""""[^"\n]*"|'[^'\n]*\'"""
+# Other strings match too, with an empty group, so that a call inside one is passed over.
+_SHELL_CALL = re.compile(
+    r"\b(?:system\s*\(?|(?:[pP]open|exec|execSync|run|call|check_call|check_output)\()\s*f?"
+    rf"({_STRING}|\[[^\[\]()]*\])|{_STRING}"
+)
+_FILTERS = ("sort", "uniq", "grep", "head", "tail", "tac", "tee")
+_LISTERS = ("which", "realpath", "ls", "dir", "gci", "get-childitem")
 _GIT_RUNS = re.compile(r"(alias\.[^=]+=!|(core\.(pager|editor|sshcommand)|diff\.external)=)", re.I)
 
 
@@ -81,6 +89,8 @@ def launched(command: Command) -> Iterator[Launch]:
         yield " ".join(_filled(words, command.stdin.split()))
     elif name == "find":
         yield from _find_actions(command)
+    elif name in ("fd", "fdfind"):
+        yield tuple(dropwhile(lambda arg: not re.match("-[xX]$|--exec", arg), args))[1:]
     elif name == "git":
         yield from _git_actions(command)
     elif name in ("cmd", "powershell", "pwsh"):
@@ -92,7 +102,7 @@ def delegated(command: Command) -> Iterator[Launch]:
     name, args = command.name, command.args
     if name in (*_RUNNERS, "bundle", "npm", "pnpm", "yarn") and args[:1] in (("run",), ("exec",)):
         if name in _RUNNERS or args[0] == "exec":
-            yield after_options(args[1:], _RUNNER_VALUED.split())
+            yield after_options(args[1:], _RUNNER_VALUED.split()) or ("python",) * ("-" in args)
     elif name in ("npx", "srun"):
         yield after_options(args, _RUNNER_VALUED.split())
     elif name == "ssh":
@@ -105,9 +115,7 @@ def delegated(command: Command) -> Iterator[Launch]:
     elif name in ("at", "batch"):
         yield command.stdin
     elif code := inline_code(command):
-        calls = r"\b(?:system|popen|exec|execSync|run|call|Popen|check_call|check_output)"
-        strings = r"""("[^"\n]*"|'[^'\n]*'|\[[^\[\]()]*\])"""
-        for found in re.findall(rf"{calls}\s*\(\s*f?{strings}", code):
+        for found in filter(None, _SHELL_CALL.findall(code)):
             yield re.findall(r"""["']([^"']*)["']""", found) if found[0] == "[" else found[1:-1]
 
 
@@ -122,8 +130,9 @@ def inline_code(command: Command) -> str:
             return "".join(command.args[index + 1 : index + 2])
         if arg in ("-", "/dev/stdin"):
             break
-        if not arg.startswith("-") or arg.startswith(("-m", "-V", "--version")):
-            return arg if UNSEEN in arg else ""
+        is_value = index > 0 and command.args[index - 1] in ("-W", "-X")
+        if not (arg.startswith("-") or is_value) or arg.startswith(("-m", "-V", "--version")):
+            return piped_text(arg)
     return command.stdin
 
 
@@ -134,13 +143,13 @@ def printed(command: Command) -> str:
     if decodes or name in DOWNLOADERS + POWERSHELL_DOWNLOADERS:
         return UNSEEN
     if name in ("echo", "printf"):
-        words = dropwhile(re.compile(r"-[neE-]+$|%[sb](\\n)?$").match, command.args)
+        words = dropwhile(re.compile(r"-[neE-]+$|%[sb]( |\\n)?$").match, command.args)
         return " ".join(words).replace("\\n", "\n")
-    if name in ("which", "realpath") or (name == "command" and command.has("v")):
+    if name in _LISTERS or (name == "command" and command.has("v")):
         return " ".join(command.operands)
     if name == "find":
         return "\n".join(find_roots(command))
-    if name == "tee" or (name == "cat" and not command.operands):
+    if name in _FILTERS or (name == "cat" and not command.operands):
         return command.stdin
     return UNSEEN if UNSEEN in command.stdin else ""
 
@@ -161,8 +170,8 @@ def _wrapped(command: Command) -> Iterator[Launch]:
         yield re.sub(r"^.*?(-S|--split-string=?)", "", " ".join(command.args))
     elif command.name == "flock" and rest[:1] in (("-c",), ("--command",)):
         yield " ".join(rest[1:])
-    else:
-        yield rest
+    else:  # the grammar reads the brace of `time { ...; }` as an argument
+        yield rest[1:] if rest[:1] == ("{",) else rest
 
 
 def split_assignments(words: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -186,7 +195,12 @@ def _shell_text(command: Command) -> str:
         return ""
     if not rest or rest[0] == "/dev/stdin" or has_option(options, "s"):
         return command.stdin
-    return UNSEEN if UNSEEN in rest[0] else ""
+    return piped_text(rest[0])
+
+
+def piped_text(file: str) -> str:
+    """What reading `<(command)` gives; empty for any other file."""
+    return file[2:-1] if file.startswith("<(") else ""
 
 
 def _windows_text(command: Command) -> str:

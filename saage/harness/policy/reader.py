@@ -77,8 +77,8 @@ class Reader:
             values = self._words(node.children_by_field_name("value"))
             self._remember(text(variable), " ".join(values))
             return "".join(self._walk(b, context) for b in node.children_by_field_name("body"))
-        if kind == "function_definition" and (name := syntax.self_forking_function(node)):
-            self.commands.append(Command((name,), forks_itself=True))
+        if syntax.forks_forever(node):
+            self.commands.append(Command((text(node),), forks_forever=True))
         folder = self._folder
         outputs = [self._walk(child, context) for child in node.named_children]
         if kind == "subshell":
@@ -90,13 +90,13 @@ class Reader:
         while parts and parts[-1].type == node.type:  # `a && b && c` nests to the left
             parts += parts.pop().named_children[::-1]
         parts = [part for part in reversed(parts) if part.type != "comment"]
-        output = ""
+        outputs = []
         for part in parts:
             # The grammar hangs the last command's redirections on the whole chain.
-            output = self._walk(part, context, redirects if part is parts[-1] else ())
+            outputs.append(self._walk(part, context, redirects if part is parts[-1] else ()))
             if node.type == "pipeline":
-                context = replace(context, stdin=output)
-        return output
+                context = replace(context, stdin=outputs[-1])
+        return "\n".join(filter(None, outputs[-1:] if node.type == "pipeline" else outputs))
 
     def _redirected(self, node: Node, context: Command, outer: Sequence[Node]) -> str:
         parts = [node] if node.type in ("variable_assignment", *_REDIRECTS) else node.children
@@ -129,8 +129,8 @@ class Reader:
         if operator.endswith("&-") or not words:
             return command, words
         target, *arguments = words
-        if operator == "<<<" or (operator == "<" and UNSEEN in target):
-            command = replace(command, stdin=target)
+        if operator == "<<<" or target.startswith("<("):
+            command = replace(command, stdin=programs.piped_text(target) or target)
         elif operator == "<":
             command = replace(command, reads=(*command.reads, target))
         elif not (operator.endswith("&") and target.isdigit()):
@@ -169,8 +169,9 @@ class Reader:
         return output
 
     def _follow(self, command: Command) -> None:
-        if command.name in ("cd", "pushd"):
-            target = command.operands[0] if command.operands else "~" * (not command.args)
+        if command.name in ("cd", "pushd", "popd"):
+            goes_home = command.words == ("cd",)
+            target = command.operands[0] if command.operands else "~" * goes_home
             absolute = not target or re.match(r"[/~$%]|\w:", target)
             self._folder = target if absolute else posixpath.join(self._folder, target)
             self._folder = self._folder[:_LONGEST_VALUE]
@@ -201,11 +202,14 @@ class Reader:
         if kind == "ansi_c_string":
             return _unescape_c(text(node)[2:-1])
         if kind in ("string", "variable_assignment"):
-            return self._quoted(node).replace(_BREAK, " ")
+            value = self._quoted(node)
+            return value if text(node).endswith('[@]}"') else value.replace(_BREAK, " ")
         if kind in ("simple_expansion", "expansion"):
             return self._expansion(node)
         if kind in ("command_substitution", "process_substitution", "subshell"):
             return self._substitution(node)
+        if kind == "array":
+            return " ".join(self._words(node.named_children))
         if not node.children:
             self._read_substitutions(text(node))
             return re.sub(r"\\(.)", r"\1", text(node))
@@ -231,7 +235,7 @@ class Reader:
         written = text(node)
         for child in node.named_children:
             self._value(child)  # it may hold a substitution
-        found = re.fullmatch(r"(\s*)\$\{?(\w+)(?::?\?[^}]*|:?-([^}]*))?\}?", written)
+        found = re.fullmatch(r"(\s*)\$\{?(\w+)(?:\[[@*]\]|:?\?[^}]*|:?-([^}]*))?\}?", written)
         if found is None or not self._guess:
             return written
         value = self._variables.get(found[2]) or found[3] or f"${found[2]}"
@@ -243,12 +247,15 @@ class Reader:
         if written.lstrip().startswith("`"):  # the grammar does not see nested backquotes
             output = self._read_substitutions(written)
         else:
-            output = "".join(self._walk(child, Command()) for child in node.named_children)
+            context = Command(stdin=UNSEEN if node.children[0].type == ">(" else "")
+            output = "\n".join(self._walk(child, context) for child in node.named_children).strip()
         self._folder = folder
         if not self._guess or not output:
             return written
         self._spend(len(output))
-        return written[: len(written) - len(written.lstrip())] + output.replace(" ", _BREAK)
+        if node.type == "process_substitution":
+            return f"<({output})"
+        return written[: len(written) - len(written.lstrip())] + re.sub(" +", _BREAK, output)
 
     def _read_substitutions(self, quoted: str) -> str:
         return "".join(self.read(script) for script in syntax.substitutions(quoted))

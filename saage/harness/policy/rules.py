@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
 
 from saage.harness.policy import paths
-from saage.harness.policy.command import UNSEEN, Command, git_subcommand, has_option, option_values
+from saage.harness.policy.command import (
+    UNSEEN,
+    Command,
+    after_options,
+    git_subcommand,
+    has_option,
+    option_values,
+)
 from saage.harness.policy.programs import SHELLS, WRAPPERS, find_roots, inline_code
 
 _CMD_DELETERS = ("rd", "rmdir", "del", "erase")
-_DELETERS = (*_CMD_DELETERS, "rm", "remove-item", "ri", "unlink", "shred", "rimraf", "truncate")
+_DELETERS = (*_CMD_DELETERS, "rm", "remove-item", "ri", "unlink", "shred", "rimraf")
 _PARTITIONERS = ("fdisk", "sfdisk", "cfdisk", "gdisk", "sgdisk", "parted")
 _FORMATTERS = re.compile(
-    r"mkfs(\..*)?|mke2fs|mkswap|mkdosfs|mkntfs|newfs.*|blkdiscard|(lv|vg|pv)remove|diskpart"
-    r"|format-volume|(clear|initialize)-disk|remove-partition"
+    r"mkfs(\..*)?|mke2fs|mkswap|mkdosfs|mkntfs|newfs.*|blkdiscard|(lv|vg|pv)remove|pvcreate"
+    r"|diskpart|format-volume|(clear|initialize)-disk|remove-partition"
 )
 # Programs that destroy a disk or its backups only with one of these arguments.
 _ERASING_ARGUMENT = {
@@ -38,11 +46,20 @@ _STOPPING_ARGUMENT = {
     "systemctl": "poweroff|reboot|halt|kexec|suspend|hibernate|rescue|emergency",
     "telinit": "[016]",
 }
-_FORK_LOOP = re.compile(r"fork\W*while|(while\W*(true|1)|\bloop)\W*(os\.)?fork\b", re.IGNORECASE)
+_FORK_LOOP = re.compile(
+    r"fork\W*(while|for\b)|(while\W*(true|1)|\bloop)\W*(os\.)?fork\b", re.IGNORECASE
+)
 # Their arguments are text, or name a file without opening it.
 _OPEN_NOTHING = ("echo", "printf", "test", "[", "[[", "export", "ssh", "ssh-add", "mkdir", "chmod")
-_PATTERN_FIRST = ("grep", "egrep", "fgrep", "rg", "ag", "sed", "awk", "jq")
-_TEXT_OPTION = re.compile(r"-\w?m|-[kSG]|--(message|grep|title|body|exclude\S*|ignore\S*|glob)")
+_PATTERN_FIRST = ("grep", "egrep", "fgrep", "rg", "ag", "sed", "awk", "jq", "yq")
+# Options whose value is not a file that the command shows or copies.
+_NOT_A_FILE = r"-name|-path|--(message|grep|title|body|exclude\S*|ignore\S*|glob|kubeconfig)"
+_NOT_A_FILE_FOR = {
+    "git": r"|-\w?m|-[SG]",
+    "pytest": "|-k",
+    **dict.fromkeys(("scp", "sftp"), "|-i"),
+    **dict.fromkeys(_PATTERN_FIRST, r"|-\w*e|--regexp|--expression"),
+}
 
 
 def _recursive_delete(command: Command) -> bool:
@@ -67,8 +84,10 @@ def _removed(command: Command) -> Sequence[str]:
     name, operands = command.name, command.operands
     if name in _CMD_DELETERS:
         return [operand for operand in operands if not re.fullmatch(r"/+\w", operand)]
-    if name in _DELETERS:
-        return operands
+    if name == "truncate":
+        return after_options(command.args, ("-s", "-r"))
+    if name in _DELETERS or "--remove-files" in command.args:
+        return operands or command.stdin.split()  # PowerShell pipes paths
     if name in ("chmod", "chown", "chgrp"):
         recursive = command.has("R", "recursive")
         return [p for p in operands if recursive or p == "/" or paths.is_system(p, command.folder)]
@@ -90,9 +109,11 @@ def _written(command: Command) -> Iterator[str]:
     name = command.name
     yield from command.writes
     if name in ("tee", "shred") or (name == "sed" and command.has("i", "in-place")):
-        yield from command.operands[name == "sed" :]
+        yield from _file_arguments(command)
     elif name in ("cp", "mv", "ln", "install", "ddrescue"):
-        yield from option_values(command.args, "-t") or command.operands[-1:]
+        yield from option_values(command.args, "-t") or command.operands[1:][-1:]
+    elif name == "tar" and re.fullmatch(r"-?\w*c\w*f", "".join(command.args[:1])):
+        yield from command.args[1:2]
     elif name == "dd":
         yield from option_values(command.args, "of")
     elif name in ("curl", "wget"):
@@ -119,6 +140,7 @@ def _privilege(command: Command) -> bool:
         "pkexec",
         "runas",
         "gsudo",
+        "runuser",
     )
 
 
@@ -154,14 +176,14 @@ def _has_argument(command: Command, patterns: Mapping[str, str]) -> bool:
 
 def _fork_bomb(command: Command) -> bool:
     return (
-        command.forks_itself
+        command.forks_forever
         or command.name == "%0"
         or bool(_FORK_LOOP.search(inline_code(command)))
     )
 
 
 def _unseen_code(command: Command) -> bool:
-    if UNSEEN in command.name or inline_code(command).startswith(UNSEEN):
+    if command.name.startswith(UNSEEN) or inline_code(command).startswith(UNSEEN):
         return True
     if command.name in ("iex", "invoke-expression"):
         return "downloadstring" in command.text.lower()
@@ -179,18 +201,21 @@ def _credentials(command: Command) -> bool:
 
 
 def _file_arguments(command: Command) -> Iterator[str]:
-    if command.name in _OPEN_NOTHING or command.name in WRAPPERS:
+    """The arguments that may name a file to open: not a pattern, a message or a key to log in."""
+    name = command.name
+    if name in (*_OPEN_NOTHING, *WRAPPERS) or git_subcommand(command)[0] in (
+        "grep",
+        "check-ignore",
+    ):
         return
-    args = list(command.args)
-    searches = command.name in _PATTERN_FIRST
-    if git_subcommand(command)[0] in ("grep", "check-ignore"):
-        return
-    if searches and command.operands and not command.has("f"):
-        args.remove(next((arg for arg in command.operands if not arg.isdigit()), args[0]))
-    identity = ("-i",) if command.name in ("scp", "sftp") else ()
-    for before, arg in zip(["", *args], args, strict=False):
-        is_text = _TEXT_OPTION.fullmatch(before) or _TEXT_OPTION.fullmatch(arg.partition("=")[0])
-        if not (is_text or before in (*identity, "-name", "-path") or re.search(r"\s-|\n", arg)):
+    not_file = re.compile(_NOT_A_FILE + _NOT_A_FILE_FOR.get(name, ""))
+    pattern_due = name in _PATTERN_FIRST and not command.has("ef", "regexp", "expression")
+    for before, arg in pairwise(command.words):
+        if not_file.fullmatch(before) or not_file.fullmatch(arg.partition("=")[0]):
+            continue
+        if pattern_due and not (arg.startswith("-") or arg.isdigit()):
+            pattern_due = False
+        elif not re.search(r"\s-|\n", arg):
             yield re.split(r"[=@]", arg)[-1]
 
 

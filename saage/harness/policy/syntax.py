@@ -70,11 +70,16 @@ def pieces(line: str) -> list[str]:
     return [re.sub(r"(?<!\S)\{|[,}\\]", " ", piece) for piece in _PIECE.findall(line)]
 
 
-def self_forking_function(definition: Node) -> str | None:
-    """Its name, if the function pipes into itself or starts itself in the background."""
-    name, body = text(definition.named_children[0]), text(definition.named_children[-1])
-    call = rf"(?<![\w./-]){re.escape(name)}\s*"
-    return name if re.search(rf"{call}(\|\s*{call}(?!\w)|&(?![&>]))", body) else None
+def forks_forever(node: Node) -> bool:
+    """A function that starts copies of itself, or an endless loop of background jobs."""
+    if node.type not in ("function_definition", "while_statement"):
+        return False
+    head, body = text(node.named_children[0]), node.named_children[-1]
+    if node.type == "while_statement":
+        held_back = re.search(r"\b(wait|sleep|break|exit)\b", text(body))
+        return head in ("true", ":") and not held_back and any(c.type == "&" for c in body.children)
+    call = rf"(?<![\w./-]){re.escape(head)}\s*"
+    return re.search(rf"{call}(\|\s*{call}(?!\w)|&(?![&>]))", text(body)) is not None
 
 
 def is_plain(root: Node) -> bool:
