@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TextIO
 
+import click
+
+from saage.runs.narration import Line
 from saage.values import plain
+
+COLOURS = {"good": "green", "bad": "red", "warning": "yellow", "faint": "bright_black"}
 
 # Escape sequences in a model's or a command's text must not drive the terminal.
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -16,6 +22,23 @@ _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def printable(text: str) -> str:
     return _CONTROLS.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def styled(line: Line) -> str:
+    text = printable(line.text)
+    if line.tone not in COLOURS or os.environ.get("NO_COLOR"):
+        return text
+    return click.style(text, fg=COLOURS[line.tone])
+
+
+def is_foreground(terminal: TextIO) -> bool:
+    """False while a shell has this process as a background job."""
+    if sys.platform == "win32":
+        return True
+    try:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:  # not this process's controlling terminal, so job control does not apply
+        return True
 
 
 def print_json(value: Any) -> None:

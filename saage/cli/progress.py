@@ -10,17 +10,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from saage.cli.output import printable
+from saage.cli.output import printable, styled
 from saage.runs.folder import RunFolder
-from saage.runs.history import History
+from saage.runs.history import GATE, History
 from saage.runs.narration import Line, narrate
-from saage.runs.records import Notice, Record
+from saage.runs.records import Intent, Notice, Record
 
 if TYPE_CHECKING:
     from saage.cli.live import LiveView
     from saage.cli.person import TerminalPerson
-
-COLOURS = {"good": "green", "bad": "red", "warning": "yellow", "faint": "bright_black"}
 
 
 class Progress:
@@ -58,6 +56,8 @@ class Progress:
         if self._quiet:
             lines = (line for line in lines if line.tone == "warning")
         if self._live is not None:
+            if self.person and isinstance(record, Intent) and record.kind == GATE:
+                lines = ()  # the question is put when its turn comes
             self._live.show(record, lines)
         elif text := "".join([f"{line.text}\n" for line in lines]):
             sys.stderr.write(printable(text))
@@ -66,8 +66,3 @@ class Progress:
         with suppress(OSError):  # the terminal may be gone; the exit code still tells
             for line in lines:
                 click.echo(styled(line), err=True)
-
-
-def styled(line: Line) -> str:
-    text = printable(line.text)
-    return click.style(text, fg=COLOURS[line.tone]) if line.tone in COLOURS else text
