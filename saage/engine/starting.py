@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ DICT_FLOW = "flow.json"  # where a flow that was given as a dict is kept, for it
 
 @dataclass(frozen=True)
 class Start:
-    source: Source
+    source: Source | Flow
     knobs: Mapping[str, Any] = field(default_factory=dict)
     sets: Sequence[str] = ()  # `key=value`, as typed
     workspace: Place = None
@@ -43,20 +44,22 @@ class Start:
     budget: Budget = field(default_factory=Budget)
     mode: Mode = "full"
     run_id: str | None = None
+    runs: Path | None = None  # where the run is kept, if not among the user's own
 
 
 @asynccontextmanager
 async def started(start: Start, hooks: Hooks) -> AsyncIterator[Services]:
     """Check everything, then make the run and own it. A refusal leaves nothing behind."""
-    source = start.source if isinstance(start.source, Mapping) else os.fspath(start.source)
+    source = os.fspath(start.source) if isinstance(start.source, os.PathLike) else start.source
     names = [*start.knobs, *(pair.partition("=")[0].strip() for pair in start.sets)]
-    flow = load_flow(source, given=names, extra_tools=hooks.tool_names)
+    load = partial(load_flow, given=names, extra_tools=hooks.tool_names)
+    flow = source if isinstance(source, Flow) else load(source)
     run = Services(flow, _settings(start, flow), hooks)
     scripted = run.models.script.set if run.models.script else {}
     given = {**scripted, **start.knobs, **knobs.parse_sets(flow, start.sets)}
     values = knobs.first_values(flow, given)
     make_workspace(run.settings.workspace)
-    folder = RunFolder.create(start.run_id)
+    folder = RunFolder.create(start.run_id, start.runs)
     with folder.owned():
         history = History()
         if any(history.is_started for _ in history.follow(LedgerReader(folder))):
@@ -94,7 +97,7 @@ def absolute(place: Place, base: Path = Path()) -> str | None:
 
 
 def _settings(start: Start, flow: Flow) -> Settings:
-    by_name = not isinstance(start.source, Mapping) and not os.path.exists(start.source)
+    by_name = not isinstance(start.source, (Mapping, Flow)) and not os.path.exists(start.source)
     base = Path() if by_name and catalog.is_installed(flow.folder) else flow.folder
     workspace = absolute(start.workspace) or absolute(flow.spec.workspace or ".", base) or ""
     venv = os.path.expanduser(start.venv or flow.spec.venv)

@@ -52,13 +52,14 @@ class RunFolder:
         return self.path / "heartbeat"
 
     @classmethod
-    def create(cls, run_id: str | None = None) -> RunFolder:
+    def create(cls, run_id: str | None = None, root: Path | None = None) -> RunFolder:
         if run_id is not None and not _RUN_ID.fullmatch(run_id):
             raise UsageError(f"run id {run_id!r} must be up to 100 letters, digits, '.', '_', '-'")
-        folder = cls(runs_root() / (run_id or os.urandom(5).hex()))
+        root = root or runs_root()
+        folder = cls(root / (run_id or os.urandom(5).hex()))
         try:
-            saage_home().mkdir(mode=0o700, parents=True, exist_ok=True)
-            for path in (runs_root(), folder.path, folder.logs, folder.spool, folder.inbox):
+            root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for path in (root, folder.path, folder.logs, folder.spool, folder.inbox):
                 path.mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
             raise UsageError(
