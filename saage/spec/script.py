@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from saage.config import Frozen
 from saage.documents.nodes import Node
 from saage.documents.reading import Mark
+from saage.spec.marks import REGEX
 
 SCRIPT_FILE = "script.yaml"
 
@@ -27,6 +28,7 @@ _ONE_TOOL = Mark(
     ),
 )
 
+_Regex = Annotated[str, REGEX]
 Call = Annotated[dict[str, dict[str, Any] | None], _ONE_TOOL]
 
 
@@ -49,12 +51,18 @@ class ScriptedAnswer(Frozen, frozen=True):
     note: str = ""
 
 
+class ExpectedError(Frozen, frozen=True):
+    kind: str | None = None
+    step: str | None = None  # an id or a path
+    message: _Regex | None = None
+
+
 class Expect(Frozen, frozen=True):
-    status: Literal["completed", "failed", "waiting"] = "completed"
+    status: Literal["completed", "failed", "waiting"] | None = None  # completed, unless `error`
     shared: dict[str, Any] = {}
     outputs: dict[str, Any] = {}
-    files: dict[str, str | None] = {}  # path: a regex found in it, or null if it must not exist
-    error: dict[str, str] = {}
+    files: dict[str, _Regex | None] = {}  # path: a regex found in it, or null if it must not exist
+    error: ExpectedError | None = None
 
 
 class Script(Frozen, frozen=True):
@@ -62,7 +70,10 @@ class Script(Frozen, frozen=True):
         str, Annotated[tuple[Annotated[ScriptedReply, _TEXT_ALONE], ...], _ONE_OR_MANY]
     ] = {}
     gates: dict[str, Annotated[tuple[ScriptedAnswer, ...], _ONE_OR_MANY]] = {}
+    answers: Annotated[tuple[str, ...], _ONE_OR_MANY] = ()  # to `ask_user`, in order
     set: dict[str, Any] = {}
+    workspace: str | None = None  # a folder, from the script's, whose copy a test starts in
+    mode: Literal["plan", "edit", "full"] = "full"
     expect: Expect = Expect()
 
 

@@ -1,0 +1,40 @@
+"""`saage test`."""
+
+from __future__ import annotations
+
+import sys
+import time
+
+import click
+
+from saage import testing
+from saage.errors import InvalidFile, UsageError
+
+
+@click.command()
+@click.argument("flows", metavar="FLOW...", nargs=-1, required=True)
+@click.option("--script", metavar="FILE", help="A script other than the flow's script.yaml.")
+def test(flows: tuple[str, ...], script: str | None) -> None:
+    """Run each FLOW offline, in a scratch copy, and check what its script.yaml expects.
+
+    \b
+    Example:
+      saage test flows/*
+    """
+    sys.exit(max([_test(flow, script) for flow in flows]))
+
+
+def _test(flow: str, script: str | None) -> int:
+    began = time.monotonic()
+    try:
+        result = testing.check_flow(flow, script=script)
+    except testing.FlowTestFailed as failed:
+        click.echo(f"{flow}: FAILED: {failed}")
+        return 1
+    except UsageError as error:
+        click.echo(error if isinstance(error, InvalidFile) else f"error: {flow}: {error}", err=True)
+        return 2
+    for warning in result.warnings:
+        click.echo(f"{flow}: {warning}", err=True)
+    click.echo(f"{flow}: ok ({time.monotonic() - began:.1f} s)")
+    return 0

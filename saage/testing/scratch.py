@@ -1,0 +1,164 @@
+"""A copy of a flow and its workspace, for a test to change as it likes."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from pathlib import Path
+
+from msgspec import structs
+
+from saage.config import saage_home
+from saage.errors import UsageError
+from saage.harness.tools.walking import walk
+from saage.spec.flow import Flow
+
+MOST_FILES = 50_000
+MOST_BYTES = 1024**3
+
+
+@dataclass(frozen=True)
+class Copy:
+    flow: Flow
+    workspace: Path
+    venv: Path
+
+
+def copy_flow(flow: Flow, into: Path, fixture: Path | None) -> Copy:
+    """The copies lie to each other as the originals do, so relative paths between them hold."""
+    workspace = (flow.folder / os.path.expanduser(flow.spec.workspace or ".")).resolve()
+    folders = {each.folder for each in with_subflows(flow)}
+    mirror = _Mirror({workspace, *folders}, into)
+    copied = mirror.of(workspace)
+    is_own = workspace.is_relative_to(flow.folder)  # then it comes along, unless it is ignored
+    if fixture is not None:
+        copy_tree(fixture, copied)
+    for folder in sorted(folders if is_own or fixture else {workspace, *folders}):
+        if folder.is_dir():
+            copy_tree(folder, mirror.of(folder), workspace if fixture else None)
+    copied.mkdir(parents=True, exist_ok=True)
+    if workspace in folders or not is_own or fixture or any(copied.iterdir()):
+        _clone_history(fixture or workspace, copied)
+    name = os.path.expanduser(flow.spec.venv)
+    venv, copied_venv = (Path(os.path.abspath(base / name)) for base in (workspace, copied))
+    if venv.is_dir() and copied_venv.is_relative_to(into):
+        _link_contents(venv, copied_venv)
+    return Copy(mirror.flow(flow), copied, venv if venv.is_dir() else copied_venv)
+
+
+def with_subflows(flow: Flow) -> Iterator[Flow]:
+    waiting, seen = [flow], set()
+    while waiting:
+        if id(each := waiting.pop()) not in seen:
+            seen.add(id(each))
+            waiting += each.subflows.values()
+            yield each
+
+
+def copy_tree(source: Path, target: Path, leave_out: Path | None = None) -> None:
+    """What git would not ignore. No link in the copy leads back out of it."""
+    try:
+        entries = _entries(source, leave_out or saage_home())
+        target.mkdir(parents=True, exist_ok=True)
+        for name, entry in entries:
+            if not os.path.lexists(target / name):
+                _copy_entry(entry, source, target, target / name)
+    except OSError as error:
+        raise UsageError(f"cannot copy {source}: {error}") from None
+
+
+def remove_tree(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():  # something in it is read-only, as git's objects are on Windows
+        for parent, folders, files in os.walk(folder):
+            for path in (Path(parent, name) for name in (*folders, *files)):
+                if not path.is_symlink():
+                    with suppress(OSError):
+                        path.chmod(stat.S_IRWXU)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Mirror:
+    def __init__(self, roots: set[Path], into: Path) -> None:
+        self._roots, self._into = roots, into
+        levels = zip(*(root.parent.parts for root in roots), strict=False)
+        self._shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels))) or 1
+        self._flows: dict[int, Flow] = {}
+
+    def of(self, path: Path) -> Path:
+        if any(map(path.is_relative_to, self._roots)):
+            return self._into.joinpath(*path.parts[self._shared :])
+        return path
+
+    def flow(self, flow: Flow) -> Flow:
+        if id(flow) not in self._flows:
+            # A secret that is not exported is left out, so that a test needs no saved credentials.
+            secrets = tuple(filter(os.environ.get, flow.spec.secrets))
+            self._flows[id(flow)] = replace(
+                flow,
+                folder=self.of(flow.folder),
+                path=flow.path and self.of(flow.path),
+                spec=structs.replace(flow.spec, secrets=secrets),
+                skills={
+                    k: replace(s, folder=self._copied(s.folder)) for k, s in flow.skills.items()
+                },
+                subflows={name: self.flow(subflow) for name, subflow in flow.subflows.items()},
+                files={self._copied(path): content for path, content in flow.files.items()},
+            )
+        return self._flows[id(flow)]
+
+    def _copied(self, path: Path) -> Path:
+        return copy if (copy := self.of(path)).exists() else path
+
+
+def _entries(source: Path, leave_out: Path) -> list[tuple[str, os.DirEntry[str]]]:
+    entries, size = [], 0
+    for name, entry in walk(source, source, leave_out):
+        entries.append((name, entry))
+        size += entry.stat().st_size if entry.is_file() else 0
+        if len(entries) > MOST_FILES or size > MOST_BYTES:
+            raise UsageError(
+                f"{source} is over the limit of {MOST_FILES:,} files or 1 GiB for a copy. "
+                "List what is not needed in a .gitignore, or give the script a small `workspace:`."
+            )
+    return entries
+
+
+def _copy_entry(entry: os.DirEntry[str], source: Path, target: Path, copy: Path) -> None:
+    if entry.is_symlink() and (real := Path(os.path.realpath(entry))).is_relative_to(source):
+        inside = os.path.relpath(target / real.relative_to(source), copy.parent)
+        copy.symlink_to(inside, target_is_directory=entry.is_dir())
+    elif entry.is_file():
+        shutil.copy2(entry, copy)
+    elif entry.is_dir(follow_symlinks=False):
+        copy.mkdir()
+
+
+def _clone_history(repository: Path, copy: Path) -> None:
+    """The copy borrows the repository's objects, and has no remote that a push could reach."""
+    if not (repository / ".git").exists() or not shutil.which("git"):
+        return
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+
+    def git(*arguments: str | Path) -> None:
+        subprocess.run(["git", *arguments], cwd=copy, env=clean, capture_output=True)
+
+    git("clone", "--mirror", "--shared", repository, ".git")
+    if (copy / ".git").is_dir():
+        git("--git-dir=.git", "config", "--remove-section", "remote.origin")
+        git("--git-dir=.git", "config", "core.bare", "false")
+        git("--git-dir=.git", "read-tree", "HEAD")
+
+
+def _link_contents(venv: Path, copy: Path) -> None:
+    """For commands that name the venv by its path. Windows may refuse links; PATH still has it."""
+    with suppress(OSError):
+        copy.mkdir(parents=True)
+        for part in venv.iterdir():
+            (copy / part.name).symlink_to(part, target_is_directory=part.is_dir())
