@@ -16,8 +16,9 @@ _ON_ONE_LINE = (
     "unset_command",
     "file_redirect",
     "redirected_statement",
+    "simple_expansion",
 )
-_NEWLINE = re.compile(rb"(?<!\\)\n")
+_NEWLINE = re.compile(rb"(?<!\\)\n|#.*\n")  # a backslash does not continue a comment
 _OPENING = re.compile(r"\\.|`((?:\\.|[^`\\])*)`?|\$\((?!\()", re.DOTALL)
 _PARENTHESIS = re.compile(r"[()]")
 _PIECE = re.compile(r"""(?:"[^"\n]*"|'[^'\n]*'|[^;&\n()`])+""")
@@ -99,8 +100,8 @@ def _is_plain(node: Node, source: bytes) -> bool:
         return _ends_as_parsed(node, source)
     if kind == "ansi_c_string":
         return "\\'" not in text(node)
-    if kind == "expansion":
-        return re.fullmatch(r"\$\{\w+(:?-[\w./ -]*)?\}", text(node)) is not None
+    if kind in ("expansion", "simple_expansion"):
+        return re.fullmatch(r" *\$(\w+|[?@*$!]|\{\w+(:?-[\w./ -]*)?\})", text(node)) is not None
     if kind == "for_statement":  # `for PATH in ...` would change what a name runs
         return re.match(r"for\s+[a-z_][a-z0-9_]*\s", text(node)) is not None
     if kind == "file_redirect" and text(node).startswith("&>"):  # dash ends the command at `&`
@@ -127,7 +128,7 @@ def _missed_ends(root: Node, source: bytes) -> Iterator[int]:
         if node.type in _ON_ONE_LINE:
             children = [child for child in node.children if child.type != "comment"]
             for left, right in pairwise(children):
-                if _NEWLINE.search(source, left.end_byte, right.start_byte + 1):
+                if _NEWLINE.search(source[left.end_byte : right.start_byte + 1]):
                     yield left.end_byte
 
 
