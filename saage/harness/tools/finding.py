@@ -25,6 +25,8 @@ MOST_MATCHES = 200
 SECONDS = 30.0
 _LINE_CHARS = 300
 _MOST_REPEATS = 100_000
+# What can see past a line's end, and so may mean something else, or be slow, in a block of lines.
+_CROSSES_LINES = r"\[\^|\[[^\]]*\\s|\\[ADGKWXZpPz]|\(\?(?!:|i\))|[*+?}]\+"
 
 
 class _Allowance:
@@ -65,17 +67,20 @@ async def search_files(
     `*.py`, picks files. What .gitignore names is left out, unless `path` is such a folder."""
 
     def matches(allowance: _Allowance) -> Iterator[str]:
-        compiled = _compile(pattern, ignore_case)
+        compiled, skip = _compile(pattern, ignore_case), not re.search(_CROSSES_LINES, pattern)
+        is_named = places.readable(ctx.bench, path).is_file()
         for name, real in _tree(ctx, path, glob, allowance):
             if real is None:
                 continue
             try:
                 with open(real, "rb") as file:
                     chunks = shown_chunks(file, ctx.effects.recorder.masker)
-                    for number, line in _matching_lines(chunks, compiled, allowance):
+                    for number, line in _matching_lines(chunks, compiled, allowance, skip):
                         yield f"{name}:{number}:{line}"
-            except (Binary, PermissionError, FileNotFoundError):
-                continue
+            except (Binary, PermissionError, FileNotFoundError) as error:
+                if is_named:
+                    why = getattr(error, "strerror", "a binary file, not text")
+                    raise ToolError(f"{path}: {why}") from None
 
     lines, note = await _gather(path, matches, MOST_MATCHES, "matches")
     return "\n".join(lines + note) or "No matches."
@@ -97,11 +102,9 @@ async def _gather(
                     return lines, [f"[Cut after {len(lines)} {what}. Narrow the path or pattern.]"]
                 lines.append(line)
         except TimeoutError:
-            note = (
-                f"stopped unfinished after {SECONDS:g} s; narrow the path or simplify the pattern"
-            )
+            note = "ran out of time; narrow the path or simplify the pattern"
             if not lines:
-                raise ToolError(note) from None
+                raise ToolError(f"it {note}") from None
             return lines, [f"[It {note}.]"]
         return lines, []
 
@@ -149,7 +152,7 @@ def _compile(pattern: str, ignore_case: bool) -> Pattern[str]:
 
 
 def _matching_lines(
-    chunks: Iterable[str], pattern: Pattern[str], allowance: _Allowance
+    chunks: Iterable[str], pattern: Pattern[str], allowance: _Allowance, skip: bool
 ) -> Iterator[tuple[int, str]]:
     def search(text: str, start: int = 0) -> int | None:
         try:
@@ -162,9 +165,9 @@ def _matching_lines(
     for block in _whole_lines(chunks):
         start = 0
         # One search of the block skips to a likely line, far faster than a search of each line.
-        while start < len(block) and (at := search(block, start)) is not None:
+        while start < len(block) and (at := search(block, start) if skip else start) is not None:
             begin = max(block.rfind("\n", start, at) + 1, start)
-            end = block.find("\n", at) if "\n" in block[-1:] else len(block)
+            end = block.find("\n", at) if block.endswith("\n") else len(block)
             if begin == len(block):
                 break
             number += block.count("\n", start, begin)

@@ -21,9 +21,12 @@ _VARIABLES = {
     "GIT_LITERAL_PATHSPECS": "0",
 }
 # `prefix` is empty unless the workspace is a sub-folder of a larger repository.
+# Files that look like a bare repository must not become one: file tools could write its config.
 _START = """\
-prefix=$(command git rev-parse --show-prefix) || exit
-git() { command git -c color.ui=never -c core.quotePath=false "$@"; }
+git() {
+  command git -c color.ui=never -c core.quotePath=false -c safe.bareRepository=explicit "$@"
+}
+prefix=$(git rev-parse --show-prefix) || exit
 refuse() { echo "$1" >&2; exit 1; }
 """
 _COMMIT = """\

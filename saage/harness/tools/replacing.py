@@ -26,7 +26,6 @@ from saage.runs.effects import Effects
 from saage.runs.records import Intent
 
 HEAD_BYTES = 16 * 1024 * 1024  # how much of a file is looked at; the largest that can be edited
-_ATTEMPTS = 20
 
 
 class Change(NamedTuple):
@@ -94,11 +93,11 @@ async def _stage_while_unchanged(
     def stage() -> _Planned:
         return _stage(target, staged, path, plan)
 
-    for _ in range(_ATTEMPTS):
+    # A large file is copied in a thread. If another branch overtakes it, it is copied at once.
+    for may_pause in (True, False, False):
         version = _version(target)
-        if version is None or version[0] < 4 * CHUNK_BYTES:
-            return stage()
-        planned = await in_thread(stage)
+        is_large = version is not None and version[0] > 4 * CHUNK_BYTES
+        planned = await in_thread(stage) if is_large and may_pause else stage()
         if _version(target) == version:
             return planned
     raise ToolError(f"{path} keeps changing; try again when nothing else is writing to it")

@@ -7,6 +7,7 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
@@ -81,7 +82,9 @@ class _Signature:
         self._required = [p.name for p in parameters if p.default is p.empty]
         for optional in self._types.keys() - self._required:
             self._types[optional] = _without_none(self._types[optional])
-        schemas, definitions = msgspec.json.schema_components(self._types.values())
+        schemas, definitions = msgspec.json.schema_components(
+            self._types.values(), schema_hook=_path_schema
+        )
         schema: dict[str, Any] = {
             "type": "object",
             "properties": dict(zip(self._types, schemas, strict=True)),
@@ -108,11 +111,11 @@ class _Signature:
     def _convert(self, name: str, value: Any) -> Any:
         type_ = self._types[name]
         try:
-            return msgspec.convert(value, type_, strict=False)
+            return msgspec.convert(value, type_, strict=False, dec_hook=_path_value)
         except (msgspec.ValidationError, UnicodeError) as error:
             for other in _other_readings(value):
                 with contextlib.suppress(msgspec.ValidationError, UnicodeError):
-                    return msgspec.convert(other, type_, strict=False)
+                    return msgspec.convert(other, type_, strict=False, dec_hook=_path_value)
             raise self._error(f"bad argument '{name}': {error}") from None
 
     def _error(self, problem: str) -> ToolError:
@@ -121,6 +124,16 @@ class _Signature:
             for name, schema in self.schema.parameters["properties"].items()
         )
         return ToolError(f"{problem}\nExpected: {self.schema.name}({expected})")
+
+
+def _path_schema(type_: type) -> dict[str, Any]:
+    if type_ is not Path:
+        raise TypeError(f"{type_.__name__} has no form in JSON; use a dataclass or a TypedDict")
+    return {"type": "string"}
+
+
+def _path_value(type_: type, value: Any) -> Path:
+    return Path(value)
 
 
 def _other_readings(value: Any) -> list[Any]:

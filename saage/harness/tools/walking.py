@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from saage.harness.tools.base import ToolError
 
 _NEVER_WALKED = frozenset({".git", "__pycache__", "node_modules"})
 _LARGEST_RULES = 1024 * 1024
+_MATCH_SECONDS = 2.0
+
+_Test = Callable[[str], object]
 
 
 class _Rules:
@@ -20,44 +23,50 @@ class _Rules:
 
     def __init__(self, folder: str, lines: list[str]) -> None:
         self._cut = len(folder)
-        self._rules: list[tuple[re.Pattern[str], bool]] = []
+        self._rules: list[tuple[_Test, bool]] = []
         by_name, by_path = [], []
         for line in reversed(lines):
-            if rule := _compile(line):
-                self._rules.append(rule)
-                pattern = rule[0].pattern
+            if rule := _translate(line):
+                pattern, ignore = rule
+                self._rules.append((_test(pattern), ignore))
                 if "/" in line.rstrip().rstrip("/"):
                     by_path.append(pattern)
                 else:
                     by_name.append(pattern.replace("^(?:.+/)?", "", 1))
         # Most files match no rule, and these two find that out at once.
-        self._any_name = re.compile("|".join(by_name) or "(?!)", re.DOTALL).match
-        self._any_path = re.compile("|".join(by_path) or "(?!)", re.DOTALL).match
+        self._any_name = _test("|".join(by_name) or "(?!)")
+        self._any_path = _test("|".join(by_path) or "(?!)")
 
     def ignores(self, path: str, name: str) -> bool | None:
         relative = path[self._cut :]
         if self._any_name(name) or self._any_path(relative):
-            return next((ignore for rule, ignore in self._rules if rule.match(relative)), None)
+            return next((ignore for rule, ignore in self._rules if rule(relative)), None)
         return None
 
 
-def _compile(line: str) -> tuple[re.Pattern[str], bool] | None:
+def _test(pattern: str) -> _Test:
+    """It raises TimeoutError rather than hang, as a glob with many stars can on a long name."""
+    import regex
+
+    return partial(regex.compile(pattern, regex.S).match, concurrent=False, timeout=_MATCH_SECONDS)
+
+
+def _translate(line: str) -> tuple[str, bool] | None:
     """A rule that matches an entry itself; what lies in an ignored folder is never reached."""
+    import regex
     from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
     try:
+        # `folder/**` is what lies in the folder; pathspec would take in the folder too.
+        line = re.sub(r"/\*\*(/?)\s*$", r"/**/*\1", line)
         pattern, ignore = GitIgnoreSpecPattern.pattern_to_regex(line)
         if not isinstance(pattern, str):
             return None
         pattern = pattern.replace("(?:(?P<ps_d>/)|$)", "/?$").replace("(?P<ps_d>/)", "/$")
         if pattern == "/$":  # `*/`
             pattern = ".+/$"
-        elif pattern.endswith("/"):  # `folder/**`, which is not the folder itself
-            pattern += "."
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # re's, about sets such as `[[]`
-            return re.compile(pattern, re.DOTALL), bool(ignore)
-    except (ValueError, re.error):
+        return regex.compile(pattern, regex.S).pattern, bool(ignore)
+    except (ValueError, regex.error):
         return None  # git also skips a rule that it cannot read
 
 
@@ -134,7 +143,7 @@ def glob_test(glob: str | None) -> Callable[[str], bool]:
     while len(globs) <= 100 and (braces := re.search(r"\{([^{}]*)\}", globs[0])):
         before, after = globs.pop(0)[: braces.start()], braces.string[braces.end() :]
         globs += [before + choice + after for choice in braces[1].split(",")]
-    rules = [rule for each in globs if (rule := _compile(each))]
-    if len(rules) < len(globs) or len(globs) > 100 or any(each.count("*") > 8 for each in globs):
+    rules = [(_test(rule[0]), rule[1]) for each in globs if (rule := _translate(each))]
+    if len(rules) < len(globs) or len(globs) > 100:
         raise ToolError(f"'{glob}' is not a usable glob; write one such as *.py or src/**/*.ts")
-    return lambda path: any(bool(rule.match(path)) == wanted for rule, wanted in rules)
+    return lambda path: any(bool(rule(path)) == wanted for rule, wanted in rules)

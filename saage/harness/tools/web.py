@@ -189,7 +189,7 @@ async def _receive(url: httpx2.URL, response: httpx2.Response) -> _Page | str:
 
 
 def _text(page: _Page) -> str:
-    if page.media_type in ("text/html", "application/xhtml+xml"):
+    if page.media_type in ("text/html", "application/xhtml+xml") and b"<" in page.body:
         return _markdown(page)
     try:
         text = page.body.decode(page.charset or "utf-8", "replace")
@@ -204,8 +204,7 @@ def _markdown(page: _Page) -> str:
     from bs4 import BeautifulSoup
     from markdownify import MarkdownConverter
 
-    # With a tag in it, bs4 does not warn that a short page looks like a file's name.
-    soup = BeautifulSoup(page.body + b"<a></a>", "html.parser", from_encoding=page.charset)
+    soup = BeautifulSoup(page.body, "html.parser", from_encoding=page.charset)
     for tag in soup(_NOT_CONTENT):
         tag.extract()
     for link in soup("a", href=True):

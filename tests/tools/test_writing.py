@@ -1,0 +1,202 @@
+import asyncio
+import errno
+import os
+import stat
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from saage.harness.tools import replacing
+
+
+def test_write_append_edit_delete(agent, work):
+    assert agent("write_file", path="a/b/f", content="one\n") == "Wrote a/b/f (4 bytes)."
+    assert agent("append_file", path="a/b/f", content="two\n") == "Appended 4 bytes to a/b/f."
+    assert agent("edit_file", path="a/b/f", old="two", new="2") == "Edited a/b/f at line 2."
+    assert (work / "a/b/f").read_bytes() == b"one\n2\n"
+    assert "not empty" in agent("delete_file", path="a")
+    for path in ("a/b/f", "a/b/", "a"):
+        assert agent("delete_file", path=path) == f"Deleted {path}."
+    assert "does not exist" in agent("delete_file", path="a")
+    assert "does not exist" in agent("edit_file", path="x/y", old="a", new="b")
+    assert "cannot be deleted" in agent("delete_file", path=".")
+    assert os.listdir(work) == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_encoding_and_line_endings_are_kept(agent, work, make, encoding, ending):
+    def saved(text):
+        return text.replace("\n", ending).encode(encoding)
+
+    make({"f": saved("café\nnoir\n")})
+    agent("edit_file", path="f", old="café\nnoir", new="thé\r\ntrès\nvert")
+    agent("append_file", path="f", content="5 €\n")
+    assert (work / "f").read_bytes() == saved("thé\ntrès\nvert\n5 €\n")
+    agent("write_file", path="f", content="à\nb\n")
+    assert (work / "f").read_bytes() == saved("à\nb\n")
+
+
+def test_mixed_line_endings_are_kept(agent, work, make):
+    make({"f": "a\r\nb\nc\r\nd\ne\n"})
+    agent("edit_file", path="f", old="a\nb\nc\n", new="A\nb\nC\n")
+    assert (work / "f").read_bytes() == b"A\r\nb\nC\r\nd\ne\n"
+    agent("write_file", path="f", content="new\nA\nb\nC\nd\ne\n")
+    assert (work / "f").read_bytes() == b"new\nA\r\nb\nC\r\nd\ne\n"
+
+
+noise = st.lists(st.sampled_from([b"a", b"\n", b"\r\n", b"\xff", b"\xc3", "é".encode(), b"\r"]))
+
+
+@settings(max_examples=60)
+@given(noise, noise)
+def test_an_edit_changes_no_other_byte(agent, work, before, after):
+    before, after = b"." + b"".join(before), b"".join(after)
+    (work / "f").write_bytes(before + b"OLD\r\nTEXT" + after)
+    agent("edit_file", path="f", old="OLD\nTEXT", new="NEW")
+    assert (work / "f").read_bytes() == before + b"NEW" + after
+
+
+def test_text_that_the_file_cannot_hold_is_refused(agent, work, make):
+    make({"old": "café".encode("cp1252"), "bin": b"a\0b"})
+    assert "not UTF-8" in agent("append_file", path="old", content="日本")
+    assert "half of a character" in agent("write_file", path="new", content="\ud800")
+    assert "binary" in agent("edit_file", path="bin", old="a", new="b")
+    assert sorted(os.listdir(work)) == ["bin", "old"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs modes and links")
+def test_mode_and_links_are_kept(agent, work, make):
+    make({"run.sh": "a"})
+    (work / "run.sh").chmod(0o751)
+    (work / "link").symlink_to("run.sh")
+    os.link(work / "run.sh", work.parent / "cached")
+    agent("append_file", path="link", content="b")
+    assert (work / "link").is_symlink() and (work / "run.sh").read_text() == "ab"
+    assert stat.S_IMODE((work / "run.sh").stat().st_mode) == 0o751
+    assert (work.parent / "cached").read_text() == "a"
+
+
+def test_a_miss_shows_what_was_near(agent, work, make):
+    text = "import os\n\ndef add(a, b):\n\treturn a - b\n\nx = 1\nx = 1\naaa\n"
+    make({"f": text})
+
+    def edit(old):
+        return agent("edit_file", path="f", old=old, new="?")
+
+    assert edit("def add(a, b):\n    return a - b").endswith(
+        "line 3, which differs in white space:\ndef add(a, b):\n\treturn a - b"
+    )
+    assert edit("return a + b").endswith("line 4:\n\treturn a - b")
+    assert "Nothing like it" in edit("zzzzzz")
+    assert "more than once (lines 6, 7)" in edit("x = 1")
+    assert "more than once" in edit("aa")
+    assert "is empty" in edit("")
+    assert (work / "f").read_text() == text
+
+
+def test_a_mask_is_never_written_over_a_secret(agent, work, make):
+    make({".env": f"TOKEN={agent.secret}\nDEBUG=0\n"})
+    seen = agent("read_file", path=".env")
+    for result in (
+        agent("write_file", path=".env", content=seen.replace("=0", "=1")),
+        agent("edit_file", path=".env", old=seen, new=seen.replace("=0", "=1")),
+        agent("edit_file", path=".env", old="DEBUG=0", new="COPY=[masked:TOKEN]"),
+    ):
+        assert "[masked:TOKEN] stands for a secret" in result
+    miss = agent("edit_file", path=".env", old="TOKEN=hunt", new="TOKEN=")
+    assert miss.startswith("ERROR") and "hunter" not in miss
+    agent("edit_file", path=".env", old="DEBUG=0", new="DEBUG=1")
+    assert (work / ".env").read_text() == f"TOKEN={agent.secret}\nDEBUG=1\n"
+    assert agent("write_file", path="doc", content="Shown as [masked:TOKEN].").startswith("Wrote")
+
+
+def test_a_full_disk_leaves_the_file_as_it_was(agent, work, make, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    make({"f": "old"})
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        assert agent("write_file", path="f", content="new") == "ERROR: f: No space left on device"
+    assert [(file.name, file.read_text()) for file in work.iterdir()] == [("f", "old")]
+
+
+def test_a_large_file_takes_appends_but_no_edits(agent, work, make):
+    size = replacing.HEAD_BYTES + 1
+    make({"log": b"x" * size})
+    agent("append_file", path="log", content="end")
+    assert "too large" in agent("edit_file", path="log", old="end", new="")
+    assert (work / "log").read_bytes() == b"x" * size + b"end"
+
+
+@pytest.mark.parametrize(("size", "branches"), [(0, 30), (1_100_000, 24)])
+def test_branches_that_append_at_once_lose_nothing(agent, work, make, size, branches):
+    make({"log": "." * size})
+    agent.effects.recorder.branches = branches
+
+    async def all_append():
+        calls = (agent.acall("append_file", path="log", content="x") for _ in range(branches))
+        await asyncio.gather(*calls)
+
+    asyncio.run(all_append())
+    assert (work / "log").read_text().count("x") == branches
+
+
+def killed(agent, moment, tool, arguments):
+    """Make the call in a child that dies, with no clean-up, at that moment."""
+    if (child := os.fork()) == 0:
+        if moment != "end":
+            setattr(*MOMENTS[moment], lambda *_: os._exit(0))
+        try:
+            agent(tool, at="call", **arguments)
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    agent.resume()
+
+
+MOMENTS = {
+    "staging": (os, "fsync"),
+    "before the intent": (replacing, "_intend"),
+    "before the rename": (os, "replace"),
+    "end": None,
+}
+forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+
+@forks
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize(
+    ("tool", "arguments", "result", "files"),
+    [
+        ("append_file", {"content": "a"}, "Appended 1 bytes to f.", {"f": "aa"}),
+        ("edit_file", {"old": "a", "new": "ab"}, "Edited f at line 1.", {"f": "ab"}),
+        ("write_file", {"content": "b"}, "Wrote f (1 bytes).", {"f": "b"}),
+        ("delete_file", {}, "Deleted f.", {}),
+    ],
+)
+def test_a_change_happens_once_wherever_it_is_killed(
+    agent, work, make, moment, tool, arguments, result, files
+):
+    make({"f": "a"})
+    for _ in range(2):
+        killed(agent, moment, tool, {"path": "f", **arguments})
+    assert agent(tool, at="call", path="f", **arguments) == result
+    assert {file.name: file.read_text() for file in work.iterdir()} == files
+
+
+@forks
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_an_append_happens_once_though_another_branch_resumes_first(agent, work, moment):
+    killed(agent, moment, "append_file", {"path": "f", "content": "x"})
+    agent("append_file", path="f", content="x")
+    agent("append_file", at="call", path="f", content="x")
+    assert {file.name: file.read_text() for file in work.iterdir()} == {"f": "xx"}
+
+
+def test_the_ledger_gets_no_content(agent):
+    agent("write_file", path="f", content="a long novel")
+    assert b"novel" not in (agent.effects.recorder.folder.path / "ledger.jsonl").read_bytes()
