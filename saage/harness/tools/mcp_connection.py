@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,7 +20,6 @@ from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 
-from saage import __version__
 from saage.config import McpServer
 from saage.errors import Halt
 from saage.harness.tools.base import ToolError
@@ -144,7 +144,7 @@ class Connection:
         client = Client(
             transport,
             read_timeout_seconds=CALL_SECONDS,
-            client_info=mcp_types.Implementation(name="saage", version=__version__),
+            client_info=mcp_types.Implementation(name="saage", version=version("saage")),
             # The model reads the result as text; a call that worked must not look as if it failed.
             validate_tool_results=False,
         )

@@ -12,7 +12,6 @@ from urllib.parse import urljoin
 import msgspec
 from msgspec import Meta, Struct
 
-from saage import __version__
 from saage.harness.tools.base import ToolContext, ToolError
 from saage.harness.tools.calling import in_thread
 from saage.harness.tools.reading import PAGE_CHARS
@@ -26,7 +25,7 @@ SECONDS = 60.0
 LARGEST_BYTES = 5 * 1024 * 1024
 MOST_REDIRECTS = 10
 _CONNECT_SECONDS = 10.0
-_HEADERS = {"User-Agent": f"saage/{__version__}", "Accept": "text/markdown, text/*, */*;q=0.5"}
+_HEADERS = {"User-Agent": "saage", "Accept": "text/markdown, text/*, */*;q=0.5"}
 _NOT_CONTENT = ["script", "style", "noscript", "template", "svg", "nav", "iframe"]
 _NOT_TEXT = re.compile(r"(audio|video|font)/|image/(?!svg)|application/pdf")
 
