@@ -7,12 +7,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
-
 from saage.config import ProviderSpec
 from saage.providers.base import Conversation
 from saage.providers.faults import Fault, reported
-from saage.providers.replies import Draft, RawCall, Stop, counted
+from saage.providers.replies import Draft, RawCall, Stop, counted, is_json
 from saage.providers.wire import EMPTY, Wire, arguments_text, encode, filled, identifier, present
 from saage.runs.messages import Message, Reply, ToolResult, Usage, UserMessage
 
@@ -115,13 +113,7 @@ class _Call:
 
 
 def _is_whole(fragments: list[str]) -> bool:
-    if not fragments or not fragments[-1].rstrip().endswith("}"):
-        return False
-    try:
-        msgspec.json.decode("".join(fragments))
-    except msgspec.DecodeError:
-        return False
-    return True
+    return bool(fragments) and fragments[-1].rstrip().endswith("}") and is_json("".join(fragments))
 
 
 class _Reader:

@@ -21,10 +21,7 @@ _CALL_MARKUP = re.compile(
     r"|\[TOOL_CALLS\]|<\|python_tag\|>|<.tool.calls?.(?:section.)?begin.>",
     re.IGNORECASE,
 )
-_CALL_JSON = re.compile(
-    r'\s*(?:```\w*\s*)?(?:\[\s*)?\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?'
-    r'"name"\s*:\s*"([\w-]+)"\s*,\s*"(?:arguments|parameters|input)"\s*:'
-)
+_CALL_JSON = re.compile(r'"name"\s*:\s*"([\w-]+)"\s*,\s*"(?:arguments|parameters|input)"\s*:')
 
 
 class RawCall(NamedTuple):
@@ -84,8 +81,17 @@ def _arguments(raw: Any) -> tuple[dict[str, Any], str | None]:
 def _is_call_in_words(text: str, conversation: Conversation) -> bool:
     if not conversation.tools:
         return False
-    if _CALL_MARKUP.search(text) and _CALL_MARKUP.search(_CODE.sub("", text)):
-        return True
-    found = _CALL_JSON.match(text)
-    is_the_answer = "name" in (conversation.schema or {}).get("properties", {})
-    return bool(found and not is_the_answer and any(t.name == found[1] for t in conversation.tools))
+    # Code that an answer quotes is no call, unless there is nothing else in it.
+    words = _CODE.sub("", text).strip() or text
+    if conversation.schema and is_json(text):
+        return False
+    names = {tool.name for tool in conversation.tools}
+    return bool(_CALL_MARKUP.search(words) or names.intersection(_CALL_JSON.findall(words)))
+
+
+def is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True

@@ -12,7 +12,7 @@ from support.llama import llama_server
 
 pytestmark = [pytest.mark.live, pytest.mark.parametrize("kind", ["local", "anthropic", "openai"])]
 
-CONTEXT = 2048
+CONTEXT = 768
 KEY = "made-up-key-for-llama"
 
 
@@ -32,6 +32,7 @@ def run(tmp_path, home, url, kind):
 
     def run(**step):
         flow = {
+            "provider": {"type": kind, "max_tokens": 80},
             "workflow": [{"id": "ask", "type": "agent", **step}],
             "outputs": {"answer": "results.ask"},
         }
@@ -57,12 +58,23 @@ def test_a_tool_call(run, tmp_path):
     assert result["usage"]["input_tokens"] > 0 and result["usage"]["cost_usd"] is None
 
 
-def test_a_schema(run):
+def test_a_schema(run, kind):
     schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     prompt = 'Name the capital of France as JSON, like {"city": "Paris"}.'
     code, result = run(prompt=prompt, schema=schema, tools=[])
-    assert code == 0
-    assert "Paris" in result["outputs"]["answer"]["city"]
+    # llama.cpp enforces a schema only on Chat Completions, and so small a model needs that.
+    if kind == "local" or code == 0:
+        assert code == 0 and "Paris" in result["outputs"]["answer"]["city"]
+    else:
+        assert (code, result["error"]["kind"]) == (1, "schema")
+
+
+def test_a_conversation_that_overflows_the_context_is_summarised(run, tmp_path, home):
+    (tmp_path / "long.txt").write_text("word " * (CONTEXT - 100))
+    _, result = run(prompt="Read the file long.txt.", tools=["read_file"], max_steps=2)
+    ledger = (home / ".saage" / "runs" / result["run_id"] / "ledger.jsonl").read_text()
+    assert "turn[2]/summary" in ledger
+    assert (result["error"] or {}).get("kind") != "provider"
 
 
 def test_a_task_that_overflows_the_context_is_a_failure(run):

@@ -82,6 +82,11 @@ def test_a_schema_that_the_server_rejects_is_dropped_for_the_run(talk, server, k
     assert [request.schema is not None for request in server.requests] == [True, False, False]
 
 
+def test_an_answer_in_json_is_left_to_the_schema_check(talk):
+    answer = '{"name": "read_file", "arguments": "<tool_call>{"}'
+    assert talk("local", schema=SCHEMA).ask(answer).stop == "end"
+
+
 def test_another_rejection_still_halts(talk, server):
     server.respond = lambda request: Fail(404, "no such model")
     with pytest.raises(Halt, match="no such model"):

@@ -18,7 +18,7 @@ def llama_server(binary, model, template, folder, context):
     command = [
         *(binary, "--model", model, "--jinja", "--chat-template-file", template),
         *("--host", "127.0.0.1", "--port", port, "--ctx-size", context, "--parallel", 1),
-        *("--temp", 0, "--threads", 1, "--n-predict", 80),
+        *("--temp", 0, "--threads", 1),
     ]
     log, url = folder / "llama.log", f"http://127.0.0.1:{port}"
     with log.open("wb") as output:
