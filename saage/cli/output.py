@@ -4,31 +4,38 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TextIO
 
 import click
 
-from saage.runs.narration import Line
+from saage.runs.narration import Line, Tone
+from saage.runs.narration import printable as printable
 from saage.values import plain
 
 COLOURS = {"good": "green", "bad": "red", "warning": "yellow", "faint": "bright_black"}
 
-# Escape sequences in a model's or a command's text must not drive the terminal.
-_CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    return _CONTROLS.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
-
 
 def styled(line: Line) -> str:
-    text = printable(line.text)
-    if line.tone not in COLOURS or os.environ.get("NO_COLOR"):
+    return coloured(printable(line.text), line.tone)
+
+
+def coloured(text: str, tone: Tone) -> str:
+    if tone not in COLOURS or os.environ.get("NO_COLOR"):
         return text
-    return click.style(text, fg=COLOURS[line.tone])
+    return click.style(text, fg=COLOURS[tone])
+
+
+@contextmanager
+def until_pipe_closes() -> Iterator[None]:
+    """A reader that has had enough, as with `| head`, is no error."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
 
 
 def is_foreground(terminal: TextIO) -> bool:

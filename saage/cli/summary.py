@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import shlex
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from saage.runs import paths
-from saage.runs.history import History, StepState
-from saage.runs.narration import Line, Tone, counted, duration, listed, loop_outcome, spending
+from saage.runs.history import History
+from saage.runs.narration import RUN_TONES, Line, counted, duration, listed, spending
 from saage.runs.records import Failure
 from saage.runs.result import RunResult
-from saage.values import head_and_tail, plain
+from saage.values import head_and_tail
+from saage.views.climb import climbs, text_chart
+from saage.views.totals import Standings
+from saage.views.transcript import as_text, excerpted
 
 _MOST_ROWS = 40
-_TONES: dict[str, Tone] = {"completed": "good", "failed": "bad", "running": "plain"}
+_MOST_LISTED = 10
+_MOST_CHARTS = 3
+_STATUSES = {"running": "is running in another process", "waiting": "is waiting"}
 _HINTS = {
     "timeout": "A resume gives it a fresh allowance of time.",
     "exhausted": "A resume gives it a fresh allowance of attempts.",
@@ -28,53 +31,63 @@ def summary(result: RunResult, history: History | None, *, brief: bool) -> Itera
     """`history` is None if this process did not drive the run."""
     if history is not None and not brief:
         yield Line("plain", "")
-        yield from _steps(history)
+        yield from _steps(result, history)
+        yield from _climbs(result, history)
         if history.ended and history.ended.files:
             more = ", and maybe others" if history.ended.more_files else ""
             yield Line("plain", f"files written: {listed(history.ended.files)}{more}")
         if history.opened.models:
             yield Line("plain", f"usage: {spending(result.usage)}")
         for name, value in result.outputs.items():
-            shown = (
-                value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
-            )
-            yield Line("plain", f"output {name}: {head_and_tail(shown, 1000).rstrip()}")
-    for failure in result.tolerated[:_MOST_ROWS]:
+            shown = head_and_tail(as_text(excerpted(value), indent=None), 1000)
+            yield Line("plain", f"output {name}: {shown.rstrip()}")
+    for failure in result.tolerated[:_MOST_LISTED]:
         why = failure.message.partition("\n")[0]
         yield Line("warning", f"tolerated: {failure.step} failed as {failure.kind}: {why}")
+    yield from _rest(len(result.tolerated) - _MOST_LISTED, "tolerated failure", result)
     if result.status != "completed" or result.tolerated or not brief:
-        took = (
-            f" after {duration(history.time_used(paths.ROOT, 0, history.clock))}" if history else ""
-        )
-        count = len(result.tolerated)
-        despite = f", with {counted(count, 'tolerated failure')}" if count else ""
-        status = "is running in another process" if result.status == "running" else result.status
-        yield Line(
-            _TONES.get(result.status, "warning"), f"run {result.run_id} {status}{took}{despite}"
-        )
+        yield _status(result, history)
     yield from _next_steps(result)
 
 
-def _steps(history: History) -> Iterator[Line]:
-    runs: defaultdict[str, list[StepState]] = defaultdict(list)
-    for state in history.steps.values():
-        if state.started.id:
-            runs[state.started.id].append(state)
-    shown = list(runs)[:_MOST_ROWS]
-    width = max(map(len, shown), default=0)
-    for step_id in shown:
-        finished = [state.finished for state in runs[step_id] if state.finished]
-        counts = Counter(s.finished.status if s.finished else "unfinished" for s in runs[step_id])
-        usages = [state.usage for state in runs[step_id] if state.usage and state.usage.tokens]
+def _status(result: RunResult, history: History | None) -> Line:
+    took = f" after {duration(history.time_used(paths.ROOT, 0, history.clock))}" if history else ""
+    count = len(result.tolerated)
+    despite = f", with {counted(count, 'tolerated failure')}" if count else ""
+    status = _STATUSES.get(result.status, result.status)
+    is_flawed = result.status == "completed" and count
+    tone = "warning" if is_flawed else RUN_TONES.get(result.status, "warning")
+    return Line(tone, f"run {result.run_id} {status}{took}{despite}")
+
+
+def _rest(number: int, noun: str, result: RunResult) -> Iterator[Line]:
+    if number > 0:
+        more = counted(number, f"more {noun}")
+        yield Line("plain", f"  and {more}; see them all with: saage report {result.run_id}")
+
+
+def _steps(result: RunResult, history: History) -> Iterator[Line]:
+    totals = Standings(history, result.status, history.clock).totals(history.steps.values())
+    names = ["  " * total.depth + total.id for total in totals[:_MOST_ROWS]]
+    width = max(map(len, names), default=0)
+    for name, total in zip(names, totals, strict=False):
+        is_timed = total.type != "gate" and total.runs.keys() != {"skipped"}
         facts = (
-            ", ".join(f"{number:,} {status}" for status, number in counts.items()),
-            duration(sum(record.seconds for record in finished)) if finished else "",
-            loop_outcome(finished[-1].metrics) if finished else "",
-            spending(sum(usages[1:], usages[0])) if usages else "",
+            total.tally,
+            duration(total.seconds) if is_timed else "",
+            total.outcome,
+            spending(total.usage) if total.usage.tokens else "",
         )
-        yield Line("plain", f"  {step_id:<{width}}  {'; '.join(filter(None, facts))}")
-    if len(runs) > len(shown):
-        yield Line("plain", f"  and {len(runs) - len(shown):,} more steps")
+        yield Line("plain", f"  {name:<{width}}  {'; '.join(filter(None, facts))}")
+    yield from _rest(len(totals) - _MOST_ROWS, "step", result)
+
+
+def _climbs(result: RunResult, history: History) -> Iterator[Line]:
+    found = climbs(history)
+    for climb in found[:_MOST_CHARTS]:
+        yield Line("plain", f"{climb.path}: {climb.headline}")
+        yield from (Line("plain", f"  {row}") for row in text_chart(climb, rows=6))
+    yield from _rest(len(found) - _MOST_CHARTS, "climb", result)
 
 
 def _next_steps(result: RunResult) -> Iterator[Line]:
@@ -82,11 +95,12 @@ def _next_steps(result: RunResult) -> Iterator[Line]:
     if result.error is not None:
         yield from _failure(result.error, run)
     elif result.status == "waiting":
-        for gate in result.gates[:_MOST_ROWS]:
+        for gate in result.gates[:_MOST_LISTED]:
             named = f" {shlex.quote(gate.path)}" if len(result.gates) > 1 else ""
             yield Line("plain", f"{gate.path} asks: {head_and_tail(gate.prompt, 2000).rstrip()}")
             yield Line("plain", f"  saage approve {run}{named}")
             yield Line("plain", f"  saage reject {run}{named} --note WHY")
+        yield from _rest(len(result.gates) - _MOST_LISTED, "gate", result)
     elif result.status in ("interrupted", "cancelled"):
         yield Line("plain", f"Continue it with: saage resume {run}")
 

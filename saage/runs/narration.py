@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -20,6 +21,7 @@ from saage.runs.records import (
     Progress,
     Record,
     Retired,
+    RunEnded,
     RunOpened,
     StepFinished,
     StepStarted,
@@ -28,19 +30,31 @@ from saage.values import head_and_tail
 
 Tone = Literal["plain", "good", "bad", "warning", "faint"]
 
+RUN_TONES: dict[str, Tone] = {"completed": "good", "failed": "bad", "running": "plain"}
+
 _SHOWN_CHARS = 4000
+_CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_HARMLESS = bytes((9, 10, *range(32, 127)))
 
 
 class Line(NamedTuple):
     tone: Tone
     text: str
+    step: str | None = None  # set if what that step prints may follow with no heading
+
+
+def printable(text: str) -> str:
+    """Escape sequences in a model's or a command's text must not drive the terminal."""
+    if text.isascii() and not text.encode().translate(None, _HARMLESS):
+        return text  # twenty times as fast as the search, which matters for a long log
+    return _CONTROLS.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def narrate(record: Record, history: History, logs: Path | None = None) -> Iterator[Line]:
     """`history` has `record` folded in. With `logs`, output and results are told too."""
     match record:
         case StepStarted(path=path) if record.id:
-            yield Line("plain", f"> {path} ({record.type})")
+            yield Line("plain", f"> {path} ({record.type})", path)
         case StepFinished(path=path) if record.id:
             yield _finished(record, history.steps[path].usage)
         case Progress(iteration=int(number)):
@@ -49,7 +63,9 @@ def narrate(record: Record, history: History, logs: Path | None = None) -> Itera
         case Progress():
             yield Line("plain", f"  {record.path}: {counted(record.total or 0, 'item')}")
         case Intent() if record.kind == GATE:
-            yield Line("warning", f"? {record.path}: {msgspec.json.decode(record.value)}")
+            yield Line(
+                "warning", f"? {record.path} is waiting: {msgspec.json.decode(record.value)}"
+            )
         case Intent(kind="command", part="") if logs:
             yield from _quoted(f"$ {msgspec.json.decode(record.value)['shown']}")
         case Effect():
@@ -61,6 +77,13 @@ def narrate(record: Record, history: History, logs: Path | None = None) -> Itera
             yield Line("plain", f"running again: {listed(record.steps)}")
         case RunOpened():
             yield from _heading(record, history)
+
+
+def ending(run_id: str, record: RunEnded) -> Iterator[Line]:
+    place = f" at {record.position}" if record.position else ""
+    why = f" ({record.error.kind}): {_first_line(record.error.message)}" if record.error else ""
+    status = "is waiting" if record.status == "waiting" else record.status
+    yield Line(RUN_TONES.get(record.status, "warning"), f"run {run_id} {status}{place}{why}")
 
 
 def duration(seconds: float) -> str:
@@ -120,7 +143,7 @@ def _finished(record: StepFinished, usage: Usage | None) -> Line:
     if (failure := record.failure) is None:
         return Line("good", f"+ {record.path} ok ({told})")
     own = paths.within(record.path, failure.step)
-    why = failure.message.partition("\n")[0] if own else f"because {failure.step} did"
+    why = _first_line(failure.message) if own else f"because {failure.step} did"
     going_on = "; going on" if record.tolerated else ""
     return Line("bad", f"x {record.path} failed as {failure.kind}: {why} ({told}){going_on}")
 
@@ -131,18 +154,23 @@ def _effect(record: Effect, logs: Path | None) -> Iterator[Line]:
         if logs:
             yield from _quoted(reply.text)
         for call in reply.calls:
-            yield Line("plain", f"  {record.step}: {_call(call)}")
+            yield Line("plain", f"  {record.step}: {_call(call)}", record.step)
     elif record.kind == "tool":
         if logs:
             yield from _quoted(msgspec.json.decode(record.value))
         elif bytes(record.value).startswith(b'"ERROR:'):
-            first_line = msgspec.json.decode(record.value).partition("\n")[0]
+            first_line = _first_line(msgspec.json.decode(record.value))
             yield Line("faint", f"  {record.step}: {first_line[:200]}")
     elif record.kind == "summary":
         yield Line("plain", f"  {record.step}: summarised its conversation to make room")
     elif record.kind == "follow_up":
-        asked = msgspec.json.decode(record.value)["text"].partition("\n")[0]
+        asked = _first_line(msgspec.json.decode(record.value)["text"])
         yield Line("plain", f"  {record.step}: asked again: {asked[:200]}")
+    elif record.kind == GATE:
+        answer = msgspec.json.decode(record.value)
+        if answer["approved"]:  # a rejection is told as the step's failure
+            note = f": {answer['note']}" if answer.get("note") else ""
+            yield Line("plain", f"  {record.step}: approved{note}")
     elif record.kind == "command" and not record.part and logs:
         output = msgspec.json.decode(record.value, type=CommandOutput)
         for stream in (output.stdout, output.stderr):
@@ -153,6 +181,10 @@ def _call(call: ToolCall) -> str:
     first = next(iter(call.arguments.values()), "")
     shown = " ".join((first if isinstance(first, str) else json.dumps(first))[:200].split())
     return f"{call.name}({shown if len(shown) <= 100 else shown[:97] + '...'})"
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]
 
 
 def _quoted(text: str) -> Iterator[Line]:

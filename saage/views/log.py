@@ -1,0 +1,162 @@
+"""A run's log: its narration, with all that its commands print and its agents say."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from saage.errors import UsageError, did_you_mean
+from saage.masking import Masker
+from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.runs.ledger import LedgerReader
+from saage.runs.messages import Reply
+from saage.runs.narration import Line, ending, narrate, printable
+from saage.runs.output import CommandOutput
+from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Record, RunEnded, RunOpened
+from saage.shell import launches
+from saage.shell.system import Launch
+from saage.views.tailing import Output, Tail, abandoned_streams, rebuilt_masker
+
+_POLL_SECONDS = 0.1
+_MARGINS = {"stderr": "    ! ", "command": "    $ "}
+
+
+class RunLog:
+    """Each `read` gives what is new. It never sleeps, so a server may pace it as it likes."""
+
+    def __init__(self, folder: RunFolder, step: str | None = None) -> None:
+        """`step` is an id, for all its runs, or a path. What lies inside it is included."""
+        self.is_over = False  # as of the last read: no engine and no command is left
+        self._folder, self._step = folder, step
+        self._wanted = re.compile(rf"(?:^|/){re.escape(step)}(?:$|[/\[])" if step else "")
+        self._has_matched = False
+        self._reader, self._history = LedgerReader(folder), History()
+        self._tails: dict[str, Tail] = {}  # by path; commands that have no result yet
+        self._with_commands: set[str] = set()  # tool calls whose commands have spoken for them
+        self._secret_names: set[str] = set()
+        self._masker: Masker | str | None = None  # text: why there can be none
+        self._held_back: set[str] = set()
+        self._said_dead = False
+
+    def read(self) -> Iterator[Line | Output]:
+        is_live = self._folder.is_live()  # asked first, so that its last records are not missed
+        for record in self._history.follow(self._reader):
+            if isinstance(record, RunOpened):
+                self._secret_names.update(record.secret_names)
+                self._masker, self._said_dead = None, False
+            if self._wanted.search(getattr(record, "path", "")):
+                self._has_matched = True
+                yield from self._told(record)
+        states = {p: launches.inspect(t.launch, self._folder) for p, t in self._tails.items()}
+        for path, state in states.items():
+            yield from self._so_far(path, state)
+        self.is_over = not is_live and all(s.status != "running" for s in states.values())
+        if not is_live:
+            self._history.require_started(self._folder)
+            yield from self._without_engine()
+
+    def follow(self) -> Iterator[Iterator[Line | Output]]:
+        """One batch after another, until the run has stopped and no command is running."""
+        while True:
+            yield self.read()
+            if self.is_over:
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def require_step(self) -> None:
+        """Raise if the step that was asked for has not run so far."""
+        if self._step and not self._has_matched:
+            hint = did_you_mean(self._step, {s.started.id for s in self._history.steps.values()})
+            raise UsageError(f"no step '{self._step}' has run in run {self._folder.id}{hint}")
+
+    def _told(self, record: Record) -> Iterator[Line | Output]:
+        match record:
+            case Intent(kind=launches.KIND):
+                launch = msgspec.json.decode(record.value, type=Launch)
+                self._tails[record.path] = Tail(record.step, launch, self._folder)
+                yield _whole(record, "command", launch.shown)
+            case Effect(kind=launches.KIND):
+                output = msgspec.json.decode(record.value, type=CommandOutput)
+                if record.part:
+                    self._with_commands.add(record.path.rpartition("/")[0])
+                if tail := self._tails.pop(record.path, None):
+                    yield from tail.rest((output.stdout, output.stderr))
+            case Abandoned() if tail := self._tails.pop(record.path, None):
+                yield from tail.rest(abandoned_streams(tail.launch, self._folder))
+                yield Line("warning", f"  {record.step}: its command was cut short, with no result")
+            case Effect(kind="tool"):
+                text = msgspec.json.decode(record.value, type=str)
+                if record.path in self._with_commands:
+                    self._with_commands.remove(record.path)
+                    text = text.partition("\n")[0] * text.startswith(("exit code:", "ERROR:"))
+                yield _whole(record, "result", text)
+            case Effect(kind="model"):
+                yield _whole(record, "said", msgspec.json.decode(record.value, type=Reply).text)
+                yield from narrate(record, self._history)
+            case RunEnded():
+                yield from ending(self._folder.id, record)
+            case _:
+                yield from narrate(record, self._history)
+
+    def _so_far(self, path: str, state: launches.State) -> Iterator[Line | Output]:
+        tail = self._tails[path]
+        if self._masker is None:
+            try:
+                self._masker = rebuilt_masker(self._secret_names)
+            except UsageError as error:
+                self._masker = str(error)
+        if isinstance(self._masker, Masker):
+            yield from tail.so_far(self._masker, has_ended=state.status in ("finished", "lost"))
+        elif tail.launch.token not in self._held_back:
+            self._held_back.add(tail.launch.token)
+            why = "its output is held back until the run has a masked copy"
+            yield Line("warning", f"  {tail.step}: {why}, because {self._masker}")
+
+    def _without_engine(self) -> Iterator[Line]:
+        history, run = self._history, self._folder.id
+        if history.ended is None and not self._said_dead and self._has_matched:
+            self._said_dead = True
+            going_on = "" if self.is_over else ", but a command is still running"
+            yield Line(
+                "warning", f"run {run} has no engine{going_on}; go on with: saage resume {run}"
+            )
+
+
+def _whole(record: EffectRecord, source: str, text: str) -> Output:
+    return Output(record.step, source, text.rstrip("\n") + "\n" if text.strip() else "")
+
+
+class LogText:
+    """Sets a log's entries as text, which is safe to put on a terminal."""
+
+    def __init__(self) -> None:
+        self._step: str | None = None  # whose output may follow with no heading
+        self._open: tuple[str, str] | None = None  # whose line is unfinished
+
+    def lines(self, entries: Iterable[Line | Output]) -> Iterator[Line]:
+        """Pieces of text with their tones, and with their own line ends."""
+        for entry in entries:
+            if isinstance(entry, Line):
+                yield Line(entry.tone, f"{self.end()}{printable(entry.text)}\n")
+                self._step = entry.step
+            elif entry.text:
+                yield Line("plain", self._quoted(entry))
+
+    def end(self) -> str:
+        """What finishes the last line."""
+        is_open, self._open = self._open is not None, None
+        return "\n" * is_open
+
+    def _quoted(self, output: Output) -> str:
+        margin, opening = _MARGINS.get(output.source, "    | "), ""
+        if self._open != (output.step, output.source):
+            heading = f"  {output.step}:\n" if output.step != self._step else ""
+            opening = self.end() + heading + margin
+        text = printable(output.text)
+        is_closed = text.endswith("\n")
+        self._step, self._open = output.step, None if is_closed else (output.step, output.source)
+        return opening + text.removesuffix("\n").replace("\n", "\n" + margin) + "\n" * is_closed

@@ -1,0 +1,248 @@
+"""A run's report, from its ledger. Every format, and any page, renders these types."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+from msgspec import UNSET, Struct
+
+from saage.runs import paths
+from saage.runs.folder import RunFolder
+from saage.runs.history import History, StepState
+from saage.runs.ledger import LedgerReader
+from saage.runs.messages import Usage
+from saage.runs.narration import counted, duration, loop_outcome, spending
+from saage.runs.records import EffectRecord, Failure, Notice, RunStatus, StepStarted
+from saage.runs.result import OpenGate, RunResult
+from saage.runs.rewind import find_step
+from saage.views.climb import Climb, climbs
+from saage.views.totals import Standing, Standings, StepTotal
+from saage.views.transcript import Entry, excerpted, transcript
+
+_UNFINISHED = {
+    "running": "It is still running, so this report is partial.",
+    "waiting": "It waits for an answer, so this report is partial.",
+    "failed": "It stopped before its end, so this report is partial.",
+    "interrupted": "It was interrupted before its end, so this report is partial.",
+    "cancelled": "It was cancelled before its end, so this report is partial.",
+}
+
+
+class Overview(Struct, tag="run", tag_field="record"):
+    run_id: str
+    flow: str
+    status: RunStatus
+    partial: bool  # false only if it completed with no failure tolerated
+    position: str
+    error: Failure | None
+    gates: list[OpenGate]
+    tolerated: list[Failure]
+    outputs: dict[str, Any]
+    climbs: list[Climb]
+    warnings: list[str]
+    started_at: float
+    updated_at: float
+    seconds: float
+    usage: Usage
+    totals: list[StepTotal]
+    flow_path: str | None
+    workspace: str
+    models: tuple[str, ...]
+    knobs: dict[str, Any]
+    files: tuple[str, ...]
+    more_files: bool
+
+    @property
+    def label(self) -> str:
+        is_flawed = self.status == "completed" and self.partial
+        return "completed with failures" if is_flawed else self.status
+
+    @property
+    def caveat(self) -> str:
+        """Why the result is partial; empty if it is not."""
+        if self.status == "completed" and self.tolerated:
+            failures = counted(len(self.tolerated), "failure")
+            return f"It went on past {failures}, so its result is partial."
+        return _UNFINISHED.get(self.status, "")
+
+    @property
+    def facts(self) -> dict[str, str]:
+        facts = {
+            "started": time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(self.started_at)),
+            "time": duration(self.seconds),
+            "usage": spending(self.usage) if self.models or self.usage.tokens else "",
+            "provider": ", ".join(self.models),
+            "position": self.position,
+            "workspace": self.workspace,
+        }
+        return {name: fact for name, fact in facts.items() if fact}
+
+
+class StepDetail(Struct, tag="step", tag_field="record"):
+    """One run of one step."""
+
+    path: str
+    id: str
+    type: str
+    depth: int
+    status: Standing
+    retired: bool  # a resume ran it again, or dropped it; it is no part of the result
+    started_at: float
+    seconds: float | None
+    usage: Usage
+    entries: list[Entry]
+    verdict: str | None = None
+    failure: Failure | None = None
+    tolerated: bool = False
+    metrics: dict[str, Any] = {}
+    writes: dict[str, Any] = {}  # its own, not those of steps inside it
+    result: Any = None  # unless its entries, or a step inside it, hold it
+
+    @property
+    def label(self) -> str:
+        status = f"failed as {self.failure.kind}" if self.failure else self.status
+        return status + ", tolerated" * self.tolerated + ", retired" * self.retired
+
+    @property
+    def facts(self) -> list[str]:
+        facts = (
+            self.type,
+            "" if self.seconds is None or self.status == "skipped" else duration(self.seconds),
+            loop_outcome(self.metrics),
+            f"verdict {self.verdict}" if self.verdict else "",
+            spending(self.usage) if self.usage.tokens else "",
+        )
+        return [fact for fact in facts if fact]
+
+    @property
+    def own_failure(self) -> Failure | None:
+        return self.failure if self.failure and self.failure.step == self.path else None
+
+
+@dataclass(slots=True)
+class _Run:
+    state: StepState
+    offsets: list[int] = field(default_factory=list)  # of its own records in the ledger
+    inside: list[_Run] = field(default_factory=list)
+
+    @property
+    def is_shown(self) -> bool:
+        """A fan-out's item is only a wrapper, unless something befell it."""
+        started, finished = self.state.started, self.state.finished
+        failed = finished and finished.failure and finished.failure.step == started.path
+        return bool(started.id or (started.path and (self.offsets or failed)))
+
+
+class Report:
+    """Holds where each step's records lie, and reads one step's at a time."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._reader = folder, LedgerReader(folder)
+        self._history = history = History()
+        self._latest: dict[str, _Run] = {}  # by path
+        self._states: list[StepState] = []  # the retired ones too
+        self._warnings: dict[str, None] = {}
+        is_live = folder.is_live()
+        self._index()
+        result = RunResult.of(history.require_started(folder), live=is_live)
+        now = history.clock + (time.time() - history.at if result.status == "running" else 0.0)
+        self._standings = Standings(history, result.status, now)
+        self.overview = self._overview(result, now)
+
+    def trace(self) -> Iterator[StepDetail]:
+        """Every run of every step, each before those inside it."""
+        pending = [(root, 0)] if (root := self._latest.get(paths.ROOT)) else []
+        with self._folder.ledger.open("rb") as ledger:
+            while pending:
+                run, depth = pending.pop()
+                if run.is_shown:
+                    yield self._detail(run, depth, ledger)
+                    depth += 1
+                pending += ((inner, depth) for inner in reversed(run.inside))
+
+    def step(self, name: str) -> StepDetail:
+        """By path, or by id for its latest run. Raises `UsageError` if there is no such step."""
+        path = find_step(self._history, name)
+        outers = map(self._latest.get, paths.enclosing(path))
+        depth = sum(outer.is_shown for outer in outers if outer)
+        with self._folder.ledger.open("rb") as ledger:
+            return self._detail(self._latest[path], depth, ledger)
+
+    def _index(self) -> None:
+        history, latest, offset = self._history, self._latest, 0
+        for record in history.follow(self._reader):
+            if isinstance(record, StepStarted):
+                run = latest[record.path] = _Run(history.steps[record.path])
+                self._states.append(run.state)
+                if record.path:
+                    latest[history.parent(record.path)].inside.append(run)
+            elif isinstance(record, EffectRecord) and record.step in latest:
+                latest[record.step].offsets.append(offset)
+            elif isinstance(record, Notice):
+                if record.warning:
+                    self._warnings[record.text] = None
+                if record.path in latest:
+                    latest[record.path].offsets.append(offset)
+            offset = self._reader.offset
+
+    def _overview(self, result: RunResult, now: float) -> Overview:
+        history = self._history
+        created, opened, ended = history.created, history.opened, history.ended
+        return Overview(
+            run_id=created.run_id,
+            flow=created.flow,
+            status=result.status,
+            partial=result.status != "completed" or bool(result.tolerated),
+            position=ended.position if ended else history.position,
+            error=result.error,
+            gates=[] if result.status in ("completed", "cancelled") else result.gates,
+            tolerated=result.tolerated,
+            outputs=excerpted(result.outputs),
+            climbs=climbs(history),
+            warnings=list(self._warnings),
+            started_at=created.at,
+            updated_at=history.at,
+            seconds=round(history.time_used(paths.ROOT, 0.0, now), 3),
+            usage=result.usage,
+            totals=self._standings.totals(self._states),
+            flow_path=created.flow_path,
+            workspace=opened.settings.workspace,
+            models=opened.models,
+            knobs=excerpted(opened.knobs),
+            files=ended.files if ended else (),
+            more_files=bool(ended and ended.more_files),
+        )
+
+    def _detail(self, run: _Run, depth: int, ledger: BinaryIO) -> StepDetail:
+        state, standings, decode = run.state, self._standings, self._reader.codec.decode
+        started, finished = state.started, state.finished
+        records = (decode(_line_at(ledger, offset)) for offset in run.offsets)
+        detail = StepDetail(
+            path=started.path,
+            id=started.id,
+            type=started.type,
+            depth=depth,
+            status=standings.of(state),
+            retired=standings.is_retired(state),
+            started_at=started.at,
+            seconds=standings.seconds(state),
+            usage=state.usage or Usage(),
+            entries=transcript(records, self._folder),
+        )
+        if finished is not None:
+            detail.verdict, detail.failure = finished.verdict, finished.failure
+            detail.tolerated, detail.metrics = finished.tolerated, excerpted(finished.metrics)
+            if not run.inside:
+                detail.writes = excerpted(finished.writes)
+            is_told = isinstance(finished.result, str) or finished.result_of is not None
+            if started.type in ("agent", "flow") and finished.result is not UNSET and not is_told:
+                detail.result = excerpted(finished.result)
+        return detail
+
+
+def _line_at(ledger: BinaryIO, offset: int) -> bytes:
+    ledger.seek(offset)
+    return ledger.readline()

@@ -1,0 +1,171 @@
+"""What one step said and did, from its records."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from saage.errors import Halt
+from saage.runs import paths
+from saage.runs.folder import RunFolder
+from saage.runs.history import GATE
+from saage.runs.messages import Reply, ToolCall, Usage
+from saage.runs.output import CommandOutput, CommandResult, Stream
+from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Notice, Record
+from saage.shell import launches
+from saage.shell.system import Launch
+from saage.values import plain
+from saage.views.tailing import GONE, abandoned_streams
+
+EXCERPT_BYTES = 16 * 1024
+
+EntryKind = Literal[
+    "system", "task", "reply", "call", "result", "summary", "follow_up",
+    "command", "stdout", "stderr", "question", "answer", "note", "warning",
+]  # fmt: skip
+
+_TITLES = {
+    "system": "system prompt",
+    "summary": "summary of the conversation so far",
+    "follow_up": "asked again",
+}
+
+
+class Entry(Struct, omit_defaults=True):
+    kind: EntryKind
+    text: str
+    at: float
+    part: str = ""  # its place within the step, such as `turn[4]/tool[0]`
+    depth: int = 0  # how many sub-agents down
+    tool: str = ""  # of a call or a result
+    arguments: dict[str, Any] | None = None
+    model: str = ""
+    usage: Usage | None = None
+
+    @property
+    def title(self) -> str:
+        title = f"{self.kind} {self.tool}" if self.tool else _TITLES.get(self.kind, self.kind)
+        return f"sub-agent: {title}" if self.depth else title
+
+
+def excerpt(stream: Stream, logs: Path) -> str:
+    try:
+        return stream.excerpt(logs, EXCERPT_BYTES)
+    except Halt:
+        return GONE
+
+
+def excerpted(value: Any) -> Any:
+    """A store value in JSON's types, with commands' long output cut to head and tail."""
+    if isinstance(value, CommandResult):
+        output = value.output
+        streams = {
+            name: excerpt(getattr(output, name), value.logs) for name in ("stdout", "stderr")
+        }
+        return {"exit": output.exit, **streams}
+    if isinstance(value, Mapping):
+        return {str(key): excerpted(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [excerpted(item) for item in value]
+    return plain(value)
+
+
+def as_text(value: Any, indent: int | None = 2) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=indent)
+
+
+def transcript(records: Iterable[Record], folder: RunFolder) -> list[Entry]:
+    return list(_Transcriber(folder).entries(records))
+
+
+class _Transcriber:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._calls: dict[str, Entry] = {}  # by part; each is told just before what came of it
+        self._tools: dict[str, str] = {}
+        self._launches: dict[str, tuple[Intent, Launch]] = {}
+
+    def entries(self, records: Iterable[Record]) -> Iterator[Entry]:
+        for record in records:
+            if isinstance(record, Notice):
+                yield Entry("warning" if record.warning else "note", record.text, record.at)
+            elif isinstance(record, EffectRecord):
+                for part in (*paths.enclosing(record.part), record.part):
+                    if call := self._calls.pop(part, None):
+                        yield call
+                yield from self._told(record)
+        for intent, _ in self._launches.values():
+            yield _entry(intent, "note", "no result yet; `saage logs` shows what it has printed")
+        yield from self._calls.values()
+
+    def _told(self, record: EffectRecord) -> Iterator[Entry]:
+        match record:
+            case Intent(kind=launches.KIND):
+                launch = msgspec.json.decode(record.value, type=Launch)
+                self._launches[record.part] = record, launch
+                if record.part.rpartition("/")[0] not in self._tools:  # else its call tells it
+                    yield _entry(record, "command", launch.shown)
+            case Abandoned() if record.part in self._launches:
+                launch = self._launches.pop(record.part)[1]
+                yield from self._streams(record, abandoned_streams(launch, self._folder))
+                yield _entry(record, "warning", "the command was cut short, with no result")
+            case Intent() if record.kind == GATE:
+                yield _entry(record, "question", msgspec.json.decode(record.value))
+            case Effect(kind=launches.KIND):
+                self._launches.pop(record.part, None)
+                if record.part.rpartition("/")[0] not in self._tools:
+                    output = msgspec.json.decode(record.value, type=CommandOutput)
+                    yield from self._streams(record, (output.stdout, output.stderr))
+            case Effect():
+                yield from self._said(record)
+
+    def _said(self, record: Effect) -> Iterator[Entry]:
+        if record.kind in ("model", "summary"):
+            yield self._reply(record)
+        elif record.kind == "tool":
+            tool = self._tools.pop(record.part, "")
+            yield _entry(record, "result", msgspec.json.decode(record.value), tool=tool)
+        elif record.kind == "opening":
+            opening = msgspec.json.decode(record.value)
+            depth = record.part.count("tool[")
+            if opening["system"]:
+                yield Entry("system", opening["system"], record.at, record.part, depth)
+            yield Entry("task", opening["task"], record.at, record.part, depth)
+        elif record.kind == "follow_up":
+            yield _entry(record, "follow_up", msgspec.json.decode(record.value)["text"])
+        elif record.kind == GATE:
+            answer = msgspec.json.decode(record.value)
+            word = "approved" if answer["approved"] else "rejected"
+            yield _entry(record, "answer", f"{word}: {n}" if (n := answer.get("note")) else word)
+
+    def _reply(self, record: Effect) -> Entry:
+        reply = msgspec.json.decode(record.value, type=Reply)
+        for index, call in enumerate(reply.calls):
+            entry = _entry(record, "call", _arguments(call), tool=call.name)
+            entry.part, entry.arguments = paths.join(record.part, f"tool[{index}]"), call.arguments
+            self._calls[entry.part], self._tools[entry.part] = entry, call.name
+        kind: EntryKind = "reply" if record.kind == "model" else "summary"
+        return _entry(record, kind, reply.text, model=reply.model, usage=record.usage)
+
+    def _streams(self, record: EffectRecord, streams: Iterable[Stream]) -> Iterator[Entry]:
+        kinds: tuple[EntryKind, ...] = ("stdout", "stderr")
+        for kind, stream in zip(kinds, streams, strict=True):
+            if stream.text or stream.log:
+                yield _entry(record, kind, excerpt(stream, self._folder.logs))
+
+
+def _entry(record: EffectRecord, kind: EntryKind, text: str, **more: Any) -> Entry:
+    depth = max(record.part.count("turn[") - 1, 0)
+    return Entry(kind, text, record.at, record.part, depth, **more)
+
+
+def _arguments(call: ToolCall) -> str:
+    if call.malformed is not None:
+        return call.malformed
+    texts = {name: as_text(value, indent=None) for name, value in call.arguments.items()}
+    return "\n".join(f"{k}:\n{v.rstrip()}" if "\n" in v else f"{k}: {v}" for k, v in texts.items())
