@@ -2,7 +2,16 @@
 
 from saage.api.blocking import blocking
 from saage.testing.checking import FlowTestFailed, check_flow_async
+from saage.testing.recording import Recording, record_script_async
 
 check_flow = blocking(check_flow_async)
+record_script = blocking(record_script_async)
 
-__all__ = ["FlowTestFailed", "check_flow", "check_flow_async"]
+__all__ = [
+    "FlowTestFailed",
+    "Recording",
+    "check_flow",
+    "check_flow_async",
+    "record_script",
+    "record_script_async",
+]

@@ -32,7 +32,7 @@ class Copy:
 
 def copy_flow(flow: Flow, into: Path, fixture: Path | None) -> Copy:
     """The copies lie to each other as the originals do, so relative paths between them hold."""
-    workspace = (flow.folder / os.path.expanduser(flow.spec.workspace or ".")).resolve()
+    workspace = workspace_of(flow)
     folders = {each.folder for each in with_subflows(flow)}
     mirror = _Mirror({workspace, *folders}, into)
     copied = mirror.of(workspace)
@@ -50,6 +50,10 @@ def copy_flow(flow: Flow, into: Path, fixture: Path | None) -> Copy:
     if venv.is_dir() and copied_venv.is_relative_to(into):
         _link_contents(venv, copied_venv)
     return Copy(mirror.flow(flow), copied, venv if venv.is_dir() else copied_venv)
+
+
+def workspace_of(flow: Flow) -> Path:
+    return (flow.folder / os.path.expanduser(flow.spec.workspace or ".")).resolve()
 
 
 def with_subflows(flow: Flow) -> Iterator[Flow]:

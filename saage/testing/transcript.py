@@ -1,0 +1,76 @@
+"""What the model and the people of a real run said, in the words of script.yaml."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from saage.engine.services import Answer
+from saage.runs import paths
+from saage.runs.history import GATE
+from saage.runs.ledger import LedgerReader
+from saage.runs.messages import Reply
+from saage.runs.records import Effect, Retired
+from saage.spec.script import keys_for
+
+_CLOSING = re.compile(rf"(?<={paths.FINALLY})\d+")
+
+
+def transcript(reader: LedgerReader) -> dict[str, Any]:
+    """The `replies`, `gates` and `answers` that the run stands on."""
+    replies: dict[str, list[Any]] = {}
+    gates: dict[str, list[Any]] = {}
+    answers: list[str] = []
+    questions: set[str] = set()
+    decode = reader.codec.decode_value
+    for effect in _standing(reader):
+        step = _CLOSING.sub("1", effect.step)  # a replay runs `finally` once
+        if effect.kind == "model":
+            reply = decode(effect.value, Reply)
+            replies.setdefault(step, []).append(_scripted(reply))
+            asking = (i for i, call in enumerate(reply.calls) if call.name == "ask_user")
+            questions.update(f"{effect.path}/tool[{index}]" for index in asking)
+        elif effect.kind == GATE:
+            answer = decode(effect.value, Answer)
+            gates[step] = [{"approved": answer.approved} | _filled(note=answer.note)]
+        elif effect.path in questions:
+            text = decode(effect.value, str)
+            answers += [] if text.startswith("ERROR:") else [text]
+    return _filled(replies=_keyed(replies), gates=_keyed(gates), answers=answers)
+
+
+def _standing(reader: LedgerReader) -> Iterable[Effect]:
+    """Not the effects of steps that were run again, nor those of an earlier `finally`."""
+    runs: dict[str, list[Effect]] = {}
+    for record in reader:
+        if isinstance(record, Effect) and record.kind in ("model", "tool", GATE):
+            runs.setdefault(record.step, []).append(record)
+        elif isinstance(record, Retired):
+            gone = set(record.steps)
+            runs = {step: run for step, run in runs.items() if not paths.within_any(step, gone)}
+    latest = {_CLOSING.sub("1", step): run for step, run in runs.items()}
+    return (effect for run in latest.values() for effect in run)
+
+
+def _scripted(reply: Reply) -> str | dict[str, Any]:
+    if not reply.calls and reply.stop == "end":
+        return reply.text
+    calls = [{call.name: call.arguments} for call in reply.calls]
+    return _filled(text=reply.text, calls=calls, stop=reply.stop != "end" and reply.stop)
+
+
+def _keyed(by_path: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """By id where a step ran once. Else by path, so that no order of branches can mix them up."""
+    runs = Counter(keys_for(path)[-1] for path in by_path)
+    place = {step_id: number for number, step_id in enumerate(runs)}
+    keyed = {}
+    for path in sorted(by_path, key=lambda p: (place[keys_for(p)[-1]], paths.natural_order(p))):
+        step_id = keys_for(path)[-1]
+        keyed[step_id if runs[step_id] == 1 else path] = by_path[path]
+    return keyed
+
+
+def _filled(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value}
