@@ -10,6 +10,7 @@ from saage.api.control import (
     prune_runs,
     wait_for_run_async,
 )
+from saage.api.flows import FlowInfo, describe_flow, list_flows
 from saage.api.running import (
     ResumeOptions,
     RunOptions,
@@ -35,6 +36,7 @@ __all__ = [
     "Answer",
     "Conversation",
     "Failure",
+    "FlowInfo",
     "Interrupted",
     "Person",
     "Provider",
@@ -50,10 +52,12 @@ __all__ = [
     "answer_gate_async",
     "cancel_run",
     "cancel_run_async",
+    "describe_flow",
     "find_run",
     "get_run",
     "launch_flow",
     "launch_flow_async",
+    "list_flows",
     "list_runs",
     "prune_runs",
     "resume_run",

@@ -18,7 +18,7 @@ from saage.engine.session import CANCEL
 from saage.engine.steps.gate import answer_subject
 from saage.errors import UsageError
 from saage.runs.folder import RunFolder, RunIsLive, runs_root
-from saage.runs.history import History
+from saage.runs.history import GATE, History
 from saage.runs.ledger import LedgerReader
 from saage.runs.listing import RunInfo, list_infos
 from saage.runs.result import RunResult
@@ -62,7 +62,8 @@ async def wait_for_run_async(run: str) -> RunResult:
     while True:
         is_live = folder.is_live()
         history.catch_up(reader)
-        if not is_live or history.gate_prompts():
+        questions = (intent for intent in history.intents.values() if intent.kind == GATE)
+        if not is_live or any(folder.message(answer_subject(q)) is None for q in questions):
             return RunResult.of(history.require_started(folder), live=is_live)
         await asyncio.sleep(_POLL_SECONDS)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, get_args
 
@@ -55,6 +56,7 @@ class RunOptions(Options, total=False):
 class ResumeOptions(Options, total=False):
     force: bool
     from_step: str | None
+    detach: bool  # go on in a process that outlives this one, and return at once
 
 
 async def run_flow_async(flow: Source, **options: Unpack[RunOptions]) -> RunResult:
@@ -62,7 +64,7 @@ async def run_flow_async(flow: Source, **options: Unpack[RunOptions]) -> RunResu
 
     A failed run is a result. `UsageError` means that nothing was run.
     """
-    async with started(_start(flow, options), hooks_of(options)) as run:
+    async with started(_start(flow, options), _hooks(options)) as run:
         return await drive(run)
 
 
@@ -76,22 +78,22 @@ async def resume_run_async(run: str | None = None, **options: Unpack[ResumeOptio
         ended = opened.history.ended
         if ended and ended.status == "completed" and resume.from_step is None:
             return RunResult.of(opened.history)
-        async with resumed(opened, resume, hooks_of(options)) as services:
-            return await drive(services)
+        async with resumed(opened, resume, _hooks(options, options.get("detach"))) as services:
+            if not options.get("detach"):
+                return await drive(services)
+    await _detach(folder, resume.force)
+    return RunResult.of(opened.history, live=True)
 
 
 async def launch_flow_async(flow: Source, **options: Unpack[RunOptions]) -> str:
     """Check a flow and start it in a process that outlives this one. Returns the run's id."""
-    hooks = hooks_of(options)
-    if hooks.tools or hooks.provider:
-        raise UsageError("a detached run cannot use this process's tool functions or provider")
-    async with started(_start(flow, options), Hooks()) as run:
+    async with started(_start(flow, options), _hooks(options, detached=True)) as run:
         folder = run.recorder.folder
-    await detach(folder)
+    await _detach(folder)
     return folder.id
 
 
-async def detach(folder: RunFolder) -> None:
+async def _detach(folder: RunFolder, force: bool = False) -> None:
     """Resume the run in the background, and return once that process has it."""
     reader, log = LedgerReader(folder), folder.path / "engine.log"
     reader.skip_to_end()
@@ -101,7 +103,7 @@ async def detach(folder: RunFolder) -> None:
         apart: dict[str, Any] = {"start_new_session": True}
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", "saage", "resume", "--quiet", folder.id],
+            [sys.executable, "-m", "saage", "resume", "--quiet", *["--force"] * force, folder.id],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -110,22 +112,25 @@ async def detach(folder: RunFolder) -> None:
     while True:
         has_exited = process.poll() is not None
         if any(isinstance(record, RunOpened) for record in reader):
-            process.returncode = process.returncode or 0  # it is meant to outlive this object
+            threading.Thread(target=process.wait, daemon=True).start()  # leaves no zombie
             return
         if has_exited:
             raise UsageError(f"run {folder.id} did not start: {log.read_text(errors='replace')}")
         await asyncio.sleep(0.02)
 
 
-def hooks_of(options: Options) -> Hooks:
+def _hooks(options: Options, detached: bool | None = False) -> Hooks:
     provider = options.get("provider")
-    return Hooks(
+    hooks = Hooks(
         on_open=options.get("on_open"),
         on_event=options.get("on_event"),
         tools=options.get("tools", ()),
         provider=None if isinstance(provider, (str, Mapping)) else provider,
         person=options.get("person"),
     )
+    if detached and (hooks.tools or hooks.provider):
+        raise UsageError("a detached run cannot use this process's tool functions or provider")
+    return Hooks() if detached else hooks
 
 
 def _start(flow: Source, options: RunOptions) -> Start:

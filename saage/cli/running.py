@@ -96,6 +96,7 @@ def run(flow: str, prompt: str | None, detach: bool, **options: Any) -> None:
 @click.option("--force", is_flag=True, help="Go on though the flow has changed.")
 @click.option("--from", "from_step", metavar="STEP", help="Redo this step and all after it.")
 @_model_options
+@click.option("--detach", is_flag=True, help="Go on in the background.")
 @_display_options
 def resume(run_id: str | None, **options: Any) -> None:
     """Continue RUN where it stopped. By default, the latest unfinished run that is not live.

@@ -6,6 +6,7 @@ import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 from saage.engine.scope import Scope
 from saage.errors import StepError
@@ -38,7 +39,8 @@ async def protecting(scope: Scope, globs: Sequence[str]) -> AsyncIterator[None]:
         fails_here = own_timeout or isinstance(stop, StepError)
         raise
     finally:
-        changed = protect.restore(scope.workspace, globs, before, originals, replaced)
+        restore = partial(protect.restore, scope.workspace, globs, before, originals, replaced)
+        changed = await asyncio.to_thread(restore)
         if changed and fails_here:
             shown = ", ".join(changed[:10]) + (" and more" if len(changed) > 10 else "")
             message = f"it changed protected files, which were restored: {shown}"

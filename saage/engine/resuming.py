@@ -116,8 +116,8 @@ def _refuse_changes(opened: Opened, flow: Flow) -> None:
     if changed := [file for file in before | now if before.get(file) != now.get(file)]:
         raise UsageError(
             f"the flow has changed since run {opened.folder.id} last ran: {', '.join(changed)}\n"
-            f"Go on with the new definition, keeping finished steps, with "
-            f"`saage resume {opened.folder.id} --force`; the old one is in {opened.folder.definition}"
+            f"To go on with the new definition and keep finished steps, add --force. "
+            f"The old one is in {opened.folder.definition}"
         )
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from saage.errors import did_you_mean
+from saage.errors import Halt, did_you_mean
 from saage.harness.tools.base import Tool, ToolContext, ToolError, Workbench
 from saage.runs import paths
 from saage.runs.effects import Effects
@@ -57,6 +57,8 @@ class Caller:
             text = await effects.in_time(self._tool_for(call).call(context, call.arguments))
         except (ToolError, OSError) as error:
             text = f"ERROR: {error}"
+        except Halt as halt:
+            raise effects.halt(halt) from None
         # Masked first, since a cut could leave half of a secret.
         return effects.record("tool", head_and_tail(effects.recorder.masker.text(text), limit))
 

@@ -55,7 +55,7 @@ class Context:
                 summary = await self._summarise(summarising)
         if summary is not None:
             # A fresh conversation, because reasoning is bound to the history before it.
-            opening = UserMessage(self._task + _CARRY_ON + summary.text)
+            opening = UserMessage(self._task + _CARRY_ON + self._notes(summary))
             self._conversation = replace(self._conversation, messages=[opening], memo={})
             reply = reply or await self._ask(turn, "model", self._conversation)
         if reply is None:
@@ -63,6 +63,13 @@ class Context:
         self.add(reply)
         self._tokens = reply.usage.tokens or self._tokens
         return reply
+
+    def _notes(self, summary: Reply) -> str:
+        if summary.stop == "end" and summary.text.strip():
+            return summary.text
+        # Notes that were cut off or refused must not stand for the whole of the work.
+        record = _fitted(list(map(_as_text, self._conversation.messages[1:])), _SHORTEST_TRANSCRIPT)
+        return f"{summary.text * (summary.stop == 'truncated')}\n\nIn brief:\n{record}".lstrip()
 
     def _is_full(self) -> bool:
         if len(self._conversation.messages) == 1:

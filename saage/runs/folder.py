@@ -97,8 +97,8 @@ class RunFolder:
             lock.acquire(timeout=patience, poll_interval=0.02)
         except filelock.Timeout:
             raise RunIsLive(
-                f"run {self.id} is running in another process. "
-                f"Follow it with `saage logs -f {self.id}`, or stop it with `saage cancel {self.id}`."
+                f"run {self.id} is running in another process. Follow it with "
+                f"`saage logs -f {self.id}`, or stop it with `saage cancel {self.id}`."
             ) from None
         try:
             yield

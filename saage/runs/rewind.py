@@ -51,6 +51,9 @@ def find_step(history: History, name: str) -> str:
     for path in reversed(history.steps):
         if name and history.steps[path].started.id == name:
             return path
+    for path in history.steps:
+        if name and paths.within(path, name):  # one pass of a loop: its first step
+            return path
     ids = {state.started.id for state in history.steps.values()}
     raise UsageError(f"no step '{name}' has run in this run{did_you_mean(name, ids)}")
 

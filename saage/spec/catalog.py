@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from saage.config import saage_home
@@ -42,14 +43,19 @@ def is_installed(flow_folder: Path) -> bool:
     return any(folder.is_relative_to(place.resolve()) for place in _installed_places())
 
 
-def names() -> list[str]:
-    found = set()
-    for place in places():
+def flows_in(folders: Iterable[Path] | None = None) -> dict[str, Path]:
+    """The flow files by name, one level deep. An earlier folder wins."""
+    found: dict[str, Path] = {}
+    for place in places() if folders is None else folders:
         for entry in list_folder(place):
             name = entry.removesuffix(".yaml").removesuffix(".yml")
-            if _is_name(name) and _named_in(place, name):
-                found.add(name)
-    return sorted(found)
+            if _is_name(name) and (file := _named_in(place, name)):
+                found.setdefault(name, file)
+    return dict(sorted(found.items()))
+
+
+def names() -> list[str]:
+    return list(flows_in())
 
 
 def places() -> list[Path]:

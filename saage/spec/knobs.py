@@ -38,7 +38,7 @@ def parse_sets(flow: Flow, pairs: Sequence[str]) -> dict[str, Any]:
 
 def first_values(flow: Flow, given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults with `given` over them, checked. An optional input with neither stays unset."""
-    values = {key: _expand_home(value) for key, value in _defaults(flow).items()} | dict(given)
+    values = {key: _expand_home(value) for key, value in defaults(flow).items()} | dict(given)
     problems = [unknown_knob(flow, key) for key in given if key not in flow.mentions]
     for key, declared in flow.spec.inputs.items():
         if declared.required and values.get(key) is None:
@@ -56,10 +56,8 @@ def first_values(flow: Flow, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def required_inputs(flow: Flow) -> list[str]:
     """The inputs that have no value unless one is given."""
-    defaults = _defaults(flow)
-    return [
-        k for k, input_ in flow.spec.inputs.items() if input_.required and defaults.get(k) is None
-    ]
+    known = defaults(flow)
+    return [k for k, input_ in flow.spec.inputs.items() if input_.required and known.get(k) is None]
 
 
 def unknown_knob(flow: Flow, key: str) -> str:
@@ -68,7 +66,7 @@ def unknown_knob(flow: Flow, key: str) -> str:
     return f"flow {flow.name} never mentions {key!r}{hint}"
 
 
-def _defaults(flow: Flow) -> dict[str, Any]:
+def defaults(flow: Flow) -> dict[str, Any]:
     inputs = flow.spec.inputs.items()
     return flow.spec.shared | {
         k: input_.default for k, input_ in inputs if input_.default is not ...

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from click.testing import CliRunner
 
 from saage.cli import cli
@@ -111,3 +112,15 @@ def wait_until(condition, timeout=60):
         assert time.monotonic() < give_up, "the condition never held"
         time.sleep(0.01)
     return value
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill(process):
+    process.kill()
+    process.wait()

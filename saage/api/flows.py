@@ -1,0 +1,66 @@
+"""The flows that can be found, each with its knobs or its errors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from saage.errors import UsageError
+from saage.spec import catalog, knobs
+from saage.spec.flow import Flow
+from saage.spec.inputs import type_of
+from saage.spec.loader import load_flow
+from saage.values import plain
+
+
+class Knob(Struct):
+    name: str
+    type: str | None
+    default: Any = None
+    required: bool = False
+    description: str = ""
+    choices: list[Any] = []
+
+
+class FlowInfo(Struct):
+    name: str
+    path: str
+    description: str = ""
+    knobs: list[Knob] = []
+    errors: list[str] = []
+    warnings: list[str] = []
+
+
+def list_flows(places: Iterable[Path] | None = None) -> list[FlowInfo]:
+    """By name; of two with one name, the earlier place's. By default, wherever names resolve."""
+    return [describe_flow(file, name) for name, file in catalog.flows_in(places).items()]
+
+
+def describe_flow(source: str | Path, name: str | None = None) -> FlowInfo:
+    try:
+        flow = load_flow(source)
+    except UsageError as error:
+        return FlowInfo(name or str(source), str(source), errors=str(error).splitlines())
+    return FlowInfo(
+        name=name or flow.name,
+        path=str(flow.path),
+        description=flow.spec.description,
+        knobs=_knobs(flow),
+        warnings=list(map(str, flow.warnings)),
+    )
+
+
+def _knobs(flow: Flow) -> list[Knob]:
+    defaults, required = knobs.defaults(flow), knobs.required_inputs(flow)
+    found = []
+    for name in flow.spec.inputs | flow.spec.shared:
+        default = defaults.get(name)
+        knob = Knob(name, type_of(default), plain(default), name in required)
+        if declared := flow.spec.inputs.get(name):
+            knob.type = declared.type or knob.type
+            knob.description, knob.choices = declared.description, plain(declared.choices)
+        found.append(knob)
+    return found

@@ -1,0 +1,123 @@
+"""A run that is killed at any record of its ledger resumes to the same end as an unbroken one."""
+
+import json
+import os
+import shutil
+import signal
+import traceback
+from collections import Counter
+from itertools import count
+
+import pytest
+from hypothesis import Phase, example, given, settings
+from hypothesis import strategies as st
+from support.generated import Builder, Model, shapes
+
+import saage
+from saage.runs.folder import runs_root
+from saage.values import plain
+
+FLOWS = int(os.environ.get("SAAGE_CRASH_FLOWS", 6))
+
+pytestmark = [
+    pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
+    pytest.mark.filterwarnings("ignore:This process .* is multi-threaded"),
+    pytest.mark.timeout(60 * FLOWS),
+]
+
+
+def leaf(kind, variant=True):
+    return kind, variant, ()
+
+
+class Trial:
+    def __init__(self, folder, tree):
+        self.state = folder / "state"
+        self.flow = folder / "flow.yaml"
+        builder = Builder(self.state / "marks")
+        builder.flow(tree)
+        for name, content in builder.files.items():
+            (folder / name).write_text(json.dumps(content))
+        self.model = Model(self.state / "marks", self.state / "calls")
+
+    def reset(self):
+        for folder in (self.state, runs_root()):
+            shutil.rmtree(folder, ignore_errors=True)
+        self.state.mkdir()
+
+    def carry_on(self, on_event=None):
+        """From wherever the run stands to its end, answering each gate as its prompt says."""
+        options = {"provider": self.model, "on_event": on_event}
+        if not saage.list_runs():
+            result = saage.run_flow(self.flow, run_id="r", workspace=self.state / "work", **options)
+        elif (result := saage.get_run("r")).status == "interrupted":
+            result = saage.resume_run("r", **options)
+        while result.status == "waiting":
+            gate = result.gates[0]
+            result = saage.answer_gate("r", gate.prompt == "yes", gate.path, **options)
+        return result
+
+    def killed_at(self, number):
+        """Run in a child that is killed on writing that record. False if it ended before."""
+        if (child := os.fork()) == 0:
+            records = count()
+            try:
+                self.carry_on(lambda _: next(records) == number and os.kill(os.getpid(), 9))
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+            os._exit(0)
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert code in (0, -signal.SIGKILL)
+        return code != 0
+
+    def end_state(self):
+        result = plain(self.carry_on().as_json())
+        for metrics in result["shared"]["step_metrics"].values():
+            del metrics["wall_seconds"]
+        files = [self.state / "marks", *(self.state / "work").rglob("*")]
+        # Sorted, since branches that run at once append in any order.
+        return result, {str(f): sorted(f.read_text().splitlines()) for f in files if f.is_file()}
+
+    def model_calls(self):
+        calls = self.state / "calls"
+        return Counter(calls.read_text().splitlines() if calls.exists() else ())
+
+
+def check(folder, tree):
+    trial = Trial(folder, tree)
+    trial.reset()
+    unbroken, calls = trial.end_state(), trial.model_calls()
+    may_be_in_flight = any(kind in repr(tree) for kind in ("parallel", "for_each"))
+    for number in count():
+        trial.reset()
+        was_killed = trial.killed_at(number)
+        assert trial.end_state() == unbroken, f"killed at record {number}"
+        repeated = trial.model_calls() - calls
+        assert set(trial.model_calls()) == set(calls)
+        assert max(repeated.values(), default=0) <= may_be_in_flight, f"killed at record {number}"
+        if not was_killed:
+            assert number > 5
+            return
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        [("counting_loop", True, [("retry_loop", True, [leaf("command")])]), leaf("skipped")],
+        [("polling_loop", True, [leaf("failing", False)]), leaf("agent"), leaf("assign")],
+        [("parallel", False, [leaf("agent", False), ("counting_loop", False, [leaf("gate")])])],
+        [("for_each", True, [("flow", True, [leaf("command", False)]), leaf("failing", False)])],
+        [("sequence", True, [("parallel", True, [leaf("failing", False), leaf("command")])])],
+    ],
+    ids=["loops", "poll and agent", "gate in a branch", "fan-out", "blocked branch"],
+)
+def test_each_step_type(tmp_path, tree):
+    check(tmp_path, tree)
+
+
+@settings(max_examples=FLOWS, phases=[Phase.explicit, Phase.generate])
+@given(tree=st.lists(shapes(), min_size=1, max_size=2))
+@example(tree=[("retry_loop", False, [leaf("gate", False)])])
+def test_generated_flows(tmp_path_factory, tree):
+    check(tmp_path_factory.mktemp("flow"), tree)

@@ -1,0 +1,232 @@
+"""Commands outlive a dead engine; stopping a run ends them."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+from support.project import finish, is_alive, kill, wait_until
+
+NESTED = """
+workflow:
+  - id: outer
+    type: counting_loop
+    max_iterations: 2
+    body:
+      - id: inner
+        type: retry_loop
+        action:
+          - {id: mark, type: command, run: "echo {{ iteration }} >> marks"}
+          - id: train
+            type: command
+            when: iteration == 2 and results.outer_done is defined
+            run: sh hold.sh
+            set: {value: 'value=(\\d+)'}
+        check: {id: test, type: command, run: "test {{ iteration }} = 2"}
+      - {id: outer_done, type: command, run: "true"}
+finally:
+  - {id: tidy, type: command, run: "echo {{ run.status }} >> tidied"}
+"""
+AGENT = "workflow: [{id: work, type: agent, prompt: go}]"
+AGENT_SCRIPT = """
+replies:
+  work:
+    - calls: [{append_file: {path: notes, content: "once\\n"}}, {run_command: {command: sh hold.sh}}]
+    - Done.
+"""
+
+
+def listed(project):
+    return project.saage("runs", "--json").json[0]
+
+
+def tool_results(project):
+    return [record["value"] for record in project.ledger() if record.get("kind") == "tool"]
+
+
+@pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGHUP])
+def test_a_live_command_is_adopted_inside_nested_loops(project, held, death):
+    project.flow(NESTED)
+    engine = held()
+    assert listed(project)["status"] == "running"
+    engine.send_signal(death)
+    engine.wait()
+    run = listed(project)
+    assert (run["status"], run["position"]) == ("interrupted", "outer[2]/inner[2]/train")
+    assert run["commands_running"] == ["outer[2]/inner[2]/train"]
+    assert "command still running" in project.saage("runs").stdout
+
+    resumed = project.spawn("resume", "--json")
+    wait_until(lambda: listed(project)["status"] == "running")
+    assert is_alive(engine.command)
+    project.write("go", "")
+    assert finish(resumed).shared["value"] == 42
+    assert project.lines("marks") == ["1", "2", "1", "2"]
+    assert project.lines("holds") == ["started"]
+    assert project.lines("tidied") == ["completed"]
+    assert not list((project.run_folder() / "spool").iterdir())
+
+
+def test_a_command_that_ended_meanwhile_gives_its_exit_code_and_output(project, held):
+    project.flow("workflow: [{id: train, type: command, run: sh hold.sh 7}]")
+    kill(engine := held())
+    project.write("go", "")
+    wait_until(lambda: not is_alive(engine.command) and not listed(project)["commands_running"])
+    result = project.resume(code=1).shared["results"]["train"]
+    assert result == {"exit": 7, "stdout": "value=42\n", "stderr": ""}
+    assert project.lines("holds") == ["started"]
+
+
+def reboot(engine):
+    """Everything dies, and nothing gets to write an exit code."""
+    kill(engine)
+    shell = psutil.Process(os.getpgid(engine.command.pid))
+    os.killpg(shell.pid, signal.SIGKILL)
+    wait_until(lambda: not is_alive(engine.command) and not is_alive(shell))
+
+
+def test_a_command_that_died_too_runs_again(project, held):
+    project.flow("workflow: [{id: train, type: command, run: sh hold.sh}]")
+    reboot(held())
+    project.write("go", "")
+    project.resume()
+    assert project.lines("holds") == ["started"] * 2
+
+
+def test_an_agent_is_told_that_a_lost_command_has_an_unknown_outcome(project, held):
+    project.flow(AGENT, AGENT_SCRIPT)
+    reboot(held())
+    project.resume()
+    assert "outcome is unknown" in tool_results(project)[1]
+    assert (project.lines("holds"), project.lines("notes")) == (["started"], ["once"])
+
+
+def test_an_agent_adopts_its_command(project, held):
+    project.flow(AGENT, AGENT_SCRIPT)
+    kill(held())
+    project.write("go", "")
+    assert project.resume().shared["results"]["work"] == "Done."
+    assert tool_results(project)[1] == "exit code: 0\nvalue=42"
+    assert (project.lines("holds"), project.lines("notes")) == (["started"], ["once"])
+
+
+@pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_an_interrupt_ends_the_command_which_then_runs_again(project, held, stop, code):
+    project.flow(NESTED)
+    engine = held()
+    engine.send_signal(stop)
+    outcome = finish(engine)
+    assert (outcome.code, outcome.json["status"]) == (code, "interrupted")
+    assert "saage resume r" in outcome.stderr
+    assert "Traceback" not in outcome.stderr
+    assert not is_alive(engine.command)
+    assert project.lines("tidied") == []
+    project.write("go", "")
+    project.resume()
+    assert project.lines("holds") == ["started"] * 2
+    assert project.lines("marks") == ["1", "2", "1", "2"]
+
+
+@pytest.mark.parametrize("engine_is", ["live", "dead"])
+def test_cancel_ends_the_command_and_runs_finally(project, held, engine_is):
+    project.flow(NESTED)
+    engine = held()
+    if engine_is == "dead":
+        kill(engine)
+    assert "is cancelled" in project.saage("cancel", "r", code=0).stderr
+    assert not is_alive(engine.command)
+    assert project.lines("tidied") == ["cancelled"]
+    assert listed(project)["status"] == "cancelled"
+    if engine_is == "live":
+        outcome = finish(engine)
+        assert (outcome.code, outcome.json["status"]) == (1, "cancelled")
+    project.write("go", "")
+    assert "--from" in project.resume().stderr
+    assert project.lines("tidied") == ["cancelled", "completed"]
+
+
+def test_cancel_works_without_the_flow(project, held):
+    project.flow(NESTED)
+    kill(engine := held())
+    (project.folder / "flow.yaml").unlink()
+    assert "`finally` steps were not run" in project.saage("cancel", "r", code=0).stderr
+    assert not is_alive(engine.command)
+
+
+def test_a_second_owner_is_refused(project, held):
+    project.flow(NESTED)
+    held()
+    assert "running in another process" in project.resume(code=2).stderr
+    assert "no unfinished run" in project.saage("resume", code=2).stderr
+    assert project.lines("holds") == ["started"]
+
+
+def test_a_command_on_another_host_needs_force(project, held):
+    project.flow("workflow: [{id: train, type: command, run: sh hold.sh}]")
+    reboot(held())
+    records = project.ledger()
+    records[-1]["value"]["host"] = "gpu-box"
+    lines = "".join(json.dumps(record) + "\n" for record in records)
+    (project.run_folder() / "ledger.jsonl").write_text(lines)
+    project.write("go", "")
+    assert "gpu-box" in project.resume(code=2).stderr
+    project.resume("--force")
+
+
+def test_redoing_a_step_stops_its_command(project, held):
+    project.flow("workflow: [{id: train, type: command, run: sh hold.sh}]")
+    kill(first := held())
+    second = held("resume", "r", "--from", "train")
+    assert not is_alive(first.command)
+    project.write("go", "")
+    assert finish(second).code == 0
+
+
+def test_time_limits_ignore_downtime(project, held):
+    project.flow("""
+        workflow:
+          - id: all
+            type: sequence
+            timeout: 1h
+            body: [{id: train, type: command, run: sh hold.sh}, {id: next, type: command, run: "true"}]
+    """)
+    engine = held()
+    engine.terminate()
+    engine.wait()
+    age(project, 86400)
+    project.write("go", "")
+    assert project.resume().shared["step_metrics"]["all"]["wall_seconds"] < 600
+
+
+def test_time_limits_count_a_command_that_ran_on_alone(project, held):
+    project.flow("workflow: [{id: train, type: command, run: sh hold.sh, timeout: 1h}]")
+    kill(engine := held())
+    age(project, 7200)
+    outcome = project.resume(code=1)
+    assert (outcome.error["kind"], outcome.shared["results"]["train"]["exit"]) == ("timeout", 124)
+    assert not is_alive(engine.command)
+
+
+def age(project, seconds):
+    """Make the run look as if its engine had died that long ago."""
+    (project.run_folder() / "heartbeat").unlink(missing_ok=True)
+    lines = (json.dumps(record | {"at": record["at"] - seconds}) for record in project.ledger())
+    (project.run_folder() / "ledger.jsonl").write_text("\n".join(lines) + "\n")
+
+
+def test_a_detached_run_goes_on_alone(project, held):
+    project.flow(NESTED)
+    launched = finish(project.spawn("run", "flow.yaml", "--detach"))
+    assert launched.code == 0
+    assert listed(project)["run_id"] == launched.stdout.strip()
+    assert listed(project)["status"] == "running"
+    project.write("go", "")
+    wait_until(lambda: listed(project)["status"] == "completed")
+    assert project.lines("tidied") == ["completed"]
+
+
+def test_a_bad_flow_is_refused_before_detaching(project):
+    project.flow("workflow: [{id: a, type: comand}]")
+    assert "flow.yaml:1" in project.run("--detach", code=2).stderr
+    assert project.saage("runs", "--json").json == []

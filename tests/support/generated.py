@@ -1,0 +1,119 @@
+"""Random flows of every step type, in which each effect leaves a mark that can be counted."""
+
+from itertools import count
+
+from hypothesis import strategies as st
+
+from saage import Reply, ToolCall, Usage
+
+# What the step can see, so that a store that is replayed wrongly shows in the marks too.
+PLACE = "{{ iteration | default(0) }} {{ item | default('-') }} {{ n }} {{ results | sort | join(',') }}"
+LEAVES = ("command", "agent", "failing", "skipped", "assign", "gate")
+NESTING = (
+    *("sequence", "counting_loop", "retry_loop", "polling_loop"),
+    *("parallel", "for_each", "flow"),
+)
+
+
+def shapes():
+    """A tree of (kind, variant, children)."""
+    leaf = st.tuples(st.sampled_from(LEAVES), st.booleans(), st.just(()))
+    return st.recursive(
+        leaf,
+        lambda inner: st.tuples(
+            st.sampled_from(NESTING), st.booleans(), st.lists(inner, min_size=1, max_size=2)
+        ),
+        max_leaves=3,
+    )
+
+
+class Builder:
+    """Turns shapes into flow files. Marks go to `marks`, outside any workspace."""
+
+    def __init__(self, marks):
+        self.files = {}
+        self._marks = marks
+        self._ids = count()
+
+    def flow(self, shapes, name="flow.yaml"):
+        self.files[name] = {
+            "shared": {"n": 0},
+            "workflow": self.body(shapes, alone=True),
+            "finally": [self.command("echo {{ run.status }}")],
+            "outputs": {"n": "n"},
+        }
+        return name
+
+    def body(self, shapes, alone):
+        return [self.step(*shape, alone) for shape in shapes]
+
+    def command(self, run, **keys):
+        step_id = f"s{next(self._ids)}"
+        mark = f'echo "{step_id} {PLACE}" >> {self._marks}'
+        return {"id": step_id, "type": "command", "run": f"{mark}\n{run}", **keys}
+
+    def step(self, kind, variant, children, alone):
+        """`alone`: no step runs beside this one, so it may write `n`."""
+        head = {"id": f"s{next(self._ids)}", "type": kind}
+        name = "n" if alone else f"n_{head['id']}"
+        match kind:
+            case "command":
+                long = "seq 500; " * variant  # too long for the ledger, so it goes to the logs
+                return self.command(long + "echo n=$(({{ n }} + 1))", set={name: r"n=(\d+)"})
+            case "failing":
+                return self.command("exit 3", on_failure="continue" if variant else "stop")
+            case "skipped":
+                return self.command("true", when="n % 2 == 1")
+            case "agent":
+                task = f"{head['id']} {PLACE}"
+                return head | {"prompt": task, "set": {name: r"n=(\d+)"} if variant else {}}
+            case "assign":
+                return head | {"values": {name: "n + 10"}}
+            case "gate":
+                return head | {"prompt": "yes" if variant else "no", "on_failure": "continue"}
+            case "flow":
+                inner = self.flow(children, f"{head['id']}.yaml")
+                return head | {"flow": inner, "with": {"n": "{{ n }}"}}
+        body = self.body(children, alone=kind == "for_each" or (alone and kind != "parallel"))
+        match kind:
+            case "counting_loop":
+                leave = {"exit_when": "n > 1"} if variant else {}
+                return head | {"body": body, "max_iterations": 2} | leave
+            case "retry_loop":
+                check = self.command("test {{ iteration }} = " + ("2" if variant else "3"))
+                return head | {"action": body, "check": check, "max_iterations": 2}
+            case "polling_loop":
+                last = "complete" if variant else "failed"
+                status = self.command(
+                    f"echo ACTION: {{{{ '{last}' if iteration > 1 else 'running' }}}}"
+                )
+                timing = {"interval_seconds": 0, "max_wait_seconds": "1h"}
+                return head | {"poll": body, "status": status} | timing
+            case "parallel" if variant:
+                body[-1]["needs"] = [step["id"] for step in body[:-1]]
+            case "for_each":
+                # With items at once and failures counted, which ones start would be a race.
+                limits = {"max_concurrency": 2, "max_failures": 2} if variant else {}
+                return head | {"over": ["a", "b"], "body": body} | limits
+        return head | {"body": body}
+
+
+class Model:
+    """Says the same to the same conversation, and leaves a mark for each call."""
+
+    def __init__(self, marks, calls):
+        self._marks, self._calls = marks, calls
+
+    async def complete(self, conversation):
+        task, turn = conversation.messages[0].text.splitlines()[0], len(conversation.messages)
+        with open(self._calls, "a") as file:
+            file.write(f"{conversation.step} {turn}\n")
+        usage = Usage(10, 1, cost_usd=0.25)
+        if turn > 1:  # the first answer lacks a capture, so a step that wants one asks again
+            return Reply(f"n={turn}" if turn > 4 else "done", usage=usage)
+        file = f"{task.split()[0]}.txt"
+        calls = (
+            ToolCall("a", "append_file", {"path": file, "content": f"{task}\n"}),
+            ToolCall("b", "run_command", {"command": f"echo 'tool {task}' >> {self._marks}"}),
+        )
+        return Reply(calls=calls, usage=usage)
