@@ -1,0 +1,54 @@
+# Fix the code until pytest passes, without touching the tests.
+# On your own project: saage run fix_failing_test --workspace .
+workspace: work/calc
+
+inputs:
+  tests: {type: array, default: [], description: "Arguments for pytest, such as [\"tests/unit\"]."}
+  attempts: {default: 3, description: The most fixes to try.}
+
+defaults:
+  # Python trusts a .pyc if the source's size and second match, so it can miss a quick edit.
+  env: {PYTHONDONTWRITEBYTECODE: "1"}
+
+workflow:
+  - id: example
+    type: command
+    description: An empty workspace gets the example project, afresh for each run.
+    run: |
+      if [ -e .saage-example ] || [ -z "$(ls -A)" ]; then
+        cp -R {{ flow_dir }}/example/. .
+      fi
+
+  - id: before
+    type: command
+    run: |
+      if ! {{ python }} -c 'import pytest' 2>/dev/null; then
+        echo "This flow needs pytest, and $(command -v {{ python }} || echo {{ python }}) has none." >&2
+        echo "Install it with: {{ python }} -m pip install pytest; or run with --venv DIR." >&2
+        exit 1
+      fi
+      code=0
+      {{ python }} -m pytest -q --tb=short -p no:cacheprovider {{ tests }} || code=$?
+      echo "pytest exited with $code"
+      # Above 2, pytest was misused or found no tests, which no fix to the code can mend.
+      test "$code" -le 2
+    set: {first_exit: 'pytest exited with (\d+)'}
+
+  - id: fix
+    type: retry_loop
+    when: first_exit != 0
+    max_iterations: "{{ attempts }}"
+    action:
+      id: implement
+      type: agent
+      skill: implement
+      protect:
+        [tests/, test_*.py, "*_test.py", conftest.py, pytest.ini, pyproject.toml, setup.cfg, tox.ini]
+    check:
+      id: run_tests
+      type: command
+      run: "{{ python }} -m pytest -q --tb=short -p no:cacheprovider {{ tests }}"
+
+outputs:
+  attempts: step_metrics.fix.iterations | default(0)
+  fix: results.implement | default('The tests passed already.')
