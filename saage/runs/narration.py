@@ -87,8 +87,8 @@ def ending(run_id: str, record: RunEnded) -> Iterator[Line]:
 
 
 def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.{2 if seconds < 1 else 1}f} s"
+    if seconds < 59.95:
+        return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 

@@ -22,7 +22,7 @@ from saage.shell.system import Launch
 from saage.views.tailing import Output, Tail, abandoned_streams, rebuilt_masker
 
 _POLL_SECONDS = 0.1
-_MARGINS = {"stderr": "    ! ", "command": "    $ "}
+_MARGINS = {"stderr": "    ! ", "command": "    $ ", "said": "    : "}
 
 
 class RunLog:
