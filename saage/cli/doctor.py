@@ -7,7 +7,7 @@ import sys
 import click
 
 from saage.api.health import Finding, examine
-from saage.cli.progress import styled
+from saage.cli.output import styled
 from saage.runs.narration import Line, Tone
 
 _MARKS: dict[str, tuple[str, Tone]] = {

@@ -221,7 +221,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _stream(self, answer, protocol):
         self._begin(200, {"content-type": "text/event-stream", "transfer-encoding": "chunked"})
         if answer.events:
-            self._chunk("".join(_framed(event, protocol) for event in answer.events))
+            self._chunk("".join(framed(event, protocol) for event in answer.events))
         closing = self.server.standin._closing
         while answer.then == "ping" and not closing.wait(0.02):
             self._chunk(": ping\n\n")
@@ -243,7 +243,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
 
 
-def _framed(event, protocol):
+def framed(event, protocol):
     if isinstance(event, str):
         return event
     name = f"event: {event['type']}\n" if protocol != "chat" and "type" in event else ""
