@@ -163,6 +163,6 @@ def _clone_history(repository: Path, copy: Path) -> None:
 def _link_contents(venv: Path, copy: Path) -> None:
     """For commands that name the venv by its path. Windows may refuse links; PATH still has it."""
     with suppress(OSError):
-        copy.mkdir(parents=True)
+        copy.mkdir(parents=True, exist_ok=True)
         for part in venv.iterdir():
             (copy / part.name).symlink_to(part, target_is_directory=part.is_dir())

@@ -1,0 +1,11 @@
+import os
+import sysconfig
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def python_with_pytest(monkeypatch):
+    """A flow's `python` is the one on PATH, which must be this one though no venv is active."""
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # most of pytest's start-up
