@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import io
 import sys
 from importlib import import_module
@@ -64,6 +66,10 @@ def cli() -> None:
 
 
 def main() -> None:
+    # Imports and replay make many objects that last; collecting them again and again is waste,
+    # and so is taking them apart one by one at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # a legacy console lacks most characters
