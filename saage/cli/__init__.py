@@ -31,6 +31,7 @@ _MODULES = {
     "new": "new",
     "test": "test",
     "doctor": "doctor",
+    "serve": "serve",
 }
 
 

@@ -1,0 +1,38 @@
+"""`saage serve`."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+import click
+
+from saage.errors import UsageError
+
+
+@click.command()
+@click.option(
+    "--flow-path",
+    "flow_paths",
+    metavar="DIR",
+    multiple=True,
+    help="A folder of flows, beside ./flows. May be repeated.",
+)
+@click.option("--host", help="The address to listen on. Default: 127.0.0.1.")
+@click.option("--port", type=click.IntRange(0, 65535), help="Default: 8321. 0 picks a free one.")
+def serve(flow_paths: tuple[str, ...], host: str | None, port: int | None) -> None:
+    """Launch, watch and approve runs in the browser, or through a JSON API.
+
+    The flags add to, or override, ~/.saage/server.yaml. Runs go on when the server stops.
+
+    \b
+    Example:
+      saage serve --flow-path ~/work/flows
+    """
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise UsageError(
+            'saage serve needs the server extra. In the checkout, run: pip install ".[server]"'
+        )
+    from saage.server import serving
+    from saage.server.settings import load_settings
+
+    serving.serve(load_settings(flow_paths, host, port), click.echo)

@@ -1,0 +1,66 @@
+"""Puts the server together: its routes, its guard, its refusals and its background tasks."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from saage import __version__
+from saage.errors import UsageError
+from saage.server import routes
+from saage.server.access import Guard
+from saage.server.replies import NotFound, refusal
+from saage.server.site import Site
+
+MAX_REQUEST_BYTES = 1024 * 1024
+
+
+def create_app(site: Site, token: str) -> FastAPI:
+    app = FastAPI(
+        title="saage",
+        version=__version__,
+        lifespan=_lifespan,
+        max_body_size=MAX_REQUEST_BYTES,
+        openapi_url="/api/openapi.json",
+        docs_url=None,  # these two pages load their scripts from another site
+        redoc_url=None,
+        # A traced address could hold the token.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.site = site
+    app.add_middleware(Guard, settings=site.settings, token=token)
+    app.include_router(routes.router)
+    for kind in (UsageError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _refuse)
+    return app
+
+
+def _background(site: Site) -> list[Coroutine[Any, Any, None]]:
+    """What runs for as long as the server does."""
+    return []
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    tasks = [asyncio.create_task(work) for work in _background(app.state.site)]
+    yield
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        response = refusal(request, error.status_code, error.detail)
+        response.headers.update(error.headers or {})
+        return response
+    if isinstance(error, RequestValidationError):
+        problems = (f"{'.'.join(map(str, p['loc'][:4]))}: {p['msg']}" for p in error.errors()[:10])
+        return refusal(request, 422, "\n".join(problems))
+    return refusal(request, 404 if isinstance(error, NotFound) else 422, str(error))

@@ -1,0 +1,65 @@
+"""Listens, says where, and serves until it is stopped."""
+
+from __future__ import annotations
+
+import socket
+import sys
+from collections.abc import Callable
+from urllib.parse import quote
+
+import uvicorn
+from msgspec.structs import replace
+
+from saage.errors import UsageError
+from saage.server.access import TOKEN_VARIABLE, saved_token, take_token_from_environment
+from saage.server.app import create_app
+from saage.server.settings import Settings
+from saage.server.site import Site
+
+
+def serve(settings: Settings, say: Callable[[str], None]) -> None:
+    chosen = take_token_from_environment()
+    token = chosen or saved_token()
+    with _listen(settings.host, settings.port) as listener:
+        address, port = listener.getsockname()[:2]
+        site = Site(replace(settings, port=port))
+        config = uvicorn.Config(
+            create_app(site, token),
+            access_log=False,  # the start-up link holds the token
+            log_level="warning",
+            server_header=False,
+            ws="none",
+            timeout_graceful_shutdown=5,
+        )
+        host = "127.0.0.1" if address in ("0.0.0.0", "::") else settings.host
+        link = f"http://{f'[{host}]' if ':' in host else host}:{port}/"
+        if chosen:  # a service's output is a log, and its owner knows the token
+            say(f"saage is serving at {link} with the token in {TOKEN_VARIABLE}")
+        else:
+            say(f"saage is serving at {link}?token={quote(token)}")
+        if not address.startswith(("127.", "::1")):
+            say("warning: other machines can reach it, and plain HTTP does not hide the token")
+        sys.setswitchinterval(0.001)  # a thread that folds a long ledger must let the others in
+        _Server(config, site).run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, site: Site) -> None:
+        super().__init__(config)
+        self._site = site
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._site.is_closing = True  # uvicorn waits for every response, streams included
+        await super().shutdown(sockets)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(
+            f"cannot listen on {host}, port {port}: {error}. Choose another with --host or --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener

@@ -1,0 +1,48 @@
+"""The user's server.yaml, with the command line's flags over it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from msgspec.structs import replace
+
+from saage import documents
+from saage.config import Frozen, ProviderSpec, saage_home
+from saage.documents.reading import Mark
+from saage.errors import UsageError
+from saage.spec.marks import FILLED, PROVIDER
+
+_PORT = Mark(check=lambda port: None if 0 <= port <= 65535 else "must be from 0 to 65535")
+
+
+class Settings(Frozen, frozen=True):
+    flow_paths: tuple[str, ...] = ()
+    host: Annotated[str, FILLED] = "127.0.0.1"
+    port: Annotated[int, _PORT] = 8321
+    allowed_hosts: tuple[str, ...] = ()  # names that it is reached by, as through a proxy
+    parser_provider: Annotated[ProviderSpec | None, PROVIDER] = None
+
+    @property
+    def places(self) -> list[Path]:
+        """Where flows are looked for. Of two with one name, the earlier place's is listed."""
+        return [Path(path).expanduser().absolute() for path in (*self.flow_paths, "flows")]
+
+
+def load_settings(
+    flow_paths: Sequence[str] = (), host: str | None = None, port: int | None = None
+) -> Settings:
+    file = saage_home() / "server.yaml"
+    saved = documents.load(file, Settings) if os.path.lexists(file) else Settings()
+    settings = replace(
+        saved,
+        flow_paths=(*flow_paths, *saved.flow_paths),
+        host=host or saved.host,
+        port=saved.port if port is None else port,
+    )
+    for place in settings.places[:-1]:
+        if not place.is_dir():
+            raise UsageError(f"the flow path {place} is not a folder")
+    return settings
