@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support.standin import call
+from support.standin import Say, call
 from support.steps import agent, save
 
 
@@ -54,3 +54,11 @@ def test_forty_turns_are_mostly_cache_reads(project, model, monkeypatch, provide
     flags = "--provider", provider, "--model", name, "--base-url", model.url(provider)
     usage = save(project, agent(max_steps=40)).run(*flags).json["usage"]
     assert usage["cache_read_tokens"] >= 0.9 * usage["input_tokens"] > 0
+
+
+@pytest.mark.parametrize("summary", [Say("I cannot help with that.", stop="refused"), Say("")])
+def test_a_refused_or_empty_summary_does_not_lose_the_work(project, model, summary):
+    model.queue(Say(calls=[("append_file", {"path": "sent", "content": "x"})], usage=(9000, 10)))
+    model.respond = lambda request: "Done." if request.tools else summary
+    save(project, agent(), provider={"context_window": 10_000}).run()
+    assert "append_file" in model.requests[-1].prompts[0]

@@ -5,6 +5,7 @@ from support.steps import agent, mark
 
 import saage
 from saage import Reply, ToolCall, Usage
+from saage.errors import Halt
 
 
 class Model:
@@ -78,3 +79,22 @@ def test_an_error_in_an_own_provider_reaches_the_caller_and_loses_nothing(projec
     with pytest.raises(saage.UsageError):
         saage.resume_run("r")
     assert (saage.resume_run("r", **options).status, sent) == ("completed", ["hi"])
+
+
+def test_an_own_provider_can_halt_the_run(project):
+    class Down:
+        async def complete(self, conversation):
+            raise Halt("provider", "line down")
+
+    result = saage.run_flow({"workflow": [agent(on_failure="continue")]}, provider=Down())
+    assert (result.status, result.error.kind, result.error.step) == ("failed", "provider", "a")
+
+
+def test_own_tools_join_the_default_ones_and_a_broken_callback_stops_nothing(project, caplog):
+    def ping() -> str:
+        return "pong"
+
+    model, flow = Model(Reply("Done.")), {"workflow": [agent()]}
+    result = saage.run_flow(flow, tools=[ping], provider=model, on_event=lambda record: 1 / 0)
+    assert {"ping", "read_file"} <= {tool.name for tool in model.conversation.tools}
+    assert (result.status, len(caplog.records)) == ("completed", 1)
