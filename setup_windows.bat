@@ -35,7 +35,8 @@ exit /b %errorlevel%
 
 :install_here
 set "SAAGE_UV="
-uv --version >nul 2>&1 && set "SAAGE_UV=1"
+uv --version >nul 2>&1
+if %errorlevel% equ 0 set "SAAGE_UV=1"
 if not exist .venv call :make_venv
 if not exist .venv exit /b 1
 "%SAAGE_PYTHON%" -c "%SAAGE_RECENT%" >nul 2>&1
@@ -43,7 +44,8 @@ if %errorlevel% neq 0 goto broken_venv
 echo setup: installing saage into "%VIRTUAL_ENV%"
 if exist .venv\installed-from del .venv\installed-from
 if defined SAAGE_UV goto install_with_uv
-"%SAAGE_PYTHON%" -m pip --version >nul 2>&1 || "%SAAGE_PYTHON%" -m ensurepip
+"%SAAGE_PYTHON%" -m pip --version >nul 2>&1
+if %errorlevel% neq 0 "%SAAGE_PYTHON%" -m ensurepip
 "%SAAGE_PYTHON%" -m pip install --quiet --disable-pip-version-check -e ".[dev]"
 goto installed
 :install_with_uv

@@ -41,6 +41,9 @@ workflow:
   - id: not_done
     type: command
     when: left
-    run: echo "Problems left after {{ max_passes }} passes - {{ len(left) }}" >&2; exit 1
+    run: |
+      echo "{{ len(left) }} left after {{ max_passes }} passes." >&2
+      echo "For more passes: saage resume {{ run.id }} --from passes" >&2
+      exit 1
 
 outputs: {passes: step_metrics.passes.iterations - 1}

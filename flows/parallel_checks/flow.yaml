@@ -58,6 +58,16 @@ workflow:
   - id: verdict
     type: command
     when: not passed
-    run: echo "A check failed; see checks-{{ run.id }}.md" >&2; exit 1
+    run: |
+      cat >&2 <<'END'
+      {% for name in ['tests', 'lint'] if results[name].exit != 0 -%}
+      {{ name }}: {{ (results[name].stdout ~ results[name].stderr) | lines | last | default('failed') }}
+      {% endfor -%}
+      {% for problem in results.read_docs.problems[:1] %}docs: {{ problem }}
+      {% endfor -%}
+      The whole report is in checks-{{ run.id }}.md
+      To check again: saage resume {{ run.id }} --from checks
+      END
+      exit 1
 
 outputs: {file: "'checks-' ~ run.id ~ '.md'"}

@@ -69,7 +69,8 @@ def test_parallel_checks_reports_every_failure_and_fails(project):
     project.write("a.txt", "<<<<<<< HEAD\n")
     script = "replies: {read_docs: {json: {problems: [No README.]}}}"
     knobs = ("--workspace", ".", "--set", "test_command=echo broken; exit 3", "--run-id", "r")
-    assert run(project, "parallel_checks", *knobs, script=script, code=1).error["step"] == "verdict"
+    error = run(project, "parallel_checks", *knobs, script=script, code=1).error
+    assert "tests: broken\nlint: ./a.txt:1:<<<<<<< HEAD\ndocs: No README.\n" in error["message"]
     for part in ("tests: failed", "broken", "lint: failed", "a.txt:1", "- No README."):
         assert part in project.read("checks-r.md")
 
