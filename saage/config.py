@@ -16,6 +16,7 @@ from saage.documents import load
 from saage.documents.reading import Mark
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
+from saage.values import seconds
 
 ProviderType = Literal["anthropic", "openai", "openrouter", "nvidia", "local", "scripted"]
 
@@ -110,16 +111,73 @@ class Sandbox(Frozen, frozen=True):
     network: bool = False
 
 
+def _duration_problem(value: object) -> str | None:
+    try:
+        return None if seconds(value) > 0 else "must be more than 0"
+    except ValueError:
+        return f"must be a duration (seconds, or 90s, 15m or 2h), not {value!r}"
+
+
+def _time_problem(value: object) -> str | None:
+    return None if re.fullmatch(SLURM_TIME, str(value)) else _duration_problem(value)
+
+
+def _option_problem(option: str) -> str | None:
+    if not re.match(r"--[a-z][\w-]*(=|$)", option):
+        return f"must be written as --name or --name=value, not {option!r}"
+    if re.match(r"--(array|clusters?|test-only|wait|wrap)(=|$)", option):
+        return f"cannot hold {option}: saage follows one job a command, on the default cluster"
+    return None
+
+
+def _address_problem(address: str) -> str | None:
+    if re.fullmatch(r"https?://(\[[\w:]+\]|[\w.-]+)(:\d+)?(/[\w./:~%-]*)?", address, re.ASCII):
+        return None
+    return "must be the URL of Ray's dashboard, such as http://127.0.0.1:8265, with no password"
+
+
+SLURM_TIME = r"\d+-\d+(:\d+){0,2}|\d+(:\d+){1,2}"
+_Duration = Annotated[float | str, Mark(check=_duration_problem)]
+_Count = Annotated[int, Mark(check=lambda count: None if count >= 0 else "must be 0 or more")]
+
+
+class _Executor(Frozen, frozen=True, kw_only=True, tag_field="type"):
+    poll: _Duration = 5  # between two queries of the scheduler
+    lag: _Duration = 90  # how long the output of a job that has ended may take to arrive
+    reruns: _Count = 5  # of a job that was pre-empted, or lost with its node
+    cpus: _Count = 1
+
+
+class SlurmSpec(_Executor, frozen=True, kw_only=True, tag="slurm"):
+    partition: str | None = None
+    account: str | None = None
+    time: Annotated[float | str, Mark(check=_time_problem)] | None = None
+    mem: str | None = None
+    options: tuple[Annotated[str, Mark(check=_option_problem)], ...] = ()
+
+
+class RaySpec(_Executor, frozen=True, kw_only=True, tag="ray"):
+    address: Annotated[str, Mark(check=_address_problem)]
+    shared: bool = False  # whether the nodes see the workspace at the same path
+    keep: tuple[str, ...] = ()
+    resources: dict[str, float] = {}  # noqa: RUF012
+
+
+ExecutorSpec = SlurmSpec | RaySpec
+
+
 class Config(Frozen, frozen=True):
     provider: ProviderSpec | None = None
     command_policy: CommandPolicy = CommandPolicy()
     sandbox: Sandbox = Sandbox()
     mcp_servers: dict[str, McpServer] = {}
+    executors: dict[str, ExecutorSpec] = {}
 
 
 class Credentials(Frozen, frozen=True):
     keys: dict[str, str] = {}
     secrets: dict[str, str] = {}
+    storage: dict[str, str] = {}  # where remote runs are mirrored
 
 
 def saage_home() -> Path:
@@ -154,6 +212,7 @@ def load_config(extra: Path | None = None) -> Config:
         command_policy=policy,
         sandbox=_overlay(config.sandbox, over.sandbox, written.get("sandbox")),
         mcp_servers=config.mcp_servers | over.mcp_servers,
+        executors=config.executors | over.executors,
     )
 
 
@@ -176,7 +235,7 @@ def load_credentials() -> Credentials:
     tables = _read_toml(text, path)
     for section, table in tables.items():
         if section not in Credentials.__struct_fields__ or not isinstance(table, dict):
-            raise UsageError(f"{path}: every entry must stand under [keys] or [secrets]")
+            raise UsageError(f"{path}: every entry must stand under [keys], [secrets] or [storage]")
         if not all(isinstance(value, str) for value in table.values()):
             raise UsageError(f'{path}: write each entry under [{section}] as NAME = "value"')
     return Credentials(**tables)

@@ -111,7 +111,7 @@ def prune_runs(older_than: float, *, unfinished: bool = False, dry_run: bool = F
     """
     pruned = []
     for info in list_runs():
-        is_over = info.status in ("completed", "cancelled") or unfinished
+        is_over = info.status in ("completed", "cancelled") or (unfinished and not info.target)
         if is_over and not info.commands_running and time.time() - info.updated_at > older_than:
             folder = RunFolder(runs_root() / info.run_id)
             with suppress(RunIsLive):

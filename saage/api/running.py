@@ -165,6 +165,6 @@ def _refuse_unknown(options: Mapping[str, object], known: type) -> None:
 
 def _latest_unfinished() -> str:
     for info in list_infos():
-        if info.status not in ("completed", "running", "damaged"):
+        if info.status not in ("completed", "running", "damaged") and not info.target:
             return info.run_id
     raise UsageError("there is no unfinished run to resume; `saage runs` lists them all")

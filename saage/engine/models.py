@@ -54,6 +54,10 @@ class Models:
             return (type(self._own).__name__,)
         return tuple(dict.fromkeys(map(_label, self._chosen.values())))
 
+    @property
+    def specs(self) -> list[ProviderSpec]:
+        return list(self._chosen.values())
+
     def pick_up(self, earlier: Iterable[Record]) -> None:
         """Tell a scripted model what the run has already heard from it."""
         if self.script is not None:

@@ -44,6 +44,11 @@ class Opened:
     """A run that this process owns, and has read but not yet written to."""
 
     def __init__(self, folder: RunFolder) -> None:
+        if folder.is_remote:
+            raise UsageError(
+                f"run {folder.id} was handed to another machine; "
+                "steer it with `saage remote resume`, `saage remote kill` or `saage approve`"
+            )
         self.folder = folder
         self.history = History()
         reader = LedgerReader(folder)
@@ -108,7 +113,8 @@ def _load(opened: Opened, hooks: Hooks) -> Flow:
             f"the run's flow is gone: {created.flow_path}. "
             f"Put it back first; there is a copy in {opened.folder.definition}"
         )
-    return load_flow(created.flow_path, given=given, extra_tools=hooks.tool_names)
+    found = opened.history.opened.settings.found
+    return load_flow(created.flow_path, given=given, extra_tools=hooks.tool_names, found=found)
 
 
 def _refuse_changes(opened: Opened, flow: Flow) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -25,6 +25,7 @@ from saage.spec import steps
 from saage.spec.flow import Flow
 
 if TYPE_CHECKING:
+    from saage.engine.worktrees.site import Site
     from saage.harness.tools.base import Tool
     from saage.harness.tools.mcp import McpServers
 
@@ -55,6 +56,8 @@ class Hooks:
     tools: Sequence[Callable[..., Any]] = ()
     provider: Provider | None = None
     person: Person | None = None
+    hourly_usd: float = 0.0  # the machine's rent, which a usd budget counts
+    hold: Callable[[], Awaitable[None]] | None = None  # may put off the start of a command
 
     @property
     def tool_names(self) -> list[str]:
@@ -70,6 +73,8 @@ class Services:
         self.forced = forced  # the definition may have changed since the ledger was written
         self.waiting_gates = 0
         self.parked = False
+        self.queued: set[Callable[[], bool]] = set()  # each says if its branch waits for another
+        self.site: Awaitable[Site] | None = None  # the workspace, once a worktree needs it
         self.definition = frozenset(path.resolve() for path in flow.files)
         self.config = load_config(Path(settings.config) if settings.config else None)
         credentials = cache(load_credentials)

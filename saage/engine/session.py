@@ -58,6 +58,7 @@ async def recording(
     except OSError as error:
         raise UsageError(f"cannot write {folder.ledger}: {error.strerror}") from None
     run.recorder = Recorder(folder, history, writer, run.masker, clock)
+    run.recorder.hold = run.hooks.hold
     try:
         with run.recorder.closing:
             yield run.recorder
@@ -89,6 +90,7 @@ def open_run(
         skills=run.skill_names,
         secret_names=run.secret_names,
         outlived=outlived,
+        hourly_usd=hooks.hourly_usd,
     )
     opened = recorder.append(opened)
     recorder.sync_now()
@@ -184,6 +186,10 @@ async def _end(run: Services, ended: RunEnded) -> None:
     # After a halt, a command that no step has adopted yet is still work that a resume wants.
     if ended.error is None or recorder.halt is None:
         await stop_commands(recorder)
+        if (recorder.folder.path / "git").exists() and ended.status not in ("waiting", "interrupted"):
+            from saage.engine.worktrees.sweeping import sweep
+
+            await sweep(run, resumable=ended.status != "completed")
     since = recorder.history.created.at - _FILE_CLOCK_LAG
     ended.files, ended.more_files = files_written(settings.workspace, since, settings.venv)
     recorder.append(ended)

@@ -22,7 +22,7 @@ from saage.runs.ledger import LedgerReader
 from saage.runs.records import FORMAT, Mode, RunCreated, Settings
 from saage.spec import catalog, knobs
 from saage.spec.flow import Budget, Flow
-from saage.spec.loader import load_flow
+from saage.spec.loader import Found, load_flow
 from saage.values import plain
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -45,6 +45,7 @@ class Start:
     mode: Mode = "full"
     run_id: str | None = None
     runs: Path | None = None  # where the run is kept, if not among the user's own
+    found: Found | None = None
 
 
 @asynccontextmanager
@@ -52,9 +53,9 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[Services]:
     """Check everything, then make the run and own it. A refusal leaves nothing behind."""
     source = os.fspath(start.source) if isinstance(start.source, os.PathLike) else start.source
     names = [*start.knobs, *(pair.partition("=")[0].strip() for pair in start.sets)]
-    load = partial(load_flow, given=names, extra_tools=hooks.tool_names)
+    load = partial(load_flow, given=names, extra_tools=hooks.tool_names, found=start.found)
     flow = source if isinstance(source, Flow) else load(source)
-    run = Services(flow, _settings(start, flow), hooks)
+    run = Services(flow, settings_for(start, flow), hooks)
     scripted = run.models.script.set if run.models.script else {}
     given = {**scripted, **start.knobs, **knobs.parse_sets(flow, start.sets)}
     values = knobs.first_values(flow, given)
@@ -96,7 +97,7 @@ def absolute(place: Place, base: Path = Path()) -> str | None:
     return None if place is None else str((base / os.path.expanduser(place)).resolve())
 
 
-def _settings(start: Start, flow: Flow) -> Settings:
+def settings_for(start: Start, flow: Flow) -> Settings:
     by_name = not isinstance(start.source, (Mapping, Flow)) and not os.path.exists(start.source)
     base = Path() if by_name and catalog.is_installed(flow.folder) else flow.folder
     workspace = absolute(start.workspace) or absolute(flow.spec.workspace or ".", base) or ""
@@ -111,4 +112,5 @@ def _settings(start: Start, flow: Flow) -> Settings:
         config=absolute(start.config),
         budget=start.budget,
         mode=start.mode,
+        found=start.found,
     )

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from saage.errors import UsageError
+from saage.runs import paths
 from saage.runs.history import History
 from saage.runs.messages import Usage
 from saage.spec.flow import Budget
@@ -38,8 +39,11 @@ def overspent(budget: Budget, history: History, path: str, now: float) -> str | 
     """Why the flow at `path` may spend no more, if that is so."""
     state = history.steps[path]
     usage = state.usage or Usage()
-    if budget.usd is not None and (usage.cost_usd or 0) >= budget.usd:
-        return _spent("usd", f"${budget.usd:g}", f"${usage.cost_usd or 0:.4f}")
+    if budget.usd is not None:
+        rent = history.rent(now) if path == paths.ROOT else 0.0
+        if (dollars := (usage.cost_usd or 0) + rent) >= budget.usd:
+            with_rent = f", with ${rent:.4f} of rent," if rent else ""
+            return _spent("usd", f"${budget.usd:g}", f"${dollars:.4f}{with_rent}")
     if budget.tokens is not None and usage.tokens >= budget.tokens:
         return _spent("tokens", f"{budget.tokens:,} tokens", f"{usage.tokens:,}")
     if budget.seconds is not None:

@@ -86,6 +86,8 @@ class Effects(Struct, frozen=True):
 
     async def intend(self, kind: str, value: object) -> None:
         """Say durably what is about to be done."""
+        if self.recorder.hold is not None and not self.limits:  # waiting must not cause a timeout
+            await self.recorder.hold()
         raw = self.recorder.codec.encode_value(value)
         self.recorder.append(Intent(step=self.step, part=self.part, kind=kind, value=raw))
         await self.recorder.sync()

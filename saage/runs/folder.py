@@ -51,6 +51,15 @@ class RunFolder:
         """Its modification time is when an engine was last seen alive."""
         return self.path / "heartbeat"
 
+    @property
+    def remote(self) -> Path:
+        """Exists if the run was handed to another machine. Its ledger here is then a copy."""
+        return self.path / "remote"
+
+    @property
+    def is_remote(self) -> bool:
+        return os.path.exists(os.path.join(self.path, "remote"))
+
     @classmethod
     def create(cls, run_id: str | None = None, root: Path | None = None) -> RunFolder:
         if run_id is not None and not _RUN_ID.fullmatch(run_id):
@@ -106,6 +115,8 @@ class RunFolder:
             lock.release()
 
     def is_live(self) -> bool:
+        if self.is_remote:
+            return (self.remote / "live").exists()  # when it was last seen
         try:
             with self.owned(patience=0):
                 return False

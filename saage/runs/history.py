@@ -60,6 +60,7 @@ class History:
         self.position = ""
         self.at = 0.0
         self.clock = 0.0
+        self._rent = (0.0, 0.0, 0.0)  # dollars up to a time on the clock, and hourly since then
         self._outlived: list[RunOpened] = []
         self._gate_waits: dict[str, tuple[float, float | None]] = {}
 
@@ -111,6 +112,7 @@ class History:
             case RunOpened():
                 self.opened, self.ended, self.is_started = record, None, True
                 self.warnings = []
+                self._rent = (self.rent(record.clock), record.clock, record.hourly_usd)
                 if record.outlived:
                     self._outlived.append(record)
             case Notice(warning=True):
@@ -171,6 +173,11 @@ class History:
     def usage(self) -> Usage:
         root = self.steps.get(paths.ROOT)
         return (root and root.usage) or Usage()
+
+    def rent(self, now: float) -> float:
+        """What the machines cost while an engine was alive on them."""
+        dollars, since, hourly = self._rent
+        return dollars + hourly * (now - since) / 3600
 
     def finished(self, path: str) -> StepFinished:
         record = self.steps[path].finished

@@ -25,6 +25,7 @@ class RunInfo(Struct):
     updated_at: float = 0.0
     cost_usd: float | None = None  # known once it has ended
     commands_running: list[str] = []  # those that outlived their engine
+    target: str | None = None  # where it was handed to
 
 
 class _Place(Struct):
@@ -56,6 +57,8 @@ def read_info(folder: RunFolder) -> RunInfo | None:
             info = RunInfo(
                 folder.id, "interrupted", "", created.flow, created.flow_path, created.at
             )
+            if folder.is_remote:
+                info.target = (folder.remote / "target").read_text()
             if not _read_end(file, info):
                 if folder.is_live():
                     info.status = "running"

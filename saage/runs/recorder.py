@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import TypeVar, cast
 
@@ -39,6 +39,8 @@ class Recorder:
         self.branches = 1  # lines of work that are under way
         self.closing = ExitStack()  # closed when the run ends
         self.shells: object = None  # the run's waiting shells, once it has run a command
+        self.hold: Callable[[], Awaitable[None]] | None = None  # awaited before an intent
+        self.clusters: dict[str, object] = {}  # those that it has jobs on, by their settings
         self._writer = writer
         self.listener = listener
         self._clock_origin = time.monotonic() - clock

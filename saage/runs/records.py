@@ -38,6 +38,7 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     config: str | None = None
     budget: Budget = Budget()  # from flags; it beats the flow's
     mode: Mode = "full"
+    found: dict[str, dict[str, str]] | None = None  # where a handoff put what the flow names
 
 
 class BaseRecord(Struct, kw_only=True, omit_defaults=True, tag_field="t"):
@@ -71,6 +72,7 @@ class RunOpened(BaseRecord, kw_only=True, tag="opened"):
     skills: tuple[str, ...] = ()
     secret_names: tuple[str, ...] = ()  # the variables whose values are masked
     outlived: dict[str, float] = {}  # command: seconds that it ran on with no engine
+    hourly_usd: float = 0.0  # the rent of this engine's machine
 
     value_fields = ("given", "knobs")
 

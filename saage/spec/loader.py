@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import structs
 
@@ -29,6 +29,10 @@ from saage.spec.skills import SkillFile, find_skill, read_skill, skill_names
 from saage.spec.steps import SubFlow
 from saage.values import plain
 
+# Where the skills, schemas and sub-flows of a flow are: by its folder, then by kind and name.
+Found = dict[str, dict[str, str]]
+P = TypeVar("P", bound=Path | None)
+
 
 def load_flow(
     source: str | Path | Mapping[str, Any],
@@ -36,13 +40,15 @@ def load_flow(
     given: Collection[str] = (),
     folder: Path | None = None,
     extra_tools: Collection[str] = (),
+    found: Found | None = None,
 ) -> Flow:
     """Load a file, a folder, a name or a dict (whose flow folder is `folder`).
 
     `given` is the names that the run will be given, and `extra_tools` those of the caller's own
-    tools. Raises `UsageError`; an `InvalidFile` holds every problem, warnings included.
+    tools. What `found` names is not searched for, and what is searched for is added to it.
+    Raises `UsageError`; an `InvalidFile` holds every problem, warnings included.
     """
-    load = _Load(extra_tools)
+    load = _Load(extra_tools, found)
     if isinstance(source, Mapping):
         reading = load.reading("<flow>")
         draft = _Draft(load, reading, Path(folder or "."), None)
@@ -68,6 +74,7 @@ class _Load:
     """What the flows of one load share."""
 
     extra_tools: Collection[str]
+    found: Found | None
     readings: list[Reading] = field(default_factory=list)
     flows: dict[Path, _Loaded | None] = field(default_factory=dict)
     opening: list[Path] = field(default_factory=list)
@@ -119,6 +126,16 @@ class _Draft:
         data = self.files[_settled(file)] = read_bytes(file)
         return decode(data, str(file))
 
+    def find(self, what: str, search: Callable[[], P]) -> P | Path:
+        if self.load.found is None:
+            return search()
+        known = self.load.found.setdefault(str(self.folder.resolve()), {})
+        if what in known:
+            return Path(known[what])
+        if (file := search()) is not None:
+            known[what] = str(_settled(file))
+        return file
+
     def finish(self, root: Node, comment: str) -> _Loaded | None:
         spec = self._convert(root)
         if spec is None:
@@ -161,7 +178,8 @@ class _Draft:
         return node_of(schema, self.reading.file, node.line) if schema else Node(None, node.line)
 
     def _read_schema(self, node: Node) -> Any:
-        file = self.folder / os.path.expanduser(node.value)
+        name = node.value
+        file = self.find(f"schema {name}", lambda: self.folder / os.path.expanduser(name))
         reading = self.load.reading(os.path.normpath(file))
         try:
             text = self.read(file)
@@ -179,7 +197,7 @@ class _Draft:
 
     def skill(self, name: str, node: Node) -> SkillFile | None:
         if name not in self.skills:
-            file = find_skill(name, self.folder)
+            file = self.find(f"skill {name}", lambda: find_skill(name, self.folder))
             if file is None:
                 hint = self.reading.suggest(name, skill_names(self.folder))
                 where = f"; there is no {self.folder / name / 'skill.md'}"
@@ -200,7 +218,7 @@ class _Draft:
     def subflow(self, step: SubFlow, node: Node, depth: int) -> None:
         line = node.at("flow").line
         try:
-            file = catalog.locate(step.flow, self.folder)
+            file = self.find(f"flow {step.flow}", lambda: catalog.locate(step.flow, self.folder))
             if (path := _settled(file)) in self.load.opening:
                 cycle = [*self.load.opening[self.load.opening.index(path) :], path]
                 shown = (os.path.join(link.parent.name, link.name) for link in cycle)

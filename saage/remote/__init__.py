@@ -1,0 +1,1 @@
+"""Hands a run to another machine over ssh, and brings its results back."""
