@@ -44,10 +44,11 @@ def of(report: Report) -> Iterator[Block]:
     yield from _conclusions(overview)
     for climb in overview.climbs:
         yield from _climb(climb)
-    yield Paragraph(("Time and cost",), 2)
-    width = len(TOTALS_HEADER) if overview.usage.tokens else 4
-    rows = ((Verbatim(total.name), *total_cells(total)) for total in overview.totals)
-    yield Table([row[:width] for row in (TOTALS_HEADER, *rows)])
+    if overview.totals:
+        yield Paragraph(("Time and cost",), 2)
+        width = len(TOTALS_HEADER) if overview.usage.tokens else 4
+        rows = ((Verbatim(total.name), *total_cells(total)) for total in overview.totals)
+        yield Table([row[:width] for row in (TOTALS_HEADER, *rows)])
     yield from _values("Knobs", overview.knobs)
     if overview.files:
         yield Paragraph(("Files written" + ", and maybe others" * overview.more_files,), 2)
@@ -99,7 +100,7 @@ def _values(title: str, values: Mapping[str, Any]) -> Iterator[Block]:
 
 
 def _climb(climb: Climb) -> Iterator[Block]:
-    yield Paragraph(("Climb ", Verbatim(climb.path)), 2)
+    yield Paragraph(("Experiments of ", Verbatim(climb.path)), 2)
     yield Quote("\n".join(text_chart(climb, rows=10)), (Verbatim(climb.headline),))
     for one in climb.experiments:
         told = f"Experiment {one.number}, round {one.round}: {figure(one.score)}, {one.outcome}"

@@ -16,13 +16,13 @@ from saage.runs.records import RunStatus, StepStatus
 
 Standing = StepStatus | Literal["running", "waiting", "unfinished"]
 
-_NUMBERING = re.compile(rf"\[[^\]]*\]|(?<={paths.FINALLY[:-1]}):\d+")
+_NUMBERING = re.compile(r"\[[^\]]*\]")
 
 
 class StepTotal(Struct):
     """All the runs of one step of the flow. Time and usage include the steps inside it."""
 
-    name: str  # its path, with no iteration or item numbers
+    name: str  # its id, after those of the steps round it
     id: str
     type: str
     depth: int
@@ -68,14 +68,17 @@ class Standings:
     def totals(self, states: Iterable[StepState]) -> list[StepTotal]:
         """In the flow's order: each step comes before those inside it."""
         totals: dict[str, StepTotal] = {}
-        order: dict[str, tuple[int, ...]] = {}
+        order: dict[str, tuple[int, ...]] = {paths.ROOT: ()}
+        names = {paths.ROOT: paths.ROOT}  # by unnumbered path, in which not every part is a step
         for state in (state for state in states if state.started.id):
-            name = _NUMBERING.sub("", state.started.path)
-            if name not in totals:
-                outer = next((order[p] for p in reversed(paths.enclosing(name)) if p in order), ())
-                order[name] = (*outer, len(order))
-                totals[name] = StepTotal(name, state.started.id, state.started.type, len(outer), {})
-            self._add(totals[name], state)
+            started, place = state.started, _NUMBERING.sub("", state.started.path)
+            if place not in names:
+                outer = next(names[p] for p in reversed(paths.enclosing(place)) if p in names)
+                name = names[place] = paths.join(outer, started.id)
+                order.setdefault(name, (*order[outer], len(order)))
+                total = StepTotal(name, started.id, started.type, len(order[outer]), {})
+                totals.setdefault(name, total)
+            self._add(totals[names[place]], state)
         return sorted(totals.values(), key=lambda total: order[total.name])
 
     def _add(self, total: StepTotal, state: StepState) -> None:

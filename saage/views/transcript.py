@@ -23,6 +23,7 @@ from saage.values import plain
 from saage.views.tailing import GONE, abandoned_streams
 
 EXCERPT_BYTES = 16 * 1024
+_LINE_CHARS = 100
 
 EntryKind = Literal[
     "system", "task", "reply", "call", "result", "summary", "follow_up",
@@ -76,7 +77,11 @@ def excerpted(value: Any) -> Any:
 
 
 def as_text(value: Any, indent: int | None = 2) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=indent)
+    if isinstance(value, str):
+        return value
+    line = json.dumps(value, ensure_ascii=False)
+    is_long = indent and len(line) > _LINE_CHARS
+    return json.dumps(value, ensure_ascii=False, indent=indent) if is_long else line
 
 
 def transcript(records: Iterable[Record], folder: RunFolder) -> list[Entry]:
