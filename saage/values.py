@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+MAX_DEPTH = 100
 DECIMAL = re.compile(
     r"[-+]?(?:(?:(?:0|[1-9][0-9]{0,999})(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)",
     re.IGNORECASE,
@@ -59,6 +60,18 @@ def plain(value: Any) -> Any:
     if isinstance(value, Iterable):
         return [plain(item) for item in value]
     return str(value)
+
+
+def is_shallow(value: Any) -> bool:
+    """Whether it nests no deeper than recursive code can safely follow."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        holders = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, (dict, list))
+        )
+        if not (level := [item for holder in holders for item in holder]):
+            return True
+    return False
 
 
 def head_and_tail(text: str, limit: int) -> str:

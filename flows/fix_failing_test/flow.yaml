@@ -22,17 +22,23 @@ workflow:
   - id: before
     type: command
     run: |
-      if ! {{ python }} -c 'import pytest' 2>/dev/null; then
+      python={{ python }}
+      # The example needs no environment of its own, so saage's will do for it.
+      if [ -e .saage-example ] && "$SAAGE_PYTHON" -c 'import pytest' 2>/dev/null; then
+        python=$SAAGE_PYTHON
+      elif ! "$python" -c 'import pytest' 2>/dev/null; then
         echo "This flow needs pytest, and $(command -v {{ python }} || echo {{ python }}) has none." >&2
         echo "Install it with: {{ python }} -m pip install pytest; or run with --venv DIR." >&2
         exit 1
       fi
       code=0
-      {{ python }} -m pytest -q --tb=short -p no:cacheprovider {{ tests }} || code=$?
-      echo "pytest exited with $code"
+      "$python" -m pytest -q --tb=short -p no:cacheprovider {{ tests }} || code=$?
+      echo "pytest under $python exited with $code"
       # Above 2, pytest was misused or found no tests, which no fix to the code can mend.
       test "$code" -le 2
-    set: {first_exit: 'pytest exited with (\d+)'}
+    set:
+      interpreter: '^pytest under (.+) exited with'
+      first_exit: '^pytest under .+ exited with (\d+)'
 
   - id: fix
     type: retry_loop
@@ -47,7 +53,7 @@ workflow:
     check:
       id: run_tests
       type: command
-      run: "{{ python }} -m pytest -q --tb=short -p no:cacheprovider {{ tests }}"
+      run: "{{ interpreter }} -m pytest -q --tb=short -p no:cacheprovider {{ tests }}"
 
 outputs:
   attempts: step_metrics.fix.iterations | default(0)

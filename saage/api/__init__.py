@@ -19,8 +19,8 @@ from saage.api.running import (
     run_flow_async,
 )
 from saage.engine.services import Answer, Person
-from saage.errors import UsageError
-from saage.providers.base import Conversation, Provider
+from saage.errors import Halt, UsageError
+from saage.providers.base import ContextOverflow, Conversation, Provider
 from saage.runs.messages import Reply, ToolCall, Usage
 from saage.runs.records import Failure, Record
 from saage.runs.result import RunResult
@@ -34,9 +34,11 @@ wait_for_run = blocking(wait_for_run_async)
 
 __all__ = [
     "Answer",
+    "ContextOverflow",
     "Conversation",
     "Failure",
     "FlowInfo",
+    "Halt",
     "Interrupted",
     "Person",
     "Provider",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from saage.api.running import ResumeOptions, resume_run_async
+from saage.api.running import ResumeOptions, hand_over, resume_run_async
 from saage.engine.cancelling import cancel
 from saage.engine.resuming import Opened
 from saage.engine.services import Answer
@@ -83,18 +83,25 @@ async def answer_gate_async(
     try:
         # A live run may park before it reads the message; then it falls to us to go on.
         while folder.message(subject) is not None:
-            with suppress(RunIsLive):
-                return await resume_run_async(folder.id, **options)
+            if not folder.is_live():
+                with suppress(RunIsLive):
+                    return await resume_run_async(folder.id, **options)
+            await asyncio.sleep(_POLL_SECONDS)
     except UsageError:
         folder.discard_message(subject)  # an answer that was refused must not act later
         raise
     return get_run(folder.id)
 
 
-async def cancel_run_async(run: str) -> RunResult:
-    """Stop a run and all its commands, also if its engine is gone, and run its `finally`."""
+async def cancel_run_async(run: str, *, detach: bool = False) -> RunResult:
+    """Stop a run and all its commands, also if its engine is gone, and run its `finally`.
+
+    With `detach`, that `finally` runs in a process that outlives this one.
+    """
     folder = RunFolder.find(run)
-    has_asked = False
+    has_asked = detach and not folder.is_live()
+    if has_asked:
+        await hand_over(folder, "cancel")
     while True:
         with suppress(RunIsLive), folder.owned(patience=0):
             return await cancel(Opened(folder))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 import subprocess
 import sys
 import threading
@@ -81,7 +82,7 @@ async def resume_run_async(run: str | None = None, **options: Unpack[ResumeOptio
         async with resumed(opened, resume, _hooks(options, options.get("detach"))) as services:
             if not options.get("detach"):
                 return await drive(services)
-    await _detach(folder, resume.force)
+    await hand_over(folder, "resume", "--quiet", *["--force"] * resume.force)
     return RunResult.of(opened.history, live=True)
 
 
@@ -89,12 +90,12 @@ async def launch_flow_async(flow: Source, **options: Unpack[RunOptions]) -> str:
     """Check a flow and start it in a process that outlives this one. Returns the run's id."""
     async with started(_start(flow, options), _hooks(options, detached=True)) as run:
         folder = run.recorder.folder
-    await _detach(folder)
+    await hand_over(folder, "resume", "--quiet")
     return folder.id
 
 
-async def _detach(folder: RunFolder, force: bool = False) -> None:
-    """Resume the run in the background, and return once that process has it."""
+async def hand_over(folder: RunFolder, *command: str) -> None:
+    """Run a saage command on the run in the background, and return once that process has it."""
     reader, log = LedgerReader(folder), folder.path / "engine.log"
     reader.skip_to_end()
     if sys.platform == "win32":
@@ -103,7 +104,7 @@ async def _detach(folder: RunFolder, force: bool = False) -> None:
         apart: dict[str, Any] = {"start_new_session": True}
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", "saage", "resume", "--quiet", *["--force"] * force, folder.id],
+            [sys.executable, "-m", "saage", *command, folder.id],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -111,7 +112,7 @@ async def _detach(folder: RunFolder, force: bool = False) -> None:
         )
     while True:
         has_exited = process.poll() is not None
-        if any(isinstance(record, RunOpened) for record in reader):
+        if process.returncode == 0 or any(isinstance(record, RunOpened) for record in reader):
             threading.Thread(target=process.wait, daemon=True).start()  # leaves no zombie
             return
         if has_exited:
@@ -128,6 +129,8 @@ def _hooks(options: Options, detached: bool | None = False) -> Hooks:
         provider=None if isinstance(provider, (str, Mapping)) else provider,
         person=options.get("person"),
     )
+    if inspect.iscoroutinefunction(hooks.on_event):
+        raise UsageError("on_event is called between effects, so it must be a plain function")
     if detached and (hooks.tools or hooks.provider):
         raise UsageError("a detached run cannot use this process's tool functions or provider")
     return Hooks() if detached else hooks

@@ -18,16 +18,23 @@ class Parked(BaseException):
 
 
 async def run_branches(
-    recorder: Recorder, next_branch: Callable[[], Branch | None], limit: int
+    recorder: Recorder,
+    next_branch: Callable[[], Branch | None],
+    limit: int,
+    past_gates: bool = False,
 ) -> None:
-    """Keep up to `limit` branches going. `next_branch` gives None while nothing can start."""
+    """Keep up to `limit` branches going. `next_branch` gives None while nothing can start.
+
+    With `past_gates`, a branch that parks makes room for one that has not started.
+    """
     running: set[asyncio.Task[object]] = set()
     done: asyncio.Queue[asyncio.Task[object]] = asyncio.Queue()
     stops: list[BaseException] = []
+    may_start = True
     extra = 0  # how many more lines of work there are than the caller's one
     try:
         while True:
-            while not stops and len(running) < limit and (branch := next_branch()):
+            while may_start and len(running) < limit and (branch := next_branch()):
                 task = asyncio.create_task(branch)
                 task.add_done_callback(done.put_nowait)
                 running.add(task)
@@ -39,6 +46,7 @@ async def run_branches(
             running.remove(task)
             if stop := task.exception():
                 stops.append(stop)
+                may_start &= past_gates and isinstance(stop, Parked)
     finally:
         try:
             for task in running:

@@ -80,6 +80,8 @@ def schema_problems(value: Any, schema: Mapping[str, Any]) -> str:
     validator = validator_for(schema)(schema, registry=Registry())
     try:
         errors = list(islice(validator.iter_errors(value), _SHOWN_ERRORS))
+    except (ArithmeticError, RecursionError) as error:
+        return f"it cannot be checked ({error})"
     except Unresolvable as error:
         return f"the schema's reference {error.ref} leads nowhere"
     return "; ".join(f"{e.json_path}: {head_and_tail(e.message, 300)}" for e in errors)

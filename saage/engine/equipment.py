@@ -39,15 +39,16 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
     globs = [scope.value(glob) for glob in step.protect]
     return Workbench(
         workspace=scope.workspace,
-        readable=tuple(skills[n].folder for n in (step.skill, *step.skills, *step.agents) if n),
-        definition=run.definition,
+        readable=tuple(skills[n].folder for n in (step.skill, *step.skills, *step.agents) if n)
+        + scope.linked,
+        definition=run.definition | scope.definition_copies,
         protect=tuple(
             str(g) for each in globs for g in (each if isinstance(each, list) else [each])
         ),
         grant=grant,
         policy=run.config.command_policy,
         sandbox=run.config.sandbox,
-        environment=run.environments.for_agent,
+        environment=scope.environments.for_agent,
         variables=lambda: {**run.venv_variables(), **scope.variables},
         ask=run.hooks.person.ask if run.hooks.person else None,
     )

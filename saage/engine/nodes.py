@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from msgspec import UNSET
@@ -22,6 +22,7 @@ from saage.engine.store import Store
 from saage.errors import FailureKind, StepError
 from saage.runs import paths
 from saage.runs.effects import TimeLimit, TimeUp
+from saage.runs.history import History
 from saage.runs.records import Failure, Retired, StepFinished, StepStarted
 from saage.spec.steps import BaseStep
 
@@ -140,6 +141,12 @@ class StepNode(AsyncNode, Generic[S, Plan]):
         outcome, state, recorder = scope.outcome, scope.state, scope.effects.recorder
         used = scope.history.time_used(outcome.path, state.started.clock, recorder.clock())
         outcome.seconds = round(used, 3)
+        if usage := state.usage:
+            outcome.metrics.update(
+                input_tokens=usage.input_tokens,
+                output_tokens=usage.output_tokens,
+                cost_usd=usage.cost_usd,
+            )
         outcome.writes = scope.store.names
         outcome.inner = {step_id: run.path for step_id, run in scope.store.latest.items()}
         if outcome.failure is not None:
@@ -147,7 +154,7 @@ class StepNode(AsyncNode, Generic[S, Plan]):
                 outcome.failure = replace(outcome.failure, firm=True)
             if self._tolerates(scope, outcome.failure):
                 outcome.tolerated = True
-                outcome.receipts += (outcome.failure,)
+                outcome.receipts += _failures_behind(outcome, scope.history)
         return recorder.append(outcome)
 
     def _tolerates(self, scope: Scope, failure: Failure) -> bool:
@@ -183,6 +190,13 @@ def fail(scope: Scope, kind: FailureKind, message: str, firm: bool = False) -> N
     outcome.status, outcome.passes = "failed", False
     if outcome.result is UNSET and outcome.result_of is None:
         outcome.result = None  # an earlier success must not pass for this run's result
+
+
+def _failures_behind(record: StepFinished, history: History) -> tuple[Failure, ...]:
+    """Its own failure, and those of other branches that failed with it."""
+    inner = (_failures_behind(history.finished(path), history) for path in record.causes)
+    failures = filter(None, chain(chain.from_iterable(inner), [record.failure]))
+    return tuple({failure.step: failure for failure in failures}.values())
 
 
 def skip(scope: Scope) -> None:

@@ -20,10 +20,10 @@ async def protecting(scope: Scope, globs: Sequence[str]) -> AsyncIterator[None]:
         return
     from saage.harness import protect
 
-    effects, folder = scope.effects, scope.effects.recorder.folder.path
-    originals = folder / "protected"
+    effects, folder = scope.effects, scope.effects.recorder.folder
+    originals = folder.protected
     visit = hashlib.sha256(f"{effects.step} {scope.state.line}".encode()).hexdigest()[:8]
-    replaced = folder / "replaced" / f"{scope.outcome.id}-{visit}"
+    replaced = folder.path / "replaced" / f"{scope.outcome.id}-{visit}"
     before = await effects.at("protect").once(
         "protect",
         dict,

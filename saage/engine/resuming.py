@@ -79,6 +79,11 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
         _refuse_changes(opened, flow)
         refuse_strangers(opened)
     settings = _settings(history.opened.settings, resume)
+    if settings.own_provider and hooks.provider is None:
+        raise UsageError(
+            f"run {folder.id} was started on a Python program's own provider. "
+            "Continue it from there, or name another with --provider."
+        )
     if not os.path.isdir(settings.workspace):
         raise UsageError(f"the run's workspace is gone: {settings.workspace}. Put it back first.")
     run = Services(flow, settings, hooks, forced=resume.force)
@@ -144,6 +149,7 @@ def _settings(earlier: Settings, resume: Resume) -> Settings:
     return replace(
         earlier,
         provider=flags,
+        own_provider=earlier.own_provider and flags.type is None,
         script=absolute(resume.script) or (earlier.script if flags.type == "scripted" else None),
         config=absolute(resume.config) or earlier.config,
         budget=overridden(earlier.budget, resume.budget),

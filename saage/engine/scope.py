@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,9 +16,13 @@ from saage.errors import StepError
 from saage.runs.effects import Effects
 from saage.runs.history import History, StepState
 from saage.runs.records import Progress, StepFinished
+from saage.shell.environment import Environments
 from saage.spec import templates
 from saage.spec.flow import Flow
 from saage.values import number_or_text, seconds
+
+if TYPE_CHECKING:
+    from saage.engine.worktrees.site import Site
 
 Role = Literal["check", "status"]
 
@@ -32,7 +36,11 @@ class Scope(Struct):
     prefix: str  # what the paths of steps that start here begin with
     workspace: Path
     variables: Mapping[str, str] = {}  # added to the environment of every command here
+    site: Site | None = None  # inside a worktree: that worktree
+    definition_copies: frozenset[Path] = frozenset()  # the flow's own files, in that worktree
+    linked: tuple[Path, ...] = ()  # what that worktree shares with the workspace
     pin: ProviderSpec | None = None
+    secrets: frozenset[str] = frozenset()  # those listed by this flow and the flows round it
     trail: list[StepFinished] = []  # the steps of the current body that have finished
     role: Role | None = None  # whose verdict the last step here gives
     judged: bool = False  # anywhere under a check, so what goes wrong becomes feedback
@@ -47,6 +55,10 @@ class Scope(Struct):
     @property
     def state(self) -> StepState:
         return self.history.steps[self.effects.step]
+
+    @property
+    def environments(self) -> Environments:
+        return self.run.environments_with(self.secrets)
 
     def warn(self, text: str) -> None:
         step_id = self.outcome.id

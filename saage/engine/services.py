@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -82,8 +82,12 @@ class Services:
         self.models = Models(flow, settings, self._providers, hooks.provider)
         keys = self._providers.keys()
         flows = list(_with_subflows(flow, set()))
-        secrets = [name for each in flows for name in each.spec.secrets]
-        self.environments = Environments(secrets, {*KEY_VARIABLES, *keys}, credentials)
+        self.environments_with = cache(
+            partial(Environments, key_names={*KEY_VARIABLES, *keys}, credentials=credentials)
+        )
+        self.environments = self.environments_with(
+            frozenset(name for each in flows for name in each.spec.secrets)
+        )
         hidden = keys | self.environments.secrets
         self.masker, self.secret_names = Masker(hidden), tuple(hidden)
         self.skill_names = tuple(dict.fromkeys(s.name for f in flows for s in f.skills.values()))
@@ -138,6 +142,10 @@ class Services:
             from saage.harness.tools.mcp import require_mcp
 
             require_mcp()
+        if self.models.programs:
+            from saage.engine import programs
+
+            programs.check(self, self.models.programs)
         if agents and self.config.sandbox.mode != "none":
             from saage.harness.sandbox import check_sandbox
 

@@ -7,6 +7,7 @@ import hashlib
 import logging
 import os
 import platform
+import shutil
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -186,7 +187,10 @@ async def _end(run: Services, ended: RunEnded) -> None:
     # After a halt, a command that no step has adopted yet is still work that a resume wants.
     if ended.error is None or recorder.halt is None:
         await stop_commands(recorder)
-        if (recorder.folder.path / "git").exists() and ended.status not in ("waiting", "interrupted"):
+        if (recorder.folder.path / "git").exists() and ended.status not in (
+            "waiting",
+            "interrupted",
+        ):
             from saage.engine.worktrees.sweeping import sweep
 
             await sweep(run, resumable=ended.status != "completed")
@@ -195,6 +199,8 @@ async def _end(run: Services, ended: RunEnded) -> None:
     recorder.append(ended)
     recorder.sync_now()
     commands.sweep(recorder.history, recorder.folder)
+    if (root := recorder.history.steps.get(paths.ROOT)) and root.finished:
+        shutil.rmtree(recorder.folder.protected, ignore_errors=True)
 
 
 def _harmless(callback: Callable[[T], object]) -> Callable[[T], None]:

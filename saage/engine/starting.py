@@ -11,11 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from saage import __version__
 from saage.config import ProviderSpec
 from saage.engine.services import Hooks, Services
 from saage.engine.session import open_run, recording
 from saage.errors import UsageError
+from saage.masking import MASK, Masker
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.ledger import LedgerReader
@@ -55,10 +58,15 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[Services]:
     names = [*start.knobs, *(pair.partition("=")[0].strip() for pair in start.sets)]
     load = partial(load_flow, given=names, extra_tools=hooks.tool_names, found=start.found)
     flow = source if isinstance(source, Flow) else load(source)
-    run = Services(flow, settings_for(start, flow), hooks)
+    settings = replace(settings_for(start, flow), own_provider=hooks.provider is not None)
+    run = Services(flow, settings, hooks)
     scripted = run.models.script.set if run.models.script else {}
     given = {**scripted, **start.knobs, **knobs.parse_sets(flow, start.sets)}
     values = knobs.first_values(flow, given)
+    for name, value in values.items():
+        _check_storable(f"the knob '{name}'", value, run.masker)
+    if isinstance(source, Mapping):
+        _check_storable("the flow", source, run.masker)
     make_workspace(run.settings.workspace)
     folder = RunFolder.create(start.run_id, start.runs)
     with folder.owned():
@@ -82,6 +90,27 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[Services]:
             recorder.append(created)
             open_run(run, given, values, {})
             yield run
+
+
+def _check_storable(what: str, value: object, masker: Masker) -> None:
+    """The ledger would change anything else, and the run would go on with the changed value."""
+
+    def other(part: object) -> object:
+        if isinstance(part, Mapping):
+            return dict(part)
+        return os.fspath(part)  # type: ignore[call-overload]
+
+    try:
+        text = json.dumps(value, default=other, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        raise UsageError(f"{what} must be made of text, numbers, lists and dicts") from None
+    if found := masker.found_in_json(text.encode(errors="replace")) and MASK.search(
+        masker.text(text)
+    ):
+        raise UsageError(
+            f"{what} holds a secret, which would be stored as {found[0]}. "
+            "List it under `secrets`, and read its variable in the command instead."
+        )
 
 
 def make_workspace(workspace: str) -> None:

@@ -11,9 +11,11 @@ from saage.values import head_and_tail
 
 FEEDBACK_CHARS = 8000
 
-# Markdown may stand round either word. `transaction:` and `user_action:` are other words.
+# Markdown, colour codes or an emoji may stand round either word, but `transaction:` is another word.
+_COLOUR = r"\x1b\[[0-9;]*m"
 VERDICT = re.compile(
-    r"action(?<![^\W_]action)(?<![^\W_][_-]action)[*_`~]*[ \t]*:[\s*_`~\"'\[<(>]{0,16}"
+    r"action(?:(?<![^\W_]action)(?<![^\W_][_-]action)|(?<=[0-9\[]maction))"
+    rf"(?:{_COLOUR}|[*_`~ \t]){{0,16}}:(?:{_COLOUR}|[^\w\x1b]|_){{0,32}}"
     r"([^\W\d_]+(?:[_-][^\W_]+)*)",
     re.IGNORECASE,
 )
@@ -57,7 +59,10 @@ def conclude(
     """Give a step the outcome of the steps inside it. By default, the last of them decides."""
     outcome = scope.outcome
     deciding = records[-1:] if deciding is None else deciding
-    outcome.verdict = verdict(records)
+    said = verdict(records)
+    # A poll of several jobs is complete only when all of them are.
+    agreed = all(record.status == "ok" and record.verdict == said for record in deciding)
+    outcome.verdict = said if agreed or said == "fail" else None
     outcome.passes = (
         bool(deciding) and all(r.passes for r in deciding) and outcome.verdict != "fail"
     )

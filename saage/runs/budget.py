@@ -40,8 +40,10 @@ def overspent(budget: Budget, history: History, path: str, now: float) -> str | 
     state = history.steps[path]
     usage = state.usage or Usage()
     if budget.usd is not None:
+        if state.unpriced_at > history.opened.clock:
+            return "the cost of a model call is unknown, so the usd budget cannot be kept"
         rent = history.rent(now) if path == paths.ROOT else 0.0
-        if (dollars := (usage.cost_usd or 0) + rent) >= budget.usd:
+        if (dollars := state.priced_usd + rent) >= budget.usd:
             with_rent = f", with ${rent:.4f} of rent," if rent else ""
             return _spent("usd", f"${budget.usd:g}", f"${dollars:.4f}{with_rent}")
     if budget.tokens is not None and usage.tokens >= budget.tokens:

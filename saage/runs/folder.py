@@ -39,6 +39,11 @@ class RunFolder:
         return self.path / "spool"
 
     @property
+    def protected(self) -> Path:
+        """Copies of protected files, which may hold secrets. Gone once no step needs them."""
+        return self.path / "protected"
+
+    @property
     def inbox(self) -> Path:
         return self.path / "inbox"
 

@@ -40,10 +40,15 @@ class StepState:
     finished: StepFinished | None = None
     effects: dict[str, tuple[int, Effect]] = field(default_factory=dict)  # by part, with its line
     has_children: bool = False
+    open_children: int = 0
+    waiting_children: int = 0
+    waits: tuple[float, ...] = ()  # when all its work began and ceased to wait at gates, in turn
     progress: Progress | None = None
     reopenings: int = 0
     spent_iterations: int = 0  # those it had made when it last failed and was resumed
     usage: Usage | None = None  # with all inside it; money spent by retired steps stays spent
+    priced_usd: float = 0.0  # the part of its cost that is known
+    unpriced_at: float = -1.0  # when it last made a call of unknown cost
 
 
 class History:
@@ -62,7 +67,6 @@ class History:
         self.clock = 0.0
         self._rent = (0.0, 0.0, 0.0)  # dollars up to a time on the clock, and hourly since then
         self._outlived: list[RunOpened] = []
-        self._gate_waits: dict[str, tuple[float, float | None]] = {}
 
     @classmethod
     def read(cls, folder: RunFolder) -> History:
@@ -98,11 +102,11 @@ class History:
             case Intent():
                 self.intents[record.path] = record
                 if record.kind == GATE:
-                    self._gate_waits[record.path] = (record.clock, None)
+                    self._set_waiting(record.step, True)
             case Effect():
                 self._effect(record)
             case Abandoned():
-                self._settle(record.path, record.clock)
+                self._settle(record.path)
             case Progress():
                 self.steps[record.path].progress = record
             case Retired():
@@ -122,7 +126,7 @@ class History:
 
     def _start(self, record: StepStarted) -> None:
         if record.path:
-            self.steps[self.parent(record.path)].has_children = True
+            self._count_child(record.path, opened=1)
         self.steps[record.path] = StepState(record, self.lines, record.clock)
         if paths.FINALLY not in record.path:
             self.position = record.path
@@ -132,34 +136,64 @@ class History:
         if record.result_of is not None:
             record.result = self.finished(record.result_of).result
         state.finished = record
+        if record.path:
+            self._set_waiting(record.path, False)
+            self._count_child(record.path, opened=-1)
         if not state.has_children:
             state.effects.clear()  # it replays from this record, so its turns can leave memory
 
     def _effect(self, record: Effect) -> None:
         state = self.steps[record.step]
         state.effects[record.part] = (self.lines, record)
-        self._settle(record.path, record.clock)
+        self._settle(record.path)
         if record.usage is not None:
             for path in (*paths.enclosing(record.step), record.step):
                 if outer := self.steps.get(path):
                     outer.usage = (outer.usage or Usage()) + record.usage
+                    outer.priced_usd += record.usage.cost_usd or 0
+                    if record.usage.cost_usd is None:
+                        outer.unpriced_at = record.clock
 
-    def _settle(self, path: str, clock: float) -> None:
+    def _settle(self, path: str) -> None:
         intent = self.intents.pop(path, None)
         if intent is not None and intent.kind == GATE:
-            self._gate_waits[path] = (intent.clock, clock)
+            self._set_waiting(intent.step, False)
+
+    def _set_waiting(self, path: str, is_waiting: bool) -> None:
+        state = self.steps[path]
+        if len(state.waits) % 2 != is_waiting:
+            state.waits += (self.clock,)
+            if path:
+                self._count_child(path, waiting=1 if is_waiting else -1)
+
+    def _count_child(self, path: str, opened: int = 0, waiting: int = 0) -> None:
+        """A step waits when all that is open inside it does."""
+        parent = self.steps[outer := self.parent(path)]
+        parent.has_children = True
+        parent.open_children += opened
+        parent.waiting_children += waiting
+        if parent.waits or waiting:
+            all_wait = 0 < parent.open_children == parent.waiting_children
+            self._set_waiting(outer, all_wait and parent.finished is None)
 
     def _retire(self, record: Retired) -> None:
         self.ended = None
-        if gone := set(record.steps):
-            for path in [p for p in self.steps if paths.within_any(p, gone)]:
-                del self.steps[path]
-            for path in [p for p, intent in self.intents.items() if intent.step not in self.steps]:
-                self._settle(path, record.clock)
+        gone = set(record.steps)
+        for path in gone.intersection(self.steps):
+            if self.steps[path].finished is None:
+                self._set_waiting(path, False)
+                self._count_child(path, opened=-1)
+        for path in [p for p in self.steps if gone and paths.within_any(p, gone)]:
+            del self.steps[path]
+        self.intents = {
+            p: intent for p, intent in self.intents.items() if intent.step in self.steps
+        }
         for path in record.reopened:
             state = self.steps[path]
             earlier, state.finished = state.finished, None
             state.reopenings += 1
+            if path and earlier is not None:
+                self._count_child(path, opened=1)
             if record.since is not None:
                 state.effects = {k: v for k, v in state.effects.items() if v[0] < record.since}
                 state.clock_from, state.spent_iterations = record.clock, 0
@@ -207,12 +241,10 @@ class History:
             if opened.clock > since:
                 inside = (s for p, s in opened.outlived.items() if paths.within(p, path))
                 used += max(inside, default=0.0)
-        counted_to = since  # waits overlap when several gates are open at once
-        for gate, (asked, answered) in self._gate_waits.items():
-            end = now if answered is None else answered
-            if end > counted_to and paths.within(gate, path):
-                used -= end - max(asked, counted_to)
-                counted_to = end
+        edges = [max(edge, since) for edge in self.steps[path].waits] if path in self.steps else []
+        used -= sum(
+            end - start for start, end in zip(edges[::2], (*edges[1::2], now), strict=False)
+        )
         return used
 
     def tolerated(self) -> list[Failure]:

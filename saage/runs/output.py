@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from msgspec import Struct
 
 from saage.errors import Halt
-from saage.values import number_or_text
+from saage.values import MAX_DEPTH, is_shallow, number_or_text
 
 INLINE_BYTES = 1024
 RESULT_BYTES = 1024 * 1024
@@ -59,6 +59,7 @@ class CommandOutput(Struct, frozen=True, omit_defaults=True):
     stderr: Stream = Stream()
     timed_out: bool = False
     hardware: dict[str, float | None] = {}
+    reason: str = ""  # why a cluster job failed, where that was not the command's own doing
 
 
 class CommandResult(Mapping[str, Any]):
@@ -90,7 +91,10 @@ class CommandResult(Mapping[str, Any]):
 
 
 def parse_json(text: str) -> Any:
-    return json.loads(text, parse_float=number_or_text)
+    value = json.loads(text, parse_float=number_or_text)
+    if not is_shallow(value):
+        raise ValueError(f"it nests more than {MAX_DEPTH} deep")
+    return value
 
 
 # A fan-out reads one command's JSON for every item; a kept stream never changes.

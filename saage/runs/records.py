@@ -38,6 +38,7 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     config: str | None = None
     budget: Budget = Budget()  # from flags; it beats the flow's
     mode: Mode = "full"
+    own_provider: bool = False  # a Python caller's
     found: dict[str, dict[str, str]] | None = None  # where a handoff put what the flow names
 
 

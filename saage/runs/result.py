@@ -38,8 +38,7 @@ class RunResult:
 
     @classmethod
     def of(cls, history: History, *, live: bool = False) -> RunResult:
-        ended = history.ended
-        status = ended.status if ended else "running" if live else "interrupted"
+        ended, status = history.ended, status_of(history, live=live)
         outputs = history.finished(paths.ROOT).result if status == "completed" else {}
         return cls(
             run_id=history.created.run_id,
@@ -66,6 +65,10 @@ class RunResult:
             "error": self.error and self.error.as_json(),
             "gates": [vars(gate) for gate in self.gates],
         }
+
+
+def status_of(history: History, *, live: bool) -> RunStatus:
+    return history.ended.status if history.ended else "running" if live else "interrupted"
 
 
 def provided_names(history: History) -> dict[str, Any]:

@@ -46,6 +46,8 @@ def from_step(history: History, name: str) -> Retired:
 
 def find_step(history: History, name: str) -> str:
     """The path of a step, given as a path or as an id, which means its latest run."""
+    if name.startswith("/") and name[1:] and name[1:] in history.steps:
+        return name[1:]  # an outermost step, even if a sub-flow has one with the same id
     if name and name in history.steps and history.steps[name].started.id != name:
         return name
     for path in reversed(history.steps):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -28,6 +29,7 @@ class Environments:
         # Windows reports every name in upper case.
         keys = {name.upper() for name in key_names}
         inherited = {name: value for name, value in os.environ.items() if name.upper() not in keys}
+        inherited["SAAGE_PYTHON"] = sys.executable
         ordinary = {name: inherited[name] for name in inherited if not _LOOKS_SECRET.search(name)}
         self.for_step = inherited | self.secrets
         self.for_agent = ordinary | self.secrets

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
+from dataclasses import replace
 
 from saage.engine import captures, verdicts
 from saage.engine.nodes import StepNode, fail
@@ -33,17 +34,27 @@ class Node(StepNode[steps.Command, commands.Command]):
             script=("set -e\n" if "\n" in step.run.strip() else "") + rendered.script,
             shown=rendered.shown,
             cwd=scope.workspace,
-            environment=scope.run.environments.for_step,
+            environment=scope.environments.for_step,
             variables={**scope.run.venv_variables(), **scope.variables, **own},
             measure_hw=step.measure_hw,
         )
 
     async def perform(self, scope: Scope, command: commands.Command) -> None:
-        output = await commands.run_command(scope.effects, command)
+        output = await self._run(scope, command)
         if output.stdout.size > RESULT_BYTES:
             await asyncio.to_thread(self._judge, scope, output)  # a long log is a long search
         else:
             self._judge(scope, output)
+
+    async def _run(self, scope: Scope, command: commands.Command) -> CommandOutput:
+        if not (count := self.step.gpus and scope.count("gpus", self.step.gpus)):
+            return await commands.run_command(scope.effects, command)
+        from saage.engine import gpus
+
+        environment = {**command.environment, **command.variables}
+        async with gpus.reserved(scope.effects, count, environment) as (effects, devices):
+            variables = {**command.variables, gpus.VARIABLE: devices}
+            return await commands.run_command(effects, replace(command, variables=variables))
 
     def _judge(self, scope: Scope, output: CommandOutput) -> None:
         outcome, logs = scope.outcome, scope.effects.recorder.logs

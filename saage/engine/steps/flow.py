@@ -18,7 +18,7 @@ from saage.errors import Halt, StepError, UsageError
 from saage.runs import paths
 from saage.runs.budget import overridden
 from saage.runs.effects import TimeUp
-from saage.runs.records import StepFinished
+from saage.runs.records import Failure
 from saage.spec import knobs, steps
 from saage.spec.flow import Budget, Flow
 
@@ -40,9 +40,12 @@ class Program:
         self._cleanup = [hydrate(step) for step in flow.spec.cleanup]
 
     async def run(self, scope: Scope) -> None:
+        scope = replace(scope, secrets=scope.secrets.union(self._flow.spec.secrets))
         budget = self._flow.spec.budget
         if budget != Budget() or scope.effects.step == paths.ROOT:
             budget = overridden(budget, scope.history.opened.settings.budget)
+            if budget.seconds is not None:
+                budget = replace(budget, seconds=scope.duration("budget.seconds", budget.seconds))
             budgets = (*scope.effects.budgets, (scope.effects.step, budget))
             scope = replace(scope, effects=replace(scope.effects, budgets=budgets))
         try:
@@ -63,13 +66,13 @@ class Program:
         except StepError as error:
             fail(scope, error.kind, f"outputs: {error}")
         stopper = await self._clean_up(scope, "failed" if outcome.failure else "completed")
-        if stopper is not None and outcome.failure is None:
-            outcome.status, outcome.passes, outcome.failure = "failed", False, stopper.failure
+        if stopper is not None and outcome.failure is not None:
+            outcome.receipts += (stopper,)  # the first failure stays the flow's error
+        elif stopper is not None:
+            outcome.status, outcome.passes, outcome.failure = "failed", False, stopper
 
-    async def _clean_up(
-        self, scope: Scope, status: str, cut_short: bool = False
-    ) -> StepFinished | None:
-        """Run `finally`; returns the step that stopped it, if one did."""
+    async def _clean_up(self, scope: Scope, status: str, cut_short: bool = False) -> Failure | None:
+        """Run `finally`; returns the failure that stopped it, if one did."""
         if not self._cleanup:
             return None
         number = _closing_number(scope, Closing(status, scope.state.reopenings, cut_short))
@@ -85,7 +88,9 @@ class Program:
         for node in self._cleanup:
             try:
                 if (record := await node.run_in(scope)).stops:
-                    return record
+                    if cut_short:  # no record of this flow will hold it
+                        scope.warn(f"`finally` stopped, because {record.path} failed")
+                    return record.failure
             except Halt as stop:
                 halt = stop  # an agent that cannot run must not keep a box from being shut down
         if halt is not None and not cut_short:

@@ -33,7 +33,7 @@ class Node(StepNode[steps.Parallel, int]):
     async def perform(self, scope: Scope, limit: int) -> None:
         graph = _Graph(scope, self._nodes)
         try:
-            await run_branches(scope.effects.recorder, graph.next_branch, limit)
+            await run_branches(scope.effects.recorder, graph.next_branch, limit, past_gates=True)
         finally:
             for step_id in filter(graph.layers.__contains__, self._nodes):
                 scope.store.absorb(graph.layers[step_id])
