@@ -39,6 +39,7 @@ class Scope(Struct):
     site: Site | None = None  # inside a worktree: that worktree
     definition_copies: frozenset[Path] = frozenset()  # the flow's own files, in that worktree
     linked: tuple[Path, ...] = ()  # what that worktree shares with the workspace
+    keep: tuple[str, ...] = ()  # globs of the files that a job here brings back
     pin: ProviderSpec | None = None
     secrets: frozenset[str] = frozenset()  # those listed by this flow and the flows round it
     trail: list[StepFinished] = []  # the steps of the current body that have finished

@@ -187,10 +187,8 @@ async def _end(run: Services, ended: RunEnded) -> None:
     # After a halt, a command that no step has adopted yet is still work that a resume wants.
     if ended.error is None or recorder.halt is None:
         await stop_commands(recorder)
-        if (recorder.folder.path / "git").exists() and ended.status not in (
-            "waiting",
-            "interrupted",
-        ):
+        is_paused = ended.status in ("waiting", "interrupted")
+        if not is_paused and (recorder.folder.path / "git").exists():
             from saage.engine.worktrees.sweeping import sweep
 
             await sweep(run, resumable=ended.status != "completed")

@@ -30,7 +30,7 @@ class Node(StepNode[steps.Command, commands.Command]):
                 message = f"it reads an undefined name, and would run as `{rendered.shown}`"
                 raise StepError("expression", f"{message}: {reason}")
         own = {name: scope.render(text) for name, text in step.env.items()}
-        return commands.Command(
+        command = commands.Command(
             script=("set -e\n" if "\n" in step.run.strip() else "") + rendered.script,
             shown=rendered.shown,
             cwd=scope.workspace,
@@ -38,6 +38,11 @@ class Node(StepNode[steps.Command, commands.Command]):
             variables={**scope.run.venv_variables(), **scope.variables, **own},
             measure_hw=step.measure_hw,
         )
+        if executor := step.runs_on and scope.render(step.runs_on).strip():
+            from saage.engine.executors import on_executor
+
+            return on_executor(executor, scope, step, command)
+        return command
 
     async def perform(self, scope: Scope, command: commands.Command) -> None:
         output = await self._run(scope, command)
@@ -47,7 +52,7 @@ class Node(StepNode[steps.Command, commands.Command]):
             self._judge(scope, output)
 
     async def _run(self, scope: Scope, command: commands.Command) -> CommandOutput:
-        if not (count := self.step.gpus and scope.count("gpus", self.step.gpus)):
+        if command.job or not (count := self.step.gpus and scope.count("gpus", self.step.gpus)):
             return await commands.run_command(scope.effects, command)
         from saage.engine import gpus
 
@@ -79,6 +84,8 @@ class Node(StepNode[steps.Command, commands.Command]):
         def search(pattern: re.Pattern[str]) -> re.Match[str] | None:
             return last_match(output.stdout, logs, pattern)
 
+        if output.timed_out and output.reason:
+            raise StepError("timeout", output.reason)
         if output.timed_out:
             limit = scope.effects.limits[-1].seconds
             raise StepError("timeout", f"it ran past its timeout of {limit:g} s, and was stopped")
@@ -86,6 +93,8 @@ class Node(StepNode[steps.Command, commands.Command]):
         scope.store.names.update(values)
         if scope.role is not None or scope.judged:
             scope.outcome.verdict = verdicts.verdict_of(search(verdicts.VERDICT))
+        if output.reason:
+            raise StepError("job_failed", output.reason)
         if output.exit != 0:
             raise StepError("exit", f"the command exited with {output.exit}")
         if missing:

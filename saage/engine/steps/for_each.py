@@ -30,7 +30,8 @@ class FanOut(NamedTuple):
 class Node(StepNode[steps.ForEach, FanOut]):
     def __init__(self, step: steps.ForEach, hydrate: Hydrate) -> None:
         super().__init__(step, hydrate)
-        self._item = ItemNode(Item(id="", body=step.body), hydrate)
+        self._item = ItemNode(Item(id="", body=step.body, worktree=step.worktree), hydrate)
+        self._hydrate = hydrate
 
     def render(self, scope: Scope) -> FanOut:
         step, over = self.step, self.step.over
@@ -44,7 +45,7 @@ class Node(StepNode[steps.ForEach, FanOut]):
         if len(items) > MAX_ITEMS:
             message = f"{len(items):,} items are over the limit of {MAX_ITEMS:,} for a for_each"
             raise StepError("expression", message)
-        at_once = 1 if step.max_concurrency is None else step.max_concurrency
+        at_once = step.max_concurrency or (8 if step.worktree else 1)
         return FanOut(
             list(items),
             scope.count("max_concurrency", at_once, least=1),
@@ -55,13 +56,19 @@ class Node(StepNode[steps.ForEach, FanOut]):
         items = await _pinned(scope, plan.items)
         records: dict[int, StepFinished] = {}
         failures = 0
+        line = None
+        if self.step.worktree is not None:
+            from saage.engine.worktrees.fan_out import Line
+
+            line = await Line.of(scope, self._item, self._hydrate, plan.max_concurrency)
 
         async def run_item(index: int) -> None:
             nonlocal failures
             own = Store(scope.store, {"index": index})
             own.names[self.step.name] = items[index]
             prefix = f"{scope.prefix}[{index}]"
-            record = await self._item.run_in(replace(scope, store=own, prefix=prefix, strict=True))
+            inside = replace(scope, store=own, prefix=prefix, strict=True)
+            record = await (line or self._item).run_in(inside)
             records[index] = record
             failures += record.stops
 

@@ -62,7 +62,8 @@ async def _wait(scope: Scope, subject: str) -> Answer:
             if asking is None or asking.done():
                 if asking is not None and (answer := asking.result()) is not None:
                     return answer
-                if run.parked or (run.waiting_gates == recorder.branches and not _answered(scope)):
+                stuck = run.waiting_gates + sum(is_held_up() for is_held_up in run.queued)
+                if run.parked or (stuck == recorder.branches and not _answered(scope)):
                     run.parked = True
                     raise Parked
             await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,160 @@
+"""`gpus`: one command to a GPU, among all of this user's runs on this machine.
+
+A lock marks a GPU while an engine holds it. A command outlives its engine and that lock, so a
+claim beside the lock names the command, and stands for as long as that is running.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import shutil
+import socket
+import subprocess
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from itertools import takewhile
+from pathlib import Path
+
+import filelock
+import msgspec
+from msgspec.structs import replace
+
+from saage.config import saage_home
+from saage.errors import StepError, UsageError
+from saage.runs.effects import Effects
+from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.runs.records import Notice
+from saage.shell import commands
+
+VARIABLE = "CUDA_VISIBLE_DEVICES"
+_POLL_SECONDS = 0.05
+
+
+class Claim(msgspec.Struct, frozen=True):
+    run: str  # its folder
+    step: str
+
+
+class Slots(msgspec.Struct, frozen=True):
+    devices: list[str]
+    since: float  # on the run's clock
+
+
+@asynccontextmanager
+async def reserved(
+    effects: Effects, count: int, environment: Mapping[str, str]
+) -> AsyncIterator[tuple[Effects, str]]:
+    """Gives the command's effects, with its own timeout begun afresh, and the GPUs' names."""
+    folder, pool = effects.recorder.folder, _Pool(effects)
+    launch, slots = effects.intent(commands.Launch), effects.at("gpus").recorded(Slots)
+    outer = replace(effects, limits=tuple(t for t in effects.limits if t.path != effects.step))
+    is_over = effects.part in effects.recorder.history.steps[effects.step].effects or (
+        launch is not None and commands.inspect(launch, folder).status == "finished"
+    )
+    try:
+        if slots is None or not (launch or is_over):
+            devices = await pool.take(outer, await _visible(count, environment), count)
+            slots = effects.at("gpus").record("gpus", Slots(devices, effects.recorder.clock()))
+        elif not is_over:
+            await pool.take(outer, slots.devices, len(slots.devices))
+        own = (t._replace(since=slots.since) for t in effects.limits if t.path == effects.step)
+        yield replace(outer, limits=(*outer.limits, *own)), ",".join(slots.devices)
+    finally:
+        pool.release()
+
+
+async def _visible(count: int, environment: Mapping[str, str]) -> list[str]:
+    if (listed := environment.get(VARIABLE)) is not None:
+        source = f"{VARIABLE}={listed} names"
+    elif program := shutil.which("nvidia-smi", path=environment.get("PATH")):
+        source, listed = "nvidia-smi lists", await asyncio.to_thread(_ask, program, environment)
+    else:
+        raise StepError("exit", f"it needs a GPU, but there is no nvidia-smi and no {VARIABLE}")
+    # CUDA stops at the first name that is not valid, such as -1.
+    is_valid = re.compile(r"\d+|(GPU|MIG)-\S+").fullmatch
+    devices = list(dict.fromkeys(takewhile(is_valid, map(str.strip, listed.split(",")))))
+    if len(devices) < count:
+        raise StepError(
+            "exit", f"it needs {count} GPU{'s' * (count > 1)}, but {source} {len(devices)}"
+        )
+    return devices
+
+
+def _ask(program: str, environment: Mapping[str, str]) -> str:
+    query = [program, "--query-gpu=index", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(query, env=environment, input=b"", capture_output=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise StepError("exit", f"it needs a GPU, but nvidia-smi failed: {error}") from None
+    said = (answer.stdout or answer.stderr).decode(errors="replace").strip()
+    if answer.returncode:
+        raise StepError("exit", f"it needs a GPU, but nvidia-smi failed: {said[:300]}")
+    return ",".join(said.split())
+
+
+class _Pool:
+    def __init__(self, effects: Effects) -> None:
+        self._recorder, self._path = effects.recorder, effects.path
+        self._claim = Claim(str(effects.recorder.folder.path), effects.path)
+        # A home folder may be shared between machines, and each Slurm job counts its GPUs from 0.
+        machine = socket.gethostname() + os.environ.get("SLURM_JOB_ID", "")
+        self._folder = saage_home() / "gpus" / machine
+        self._held: dict[str, filelock.BaseFileLock] = {}
+        self._orphans: dict[Claim, commands.Launch | None] = {}
+
+    async def take(self, effects: Effects, devices: list[str], count: int) -> list[str]:
+        """All or none, so that two commands never wait for each other."""
+        has_told = False
+        while True:
+            try:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                for device in devices:
+                    if self._hold(device) and len(self._held) == count:
+                        return list(self._held)
+            except OSError as error:
+                raise self._recorder.storage_halt(error) from None
+            self.release()
+            if not has_told:
+                text = f"{self._path}: waiting for {'a GPU' if count == 1 else f'{count} GPUs'}"
+                self._recorder.append(Notice(path=effects.step, text=text, warning=False))
+                has_told = True
+            await effects.pause(_POLL_SECONDS)
+
+    def release(self) -> None:
+        for device, lock in self._held.items():
+            if self._path not in self._recorder.history.intents:
+                self._file(device).unlink(missing_ok=True)
+            lock.release()
+        self._held.clear()
+
+    def _hold(self, device: str) -> bool:
+        file = self._file(device)
+        lock = filelock.FileLock(file.with_suffix(".lock"), thread_local=False)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            return False
+        with suppress(FileNotFoundError, msgspec.DecodeError):
+            claim = msgspec.json.decode(file.read_bytes(), type=Claim)
+            if claim != self._claim and self._stands(claim):
+                lock.release()
+                return False
+        self._held[device] = lock
+        file.write_bytes(msgspec.json.encode(self._claim))
+        return True
+
+    def _stands(self, claim: Claim) -> bool:
+        folder = RunFolder(Path(claim.run))
+        if claim not in self._orphans:
+            self._orphans[claim] = None
+            with suppress(UsageError):  # the run is gone, or unreadable
+                history = History.read(folder)
+                self._orphans[claim] = commands.launches(history, folder).get(claim.step)
+        launch = self._orphans[claim]
+        return launch is not None and commands.inspect(launch, folder).status == "running"
+
+    def _file(self, device: str) -> Path:
+        return self._folder / f"{device.replace('/', '-')}.json"

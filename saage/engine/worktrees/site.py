@@ -1,0 +1,264 @@
+"""A folder that worktrees start from and land in: the workspace, or a worktree round them.
+
+This is where git work becomes effects.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import posixpath
+import re
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from saage.engine.branches import Parked
+from saage.engine.scope import Scope
+from saage.engine.services import Services
+from saage.engine.worktrees import landing
+from saage.engine.worktrees.git import GitError
+from saage.engine.worktrees.landing import Landed, Landing
+from saage.engine.worktrees.merging import merge
+from saage.engine.worktrees.repository import Repository
+from saage.engine.worktrees.worktree import Worktree
+from saage.errors import Halt, StepError
+from saage.runs import paths
+from saage.runs.effects import Effects, TimeUp
+from saage.runs.records import Intent, Notice
+
+T = TypeVar("T")
+
+_LANDING, _MERGING = "landing", "merging"
+_POLL_SECONDS = 0.02
+
+
+class Merge(msgspec.Struct, frozen=True):
+    old: str  # the site as it was
+    new: str
+    conflicts: list[str]
+
+
+async def in_thread(effects: Effects, work: Callable[[], T]) -> T:
+    """Git work is never cut short, and its trouble is no fault of a step's."""
+    future = asyncio.get_running_loop().run_in_executor(None, work)
+    cancelled = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as stop:
+            cancelled = stop
+    if cancelled is not None:
+        future.exception()
+        raise cancelled
+    try:
+        return future.result()
+    except (GitError, OSError) as error:
+        raise effects.halt(Halt("storage", f"cannot work with worktrees: {error}")) from None
+
+
+async def once(effects: Effects, kind: str, type_: type[T], work: Callable[[], T]) -> T:
+    known = effects.recorded(type_)
+    return effects.record(kind, await in_thread(effects, work)) if known is None else known
+
+
+def tell(effects: Effects, text: str, warning: bool = False) -> None:
+    """Once, however often a resume comes by."""
+    if effects.recorded(bool) is None:
+        effects.recorder.append(Notice(path=effects.step, text=text, warning=warning))
+        effects.record("told", True)
+
+
+async def behind_others(scope: Scope, is_held_up: Callable[[], bool]) -> None:
+    """Wait for another branch. If that one is at a gate, the run can still park."""
+    while is_held_up():
+        if scope.run.parked:
+            raise Parked
+        scope.effects.check(budget=False)
+        scope.run.queued.add(is_held_up)
+        try:
+            await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            scope.run.queued.remove(is_held_up)
+
+
+def withheld(run: Services) -> dict[str, str]:
+    """GitPython passes on this process's whole environment, so provider keys are blanked."""
+    return {name: "" for name in os.environ if name not in run.environments.for_step}
+
+
+def worktree_name(path: str, line: int) -> str:
+    """The line of the ledger at which its step began keeps it apart from any earlier one."""
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', path).strip('-')[-40:].lstrip('-')}-{line}"
+
+
+class Site:
+    def __init__(self, repository: Repository, own: Worktree | None, outer: Sequence[Path]) -> None:
+        self.repository, self._own = repository, own
+        self.top = own.top if own else repository.top
+        self._tops = (self.top, *outer)
+        self._files = asyncio.Lock()
+
+    @staticmethod
+    async def of(scope: Scope) -> Site:
+        run = scope.run
+
+        async def find() -> Site:
+            making = partial(Repository, run.recorder.folder.path, scope.workspace, withheld(run))
+            return Site(await in_thread(scope.effects, making), None, ())
+
+        if scope.site is not None:
+            return scope.site
+        run.site = run.site or asyncio.ensure_future(find())
+        return await asyncio.shield(run.site)
+
+    def links(self, scope: Scope, wanted: Sequence[str]) -> dict[str, str]:
+        """What a worktree shares with this site, by path from the top."""
+        links = dict(self._own.state.links) if self._own else {}
+        for written in wanted:
+            path = posixpath.normpath(Path(written).as_posix())
+            if os.path.isabs(path) or path.split("/")[0] in (".", "..", ".git"):
+                raise StepError(
+                    "expression", f"`link` needs a path in the workspace, not {written}"
+                )
+            links.setdefault(
+                (self.repository.prefix / path).as_posix(), str(scope.workspace / path)
+            )
+        venv = Path(scope.run.settings.venv)
+        if venv.is_relative_to(top := self.repository.top) and venv != top and venv.is_dir():
+            links[venv.relative_to(top).as_posix()] = str(venv)
+        return {p: to for p, to in links.items() if not any(p.startswith(f"{q}/") for q in links)}
+
+    async def snapshot(self, effects: Effects, links: dict[str, str]) -> str:
+        if (known := effects.recorded(str)) is not None:
+            return known
+        effects.check(budget=False)
+        async with self._steady(effects):
+            return await once(effects, "snapshot", str, partial(self._snapshot, links))
+
+    async def enter(
+        self, scope: Scope, worktree: Worktree, base: str, links: dict[str, str]
+    ) -> Scope:
+        """The scope for work in `worktree`, which is made if it is not there."""
+
+        def prepare() -> None:
+            for target in links.values():
+                if not os.path.lexists(target):
+                    os.makedirs(target, exist_ok=True)
+            worktree.create(base, links)
+            worktree.open()
+
+        await in_thread(scope.effects, prepare)
+        copies = (
+            worktree.top / file.relative_to(self.repository.top)
+            for file in scope.run.definition
+            if file.is_relative_to(self.repository.top)
+        )
+        hook = str(Path(__file__).with_name("python"))
+        variables = {
+            "SAAGE_WORKTREE": os.pathsep.join(map(str, (worktree.top, *self._tops))),
+            "PYTHONPATH": os.pathsep.join(filter(None, (hook, os.environ.get("PYTHONPATH")))),
+        }
+        if scope.run.settings.venv in links.values():
+            variables["UV_NO_SYNC"] = "1"  # else `uv run` points the shared venv at this worktree
+        scope.store.provided = {**scope.store.provided, "workspace": str(worktree.workspace)}
+        return replace(
+            scope,
+            workspace=worktree.workspace,
+            variables={**scope.variables, **variables},
+            site=Site(self.repository, worktree, self._tops),
+            definition_copies=frozenset(copies),
+            linked=tuple(Path(target).resolve() for target in links.values()),
+        )
+
+    @asynccontextmanager
+    async def turn(self, scope: Scope) -> AsyncIterator[None]:
+        """One step merges at a time. The lock is an intent, so its holder has it after a crash."""
+        effects = scope.effects.at(_MERGING)
+        if effects.intent(str) is None:
+            await behind_others(scope, lambda: self._is_taken(effects))
+            top = effects.recorder.codec.encode_value(str(self.top))
+            effects.recorder.append(
+                Intent(step=effects.step, part=effects.part, kind=_MERGING, value=top)
+            )
+        try:
+            yield
+        except (Exception, TimeUp):
+            effects.abandon()
+            raise
+        effects.abandon()
+
+    async def merge(self, effects: Effects, base: str, commit: str, links: dict[str, str]) -> Merge:
+        """What this site would become with the changes from `base` to `commit`."""
+
+        def work() -> Merge:
+            old = self._snapshot(links)
+            new, conflicts = merge(self.repository, base, old, commit)
+            return Merge(
+                old, new, conflicts or landing.obstacles(self.repository, self.top, old, new)
+            )
+
+        async with self._steady(effects):
+            return await once(effects, "merge", Merge, work)
+
+    async def land(
+        self, effects: Effects, merged: Merge, source: Path, kept: list[str]
+    ) -> list[str]:
+        """Returns the paths that have changed since the merge, and so stood in the way."""
+        name = worktree_name(source.name, effects.recorder.history.steps[effects.step].reopenings)
+        aside = self.repository.run_folder / "replaced" / name
+        plan = Landing(str(self.top), merged.old, merged.new, str(source), kept, str(aside))
+        async with self._steady(effects):
+            if (landed := effects.recorded(Landed)) is None:
+                looking = partial(landing.obstacles, self.repository, self.top, plan.old, plan.new)
+                if blocked := await in_thread(effects, looking):
+                    landed = effects.record(_LANDING, Landed(blocked))
+                else:
+                    await effects.intend(_LANDING, plan)
+                    landed = await self._apply(effects, plan)
+        if aside.exists():
+            tell(effects.at("told"), f"the files that `keep` replaced are in {aside}")
+        return landed.blocked
+
+    def _snapshot(self, links: dict[str, str]) -> str:
+        return (self._own or self.repository).snapshot(list(links))
+
+    async def _apply(self, effects: Effects, plan: Landing) -> Landed:
+        return await once(effects, _LANDING, Landed, partial(landing.apply, self.repository, plan))
+
+    @asynccontextmanager
+    async def _steady(self, effects: Effects) -> AsyncIterator[None]:
+        """Hold the files still, with no landing half done: not even one of a killed engine's."""
+        async with self._files:
+            for intent in list(effects.recorder.history.intents.values()):
+                theirs = Effects(effects.recorder, intent.step, intent.part)
+                plan = theirs.intent(Landing) if intent.kind == _LANDING else None
+                if plan is not None and plan.top == str(self.top):
+                    await self._apply(theirs, plan)
+            yield
+
+    def _is_taken(self, effects: Effects) -> bool:
+        history = effects.recorder.history
+        if effects.cleanup and effects.recorder.halt:
+            return False  # a halted holder will not be back before this run ends
+        return any(
+            intent.kind == _MERGING
+            and Effects(effects.recorder, intent.step, intent.part).intent(str) == str(self.top)
+            and not any(
+                (state := history.steps.get(path)) and state.finished
+                for path in (intent.step, *paths.enclosing(intent.step))
+            )
+            for intent in history.intents.values()
+        )
+
+
+def tell_dropped(effects: Effects, names: Sequence[str]) -> None:
+    if names:
+        shown = ", ".join(names[:8]) + (" and more" if names[8:] else "")
+        text = f"{effects.step}: dropped with its worktree, since `keep` names none of: {shown}"
+        tell(effects.at("dropped"), text)
