@@ -10,12 +10,13 @@ import msgspec
 
 from saage.errors import UsageError, did_you_mean
 from saage.masking import Masker
+from saage.runs import paths
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Reply
 from saage.runs.narration import Line, ending, narrate, printable
-from saage.runs.output import CommandOutput
+from saage.runs.output import CommandOutput, Stream
 from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Record, RunEnded, RunOpened
 from saage.shell import launches
 from saage.shell.system import Launch
@@ -25,10 +26,20 @@ _POLL_SECONDS = 0.1
 _MARGINS = {"stderr": "    ! ", "command": "    $ ", "said": "    : "}
 
 
+class Bookmark(msgspec.Struct, frozen=True, array_like=True):
+    """How far a reader has come. It holds for any `RunLog` of the run, in any process."""
+
+    line: int = 0  # of the ledger
+    entries: int = 0  # told of that line, a command's output aside
+    printed: dict[str, tuple[int, int]] = {}  # by command: characters of stdout and of stderr
+
+
 class RunLog:
     """Each `read` gives what is new. It never sleeps, so a server may pace it as it likes."""
 
-    def __init__(self, folder: RunFolder, step: str | None = None) -> None:
+    def __init__(
+        self, folder: RunFolder, step: str | None = None, after: Bookmark | None = None
+    ) -> None:
         """`step` is an id, for all its runs, or a path. What lies inside it is included."""
         self.is_over = False  # as of the last read: no engine and no command is left
         self._folder, self._step = folder, step
@@ -37,21 +48,32 @@ class RunLog:
         self._reader, self._history = LedgerReader(folder), History()
         self._tails: dict[str, Tail] = {}  # by path; commands that have no result yet
         self._with_commands: set[str] = set()  # tool calls whose commands have spoken for them
-        self._secret_names: set[str] = set()
+        self._masked: set[tuple[str, str]] = set()
         self._masker: Masker | str | None = None  # text: why there can be none
         self._held_back: set[str] = set()
         self._said_dead = False
+        self._after, self._entries = after or Bookmark(), 0
+        self._closing: list[Tail] = []  # the command whose result is the latest line
+
+    def bookmark(self) -> Bookmark:
+        """Just after the last entry that `read` gave."""
+        tails = (*self._tails.values(), *self._closing)
+        printed = {tail.launch.token: tail.seen for tail in tails if any(tail.seen)}
+        return Bookmark(self._history.lines, self._entries, printed)
 
     def read(self) -> Iterator[Line | Output]:
         is_live = self._folder.is_live()  # asked first, so that its last records are not missed
         for record in self._history.follow(self._reader):
+            self._entries, self._closing = 0, []
             if isinstance(record, RunOpened):
-                self._secret_names.update(record.secret_names)
+                self._masked.update(record.masked.items())
                 self._masker, self._said_dead = None, False
             if self._wanted.search(getattr(record, "path", "")):
                 self._has_matched = True
-                yield from self._told(record)
-        states = {p: launches.inspect(t.launch, self._folder) for p, t in self._tails.items()}
+                yield from filter(self._is_unseen, self._told(record))
+        states = {
+            p: launches.observe(t.launch, self._folder, is_live) for p, t in self._tails.items()
+        }
         for path, state in states.items():
             yield from self._so_far(path, state)
         self.is_over = not is_live and all(s.status != "running" for s in states.values())
@@ -73,20 +95,34 @@ class RunLog:
             hint = did_you_mean(self._step, {s.started.id for s in self._history.steps.values()})
             raise UsageError(f"no step '{self._step}' has run in run {self._folder.id}{hint}")
 
+    def _is_unseen(self, entry: Line | Output) -> bool:
+        if isinstance(entry, Output) and entry.source in ("stdout", "stderr"):
+            return True  # its tail has left out what was seen
+        self._entries += 1
+        return (self._history.lines, self._entries) > (self._after.line, self._after.entries)
+
+    def _rest(self, tail: Tail, kept: Iterable[Stream]) -> Iterator[Output]:
+        if self._history.lines >= self._after.line:
+            self._closing = [tail]
+            yield from tail.rest(kept)
+
     def _told(self, record: Record) -> Iterator[Line | Output]:
         match record:
+            case EffectRecord() if record.part.startswith(paths.PROGRAM):
+                pass  # an agent program's driver, whose output is told as replies and results
             case Intent(kind=launches.KIND):
                 launch = msgspec.json.decode(record.value, type=Launch)
-                self._tails[record.path] = Tail(record.step, launch, self._folder)
+                seen = self._after.printed.get(launch.token, (0, 0))
+                self._tails[record.path] = Tail(record.step, launch, self._folder, seen)
                 yield _whole(record, "command", launch.shown)
             case Effect(kind=launches.KIND):
                 output = msgspec.json.decode(record.value, type=CommandOutput)
                 if record.part:
                     self._with_commands.add(record.path.rpartition("/")[0])
                 if tail := self._tails.pop(record.path, None):
-                    yield from tail.rest((output.stdout, output.stderr))
+                    yield from self._rest(tail, (output.stdout, output.stderr))
             case Abandoned() if tail := self._tails.pop(record.path, None):
-                yield from tail.rest(abandoned_streams(tail.launch, self._folder))
+                yield from self._rest(tail, abandoned_streams(tail.launch, self._folder))
                 yield Line("warning", f"  {record.step}: its command was cut short, with no result")
             case Effect(kind="tool"):
                 text = msgspec.json.decode(record.value, type=str)
@@ -99,14 +135,16 @@ class RunLog:
                 yield from narrate(record, self._history)
             case RunEnded():
                 yield from ending(self._folder.id, record)
-            case _:
+            case _ if self._history.lines >= self._after.line:
                 yield from narrate(record, self._history)
 
     def _so_far(self, path: str, state: launches.State) -> Iterator[Line | Output]:
         tail = self._tails[path]
+        if not tail.has_printed():
+            return
         if self._masker is None:
             try:
-                self._masker = rebuilt_masker(self._secret_names)
+                self._masker = rebuilt_masker(self._masked, self._folder.id)
             except UsageError as error:
                 self._masker = str(error)
         if isinstance(self._masker, Masker):

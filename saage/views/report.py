@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, BinaryIO
 
 from msgspec import UNSET, Struct
@@ -16,7 +17,7 @@ from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
 from saage.runs.narration import counted, duration, loop_outcome, spending
 from saage.runs.records import EffectRecord, Failure, Notice, RunStatus, StepStarted
-from saage.runs.result import OpenGate, RunResult
+from saage.runs.result import OpenGate, RunResult, status_of
 from saage.runs.rewind import find_step
 from saage.views.climb import Climb, climbs
 from saage.views.totals import Standing, Standings, StepTotal
@@ -141,16 +142,21 @@ class Report:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._reader = folder, LedgerReader(folder)
-        self._history = history = History()
+        self.history = History()
+        self.states: list[StepState] = []  # the retired ones too
         self._latest: dict[str, _Run] = {}  # by path
-        self._states: list[StepState] = []  # the retired ones too
         self._warnings: dict[str, None] = {}
-        is_live = folder.is_live()
+        self.refresh(folder.is_live())
+
+    def refresh(self, is_live: bool) -> None:
+        """Take in what the ledger has gained. Ask whether the run is live before, not after."""
         self._index()
-        result = RunResult.of(history.require_started(folder), live=is_live)
-        now = history.clock + (time.time() - history.at if result.status == "running" else 0.0)
-        self._standings = Standings(history, result.status, now)
-        self.overview = self._overview(result, now)
+        history = self.history.require_started(self._folder)
+        self.status = status_of(history, live=is_live)
+        now = history.clock + (time.time() - history.at if self.status == "running" else 0.0)
+        self.seconds = round(history.time_used(paths.ROOT, 0.0, now), 3)
+        self.standings = Standings(history, self.status, now)
+        vars(self).pop("overview", None)
 
     def trace(self) -> Iterator[StepDetail]:
         """Every run of every step, each before those inside it."""
@@ -165,18 +171,18 @@ class Report:
 
     def step(self, name: str) -> StepDetail:
         """By path, or by id for its latest run. Raises `UsageError` if there is no such step."""
-        path = find_step(self._history, name)
+        path = find_step(self.history, name)
         outers = map(self._latest.get, paths.enclosing(path))
         depth = sum(outer.is_shown for outer in outers if outer)
         with self._folder.ledger.open("rb") as ledger:
             return self._detail(self._latest[path], depth, ledger)
 
     def _index(self) -> None:
-        history, latest, offset = self._history, self._latest, 0
+        history, latest, offset = self.history, self._latest, self._reader.offset
         for record in history.follow(self._reader):
             if isinstance(record, StepStarted):
                 run = latest[record.path] = _Run(history.steps[record.path])
-                self._states.append(run.state)
+                self.states.append(run.state)
                 if record.path:
                     latest[history.parent(record.path)].inside.append(run)
             elif isinstance(record, EffectRecord) and record.step in latest:
@@ -188,8 +194,10 @@ class Report:
                     latest[record.path].offsets.append(offset)
             offset = self._reader.offset
 
-    def _overview(self, result: RunResult, now: float) -> Overview:
-        history = self._history
+    @cached_property
+    def overview(self) -> Overview:
+        history = self.history
+        result = RunResult.of(history, live=self.status == "running")
         created, opened, ended = history.created, history.opened, history.ended
         return Overview(
             run_id=created.run_id,
@@ -205,9 +213,9 @@ class Report:
             warnings=list(self._warnings),
             started_at=created.at,
             updated_at=history.at,
-            seconds=round(history.time_used(paths.ROOT, 0.0, now), 3),
+            seconds=self.seconds,
             usage=result.usage,
-            totals=self._standings.totals(self._states),
+            totals=self.standings.totals(self.states),
             flow_path=created.flow_path,
             workspace=opened.settings.workspace,
             models=opened.models,
@@ -217,7 +225,7 @@ class Report:
         )
 
     def _detail(self, run: _Run, depth: int, ledger: BinaryIO) -> StepDetail:
-        state, standings, decode = run.state, self._standings, self._reader.codec.decode
+        state, standings, decode = run.state, self.standings, self._reader.codec.decode
         started, finished = state.started, state.finished
         records = (decode(_line_at(ledger, offset)) for offset in run.offsets)
         detail = StepDetail(

@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 from saage.config import load_credentials
 from saage.errors import Halt, UsageError
-from saage.masking import Masker
+from saage.masking import Masker, check_value
 from saage.providers.keyring import Keyring
 from saage.runs.folder import RunFolder
 from saage.runs.output import Stream
@@ -35,15 +35,23 @@ class Output(NamedTuple):
     text: str
 
 
-def rebuilt_masker(names: Collection[str]) -> Masker:
+def rebuilt_masker(masked: Collection[tuple[str, str]], run_id: str) -> Masker:
     """The masker of a run in another process. Raises, with the reason, if a value is unknown."""
-    if not names:
+    if not masked:
         return Masker({})
     credentials = cache(load_credentials)
     keys, saved = Keyring((), credentials).known(), credentials().secrets
-    values = {n: (keys.get(n) or os.environ.get(n) or saved.get(n, "")).strip() for n in names}
-    if missing := sorted({n.removesuffix("_SAVED") for n, value in values.items() if not value}):
-        raise UsageError(f"it cannot be masked here without {', '.join(missing)}")
+    values, missing = {}, set()
+    for stored_name, check in masked:
+        name = stored_name.removesuffix("_SAVED")
+        known = (os.environ.get(name), keys.get(name), keys.get(f"{name}_SAVED"), saved.get(name))
+        if fitting := [value for value in known if value and check_value(value, run_id) == check]:
+            values[stored_name] = fitting[0].strip()
+        else:
+            missing.add(name)
+    if missing:
+        names = ", ".join(sorted(missing))
+        raise UsageError(f"it cannot be masked here without {names}, as the run had it")
     return Masker(values)
 
 
@@ -55,9 +63,19 @@ def abandoned_streams(launch: Launch, folder: RunFolder) -> list[Stream]:
 
 
 class Tail:
-    def __init__(self, step: str, launch: Launch, folder: RunFolder) -> None:
+    def __init__(
+        self, step: str, launch: Launch, folder: RunFolder, seen: tuple[int, int] = (0, 0)
+    ) -> None:
+        """`seen` is how many characters of stdout and of stderr to leave out."""
         self.step, self.launch, self._folder = step, launch, folder
-        self._cursors = (_Cursor(step, "stdout"), _Cursor(step, "stderr"))
+        self._cursors = (_Cursor(step, "stdout", seen[0]), _Cursor(step, "stderr", seen[1]))
+
+    @property
+    def seen(self) -> tuple[int, int]:
+        return self._cursors[0].seen, self._cursors[1].seen
+
+    def has_printed(self) -> bool:
+        return any(size_of(str(raw)) for raw in raw_files(self.launch, self._folder))
 
     def so_far(self, masker: Masker, has_ended: bool) -> Iterator[Output]:
         for cursor, raw in zip(self._cursors, raw_files(self.launch, self._folder), strict=True):
@@ -71,9 +89,9 @@ class Tail:
 class _Cursor:
     """The kept copy is the masked spool, so a count of masked bytes is a place in both."""
 
-    def __init__(self, step: str, source: str) -> None:
-        self._step, self._source = step, source
-        self._raw_bytes = self._masked_bytes = 0
+    def __init__(self, step: str, source: str, seen: int) -> None:
+        self._step, self._source, self.seen = step, source, seen
+        self._raw_bytes = self._masked_bytes = self._characters = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._unfinished = ""
 
@@ -98,14 +116,20 @@ class _Cursor:
             except Halt:
                 yield Output(self._step, self._source, GONE)
         if last := self._unfinished + self._decoder.decode(b"", final=True):
-            yield Output(self._step, self._source, last)
+            yield self._unseen(last)
 
     def _output(self, masked: bytes) -> Output:
         self._masked_bytes += len(masked)
         text = self._unfinished + self._decoder.decode(masked)
         half = _UNFINISHED.search(text, max(len(text) - 32, 0))
         self._unfinished = half[0] if half else ""
-        return Output(self._step, self._source, text.removesuffix(self._unfinished))
+        return self._unseen(text.removesuffix(self._unfinished))
+
+    def _unseen(self, text: str) -> Output:
+        start = self.seen - self._characters
+        self._characters += len(text)
+        self.seen = max(self.seen, self._characters)
+        return Output(self._step, self._source, text[start:])
 
 
 def _chunks(file: BinaryIO, start: int, end: int) -> Iterator[bytes]:

@@ -32,7 +32,8 @@ _CREDENTIALS = re.compile(
     r"|[._]netrc|\.git-credentials|\.pgpass|\.password-store|\.vault-token|\.config/gcloud"
     r"|\.kube/config|\.docker/config\.json|\.config/gh|\.?huggingface/(stored_)?tokens?"
     r"|\.kaggle/kaggle\.json|\.cargo/credentials(\.toml)?|\.claude/\.credentials\.json"
-    r"|\.codex/auth\.json|(\.saage|\$SAAGE_HOME)/(cred[^/]*|\*(\.toml)?$)|Library/Keychains"
+    r"|\.codex/auth\.json|Library/Keychains"
+    r"|(\.saage|\$SAAGE_HOME)/(cred[^/]*|server\.token|\*(\.toml)?$)"
     r"|etc/(g?shadow-?|sudoers(\.d)?|ssh/ssh_host_\w+_key)|System32/config/(SAM|SECURITY))(/|$)"
     r"|^/(root|(home|Users)/[^/]+)/\.(npmrc|pypirc)$|^/proc/(?!self/)[^/]+/environ$",
     re.I,
