@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -76,6 +77,11 @@ class Masker:
 
     def _mask_bytes(self, data: bytes) -> bytes:
         return self._bytes.sub(lambda found: self._byte_masks[found[0]], data) if self else data
+
+
+def check_value(secret: str, salt: str) -> str:
+    """Enough to tell a secret from another value, and too little to recover it from."""
+    return hashlib.sha256(_bytes(f"{salt} {secret.strip()}")).hexdigest()[:3]
 
 
 def _in_json(text: str) -> str:

@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Any
 
 import click
+import msgspec
 
 from saage import __version__
 from saage.errors import InvalidFile, UsageError
@@ -50,6 +51,9 @@ class _Saage(click.Group):
             return super().invoke(ctx)
         except UsageError as error:
             click.echo(error if isinstance(error, InvalidFile) else f"error: {error}", err=True)
+            ctx.exit(2)
+        except msgspec.DecodeError as error:  # an effect's value is decoded only when it is needed
+            click.echo(f"error: the run's ledger is damaged ({error})", err=True)
             ctx.exit(2)
         except KeyboardInterrupt as interrupt:
             ctx.exit(128 + getattr(interrupt, "signal_number", 2))

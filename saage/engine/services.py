@@ -23,6 +23,7 @@ from saage.runs.records import Settings
 from saage.shell.environment import Environments, with_venv
 from saage.spec import steps
 from saage.spec.flow import Flow
+from saage.spec.marks import is_template
 
 if TYPE_CHECKING:
     from saage.engine.worktrees.site import Site
@@ -88,11 +89,12 @@ class Services:
         self.environments = self.environments_with(
             frozenset(name for each in flows for name in each.spec.secrets)
         )
-        hidden = keys | self.environments.secrets
-        self.masker, self.secret_names = Masker(hidden), tuple(hidden)
+        self.hidden = keys | self.environments.secrets
+        self.masker = Masker(self.hidden)
         self.skill_names = tuple(dict.fromkeys(s.name for f in flows for s in f.skills.values()))
         self.own_tools = self._own_tools()
         self._check_agents(flows)
+        self._check_executors(flows)
 
     def venv_variables(self) -> dict[str, str]:
         return with_venv(self._venv, os.environ.get("PATH", ""))
@@ -121,6 +123,14 @@ class Services:
             raise UsageError(f"flow {flow.name} names an unknown MCP server '{name}'{hint}")
         return servers[name]
 
+    def unknown_executor(self, name: str) -> str | None:
+        if name in self.config.executors:
+            return None
+        hint = (
+            did_you_mean(name, self.config.executors) or "; add it under `executors` in the config"
+        )
+        return f"runs on an unknown executor '{name}'{hint}"
+
     async def aclose(self) -> None:
         await self._providers.aclose()
         if "mcp" in vars(self):
@@ -135,6 +145,12 @@ class Services:
         from saage.harness.tools.signature import from_function
 
         return {tool.schema.name: tool for tool in map(from_function, self.hooks.tools)}
+
+    def _check_executors(self, flows: list[Flow]) -> None:
+        for step in (step for flow in flows for step in flow.steps()):
+            name = step.runs_on if isinstance(step, steps.Command) else None
+            if name and not is_template(name) and (problem := self.unknown_executor(name)):
+                raise UsageError(f"step {step.id} {problem}")
 
     def _check_agents(self, flows: list[Flow]) -> None:
         agents = [(f, step) for f in flows for step in f.steps() if isinstance(step, steps.Agent)]

@@ -22,6 +22,7 @@ from saage.engine.steps.flow import RootNode
 from saage.engine.store import Store
 from saage.engine.written import files_written
 from saage.errors import Halt, UsageError
+from saage.masking import check_value
 from saage.runs import paths
 from saage.runs.effects import Effects
 from saage.runs.folder import RunFolder
@@ -89,7 +90,7 @@ def open_run(
         knobs=knobs,
         models=run.models.labels,
         skills=run.skill_names,
-        secret_names=run.secret_names,
+        masked={name: check_value(v, recorder.folder.id) for name, v in run.hidden.items()},
         outlived=outlived,
         hourly_usd=hooks.hourly_usd,
     )

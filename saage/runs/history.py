@@ -135,6 +135,8 @@ class History:
         state = self.steps[record.path]
         if record.result_of is not None:
             record.result = self.finished(record.result_of).result
+        for path in (*record.inner.values(), *record.causes):
+            self.finished(path)  # so that damage shows here, with its line
         state.finished = record
         if record.path:
             self._set_waiting(record.path, False)

@@ -71,7 +71,7 @@ class RunOpened(BaseRecord, kw_only=True, tag="opened"):
     knobs: dict[str, Any] = {}
     models: tuple[str, ...] = ()
     skills: tuple[str, ...] = ()
-    secret_names: tuple[str, ...] = ()  # the variables whose values are masked
+    masked: dict[str, str] = {}  # variable: the check value of its secret, salted with the run's id
     outlived: dict[str, float] = {}  # command: seconds that it ran on with no engine
     hourly_usd: float = 0.0  # the rent of this engine's machine
 

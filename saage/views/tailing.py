@@ -46,7 +46,8 @@ def rebuilt_masker(masked: Collection[tuple[str, str]], run_id: str) -> Masker:
         name = stored_name.removesuffix("_SAVED")
         known = (os.environ.get(name), keys.get(name), keys.get(f"{name}_SAVED"), saved.get(name))
         if fitting := [value for value in known if value and check_value(value, run_id) == check]:
-            values[stored_name] = fitting[0].strip()
+            # A name that had two values in two resumes needs two masks.
+            values[f"{name}_{check}" if stored_name in values else stored_name] = fitting[0].strip()
         else:
             missing.add(name)
     if missing:

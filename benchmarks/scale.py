@@ -1,0 +1,142 @@
+"""Each interface at a large size and at ten times that, to show how its cost grows.
+
+python benchmarks/scale.py [--shrink 10] [NAME...]
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import bench
+
+RUN = [bench.SAAGE, "run", ".", "--run-id", "r"]
+
+
+def saage(folder, *args):
+    return bench.timed([bench.SAAGE, *args], folder)[0]
+
+
+def long_run(folder, count, address):
+    """A run of `count` steps in a loop, of which only the last is left to do."""
+    step = {"id": "add", "type": "assign", "values": {"n": "n + 1"}}
+    loop = {"id": "loop", "type": "counting_loop", "max_iterations": count, "body": step}
+    bench.prepare(folder, {"shared": {"n": 0}, "workflow": [loop]})
+    yield "run {:,} `assign` steps", bench.timed(RUN, folder)[0]
+    yield "resume, replaying {:,} steps", saage(folder, "resume", "r", "--from", "add")
+    yield "`logs`, {:,} steps", saage(folder, "logs", "r")
+    for format_ in ("text", "json", "html"):
+        yield (
+            f"`report` as {format_}, {{:,}} steps",
+            saage(folder, "report", "r", "--format", format_),
+        )
+
+
+def many_runs(folder, count, address):
+    bench.prepare(folder, bench.commands(3))
+    bench.timed(RUN, folder)
+    ledger = (folder / "state/runs/r/ledger.jsonl").read_bytes()
+    for number in range(count - 1):
+        (copy := folder / f"state/runs/r{number}").mkdir()
+        (copy / "ledger.jsonl").write_bytes(ledger)
+    yield "`runs`, {:,} runs", saage(folder, "runs")
+
+
+def long_flow(folder, count, address):
+    steps = [
+        {
+            "id": f"s{n}",
+            "type": "command",
+            "run": f"echo {{{{ v{n} }}}}",
+            "set": {f"v{n + 1}": ".+"},
+        }
+        for n in range(count)
+    ]
+    bench.prepare(folder, {"shared": {"v0": 1}, "workflow": steps})
+    yield "`validate`, {:,} steps", saage(folder, "validate", ".")
+
+
+def large_store(folder, count, address):
+    flow = bench.commands(1000)
+    flow["shared"] = {f"name{number}": f"value {number}" for number in range(count)}
+    bench.prepare(folder, flow)
+    yield "1,000 commands over a store of {:,} names", bench.timed(RUN, folder)[0]
+
+
+def large_repository(folder, count, address):
+    for number in range(count):
+        os.makedirs(place := f"{folder}/repo/d{number // 10000}/e{number // 100}", exist_ok=True)
+        Path(f"{place}/f{number}.py").write_text(f"value = {number}\n")
+    identity = ["-c", "user.name=bench", "-c", "user.email=bench@example.com", "-c", "gc.auto=0"]
+    for args in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "start"]):
+        subprocess.run(["git", *args], cwd=folder / "repo", check=True)
+    (folder / "script.yaml").write_text(
+        "replies: {s: [{calls: [{search_files: {pattern: 'value = 77$'}}]}, done]}"
+    )
+    steps = {
+        "one command and the summary": {"type": "command", "run": "touch new"},
+        "`search_files`": {"type": "agent", "prompt": "search"},
+        "one step in a worktree": {"type": "command", "run": "touch newer", "worktree": True},
+    }
+    for title, step in steps.items():
+        bench.prepare(folder, {"workspace": "repo", "workflow": [{"id": "s", **step}]})
+        yield f"{title}, {{:,}} files", saage(folder, "run", ".", "--provider", "scripted")
+
+
+def wire(provider, model, folder, count, address):
+    bench.prepare(folder, bench.turns(count))
+    flags = bench.provider_flags(provider, address, model)
+    (folder / "state/config.yaml").write_text(
+        f"provider: {{type: {provider}, model: {model}, context_window: 100000000}}"
+    )
+    yield f"{{:,}} turns on `{provider}`", saage(folder, "run", ".", *flags)
+
+
+def python_api(folder, count, address):
+    bench.prepare(folder, bench.commands(1))
+    program = (
+        f"import saage\nfor _ in range({count}): assert saage.run_flow('.').status == 'completed'"
+    )
+    yield (
+        "{:,} one-command runs through `run_flow`",
+        bench.timed([sys.executable, "-c", program], folder)[0],
+    )
+
+
+CASES = {
+    "long_run": (long_run, 100_000),
+    "many_runs": (many_runs, 10_000),
+    "long_flow": (long_flow, 2_000),
+    "large_store": (large_store, 10_000),
+    "large_repository": (large_repository, 10_000),
+    "local": (partial(wire, "local", "m"), 200),
+    "openai": (partial(wire, "openai", "gpt-5"), 200),
+    "anthropic": (partial(wire, "anthropic", "claude-opus-4-8"), 200),
+    "python_api": (python_api, 100),
+}
+
+
+def measure(case, count, address):
+    with tempfile.TemporaryDirectory() as folder:
+        return dict(case(Path(folder), count, address))
+
+
+def main(names, shrink):
+    bench.print_heading("work", "time", "at ten times the size", "ratio")
+    with bench.model_server() as address:
+        for name in names or CASES:
+            case, count = CASES[name][0], CASES[name][1] // shrink
+            small, large = measure(case, count, address), measure(case, count * 10, address)
+            for title, seconds in small.items():
+                times = f"{seconds:.2f} s", f"{large[title]:.2f} s"
+                bench.print_row(title.format(count), *times, f"{large[title] / seconds:.1f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
+    parser.add_argument("--shrink", type=int, default=1, help="divide every size by this")
+    main(**vars(parser.parse_args()))
