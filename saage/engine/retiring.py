@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterable
 
+from saage.errors import Halt
 from saage.runs import paths
 from saage.runs.effects import Effects
 from saage.runs.recorder import Recorder
@@ -13,25 +14,28 @@ from saage.shell import commands
 
 
 async def retire(recorder: Recorder, record: Retired) -> None:
-    await stop_commands(recorder, record.steps)
+    if not await stop_commands(recorder, record.steps):
+        raise Halt("provider", "a job cannot be stopped, since its executor does not answer")
     recorder.append(record)
 
 
-async def stop_commands(recorder: Recorder, steps: Iterable[str] = (paths.ROOT,)) -> None:
-    """End the commands within `steps` that an earlier engine left running."""
+async def stop_commands(recorder: Recorder, steps: Iterable[str] = (paths.ROOT,)) -> bool:
+    """End the commands within `steps` that an earlier engine left running; False if one may be."""
     outer = set(steps)
 
-    async def stop(path: str, launch: commands.Launch) -> None:
+    async def stop(path: str, launch: commands.Launch) -> bool:
+        intent = recorder.history.intents[path]
+        state = await commands.stop(launch, recorder)
         # One that finished by itself keeps its intent, so that a resume still takes its result.
-        if commands.inspect(launch, recorder.folder).status != "finished":
-            intent = recorder.history.intents[path]
-            await commands.stop(launch, recorder.folder)
+        if state.status == "lost":
             Effects(recorder, intent.step, intent.part).abandon()
+        return state.status != "running"
 
-    await asyncio.gather(
+    stopped = await asyncio.gather(
         *(
             stop(path, launch)
             for path, launch in commands.launches(recorder.history, recorder.folder).items()
             if paths.within_any(path, outer)
         )
     )
+    return all(stopped)

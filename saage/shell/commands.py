@@ -1,47 +1,43 @@
 """Runs a command once, however often the engine dies meanwhile.
 
-The intent names a shell that is already waiting, and only when the intent is durable is the
-command sent to it. The shell writes the output and the exit code to files. So at any instant a
-command has either not begun, and never will, or can be adopted.
+A command is sent on its way only when the intent that names it is durable. So at any instant it
+has either not begun, and never will, or can be adopted. That holds here and on a cluster.
 """
 
 from __future__ import annotations
 
 import asyncio
-import errno
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from saage.errors import StepError
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.output import CommandOutput, Stream
+from saage.runs.recorder import Recorder
 from saage.shell.hardware import Sampler
 from saage.shell.keeping import LARGE_BYTES, keep, size_of
 from saage.shell.launches import (
     ERR,
-    EXIT,
     KIND,
     OUT,
     State,
-    exit_code,
     inspect,
     launches,
     raw_files,
     remove_files,
-    settled,
-    stop,
     sweep,
 )
+from saage.shell.local import Local
 from saage.shell.script import Command, check_startable
-from saage.shell.shells import Shell, Shells, find_shell
-from saage.shell.system import Launch
+from saage.shell.shells import Shells, find_shell
+from saage.shell.system import Job, Launch
 
 __all__ = [
     "KIND",
     "Command",
+    "Job",
     "Launch",
     "OutcomeUnknown",
     "State",
@@ -56,12 +52,29 @@ __all__ = [
 
 T = TypeVar("T")
 
-_TIMED_OUT = 124
-_TERMINATED = 143
+_TIMED_OUT = State("finished", 0, 124, timed_out=True)
 
 
 class OutcomeUnknown(Exception):
     """The command died with no exit code while no engine was watching."""
+
+
+class Launcher(Protocol):
+    """The way of one command to where it runs. A StepError means that nothing was started."""
+
+    async def prepare(self, command: Command) -> Launch:
+        """The intent to record. Nothing can start yet."""
+
+    async def run(self, launch: Launch) -> State:
+        """Start what was prepared, and wait until it has an exit code or is gone."""
+
+    async def adopt(self, launch: Launch) -> State:
+        """Wait likewise for what an earlier engine prepared."""
+
+    async def stop(self, launch: Launch) -> State:
+        """It is then `lost`, unless it had `finished`, or may still be `running` out of reach."""
+
+    def close(self, is_settled: bool) -> None: ...
 
 
 async def run_command(effects: Effects, command: Command) -> CommandOutput:
@@ -78,14 +91,29 @@ async def run_command(effects: Effects, command: Command) -> CommandOutput:
         execution.close()
 
 
+async def stop(launch: Launch, recorder: Recorder) -> State:
+    """End a command or job. Only if that leaves it `lost` may its intent be given up."""
+    return await _launcher(recorder, launch.job).stop(launch)
+
+
+def _launcher(recorder: Recorder, job: Job | None) -> Launcher:
+    if job is None:
+        return Local(recorder)
+    from saage.shell.clusters.submission import Submission
+
+    return Submission(recorder, job)
+
+
 class _Execution:
     def __init__(self, effects: Effects, command: Command) -> None:
         self._effects = effects
         self._recorder = effects.recorder
         self._command = command
-        self._shells = Shells.of(effects.recorder)
+        self._spool = Shells.of(effects.recorder).spool
         self._launch = effects.intent(Launch)
-        self._shell: Shell | None = None
+        # The ledger says where a command is; the flow and the config may have changed since.
+        self._launcher = _launcher(self._recorder, (self._launch or command).job)
+        self._reruns = 0
         self._cancelled: asyncio.CancelledError | None = None  # put off until the ledger is right
         self._sampler: Sampler | None = None
         if command.measure_hw:
@@ -93,13 +121,13 @@ class _Execution:
 
     async def result(self) -> CommandOutput:
         try:
-            code = None if self._launch is None else await self._adopt(self._launch)
-            if code is None:
-                code = await self._start()
+            state = await (self._start() if self._launch is None else self._adopt(self._launch))
+            while state.exit is None:
+                state = await self._start_again(state)
         except (TimeUp, asyncio.CancelledError) as reason:
             output = await self._cut_short(reason)
         else:
-            output = await self._record(code)
+            output = await self._record(state)
         if self._cancelled is not None:
             raise self._cancelled
         return output
@@ -107,21 +135,39 @@ class _Execution:
     def close(self) -> None:
         if self._sampler is not None:
             self._sampler.stop()
-        if self._shell is not None:
-            is_settled = self._effects.path not in self._recorder.history.intents
-            self._shells.release(self._shell, is_settled=is_settled)
+        self._launcher.close(self._effects.path not in self._recorder.history.intents)
 
-    async def _adopt(self, launch: Launch) -> int | None:
-        """The exit code, or None if the command is to be started."""
-        folder = self._recorder.folder
-        state = inspect(launch, folder)
-        if state.status == "running":
-            self._watch_hardware()
-            state = await self._effects.in_time(settled(launch, folder))
-        if state.exit is not None:
-            return state.exit
+    async def _adopt(self, launch: Launch) -> State:
+        halt = self._recorder.halt
+        if launch.job is None:
+            if (state := inspect(launch, self._recorder.folder)).status != "running":
+                return state
+        elif halt is not None and halt.kind == "cancelled" and not self._effects.cleanup:
+            raise halt  # it could not be stopped, and is not to be waited for either
+        self._watch_hardware()
+        return await self._effects.in_time(self._launcher.adopt(launch))
+
+    async def _start(self) -> State:
+        effects = self._effects
+        if self._cancelled is not None:
+            raise self._cancelled
+        effects.check(budget=not effects.cleanup)
+        check_startable(self._command)
+        self._launch = launch = await self._launcher.prepare(self._command)
+        await effects.intend(KIND, launch)
+        self._watch_hardware()
+        try:
+            return await effects.in_time(self._launcher.run(launch))
+        except StepError:
+            await self._abandon()
+            raise
+
+    async def _start_again(self, state: State) -> State:
+        """After a launch that has ended with no exit code."""
+        launch = self._launch
+        assert launch is not None
         if state.status != "unstarted":
-            await stop(launch, folder)
+            await self._launcher.stop(launch)
             if not self._command.rerun_if_lost:
                 await self._abandon()
                 raise self._cancelled or OutcomeUnknown(
@@ -129,87 +175,62 @@ class _Execution:
                     "running; it may have done all, some or none of its work"
                 )
             self._effects.check(budget=False)  # it may be lost because its time was up
+        if launch.job is not None and state.reason:
+            self._reruns += state.status == "lost"
+            if self._reruns > launch.job.spec.reruns:
+                reason = f"{state.reason}, and its {launch.job.spec.reruns} `reruns` are used up"
+                return State("finished", 0, 1, reason)
+            self._recorder.warn(f"{state.reason}; it is submitted again", self._effects.step)
         await self._abandon()
-        return None
-
-    async def _start(self) -> int:
-        effects = self._effects
-        if self._cancelled is not None:
-            raise self._cancelled
-        effects.check(budget=not effects.cleanup)
-        check_startable(self._command)
-        shell, launch, text = self._shells.prepare(self._command)
-        self._shell, self._launch = shell, launch
-        await effects.intend(KIND, launch)
-        self._watch_hardware()
-        has_reported = await effects.in_time(shell.run(text))
-        code = exit_code(self._shells.spool + launch.token)
-        if code is not None:
-            return code
-        if has_reported:
-            raise OSError(errno.ENOSPC, "there was no room for a command's output or exit code")
-        return await self._after_shell_died(shell, launch)
-
-    async def _after_shell_died(self, shell: Shell, launch: Launch) -> int:
-        stem = self._shells.spool + launch.token
-        while (status := shell.process.poll()) is None:
-            await asyncio.sleep(0.002)
-        if not os.path.exists(stem + OUT):
-            await self._abandon()
-            raise StepError(
-                "exit",
-                f"{find_shell()} ended (status {status}) before it ran the command; "
-                "saage needs a POSIX shell, which SAAGE_SHELL can name",
-            )
-        if os.path.exists(stem + EXIT):  # another process stopped it
-            return _TERMINATED
-        if status >= 0:  # signalled, as by `kill 0`, it passed on the command's own code
-            return status
-        await stop(launch, self._recorder.folder)
-        return 128 - status
+        self._launcher = _launcher(self._recorder, self._command.job)
+        return await self._start()
 
     async def _cut_short(self, reason: BaseException) -> CommandOutput:
-        code = None
-        if self._launch is not None:
+        launch, state = self._launch, State("lost", 0)
+        if launch is not None:
             try:
-                await stop(self._launch, self._recorder.folder)
+                state = await self._launcher.stop(launch)
             except asyncio.CancelledError as cancelled:
                 self._cancelled = cancelled
-            code = exit_code(self._shells.spool + self._launch.token)
-        if isinstance(reason, TimeUp) and reason.limit.path == self._effects.path:
-            return await self._record(code)
-        if code is None:
+                state = State("running", 0) if launch.job else await self._launcher.stop(launch)
+        is_own = isinstance(reason, TimeUp) and reason.limit.path == self._effects.path
+        if is_own and launch and state.status == "finished" and state.exit is None:
+            state = await self._launcher.adopt(launch)  # only its output is still to come
+        if is_own and state.status != "running":
+            return await self._record(_TIMED_OUT if state.exit is None else state)
+        if state.exit is not None:
+            await self._record(state)
+        elif state.status == "lost":
             await self._abandon()
-        else:
-            await self._record(code)
         raise self._cancelled or reason
 
-    async def _record(self, code: int | None) -> CommandOutput:
-        """No code means that the command's own time ran out."""
-        stem = self._shells.spool + self._launch.token if self._launch else ""
+    async def _record(self, state: State) -> CommandOutput:
+        assert state.exit is not None
+        stem = self._spool + self._launch.token if self._launch else ""
         output = CommandOutput(
-            exit=_TIMED_OUT if code is None else code,
+            exit=state.exit,
             stdout=await self._keep(stem + OUT) if stem else Stream(),
             stderr=await self._keep(stem + ERR) if stem else Stream(),
-            timed_out=code is None,
+            timed_out=state.timed_out,
             hardware=await self._in_thread(self._sampler.summary) if self._sampler else {},
+            reason=state.reason,
         )
         output = self._effects.record(KIND, output)
-        if stem:
-            self._recorder.after_sync(partial(remove_files, stem))
+        if self._launch is not None:
+            self._recorder.after_sync(partial(remove_files, stem, self._launch.job is not None))
         return output
 
     async def _abandon(self) -> None:
         """Give up the launch, and keep what it printed for whoever looks into it."""
         if self._launch is None:
             return
-        stem = self._shells.spool + self._launch.token
+        stem = self._spool + self._launch.token
         with suppress(OSError):  # nothing depends on this copy
             for suffix in (OUT, ERR):
                 await self._keep(stem + suffix, in_logs=True)
         self._effects.abandon()
+        self._recorder.after_sync(partial(remove_files, stem, self._launch.job is not None))
         self._launch = None
-        self._recorder.after_sync(partial(remove_files, stem))
 
     async def _keep(self, raw: str, in_logs: bool = False) -> Stream:
         size = size_of(raw)

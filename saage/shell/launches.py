@@ -1,8 +1,9 @@
 """What became of a launched command. Any process can ask, with or without an engine.
 
 A command has three files in the run's spool. `.out` exists once it has begun, beside `.err`.
-`.exit` is made by whoever comes first: its shell, which writes the exit code there, or `stop`,
+`.exit` is made by whoever comes first: its shell, which writes the exit code there, or `end`,
 which leaves it empty. So a signal of ours can never pass for the command's own ending.
+A cluster job has its output in the same place, and the rest of its story in `clusters`.
 """
 
 from __future__ import annotations
@@ -23,12 +24,16 @@ from saage.shell.system import Launch, this_system
 
 KIND = "command"
 OUT, ERR, EXIT = ".out", ".err", ".exit"
+_JOB_FILES = (".job", ".run", ".sent", ".size", ".log", ".stop", ".seen")
+TICKET, BEGUN, RECEIPT, SIZES, NOTES, STOPPED, FETCHED = _JOB_FILES
 
 
 class State(NamedTuple):
     status: Literal["unstarted", "running", "finished", "lost", "elsewhere"]
     last_alive: float  # Unix time; 0 if it left no sign of life
     exit: int | None = None
+    reason: str = ""  # what a scheduler did to the job
+    timed_out: bool = False
 
 
 def launches(history: History, folder: RunFolder) -> dict[str, Launch]:
@@ -46,14 +51,18 @@ def raw_files(launch: Launch, folder: RunFolder) -> tuple[Path, Path]:
 
 
 def inspect(launch: Launch, folder: RunFolder) -> State:
+    if launch.job is not None:
+        from saage.shell.clusters.glancing import glance
+
+        return glance(launch, folder)
     system, stem = this_system(), os.path.join(folder.spool, launch.token)
     # The shell first: once that is dead, its files tell the whole story.
     is_alive = system.started(launch.pid) == launch.started
     if (code := exit_code(stem)) is not None:
-        return State("finished", _modified(stem + EXIT), code)
+        return State("finished", modified(stem + EXIT), code)
     if is_alive:
         return State("running", time.time())
-    last_alive = max(_modified(stem + OUT), _modified(stem + ERR))
+    last_alive = max(modified(stem + OUT), modified(stem + ERR))
     if launch.host != socket.gethostname():
         return State("elsewhere", last_alive)
     # After a power cut, a missing file proves nothing.
@@ -62,8 +71,17 @@ def inspect(launch: Launch, folder: RunFolder) -> State:
     return State("lost", last_alive)
 
 
+def observe(launch: Launch, folder: RunFolder, has_engine: bool) -> State:
+    """`inspect`, for a reader of the raw files: it brings them up to date if no engine does."""
+    if launch.job is None:
+        return inspect(launch, folder)
+    from saage.shell.clusters.glancing import glance
+
+    return State("running", time.time()) if has_engine else glance(launch, folder, fetch=True)
+
+
 async def settled(launch: Launch, folder: RunFolder) -> State:
-    """Wait for a command that some other process started."""
+    """Wait for a local command that some other process started."""
     pause = 0.002
     while (state := inspect(launch, folder)).status == "running":
         await asyncio.sleep(pause)
@@ -71,12 +89,12 @@ async def settled(launch: Launch, folder: RunFolder) -> State:
     return state
 
 
-async def stop(launch: Launch, folder: RunFolder) -> None:
-    """End the command's whole tree, unless it has finished by itself."""
+async def end(launch: Launch, folder: RunFolder) -> None:
+    """End a local command's whole tree, unless it has finished by itself."""
     stem = os.path.join(folder.spool, launch.token)
     try:
         if inspect(launch, folder).status == "running" and not _claim_ending(stem):
-            # The shell is writing the code this instant, unless an earlier `stop` made the file.
+            # The shell is writing the code this instant, unless an earlier `end` made the file.
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(settled(launch, folder), 0.5)
     finally:
@@ -102,8 +120,8 @@ def exit_code(stem: str) -> int | None:
     return int(line) if line.endswith(b"\n") and line.strip().isdigit() else None
 
 
-def remove_files(stem: str) -> None:
-    for suffix in (OUT, ERR, EXIT):
+def remove_files(stem: str, is_job: bool) -> None:
+    for suffix in (OUT, ERR, EXIT, *_JOB_FILES) if is_job else (OUT, ERR, EXIT):
         with suppress(OSError):  # Windows keeps one that a background child still has open
             os.unlink(stem + suffix)
 
@@ -118,7 +136,7 @@ def _claim_ending(stem: str) -> bool:
     return True
 
 
-def _modified(path: str) -> float:
+def modified(path: str) -> float:
     try:
         return os.stat(path).st_mtime
     except FileNotFoundError:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from saage.errors import StepError
 from saage.shell.launches import ERR, EXIT, OUT
+from saage.shell.system import Job
+from saage.values import head_and_tail
 
 DONE = "saage-done"
 # Reports go by a descriptor that a command can close, so that the pipe ends when the shell does.
 PREAMBLE = b"exec 9>&1 >/dev/null\n"
 _LONGEST_ARGUMENT = 100_000 if os.name == "posix" else 8_000  # bytes
+_SHOWN_CHARACTERS = 400
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 # A subshell is much cheaper than a new shell, but shares `$$` and SECONDS with the old one.
 # What `.`, `source` or `eval` will run cannot be seen from here.
@@ -32,6 +35,13 @@ class Command:
     wrap: Sequence[str] = ()  # a sandbox's arguments, put before `sh -c`
     measure_hw: bool = False
     rerun_if_lost: bool = True
+    job: Job | None = None  # None runs it on this machine
+    gpus: int = 0  # for a job
+    files: Callable[[], Iterable[str]] = tuple  # those in `cwd` that a job takes with it
+
+    @property
+    def brief(self) -> str:
+        return head_and_tail(self.shown, _SHOWN_CHARACTERS)
 
 
 def check_startable(command: Command) -> None:
@@ -47,10 +57,10 @@ def check_startable(command: Command) -> None:
 def instructions(command: Command, exports: Mapping[str, str], shell: str, stem: str) -> bytes:
     """One compound command, so that a shell which gets only a part of it runs nothing.
 
-    `set -C` keeps the outer shell off an exit file that `stop` has made. Once signalled, as at a
+    `set -C` keeps the outer shell off an exit file that `end` has made. Once signalled, as at a
     shutdown, it writes no code, but exits with the command's; `!` makes that 1 until there is one.
     """
-    assignments = " ".join(f"{name}={_quoted(value)}" for name, value in exports.items())
+    assignments = " ".join(f"{name}={quoted(value)}" for name, value in exports.items())
     body = (
         f"set +C; cd -P {_path(os.path.abspath(command.cwd))} || exit; "
         f"export {assignments} || exit; {_invocation(command, shell)}"
@@ -82,10 +92,10 @@ def _through_pipes(body: str) -> str:
 
 
 def _invocation(command: Command, shell: str) -> str:
-    script = _quoted(command.script)
+    script = quoted(command.script)
     if not command.wrap and not _NEEDS_OWN_SHELL.search(command.script):
         return f"eval {script}"
-    program = " ".join((*map(_quoted, command.wrap), _path(shell)))
+    program = " ".join((*map(quoted, command.wrap), _path(shell)))
     if len(os.fsencode(script)) <= _LONGEST_ARGUMENT:
         return f"exec {program} -c {script}"
     return f"printf %s {script} | {program} -c 'eval \"$(command -p cat)\" </dev/null'"
@@ -99,9 +109,9 @@ def _check_text(text: str, what: str) -> None:
         raise StepError("expression", f"{what} is not valid text: {error.reason}") from None
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return "'" + text.replace("'", "'\\''") + "'"
 
 
 def _path(path: str) -> str:
-    return _quoted(path.replace(os.sep, "/"))
+    return quoted(path.replace(os.sep, "/"))

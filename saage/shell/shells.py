@@ -19,9 +19,7 @@ from saage.errors import StepError, UsageError
 from saage.runs.recorder import Recorder
 from saage.shell.script import DONE, PREAMBLE, Command, instructions
 from saage.shell.system import Launch, System, marker, this_system
-from saage.values import head_and_tail
 
-_SHOWN_CHARACTERS = 400
 _MOST_IDLE = 16
 _SHORT_SECONDS = 0.25  # too short for pids to come full circle
 _DONE = DONE.encode()
@@ -97,8 +95,8 @@ class Shells:
         shell.commands += 1
         shell.is_clean = False
         token = f"{shell.name}-{shell.commands}"
-        shown = head_and_tail(command.shown, _SHOWN_CHARACTERS)
-        launch = Launch(shown, self._host, self._boot, shell.process.pid, shell.started, token)
+        pid = shell.process.pid
+        launch = Launch(command.brief, self._host, self._boot, pid, shell.started, token)
         exports = {**exports, marker(shell.name): str(shell.commands)}
         return shell, launch, instructions(command, exports, self._program, self.spool + token)
 

@@ -9,9 +9,20 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from saage.config import ExecutorSpec
 
-class Launch(Struct, frozen=True):
-    """A command's intent: which shell it was given to, and what its files are called."""
+
+class Job(Struct, frozen=True, omit_defaults=True):
+    """Where a cluster job is. With this, it can be found and stopped without flow or config."""
+
+    executor: str
+    spec: ExecutorSpec
+    cwd: str
+    keep: tuple[str, ...] = ()  # globs of the files that come back
+
+
+class Launch(Struct, frozen=True, omit_defaults=True):
+    """A command's intent: which shell or cluster it was given to, and what its files are called."""
 
     shown: str
     host: str
@@ -19,6 +30,7 @@ class Launch(Struct, frozen=True):
     pid: int
     started: str  # when the shell did, in the system's own terms
     token: str  # the shell's name, a dash, and the command's number in that shell
+    job: Job | None = None  # then the token is the job's name, and there is no shell
 
 
 class System(Protocol):

@@ -100,6 +100,8 @@ class _Cursor:
         # A file that is gone has its record in the ledger, which the next read finds.
         with suppress(FileNotFoundError), raw.open("rb") as file:
             held = b""
+            if os.fstat(file.fileno()).st_size < self._raw_bytes:  # a requeued job starts afresh
+                self._raw_bytes = self._masked_bytes = 0
             for chunk in _chunks(file, self._raw_bytes, os.fstat(file.fileno()).st_size):
                 ready, held = masker.split(held + chunk)
                 self._raw_bytes = file.tell() - len(held)

@@ -13,7 +13,8 @@ from support.recording import open_step
 
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
-from saage.shell.commands import Command, launches, run_command, stop
+from saage.shell.commands import Command, launches, run_command
+from saage.shell.launches import end
 
 HERE = Path(__file__).parent
 
@@ -112,7 +113,7 @@ class Bench:
                 process.kill()
         if self.folder.ledger.exists():
             for launch in self.launches().values():
-                asyncio.run(stop(launch, self.folder))
+                asyncio.run(end(launch, self.folder))
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from saage.runs.history import History
 from saage.runs.output import CommandOutput, Stream
-from saage.shell.commands import OutcomeUnknown, inspect, raw_files, run_command, stop, sweep
+from saage.shell.commands import OutcomeUnknown, inspect, raw_files, run_command, sweep
+from saage.shell.launches import end
 from saage.shell.script import instructions
 
 FINISHED = CommandOutput(7, Stream("before\nafter\n"))
@@ -92,17 +93,17 @@ def test_an_agents_lost_command_is_unknown_and_its_remains_are_ended(bench):
 
 def test_a_stop_is_never_taken_for_the_commands_own_exit(bench):
     launch = bench.orphan("trap 'exit 0' TERM; " + bench.GATED)
-    asyncio.run(stop(launch, bench.folder))
+    asyncio.run(end(launch, bench.folder))
     assert inspect(launch, bench.folder).status == "lost"
 
 
 def test_a_recycled_pid_is_left_alone(bench):
     launch = bench.orphan()
-    asyncio.run(stop(launch, bench.folder))
+    asyncio.run(end(launch, bench.folder))
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as stranger:
         recycled = replace(launch, pid=stranger.pid)
         assert inspect(recycled, bench.folder).status == "lost"
-        asyncio.run(stop(recycled, bench.folder))
+        asyncio.run(end(recycled, bench.folder))
     assert stranger.returncode == 0
 
 

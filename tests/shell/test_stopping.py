@@ -9,7 +9,8 @@ import pytest
 
 from saage.runs.effects import TimeLimit, TimeUp
 from saage.runs.output import CommandOutput, Stream
-from saage.shell.commands import inspect, raw_files, run_command, stop
+from saage.shell.commands import inspect, raw_files, run_command
+from saage.shell.launches import end
 
 PYTHON = shlex.quote(sys.executable)
 LEAVE = "import os; os.setsid(); os.execvp('sleep', ['sleep', '300'])"
@@ -113,7 +114,7 @@ def test_stopping_needs_no_engine(bench):
     launch = bench.orphan(TREE, sign="pids")
     bench.until(lambda: len(bench.read("pids").split()) == 4)
     processes = bench.processes()
-    asyncio.run(stop(launch, bench.folder))
+    asyncio.run(end(launch, bench.folder))
     assert not any(map(bench.is_alive, processes))
 
 
@@ -171,5 +172,5 @@ def test_without_proc_the_same_holds_through_psutil(bench, monkeypatch):
 
 def test_a_command_may_clean_up_when_it_is_stopped(bench):
     script = "trap 'sleep 0.1 && echo saved >count; exit' TERM; sleep 300 & echo $! >pids; wait"
-    asyncio.run(stop(bench.orphan(script, sign="pids"), bench.folder))
+    asyncio.run(end(bench.orphan(script, sign="pids"), bench.folder))
     assert bench.read("count") == "saved\n"

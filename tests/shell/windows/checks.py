@@ -13,7 +13,8 @@ from saage.errors import UsageError
 from saage.runs.effects import TimeLimit
 from saage.runs.folder import RunIsLive
 from saage.runs.output import CommandOutput, Stream
-from saage.shell.commands import OutcomeUnknown, find_shell, inspect, run_command, stop
+from saage.shell.commands import OutcomeUnknown, find_shell, inspect, run_command
+from saage.shell.launches import end
 
 GATED = (
     "import os, time; open('count', 'a').write('ran'); "
@@ -68,7 +69,7 @@ def test_a_command_outlives_its_engine_and_is_adopted(bench):
 def test_the_job_is_reopened_and_ended_with_no_engine(bench):
     launch = bench.orphan(UNMARKED)
     (sleeper,) = bench.processes()
-    asyncio.run(stop(launch, bench.folder))
+    asyncio.run(end(launch, bench.folder))
     bench.until(lambda: not bench.is_alive(sleeper))
     assert inspect(launch, bench.folder).status == "lost"
 
