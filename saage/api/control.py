@@ -51,7 +51,7 @@ def list_runs() -> list[RunInfo]:
     infos = list_infos()
     for info in infos:
         if info.status in ("interrupted", "failed"):
-            info.commands_running = _commands_running(RunFolder(runs_root() / info.run_id))
+            info.commands_running = commands_running(RunFolder(runs_root() / info.run_id))
     return infos
 
 
@@ -131,7 +131,7 @@ def prune_runs(older_than: float, *, unfinished: bool = False, dry_run: bool = F
     return pruned
 
 
-def _commands_running(folder: RunFolder) -> list[str]:
+def commands_running(folder: RunFolder) -> list[str]:
     if not any(folder.spool.glob("*")):  # the usual case, which needs no reading of the ledger
         return []
     try:

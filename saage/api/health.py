@@ -19,7 +19,7 @@ from saage.providers.pool import Providers
 from saage.shell.commands import find_shell
 
 _LOW_DISK_BYTES = 100 * 1024 * 1024
-_EXTRAS = {"mcp": "mcp", "server": "fastapi"}  # extra: a module that it brings
+_EXTRAS = {"remote": "boto3", "mcp": "mcp", "server": "fastapi"}  # extra: a module that it brings
 
 
 class Finding(NamedTuple):

@@ -7,7 +7,7 @@ import inspect
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, get_args
 
 import msgspec
@@ -27,6 +27,7 @@ from saage.runs.listing import list_infos
 from saage.runs.recorder import Listener
 from saage.runs.records import Mode, RunOpened
 from saage.runs.result import RunResult
+from saage.spec.loader import Found
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -43,6 +44,8 @@ class Options(TypedDict, total=False):
     person: Person | None
     on_event: Listener | None
     on_open: Callable[[History], object] | None
+    hourly_usd: float
+    hold: Callable[[], Awaitable[None]] | None
 
 
 class RunOptions(Options, total=False):
@@ -52,6 +55,7 @@ class RunOptions(Options, total=False):
     venv: Place
     mode: Mode
     run_id: str | None
+    found: Found | None
 
 
 class ResumeOptions(Options, total=False):
@@ -65,7 +69,7 @@ async def run_flow_async(flow: Source, **options: Unpack[RunOptions]) -> RunResu
 
     A failed run is a result. `UsageError` means that nothing was run.
     """
-    async with started(_start(flow, options), _hooks(options)) as run:
+    async with started(start_of(flow, options), _hooks(options)) as run:
         return await drive(run)
 
 
@@ -88,7 +92,7 @@ async def resume_run_async(run: str | None = None, **options: Unpack[ResumeOptio
 
 async def launch_flow_async(flow: Source, **options: Unpack[RunOptions]) -> str:
     """Check a flow and start it in a process that outlives this one. Returns the run's id."""
-    async with started(_start(flow, options), _hooks(options, detached=True)) as run:
+    async with started(start_of(flow, options), _hooks(options, detached=True)) as run:
         folder = run.recorder.folder
     await hand_over(folder, "resume", "--quiet")
     return folder.id
@@ -128,6 +132,8 @@ def _hooks(options: Options, detached: bool | None = False) -> Hooks:
         tools=options.get("tools", ()),
         provider=None if isinstance(provider, (str, Mapping)) else provider,
         person=options.get("person"),
+        hourly_usd=options.get("hourly_usd", 0.0),
+        hold=options.get("hold"),
     )
     if inspect.iscoroutinefunction(hooks.on_event):
         raise UsageError("on_event is called between effects, so it must be a plain function")
@@ -136,7 +142,7 @@ def _hooks(options: Options, detached: bool | None = False) -> Hooks:
     return Hooks() if detached else hooks
 
 
-def _start(flow: Source, options: RunOptions) -> Start:
+def start_of(flow: Source, options: RunOptions) -> Start:
     _refuse_unknown(options, RunOptions)
     if options.get("mode", "full") not in get_args(Mode):
         raise UsageError(f"mode must be plan, edit or full, not {options['mode']!r}")

@@ -32,6 +32,7 @@ _MODULES = {
     "new": "new",
     "test": "test",
     "doctor": "doctor",
+    "remote": "remote",
     "serve": "serve",
 }
 

@@ -26,7 +26,12 @@ def logs(run_id: str | None, step: str | None, follow: bool) -> None:
     Example:
       saage logs 3fa9 train -f
     """
-    log, text = RunLog(api.find_run(run_id), step), LogText()
+    if (folder := api.find_run(run_id)).is_remote:
+        from saage.cli.remote import logs as remote_logs
+
+        click.get_current_context().invoke(remote_logs, run_id=folder.id, step=step, live=follow)
+        return
+    log, text = RunLog(folder, step), LogText()
     is_terminal = sys.stdout.isatty()
     with until_pipe_closes():
         for batch in log.follow() if follow else [log.read()]:

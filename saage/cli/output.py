@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
@@ -26,6 +26,15 @@ def coloured(text: str, tone: Tone) -> str:
     if tone not in COLOURS or os.environ.get("NO_COLOR"):
         return text
     return click.style(text, fg=COLOURS[tone])
+
+
+def say(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return printable("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
 
 @contextmanager

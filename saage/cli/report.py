@@ -23,7 +23,11 @@ def report(run_id: str | None, format_: Format) -> None:
     Example:
       saage report 3fa9 --format html > report.html
     """
-    pieces = render(Report(api.find_run(run_id)), format_)
+    if (folder := api.find_run(run_id)).is_remote:
+        from saage.cli.remote import bring_up_to_date
+
+        bring_up_to_date(folder.id)
+    pieces = render(Report(folder), format_)
     with until_pipe_closes():
         if format_ == "text":
             sys.stdout.writelines(pieces)

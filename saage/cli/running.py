@@ -4,51 +4,22 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import click
 
 from saage import api
+from saage.cli.options import model_options, together
 from saage.cli.output import print_json
 from saage.cli.progress import Progress
 from saage.cli.summary import summary
-from saage.config import ProviderType
 from saage.runs.records import Mode
 from saage.runs.result import RunResult
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _EXIT_CODES = {"completed": 0, "running": 0, "waiting": 3}
 
 
-def _options(*options: Callable[[F], F]) -> Callable[[F], F]:
-    def decorate(function: F) -> F:
-        for option in reversed(options):
-            function = option(function)
-        return function
-
-    return decorate
-
-
-def _budget(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
-    return dict(pair.partition("=")[::2] for pair in pairs)
-
-
-_model_options: Callable[[Any], Any] = _options(
-    click.option("--provider", type=click.Choice(get_args(ProviderType)), help="Who answers."),
-    click.option("--model", metavar="NAME", help="The provider's model."),
-    click.option("--base-url", metavar="URL", help="Where the provider is."),
-    click.option("--script", metavar="FILE", help="Replies for the scripted provider."),
-    click.option("--config", metavar="FILE", help="An engine.yaml, over your saved settings."),
-    click.option(
-        "--budget",
-        metavar="KEY=N",
-        multiple=True,
-        callback=_budget,
-        help="Halt at usd=5, tokens=2000000 or seconds=8h. Repeatable.",
-    ),
-)
-_display_options: Callable[[Any], Any] = _options(
+_display_options: Callable[[Any], Any] = together(
     click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
     click.option("-v", "--verbose", is_flag=True, help="Also show output and results."),
     click.option("-q", "--quiet", is_flag=True, help="Show only what went wrong."),
@@ -63,7 +34,7 @@ _display_options: Callable[[Any], Any] = _options(
 )
 @click.option("--workspace", metavar="DIR", help="Where tools and commands run.")
 @click.option("--venv", metavar="DIR", help="The environment to put on PATH.")
-@_model_options
+@model_options
 @click.option(
     "--mode", type=click.Choice(get_args(Mode)), default="full", help="Limit agents' tools."
 )
@@ -95,7 +66,7 @@ def run(flow: str, prompt: str | None, detach: bool, **options: Any) -> None:
 @click.argument("run_id", metavar="[RUN]", required=False)
 @click.option("--force", is_flag=True, help="Go on though the flow has changed.")
 @click.option("--from", "from_step", metavar="STEP", help="Redo this step and all after it.")
-@_model_options
+@model_options
 @click.option("--detach", is_flag=True, help="Go on in the background.")
 @_display_options
 def resume(run_id: str | None, **options: Any) -> None:
@@ -105,7 +76,8 @@ def resume(run_id: str | None, **options: Any) -> None:
     Example:
       saage resume 3fa9 --budget usd=10
     """
-    _drive(lambda **given: api.resume_run(run_id, **given), **options)
+    if not _went_remote(run_id, False, **options):
+        _drive(lambda **given: api.resume_run(run_id, **given), **options)
 
 
 def _answer_command(name: str, approved: bool, example: str) -> click.Command:
@@ -120,6 +92,8 @@ def _answer_command(name: str, approved: bool, example: str) -> click.Command:
     @click.option("--force", is_flag=True, help="Go on though the flow has changed.")
     @_display_options
     def command(run_id: str, gate: str | None, note: str, **options: Any) -> None:
+        if _went_remote(run_id, True, approved=approved, gate=gate, note=note, **options):
+            return
         _drive(lambda **given: api.answer_gate(run_id, approved, gate, note, **given), **options)
 
     return command
@@ -127,6 +101,17 @@ def _answer_command(name: str, approved: bool, example: str) -> click.Command:
 
 approve = _answer_command("approve", True, "looks right")
 reject = _answer_command("reject", False, "use the staging bucket")
+
+
+def _went_remote(
+    run_id: str | None, is_answer: bool, verbose: bool, quiet: bool, **options: Any
+) -> bool:
+    if run_id is None or not api.find_run(run_id).is_remote:
+        return False
+    from saage.cli.remote import go_on
+
+    go_on(run_id, is_answer=is_answer, **options)
+    return True
 
 
 def _drive(

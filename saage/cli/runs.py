@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from saage import api
-from saage.cli.output import printable
+from saage.cli.output import printable, say, table
 from saage.errors import UsageError
 from saage.runs.listing import RunInfo
 from saage.runs.narration import cost, counted, listed
@@ -26,15 +26,18 @@ def runs(as_json: bool) -> None:
       saage runs --json
     """
     infos = api.list_runs()
+    if away := [info.run_id for info in infos if info.target and info.status == "running"]:
+        from saage.remote.watching import refresh_running
+
+        refresh_running(away, say)
+        infos = api.list_runs()
     if as_json:
         sys.stdout.buffer.write(msgspec.json.encode(infos) + b"\n")
     elif not infos:
         click.echo("There are no runs yet.", err=True)
     else:
         rows = [("RUN", "STATUS", "FLOW", "STARTED", "COST", "POSITION"), *map(_row, infos)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        click.echo(printable("\n".join(lines)))
+        click.echo(table(rows))
 
 
 def _row(info: RunInfo) -> tuple[str, ...]:
@@ -42,6 +45,8 @@ def _row(info: RunInfo) -> tuple[str, ...]:
     position = info.position
     if info.commands_running:
         position = f"{listed(tuple(info.commands_running), 3)} (command still running)"
+    if info.target:
+        position = f"{position} (on {info.target})".lstrip()
     spent = "-" if info.cost_usd is None else cost(info.cost_usd)
     return info.run_id, info.status, info.flow, started if info.started_at else "", spent, position
 
@@ -55,6 +60,11 @@ def cancel(run_id: str) -> None:
     Example:
       saage cancel 3fa9
     """
+    if api.find_run(run_id).is_remote:
+        from saage.cli.remote import kill
+
+        click.get_current_context().invoke(kill, run_id=run_id)
+        return
     result = api.cancel_run(run_id)
     for warning in result.warnings:
         click.echo(printable(f"warning: {warning}"), err=True)

@@ -68,7 +68,14 @@ class Hooks:
 class Services:
     recorder: Recorder  # once the ledger is open
 
-    def __init__(self, flow: Flow, settings: Settings, hooks: Hooks, forced: bool = False) -> None:
+    def __init__(
+        self,
+        flow: Flow,
+        settings: Settings,
+        hooks: Hooks,
+        forced: bool = False,
+        elsewhere: bool = False,  # it will run on another machine, so this one's programs may lack
+    ) -> None:
         self.flow, self.settings, self.hooks = flow, settings, hooks
         self.mode = settings.mode
         self.forced = forced  # the definition may have changed since the ledger was written
@@ -93,7 +100,8 @@ class Services:
         self.masker = Masker(self.hidden)
         self.skill_names = tuple(dict.fromkeys(s.name for f in flows for s in f.skills.values()))
         self.own_tools = self._own_tools()
-        self._check_agents(flows)
+        if not elsewhere:
+            self._check_agents(flows)
         self._check_executors(flows)
 
     def venv_variables(self) -> dict[str, str]:

@@ -25,7 +25,7 @@ class Published(Struct, frozen=True, omit_defaults=True):
 def publish(worktree: Worktree, old: str, new: str, ref: str, message: str) -> Published:
     """Add a commit from `old` to `new` to `ref`, which starts from the user's HEAD."""
     repository = worktree.repository
-    git, ref = repository.user or repository.git, _valid(ref)
+    git, ref = repository.user or repository.git, valid_ref(ref)
     with repository.publishing:
         tip = git.resolve(ref)
         parent = tip or git.resolve("HEAD")
@@ -66,6 +66,6 @@ def _tree(worktree: Worktree, target: Git, parent: str | None, commit: str) -> s
         return git("write-tree")
 
 
-def _valid(ref: str) -> str:
+def valid_ref(ref: str) -> str:
     """A run's id may have dots where a ref may not."""
     return re.sub(r"\.(?=\.|/|$|lock(/|$))", "_", ref)

@@ -1,0 +1,155 @@
+"""Where a run lies on a box, and how it stands there."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from saage.config import saage_home
+from saage.errors import UsageError
+from saage.remote.files import write_whole
+from saage.remote.messages import Job, Standing
+from saage.remote.mirror import Mirror
+from saage.runs.folder import RunFolder, runs_root
+from saage.runs.listing import read_info
+
+OVER = ("completed", "failed", "cancelled")
+
+
+def box_root() -> Path:
+    return saage_home().parent
+
+
+class Berth:
+    def __init__(self, run_id: str) -> None:
+        self.path = box_root() / "work" / run_id
+        self.run = RunFolder(runs_root() / run_id)
+        self.files = self.path / "files"
+        self.config = self.path / "config.json"
+        self.setup_log = self.path / "setup.log"
+        self.set_up = self.path / "set-up"
+        self._problem = self.path / "problem"
+        self.mirrored = self.path / "mirrored"
+        self._safe = self.path / "safe"  # holds the size of the ledger that is safe elsewhere
+        self._lock: int | None = None
+
+    @classmethod
+    def all(cls) -> list[Berth]:
+        return [cls(file.parent.name) for file in sorted(box_root().glob("work/*/job.json"))]
+
+    def job(self) -> Job | None:
+        with suppress(FileNotFoundError):
+            return msgspec.json.decode((self.path / "job.json").read_bytes(), type=Job)
+        return None
+
+    def save(self, job: Job) -> None:
+        write_whole(self.path / "job.json", msgspec.json.encode(job))
+
+    def mirror(self) -> Mirror:
+        return Mirror(self.path / "mirror")
+
+    def claim(self, *, wait: bool) -> None:
+        """Be the one process that works on this run here. A forked child keeps the claim."""
+        if self._lock is not None:
+            return
+        self.path.mkdir(parents=True, exist_ok=True)
+        if not wait and self.is_claimed():
+            raise UsageError(f"run {self.run.id} is at work on the box")
+        self._lock = os.open(self.path / "keeper", os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def let_go(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def is_claimed(self) -> bool:
+        with suppress(FileNotFoundError), locked(self.path / "keeper", fcntl.LOCK_SH) as is_free:
+            return not is_free
+        return False
+
+    @contextmanager
+    def using_mirror(self) -> Iterator[Mirror]:
+        """No object is pruned meanwhile."""
+        with (self.path / "mirror.lock").open("a+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            yield self.mirror()
+
+    def prune_mirror(self) -> None:
+        with suppress(OSError), locked(self.path / "mirror.lock", fcntl.LOCK_EX) as is_free:
+            if is_free:
+                self.mirror().prune()
+
+    def note(self, problem: str) -> None:
+        """For `status` to show."""
+        with suppress(OSError):
+            write_whole(self._problem, problem.encode(errors="replace"))
+
+    def forget_note(self, about: str = "") -> None:
+        if _text(self._problem).startswith(about):
+            self._problem.unlink(missing_ok=True)
+
+    def mark_safe(self, ledger_size: int) -> None:
+        write_whole(self._safe, str(ledger_size).encode())
+
+    def standing(self) -> Standing:
+        is_live, job = self.is_claimed() or self.run.is_live(), self.job()
+        info, manifest = read_info(self.run), self.mirror().manifest()
+        if info and info.status in ("interrupted", "failed") and any(self.run.spool.glob("*")):
+            from saage.api.control import commands_running
+
+            info.commands_running = commands_running(self.run)
+        size = self.run.ledger.stat().st_size if info else 0
+        is_over = info is not None and info.status in OVER and not info.commands_running
+        return Standing(
+            run_id=self.run.id,
+            stint=job.stint if job else "",
+            info=info,
+            is_live=is_live,
+            is_safe=is_over and _text(self._safe) == str(size),
+            ledger_size=size,
+            checkpoint_at=manifest.checkpoint.at if manifest else None,
+            mirrored_at=float(_text(self.mirrored) or 0) or None,
+            problem=_text(self._problem),
+        )
+
+    def clear(self) -> None:
+        """Remove all of the run but the claim on it."""
+        for path in (self.run.path, *self.path.iterdir()):
+            if path.name != "keeper":
+                remove(path)
+
+
+@contextmanager
+def locked(path: Path, how: int) -> Iterator[bool]:
+    """Whether the lock could be had at once."""
+    with path.open("r+") as file:
+        try:
+            fcntl.flock(file, how | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
+
+
+def remove(path: Path) -> None:
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    for folder, _, _ in os.walk(path):  # Go, for one, makes its folders read-only
+        with suppress(OSError):
+            os.chmod(folder, stat.S_IRWXU)
+    shutil.rmtree(path)
+
+
+def _text(path: Path) -> str:
+    with suppress(FileNotFoundError):
+        return path.read_text(errors="replace")
+    return ""

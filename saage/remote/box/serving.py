@@ -1,0 +1,164 @@
+"""Answers requests over ssh's stdin and stdout, until the other end leaves."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import select
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from saage.errors import UsageError
+from saage.remote import messages
+from saage.remote.box.berth import Berth, box_root, locked, remove
+from saage.remote.wire import BLOCK, Unreachable, Wire
+
+
+def serve() -> None:
+    root = Path.home().resolve() / "saage-remote"
+    os.environ["SAAGE_HOME"] = str(root / "home")
+    os.environ["GIT_CEILING_DIRECTORIES"] = str(root)  # a home folder may be a repository
+    wire = Wire(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
+    os.dup2(2, 1)  # a stray print must not garble the wire
+    berths: dict[str, Berth] = {}  # a claim lasts from a push to the order that follows it
+    with suppress(Unreachable):
+        while True:
+            request = msgspec.json.decode(wire.receive_bytes(), type=messages.AnyRequest)
+            try:
+                if isinstance(request, messages.RunRequest):
+                    run_id = request.job.run_id
+                    _about_run(wire, berths.setdefault(run_id, Berth(run_id)), request)
+                elif isinstance(request, messages.Discard):
+                    _discard(request, berths)
+                    wire.send(None)
+                else:
+                    wire.send([berth.standing() for berth in Berth.all()])
+            except Unreachable:
+                raise
+            except (UsageError, OSError) as error:
+                wire.refuse(f"on the box: {error}" if isinstance(error, OSError) else str(error))
+
+
+def _about_run(wire: Wire, berth: Berth, request: messages.RunRequest) -> None:
+    """Each request loads only what it needs, since `status` must be quick."""
+    if isinstance(request, (messages.Push, messages.Restore)):
+        from saage.remote.box import arriving
+
+        if isinstance(request, messages.Push):
+            return arriving.receive_push(wire, berth, request)
+        return arriving.receive_checkpoint(wire, berth, request.job)
+    if (job := berth.job()) is None or job.stint != request.job.stint:
+        return wire.refuse(f"the box no longer has run {berth.run.id}", is_missing=True)
+    match request:
+        case messages.Order():
+            from saage.remote.box.keeper import carry_out
+
+            carry_out(wire, berth, request)
+        case messages.Look():
+            _look(wire, berth, request)
+        case messages.Watch():
+            _watch(wire, berth, request)
+        case messages.Fetch():
+            _fetch(wire, berth, request.job)
+    return None
+
+
+def _look(wire: Wire, berth: Berth, look: messages.Look) -> None:
+    standing = berth.standing()
+    wire.send(standing)
+    if standing.info is None:
+        return
+    with berth.run.ledger.open("rb") as ledger:
+        ledger.seek(max(look.size - messages.TAIL_BYTES, 0))
+        tail = ledger.read(min(look.size, messages.TAIL_BYTES))
+        wire.send(ledger.seek(look.size if hashlib.sha256(tail).hexdigest() == look.tail else 0))
+        wire.send_all(iter(partial(ledger.read, BLOCK), b""))
+    wanted = [] if look.logs is None else list(berth.run.logs.iterdir())
+    for log in wanted:
+        with suppress(FileNotFoundError, IsADirectoryError), log.open("rb") as file:
+            if (look.logs or {}).get(log.name) != log.stat().st_size:
+                wire.send(log.name)
+                wire.send_all(iter(partial(file.read, BLOCK), b""))
+    wire.send("")
+
+
+def _watch(wire: Wire, berth: Berth, watch: messages.Watch) -> None:
+    from saage.runs.narration import Line
+    from saage.views.log import RunLog
+    from saage.views.tailing import Output
+
+    def send(entry: Line | Output) -> None:
+        wire.send(messages.Told(entry) if isinstance(entry, Line) else messages.Told(None, entry))
+
+    def pause() -> None:
+        if select.select([sys.stdin], [], [], 0.1)[0]:  # nothing is sent meanwhile but the end
+            raise Unreachable
+
+    os.environ.update(watch.environment)
+    if watch.step is None:
+        with berth.setup_log.open("a+", errors="replace") as setup:
+            setup.seek(0)
+            while True:
+                is_preparing = berth.is_claimed() and not berth.run.is_live()
+                send(Output("--ws-setup", "stdout", setup.read()))
+                is_over = berth.run.ledger.exists() and berth.set_up.exists()
+                if is_over or not (watch.follow and is_preparing):
+                    break
+                pause()
+    if berth.run.ledger.exists():
+        log = RunLog(berth.run, watch.step)
+        while True:
+            for entry in log.read():
+                send(entry)
+            if log.is_over or not watch.follow:
+                break
+            pause()
+        log.require_step()
+    wire.send(messages.Told())
+
+
+def _fetch(wire: Wire, berth: Berth, job: messages.Job) -> None:
+    from saage.remote.box.uploading import up_to_now
+
+    while (
+        berth.mirror().manifest() is None and berth.run.is_live() and not berth.standing().problem
+    ):
+        time.sleep(0.05)  # the first checkpoint is being taken
+    with berth.using_mirror() as mirror:
+        if (manifest := up_to_now(berth, job, mirror)) is None:
+            why = berth.standing().problem or "it has not begun"
+            raise UsageError(f"run {job.run_id} has nothing to fetch: {why}")
+        wire.send(manifest)
+        mirror.serve(wire)
+    berth.mark_safe(manifest.latest.ledger_size)
+    berth.prune_mirror()
+    wire.send(None)
+
+
+def _discard(request: messages.Discard, berths: dict[str, Berth]) -> None:
+    for berth in Berth.all():
+        if berth.run.id in request.run_ids:
+            berth = berths.get(berth.run.id, berth)
+            berth.claim(wait=False)
+            remove(berth.run.path)
+            remove(berth.path)
+    with suppress(FileNotFoundError), locked(box_root() / "install.lock", fcntl.LOCK_EX) as is_free:
+        if request.installs and is_free:
+            _discard_installs()
+
+
+def _discard_installs() -> None:
+    for requirements in box_root().glob("code/*/requirements.txt"):
+        with locked(requirements, fcntl.LOCK_EX) as is_unused:
+            if is_unused:
+                remove(requirements.parent)
+    used = {link.resolve() for link in box_root().glob("code/*/env")}
+    for venv in box_root().glob("envs/*"):
+        if venv.resolve() not in used:
+            remove(venv)

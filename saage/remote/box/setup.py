@@ -1,0 +1,63 @@
+"""`--ws-setup`: a command that readies the workspace, once on each box."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+
+from saage.errors import UsageError
+from saage.masking import Masker
+from saage.providers.services import KEY_VARIABLES
+from saage.remote.box.arriving import restore_files
+from saage.remote.box.berth import Berth
+from saage.remote.messages import Order
+
+
+def set_up(berth: Berth, order: Order) -> None:
+    if order.job.setup:
+        (berth.path / "setup.pid").write_text(str(os.getpid()))
+        if code := _run(berth, order, order.job.setup):
+            raise UsageError(f"--ws-setup exited with {code}")
+        restore_files(berth)  # after a move, the checkpoint wins over whatever the command reset
+    berth.set_up.touch()
+
+
+def stop_setup(berth: Berth) -> None:
+    if berth.is_claimed():
+        with suppress(OSError, ValueError):
+            os.killpg(int((berth.path / "setup.pid").read_text()), signal.SIGKILL)
+            berth.note("it was killed during its --ws-setup")
+    berth.claim(wait=True)
+    berth.let_go()
+
+
+def _run(berth: Berth, order: Order, command: str) -> int:
+    """It ends when its shell does, even if a server that it started holds its output open."""
+    secrets = order.secrets
+    masker = Masker({name: secrets.environment[name] for name in secrets.masked})
+    keys = {*KEY_VARIABLES, *secrets.key_names}
+    with tempfile.TemporaryFile(dir=berth.path) as raw:  # it has no name, and dies with its users
+        process = subprocess.Popen(
+            ["sh", "-ec", command],
+            cwd=berth.files / order.job.workspace,
+            env={name: value for name, value in os.environ.items() if name not in keys},
+            stdout=raw,
+            stderr=raw,
+        )
+
+        def output() -> Iterator[bytes]:
+            offset = 0
+            while process.returncode is None:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.2)
+                data = os.pread(raw.fileno(), os.fstat(raw.fileno()).st_size - offset, offset)
+                offset += len(data)
+                yield data
+
+        with berth.setup_log.open("ab", buffering=0) as log:
+            log.writelines(masker.chunks(output()))
+    return process.returncode

@@ -1,0 +1,85 @@
+"""Carries checkpoints to the bucket, beside the run and at its own pace."""
+
+from __future__ import annotations
+
+import threading
+import time
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from saage.errors import UsageError
+from saage.remote.box.berth import Berth
+from saage.remote.box.scanning import Scanner
+from saage.remote.bucket import Bucket
+from saage.remote.files import write_whole
+from saage.remote.messages import Job
+from saage.remote.mirror import Manifest, Mirror
+
+_GAP_SECONDS = 2.0
+_QUIET_SECONDS = 120.0  # with no checkpoint for this long, what a command has written so far goes
+_LAST_TRIES = (1, 5, 30, 120, 300, 600, 0)  # the pause after each
+
+
+def up_to_now(berth: Berth, job: Job, mirror: Mirror, *, rescan: bool = True) -> Manifest | None:
+    """The last checkpoint, with the run's present state beside it. Hold the mirror meanwhile."""
+    manifest = mirror.manifest()
+    if manifest is None or not rescan:
+        return manifest
+    with closing(Scanner(berth, job)) as scanner:
+        return replace(manifest, later=scanner.snapshot())
+
+
+class Uploader:
+    def __init__(self, berth: Berth, job: Job, bucket: Bucket | None) -> None:
+        self._berth, self._job, self._bucket = berth, job, bucket
+        self._has_news, self._is_ending = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._has_news.set()
+
+    def finish(self, *, insist: bool) -> None:
+        """Upload the final state. With `insist`, outlast an outage."""
+        self._is_ending.set()
+        self._has_news.set()
+        self._thread.join()
+        for pause in _LAST_TRIES if insist else (0,):
+            if self._upload(rescan=True):
+                break
+            until = time.monotonic() + pause
+            while time.monotonic() < until:
+                if self._berth.run.is_live():
+                    return  # a new engine is waiting for the claim, and will upload in its turn
+                time.sleep(0.5)
+
+    def _work(self) -> None:
+        took = 0.0
+        while not self._is_ending.is_set():
+            has_news = self._has_news.wait(max(_QUIET_SECONDS, 10 * took))
+            self._has_news.clear()
+            if self._is_ending.is_set():
+                return
+            began = time.monotonic()
+            if not self._upload(rescan=not has_news):
+                self._has_news.set()
+            took = time.monotonic() - began
+            self._is_ending.wait(_GAP_SECONDS)
+
+    def _upload(self, *, rescan: bool) -> bool:
+        berth = self._berth
+        try:
+            if self._bucket is not None:
+                with berth.using_mirror() as mirror:
+                    if manifest := up_to_now(berth, self._job, mirror, rescan=rescan):
+                        self._bucket.upload(mirror, manifest)
+                        write_whole(berth.mirrored, str(manifest.checkpoint.at).encode())
+                        berth.mark_safe(manifest.latest.ledger_size)
+                berth.forget_note("the upload")
+            return True
+        except (OSError, UsageError) as error:
+            berth.note(f"the upload failed: {error}")
+            return False
+        finally:
+            berth.prune_mirror()

@@ -1,0 +1,125 @@
+"""Folders as git sees them, whether or not they are repositories."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from saage.errors import UsageError
+
+CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
+_PLACING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # set when saage runs in a git hook
+
+
+class GitError(UsageError):
+    pass
+
+
+def git(
+    folder: str | Path, *args: str | Path, stdin: str = "", env: Mapping[str, str] | None = None
+) -> str:
+    variables = {name: value for name, value in os.environ.items() if name not in _PLACING}
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", folder, *args],
+            input=os.fsencode(stdin),
+            capture_output=True,
+            env={**variables, **(env or {})},
+        )
+    except FileNotFoundError:
+        raise UsageError("git is not on PATH; install it") from None
+    if done.returncode:
+        raise GitError(f"git, in {folder}: {done.stderr.decode(errors='replace').strip()}")
+    return os.fsdecode(done.stdout).removesuffix("\n")
+
+
+def names_in(listing: str) -> list[str]:
+    return listing.split("\0")[:-1]
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Readers see the old content or the new, never a part."""
+    draft = path.with_name(f".{os.urandom(6).hex()}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def size_in_words(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"
+
+
+def is_venv(path: str) -> bool:
+    return any(os.path.exists(os.path.join(path, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
+
+
+class Seen(NamedTuple):
+    entry: os.DirEntry[str]
+    is_ignored: bool  # by git, or as a virtual environment; the walk does not enter it
+    top: str  # the folder whose rules hold here
+
+
+class Walker:
+    def __init__(self, skipped: Collection[str] = ()) -> None:
+        self.skipped = skipped
+
+    def walk(self, top: str, *, with_git: bool) -> Iterator[Seen]:
+        waiting = [(top, top, self._ignored(top))]
+        while waiting:
+            folder, base, ignored = waiting.pop()
+            entries = self._entries(folder)
+            if folder != top and any(entry.name == ".git" for entry in entries):
+                base, ignored = folder, self._ignored(folder)
+            for entry in entries:
+                is_folder = entry.is_dir(follow_symlinks=False)
+                if entry.name == ".git" and not with_git:
+                    continue
+                is_ignored = entry.path in ignored or (is_folder and is_venv(entry.path))
+                yield Seen(entry, is_ignored, base)
+                if is_folder and not is_ignored and entry.path not in self.skipped:
+                    waiting.append((entry.path, base, ignored))
+
+    def everything(self, top: str) -> Iterator[os.DirEntry[str]]:
+        """All under `top`, ignored or not."""
+        waiting = [top]
+        while waiting:
+            for entry in self._entries(waiting.pop()):
+                yield entry
+                if entry.is_dir(follow_symlinks=False) and not is_venv(entry.path):
+                    waiting.append(entry.path)
+
+    def close(self) -> None:
+        if "_scratch" in vars(self):
+            self._scratch.cleanup()
+
+    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+        try:
+            with os.scandir(folder) as entries:
+                return [e for e in entries if e.name not in CACHES and e.path not in self.skipped]
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return []
+
+    def _ignored(self, folder: str) -> set[str]:
+        query = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+        try:
+            names = names_in(git(folder, *query))
+        except GitError:
+            names = ["./"]
+        if "./" in names:  # no repository has it, so only its own .gitignore files count
+            scratch = ("--git-dir", self._scratch.name, "--work-tree", ".")
+            names = names_in(git(folder, *scratch, *query))
+        return {os.path.normpath(os.path.join(folder, name)) for name in names}
+
+    @cached_property
+    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
+        scratch = tempfile.TemporaryDirectory(prefix="saage-")
+        git(scratch.name, "init", "--quiet", "--bare", "--template=")
+        return scratch

@@ -1,0 +1,193 @@
+"""A handoff: check the flow, pack it, push it and start it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from saage.api.running import RunOptions, start_of
+from saage.documents.text import decode
+from saage.engine.services import Hooks, Services
+from saage.engine.starting import settings_for
+from saage.errors import UsageError
+from saage.remote.bucket import storage_settings
+from saage.remote.bundling import Dirty
+from saage.remote.files import size_in_words
+from saage.remote.handed import HandedRun, Handoff
+from saage.remote.messages import Discard, Job, Push
+from saage.remote.parcel import Parcel, flows_in, placed
+from saage.remote.secrets import Needs, loopback_urls, parse_variables
+from saage.remote.ssh import connect
+from saage.remote.steering import instance_to_end, order_for, send_order
+from saage.remote.targets import Target, find_target
+from saage.remote.wire import Say, Unreachable, Wire
+from saage.runs.folder import RunFolder
+from saage.spec import knobs, steps
+from saage.spec.flow import Flow
+from saage.spec.loader import Found, load_flow
+
+_PASSED_ON = ("knobs", "venv", "provider", "model", "base_url", "budget", "mode")
+
+
+@dataclass(frozen=True)
+class Departure:
+    target: str
+    options: RunOptions = field(default_factory=lambda: RunOptions())
+    env: Sequence[str] = ()
+    include: Sequence[str] = ()
+    ws_setup: str | None = None
+    need_gpu: bool = False
+    dirty: Dirty = "abort"
+    terminate: bool = False
+
+
+def hand_off(source: str, departure: Departure, say: Say) -> HandedRun:
+    """Returns once the box's engine has the run. A refusal leaves nothing behind."""
+    target = find_target(departure.target)
+    run, needs, options = _checked(source, departure, say)
+    storage_settings()
+    ends_instance = instance_to_end(target, say) if departure.terminate else None
+    workspace = Path(run.settings.workspace)
+    with tempfile.TemporaryDirectory(prefix="saage-") as scratch, _new_run(departure) as folder:
+        parcel = Parcel(run.flow, workspace, Path(scratch), departure.dirty, say)
+        parcel.include([*departure.include, *([run.models.script_file] * bool(run.models.script))])
+        repository = parcel.repository
+        job = Job(
+            run_id=folder.id,
+            stint=os.urandom(4).hex(),
+            workspace=placed(workspace),
+            repository=placed(repository.top) if repository else None,
+            artifacts=_globs(run.flow, "artifacts"),
+            keep=_globs(run.flow, "keep"),
+            setup=departure.ws_setup,
+            hourly_usd=target.hourly_usd,
+            ends_instance=ends_instance,
+        )
+        handoff = Handoff(job, target.name, needs, time.time())
+        if repository is not None:
+            refs = repository.refs | ({"HEAD": repository.head} if repository.head else {})
+            top, head = str(repository.top), repository.sent_head
+            handoff = replace(handoff, repository=top, refs=refs, sent_head=head)
+        handed = HandedRun(folder, handoff)
+        order = order_for(handoff, "run", options)
+        with connect(target, say, need_gpu=departure.need_gpu) as wire:
+            _push(wire, handed, parcel, target, say)
+            try:
+                send_order(wire, handed, order)
+            except Unreachable:
+                raise
+            except UsageError:
+                shutil.rmtree(folder.remote)
+                with suppress(UsageError):
+                    wire.send(Discard((folder.id,)))
+                    wire.receive(object)
+                raise
+    return handed
+
+
+@contextmanager
+def _new_run(departure: Departure) -> Iterator[RunFolder]:
+    """It is kept only once the box may have started it."""
+    folder = RunFolder.create(departure.options.get("run_id"))
+    taken = f"run {folder.id} exists already; choose another --run-id"
+    if folder.is_remote or folder.ledger.exists():
+        raise UsageError(taken)
+    with folder.owned():
+        try:
+            yield folder
+        finally:
+            if not folder.is_remote:
+                shutil.rmtree(folder.path, ignore_errors=True)
+
+
+def _push(wire: Wire, handed: HandedRun, parcel: Parcel, target: Target, say: Say) -> None:
+    wire.send(Push(handed.job, parcel.repository.settings if parcel.repository else {}))
+    wire.receive(object)
+    size = parcel.send(wire)
+    handed.save(replace(handed.handoff, arrived_ns=wire.receive(int)))
+    say(f"sent {size_in_words(size)} to {target.name}")
+
+
+def _checked(source: str, departure: Departure, say: Say) -> tuple[Services, Needs, dict[str, Any]]:
+    """All that `saage run` would refuse is refused here, before the box is touched."""
+    start, variables = start_of(source, departure.options), parse_variables(departure.env)
+    found: Found = {}
+    names = [*start.knobs, *(pair.partition("=")[0].strip() for pair in start.sets)]
+    flow = load_flow(source, given=names, found=found)
+    with _exported(variables):
+        run = Services(flow, settings_for(start, flow), Hooks(), elsewhere=True)
+    asyncio.run(run.aclose())
+    scripted = run.models.script.set if run.models.script else {}
+    knobs.first_values(flow, {**scripted, **start.knobs, **knobs.parse_sets(flow, start.sets)})
+    for problem in flow.warnings:
+        say(str(problem))
+    for address in loopback_urls(run.models.specs):
+        say(f"warning: on the box, the provider at {address} means the box itself")
+    agents = [s for each in flows_in(flow) for s in each.steps() if isinstance(s, steps.Agent)]
+    needs = Needs(
+        secrets=tuple(run.environments.secrets),
+        variables=dict(variables),
+        mcp_servers=tuple({name for step in agents for name in step.mcp}),
+        config=run.settings.config,
+    )
+    options = {k: v for k, v in departure.options.items() if k in _PASSED_ON and v is not None}
+    options |= {
+        "flow": placed(flow.path or ""),
+        "sets": [_with_file_read(pair) for pair in start.sets],
+        "script": run.settings.script and placed(run.settings.script),
+        "found": {
+            placed(folder): {name: placed(path) for name, path in named.items()}
+            for folder, named in found.items()
+        },
+    }
+    if start.venv and Path(run.settings.venv).is_relative_to(run.settings.workspace):
+        options["venv"] = Path(run.settings.venv).relative_to(run.settings.workspace).as_posix()
+    return run, needs.with_providers(run.models.specs), options
+
+
+@contextmanager
+def _exported(variables: Mapping[str, str]) -> Iterator[None]:
+    """`--env` may give a secret or a key that the checks look for."""
+    earlier = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in earlier.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _with_file_read(pair: str) -> str:
+    key, _, value = pair.partition("=")
+    if not value.startswith("@") or value.startswith("@@"):
+        return pair
+    text = decode(Path(os.path.expanduser(value[1:])).read_bytes(), value[1:])
+    return f"{key}={'@' * text.startswith('@')}{text}"
+
+
+def _globs(flow: Flow, key: str) -> tuple[str, ...]:
+    from saage.errors import StepError
+    from saage.harness.protect.globs import Globs
+
+    owners: list[object] = []
+    for each in flows_in(flow):
+        owners += [each.spec, *each.steps(), *(step.worktree for step in each.steps())]
+    globs = tuple(glob for owner in owners for glob in getattr(owner, key, ()))
+    try:
+        Globs(globs)
+    except StepError as error:
+        raise UsageError(str(error).replace("a `protect` glob", f"a glob in `{key}`")) from None
+    return globs

@@ -1,0 +1,92 @@
+"""Which secrets a run needs on the box, and their values at each start."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from saage.config import ProviderSpec, credentials_path, load_config, load_credentials
+from saage.errors import UsageError
+from saage.providers.keyring import Keyring
+from saage.providers.services import SERVICES, key_variable_of, service_of, url_of
+from saage.remote.messages import Secrets
+from saage.values import plain
+
+
+class Needs(Struct, frozen=True):
+    """Kept on this machine. It names the secrets, and holds only the values of `--env`."""
+
+    keys: tuple[str, ...] = ()
+    secrets: tuple[str, ...] = ()
+    variables: dict[str, str] = {}
+    mcp_servers: tuple[str, ...] = ()
+    config: str | None = None
+
+    def with_providers(self, specs: Iterable[ProviderSpec]) -> Needs:
+        keys, variables = dict.fromkeys(self.keys), dict(self.variables)
+        for spec in _with_fallbacks(specs):
+            if name := key_variable_of(spec):
+                keys[name] = None
+            if (name := service_of(spec).url_variable) and os.environ.get(name):
+                variables.setdefault(name, os.environ[name])
+        return replace(self, keys=tuple(keys), variables=variables)
+
+    def environment(self, *, insist: bool) -> dict[str, str]:
+        credentials = cache(load_credentials)
+        values = dict(self.variables)
+        saved = Keyring((), credentials).known() if self.keys else {}
+        for name in self.keys:
+            values.setdefault(name, os.environ.get(name, "").strip() or saved.get(name, ""))
+        for name in self.secrets:
+            values.setdefault(name, os.environ.get(name) or credentials().secrets.get(name, ""))
+        missing = [name for name in (*self.keys, *self.secrets) if not values[name]]
+        if missing and insist:
+            raise UsageError(
+                f"the run needs {', '.join(missing)}, which the box does not keep. "
+                f"Export each, or add it to {credentials_path()}"
+            )
+        return {name: value for name, value in values.items() if name not in missing}
+
+    def gather(self, *, insist: bool = True) -> Secrets:
+        environment = self.environment(insist=insist)
+        settings = "{}"
+        with suppress(*(() if insist else (UsageError,))):
+            config = load_config(Path(self.config) if self.config else None)
+            servers = {n: s for n, s in config.mcp_servers.items() if n in self.mcp_servers}
+            written = msgspec.to_builtins(replace(config, mcp_servers=servers), enc_hook=plain)
+            settings = json.dumps(written, ensure_ascii=False)
+        return Secrets(
+            environment=environment,
+            key_names=tuple(name for name in self.keys if name not in self.secrets),
+            masked=tuple(name for name in (*self.keys, *self.secrets) if name in environment),
+            config=settings,
+        )
+
+
+def parse_variables(pairs: Iterable[str]) -> Mapping[str, str]:
+    variables = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not (equals and name.isascii() and name.isidentifier()) or name == "SAAGE_HOME":
+            raise UsageError(f"--env {name}: write NAME=value, for any name but SAAGE_HOME")
+        variables[name] = value
+    return variables
+
+
+def loopback_urls(specs: Iterable[ProviderSpec]) -> set[str]:
+    hosts = (urlsplit(url_of(spec)) for spec in _with_fallbacks(specs))
+    local = ("localhost", "127.0.0.1", "::1")
+    return {url.netloc.rpartition("@")[2] for url in hosts if url.hostname in local}
+
+
+def _with_fallbacks(specs: Iterable[ProviderSpec]) -> list[ProviderSpec]:
+    return [each for spec in specs for each in (spec, *spec.fallback) if each.type in SERVICES]
