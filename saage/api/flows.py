@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from msgspec import Struct
 from saage.errors import UsageError
 from saage.spec import catalog, knobs
 from saage.spec.flow import Flow
-from saage.spec.inputs import type_of
+from saage.spec.inputs import read_as, type_of
 from saage.spec.loader import load_flow
 from saage.values import plain
 
@@ -51,6 +51,22 @@ def describe_flow(source: str | Path, name: str | None = None) -> FlowInfo:
         knobs=_knobs(flow),
         warnings=list(map(str, flow.warnings)),
     )
+
+
+def typed_values(flow: FlowInfo, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Each value as its knob's type. Unlike with `--set`, no value ever names a file to read."""
+    values, problems = dict(overrides), []
+    for knob in flow.knobs:
+        if values.get(knob.name) is not None:
+            # A default of `1` does not say that `0.5` is wrong; a declared type is checked later.
+            wanted: Any = "number" if knob.type == "integer" else knob.type
+            try:
+                values[knob.name] = read_as(wanted, values[knob.name])
+            except ValueError as error:
+                problems.append(f"knob {knob.name!r} {error}")
+    if problems:
+        raise UsageError("\n".join(problems))
+    return values
 
 
 def _knobs(flow: Flow) -> list[Knob]:

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from saage import api
+from saage.api.flows import typed_values
 from saage.errors import UsageError, did_you_mean
 from saage.server.replies import NotFound
 from saage.server.settings import Settings
 from saage.spec import catalog
-from saage.spec.inputs import read_as
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -37,19 +37,3 @@ class Jobs:
         flow = self.flow(name)
         options["knobs"] = typed_values(flow, overrides)
         return api.launch_flow(flow.path, **options)
-
-
-def typed_values(flow: api.FlowInfo, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Each value as its knob's type. Unlike with `--set`, no value ever names a file to read."""
-    values, problems = dict(overrides), []
-    for knob in flow.knobs:
-        if values.get(knob.name) is not None:
-            # A default of `1` does not say that `0.5` is wrong; a declared type is checked later.
-            wanted: Any = "number" if knob.type == "integer" else knob.type
-            try:
-                values[knob.name] = read_as(wanted, values[knob.name])
-            except ValueError as error:
-                problems.append(f"knob {knob.name!r} {error}")
-    if problems:
-        raise UsageError("\n".join(problems))
-    return values

@@ -1,0 +1,194 @@
+"""`saage setup`."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from saage.api.health import missing_extra
+from saage.cli.output import printable
+from saage.config import ProviderSpec, credentials_path, load_config, load_credentials
+from saage.errors import UsageError
+from saage.providers.choice import choose
+from saage.providers.services import SERVICES, key_variable_of, name_of, shown, url_of
+from saage.setup import agents, provider, skills
+
+_LOCAL_VARIABLE = "LOCAL_API_KEY"
+_SKILL_NEWS = {
+    "missing": "installed {}",
+    "outdated": "updated {}",
+    "current": "{} is up to date",
+    "changed": "kept your changes in {}; delete it and wire again to get the shipped skill",
+}
+
+
+@click.command()
+@click.option(
+    "--provider", "type_", type=click.Choice(provider.TYPES), help="The default provider."
+)
+@click.option("--model", help="Its model.")
+@click.option("--base-url", metavar="URL", help="Its address, if not the usual. '' removes it.")
+@click.option("--api-key-env", metavar="NAME", help="Its key's variable, if not the usual.")
+@click.option("--key-stdin", is_flag=True, help="Read the key from stdin, not from its variable.")
+@click.option("--no-check", is_flag=True, help="Save without the live call.")
+@click.option(
+    "--wire",
+    type=click.Choice([*agents.NAMES, "all"]),
+    multiple=True,
+    help="A coding agent to wire up, or all that are found. May be repeated.",
+)
+def setup(key_stdin: bool, no_check: bool, wire: tuple[str, ...], **flags: Any) -> None:
+    """Save a default provider and its key, and wire up your coding agents.
+
+    It asks for all of that, unless --provider, --model, --key-stdin or --wire is given.
+
+    \b
+    Example:
+      saage setup
+      saage setup --provider openai --model gpt-5.5 --key-stdin --wire all < key.txt
+    """
+    asks = not (flags["type_"] or flags["model"] or key_stdin or wire)
+    try:
+        if asks or key_stdin or any(value is not None for value in flags.values()):
+            load_credentials()  # a fault there comes before the questions
+            _save(_choose_provider(asks, **flags), asks, key_stdin, no_check)
+        chosen = _choose_agents(asks, wire)
+    except click.Abort:
+        if sys.stdin.isatty():
+            click.echo(err=True)
+            raise KeyboardInterrupt from None
+        raise UsageError("stdin ended at a question; `saage setup -h` lists the flags") from None
+    wired = [_wire(agent) for agent in chosen]
+    if any(wired):
+        click.echo(missing_extra("mcp") or "Restart the agents, and they will have saage's tools.")
+    sys.exit(not all(wired))
+
+
+def _choose_provider(
+    asks: bool, type_: Any, model: str | None, base_url: str | None, api_key_env: str | None
+) -> ProviderSpec:
+    current = load_config().provider or ProviderSpec()
+    type_ = type_ or (current.type if current.type in provider.TYPES else None)
+    if asks:
+        type_ = click.prompt("Provider", type_ or "anthropic", type=click.Choice(provider.TYPES))
+    if type_ is None:
+        raise UsageError("no provider is saved yet; pass --provider")
+    if current.type not in (None, type_):
+        current = ProviderSpec()
+    if base_url is None:
+        base_url = current.base_url
+        if asks and (base_url or type_ == "local"):
+            usual = SERVICES[type_].usual_url
+            base_url = click.prompt("Base URL", base_url or usual).strip()
+            base_url = None if base_url == usual else base_url
+    spec = ProviderSpec(
+        type=type_,
+        model=_choose_model(asks, type_, model or current.model),
+        base_url=(base_url or "").strip() or None,
+        api_key_env=(current.api_key_env if api_key_env is None else api_key_env) or None,
+    )
+    choose(None, spec)
+    return spec
+
+
+def _choose_model(asks: bool, type_: str, model: str | None) -> str | None:
+    if type_ not in SERVICES:  # an agent program has a model of its own
+        return model
+    suggested = provider.suggested_models(type_) if asks or not model else ()
+    if asks:
+        if suggested:
+            click.echo(f"Recent models: {', '.join(suggested)}")
+        model = click.prompt("Model", model or next(iter(suggested), None))
+    if not model:
+        raise UsageError("pass --model" + f", such as {', '.join(suggested)}" * bool(suggested))
+    return model.strip()
+
+
+def _save(spec: ProviderSpec, asks: bool, key_stdin: bool, no_check: bool) -> None:
+    key, is_new = _choose_key(spec, asks, key_stdin) if spec.type in SERVICES else (None, False)
+    if key and not key_variable_of(spec):
+        spec = replace(spec, api_key_env=_LOCAL_VARIABLE)
+    change = provider.plan_config(spec)
+    if spec.type in SERVICES and not no_check:
+        _check(spec, key, asks)
+    if key and is_new and (variable := key_variable_of(spec)):
+        click.echo(f"Saved {variable} in {provider.save_key(variable, key)}")
+        if os.environ.get(variable, "").strip() not in ("", key):
+            click.echo(f"{variable} is exported with another key, which wins until you unset it.")
+    was_saved = change.file.save(change.text)
+    click.echo(f"{'Saved the provider in' if was_saved else 'No change to'} {change.file.path}")
+    if change.dropped:
+        click.echo(f"Commented out, as they no longer apply: {', '.join(change.dropped)}")
+
+
+def _choose_key(spec: ProviderSpec, asks: bool, key_stdin: bool) -> tuple[str | None, bool]:
+    """The key, and whether to save it. One that is only exported never replaces a saved one."""
+    variable = key_variable_of(spec)
+    exported = os.environ.get(variable or "", "").strip()
+    saved = provider.saved_key(variable) if variable else None
+    known, pasted = exported or saved, ""
+    if key_stdin and not sys.stdin.isatty():
+        pasted = sys.stdin.buffer.read(65536).decode("utf-8-sig", "replace").strip()
+    elif asks or key_stdin or (variable and not known and sys.stdin.isatty()):
+        kept = f"${variable}" if exported else "the saved one" if saved else "none"
+        pasted = _ask_hidden(f"API key (hidden) [{kept}]").strip()
+    key = pasted or known
+    if key_stdin and not pasted:
+        raise UsageError("stdin held no key")
+    if variable and not key:
+        raise UsageError(f"no key: paste it at the prompt, pass --key-stdin, or set {variable}")
+    if key and not (key.isascii() and key.isprintable() and " " not in key):
+        raise UsageError("the key holds a space, a line break or a non-ASCII character")
+    if not pasted and saved and key != saved:
+        click.echo(f"Using the exported {variable}; the other key in {credentials_path()} stays.")
+    return key, bool(pasted) or not saved
+
+
+def _ask_hidden(prompt: str) -> str:
+    # A hidden prompt reads the terminal, even if the answers are piped in.
+    return str(click.prompt(prompt, "", hide_input=sys.stdin.isatty(), show_default=False))
+
+
+def _check(spec: ProviderSpec, key: str | None, asks: bool) -> None:
+    click.echo(f"Checking {name_of(spec)} at {shown(url_of(spec))} ...")
+    problem = asyncio.run(provider.problem_with(spec, key))
+    if problem is None:
+        click.echo("It answers.")
+        return
+    click.echo(f"The check failed: {printable(problem)}", err=True)
+    if not (asks and click.confirm("Save anyway?")):
+        click.echo("Nothing was saved. Check the key, the model and the URL, or pass --no-check.")
+        sys.exit(1)
+
+
+def _choose_agents(asks: bool, names: Sequence[str]) -> list[agents.Agent]:
+    found = [agent for agent in agents.all_agents() if agent.is_present()]
+    if (asks or "all" in names) and not found:
+        click.echo("Found no coding agent to wire up. To name one: saage setup --wire NAME")
+    if asks:
+        return [a for a in found if click.confirm(f"Wire up {a.title} ({a.file})?", default=True)]
+    return [a for a in agents.all_agents() if a.name in names or ("all" in names and a in found)]
+
+
+def _wire(agent: agents.Agent) -> bool:
+    try:
+        before = agent.entry()
+        if not agent.wire():
+            click.echo(f"{agent.title}: {agent.file} is up to date")
+        elif before:
+            click.echo(f"{agent.title}: updated {agent.file}, which ran {before['command']}")
+        else:
+            click.echo(f"{agent.title}: added saage to {agent.file}")
+        for folder in agent.skill_folders:
+            click.echo(f"{agent.title}: {_SKILL_NEWS[skills.install(folder)].format(folder)}")
+    except UsageError as error:
+        again = f"saage setup --wire {agent.name}"
+        click.echo(f"{agent.title}: left alone: {error}. Mend it, then run: {again}", err=True)
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""`saage mcp`: the door through which coding agents run flows."""

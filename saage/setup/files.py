@@ -1,0 +1,80 @@
+"""Rewrites a user's settings file, so that only the text that was meant to change does."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from saage.errors import UsageError
+
+
+class TextFile:
+    """`text` has `\\n` for line ends, and is empty if there is no such file."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._data = self._read()
+        self._encoding = json.detect_encoding(self._data)
+        try:
+            text = self._data.decode(self._encoding)
+        except UnicodeDecodeError:
+            raise UsageError(f"{path} is not UTF-8 text") from None
+        self._is_crlf = 0 < text.count("\r\n") == text.count("\n")
+        self.text = text.replace("\r\n", "\n") if self._is_crlf else text
+
+    def save(self, text: str) -> bool:
+        """False if there was nothing to change."""
+        if text == self.text:
+            return False
+        if self._read() != self._data:
+            raise UsageError(f"another program has just changed {self.path}; try again")
+        text = text.replace("\n", "\r\n") if self._is_crlf else text
+        try:
+            _replace(Path(os.path.realpath(self.path)), text.encode(self._encoding))
+        except OSError as error:
+            raise UsageError(f"cannot write {self.path}: {error.strerror}") from None
+        return True
+
+    def _read(self) -> bytes:
+        try:
+            return self.path.read_bytes()
+        except FileNotFoundError:
+            return b""
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path}: {error.strerror}") from None
+
+
+def _replace(target: Path, data: bytes) -> None:
+    """A new file, and every staged one, is private from its first byte."""
+    before = target.stat() if target.exists() else None
+    if before and not before.st_mode & stat.S_IWUSR:
+        raise PermissionError(0, "it is read-only")
+    target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, staged = tempfile.mkstemp(prefix=f".{target.name}.", dir=target.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        if before:
+            with suppress(AttributeError, PermissionError):  # Windows, or anyone but root
+                os.chown(staged, before.st_uid, before.st_gid)
+            os.chmod(staged, stat.S_IMODE(before.st_mode))
+        os.replace(staged, target)
+    finally:
+        Path(staged).unlink(missing_ok=True)
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` over it, mapping by mapping."""
+    result = dict(base)
+    for key, value in changes.items():
+        is_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if is_nested else value
+    return result
