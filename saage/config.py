@@ -18,7 +18,10 @@ from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
 from saage.values import seconds
 
-ProviderType = Literal["anthropic", "openai", "openrouter", "nvidia", "local", "scripted"]
+ProviderType = Literal[
+    "anthropic", "openai", "openrouter", "nvidia", "local", "scripted", "claude", "codex"
+]
+PROGRAMS = ("claude", "codex", "acp")  # agent programs; only a step's `uses` can choose the last
 
 # The built-in rules for agents' commands, in the order that they are tried: each one's name, and
 # what the model is told. saage.harness.policy has the test for each.
@@ -153,6 +156,7 @@ class SlurmSpec(_Executor, frozen=True, kw_only=True, tag="slurm"):
     account: str | None = None
     time: Annotated[float | str, Mark(check=_time_problem)] | None = None
     mem: str | None = None
+    gpu_type: str | None = None
     options: tuple[Annotated[str, Mark(check=_option_problem)], ...] = ()
 
 
@@ -160,7 +164,7 @@ class RaySpec(_Executor, frozen=True, kw_only=True, tag="ray"):
     address: Annotated[str, Mark(check=_address_problem)]
     shared: bool = False  # whether the nodes see the workspace at the same path
     keep: tuple[str, ...] = ()
-    resources: dict[str, float] = {}  # noqa: RUF012
+    resources: dict[str, float] = {}
 
 
 ExecutorSpec = SlurmSpec | RaySpec

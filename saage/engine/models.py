@@ -4,17 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from saage import documents
-from saage.config import ProviderSpec
+from saage.config import PROGRAMS, ProviderSpec
 from saage.errors import UsageError
 from saage.harness.context import Model
 from saage.providers.base import Provider
 from saage.providers.pool import Providers
 from saage.runs.records import Record, Settings
 from saage.spec import steps
-from saage.spec.flow import Flow
+from saage.spec.flow import Budget, Flow
 from saage.spec.script import SCRIPT_FILE, Script
+
+
+class Use(NamedTuple):
+    """An agent step, as a run comes to it."""
+
+    flow: Flow
+    pin: ProviderSpec | None  # its own flow's, or else that of a flow round it
+    step: steps.Agent
+    budgets: frozenset[str]  # the kinds that hold there
 
 
 class Models:
@@ -29,15 +39,18 @@ class Models:
         self._models: dict[tuple[int, int], Model] = {}
         self.script_file = Path(settings.script or flow.folder / SCRIPT_FILE)
         self.script: Script | None = None
+        self.programs: list[tuple[Use, ProviderSpec]] = []  # the steps that agent programs do
         if own is not None:
             return
-        uses = list(_agent_steps(flow, None, settings.budget.usd is not None, set()))
-        for pin, step, _ in uses:
-            self._chosen[id(pin), id(step)] = providers.choose(pin, step.provider, step.model)
+        uses = list(_agent_steps(flow, None, _kinds(settings.budget), set()))
+        for use in uses:
+            self._chosen[id(use.pin), id(use.step)] = _choose(providers, use)
         providers.warm(self._chosen.values())
-        for pin, step, has_usd_budget in uses:
-            spec = self._chosen[id(pin), id(step)]
-            if has_usd_budget and not providers.has_price(spec):
+        for use in uses:
+            spec = self._chosen[id(use.pin), id(use.step)]
+            if spec.type in PROGRAMS:
+                self.programs.append((use, spec))
+            elif "usd" in use.budgets and not providers.has_price(spec):
                 raise UsageError(
                     f"the price of {_label(spec)} (or of a fallback) is unknown, so a usd budget "
                     "cannot be kept. Give the provider a `price: {input: .., output: ..}` in USD "
@@ -65,6 +78,10 @@ class Models:
 
             self._scripted = ScriptedProvider(self.script, self.script_file, earlier)
 
+    def program_for(self, pin: ProviderSpec | None, step: steps.Agent) -> ProviderSpec | None:
+        spec = self._chosen.get((id(pin), id(step)))
+        return spec if spec and spec.type in PROGRAMS else None
+
     def for_step(self, pin: ProviderSpec | None, step: steps.Agent) -> Model:
         if self._own is not None:
             return Model(self._own)
@@ -80,21 +97,32 @@ class Models:
         return self._models[key]
 
 
+def _choose(providers: Providers, use: Use) -> ProviderSpec:
+    step = use.step
+    if step.uses is None:
+        return providers.choose(use.pin, step.provider, step.model)
+    name = "acp" if isinstance(step.uses, steps.Acp) else step.uses
+    return providers.choose_program(name, use.pin, step.provider, step.model)
+
+
 def _agent_steps(
-    flow: Flow, pin: ProviderSpec | None, has_usd_budget: bool, seen: set[tuple[int, int, bool]]
-) -> Iterator[tuple[ProviderSpec | None, steps.Agent, bool]]:
-    """Each with the pin that it runs under: its own flow's, or else that of a flow round it."""
+    flow: Flow, pin: ProviderSpec | None, budgets: frozenset[str], seen: set[object]
+) -> Iterator[Use]:
     pin = flow.spec.provider or pin
-    has_usd_budget |= flow.spec.budget.usd is not None
-    if (key := (id(flow), id(pin), has_usd_budget)) in seen:
+    budgets |= _kinds(flow.spec.budget)
+    if (key := (id(flow), id(pin), budgets)) in seen:
         return
     seen.add(key)
     for step in flow.steps():
         if isinstance(step, steps.Agent):
-            yield pin, step, has_usd_budget
+            yield Use(flow, pin, step, budgets)
     for subflow in flow.subflows.values():
-        yield from _agent_steps(subflow, pin, has_usd_budget, seen)
+        yield from _agent_steps(subflow, pin, budgets, seen)
+
+
+def _kinds(budget: Budget) -> frozenset[str]:
+    return frozenset(kind for kind in ("usd", "tokens") if getattr(budget, kind) is not None)
 
 
 def _label(spec: ProviderSpec) -> str:
-    return "scripted" if spec.type == "scripted" else f"{spec.type} {spec.model}"
+    return "scripted" if spec.type == "scripted" else f"{spec.type} {spec.model or ''}".rstrip()

@@ -28,16 +28,29 @@ class Opening(Struct, frozen=True):
     task: str
 
 
-@dataclass(frozen=True)
-class Assignment:
+@dataclass(frozen=True, kw_only=True)
+class Brief:
+    """What an agent is asked, whether this loop or an agent program does the work."""
+
     opening: Opening
-    model: Model
-    tools: Mapping[str, Tool]
     bench: Workbench
     max_steps: int
-    schema: dict[str, Any] | None = None
     # Given all the answers so far, says what is wrong with them; nothing if they will do.
     review: Callable[[list[str]], str] = lambda answers: ""
+
+    def follow_up(self, answers: list[str]) -> str:
+        """What to ask next; nothing if the answers will do, or it has been asked enough."""
+        return self.review(answers) if len(answers) <= REASKS else ""
+
+    def out_of_steps(self) -> tuple[FailureKind, str]:
+        return "max_steps", f"it had not finished after {self.max_steps} model calls (max_steps)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment(Brief):
+    model: Model
+    tools: Mapping[str, Tool]
+    schema: dict[str, Any] | None = None
 
 
 @dataclass
@@ -71,12 +84,10 @@ async def converse(effects: Effects, assignment: Assignment) -> Ending:
             context.add(*await caller.call_all(here, reply.calls, limit))
         elif reply.stop == "end":
             ending.answers.append(reply.text)
-            follow_up = assignment.review(ending.answers)
-            if not follow_up or len(ending.answers) > REASKS:
+            if not (follow_up := assignment.follow_up(ending.answers)):
                 return ending
         if turn - len(ending.answers) >= assignment.max_steps:
-            message = f"it had not finished after {assignment.max_steps} model calls (max_steps)"
-            return Ending([*ending.answers, reply.text], ("max_steps", message))
+            return Ending([*ending.answers, reply.text], assignment.out_of_steps())
         if follow_up:
             context.add(here.at("follow_up").remember("follow_up", UserMessage(follow_up)))
 

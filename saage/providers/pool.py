@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from saage.config import Config, Credentials, ProviderSpec
+from saage.config import PROGRAMS, Config, Credentials, ProviderSpec
 from saage.masking import Masker
 from saage.providers.base import Provider
 from saage.providers.choice import choose
@@ -51,6 +51,14 @@ class Providers:
             self._keyring.key_for(each)
         return spec
 
+    def choose_program(
+        self, name: Any, pin: ProviderSpec | None, provider: ProviderSpec | None, model: str | None
+    ) -> ProviderSpec:
+        """For a step with `uses`. Flags that name a model service are meant for the other steps."""
+        flags = self._flags if self._flags.type in (None, "scripted", *PROGRAMS) else None
+        own = (ProviderSpec(type=name), provider, ProviderSpec(model=model))
+        return choose(self._config.provider, pin, *own, flags)
+
     def get(self, spec: ProviderSpec) -> Provider:
         """The provider for a spec that `choose` gave."""
         name = repr(spec)
@@ -75,7 +83,7 @@ class Providers:
 
     def warm(self, specs: Iterable[ProviderSpec]) -> None:
         """Start loading what these will need. A fallback's SDK waits until it is needed."""
-        real = [spec for spec in specs if spec.type != "scripted"]
+        real = [spec for spec in specs if _models(spec)]
         for spec in real:  # first, because `has_price` and `context_window` wait for them
             for each in _models(spec):
                 self._listing(each)
@@ -115,7 +123,7 @@ class Providers:
 
 
 def _models(spec: ProviderSpec) -> tuple[ProviderSpec, ...]:
-    return () if spec.type == "scripted" else (spec, *spec.fallback)
+    return () if spec.type in ("scripted", *PROGRAMS) else (spec, *spec.fallback)
 
 
 def _open(spec: ProviderSpec, key: str | None) -> Endpoint:

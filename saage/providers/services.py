@@ -27,8 +27,13 @@ SERVICES = {
     "local": Service("http://localhost:11434/v1", None),
 }
 
-# The SDKs know these too. saage never sends them, but they are as secret as the rest.
-_UNUSED_KEYS = ("ANTHROPIC_AUTH_TOKEN", "OPENAI_ADMIN_KEY")
+# SDKs and agent programs know these too. saage never sends them, but they are as secret.
+_UNUSED_KEYS = (
+    "ANTHROPIC_AUTH_TOKEN",
+    "OPENAI_ADMIN_KEY",
+    "CLAUDE_CODE_OAUTH_TOKEN",
+    "CODEX_API_KEY",
+)
 KEY_VARIABLES = (*(s.key_variable for s in SERVICES.values() if s.key_variable), *_UNUSED_KEYS)
 
 

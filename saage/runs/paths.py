@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 ROOT = ""  # the flow itself
 FINALLY = "finally:"  # with a number, the segment that one run of a `finally` lies under
+PROGRAM = "program["  # with a number, the part of a step that one start of an agent program is
 
 _SEPARATOR = re.compile(r"[/\[]")
 _DIGITS = re.compile(r"(\d+)")

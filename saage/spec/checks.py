@@ -117,6 +117,9 @@ class Checker:
     def _agent(self, step: Agent, node: Node, scope: Scope) -> None:
         if step.skill is None and not (step.prompt or "").strip():
             self.reading.report(node.line, f"agent {step.id!r} needs a skill or a prompt")
+        if step.uses and step.provider and step.provider.type not in (None, step.uses):
+            message = "`uses` and the type of `provider` both say who does this step; keep one"
+            self.reading.report(node.at("uses").line, message)
         for name in filter(None, step.skills):
             self.links.skill(name, node.at("skills"))
         own = self.links.skill(step.skill, node.at("skill")) if step.skill else None

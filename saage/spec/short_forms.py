@@ -65,7 +65,17 @@ def _expand_step(node: Node, defaults: dict[str, Node]) -> Node:
     inherited = {key: value for key, value in defaults.items() if key in fields}
     if _overrides_model(node.get("provider"), defaults.get("provider")):
         inherited.pop("model", None)
+    for key in _displaced(node, defaults):
+        inherited.pop(key, None)
     return replace(node, value=inherited | node.value)
+
+
+def _displaced(node: Node, defaults: dict[str, Node]) -> tuple[str, ...]:
+    """A step that says who does it takes no default that was meant for someone else."""
+    uses, provider, default = node.get("uses"), node.get("provider"), defaults.get("uses")
+    if uses and (uses.text is None or uses.text != (default and default.text)):
+        return ("provider", "model") if uses.value or default else ()
+    return ("uses",) if provider and provider.at("type").text else ()
 
 
 def _overrides_model(own: Node | None, default: Node | None) -> bool:

@@ -90,6 +90,10 @@ class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
         """Whether the part under `key` gives a verdict."""
         return key == "verify" or key in dict(self.marked(CHECK))
 
+    def kept(self) -> tuple[str, ...]:
+        """The globs of the outputs that are wanted from the work inside this step."""
+        return self.worktree.keep if self.worktree else ()
+
     def writes(self) -> Collection[str]:
         """The names that this step itself writes to the store."""
         return ()
@@ -112,9 +116,17 @@ class Command(BaseStep, frozen=True, kw_only=True, tag="command"):
     schema: Schema = None
     measure_hw: Annotated[bool, "Record GPU and CPU load in step_metrics."] = False
     gpus: Annotated[Bound, "Wait for this many free GPUs."] = 0
+    runs_on: Annotated[Template | None, SHOWN, "An executor from the config: Slurm or Ray."] = None
 
     def writes(self) -> Collection[str]:
         return self.set
+
+
+class Acp(Frozen, frozen=True):
+    acp: Annotated[tuple[str, ...], FILLED, "The command, and its arguments, of an ACP program."]
+
+
+Uses = Annotated[Literal["claude", "codex"] | Acp | None, "The agent program that does the step."]
 
 
 class Agent(BaseStep, frozen=True, kw_only=True, tag="agent"):
@@ -132,6 +144,7 @@ class Agent(BaseStep, frozen=True, kw_only=True, tag="agent"):
     agents: Annotated[tuple[str, ...], "Skills that it may delegate to."] = ()
     model: Annotated[str | None, SHOWN, "The model for this step."] = None
     provider: Annotated[Provider, "The provider for this step."] = None
+    uses: Uses = None
     template: Annotated[bool, "false takes the skill's text literally."] = True
 
     def writes(self) -> Collection[str]:
@@ -248,6 +261,9 @@ class HillClimb(BaseStep, frozen=True, kw_only=True, tag="hill_climb"):
     holdout: Annotated[Steps, "Runs once, on the winner; no proposer sees it."] = ()
 
     looped: ClassVar[tuple[str, ...]] = ("propose", "evaluate")
+
+    def kept(self) -> tuple[str, ...]:
+        return (*super().kept(), *self.keep)
 
     def local_names(self, key: str) -> Collection[str]:
         return ("iteration", "repeat") if key in ("propose", "evaluate", "holdout") else ()

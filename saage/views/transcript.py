@@ -110,6 +110,8 @@ class _Transcriber:
 
     def _told(self, record: EffectRecord) -> Iterator[Entry]:
         match record:
+            case EffectRecord() if record.part.startswith(paths.PROGRAM):
+                pass  # an agent program's driver, whose output is told as replies and results
             case Intent(kind=launches.KIND):
                 launch = msgspec.json.decode(record.value, type=Launch)
                 self._launches[record.part] = record, launch

@@ -92,7 +92,7 @@ def model_server(monkeypatch):
     with _Lenient() as server:
         provider = {
             "npm": "@ai-sdk/openai-compatible",
-            "options": {"baseURL": server.url(), "apiKey": KEY},
+            "options": {"baseURL": server.url(), "apiKey": "made-up"},
             "models": {"model": {}, "other": {}},
         }
         opencode = {"provider": {"standin": provider}, "model": "standin/model"}
@@ -120,6 +120,8 @@ def model_server(monkeypatch):
 class _Lenient(StandIn):
     """The programs' requests follow rules of their own, which are not under test."""
 
+    namespace = None  # of the tools that Codex is told to call, as for an MCP server's
+
     def __enter__(self):
         self._rules, self._cache = _NoRules(), _NoCache()
         super().__enter__()
@@ -130,7 +132,19 @@ class _Lenient(StandIn):
         # OpenCode asks for a title on the side, which must not take a queued reply.
         if request.protocol == "chat" and "title generator" in request.system:
             return StandIn(lambda request: Say("A title"))._answer(request)
-        return super()._answer(request)
+        answer = super()._answer(request)
+        # They need fields that saage's own providers do not read.
+        for event in getattr(answer, "events", ()):
+            if isinstance(event, dict) and "response" in event:
+                event["response"]["id"] = f"resp_{len(self.requests)}"
+                if usage := event["response"].get("usage"):
+                    usage["total_tokens"] = usage["input_tokens"] + usage["output_tokens"]
+            elif isinstance(event, dict) and self.namespace and "name" in event.get("item", ()):
+                event["item"]["namespace"] = self.namespace
+            elif isinstance(event, dict) and "message" in event:
+                event["message"] |= {"id": f"msg_{len(self.requests)}", "type": "message"}
+                event["message"]["model"] = request.body["model"]
+        return answer
 
 
 class _NoRules(Rules):

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import json
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from saage.config import ProviderSpec
 from saage.engine import captures, equipment, verdicts
 from saage.engine.nodes import StepNode, fail
 from saage.engine.protection import protecting
 from saage.engine.retiring import retire
 from saage.engine.scope import Role, Scope
-from saage.harness.loop import Assignment, Ending, Opening, converse
+from saage.harness.loop import Assignment, Brief, Ending, Opening, converse
 from saage.runs.records import Retired
 from saage.spec import steps
 from saage.values import head_and_tail
+
+if TYPE_CHECKING:
+    from saage.harness.outside.conversation import Commission
 
 
 class _Reading(NamedTuple):
@@ -27,9 +31,11 @@ class _Reading(NamedTuple):
     misfit: str  # how the answer departs from the schema
 
 
-class Node(StepNode[steps.Agent, Assignment]):
-    def render(self, scope: Scope) -> Assignment:
+class Node(StepNode[steps.Agent, Brief]):
+    def render(self, scope: Scope) -> Brief:
         step = self.step
+        if spec := scope.run.models.program_for(scope.pin, step):
+            return self._commission(scope, spec)
         system = equipment.system_prompt(scope, step)
         return Assignment(
             opening=Opening(system, self._task(scope, system)),
@@ -42,13 +48,28 @@ class Node(StepNode[steps.Agent, Assignment]):
             review=partial(self._review, scope.role),
         )
 
-    async def perform(self, scope: Scope, assignment: Assignment) -> None:
-        if scope.run.forced:
-            await _start_over_if_changed(scope, assignment.opening)
+    def _commission(self, scope: Scope, spec: ProviderSpec) -> Commission:
+        from saage.engine import programs
+        from saage.harness.outside.conversation import Commission
+
+        step = self.step
+        system = programs.system_prompt(scope, step)
+        return Commission(
+            opening=Opening(system, self._task(scope, system)),
+            bench=equipment.workbench(scope, step),
+            max_steps=scope.count("max_steps", step.max_steps, least=1),
+            review=partial(self._review, scope.role),
+            spec=spec,
+            command=programs.command(scope.run, step, spec),
+            limits=programs.limits(scope.run, scope.flow, step),
+        )
+
+    async def perform(self, scope: Scope, brief: Brief) -> None:
+        spec = scope.run.models.program_for(scope.pin, self.step)
+        await _start_over_if_changed(scope, brief.opening, spec.type if spec else None)
         try:
-            async with protecting(scope, assignment.bench.protect):
-                assignment = await equipment.equipped(scope, self.step, assignment)
-                ending = await converse(scope.effects, assignment)
+            async with protecting(scope, brief.bench.protect):
+                ending = await self._converse(scope, brief)
         finally:
             if usage := scope.state.usage:
                 scope.outcome.metrics.update(
@@ -57,6 +78,13 @@ class Node(StepNode[steps.Agent, Assignment]):
                     cost_usd=usage.cost_usd,
                 )
         self._conclude(scope, ending)
+
+    async def _converse(self, scope: Scope, brief: Brief) -> Ending:
+        if isinstance(brief, Assignment):
+            return await converse(scope.effects, await equipment.equipped(scope, self.step, brief))
+        from saage.harness.outside import conversation
+
+        return await conversation.converse(scope.effects, cast("Commission", brief))
 
     def _task(self, scope: Scope, system: str) -> str:
         step = self.step
@@ -112,11 +140,17 @@ class Node(StepNode[steps.Agent, Assignment]):
             outcome.feedback = head_and_tail("\n\n".join(ending.answers), verdicts.FEEDBACK_CHARS)
 
 
-async def _start_over_if_changed(scope: Scope, opening: Opening) -> None:
-    """After --force, a half-finished conversation goes on only if it was asked the same thing."""
+async def _start_over_if_changed(scope: Scope, opening: Opening, program: str | None) -> None:
+    """A half-finished conversation goes on only with the program that began it and, after
+    --force, only if it was asked the same thing."""
     recorder, started = scope.effects.recorder, scope.state.started
-    begun = scope.effects.at("opening").recorded(Opening)
+    begun, whose = scope.effects.at("opening").recorded(Opening), scope.effects.at("uses")
     mask = recorder.masker.text
-    if begun not in (None, Opening(mask(opening.system), mask(opening.task))):
+    if begun is not None and (
+        whose.recorded(str) != program
+        or (scope.run.forced and begun != Opening(mask(opening.system), mask(opening.task)))
+    ):
         await retire(recorder, Retired(steps=(started.path,)))
         recorder.append(started)
+    if program is not None and whose.recorded(str) != program:
+        whose.record("uses", program)

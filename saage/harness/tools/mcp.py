@@ -35,6 +35,30 @@ def require_mcp() -> None:
         )
 
 
+def filled(
+    name: str, server: McpServer, variables: Mapping[str, str]
+) -> tuple[McpServer, dict[str, str]]:
+    """The server with each `${NAME}` filled in, and the variables that it took."""
+    if bool(server.command) == bool(server.url):
+        raise Halt("provider", f"the MCP server '{name}' needs a `command` or else a `url`")
+    used: dict[str, str] = {}
+
+    def value_of(found: re.Match[str]) -> str:
+        if found[1] not in variables:
+            raise Halt(
+                "provider",
+                f"the MCP server '{name}' needs {found[0]}, which is not set. A secret must"
+                " also be listed under the flow's `secrets`.",
+            )
+        return used.setdefault(found[1], variables[found[1]])
+
+    env, headers = (
+        {key: _VARIABLE.sub(value_of, value) for key, value in given.items()}
+        for given in (server.env, server.headers)
+    )
+    return McpServer(server.command, server.args, env, server.url, headers), used
+
+
 class McpServers:
     """The connections of one run. A program runs once for each workspace that uses it."""
 
@@ -79,29 +103,12 @@ class McpServers:
     def _open(self, name: str, server: McpServer, cwd: Path) -> Connection:
         from saage.harness.tools.mcp_connection import Connection, ServerLog
 
-        if bool(server.command) == bool(server.url):
-            raise Halt("provider", f"the MCP server '{name}' needs a `command` or else a `url`")
-        used: dict[str, str] = {}
-
-        def value_of(found: re.Match[str]) -> str:
-            if found[1] not in self._variables:
-                raise Halt(
-                    "provider",
-                    f"the MCP server '{name}' needs {found[0]}, which is not set. A secret must"
-                    " also be listed under the flow's `secrets`.",
-                )
-            return used.setdefault(found[1], self._variables[found[1]])
-
-        env, headers = (
-            {key: _VARIABLE.sub(value_of, value) for key, value in given.items()}
-            for given in (server.env, server.headers)
-        )
+        ready, used = filled(name, server, self._variables)
         # A token can also be written into the settings themselves.
         written = {k: v for k, v in (server.env | server.headers).items() if "${" not in v}
         masker = Masker({**written, **used, **self._secrets})
         log = ServerLog(self._log_folder / f"{_legal(f'mcp-{name}')}.log", masker)
-        filled = McpServer(server.command, server.args, env, server.url, headers)
-        return Connection(name, filled, cwd, log)
+        return Connection(name, ready, cwd, log)
 
     def _tool(self, name: str, server: McpServer, cwd: Path, tool: mcp_types.Tool) -> Tool:
         reads = bool(tool.annotations and tool.annotations.read_only_hint)

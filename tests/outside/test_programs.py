@@ -1,0 +1,158 @@
+"""Steps that agent programs do, with stand-ins for the programs."""
+
+import psutil
+import pytest
+
+from support.project import finish, is_alive, kill, wait_until
+
+ACP = "{acp: [fake-acp]}"
+TOP_SECRET = "a-secret-0123456789"
+
+
+def flow(project, uses, keys="", top=""):
+    step = f"{{id: work, type: agent, uses: {uses}, prompt: '--help me', {keys}}}"
+    return project.flow(f"{top}\nworkflow:\n  - {step}\n")
+
+
+def parts(project, *kinds):
+    return [r["part"] for r in project.ledger() if r["t"] == "effect" and r["kind"] in kinds]
+
+
+@pytest.mark.parametrize(
+    ("uses", "tokens", "cost", "goes_on"),
+    [
+        ("claude", 300, pytest.approx(0.0018), "--resume=s1"),
+        ("codex", 300, None, "t1"),
+        (ACP, 0, None, None),
+    ],
+)
+def test_a_tool_call_a_second_asking_and_usage_counted_once(
+    project, fakes, uses, tokens, cost, goes_on
+):
+    fakes.plan([{"run": "echo hello | tee made"}, "It is seven."], ['{"n": 7}'])
+    project.write("json.py", "raise SystemExit('the workspace must not shadow our modules')")
+    flow(project, uses, "schema: {type: object, required: [n]}")
+    ran = project.run()
+    assert ran.shared["results"]["work"] == {"n": 7} and project.read("made") == "hello\n"
+    assert (ran.json["usage"]["input_tokens"], ran.json["usage"]["cost_usd"]) == (tokens, cost)
+    assert parts(project, "model", "tool", "follow_up") == [
+        *("turn[1]", "turn[1]/tool[0]", "turn[2]", "turn[2]/follow_up", "turn[3]")
+    ]
+    first, second = fakes.starts
+    assert first["prompt"].startswith("--help me") and "--help" not in " ".join(first["argv"])
+    assert "does not fit the JSON schema" in second["prompt"]
+    if goes_on:
+        assert goes_on in second["argv"] and "--help me" not in second["prompt"]
+    else:
+        assert "--help me" in second["prompt"] and "It is seven." in second["prompt"]
+    for view in ("logs", "r"), ("report", "r", "--format", "markdown"):
+        shown = project.saage(*view, code=0).stdout
+        assert "It is seven." in shown and '"role"' not in shown
+
+
+@pytest.mark.parametrize(
+    ("uses", "fault", "said"),
+    [
+        ("claude", {"fail": "Not logged in"}, "Not logged in"),
+        ("codex", {"die": 0}, "without a result"),
+        ("codex", {"die": 3}, "out of memory"),
+    ],
+)
+def test_a_fault_halts_and_a_resume_goes_on(project, fakes, uses, fault, said):
+    fakes.plan(["ACTION: pass", fault], ["Done."])
+    flow(project, uses, "on_failure: continue")
+    error = project.run(code=1).error
+    assert error["kind"] == "provider" and said in error["message"]
+    assert project.resume().shared["results"]["work"] == "Done."
+
+
+@pytest.mark.parametrize(
+    ("uses", "keys", "actions", "kind"),
+    [
+        ("claude", "", [{"say": "No.", "result": {"stop_reason": "refusal"}}], "refused"),
+        ("claude", "", [{"say": "Done.", "result": {"permission_denials": [{"tool_name": "Bash"}]}}], "refused"),
+        ("claude", "", [{"say": "", "result": {"subtype": "error_max_turns"}}], "max_steps"),
+        ("codex", "", [{"fail": "Incomplete response returned, reason: max_output_tokens"}], "truncated"),
+        ("codex", "protect: [kept]", [{"run": "echo x > kept"}, "Done."], "protected"),
+        (ACP, "max_steps: 1", [{"run": "true"}, {"hold": "never"}], "max_steps"),
+        (ACP, "", ["Half", {"fail": "bad key"}], "provider"),
+    ],
+)  # fmt: skip
+def test_failure_is_not_taken_for_success(project, fakes, uses, keys, actions, kind):
+    fakes.plan(actions)
+    project.write("kept", "as it was")
+    assert flow(project, uses, keys).run(code=1).error["kind"] == kind
+    assert project.read("kept") == "as it was" and not psutil.pid_exists(fakes.starts[0]["pid"])
+
+
+def test_a_turn_outlives_the_engine_and_one_that_died_too_goes_on(project, fakes):
+    fakes.plan(
+        [{"run": "echo 1 >> log"}, {"hold": "go"}, {"run": "echo 2 >> log"}, {"hold": "never"}],
+        ["Done."],
+    )
+    engine = flow(project, "codex").spawn(*project.run_args())
+    wait_until(lambda: project.lines("log") and parts(project, "tool"))
+    tree = psutil.Process(engine.pid).children(recursive=True)
+    kill(engine)
+    project.write("go", "")
+    engine = project.spawn("resume", "r")
+    wait_until(lambda: len(parts(project, "tool")) == 2)
+    kill(engine)
+    for process in filter(is_alive, tree):
+        process.kill()
+    wait_until(lambda: not any(map(is_alive, tree)))
+    ran = project.resume()
+    assert ran.shared["results"]["work"] == "Done." and project.lines("log") == ["1", "2"]
+    assert parts(project, "model") == ["turn[1]", "turn[2]", "turn[3]"]
+    assert ran.json["usage"]["input_tokens"] == 300
+    assert "t1" in fakes.starts[1]["argv"] and "interrupted" in fakes.starts[1]["prompt"]
+
+
+def test_a_cancel_ends_the_tree_and_another_provider_starts_the_step_over(project, fakes):
+    fakes.plan([{"run": "true"}, {"hold": "never"}])
+    engine = flow(project, "codex").spawn(*project.run_args())
+    wait_until(lambda: fakes.starts and parts(project, "tool"))
+    program = psutil.Process(fakes.starts[0]["pid"])
+    project.saage("cancel", "r", code=0)
+    assert finish(engine).json["status"] == "cancelled" and not is_alive(program)
+    project.write("script.yaml", "replies: {work: [Scripted.]}")
+    assert project.resume("--provider", "scripted").shared["results"]["work"] == "Scripted."
+
+
+def test_a_budget_stops_it_part_way_and_nothing_counts_twice(project, fakes):
+    fakes.plan([{"run": "true"}, {"run": "true"}, {"hold": "never"}], ["Done."])
+    ran = flow(project, "claude", top="budget: {usd: 0.001}").run(code=1)
+    assert ran.error["kind"] == "budget" and "--max-budget-usd=0.001" in fakes.starts[0]["argv"]
+    usage = project.resume("--budget", "usd=1").json["usage"]
+    assert (usage["input_tokens"], usage["output_tokens"]) == (300, 30)
+    assert usage["cost_usd"] == pytest.approx(0.0018)
+    assert "--max-turns=18" in fakes.starts[1]["argv"]
+
+
+def test_the_flag_hands_over_a_run_with_its_own_key_and_the_policy(project, fakes, monkeypatch):
+    for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "OTHER_TOKEN"):
+        monkeypatch.setenv(name, TOP_SECRET + name)
+    fakes.plan([{"run": "touch forbidden"}, {"run": "echo $ANTHROPIC_API_KEY"}, "Done."])
+    project.write("engine.yaml", "command_policy: {deny: [forbidden]}")
+    project.flow("""
+        provider: {type: openai, model: gpt}
+        workflow: [{id: work, type: agent, prompt: Go., tools: [Read, Bash]}]
+    """)
+    project.run("--provider", "claude", "--config", "engine.yaml")
+    (start,) = fakes.starts
+    assert [name for name, value in start["env"].items() if TOP_SECRET in value] == [
+        "ANTHROPIC_API_KEY"
+    ]
+    assert "--tools=Read,Bash" in start["argv"] and "gpt" not in " ".join(start["argv"])
+    assert not (project.folder / "forbidden").exists()
+    files = [file for file in project.run_folder().rglob("*") if file.is_file()]
+    assert not any(TOP_SECRET.encode() in file.read_bytes() for file in files)
+
+
+def test_a_run_is_recorded_as_a_script_that_needs_no_program(project, fakes):
+    fakes.plan([{"run": "echo hello > made"}, "n=7"])
+    flow(project, "codex", r"set: {n: 'n=(\d+)'}", "workspace: work").run()
+    project.saage("test", ".", "--record", "r", code=0)
+    assert "echo hello > made" in project.read("script.yaml")
+    project.saage("test", ".", code=0)
+    assert len(fakes.starts) == 1
