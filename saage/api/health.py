@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from typing import Literal, NamedTuple
 
@@ -16,6 +17,7 @@ from saage.config import ProviderSpec, load_config, load_credentials, saage_home
 from saage.errors import UsageError
 from saage.harness.sandbox import check_sandbox
 from saage.providers.pool import Providers
+from saage.setup import agents, skills
 from saage.shell.commands import find_shell
 
 _LOW_DISK_BYTES = 100 * 1024 * 1024
@@ -43,6 +45,7 @@ def examine() -> Iterator[Finding]:
         "provider": _provider,
         "extras": _extras,
     }
+    checks |= {a.title: partial(_wiring, a) for a in agents.all_agents() if a.is_present()}
     reported = set()
     for subject, check in checks.items():
         try:
@@ -105,8 +108,36 @@ def _provider() -> str:
     return f"{spec.type} {spec.model or ''}".rstrip()
 
 
+def missing_extra(extra: str) -> str | None:
+    """What to do about it, if it is missing."""
+    if find_spec(_EXTRAS[extra]):
+        return None
+    return f'the {extra} extra is not installed. In the checkout, run: pip install ".[{extra}]"'
+
+
 def _extras() -> str:
     if missing := [extra for extra, module in _EXTRAS.items() if find_spec(module) is None]:
         command = f'pip install ".[{",".join(missing)}]"'
         raise Note(f"not installed: {', '.join(missing)}. To add them, in the checkout: {command}")
     return ", ".join(_EXTRAS)
+
+
+def _wiring(agent: agents.Agent) -> str:
+    again = f"saage setup --wire {agent.name}"
+    try:
+        entry = agent.entry()
+    except UsageError as error:
+        raise UsageError(f"{error}. Mend it, then run: {again}") from None
+    if entry is None:
+        raise Note(f"not wired up. To give it saage's tools: {again}")
+    command, ours = str(entry.get("command", "")), agents.server_entry()
+    if shutil.which(command) is None:
+        raise UsageError(f"{agent.file} starts {command!r}, which is not a program. Run: {again}")
+    if command != ours["command"]:
+        raise Note(f"it starts {command}, not this saage. To change that: {again}")
+    if advice := missing_extra("mcp"):
+        raise UsageError(advice)
+    for folder in agent.skill_folders:
+        if (standing := skills.standing(folder)) in ("missing", "outdated"):
+            raise Note(f"the skill {folder.name} is {standing}. Run: {again}")
+    return f"wired up in {agent.file}"

@@ -31,7 +31,9 @@ _MODULES = {
     "schema": "authoring",
     "new": "new",
     "test": "test",
+    "setup": "setup",
     "doctor": "doctor",
+    "mcp": "mcp",
     "remote": "remote",
     "serve": "serve",
 }

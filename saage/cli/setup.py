@@ -66,7 +66,8 @@ def setup(key_stdin: bool, no_check: bool, wire: tuple[str, ...], **flags: Any) 
         raise UsageError("stdin ended at a question; `saage setup -h` lists the flags") from None
     wired = [_wire(agent) for agent in chosen]
     if any(wired):
-        click.echo(missing_extra("mcp") or "Restart the agents, and they will have saage's tools.")
+        advice = missing_extra("mcp")
+        click.echo(f"One step is left: {advice}" if advice else "Restart each agent to use saage.")
     sys.exit(not all(wired))
 
 
@@ -151,8 +152,10 @@ def _choose_key(spec: ProviderSpec, asks: bool, key_stdin: bool) -> tuple[str | 
 
 
 def _ask_hidden(prompt: str) -> str:
-    # A hidden prompt reads the terminal, even if the answers are piped in.
-    return str(click.prompt(prompt, "", hide_input=sys.stdin.isatty(), show_default=False))
+    if sys.stdin.isatty():
+        return str(click.prompt(prompt, "", hide_input=True, show_default=False))
+    click.echo(f"{prompt}:")  # the answers are piped in, and a hidden prompt reads the terminal
+    return str(sys.stdin.readline())
 
 
 def _check(spec: ProviderSpec, key: str | None, asks: bool) -> None:

@@ -1,14 +1,17 @@
-"""Lists flows and starts jobs. Every method blocks, so call it on a thread."""
+"""Lists flows, and starts and steers jobs. Every method blocks, so call it on a thread."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from saage import api
 from saage.api.flows import typed_values
-from saage.errors import UsageError, did_you_mean
-from saage.server.replies import NotFound
+from saage.errors import did_you_mean
+from saage.server.listing import Listing
+from saage.server.replies import Conflict, NotFound
 from saage.server.settings import Settings
 from saage.spec import catalog
 
@@ -17,8 +20,8 @@ if TYPE_CHECKING:
 
 
 class Jobs:
-    def __init__(self, settings: Settings) -> None:
-        self._places = settings.places
+    def __init__(self, settings: Settings, listing: Listing) -> None:
+        self._places, self._listing = settings.places, listing
 
     def flows(self) -> list[api.FlowInfo]:
         return api.list_flows(self._places)
@@ -36,4 +39,29 @@ class Jobs:
         """Start a detached run, and return its id. `UsageError` means that nothing was started."""
         flow = self.flow(name)
         options["knobs"] = typed_values(flow, overrides)
-        return api.launch_flow(flow.path, **options)
+        options["run_id"] = run_id = options.get("run_id") or secrets.token_hex(5)
+        with self._listing.handing_over(run_id):
+            return api.launch_flow(flow.path, **options)
+
+    def resume(self, run_id: str, **options: Unpack[api.ResumeOptions]) -> None:
+        options["detach"] = True
+        with self._steering(run_id):
+            api.resume_run(run_id, **options)
+
+    def answer(self, run_id: str, approved: bool, gate: str | None, note: str, force: bool) -> None:
+        with self._steering(run_id):
+            api.answer_gate(run_id, approved, gate, note, force=force, detach=True)
+
+    def cancel(self, run_id: str) -> None:
+        """Returns once the run has stopped, which may take as long as its `finally`."""
+        with self._steering(run_id):
+            api.cancel_run(run_id, detach=True)
+
+    @contextmanager
+    def _steering(self, run_id: str) -> Iterator[None]:
+        self._listing.info(run_id)  # the whole id, never the start of one
+        try:
+            with self._listing.handing_over(run_id):
+                yield
+        except UsageError as error:
+            raise Conflict(str(error)) from None
