@@ -10,15 +10,19 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.staticfiles import StaticFiles
 
 from saage import __version__
 from saage.errors import UsageError
-from saage.server import routes
+from saage.runs.ledger import DamagedLedger
+from saage.server import pages, routes
 from saage.server.access import Guard
-from saage.server.replies import NotFound, refusal
+from saage.server.replies import Conflict, NotFound, refusal
 from saage.server.site import Site
 
 MAX_REQUEST_BYTES = 1024 * 1024
+
+_STATUSES: dict[type, int] = {NotFound: 404, Conflict: 409, DamagedLedger: 409}
 
 
 def create_app(site: Site, token: str) -> FastAPI:
@@ -36,6 +40,8 @@ def create_app(site: Site, token: str) -> FastAPI:
     app.state.site = site
     app.add_middleware(Guard, settings=site.settings, token=token)
     app.include_router(routes.router)
+    app.include_router(pages.router)
+    app.mount("/static", StaticFiles(packages=[("saage.server", "static")]))
     for kind in (UsageError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     return app
@@ -43,7 +49,7 @@ def create_app(site: Site, token: str) -> FastAPI:
 
 def _background(site: Site) -> list[Coroutine[Any, Any, None]]:
     """What runs for as long as the server does."""
-    return []
+    return [site.listing.keep_fresh()]
 
 
 @asynccontextmanager
@@ -63,4 +69,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         problems = (f"{'.'.join(map(str, p['loc'][:4]))}: {p['msg']}" for p in error.errors()[:10])
         return refusal(request, 422, "\n".join(problems))
-    return refusal(request, 404 if isinstance(error, NotFound) else 422, str(error))
+    return refusal(request, _STATUSES.get(type(error), 422), str(error))

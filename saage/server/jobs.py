@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from saage import api
 from saage.api.flows import typed_values
-from saage.errors import did_you_mean
+from saage.errors import UsageError, did_you_mean
 from saage.server.listing import Listing
 from saage.server.replies import Conflict, NotFound
 from saage.server.settings import Settings

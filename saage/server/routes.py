@@ -2,18 +2,53 @@
 
 from __future__ import annotations
 
-from fastapi import APIRouter, Response
-from pydantic import BaseModel, JsonValue
+from typing import Annotated, Any, Literal
 
+import anyio
+from anyio import to_thread
+from fastapi import APIRouter, Header, Query, Response
+from fastapi.responses import StreamingResponse
+from msgspec.structs import asdict
+from pydantic import BaseModel, Field, JsonValue
+
+from saage.config import ProviderType
+from saage.server import parsing, streams
+from saage.server.listing import matching
 from saage.server.replies import as_json
 from saage.server.site import ThisSite
+from saage.views.climb import climbs
 
 router = APIRouter(prefix="/api")
+
+_CANCEL_SECONDS = 10
+_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+
+Budget = dict[Literal["usd", "tokens", "seconds"], float | str]
+LastEventId = Annotated[str, Header()]
+
+
+class Words(BaseModel, extra="forbid"):
+    text: Annotated[str, Field(min_length=1, max_length=20_000)]
 
 
 class Launch(BaseModel, extra="forbid"):
     flow: str
     overrides: dict[str, JsonValue] = {}
+    provider: ProviderType | None = None
+    model: Annotated[str, Field(max_length=200)] | None = None
+    budget: Budget = {}
+
+
+class Resume(BaseModel, extra="forbid"):
+    from_step: Annotated[str, Field(max_length=2000)] | None = None
+    force: bool = False
+    budget: Budget = {}
+
+
+class Answer(BaseModel, extra="forbid"):
+    gate: str | None = None
+    note: Annotated[str, Field(max_length=100_000)] = ""
+    force: bool = False
 
 
 @router.get("/flows")
@@ -21,6 +56,96 @@ def list_flows(site: ThisSite) -> Response:
     return as_json(site.jobs.flows())
 
 
+@router.post("/parse")
+def parse_words(site: ThisSite, body: Words) -> Response:
+    return as_json(parsing.propose(body.text, site.jobs.flows(), site.settings.parser_provider))
+
+
 @router.post("/jobs", status_code=201)
 def launch_job(site: ThisSite, body: Launch) -> Response:
-    return as_json({"job_id": site.jobs.launch(body.flow, body.overrides)}, 201)
+    options = body.model_dump(include={"provider", "model", "budget"})
+    return as_json({"job_id": site.jobs.launch(body.flow, body.overrides, **options)}, 201)
+
+
+@router.get("/jobs")
+def list_jobs(
+    site: ThisSite,
+    status: str = "",
+    flow: str = "",
+    q: str = "",
+    limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+    offset: Annotated[int, Query(ge=0)] = 0,
+) -> Response:
+    infos = matching(site.listing.newest_first(), status, flow, q)
+    rows = [asdict(info) for info in infos[offset : offset + limit]]
+    for row in rows:
+        del row["commands_running"]  # the listing does not look for them
+    response = as_json([{"job_id": row.pop("run_id"), **row} for row in rows])
+    response.headers["X-Total-Count"] = str(len(infos))
+    return response
+
+
+@router.get("/jobs/{job_id}")
+def get_job(site: ThisSite, job_id: str) -> Response:
+    return as_json(site.watches.get(job_id).job())
+
+
+@router.get("/jobs/{job_id}/graph")
+def get_graph(site: ThisSite, job_id: str, step: str = "") -> Response:
+    with site.watches.get(job_id).reading() as run:
+        return as_json(run.graph.nodes(step))
+
+
+@router.get("/jobs/{job_id}/step")
+def get_step(site: ThisSite, job_id: str, path: str) -> Response:
+    with site.watches.get(job_id).reading() as run:
+        return as_json(run.step(path))
+
+
+@router.get("/jobs/{job_id}/climbs")
+def get_climbs(site: ThisSite, job_id: str) -> Response:
+    with site.watches.get(job_id).reading() as run:
+        return as_json(climbs(run.report.history))
+
+
+@router.get("/jobs/{job_id}/logs", response_class=StreamingResponse, responses=_STREAM)
+def follow_log(
+    site: ThisSite,
+    job_id: str,
+    after: str = "",
+    tail: bool = False,
+    last_event_id: LastEventId = "",
+) -> Response:
+    return streams.log_stream(site, job_id, last_event_id or after, tail)
+
+
+@router.get("/jobs/{job_id}/ledger", response_class=StreamingResponse, responses=_STREAM)
+def follow_ledger(
+    site: ThisSite, job_id: str, after: str = "", last_event_id: LastEventId = ""
+) -> Response:
+    return streams.ledger_stream(site, job_id, last_event_id or after)
+
+
+@router.post("/jobs/{job_id}/cancel")
+async def cancel_job(site: ThisSite, job_id: str) -> Response:
+    with anyio.move_on_after(_CANCEL_SECONDS):  # a long `finally` goes on without us
+        await to_thread.run_sync(site.jobs.cancel, job_id, abandon_on_cancel=True)
+    return await to_thread.run_sync(get_job, site, job_id)
+
+
+@router.post("/jobs/{job_id}/resume")
+def resume_job(site: ThisSite, job_id: str, body: Resume | None = None) -> Response:
+    site.jobs.resume(job_id, **(body or Resume()).model_dump())
+    return get_job(site, job_id)
+
+
+@router.post("/jobs/{job_id}/approve")
+def approve_gate(site: ThisSite, job_id: str, body: Answer | None = None) -> Response:
+    site.jobs.answer(job_id, True, **(body or Answer()).model_dump())
+    return get_job(site, job_id)
+
+
+@router.post("/jobs/{job_id}/reject")
+def reject_gate(site: ThisSite, job_id: str, body: Answer | None = None) -> Response:
+    site.jobs.answer(job_id, False, **(body or Answer()).model_dump())
+    return get_job(site, job_id)

@@ -1,0 +1,147 @@
+"""The pages. To stay live, a page fetches itself again and keeps whatever has not changed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Header, Query, Response
+from fastapi.responses import StreamingResponse
+
+from saage.errors import UsageError
+from saage.runs.listing import RunInfo
+from saage.server.listing import matching
+from saage.server.replies import NotFound, as_page
+from saage.server.site import Site, ThisSite
+from saage.server.templating import templates
+from saage.server.watching import Job
+from saage.views.climb import climbs
+from saage.views.log import LogText, RunLog
+from saage.views.page import page as report_page
+from saage.views.report import Report
+
+router = APIRouter(include_in_schema=False)
+
+_ON_HOME, _RECENT, _PER_PAGE = 20, 8, 50
+_ENTRIES, _LATEST_LINES = 300, 24  # of a step's transcript, and of a command that is running
+_BLOCK_CHARS = 64 * 1024
+_REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'; sandbox"
+
+# The `data-version` of each part that the browser has already, and that need not be made again.
+Have = Annotated[str, Header(alias="Saage-Have")]
+
+
+@router.get("/")
+def home(site: ThisSite, have: Have = "") -> Response:
+    infos = site.listing.newest_first()
+    waiting, running = matching(infos, "waiting"), matching(infos, "running")
+    jobs = list(_jobs(site, (*waiting[:_ON_HOME], *running[:_ON_HOME])))
+    ended = (info for info in infos if info.status not in ("waiting", "running"))
+    return as_page(
+        "home.html",
+        asking=[job for job in jobs if job.gates],
+        running=[job for job in jobs if job.status == "running"],
+        more={"waiting": len(waiting[_ON_HOME:]), "running": len(running[_ON_HOME:])},
+        recent=[info for _, info in zip(range(_RECENT), ended, strict=False)],
+        flows=None if "flows" in have.split() else site.jobs.flows(),
+        places=site.settings.places,
+    )
+
+
+@router.get("/history")
+def history(
+    site: ThisSite,
+    status: str = "",
+    flow: str = "",
+    q: str = "",
+    page: Annotated[int, Query(ge=1)] = 1,
+) -> Response:
+    everything = site.listing.newest_first()
+    of_any_status = matching(everything, "", flow, q)
+    infos = matching(of_any_status, status)
+    last = max(-(-len(infos) // _PER_PAGE), 1)
+    start = (min(page, last) - 1) * _PER_PAGE
+    return as_page(
+        "history.html",
+        infos=infos[start : start + _PER_PAGE],
+        counts=Counter(info.status for info in of_any_status),
+        flows=sorted({info.flow for info in everything} - {""}),
+        filters={"status": status, "flow": flow, "q": q},
+        paging={"page": min(page, last), "last": last, "start": start, "total": len(infos)},
+    )
+
+
+@router.get("/jobs/{job_id}")
+def run(
+    site: ThisSite,
+    job_id: str,
+    step: str = "",
+    tab: Literal["", "log", "step", "climb", "details"] = "",
+    have: Have = "",
+) -> Response:
+    watch, detail = site.watches.get(job_id), None
+    with watch.reading() as reading:
+        job, nodes = reading.job(), reading.graph.nodes(step)
+        all_climbs = climbs(reading.report.history)
+        with suppress(NotFound):  # it has yet to start, or is about to be done again
+            detail = reading.step(step) if step else None
+    left_out, so_far = 0, ""
+    if detail is not None:
+        left_out = len(detail.entries[2:-_ENTRIES])
+        del detail.entries[2:-_ENTRIES]  # the first two are its instructions and its task
+        if detail.status == "running" and detail.type == "command":
+            so_far = "\n".join(watch.log.printed_by(detail.path).splitlines()[-_LATEST_LINES:])
+        if so_far:  # in place of the note that there is no result yet
+            detail.entries = [entry for entry in detail.entries if entry.kind != "note"]
+    return as_page(
+        "run.html",
+        job=job,
+        nodes=nodes,
+        selected=step,
+        step=detail,
+        left_out=left_out,
+        so_far=so_far,
+        climbs=all_climbs,
+        tab=tab or ("step" if step else "climb" if all_climbs else "log"),
+        have=have.split(),
+    )
+
+
+@router.get("/jobs/{job_id}/report")
+def report(site: ThisSite, job_id: str) -> Response:
+    site.listing.info(job_id)
+    pieces = report_page(Report(site.listing.folder(job_id)))
+    headers = {"Content-Security-Policy": _REPORT_POLICY}
+    return StreamingResponse(_in_blocks(pieces), 200, headers, "text/html")
+
+
+@router.get("/jobs/{job_id}/log.txt")
+def whole_log(site: ThisSite, job_id: str) -> Response:
+    site.watches.get(job_id).job()  # refuses a damaged ledger before the answer has begun
+    lines = LogText().lines(RunLog(site.listing.folder(job_id)).read())
+    return StreamingResponse(_in_blocks(line.text for line in lines), media_type="text/plain")
+
+
+@router.get("/static/report.css")
+def report_styles() -> Response:
+    return Response(templates().get_template("report.css").render(), media_type="text/css")
+
+
+def _jobs(site: Site, infos: Iterable[RunInfo]) -> Iterator[Job]:
+    for info in infos:
+        with suppress(UsageError):  # damaged or pruned; the history still lists the former
+            yield site.watches.get(info.run_id).job()
+
+
+def _in_blocks(pieces: Iterable[str]) -> Iterator[bytes]:
+    """Each block costs a trip to a thread."""
+    block: list[str] = []
+    size = 0
+    for piece in pieces:
+        block.append(piece)
+        if (size := size + len(piece)) >= _BLOCK_CHARS:
+            yield "".join(block).encode(errors="replace")
+            block, size = [], 0
+    yield "".join(block).encode(errors="replace")

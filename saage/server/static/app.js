@@ -1,0 +1,48 @@
+// Starts the page's parts, and gives it its keys.
+import "./forms.js";
+import { followLog } from "./log.js";
+import { go, keepFresh } from "./live.js";
+
+const main = document.getElementById("main");
+if (main.dataset.refresh) keepFresh();
+if (document.getElementById("log")) followLog(document.getElementById("log"), main);
+
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[href^='?']");
+  if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
+    event.preventDefault();
+    go(link.getAttribute("href")).then(() => reveal(link));
+  }
+});
+
+function reveal(link) {
+  if ("top" in link.dataset) scrollTo(0, 0);
+  // On a phone the panel lies below the steps.
+  if (link.matches(".node") && matchMedia("(max-width: 56rem)").matches) {
+    document.getElementById("panel").scrollIntoView();
+  }
+}
+
+document.addEventListener("keydown", (event) => {
+  const { key, target } = event;
+  if (key === "Enter" && (event.ctrlKey || event.metaKey) && target.form) {
+    target.form.querySelector("button.primary")?.click();
+  }
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (target.closest("input, textarea, select, dialog")) return;
+  const step = { ArrowLeft: "previousElementSibling", ArrowRight: "nextElementSibling" }[key];
+  if (step && target.matches(".cells a")) {
+    target[step]?.focus();
+    target[step]?.click();
+  } else if (key === "j" || key === "k") {
+    const stops = [...document.querySelectorAll("[data-walk]")];
+    stops[Math.max(stops.indexOf(target) + (key === "j" ? 1 : -1), 0)]?.focus();
+  } else if (key === "/") {
+    document.querySelector("[data-search]")?.focus();
+  } else if (key === "Escape") {
+    document.getElementById("unselect")?.click();
+  } else {
+    return;
+  }
+  event.preventDefault();
+});
