@@ -13,15 +13,17 @@ from importlib.util import find_spec
 from typing import Literal, NamedTuple
 
 from saage import __version__
-from saage.config import ProviderSpec, load_config, load_credentials, saage_home
+from saage.config import PROGRAMS, ProviderSpec, load_config, load_credentials, saage_home
 from saage.errors import UsageError
+from saage.harness.outside.seam import missing_program
 from saage.harness.sandbox import check_sandbox
 from saage.providers.pool import Providers
 from saage.setup import agents, skills
 from saage.shell.commands import find_shell
 
 _LOW_DISK_BYTES = 100 * 1024 * 1024
-_EXTRAS = {"remote": "boto3", "mcp": "mcp", "server": "fastapi"}  # extra: a module that it brings
+# extra: a module that it brings
+_EXTRAS = {"acp": "acp", "remote": "boto3", "mcp": "mcp", "server": "fastapi"}
 
 
 class Finding(NamedTuple):
@@ -105,6 +107,8 @@ def _provider() -> str:
             "`--provider scripted` needs no key"
         )
     spec = providers.choose(None, None, None)
+    if spec.type in PROGRAMS and (advice := missing_program(spec.type, str(spec.type))):
+        raise UsageError(advice)
     return f"{spec.type} {spec.model or ''}".rstrip()
 
 

@@ -15,6 +15,7 @@ from saage.api.health import missing_extra
 from saage.cli.output import printable
 from saage.config import ProviderSpec, credentials_path, load_config, load_credentials
 from saage.errors import UsageError
+from saage.harness.outside.seam import missing_program
 from saage.providers.choice import choose
 from saage.providers.services import SERVICES, key_variable_of, name_of, shown, url_of
 from saage.setup import agents, provider, skills
@@ -84,7 +85,7 @@ def _choose_provider(
         current = ProviderSpec()
     if base_url is None:
         base_url = current.base_url
-        if asks and (base_url or type_ == "local"):
+        if asks and type_ in SERVICES and (base_url or type_ == "local"):
             usual = SERVICES[type_].usual_url
             base_url = click.prompt("Base URL", base_url or usual).strip()
             base_url = None if base_url == usual else base_url
@@ -116,7 +117,7 @@ def _save(spec: ProviderSpec, asks: bool, key_stdin: bool, no_check: bool) -> No
     if key and not key_variable_of(spec):
         spec = replace(spec, api_key_env=_LOCAL_VARIABLE)
     change = provider.plan_config(spec)
-    if spec.type in SERVICES and not no_check:
+    if not no_check:
         _check(spec, key, asks)
     if key and is_new and (variable := key_variable_of(spec)):
         click.echo(f"Saved {variable} in {provider.save_key(variable, key)}")
@@ -159,14 +160,17 @@ def _ask_hidden(prompt: str) -> str:
 
 
 def _check(spec: ProviderSpec, key: str | None, asks: bool) -> None:
-    click.echo(f"Checking {name_of(spec)} at {shown(url_of(spec))} ...")
-    problem = asyncio.run(provider.problem_with(spec, key))
+    if spec.type in SERVICES:
+        click.echo(f"Checking {name_of(spec)} at {shown(url_of(spec))} ...")
+        problem = asyncio.run(provider.problem_with(spec, key))
+    else:
+        problem = missing_program(spec.type, str(spec.type))
     if problem is None:
-        click.echo("It answers.")
+        click.echo("It answers." if spec.type in SERVICES else "Found it; it uses its own login.")
         return
     click.echo(f"The check failed: {printable(problem)}", err=True)
     if not (asks and click.confirm("Save anyway?")):
-        click.echo("Nothing was saved. Check the key, the model and the URL, or pass --no-check.")
+        click.echo("Nothing was saved. Mend that and try again, or pass --no-check.")
         sys.exit(1)
 
 

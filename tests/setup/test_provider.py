@@ -20,6 +20,7 @@ def server():
 
 @pytest.fixture(autouse=True)
 def no_agent_programs(monkeypatch, tmp_path):
+    monkeypatch.delenv("GEMINI_CLI_HOME", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
 
 
@@ -139,10 +140,12 @@ def test_any_model_name_stays_text(model):
     assert load_config().provider == ProviderSpec("local", model)
 
 
-def test_an_agent_program_needs_no_key_and_takes_over_no_model(config):
+def test_an_agent_program_needs_no_key_and_takes_over_no_model(config, project):
     config.write_text("provider:\n  type: openai\n  model: m\n")
-    setup("--provider", "codex")
+    assert "npm install" in setup("--provider", "codex", code=1)
+    setup("--provider", "codex", "--no-check")
     assert load_config().provider == ProviderSpec("codex")
+    assert "provider: there is no program 'codex'" in project.saage("doctor", code=1).stdout
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_all_five_get_a_command_that_needs_no_venv_and_twice_changes_nothing(pro
 
 def test_only_the_agents_that_the_user_agrees_to_are_wired(home):
     cursor, gemini = put(home, "cursor", "{}"), put(home, "gemini", "{}")
-    assert CliRunner().invoke(cli, ["setup"], input="codex\nn\n\n").exit_code == 0
+    assert CliRunner().invoke(cli, ["setup", "--no-check"], input="codex\nn\n\n").exit_code == 0
     assert cursor.read_text() == "{}" and "saage" in gemini.read_text()
 
 
