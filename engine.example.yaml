@@ -17,6 +17,17 @@ sandbox:
 # The provider for flows that name none. Keys go in the environment or in credentials.toml.
 # provider: {type: local, model: qwen3, base_url: "http://localhost:11434/v1"}
 
+# Clusters that a command step may name under `runs_on`. docs/clusters.md has every key.
+# executors:
+#   cluster: {type: slurm, partition: gpu, time: 4h, cpus: 8, mem: 32G}
+#   cloud: {type: ray, address: "http://127.0.0.1:8265", keep: ["*.pt"]}
+
 # MCP servers that an agent step may name under `mcp`.
 # mcp_servers:
 #   notes: {command: python, args: [notes_server.py]}
+
+# Who is told when a run finishes, fails or waits at a gate. docs/unattended.md has the rest.
+# notify:
+#   urls: [$SLACK_URL]    # Apprise URLs; $NAME is read from the environment or credentials.toml
+#   events: [finished, failed, waiting]
+#   digest: "08:00"       # a daily summary, sent by `saage serve`

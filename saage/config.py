@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, TypeVar
@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Struct, structs
 
 from saage.documents import load
+from saage.documents.nodes import Node
 from saage.documents.reading import Mark
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
@@ -170,12 +171,67 @@ class RaySpec(_Executor, frozen=True, kw_only=True, tag="ray"):
 ExecutorSpec = SlurmSpec | RaySpec
 
 
+def variable_in(written: str) -> str | None:
+    """The name in a secret that is written as `$NAME` or `${NAME}`."""
+    match = re.fullmatch(r"\$(\w+)|\$\{(\w+)\}", written, re.ASCII)
+    return (match[1] or match[2]) if match else None
+
+
+def secret_value(written: str, credentials: Callable[[], Credentials]) -> str:
+    """Empty if it names a variable that is neither exported nor saved."""
+    if name := variable_in(written):
+        return os.environ.get(name, "").strip() or credentials().secrets.get(name, "").strip()
+    return written.strip()
+
+
+def _notify_url_problem(url: str) -> str | None:
+    if variable_in(url) or (re.match(r"[A-Za-z0-9]{1,32}://", url) and "${" not in url):
+        return None
+    return "must hold Apprise URLs, each either written out whole or as $NAME"
+
+
+def _zone_problem(name: str) -> str | None:
+    from zoneinfo import ZoneInfo
+
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        return f"must be a time zone such as Europe/Paris or UTC, not {name!r}"
+    return None
+
+
+def matching(pattern: str, noun: str) -> Mark:
+    return Mark(check=lambda text: None if re.fullmatch(pattern, text) else f"must be {noun}")
+
+
+Zone = Annotated[str, Mark(check=_zone_problem)]
+Address = Annotated[
+    str, matching(r"https?://[^\s/?#@]+(/[^\s?#]*)?", "a URL with no query or password")
+]
+NotifyEvent = Literal["finished", "failed", "waiting"]
+
+
+class Notify(Frozen, frozen=True):
+    urls: tuple[Annotated[str, Mark(check=_notify_url_problem)], ...] = ()
+    events: tuple[NotifyEvent, ...] = ("finished", "failed", "waiting")
+    server_url: Address | None = None
+    digest: (
+        Annotated[str, matching(r"([01]?[0-9]|2[0-3]):[0-5][0-9]", "a time such as 08:00")] | None
+    ) = None
+    timezone: Zone | None = None
+
+
+def _urls_alone(node: Node) -> Node:
+    return Node({"urls": node}, node.line) if isinstance(node.value, (str, list)) else node
+
+
 class Config(Frozen, frozen=True):
     provider: ProviderSpec | None = None
     command_policy: CommandPolicy = CommandPolicy()
     sandbox: Sandbox = Sandbox()
     mcp_servers: dict[str, McpServer] = {}
     executors: dict[str, ExecutorSpec] = {}
+    notify: Annotated[Notify | None, Mark(expand=_urls_alone)] = None
 
 
 class Credentials(Frozen, frozen=True):

@@ -104,7 +104,13 @@ async def cancel_run_async(run: str, *, detach: bool = False) -> RunResult:
         await hand_over(folder, "cancel")
     while True:
         with suppress(RunIsLive), folder.owned(patience=0):
-            return await cancel(Opened(folder))
+            result = await cancel(Opened(folder))
+            if left := commands_running(folder):
+                raise UsageError(
+                    f"run {folder.id} is cancelled, but the jobs of {', '.join(left)} may still be "
+                    "running, since their executor does not answer. Cancel it again later."
+                )
+            return result
         if not has_asked:
             folder.leave_message(CANCEL)
             has_asked = True

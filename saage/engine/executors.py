@@ -25,7 +25,9 @@ def on_executor(name: str, scope: Scope, step: steps.Command, command: Command) 
     if not isinstance(spec, RaySpec):
         return command
     # A Ray node has an environment of its own, and without a shared disk none of our paths.
-    command = replace(command, environment=scope.environments.secrets)
+    command = replace(
+        command, environment=scope.environments.secrets, may_have_moved=scope.run.forced
+    )
     if spec.shared:
         return command
     return replace(

@@ -12,6 +12,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Protocol, TypeVar
 
+from msgspec.structs import replace
+
 from saage.errors import StepError
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.output import CommandOutput, Stream
@@ -29,9 +31,8 @@ from saage.shell.launches import (
     remove_files,
     sweep,
 )
-from saage.shell.local import Local
 from saage.shell.script import Command, check_startable
-from saage.shell.shells import Shells, find_shell
+from saage.shell.shells import Local, Shells, find_shell
 from saage.shell.system import Job, Launch
 
 __all__ = [
@@ -144,8 +145,19 @@ class _Execution:
                 return state
         elif halt is not None and halt.kind == "cancelled" and not self._effects.cleanup:
             raise halt  # it could not be stopped, and is not to be waited for either
+        elif self._command.may_have_moved and self._command.job not in (None, launch.job):
+            launch = await self._move(launch)
         self._watch_hardware()
         return await self._effects.in_time(self._launcher.adopt(launch))
+
+    async def _move(self, launch: Launch) -> Launch:
+        """The way out when a cluster's old address will never answer again."""
+        old, new = launch.job, self._command.job
+        if old and new and type(old.spec) is type(new.spec):
+            self._launch = launch = replace(launch, job=replace(old, spec=new.spec))
+            self._launcher = _launcher(self._recorder, launch.job)
+            await self._effects.intend(KIND, launch)
+        return launch
 
     async def _start(self) -> State:
         effects = self._effects

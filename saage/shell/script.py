@@ -37,6 +37,7 @@ class Command:
     rerun_if_lost: bool = True
     job: Job | None = None  # None runs it on this machine
     gpus: int = 0  # for a job
+    may_have_moved: bool = False  # a job is looked for where `job` says, not where the ledger does
     files: Callable[[], Iterable[str]] = tuple  # those in `cwd` that a job takes with it
 
     @property

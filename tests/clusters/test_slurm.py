@@ -226,11 +226,10 @@ def test_cancel_needs_no_engine_and_no_config_and_says_if_it_could_not(project, 
     kill(running(project))
     (project.folder / "engine.yaml").unlink()
     slurm.before("scancel", SILENT)
-    project.saage("cancel", "r")
-    assert any("may still be running" in record.get("text", "") for record in project.ledger())
+    assert "may still be running" in project.saage("cancel", "r", code=2).stderr
     assert slurm.jobs()
     slurm.before("scancel")
-    project.saage("cancel", "r")
+    project.saage("cancel", "r", code=0)
     assert not slurm.jobs()
 
 

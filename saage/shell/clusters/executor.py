@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import Literal, NamedTuple, Protocol
 
 from saage.config import SlurmSpec
@@ -65,6 +66,12 @@ class Executor(Protocol):
 
     def collect(self, name: str, job: Job) -> int | None:
         """An ended job's exit code, once all its output and files are here. May raise StepError."""
+
+
+def refresh(folder: str) -> None:
+    """NFS remembers that a name was missing, until its folder is opened again."""
+    with suppress(OSError):
+        os.scandir(folder).close()
 
 
 def executor_for(job: Job, folder: RunFolder) -> Executor:

@@ -10,7 +10,7 @@ import re
 import stat
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -40,9 +40,12 @@ def pack_workspace(job: Job, names: Iterable[str]) -> Workspace:
                 elif os.path.isdir(path):
                     _add(package, name, stat.S_IFDIR | 0o755, b"")
                 elif os.path.isfile(path):
-                    if buffer.tell() + os.path.getsize(path) > MOST_BYTES:
-                        raise StepError("job_failed", _too_large(job, name))
-                    _add(package, name, os.stat(path).st_mode | 0o400, Path(path).read_bytes())
+                    # Another branch may be at work here.
+                    with suppress(FileNotFoundError), open(path, "rb") as file:
+                        facts = os.fstat(file.fileno())
+                        if buffer.tell() + facts.st_size > MOST_BYTES:
+                            raise StepError("job_failed", _too_large(job, name))
+                        _add(package, name, facts.st_mode, file.read())
     except (OSError, UnicodeError) as error:
         raise StepError("job_failed", f"cannot send the workspace to Ray: {error}") from None
     return Workspace(buffer.getvalue() if package.filelist else b"", links)

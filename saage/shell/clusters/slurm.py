@@ -19,7 +19,7 @@ from typing import IO
 
 from saage.config import SLURM_TIME, SlurmSpec
 from saage.errors import StepError
-from saage.shell.clusters.executor import PREFIX, Full, NoAnswer, Sighting
+from saage.shell.clusters.executor import PREFIX, Full, NoAnswer, Sighting, refresh
 from saage.shell.launches import BEGUN, ERR, EXIT, NOTES, OUT, RECEIPT, SIZES, TICKET, exit_code
 from saage.shell.script import Command, instructions, quoted
 from saage.shell.system import Job
@@ -123,12 +123,11 @@ class Slurm:
             with open(stem + suffix, "rb") as file:  # NFS looks at a file afresh when it is opened
                 if os.fstat(file.fileno()).st_size < size:
                     return None
-        _refresh(job.cwd)
         return exit_code(stem)
 
     def _sizes(self, name: str) -> list[int]:
         """Those of its output, which the job writes last of all."""
-        _refresh(self._spool)
+        refresh(self._spool)
         with suppress(FileNotFoundError):
             line = Path(self._spool + name + SIZES).read_bytes()
             if re.fullmatch(rb"\d+ \d+\n", line):
@@ -145,7 +144,8 @@ class Slurm:
             "time": spec.time and _time_limit(spec.time),
             "mem": spec.mem,
             "cpus-per-task": spec.cpus > 1 and spec.cpus,
-            "gres": command.gpus and f"gpu:{command.gpus}",
+            "gres": command.gpus
+            and ":".join(filter(None, ("gpu", spec.gpu_type, str(command.gpus)))),
         }
         fixed = {"job-name": name, "chdir": os.path.abspath(command.cwd), "export": "ALL"}
         fixed |= {"output": notes, "error": notes, "open-mode": "truncate"}
@@ -229,9 +229,3 @@ def _try_lock(file: IO[bytes]) -> bool:
         except OSError as error:  # on a disk with no locks, the ticket alone has to do
             return not isinstance(error, BlockingIOError)
     return True
-
-
-def _refresh(folder: str) -> None:
-    """NFS remembers that a name was missing, until its folder is opened again."""
-    with suppress(OSError):
-        os.scandir(folder).close()

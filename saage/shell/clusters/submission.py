@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from saage.errors import StepError
 from saage.runs.recorder import Recorder
-from saage.shell.clusters.executor import PREFIX, Full, NoAnswer, Sighting
+from saage.shell.clusters.executor import PREFIX, Full, NoAnswer, Sighting, refresh
 from saage.shell.clusters.glancing import forget_listing, status_of
 from saage.shell.clusters.watching import Watch
 from saage.shell.launches import ERR, OUT, STOPPED, State
@@ -110,6 +110,7 @@ class Submission:
                 if seen is not None:
                     code = await _whole(self._executor.collect, name, self._job)
                     if code is not None:
+                        refresh(self._job.cwd)
                         return State("finished", 0, code)
                     if is_overdue:
                         return await self._state(launch, seen._replace(phase="failed"))
