@@ -1,0 +1,4 @@
+import logging
+
+logging.warn("The card was declined")
+logging.warn("Giving up")

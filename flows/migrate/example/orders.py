@@ -1,0 +1,3 @@
+import logging
+
+logging.warn("The order is late")

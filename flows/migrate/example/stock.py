@@ -1,0 +1,3 @@
+import logging
+
+logging.warn("Low stock")

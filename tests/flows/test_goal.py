@@ -1,0 +1,168 @@
+import json
+from pathlib import Path
+
+import pytest
+from support.shipped import (
+    PASS,
+    commit_all,
+    finished,
+    git,
+    make_repository,
+    question,
+    start,
+    writes,
+)
+
+FLOW = "flows/goal"
+LONG = "".join(f"line {number}\n" for number in range(20))
+FILES = {
+    "list.txt": "apples\n",
+    "long.txt": LONG,
+    "old.txt": "x\n",
+    ".gitignore": "node_modules/\n",
+}
+
+
+def checks(*commands, protect=()):
+    return {"json": {"commands": list(commands), "protect": list(protect)}}
+
+
+def plan(*stages, message="Reach the goal"):
+    stages = [[{"task": "Do it.", "fixes": fixes} for fixes in stage] for stage in stages]
+    return {"json": {"stages": stages, "message": message}}
+
+
+def goal(project, replies, run_id="r", code=3, **knobs):
+    return start(project, FLOW, replies, {"prompt": "A goal.", **knobs}, run_id, code)
+
+
+def approve(project, run_id="r", code=0):
+    return project.saage("approve", run_id, "--json", code=code)
+
+
+def small_goal(project, files, check="true", code=3):
+    """With checks that were approved earlier, as far as the last gate."""
+    saved = {"done": "As ever.", "commands": [check], "protect": []}
+    project.write(".git/saage-checks.json", json.dumps(saved))
+    replies = {"plan": plan([[]]), "implement": writes(files), "review": PASS}
+    return goal(project, replies, code=code)
+
+
+@pytest.fixture
+def first_commit(project):
+    return make_repository(project, FILES)
+
+
+def test_two_goals_from_drafted_checks_to_a_push(project, first_commit, tmp_path):
+    git("init", "-q", "--bare", remote := tmp_path / "remote.git")
+    git("remote", "add", "origin", remote)
+    project.write("node_modules/tool", "")
+    agreed = ("test -e node_modules/tool", "grep -q pears list.txt")
+    replies = {
+        "define": [checks(f"touch {tmp_path}/ran"), checks(*agreed, protect=["/old.txt"])],
+        "plan": plan([[2], []]),
+        "sub_goals[0]/attempt[1]/implement": writes({"list.txt": "apples\npears\n"}),
+        "sub_goals[1]/attempt[1]/implement": writes({"list.txt": "apples\nplums\n", "old.txt": ""}),
+        "rework[1]/attempt[1]/implement": writes({"list.txt": "apples\npears\nplums\n"}),
+        "review": [PASS] * 3,
+    }
+    asked = goal(project, replies, done="There are pears.", push=True)
+    assert f"1. touch {tmp_path}/ran" in question(asked)
+    asked = project.saage("reject", "r", "--note", "No.", "--json", code=3)
+    assert f"1. {agreed[0]}\n  2. {agreed[1]}\n" in question(asked)
+    assert not Path(".git/saage-checks.json").exists()
+
+    asked = approve(project, code=3)
+    assert "+pears\n+plums\n" in question(asked) and "push that branch to origin" in question(asked)
+    assert (git("rev-parse", "HEAD"), git("status", "--porcelain")) == (first_commit, "")
+
+    commit = approve(project).json["outputs"]["commit"]
+    assert git("-C", remote, "rev-parse", "main") == git("rev-parse", "HEAD") == commit
+    assert git("show", "--name-only", "--format=%s") == "Reach the goal\n\nlist.txt"
+    assert project.lines("list.txt") == ["apples", "pears", "plums"]
+    assert git("status", "--porcelain") == "" and not (tmp_path / "ran").exists()
+
+    # No `define` is scripted now. The first try breaks a saved check, and the second fails review.
+    tries = ["apples\n", "pears\nTODO\n", "pears\n"]
+    replies = {
+        "plan": plan([[]]),
+        "implement": [reply for text in tries for reply in writes({"list.txt": text})],
+        "review": ["A stub. ACTION: fail", PASS],
+    }
+    assert "-apples\n" in question(goal(project, replies, run_id="second"))
+    approve(project, "second")
+    assert git("show", "HEAD:list.txt") == "pears"
+    assert git("-C", remote, "rev-parse", "main") == git("rev-parse", "HEAD^") == commit
+
+    asked = goal(project, {"define": checks("true")}, run_id="third", done="Something else.")
+    assert "Done means: Something else." in question(asked)
+
+
+def test_uncommitted_work_and_a_commit_made_at_the_gate_stay_apart(project, first_commit):
+    git("config", "core.autocrlf", "true")
+    mine = LONG.replace("line 0", "staged")
+    Path("long.txt").write_bytes(mine.replace("\n", "\r\n").encode())
+    git("add", "long.txt")
+    project.write("list.txt", "unstaged\n")
+    project.write("untracked.txt", "mine\n")
+    asked = small_goal(project, {"long.txt": mine.replace("line 19", "goal"), "é new/a.txt": "a\n"})
+    assert "staged" not in question(asked)
+    git("rm", "-q", "old.txt")
+    git("commit", "-qm", "Meanwhile", "old.txt")
+
+    approve(project)
+    assert git("log", "--format=%s").splitlines() == ["Reach the goal", "Meanwhile", "Start"]
+    assert (
+        git("show", "--shortstat", "--format=")
+        == " 2 files changed, 2 insertions(+), 1 deletion(-)"
+    )
+    assert git("status", "--porcelain") == " M list.txt\nM  long.txt\n?? untracked.txt"
+    assert git("show", ":long.txt").splitlines() == project.lines("long.txt")
+    assert project.lines("long.txt")[::19] == ["staged", "goal"]
+
+
+def test_a_goal_that_overlaps_uncommitted_work_waits_until_that_is_committed(project, first_commit):
+    project.write("list.txt", "mine\n")
+    stopped = small_goal(project, {"list.txt": "mine, and more\n"}, code=1)
+    assert "apart from your uncommitted work" in stopped.error["message"]
+    assert project.read("list.txt") == "mine\n"
+    commit_all("Mine")
+    project.write("later.txt", "also mine\n")
+    assert "-mine\n+mine, and more" in question(project.resume(code=3))
+    approve(project)
+    assert git("status", "--porcelain") == "?? later.txt"
+
+
+def test_a_commit_that_passes_only_with_uncommitted_work_does_not_land(project, first_commit):
+    project.write("helper.txt", "untracked\n")
+    small_goal(project, {"new.txt": "new\n"}, check="test -e helper.txt")
+    assert approve(project, code=1).error["step"].endswith("check_commit")
+    assert git("rev-parse", "HEAD") == first_commit and not Path("new.txt").exists()
+
+
+def test_stages_build_on_each_other_and_a_rejected_diff_leaves_no_trace(project, first_commit):
+    replies = {
+        "define": checks("test -e a", "test -e b"),
+        "plan": plan([[1]], [[]]),
+        "implement": [
+            *writes({"a": "first"}),
+            {"calls": {"edit_file": {"path": "a", "old": "first", "new": "second"}}},
+            "Done.",
+        ],
+        "review": [PASS, PASS],
+        "mend": writes({"b": "mended"}),
+    }
+    goal(project, replies)
+    shown = question(approve(project, code=3))
+    assert "+second" in shown and "+mended" in shown and len(finished(project, "mend")) == 1
+    assert project.saage("reject", "r", "--json", code=1).error["kind"] == "rejected"
+    assert (git("rev-parse", "HEAD"), git("status", "--porcelain")) == (first_commit, "")
+
+
+def test_a_command_that_could_hide_text_never_reaches_the_gate(project, first_commit):
+    drafts = [checks("touch x #\rtrue"), checks("true\ntouch x"), checks("test -e list.txt")]
+    assert "touch" not in question(goal(project, {"define": drafts}))
+
+
+def test_a_missing_remote_is_found_before_any_work(project, first_commit):
+    assert "no remote named origin" in goal(project, {}, code=1, push=True).error["message"]
