@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ from saage.engine import equipment
 from saage.engine.scope import Scope
 from saage.errors import Halt, UsageError
 from saage.harness import delegation
-from saage.harness.outside.seam import Limits, program
+from saage.harness.outside.seam import Limits, missing_program, program
 from saage.harness.tools.mcp import filled
 from saage.spec import steps
 from saage.spec.flow import Flow
@@ -53,11 +53,10 @@ def command(run: Services, step: steps.Agent, spec: ProviderSpec) -> tuple[str, 
     return (os.path.abspath(found) if found else name, *arguments)
 
 
-def limits(run: Services, flow: Flow, step: steps.Agent) -> Limits:
+def limits(run: Services, flow: Flow, step: steps.Agent, variables: Mapping[str, str]) -> Limits:
     grant = Grant.of(flow.skills[step.skill].tools if step.skill else step.tools)
     if step.tools is not None:
         grant = grant.narrow(Grant.of(step.tools))
-    variables = run.environments.for_agent
     servers = {name: filled(name, run.mcp_server(flow, name), variables)[0] for name in step.mcp}
     return Limits(grant, run.mode, run.config.command_policy, servers)
 
@@ -73,11 +72,9 @@ def system_prompt(scope: Scope, step: steps.Agent) -> str:
 
 def _problems(run: Services, use: Use, spec: ProviderSpec) -> Iterator[str]:
     step, module = use.step, program(spec.type)
-    name = command(run, step, spec)[0]
-    if shutil.which(name) is None:
-        how = f" Install it with `{module.INSTALL}`, and log in." if module.INSTALL else ""
-        yield f"cannot start: there is no program '{name}' on PATH.{how}"
-    if not module.INSTALL and find_spec("acp") is None:
+    if advice := missing_program(spec.type, command(run, step, spec)[0]):
+        yield f"cannot start: {advice}"
+    if str(spec.type) == "acp" and find_spec("acp") is None:
         yield 'needs the `acp` extra. In saage\'s checkout, run: pip install ".[acp]"'
     for key, value in asdict(spec).items():
         if value not in (None, (), {}) and key not in (*module.SETTINGS, *_NOT_ITS_OWN):
@@ -86,7 +83,7 @@ def _problems(run: Services, use: Use, spec: ProviderSpec) -> Iterator[str]:
         if kind in use.budgets and not spec.price:
             yield f"cannot keep a budget in {kind}: {why}"
     try:
-        allowed = limits(run, use.flow, step)
+        allowed = limits(run, use.flow, step, run.environments.for_agent)
     except Halt as halt:
         yield f"cannot start: {halt}"
     else:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from saage.config import CommandPolicy, McpServer
+from saage.config import CommandPolicy, McpServer, saage_home
 from saage.harness.outside import guard
 from saage.harness.outside.seam import Files, Limits
 from saage.spec.loader import load_flow
@@ -63,6 +63,9 @@ def test_a_missing_program_comes_with_how_to_install_it(project, monkeypatch, na
     monkeypatch.setenv("PATH", str(project.folder))
     said = refusal(project, f"uses: {name}")
     assert "npm install" in said and package in said
+    saage_home().mkdir(exist_ok=True)
+    (saage_home() / "config.yaml").write_text(f"provider: {{type: {name}}}")
+    assert package in project.saage("doctor").stdout
 
 
 def test_flags_for_a_model_service_leave_a_step_that_uses_a_program(project, fakes):

@@ -2,7 +2,6 @@
 
 import psutil
 import pytest
-
 from support.project import finish, is_alive, kill, wait_until
 
 ACP = "{acp: [fake-acp]}"

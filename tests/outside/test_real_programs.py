@@ -6,7 +6,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-
 from support.agent_programs import KEY, isolated, model_server
 from support.project import is_alive, kill, wait_until
 from support.standin import Fail, Say

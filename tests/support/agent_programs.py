@@ -23,7 +23,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-
 from support.standin import Say, StandIn, _Handler
 from support.standin_rules import Rules
 

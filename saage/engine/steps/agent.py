@@ -61,7 +61,7 @@ class Node(StepNode[steps.Agent, Brief]):
             review=partial(self._review, scope.role),
             spec=spec,
             command=programs.command(scope.run, step, spec),
-            limits=programs.limits(scope.run, scope.flow, step),
+            limits=programs.limits(scope.run, scope.flow, step, scope.environments.for_agent),
         )
 
     async def perform(self, scope: Scope, brief: Brief) -> None:

@@ -146,7 +146,7 @@ class _Talk:
     def _usd_left(self) -> float | None:
         steps = self._effects.recorder.history.steps
         left = (
-            budget.usd - ((steps[path].usage or Usage()).cost_usd or 0)
+            budget.usd - steps[path].priced_usd
             for path, budget in self._effects.budgets
             if budget.usd is not None
         )

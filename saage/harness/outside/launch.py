@@ -63,9 +63,9 @@ class Launch:
         except commands.OutcomeUnknown:
             return self.close()
         except BaseException:
-            self._take(self._printed.so_far())
             task.cancel()
             try:
+                self._take(self._printed.so_far())
                 await asyncio.gather(task, return_exceptions=True)
             finally:
                 if self.session is not None or self._turn > self._first:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -94,6 +95,15 @@ class Program(Protocol):
 
 def program(name: str | None) -> Program:
     return cast(Program, importlib.import_module(f"saage.harness.outside.{name}"))
+
+
+def missing_program(name: str | None, executable: str) -> str | None:
+    """What to do about it, if the program is not there."""
+    if shutil.which(executable):
+        return None
+    install = program(name).INSTALL
+    how = f". Install it with `{install}`, and log in" if install else ""
+    return f"there is no program '{executable}' on PATH{how}"
 
 
 def python_command(module: str) -> list[str]:
