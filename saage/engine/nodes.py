@@ -134,6 +134,7 @@ class StepNode(AsyncNode, Generic[S, Plan]):
             effects=effects,
             outcome=StepFinished(path=path, id=self.step.id),
             prefix=path,
+            keep=outer.keep + self.step.kept(),
             role=outer.role if self.gives_verdict else None,
         )
 

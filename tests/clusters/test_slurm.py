@@ -158,6 +158,26 @@ def test_an_engine_killed_during_sbatch_adopts_the_job_that_arrives_later(projec
     assert len(project.lines("count")) == len(slurm.calls("sbatch")) == 1
 
 
+def test_jobs_that_waited_their_turn_to_be_submitted_use_no_rerun(project, slurm):
+    slurm.before("sbatch", "until [ -e answer ]; do sleep 0.05; done")
+    project.write("engine.yaml", CONFIG)
+    project.flow("""
+        workflow:
+          - id: all
+            type: for_each
+            over: range(6) | list
+            body: {id: job, type: command, runs_on: hasty, run: "echo {{ item }} >>count"}
+            max_concurrency: 6
+    """)
+    engine = start(project)
+    wait_until(lambda: len(slurm.calls("sbatch")) == 4)
+    kill(engine)
+    project.write("answer", "")
+    project.resume()
+    assert sorted(project.lines("count")) == list("012345")
+    assert not slurm.calls("scancel")
+
+
 def test_a_job_that_turns_up_after_it_was_given_up_does_nothing(project, slurm):
     late = f'cat >late.sh; printf "%s\\n" "$@" >late.args; {SILENT}'
     slurm.before("sbatch", f"if [ ! -e late.sh ]; then {late}; fi")

@@ -47,7 +47,7 @@ class Executor(Protocol):
     """Any method may block, and may raise NoAnswer. A job's files in the spool bear its name."""
 
     def submit(self, name: str, job: Job, command: Command) -> None:
-        """Raises StepError or Full if the job is certainly not accepted."""
+        """Makes the file RECEIPT before it sends. StepError and Full mean that there is no job."""
 
     def jobs(self) -> dict[str, Sighting]:
         """All of saage's jobs that the scheduler knows, by name, in one query."""

@@ -16,13 +16,14 @@ from saage.runs.recorder import Recorder
 from saage.shell.clusters.executor import PREFIX, Full, NoAnswer, Sighting, refresh
 from saage.shell.clusters.glancing import forget_listing, status_of
 from saage.shell.clusters.watching import Watch
-from saage.shell.launches import ERR, OUT, STOPPED, State
+from saage.shell.launches import ERR, OUT, RECEIPT, STOPPED, State
 from saage.shell.script import Command
-from saage.shell.system import Job, Launch
+from saage.shell.system import Job, Launch, this_system
 from saage.values import seconds
 
 T = TypeVar("T")
 
+_UNKNOWN = "is not known to the scheduler"
 _REACH_SECONDS = 5.0  # for a scheduler to answer, when someone is waiting to stop a job
 _DYING_SECONDS = 45.0  # Slurm's grace is 30 by default
 
@@ -33,7 +34,8 @@ class Submission:
         self._watch = Watch.of(recorder, job)
         self._executor = self._watch.executor
         self._unsent: Command | None = None
-        self._missing = "is no longer known to the scheduler"
+        # An engine's death is no fault of the job's, and so uses up none of its reruns.
+        self._unlisted = Sighting("unstarted", _UNKNOWN)
         self._lag = seconds(job.spec.lag)
 
     async def prepare(self, command: Command) -> Launch:
@@ -45,10 +47,11 @@ class Submission:
                 raise StepError("job_failed", self._silent(silence)) from None
         self._unsent = command
         name = PREFIX + os.urandom(8).hex()
-        return Launch(command.brief, socket.gethostname(), "", 0, "", name, self._job)
+        return Launch(command.brief, *_here(), 0, "", name, self._job)
 
     async def run(self, launch: Launch) -> State:
         self._make_raw_files(launch)
+        unlisted = Sighting("lost", _UNKNOWN)
         async with self._watch.submitting:
             while command := self._unsent:
                 self._unsent = None
@@ -59,12 +62,18 @@ class Submission:
                     self._recorder.warn(f"jobs wait for room on {self._job.executor}: {full}")
                     await asyncio.sleep(seconds(self._job.spec.poll))
                 except NoAnswer as silence:
-                    self._missing = f"was not accepted ({silence})"
+                    unlisted = Sighting("lost", f"was not accepted ({silence})")
         forget_listing(self._job, self._recorder.folder)
-        return await self.adopt(launch)
+        self._unlisted = unlisted
+        return await self._follow(launch)
 
     async def adopt(self, launch: Launch) -> State:
+        if self._was_never_sent(launch):
+            return State("unstarted", 0)
         self._make_raw_files(launch)
+        return await self._follow(launch)
+
+    async def _follow(self, launch: Launch) -> State:
         self._watch.followed[launch.token] = None
         try:
             return await self._outcome(launch)
@@ -74,7 +83,7 @@ class Submission:
             del self._watch.followed[launch.token]
 
     async def stop(self, launch: Launch) -> State:
-        if self._unsent is not None:
+        if self._unsent is not None or self._was_never_sent(launch):
             return State("lost", 0)
         with suppress(OSError):  # without it, a resume takes the cancelling for someone else's
             self._file(launch, STOPPED).touch()
@@ -116,7 +125,7 @@ class Submission:
                         return await self._state(launch, seen._replace(phase="failed"))
                 # Missing twice, since it may have been on its way in the first time.
                 elif over_since and (await _whole(self._executor.withdraw, name) or is_overdue):
-                    return await self._state(launch, Sighting("lost", self._missing))
+                    return await self._state(launch, self._unlisted)
                 over_since = over_since or time.monotonic()
             except NoAnswer as silence:
                 over_since = None
@@ -154,6 +163,10 @@ class Submission:
         timed_out = seen.phase == "timed_out"
         return State(status, 0, 124 if timed_out else 1, reason, timed_out)
 
+    def _was_never_sent(self, launch: Launch) -> bool:
+        """After a power cut, or on another host, a missing file proves nothing."""
+        return (launch.host, launch.boot) == _here() and not self._file(launch, RECEIPT).exists()
+
     def _silent(self, silence: NoAnswer) -> str:
         return f"the executor {self._job.executor} does not answer: {silence}"
 
@@ -163,6 +176,10 @@ class Submission:
 
     def _file(self, launch: Launch, suffix: str) -> Path:
         return self._recorder.folder.spool / (launch.token + suffix)
+
+
+def _here() -> tuple[str, str]:
+    return socket.gethostname(), this_system().boot()
 
 
 async def _whole(work: Callable[..., T], *args: object) -> T:
