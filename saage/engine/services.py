@@ -19,7 +19,7 @@ from saage.providers.base import Provider
 from saage.providers.pool import KEY_VARIABLES, Providers
 from saage.runs.history import History
 from saage.runs.recorder import Listener, Recorder
-from saage.runs.records import Settings
+from saage.runs.records import Mode, Settings
 from saage.shell.environment import Environments, with_venv
 from saage.spec import steps
 from saage.spec.flow import Flow
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from saage.engine.worktrees.site import Site
     from saage.harness.tools.base import Tool
     from saage.harness.tools.mcp import McpServers
+    from saage.notify.notifier import Notifier
 
 
 class Answer(Struct, frozen=True):
@@ -59,6 +60,7 @@ class Hooks:
     person: Person | None = None
     hourly_usd: float = 0.0  # the machine's rent, which a usd budget counts
     hold: Callable[[], Awaitable[None]] | None = None  # may put off the start of a command
+    is_test: bool = False  # a flow's test tells nobody, and needs no cluster and no GPU
 
     @property
     def tool_names(self) -> list[str]:
@@ -77,7 +79,6 @@ class Services:
         elsewhere: bool = False,  # it will run on another machine, so this one's programs may lack
     ) -> None:
         self.flow, self.settings, self.hooks = flow, settings, hooks
-        self.mode = settings.mode
         self.forced = forced  # the definition may have changed since the ledger was written
         self.waiting_gates = 0
         self.parked = False
@@ -89,6 +90,11 @@ class Services:
         self._providers = Providers(settings.provider, self.config, credentials, self._warn)
         self.models = Models(flow, settings, self._providers, hooks.provider)
         keys = self._providers.keys()
+        self.notifier: Notifier | None = None  # while it is driven, if `notify` is set
+        if self.config.notify:
+            from saage.notify.addresses import secrets_of
+
+            keys = keys | secrets_of(settings.config, self.config.notify, credentials)
         flows = list(_with_subflows(flow, set()))
         self.environments_with = cache(
             partial(Environments, key_names={*KEY_VARIABLES, *keys}, credentials=credentials)
@@ -103,6 +109,9 @@ class Services:
         if not elsewhere:
             self._check_agents(flows)
         self._check_executors(flows)
+
+    def mode_of(self, flow: Flow) -> Mode:
+        return self.settings.mode or flow.default_mode
 
     def venv_variables(self) -> dict[str, str]:
         return with_venv(self._venv, os.environ.get("PATH", ""))
@@ -156,7 +165,9 @@ class Services:
 
     def _check_executors(self, flows: list[Flow]) -> None:
         for step in (step for flow in flows for step in flow.steps()):
-            name = step.runs_on if isinstance(step, steps.Command) else None
+            name = (
+                step.runs_on if isinstance(step, steps.Command) and not self.hooks.is_test else None
+            )
             if name and not is_template(name) and (problem := self.unknown_executor(name)):
                 raise UsageError(f"step {step.id} {problem}")
 

@@ -109,6 +109,10 @@ async def drive(run: Services) -> RunResult:
     """Walk the flow from the top. If this task is cancelled, the run is recorded as interrupted."""
     recorder, history = run.recorder, run.recorder.history
     run.models.pick_up(LedgerReader(recorder.folder))
+    if run.config.notify and not run.hooks.is_test:
+        from saage.notify.notifier import Notifier
+
+        run.notifier = Notifier(run.config.notify, recorder)
     walk = asyncio.create_task(_walk(run))
     pulse = asyncio.create_task(_pulse(recorder, walk))
     interruption = None
@@ -125,6 +129,11 @@ async def drive(run: Services) -> RunResult:
         ended.position = ""
     elif error is not None or status == "waiting":
         ended.position = error.step if error else next(iter(history.gate_prompts()))
+    if run.notifier is not None:
+        try:
+            await run.notifier.close(ended)
+        except asyncio.CancelledError as cancelled:
+            interruption = cancelled
     try:
         await _end(run, ended)
     except Halt:

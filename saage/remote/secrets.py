@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from saage.config import ProviderSpec, credentials_path, load_config, load_credentials
 from saage.errors import UsageError
+from saage.notify.addresses import portable
 from saage.providers.keyring import Keyring
 from saage.providers.services import SERVICES, key_variable_of, service_of, url_of
 from saage.remote.messages import Secrets
@@ -43,6 +44,8 @@ class Needs(Struct, frozen=True):
     def environment(self, *, insist: bool) -> dict[str, str]:
         credentials = cache(load_credentials)
         values = dict(self.variables)
+        with suppress(UsageError):  # `gather` reports a config that cannot be read
+            values |= portable(load_config(Path(self.config) if self.config else None).notify)[1]
         saved = Keyring((), credentials).known() if self.keys else {}
         for name in self.keys:
             values.setdefault(name, os.environ.get(name, "").strip() or saved.get(name, ""))
@@ -58,16 +61,20 @@ class Needs(Struct, frozen=True):
 
     def gather(self, *, insist: bool = True) -> Secrets:
         environment = self.environment(insist=insist)
-        settings = "{}"
+        settings, urls = "{}", dict[str, str]()
         with suppress(*(() if insist else (UsageError,))):
             config = load_config(Path(self.config) if self.config else None)
+            notify, urls = portable(config.notify)
+            config = replace(config, notify=notify)
             servers = {n: s for n, s in config.mcp_servers.items() if n in self.mcp_servers}
             written = msgspec.to_builtins(replace(config, mcp_servers=servers), enc_hook=plain)
             settings = json.dumps(written, ensure_ascii=False)
         return Secrets(
             environment=environment,
-            key_names=tuple(name for name in self.keys if name not in self.secrets),
-            masked=tuple(name for name in (*self.keys, *self.secrets) if name in environment),
+            key_names=tuple(name for name in (*self.keys, *urls) if name not in self.secrets),
+            masked=tuple(
+                name for name in (*self.keys, *self.secrets, *urls) if name in environment
+            ),
             config=settings,
         )
 

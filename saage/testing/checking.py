@@ -89,7 +89,7 @@ async def replay(
     source: str | os.PathLike[str], script: Script, file: Path, scratch: Path, tools: Tools = ()
 ) -> Replay:
     cast = Cast(script, file)
-    hooks = Hooks(provider=cast, person=cast, tools=tools)
+    hooks = Hooks(provider=cast, person=cast, tools=tools, is_test=True)
     flow = load_flow(os.fspath(source), given=script.set, extra_tools=hooks.tool_names)
     if misnamed := list(cast.misnamed(flow)):
         raise FlowTestFailed(file, misnamed)

@@ -144,7 +144,8 @@ class RunLog:
             return
         if self._masker is None:
             try:
-                self._masker = rebuilt_masker(self._masked, self._folder.id)
+                config = self._history.opened.settings.config
+                self._masker = rebuilt_masker(self._masked, self._folder.id, config)
             except UsageError as error:
                 self._masker = str(error)
         if isinstance(self._masker, Masker):

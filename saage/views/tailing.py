@@ -11,9 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from saage.config import load_credentials
+from saage.config import load_config, load_credentials
 from saage.errors import Halt, UsageError
 from saage.masking import Masker, check_value
+from saage.notify.addresses import WRITTEN_OUT, secrets_of
 from saage.providers.keyring import Keyring
 from saage.runs.folder import RunFolder
 from saage.runs.output import Stream
@@ -35,12 +36,17 @@ class Output(NamedTuple):
     text: str
 
 
-def rebuilt_masker(masked: Collection[tuple[str, str]], run_id: str) -> Masker:
+def rebuilt_masker(
+    masked: Collection[tuple[str, str]], run_id: str, config: str | None = None
+) -> Masker:
     """The masker of a run in another process. Raises, with the reason, if a value is unknown."""
     if not masked:
         return Masker({})
     credentials = cache(load_credentials)
     keys, saved = Keyring((), credentials).known(), credentials().secrets
+    if any(name.startswith(WRITTEN_OUT) and name not in os.environ for name, _ in masked):
+        notify = load_config(Path(config) if config else None).notify
+        keys = keys | secrets_of(config, notify, credentials)
     values, missing = {}, set()
     for stored_name, check in masked:
         name = stored_name.removesuffix("_SAVED")

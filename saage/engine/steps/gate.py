@@ -53,6 +53,8 @@ async def _wait(scope: Scope, subject: str) -> Answer:
     run, recorder = scope.run, scope.effects.recorder
     person, prompt = run.hooks.person, scope.effects.intent(str) or ""
     asking: asyncio.Future[Answer | None] | None = None
+    if run.notifier is not None:
+        run.notifier.asked(scope.effects.path, subject)
     run.waiting_gates += 1
     try:
         while (message := recorder.folder.message(subject)) is None:

@@ -1,0 +1,1 @@
+"""Tells the user about runs, through Apprise."""

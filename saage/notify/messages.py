@@ -1,0 +1,104 @@
+"""What each message says. Links and commands come first, since some services cut the end off."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from saage.masking import Masker
+from saage.runs.history import History
+from saage.runs.listing import RunInfo
+from saage.runs.narration import cost, counted, duration, printable, spending
+from saage.runs.records import RunEnded
+from saage.values import head_and_tail
+
+_QUOTED_CHARS = 900
+_MOST_GATES = 3
+_MOST_RUNS = 10
+# Chat services read mentions and markup even in a message that is sent as text.
+_LOOKALIKES = str.maketrans("@<*`~|", "\uff20\u2039\u2217\u02cb\u223c\u00a6")
+_EDGE_UNDERSCORE = re.compile(r"(?<![^\W_])_|_(?![^\W_])")
+_UNSEEN = re.compile("[\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Message(NamedTuple):
+    title: str
+    body: str
+    tone: Literal["info", "success", "warning", "failure"]
+
+
+def inert(text: str) -> str:
+    """Reads the same to a person, and mentions, links and formats nothing."""
+    text = _EDGE_UNDERSCORE.sub("\u02cd", _UNSEEN.sub("", printable(text)))
+    return re.sub(r"\](?=[(\[:])", "] ", text.translate(_LOOKALIKES))
+
+
+def about_ending(history: History, ended: RunEnded, masker: Masker, server: str | None) -> Message:
+    run_id, usage = history.created.run_id, ended.usage
+    facts = [duration(history.clock), *([spending(usage)] if usage.tokens else [])]
+    if tolerated := history.tolerated():
+        facts.append(f"{counted(len(tolerated), 'failure')} tolerated")
+    lines = [*_link(server, run_id), f"Run {run_id}: {', '.join(facts)}"]
+    if (error := ended.error) is None:
+        return Message(f"{_name(history.created.flow)} finished", "\n".join(lines), "success")
+    lines += [
+        f"To go on: saage resume {run_id}",
+        f"It failed at {error.step[:200] or 'its start'} ({error.kind}):",
+        *_quoted(masker.text(error.message), _QUOTED_CHARS),
+    ]
+    return Message(f"{_name(history.created.flow)} failed", "\n".join(lines), "failure")
+
+
+def about_gates(history: History, prompts: Mapping[str, str], server: str | None) -> Message:
+    """`prompts` come from the ledger, so they are masked."""
+    run_id, shown = history.created.run_id, list(prompts)[:_MOST_GATES]
+    lines = _link(server, run_id)
+    for path in shown:
+        lines += [f"saage {verb} {run_id} {shlex.quote(path)}" for verb in ("approve", "reject")]
+        lines += _quoted(prompts[path], _QUOTED_CHARS // len(shown))
+    if more := len(prompts) - len(shown):
+        lines.append(f"And {counted(more, 'more gate')}: saage report {run_id}")
+    title = f"{_name(history.created.flow)} is waiting for you"
+    return Message(title, "\n".join(lines), "warning")
+
+
+def about_trigger(name: str, problem: str) -> Message:
+    body = "\n".join(_quoted(problem, _QUOTED_CHARS))
+    return Message(f"The trigger {_name(name)} could not start its run", body, "failure")
+
+
+def digest(infos: Sequence[RunInfo], since: float, server: str | None) -> Message:
+    """The runs that have moved since then, and all that still run or wait."""
+    runs = [i for i in infos if i.updated_at >= since or i.status in ("running", "waiting")]
+    counts = Counter(info.status for info in runs)
+    lines = [", ".join(f"{n:,} {status}" for status, n in counts.most_common()) or "No runs"]
+    costs = [i.cost_usd for i in runs if i.status in ("completed", "failed", "cancelled")]
+    if costs:
+        unknown = f", and {counted(n, 'run')} of unknown cost" if (n := costs.count(None)) else ""
+        lines.append(f"Those that ended cost {cost(sum(filter(None, costs)))}{unknown}")
+    stuck = [
+        i for status in ("waiting", "failed", "interrupted") for i in runs if i.status == status
+    ]
+    for info in stuck[:_MOST_RUNS]:
+        place = _link(server, info.run_id) or [info.run_id]
+        lines.append(f"{info.status}: {_name(info.flow)} {place[0]}")
+    if stuck[_MOST_RUNS:]:
+        lines.append(f"And {len(stuck) - _MOST_RUNS:,} more: saage runs")
+    return Message("saage: the daily digest", "\n".join(lines), "info")
+
+
+def _link(server: str | None, run_id: str) -> list[str]:
+    return [f"{server}/jobs/{run_id}"] if server else []
+
+
+def _name(name: str) -> str:
+    return inert(" ".join(name.split())[:60])
+
+
+def _quoted(text: str, limit: int) -> list[str]:
+    """Each line is marked, so that none can pass for one of saage's own."""
+    marked = "\n\u2502 ".join(inert(head_and_tail(text, limit)).strip().splitlines())
+    return [f"\u2502 {head_and_tail(marked, limit)}"]
