@@ -23,7 +23,7 @@ from saage.server.settings import Settings
 
 TOKEN_VARIABLE = "SAAGE_SERVER_TOKEN"
 
-_WITHOUT_TOKEN = ("/static/",)
+_WITHOUT_TOKEN = ("/static/", "/hooks/")  # a webhook is signed instead
 _COOKIE_SECONDS = 30 * 86400
 _HEADERS = {
     # The charts and bars of saage.views carry style attributes, which can load nothing here.

@@ -19,6 +19,7 @@ from saage.server import pages, routes
 from saage.server.access import Guard
 from saage.server.replies import Conflict, NotFound, refusal
 from saage.server.site import Site
+from saage.server.triggers import hooks
 
 MAX_REQUEST_BYTES = 1024 * 1024
 
@@ -41,6 +42,7 @@ def create_app(site: Site, token: str) -> FastAPI:
     app.add_middleware(Guard, settings=site.settings, token=token)
     app.include_router(routes.router)
     app.include_router(pages.router)
+    app.include_router(hooks.router)
     app.mount("/static", StaticFiles(packages=[("saage.server", "static")]))
     for kind in (UsageError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
@@ -49,7 +51,7 @@ def create_app(site: Site, token: str) -> FastAPI:
 
 def _background(site: Site) -> list[Coroutine[Any, Any, None]]:
     """What runs for as long as the server does."""
-    return [site.listing.keep_fresh()]
+    return [site.listing.keep_fresh(), *site.unattended.background()]
 
 
 @asynccontextmanager

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
+from msgspec import field
 from msgspec.structs import replace
 
 from saage import documents
 from saage.config import Frozen, ProviderSpec, saage_home
 from saage.documents.reading import Mark
 from saage.errors import UsageError
+from saage.server.triggers.spec import Trigger
 from saage.spec.marks import FILLED, PROVIDER
 
 _PORT = Mark(check=lambda port: None if 0 <= port <= 65535 else "must be from 0 to 65535")
@@ -24,6 +26,7 @@ class Settings(Frozen, frozen=True):
     port: Annotated[int, _PORT] = 8321
     allowed_hosts: tuple[str, ...] = ()  # names that it is reached by, as through a proxy
     parser_provider: Annotated[ProviderSpec | None, PROVIDER] = None
+    triggers: dict[str, Trigger] = field(default_factory=dict)
 
     @property
     def places(self) -> list[Path]:

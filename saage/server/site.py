@@ -10,6 +10,7 @@ from fastapi import Depends, Request
 from saage.server.jobs import Jobs
 from saage.server.listing import Listing
 from saage.server.settings import Settings
+from saage.server.triggers.unattended import Unattended
 from saage.server.watching import Watches
 
 
@@ -18,6 +19,7 @@ class Site:
         self.settings = settings
         self.listing = Listing()
         self.jobs = Jobs(settings, self.listing)
+        self.unattended = Unattended(settings, self.jobs)
         self.watches = Watches(self.listing)
         self.replays = CapacityLimiter(1)  # long logs take turns, and leave room for pages
         self.is_closing = False  # streams end when they see it

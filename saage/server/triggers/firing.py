@@ -1,0 +1,49 @@
+"""The process that an event's run happens in.
+
+It makes the run itself, so no instant lies between a run's making and its hand-over at which a
+server could die. Any number of these may be started for one event: the engine lets in only one.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import msgspec
+
+from saage import api
+from saage.errors import UsageError
+from saage.runs.folder import runs_root
+from saage.server.triggers import events
+
+
+class Order(msgspec.Struct):
+    run_id: str
+    flow: str
+    knobs: dict[str, Any]
+    budget: dict[str, str]
+
+
+def main() -> None:
+    order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
+    try:
+        if events.is_pending(order.run_id):
+            api.run_flow(
+                order.flow,
+                knobs=order.knobs,
+                budget=order.budget,
+                run_id=order.run_id,
+                on_open=lambda _: _has_opened(order.run_id),
+            )
+    except UsageError as error:
+        sys.exit(str(error))
+    except api.Interrupted as stop:
+        sys.exit(128 + stop.signal_number)
+
+
+def _has_opened(run_id: str) -> None:
+    events.settle(run_id, "started")
+    with (runs_root() / run_id / "engine.log").open("wb") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
