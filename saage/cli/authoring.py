@@ -8,6 +8,7 @@ from typing import Literal
 
 import click
 
+from saage.cli import completion
 from saage.errors import InvalidFile, UsageError
 from saage.spec import knobs
 from saage.spec.flow import Flow
@@ -19,7 +20,9 @@ _sets = click.option(
 
 
 @click.command()
-@click.argument("flows", metavar="FLOW...", nargs=-1, required=True)
+@click.argument(
+    "flows", metavar="FLOW...", nargs=-1, required=True, shell_complete=completion.flows
+)
 @_sets
 def validate(flows: tuple[str, ...], sets: tuple[str, ...]) -> None:
     """Check each FLOW, and report every problem with its file and line.
@@ -41,7 +44,7 @@ def validate(flows: tuple[str, ...], sets: tuple[str, ...]) -> None:
 
 
 @click.command()
-@click.argument("flow")
+@click.argument("flow", shell_complete=completion.flows)
 @click.option("--format", "format_", type=click.Choice(["text", "mermaid", "json"]), default="text")
 @_sets
 def graph(flow: str, format_: Literal["text", "mermaid", "json"], sets: tuple[str, ...]) -> None:

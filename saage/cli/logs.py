@@ -9,12 +9,13 @@ from contextlib import suppress
 import click
 
 from saage import api
+from saage.cli import completion
 from saage.cli.output import coloured, until_pipe_closes
 from saage.views.log import LogText, RunLog
 
 
 @click.command()
-@click.argument("run_id", metavar="[RUN]", required=False)
+@click.argument("run_id", metavar="[RUN]", required=False, shell_complete=completion.run_ids)
 @click.argument("step", required=False)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run and its commands stop.")
 def logs(run_id: str | None, step: str | None, follow: bool) -> None:
@@ -27,7 +28,7 @@ def logs(run_id: str | None, step: str | None, follow: bool) -> None:
       saage logs 3fa9 train -f
     """
     if (folder := api.find_run(run_id)).is_remote:
-        from saage.cli.remote import logs as remote_logs
+        from saage.cli.remote_status import logs as remote_logs
 
         click.get_current_context().invoke(remote_logs, run_id=folder.id, step=step, live=follow)
         return

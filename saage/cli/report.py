@@ -8,13 +8,14 @@ from typing import get_args
 import click
 
 from saage import api
+from saage.cli import completion
 from saage.cli.output import until_pipe_closes
 from saage.views.formats import Format, render
 from saage.views.report import Report
 
 
 @click.command()
-@click.argument("run_id", metavar="[RUN]", required=False)
+@click.argument("run_id", metavar="[RUN]", required=False, shell_complete=completion.run_ids)
 @click.option("--format", "format_", type=click.Choice(get_args(Format)), default="text")
 def report(run_id: str | None, format_: Format) -> None:
     """Print how RUN came out, what each step took, and its trace. By default, the latest run.

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import click
 
 from saage import api
-from saage.cli.options import model_options, together
+from saage.cli import completion
+from saage.cli.options import mode_option, model_options, together
 from saage.cli.output import print_json
 from saage.cli.progress import Progress
 from saage.cli.summary import summary
-from saage.runs.records import Mode
 from saage.runs.result import RunResult
 
 _EXIT_CODES = {"completed": 0, "running": 0, "waiting": 3}
@@ -27,7 +27,7 @@ _display_options: Callable[[Any], Any] = together(
 
 
 @click.command()
-@click.argument("flow")
+@click.argument("flow", shell_complete=completion.flows)
 @click.argument("prompt", required=False)
 @click.option(
     "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Set a knob; @FILE reads one."
@@ -35,9 +35,7 @@ _display_options: Callable[[Any], Any] = together(
 @click.option("--workspace", metavar="DIR", help="Where tools and commands run.")
 @click.option("--venv", metavar="DIR", help="The environment to put on PATH.")
 @model_options
-@click.option(
-    "--mode", type=click.Choice(get_args(Mode)), default="full", help="Limit agents' tools."
-)
+@mode_option
 @click.option("--run-id", metavar="ID", help="Name the run.")
 @click.option("--detach", is_flag=True, help="Run in the background, and print the run's id.")
 @_display_options
@@ -63,7 +61,7 @@ def run(flow: str, prompt: str | None, detach: bool, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("run_id", metavar="[RUN]", required=False)
+@click.argument("run_id", metavar="[RUN]", required=False, shell_complete=completion.run_ids)
 @click.option("--force", is_flag=True, help="Go on though the flow has changed.")
 @click.option("--from", "from_step", metavar="STEP", help="Redo this step and all after it.")
 @model_options
@@ -86,7 +84,7 @@ def _answer_command(name: str, approved: bool, example: str) -> click.Command:
         help=f"{name.title()} the gate that RUN waits at, and continue the run.\n\n"
         f"\b\nExample:\n  saage {name} 3fa9 --note '{example}'",
     )
-    @click.argument("run_id", metavar="RUN")
+    @click.argument("run_id", metavar="RUN", shell_complete=completion.run_ids)
     @click.argument("gate", required=False)
     @click.option("--note", default="", metavar="TEXT", help="Kept as the gate's result.")
     @click.option("--force", is_flag=True, help="Go on though the flow has changed.")

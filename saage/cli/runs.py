@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from saage import api
+from saage.cli import completion
 from saage.cli.output import printable, say, table
 from saage.errors import UsageError
 from saage.runs.listing import RunInfo
@@ -52,7 +53,7 @@ def _row(info: RunInfo) -> tuple[str, ...]:
 
 
 @click.command()
-@click.argument("run_id", metavar="RUN")
+@click.argument("run_id", metavar="RUN", shell_complete=completion.run_ids)
 def cancel(run_id: str) -> None:
     """Stop RUN and all its commands, also if its engine is gone.
 

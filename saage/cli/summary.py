@@ -97,7 +97,9 @@ def _next_steps(result: RunResult) -> Iterator[Line]:
     elif result.status == "waiting":
         for gate in result.gates[:_MOST_LISTED]:
             named = f" {shlex.quote(gate.path)}" if len(result.gates) > 1 else ""
-            yield Line("plain", f"{gate.path} asks: {head_and_tail(gate.prompt, 2000).rstrip()}")
+            prompt = head_and_tail(gate.prompt, 2000).rstrip()
+            gap = "\n" if "\n" in prompt else " "
+            yield Line("plain", f"{gate.path} asks:{gap}{prompt}")
             yield Line("plain", f"  saage approve {run}{named}")
             yield Line("plain", f"  saage reject {run}{named} --note WHY")
         yield from _rest(len(result.gates) - _MOST_LISTED, "gate", result)

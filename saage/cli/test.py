@@ -8,11 +8,14 @@ import time
 import click
 
 from saage import testing
+from saage.cli import completion
 from saage.errors import InvalidFile, UsageError
 
 
 @click.command()
-@click.argument("flows", metavar="FLOW...", nargs=-1, required=True)
+@click.argument(
+    "flows", metavar="FLOW...", nargs=-1, required=True, shell_complete=completion.flows
+)
 @click.option("--record", metavar="RUN", help="First write the script that replays this run.")
 @click.option("--script", metavar="FILE", help="A script other than the flow's script.yaml.")
 def test(flows: tuple[str, ...], record: str | None, script: str | None) -> None:

@@ -45,5 +45,6 @@ async def _cancel_without_flow(opened: Opened, reason: str) -> RunResult:
             RunEnded(status="cancelled", position=history.position, usage=history.usage)
         )
         recorder.sync_now()
-        commands.sweep(history, opened.folder)
+        if not history.opened.masked:  # else raw output stays, since there is no masked copy
+            commands.sweep(history, opened.folder)
     return RunResult.of(history)

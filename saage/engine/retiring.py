@@ -21,21 +21,10 @@ async def retire(recorder: Recorder, record: Retired) -> None:
 
 async def stop_commands(recorder: Recorder, steps: Iterable[str] = (paths.ROOT,)) -> bool:
     """End the commands within `steps` that an earlier engine left running; False if one may be."""
-    outer = set(steps)
-
-    async def stop(path: str, launch: commands.Launch) -> bool:
-        intent = recorder.history.intents[path]
-        state = await commands.stop(launch, recorder)
-        # One that finished by itself keeps its intent, so that a resume still takes its result.
-        if state.status == "lost":
-            Effects(recorder, intent.step, intent.part).abandon()
-        return state.status != "running"
-
-    stopped = await asyncio.gather(
-        *(
-            stop(path, launch)
-            for path, launch in commands.launches(recorder.history, recorder.folder).items()
-            if paths.within_any(path, outer)
-        )
+    outer, intents = set(steps), recorder.history.intents
+    stopping = (
+        commands.stop(launch, Effects(recorder, intents[path].step, intents[path].part))
+        for path, launch in commands.launches(recorder.history, recorder.folder).items()
+        if paths.within_any(path, outer)
     )
-    return all(stopped)
+    return all(await asyncio.gather(*stopping))

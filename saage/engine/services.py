@@ -19,7 +19,7 @@ from saage.providers.base import Provider
 from saage.providers.pool import KEY_VARIABLES, Providers
 from saage.runs.history import History
 from saage.runs.recorder import Listener, Recorder
-from saage.runs.records import Mode, Settings
+from saage.runs.records import Settings
 from saage.shell.environment import Environments, with_venv
 from saage.spec import steps
 from saage.spec.flow import Flow
@@ -109,9 +109,6 @@ class Services:
         if not elsewhere:
             self._check_agents(flows)
         self._check_executors(flows)
-
-    def mode_of(self, flow: Flow) -> Mode:
-        return self.settings.mode or flow.default_mode
 
     def venv_variables(self) -> dict[str, str]:
         return with_venv(self._venv, os.environ.get("PATH", ""))

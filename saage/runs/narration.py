@@ -33,7 +33,9 @@ Tone = Literal["plain", "good", "bad", "warning", "faint"]
 RUN_TONES: dict[str, Tone] = {"completed": "good", "failed": "bad", "running": "plain"}
 
 _SHOWN_CHARS = 4000
-_CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROLS = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+)
 _HARMLESS = bytes((9, 10, *range(32, 127)))
 
 

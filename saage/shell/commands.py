@@ -34,6 +34,7 @@ from saage.shell.launches import (
 from saage.shell.script import Command, check_startable
 from saage.shell.shells import Local, Shells, find_shell
 from saage.shell.system import Job, Launch
+from saage.threads import to_its_end
 
 __all__ = [
     "KIND",
@@ -54,6 +55,7 @@ __all__ = [
 T = TypeVar("T")
 
 _TIMED_OUT = State("finished", 0, 124, timed_out=True)
+_LOST = State("finished", 0, -1, "it died with no exit code while saage was not running")
 
 
 class OutcomeUnknown(Exception):
@@ -80,21 +82,39 @@ class Launcher(Protocol):
 
 async def run_command(effects: Effects, command: Command) -> CommandOutput:
     """The command's result: from the ledger, from the process that has it, or from a new one."""
-    known = effects.recorded(CommandOutput)
-    if known is not None:
-        return known
-    execution = _Execution(effects, command)
-    try:
-        return await execution.result()
-    except OSError as error:
-        raise effects.recorder.storage_halt(error) from None
-    finally:
-        execution.close()
+    output = effects.recorded(CommandOutput)
+    if output is None:
+        execution = _Execution(effects, command)
+        try:
+            output = await execution.result()
+        except OSError as error:
+            raise effects.recorder.storage_halt(error) from None
+        finally:
+            execution.close()
+    if output.exit == _LOST.exit:
+        raise OutcomeUnknown(output.reason)
+    return output
 
 
-async def stop(launch: Launch, recorder: Recorder) -> State:
-    """End a command or job. Only if that leaves it `lost` may its intent be given up."""
-    return await _launcher(recorder, launch.job).stop(launch)
+async def stop(launch: Launch, effects: Effects) -> bool:
+    """End a command or job that an earlier engine left. False if it is out of reach."""
+    recorder = effects.recorder
+    had_died = inspect(launch, recorder.folder).status == "lost"
+    state = await _launcher(recorder, launch.job).stop(launch)
+    # The intent stays if a resume can take the result, or must tell an agent that there is none.
+    if state.status == "lost" and not (had_died and effects.part):
+        await to_its_end(_keep_remains, recorder, launch)
+        effects.abandon()
+    return state.status != "running"
+
+
+def _keep_remains(recorder: Recorder, launch: Launch) -> None:
+    """What a command that is given up had printed, for whoever looks into it."""
+    if recorder.history.opened.masked and not recorder.masker:
+        return  # this process does not have the run's secrets, so it cannot mask them
+    with suppress(OSError):  # nothing depends on this copy
+        for raw in map(str, raw_files(launch, recorder.folder)):
+            keep(recorder, raw, size_of(raw), True)
 
 
 def _launcher(recorder: Recorder, job: Job | None) -> Launcher:
@@ -181,11 +201,7 @@ class _Execution:
         if state.status != "unstarted":
             await self._launcher.stop(launch)
             if not self._command.rerun_if_lost:
-                await self._abandon()
-                raise self._cancelled or OutcomeUnknown(
-                    "the command was started, but died with no exit code while saage was not "
-                    "running; it may have done all, some or none of its work"
-                )
+                return _LOST
             self._effects.check(budget=False)  # it may be lost because its time was up
         if launch.job is not None and state.reason:
             self._reruns += state.status == "lost"
@@ -233,30 +249,21 @@ class _Execution:
         return output
 
     async def _abandon(self) -> None:
-        """Give up the launch, and keep what it printed for whoever looks into it."""
         if self._launch is None:
             return
         stem = self._spool + self._launch.token
-        with suppress(OSError):  # nothing depends on this copy
-            for suffix in (OUT, ERR):
-                await self._keep(stem + suffix, in_logs=True)
+        await self._in_thread(partial(_keep_remains, self._recorder, self._launch))
         self._effects.abandon()
         self._recorder.after_sync(partial(remove_files, stem, self._launch.job is not None))
         self._launch = None
 
-    async def _keep(self, raw: str, in_logs: bool = False) -> Stream:
+    async def _keep(self, raw: str) -> Stream:
         size = size_of(raw)
-        work = partial(keep, self._recorder, raw, size, in_logs)
+        work = partial(keep, self._recorder, raw, size, False)
         return work() if size <= LARGE_BYTES else await self._in_thread(work)
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
-        future = asyncio.get_running_loop().run_in_executor(None, work)
-        while not future.done():
-            try:
-                await asyncio.wait([future])
-            except asyncio.CancelledError as cancelled:
-                self._cancelled = cancelled
-        return future.result()
+        return await to_its_end(work, on_cancel=partial(setattr, self, "_cancelled"))
 
     def _watch_hardware(self) -> None:
         if self._sampler is not None:

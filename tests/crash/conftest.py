@@ -13,6 +13,7 @@ def held(project):
         "hold.sh",
         """
         echo started >> holds
+        [ -z "$LOUD" ] || echo holding
         echo $$ > pid.tmp; mv pid.tmp pid
         while [ ! -e go ]; do sleep 0.02; done
         echo value=42

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import traceback
@@ -72,7 +73,8 @@ class Trial:
         return code != 0
 
     def end_state(self):
-        result = plain(self.carry_on().as_json())
+        text = json.dumps(plain(self.carry_on().as_json()))
+        result = json.loads(re.sub(r"\b[0-9a-f]{40}\b", "COMMIT", text))  # it holds the time
         for metrics in result["shared"]["step_metrics"].values():
             del metrics["wall_seconds"]
         files = [self.state / "marks", *(self.state / "work").rglob("*")]
@@ -88,7 +90,7 @@ def check(folder, tree):
     trial = Trial(folder, tree)
     trial.reset()
     unbroken, calls = trial.end_state(), trial.model_calls()
-    may_be_in_flight = any(kind in repr(tree) for kind in ("parallel", "for_each"))
+    may_be_in_flight = any(kind in repr(tree) for kind in ("parallel", "for_each", "climb"))
     for number in count():
         trial.reset()
         was_killed = trial.killed_at(number)
@@ -109,8 +111,10 @@ def check(folder, tree):
         [("parallel", False, [leaf("agent", False), ("counting_loop", False, [leaf("gate")])])],
         [("for_each", True, [("flow", True, [leaf("command", False)]), leaf("failing", False)])],
         [("sequence", True, [("parallel", True, [leaf("failing", False), leaf("command")])])],
+        [("worktree", True, [leaf("assign")])],
+        [("hill_climb", False, [leaf("assign")])],
     ],
-    ids=["loops", "poll and agent", "gate in a branch", "fan-out", "blocked branch"],
+    ids=["loops", "poll", "gate in a branch", "fan-out", "blocked branch", "worktree", "climb"],
 )
 def test_each_step_type(tmp_path, tree):
     check(tmp_path, tree)

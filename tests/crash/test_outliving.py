@@ -21,7 +21,7 @@ workflow:
           - id: train
             type: command
             when: iteration == 2 and results.outer_done is defined
-            run: sh hold.sh
+            run: LOUD=1 sh hold.sh
             set: {value: 'value=(\\d+)'}
         check: {id: test, type: command, run: "test {{ iteration }} = 2"}
       - {id: outer_done, type: command, run: "true"}
@@ -137,6 +137,7 @@ def test_cancel_ends_the_command_and_runs_finally(project, held, engine_is):
     assert "is cancelled" in project.saage("cancel", "r", code=0).stderr
     assert not is_alive(engine.command)
     assert project.lines("tidied") == ["cancelled"]
+    assert "| holding" in project.saage("logs", "r", "train").stdout
     assert listed(project)["status"] == "cancelled"
     if engine_is == "live":
         outcome = finish(engine)

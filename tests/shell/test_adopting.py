@@ -84,8 +84,9 @@ def test_an_agents_lost_command_is_unknown_and_its_remains_are_ended(bench):
     launch = bench.orphan("env -i sleep 300 & echo $! >pids; wait", sign="pids")
     (child,) = bench.processes()
     os.kill(launch.pid, signal.SIGKILL)
-    with pytest.raises(OutcomeUnknown):
-        bench.run("echo ran >count", rerun_if_lost=False)
+    for _ in range(2):  # also after another crash
+        with pytest.raises(OutcomeUnknown):
+            bench.run("echo ran >count", rerun_if_lost=False)
     assert not bench.is_alive(child)
     assert not bench.launches()
     assert not bench.read("count")

@@ -11,7 +11,7 @@ PLACE = "{{ iteration | default(0) }} {{ item | default('-') }} {{ n }} {{ resul
 LEAVES = ("command", "agent", "failing", "skipped", "assign", "gate")
 NESTING = (
     *("sequence", "counting_loop", "retry_loop", "polling_loop"),
-    *("parallel", "for_each", "flow"),
+    *("parallel", "for_each", "flow", "worktree", "hill_climb"),
 )
 
 
@@ -76,6 +76,16 @@ class Builder:
                 return head | {"flow": inner, "with": {"n": "{{ n }}"}}
         body = self.body(children, alone=kind == "for_each" or (alone and kind != "parallel"))
         match kind:
+            case "worktree":
+                body.append(self.command(f"echo changed >> {head['id']}.txt"))
+                isolation = {"verify": self.command("true")} if variant else True
+                return head | {"type": "sequence", "body": body, "worktree": isolation}
+            case "hill_climb":
+                file, metric = f"{head['id']}.txt", f"score_{head['id']}"
+                body.append(self.command(f"echo better >> {file}"))
+                score = self.command(f"cat {file} 2>/dev/null | wc -l", set={metric: r"\d+"})
+                limits = {"max_iterations": 1, "candidates": 1 + variant}
+                return head | {"propose": body, "evaluate": score, "metric": metric} | limits
             case "counting_loop":
                 leave = {"exit_when": "n > 1"} if variant else {}
                 return head | {"body": body, "max_iterations": 2} | leave

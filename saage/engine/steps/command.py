@@ -38,7 +38,8 @@ class Node(StepNode[steps.Command, commands.Command]):
             variables={**scope.run.venv_variables(), **scope.variables, **own},
             measure_hw=step.measure_hw,
         )
-        if executor := step.runs_on and scope.render(step.runs_on).strip():
+        executor = step.runs_on and scope.render(step.runs_on).strip()
+        if executor and not scope.run.hooks.is_test:
             from saage.engine.executors import on_executor
 
             return on_executor(executor, scope, step, command)
@@ -52,7 +53,8 @@ class Node(StepNode[steps.Command, commands.Command]):
             self._judge(scope, output)
 
     async def _run(self, scope: Scope, command: commands.Command) -> CommandOutput:
-        if command.job or not (count := self.step.gpus and scope.count("gpus", self.step.gpus)):
+        count = self.step.gpus and scope.count("gpus", self.step.gpus)
+        if not count or command.job or scope.run.hooks.is_test:
             return await commands.run_command(scope.effects, command)
         from saage.engine import gpus
 

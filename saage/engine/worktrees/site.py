@@ -31,6 +31,7 @@ from saage.errors import Halt, StepError
 from saage.runs import paths
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.records import Intent, Notice
+from saage.threads import to_its_end
 
 T = TypeVar("T")
 
@@ -46,18 +47,8 @@ class Merge(msgspec.Struct, frozen=True):
 
 async def in_thread(effects: Effects, work: Callable[[], T]) -> T:
     """Git work is never cut short, and its trouble is no fault of a step's."""
-    future = asyncio.get_running_loop().run_in_executor(None, work)
-    cancelled = None
-    while not future.done():
-        try:
-            await asyncio.wait([future])
-        except asyncio.CancelledError as stop:
-            cancelled = stop
-    if cancelled is not None:
-        future.exception()
-        raise cancelled
     try:
-        return future.result()
+        return await to_its_end(work)
     except (GitError, OSError) as error:
         raise effects.halt(Halt("storage", f"cannot work with worktrees: {error}")) from None
 

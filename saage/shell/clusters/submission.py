@@ -6,10 +6,8 @@ import asyncio
 import os
 import socket
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from saage.errors import StepError
 from saage.runs.recorder import Recorder
@@ -19,9 +17,8 @@ from saage.shell.clusters.watching import Watch
 from saage.shell.launches import ERR, OUT, RECEIPT, STOPPED, State
 from saage.shell.script import Command
 from saage.shell.system import Job, Launch, this_system
+from saage.threads import to_its_end
 from saage.values import seconds
-
-T = TypeVar("T")
 
 _UNKNOWN = "is not known to the scheduler"
 _REACH_SECONDS = 5.0  # for a scheduler to answer, when someone is waiting to stop a job
@@ -56,7 +53,7 @@ class Submission:
             while command := self._unsent:
                 self._unsent = None
                 try:
-                    await _whole(self._executor.submit, launch.token, self._job, command)
+                    await to_its_end(self._executor.submit, launch.token, self._job, command)
                 except Full as full:
                     self._unsent = command
                     self._recorder.warn(f"jobs wait for room on {self._job.executor}: {full}")
@@ -117,14 +114,14 @@ class Submission:
                     return await self._state(launch, seen)
                 is_overdue = over_since is not None and time.monotonic() - over_since > self._lag
                 if seen is not None:
-                    code = await _whole(self._executor.collect, name, self._job)
+                    code = await to_its_end(self._executor.collect, name, self._job)
                     if code is not None:
                         refresh(self._job.cwd)
                         return State("finished", 0, code)
                     if is_overdue:
                         return await self._state(launch, seen._replace(phase="failed"))
                 # Missing twice, since it may have been on its way in the first time.
-                elif over_since and (await _whole(self._executor.withdraw, name) or is_overdue):
+                elif over_since and (await to_its_end(self._executor.withdraw, name) or is_overdue):
                     return await self._state(launch, self._unlisted)
                 over_since = over_since or time.monotonic()
             except NoAnswer as silence:
@@ -138,15 +135,15 @@ class Submission:
             is_running = seen is not None and seen.phase == "running"
             if is_running and is_asked and time.monotonic() < give_up:
                 continue
-            is_withdrawn = not is_running and await _whole(self._executor.withdraw, name)
-            await _whole(self._executor.cancel, name)
+            is_withdrawn = not is_running and await to_its_end(self._executor.withdraw, name)
+            await to_its_end(self._executor.cancel, name)
             if is_withdrawn or is_asked:
                 return State("lost", 0)
             is_asked = True
         if status_of(seen, is_stopped=True) == "finished":
             return State("finished", 0)  # it is for whoever adopts it to take the result
         with suppress(NoAnswer, OSError):
-            await _whole(self._executor.fetch, name)
+            await to_its_end(self._executor.fetch, name)
         return State("lost", 0)
 
     async def _sighting(self, name: str, soon: bool = False) -> Sighting | None:
@@ -159,7 +156,7 @@ class Submission:
         if status != "finished":
             return State(status, 0, reason=reason if seen.detail and not is_stopped else "")
         with suppress(NoAnswer):
-            await _whole(self._executor.fetch, launch.token)
+            await to_its_end(self._executor.fetch, launch.token)
         timed_out = seen.phase == "timed_out"
         return State(status, 0, 124 if timed_out else 1, reason, timed_out)
 
@@ -180,18 +177,3 @@ class Submission:
 
 def _here() -> tuple[str, str]:
     return socket.gethostname(), this_system().boot()
-
-
-async def _whole(work: Callable[..., T], *args: object) -> T:
-    """In a thread, and never cut short: what follows must not overtake it."""
-    future = asyncio.get_running_loop().run_in_executor(None, work, *args)
-    cancelled = None
-    while not future.done():
-        try:
-            await asyncio.wait([future])
-        except asyncio.CancelledError as stop:
-            cancelled = stop
-    if cancelled is not None:
-        future.exception()
-        raise cancelled
-    return future.result()
