@@ -1,7 +1,5 @@
 """A run that was handed off, as this machine knows it: where it is, and a copy of its ledger."""
 
-
-
 from __future__ import annotations
 
 import hashlib
@@ -118,7 +116,7 @@ class HandedRun:
                         raise UsageError(f"the box sent a log with the name {name!r}")
                     with (self.folder.logs / name).open("wb") as log:
                         log.writelines(wire.inflow())
-        self.mark_live(standing.is_live)
+        self.mark_live(standing.status in ("running", "preparing"))
         return standing
 
     def recover(self, mirror: Mirror, say: Say, *, whole: bool) -> Manifest | None:

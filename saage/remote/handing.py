@@ -86,6 +86,9 @@ def hand_off(source: str, departure: Departure, say: Say) -> HandedRun:
                 send_order(wire, handed, order)
             except Unreachable:
                 raise
+            except KeyboardInterrupt:
+                say(f"the box carries on; to stop it: saage remote kill {folder.id}")
+                raise
             except UsageError:
                 shutil.rmtree(folder.remote)
                 with suppress(UsageError):

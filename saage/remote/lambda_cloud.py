@@ -131,7 +131,7 @@ class Lambda:
 
     def _call(self, path: str, type_: type[T], body: Any = None, once: bool = False) -> T:
         retrying = _retrying(Throttled) if once else _retrying(Throttled, Unanswered)
-        return retrying(self._request, path, type_, body)
+        return retrying(lambda: self._request(path, type_, body))
 
     def _request(self, path: str, type_: type[T], body: Any) -> T:
         headers = {"Authorization": f"Bearer {self.key}", "User-Agent": f"saage/{__version__}"}

@@ -1,7 +1,5 @@
 """What this machine asks of a box, and what it hears back. Both ends run the same code."""
 
-
-
 from __future__ import annotations
 
 from typing import Any, Literal
@@ -77,6 +75,7 @@ class Watch(RunRequest, frozen=True):
     step: str | None
     follow: bool
     environment: dict[str, str]  # what a running command's output must be masked with
+    after: Any = None  # the last `Told.bookmark`, on a connection that is made again
 
 
 class Told(Struct, frozen=True, array_like=True):
@@ -84,6 +83,7 @@ class Told(Struct, frozen=True, array_like=True):
 
     line: tuple[str, str, str | None] | None = None
     output: tuple[str, str, str] | None = None
+    bookmark: Any = None  # a `Bookmark`, or a number of characters of the set-up's log
 
 
 class Fetch(RunRequest, frozen=True):

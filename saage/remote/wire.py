@@ -50,7 +50,8 @@ class Wire:
     def receive(self, type_: type[T]) -> T:
         return msgspec.json.decode(self.receive_bytes(), type=type_)
 
-    def receive_bytes(self) -> bytes:
+    def receive_bytes(self, *, skip_stream: bool = False) -> bytes:
+        """`skip_stream` passes over what is left of a transfer that was refused half-way."""
         while True:
             kind, size = _HEADER.unpack(self._read(_HEADER.size))
             if kind not in _KINDS:
@@ -58,9 +59,10 @@ class Wire:
             payload = self._read(size)
             if kind in (_ERROR, _MISSING):
                 raise (UsageError if kind == _ERROR else Gone)(payload.decode())
-            if kind != _SAY:
+            if kind == _SAY:
+                self._on_say(payload.decode())
+            elif not (skip_stream and kind == _BYTES):
                 return payload
-            self._on_say(payload.decode())
 
     def send_all(self, blocks: Iterable[bytes]) -> None:
         for block in blocks:
@@ -83,7 +85,7 @@ class Wire:
         try:
             self._writer.write(_HEADER.pack(kind, len(payload)) + payload)
             self._writer.flush()
-        except OSError:
+        except (OSError, ValueError):  # the latter if it is known to be lost, and closed
             raise self.lost() from None
 
     def _read(self, size: int) -> bytes:

@@ -91,6 +91,7 @@ def receive_checkpoint(wire: Wire, berth: Berth, job: Job) -> None:
     RunFolder.create(job.run_id)
     restore_files(berth)
     berth.run.ledger.write_bytes(_relocator(manifest)(mirror.ledger(manifest.checkpoint)))
+    mirror.publish(msgspec.structs.replace(manifest, stint=job.stint))
     wire.send([])
 
 

@@ -20,12 +20,21 @@ from saage.remote.messages import Job
 from saage.remote.mirror import Manifest, Snapshot
 from saage.runs import paths
 from saage.runs.history import GATE, History
-from saage.runs.records import Abandoned, Effect, Intent, Record, RunEnded, RunOpened, StepFinished
+from saage.runs.records import (
+    Abandoned,
+    Effect,
+    Intent,
+    Progress,
+    Record,
+    RunEnded,
+    RunOpened,
+    StepFinished,
+)
 
 T = TypeVar("T")
 
 _SHARE = 0.05  # of the run's time that checkpoints may take, beyond a first allowance
-_ALLOWANCE_SECONDS = 2.0
+_ALLOWANCE_SECONDS = 5.0
 _OVERDUE_SECONDS = 60.0
 _HOLD_SHARE = 0.1  # of the time since the last checkpoint that commands may be held back
 
@@ -35,13 +44,16 @@ class _Threads(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__()
-        self.busy: set[Future[Any]] = set()
+        self._futures: set[Future[Any]] = set()
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future = super().submit(fn, *args, **kwargs)
-        self.busy.add(future)
-        future.add_done_callback(self.busy.discard)
+        self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
         return future
+
+    def is_busy(self) -> bool:
+        return any(not future.done() for future in self._futures.copy())
 
 
 class Checkpoints:
@@ -57,20 +69,21 @@ class Checkpoints:
         self._hold_from, self._hold_until = self._taken_at + _OVERDUE_SECONDS, 0.0
 
     def after(self, record: Record) -> None:
-        is_model = isinstance(record, Effect) and record.kind == "model"
-        if isinstance(record, (Intent, Effect)) and not is_model:
+        kind = record.kind if isinstance(record, Effect) else None
+        is_progress = kind in ("model", "tool") or isinstance(record, (StepFinished, Progress))
+        if isinstance(record, (Intent, Effect)) and kind != "model":
             self._same_files = None
         if isinstance(record, Abandoned):
             self._is_torn = True
-        elif isinstance(record, StepFinished) and paths.FINALLY not in record.path:
+        elif is_progress and paths.FINALLY not in getattr(record, "path", ""):
             self._is_torn = False
         elif isinstance(record, RunOpened):
-            self._is_torn = self._berth.mirror().manifest() is not None  # it may be; who knows
+            # The last engine may have left a command half done.
+            self._is_torn = self._berth.mirror().manifest() is not None
         elif isinstance(record, RunEnded):
             self._same_files = None
             self._is_torn &= record.status != "waiting"
-        is_rest = isinstance(record, Effect) and record.kind in ("model", "tool")
-        if is_rest or isinstance(record, StepFinished):
+        if is_progress:
             self._is_behind = True
             self._take_if_due()
         elif isinstance(record, (RunOpened, RunEnded)) and self._agree():
@@ -78,6 +91,9 @@ class Checkpoints:
 
     async def hold(self) -> None:
         """Branches that always overlap would never let a checkpoint be taken, so make a gap."""
+        # A long command may follow, so a checkpoint is worth waiting for other branches' git work.
+        while self._is_due() and self._has_no_intents() and self._threads.is_busy():
+            await asyncio.sleep(0.01)
         self._take_if_due()
         now = time.monotonic()
         if now > self._hold_from:
@@ -93,14 +109,20 @@ class Checkpoints:
         self._scanner.close()
 
     def _agree(self) -> bool:
+        return not self._is_torn and self._has_no_intents() and not self._threads.is_busy()
+
+    def _has_no_intents(self) -> bool:
         steps = self._history.steps
-        return not (self._is_torn or any(not f.done() for f in self._threads.busy.copy())) and all(
+        return all(
             intent.kind == GATE or steps[intent.step].finished is not None
             for intent in self._history.intents.values()
         )
 
+    def _is_due(self) -> bool:
+        return self._is_behind and not self._is_torn and time.monotonic() >= self._next_at
+
     def _take_if_due(self) -> None:
-        if self._is_behind and time.monotonic() >= self._next_at and self._agree():
+        if self._is_due() and self._agree():
             self._take()
 
     def _take(self) -> None:
@@ -110,6 +132,7 @@ class Checkpoints:
                 self._same_files = snapshot = self._scanner.snapshot(self._same_files)
                 home = os.path.expanduser("~")
                 mirror.publish(Manifest(self._job.stint, str(box_root()), home, snapshot))
+            self._berth.forget_note("a checkpoint")
         except (OSError, UsageError) as error:
             self._scanner.close()
             self._scanner, self._same_files = Scanner(self._berth, self._job), None

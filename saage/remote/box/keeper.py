@@ -150,6 +150,7 @@ class _Keeper:
         self._berth.save(self._job)
         self._checkpoints = Checkpoints(self._berth, self._job, history, self._uploader.wake)
         self._tell(_ACCEPTED)
+        self._uploader.wake()
 
     def _recorded(self, record: Record) -> None:
         if self._checkpoints is not None:

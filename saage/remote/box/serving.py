@@ -5,8 +5,6 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
-import select
-import sys
 import time
 from contextlib import suppress
 from functools import partial
@@ -29,7 +27,8 @@ def serve() -> None:
     berths: dict[str, Berth] = {}  # a claim lasts from a push to the order that follows it
     with suppress(Unreachable):
         while True:
-            request = msgspec.json.decode(wire.receive_bytes(), type=messages.AnyRequest)
+            asked = wire.receive_bytes(skip_stream=True)
+            request = msgspec.json.decode(asked, type=messages.AnyRequest)
             try:
                 if isinstance(request, messages.RunRequest):
                     run_id = request.job.run_id
@@ -63,7 +62,9 @@ def _about_run(wire: Wire, berth: Berth, request: messages.RunRequest) -> None:
         case messages.Look():
             _look(wire, berth, request)
         case messages.Watch():
-            _watch(wire, berth, request)
+            from saage.remote.box.telling import tell_log
+
+            tell_log(wire, berth, request)
         case messages.Fetch():
             _fetch(wire, berth, request.job)
     return None
@@ -86,41 +87,6 @@ def _look(wire: Wire, berth: Berth, look: messages.Look) -> None:
                 wire.send(log.name)
                 wire.send_all(iter(partial(file.read, BLOCK), b""))
     wire.send("")
-
-
-def _watch(wire: Wire, berth: Berth, watch: messages.Watch) -> None:
-    from saage.runs.narration import Line
-    from saage.views.log import RunLog
-    from saage.views.tailing import Output
-
-    def send(entry: Line | Output) -> None:
-        wire.send(messages.Told(entry) if isinstance(entry, Line) else messages.Told(None, entry))
-
-    def pause() -> None:
-        if select.select([sys.stdin], [], [], 0.1)[0]:  # nothing is sent meanwhile but the end
-            raise Unreachable
-
-    os.environ.update(watch.environment)
-    if watch.step is None:
-        with berth.setup_log.open("a+", errors="replace") as setup:
-            setup.seek(0)
-            while True:
-                is_preparing = berth.is_claimed() and not berth.run.is_live()
-                send(Output("--ws-setup", "stdout", setup.read()))
-                is_over = berth.run.ledger.exists() and berth.set_up.exists()
-                if is_over or not (watch.follow and is_preparing):
-                    break
-                pause()
-    if berth.run.ledger.exists():
-        log = RunLog(berth.run, watch.step)
-        while True:
-            for entry in log.read():
-                send(entry)
-            if log.is_over or not watch.follow:
-                break
-            pause()
-        log.require_step()
-    wire.send(messages.Told())
 
 
 def _fetch(wire: Wire, berth: Berth, job: messages.Job) -> None:

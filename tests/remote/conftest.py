@@ -1,0 +1,123 @@
+import os
+import subprocess
+
+import psutil
+import pytest
+from support.lambda_standin import KEY, LambdaStandIn
+from support.project import Project, wait_until
+from support.s3 import S3
+from support.sshd import SSH, Box, Client, free_port
+
+from saage.config import credentials_path
+
+
+@pytest.fixture(autouse=True)
+def nothing_outside(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("SAAGE_LAMBDA_URL", f"http://127.0.0.1:{free_port()}")
+
+
+@pytest.fixture
+def cloud(monkeypatch):
+    standin = LambdaStandIn()
+    monkeypatch.setenv("SAAGE_LAMBDA_URL", standin.url)
+    monkeypatch.setenv("LAMBDA_API_KEY", KEY)
+    yield standin
+    standin.close()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if not (program := os.environ.get("SAAGE_S3_TESTS")):
+        pytest.skip("set SAAGE_S3_TESTS to SeaweedFS's `weed`")
+    server = S3(program, tmp_path_factory.mktemp("s3"))
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def storage(s3_server, tmp_path):
+    """[storage] is set. Gives a function that returns all that this test put there."""
+    credentials_path().parent.mkdir(exist_ok=True)
+    credentials_path().touch(0o600)
+    credentials_path().write_text(s3_server.settings(tmp_path.name))
+    return lambda: s3_server.contents(f"{tmp_path.name}/")
+
+
+class Laptop(Project):
+    """A project with boxes to hand its flow to, as the run `r`."""
+
+    def __init__(self, folder, client, shared):
+        super().__init__(folder)
+        self.client, self._shared, self._boxes = client, shared, []
+
+    def box(self, name="a", *flags, add=True):
+        (envs := self._shared / "envs").mkdir(exist_ok=True)
+        box = Box(self.folder.with_name(f"box-{name}"), name, self.client, envs)
+        self._boxes.append(box)
+        # The boxes share one real install of the dependencies, and so its lock.
+        (box.root / "install.lock").symlink_to(self._shared / "install.lock")
+        if add:
+            self.remote("add-target", name, "--host", name, *flags)
+        return box
+
+    def remote(self, *args, code=0):
+        return self.saage("remote", *args, code=code)
+
+    def handoff(self, *args, flow="flow.yaml", code=0):
+        return self.remote("handoff", flow, "--target", "a", "--run-id", "r", *args, code=code)
+
+    def status(self):
+        return self.remote("status", "r", "--json").json
+
+    def wait(self, status="completed"):
+        log = self.remote("logs", "r", "--live").stdout
+        assert self.status()["status"] == status, log
+        return log
+
+    def wait_for_engine_to_leave(self, box):
+        wait_until(lambda: not any("saage-remote" in " ".join(_line(p)) for p in box.processes()))
+
+    def git(self, *args):
+        identity = ("-c", "user.name=T", "-c", "user.email=t@example.org")
+        done = subprocess.run(["git", *identity, *args], cwd=self.folder, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.decode().strip()
+
+    def commit(self):
+        self.git("init", "-q", "-b", "main")
+        self.git("add", "-A")
+        self.git("commit", "-qm", "Start")
+
+    def close(self):
+        super().close()
+        for box in self._boxes:
+            box.close()
+
+
+def _line(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+@pytest.fixture
+def client(tmp_path, monkeypatch):
+    if SSH is None or os.name != "posix":
+        pytest.skip("needs OpenSSH's client")
+    client = Client(tmp_path / "ssh")
+    monkeypatch.setenv("PATH", f"{client.bin}{os.pathsep}{os.environ['PATH']}")
+    return client
+
+
+@pytest.fixture
+def laptop(project, client, tmp_path_factory):
+    if os.environ.get("SAAGE_SSH_TESTS") != "1":
+        pytest.skip("set SAAGE_SSH_TESTS=1")
+    shared = tmp_path_factory.getbasetemp()
+    laptop = Laptop(project.folder, client, shared.parent if "popen-gw" in shared.name else shared)
+    yield laptop
+    laptop.close()

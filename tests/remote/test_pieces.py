@@ -1,0 +1,209 @@
+"""What needs no sshd: bad input, packing, and the mirror."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from saage import api
+from saage.config import credentials_path
+from saage.errors import UsageError
+from saage.remote.box import checkpoints
+from saage.remote.box.arriving import _check_out
+from saage.remote.box.berth import Berth
+from saage.remote.box.scanning import Scanner
+from saage.remote.bundling import Repository
+from saage.remote.files import git
+from saage.remote.messages import Job
+from saage.remote.mirror import Entry, Manifest, Mirror, files_under
+
+JOB = Job("r", "stint", "w", None, artifacts=("*.pt",))
+FLOW = "workflow: [{id: a, type: command, run: 'true'}]"
+
+
+@pytest.fixture
+def berth():
+    berth = Berth("r")
+    (berth.files / "w").mkdir(parents=True)
+    berth.run.path.mkdir(parents=True)
+    return berth
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [
+        (["x", "--host=-oProxyCommand=x"], "not a host name"),
+        (["x", "--host", "h", "--user=-x"], "not a user name"),
+        (["x", "--host", "h;x"], "not a host name"),
+        (["../x", "--host", "h"], "target name"),
+        (["x", "--host", "h", "--key", "absent"], "there is no file"),
+        (["x", "--host", "h", "--hourly-usd", "nan"], "0 or more"),
+    ],
+)
+def test_a_bad_target_is_refused(project, client, flags, why):
+    assert why in project.saage("remote", "add-target", *flags, code=2).stderr
+    assert project.saage("remote", "list", "--json").json == []
+
+
+@pytest.mark.parametrize(
+    ("flow", "flags", "credentials", "why"),
+    [
+        ("workflow: [{id: a, type: comand}]", [], "", "did you mean 'command'"),
+        (FLOW, ["--target", "bx"], "", "did you mean 'box'"),
+        (FLOW, ["--set", "typo=1"], "", "never mentions 'typo'"),
+        (FLOW, ["--env", "no value"], "", "write NAME=value"),
+        (FLOW, ["--terminate"], "", "not made by `saage remote spawn`"),
+        (FLOW, ["--include", "absent"], "", "there is no"),
+        (FLOW, ["--workspace", "~"], "", "would send all of"),
+        (FLOW, [], '[storage]\nbuckett = "b"', "did you mean 'bucket'"),
+        (FLOW, [], '[storage]\nbucket = "b"', "lacks access_key, secret_key"),
+        (f"secrets: [NOT_SET]\n{FLOW}", [], "", "not set: NOT_SET"),
+        (f"artifacts: [../x]\n{FLOW}", [], "", "outside the workspace"),
+        (f"secrets: [GIVEN]\n{FLOW}", ["--env", "GIVEN=1"], "", "no connection to box"),
+    ],
+)
+def test_a_handoff_is_checked_before_the_box_is_asked(
+    project, client, flow, flags, credentials, why
+):
+    added = project.saage("remote", "add-target", "box", "--host", "me@down", code=0)
+    assert "cannot take a run yet" in added.stderr
+    credentials_path().touch(0o600)
+    credentials_path().write_text(credentials)
+    command = ("remote", "handoff", "flow.yaml", "--target", "box", *flags)
+    assert why in project.flow(flow).saage(*command, code=2).stderr
+    assert not list(project.run_folder().parent.glob("*"))
+
+
+def test_a_local_run_loads_nothing_remote(project):
+    script = (
+        "import sys\nfrom saage.cli import cli\n"
+        "for line in ('run flow.yaml', 'runs', 'report', 'logs'):\n"
+        "    try: cli(line.split())\n    except SystemExit as end: assert not end.code\n"
+        "assert not [name for name in sys.modules if name.startswith('saage') and 'remote' in name]"
+    )
+    project.flow(FLOW)
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("state", ["shallow", "detached", "unborn", "linked"])
+def test_any_checkout_arrives_as_it_is(tmp_path, state):
+    identity = ("-c", "user.name=T", "-c", "user.email=t@example.org")
+    git(tmp_path, "init", "-q", top := tmp_path / "first")
+    for number in () if state == "unborn" else "12":
+        (top / "file").write_text(number)
+        git(top, "add", "file")
+        git(top, *identity, "commit", "-qm", number)
+    if state == "shallow":
+        git(tmp_path, "clone", "-q", "--depth=1", top.as_uri(), top := tmp_path / "second")
+    elif state == "linked":
+        git(tmp_path / "first", "worktree", "add", "-q", top := tmp_path / "second")
+    elif state == "detached":
+        git(top, "checkout", "-q", "--detach")
+    (top / "file").write_text("edited")
+    (sent := tmp_path / "scratch/git").mkdir(parents=True)
+    repository = Repository.holding(top / "not yet made")
+    assert repository.pack(sent, "commit") == ("file",)
+    _check_out(sent, tmp_path / "box", repository.settings)
+    assert (tmp_path / "box/file").read_text() == "edited"
+    assert git(tmp_path / "box", "status", "--porcelain") == ""
+    assert git(tmp_path / "box", "branch", "--show-current") == git(top, "branch", "--show-current")
+    git(tmp_path / "box", "fsck")
+
+
+@settings(max_examples=15)
+@given(
+    st.lists(
+        st.dictionaries(st.sampled_from(["a", "b", "é \n", "\udcff"]), st.binary(max_size=2)),
+        min_size=1,
+        max_size=3,
+    )
+)
+def test_a_copy_of_the_mirror_is_the_files_as_they_were(berth, states):
+    scanner = Scanner(berth, JOB)
+    with tempfile.TemporaryDirectory() as folder:
+        here, there = Mirror(Path(folder)), berth.mirror()
+        for files in states:
+            for old in (berth.files / "w").iterdir():
+                if old.name not in files:
+                    old.unlink()
+            for name, data in files.items():
+                (berth.files / "w" / name).write_bytes(data)
+            with berth.run.ledger.open("ab") as ledger:
+                ledger.write(b"whole" * 9000 + b"\ntorn")
+            manifest = Manifest("s", "", "", scanner.snapshot())
+            here.pull(manifest, lambda digests: map(there.get, digests))
+            here.publish(manifest)
+            here.prune()
+            listed = files_under(here.listing(manifest.latest), "files/w/")
+            assert {n: b"".join(map(here.get, e.chunks)) for n, e in listed.items()} == files
+            assert here.ledger(manifest.latest) + b"torn" == berth.run.ledger.read_bytes()
+    scanner.close()
+
+
+def test_only_changed_parts_are_copied(berth, tmp_path):
+    (berth.files / "w/.gitignore").write_text("out/\n")
+    (berth.files / "w/out").mkdir()
+    with (berth.files / "w/out/data").open("wb") as sparse:
+        sparse.truncate(200_000_000)
+    (berth.files / "w/out/model.pt").write_bytes(os.urandom(9_000_000))
+    berth.run.ledger.write_bytes(os.urandom(1_000_000) + b"\n")
+    scanner, here, there = Scanner(berth, JOB), Mirror(tmp_path), berth.mirror()
+
+    def copied():
+        manifest = Manifest("s", "", "", scanner.snapshot())
+        assert manifest.latest.left_out == ("out",)
+        return here.pull(manifest, lambda digests: map(there.get, digests))
+
+    assert 10_000_000 < copied() < 10_100_000
+    for path in (berth.files / "w/out/model.pt", berth.run.ledger):
+        with path.open("ab") as file:
+            file.write(b"more\n")
+    assert copied() < 1_000_000
+    scanner.close()
+
+
+def test_a_damaged_mirror_is_refused(tmp_path):
+    there = Mirror(tmp_path / "there")
+    listing = {
+        f"files/{name}": Entry(0o100644) for name in ("../up", "/root", "a/../../up", "fine")
+    }
+    assert list(files_under(listing, "files/")) == ["fine"]
+    manifest = Manifest("s", "", "", checkpoints.Snapshot(0, (), 0, there.put_listing(listing)))
+    with pytest.raises(UsageError, match="damaged"):
+        Mirror(tmp_path / "here").pull(manifest, lambda digests: [b"other"])
+
+
+def test_branches_that_always_overlap_still_get_consistent_checkpoints(berth, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_OVERDUE_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "_HOLD_SHARE", 1000)
+    run = "echo > {{ item }}.begun; sleep 0.0{{ item }}; echo > {{ item }}.done"
+    body = {"id": "item", "type": "command", "run": run}
+    each = {"id": "each", "type": "for_each", "over": "range(1, 9) | list", "max_concurrency": 3}
+    taker, counts = [], set()
+
+    def check():
+        mirror = berth.mirror()
+        snapshot = mirror.manifest().checkpoint
+        records = map(json.loads, mirror.ledger(snapshot).splitlines())
+        done = sum(record["t"] == "effect" and record["kind"] == "command" for record in records)
+        counts.add((done, len(files_under(mirror.listing(snapshot), "files/w/")) / 2))
+
+    work = api.run_flow_async(
+        {"workflow": [each | {"body": body}]},
+        workspace=berth.files / "w",
+        run_id="r",
+        on_open=lambda history: taker.append(checkpoints.Checkpoints(berth, JOB, history, check)),
+        on_event=lambda record: taker[0].after(record),
+        hold=lambda: taker[0].hold(),
+    )
+    assert asyncio.run(work).status == "completed"
+    taker[0].close()
+    assert all(done == files for done, files in counts)
+    assert counts > {(0, 0), (8, 8)}
