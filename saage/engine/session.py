@@ -56,6 +56,7 @@ async def recording(
 ) -> AsyncIterator[Recorder]:
     """Open the ledger for appending at `size`. The caller owns the run."""
     try:
+        folder.furnish()
         writer = LedgerWriter(folder, size)
     except OSError as error:
         raise UsageError(f"cannot write {folder.ledger}: {error.strerror}") from None

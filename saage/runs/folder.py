@@ -73,13 +73,18 @@ class RunFolder:
         folder = cls(root / (run_id or os.urandom(5).hex()))
         try:
             root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for path in (root, folder.path, folder.logs, folder.spool, folder.inbox):
-                path.mkdir(mode=0o700, exist_ok=True)
+            root.mkdir(mode=0o700, exist_ok=True)
+            folder.furnish()
         except OSError as error:
             raise UsageError(
                 f"cannot make the run's folder: {error}. Set SAAGE_HOME to a folder with room."
             ) from None
         return folder
+
+    def furnish(self) -> None:
+        """Make the folders that are missing, as empty ones are after many a copy."""
+        for path in (self.path, self.logs, self.spool, self.inbox):
+            path.mkdir(mode=0o700, exist_ok=True)
 
     @classmethod
     def find(cls, prefix: str) -> RunFolder:
