@@ -39,7 +39,9 @@ def run(folder: Path, *steps: dict[str, Any]) -> tuple[dict[str, Any], float]:
     command = [sys.executable, "-m", "saage", "run", "flow.yaml", "--json", "-q"]
     environment = {**os.environ, "SAAGE_HOME": str(folder.parent / "home")}
     began = time.perf_counter()
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=True)
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"the run failed:\n{done.stderr}")
     return json.loads(done.stdout)["shared"], time.perf_counter() - began
 
 

@@ -30,7 +30,7 @@ from saage.runs.records import Notice
 from saage.shell import commands
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.1
 
 
 class Claim(msgspec.Struct, frozen=True):

@@ -248,3 +248,24 @@ def test_an_editable_install_is_scored_on_each_candidates_code(project, style, p
     proposals = [f"echo score = {score} > {package}/numbers.py" for score in (7, 6)]
     climb(project, proposals, "python -c 'import model; print(f\"score={model.score + bonus}\")'")
     assert fates(project.run()) == [(17, True), (16, False)]
+
+
+def test_a_climb_in_a_worktree_with_a_git_init_and_a_gate_before_its_end(project):
+    climb(project, ["echo 6 >x"], f"cp x model.pt; {SCORE}", keep=["*.pt"], worktree=True)
+    flow = yaml.safe_load(project.read("flow.yaml"))
+    flow["workflow"] += [
+        {"id": "ask", "type": "gate", "prompt": "Go on?"},
+        {"id": "copy", "type": "command", "run": "cat x model.pt >y", "worktree": True},
+    ]
+    project.flow(yaml.safe_dump(flow)).run(code=3)
+    commit_all(project)
+    project.saage("approve", "r", code=0)
+    assert project.lines("y") == ["6", "6"]
+
+
+def test_the_branch_does_not_undo_a_commit_made_meanwhile(project):
+    commit = "cd {{ flow_dir }}; touch mine; git add mine; git -c user.name=u -c user.email=u@x commit -m m"
+    climb(project, [f"echo 6 >x; {commit}"])
+    commit_all(project)
+    project.run()
+    assert git("diff", "--name-only", "main...saage/r") == "x"

@@ -1,6 +1,7 @@
 """Kills, failures, cancels and rewinds of steps in worktrees."""
 
 import os
+import signal
 
 import pytest
 from support.project import finish, wait_until
@@ -99,3 +100,16 @@ def test_a_cancel_leaves_no_worktree(project, home):
     assert finish(engine).json["status"] == "cancelled"
     assert not worktrees_left(project) and users_own(project) == before
     assert len(git("worktree", "list").splitlines()) == 1
+
+
+def test_ctrl_c_keeps_the_worktree_for_the_resume(project, home):
+    project.flow(
+        TWO_STEPS.replace("LAST", "cp out.bin seen; mkdir $HOME/begun || exit 0; sleep 60")
+    )
+    project.write(".gitignore", "*.bin\n")
+    engine = project.spawn(*project.run_args())
+    wait_until((home / "begun").exists)
+    engine.send_signal(signal.SIGINT)
+    assert finish(engine).code == 130
+    project.resume()
+    assert project.lines("seen") == project.lines("code") == ["build"]

@@ -26,10 +26,10 @@ def history(experiments: Sequence[Mapping[str, Any]], best: float, protect: Sequ
     baseline, *tried = experiments
     way = "raise" if baseline["goal"] == "max" else "lower"
     lines = [
-        f"Your change is one experiment in a climb to {way} {baseline['metric']}. "
+        f"This is one experiment in a climb to {way} {baseline['metric']}. "
         f"The baseline scored {baseline['score']:.6g}; the files that you see score {best:.6g}. "
-        "Make one change. It is evaluated after you finish, and kept only if it is a real gain. "
-        "Begin your final answer with one line that says what you changed."
+        "An experiment is one change to the files. It is then evaluated, and kept only if it is a "
+        "real gain. If you make the change, begin your final answer with what it is."
     ]
     if protect:
         lines.append(f"A change to any of these discards the experiment: {', '.join(protect)}")
@@ -48,7 +48,7 @@ def steering(number: int, candidate: int, candidates: int) -> str:
     turn = (number - 1) * (candidates - 1) + candidate - 2
     angle = _ANGLES[0] if candidate == 1 else _ANGLES[1 + turn % (len(_ANGLES) - 1)]
     return (
-        f"You are candidate {candidate} of {candidates}. The others start from the same files at "
+        f"This is candidate {candidate} of {candidates}. The others start from the same files at "
         f"the same time, so the same idea twice is wasted. If your task leaves room, try {angle}."
     )
 

@@ -177,6 +177,7 @@ class Round:
 
     async def _evaluate(self, scope: Scope, trial: Trial, repeats: Sequence[int]) -> None:
         setup, worktree = self.setup, self._worktree(trial)
+        scope = replace(scope, briefing=self.scope.briefing, strict=True)
         for repeat in repeats:
             effects = _this_time(scope).at(f"evaluation[{repeat}]")
             # What is scored is what would be kept, and not what an earlier step left lying there.
@@ -184,9 +185,7 @@ class Round:
             await once(tidying, "tidy", int, partial(worktree.tidy, trial["commit"], setup.keep))
             store = _without(scope.store, setup.metric, repeat)
             prefix = scope.prefix + f"/repeat[{repeat}]" * (repeat > 1)
-            trail = await setup.evaluate.run(
-                replace(scope, store=store, prefix=prefix, strict=True)
-            )
+            trail = await setup.evaluate.run(replace(scope, store=store, prefix=prefix))
             await self._check(effects, scope, trial, trail, "the evaluation")
             trial["scores"] = [*trial["scores"], _score(store, setup.metric, trail)]
             _take_writes(trial, store)

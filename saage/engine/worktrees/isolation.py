@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from saage.engine import verdicts
 from saage.engine.nodes import Body, Hydrate, StepNode, fail
 from saage.engine.parts import run_part
+from saage.engine.retiring import retire
 from saage.engine.scope import Scope
 from saage.engine.worktrees.publishing import Published, publish, whereabouts
 from saage.engine.worktrees.site import (
@@ -28,7 +29,7 @@ from saage.engine.worktrees.worktree import Worktree
 from saage.errors import StepError
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.narration import listed
-from saage.runs.records import Failure, StepFinished
+from saage.runs.records import Failure, Retired, StepFinished
 from saage.spec import steps
 
 MERGES = 3  # how often to merge again because the files changed in between
@@ -68,6 +69,7 @@ class Isolated(StepNode[steps.BaseStep, int]):
     ) -> None:
         super().__init__(inner.step, hydrate)
         self.inner, self.queue, self.concurrent = inner, queue, inner.concurrent
+        self.firm = inner.firm  # type: ignore[misc]
         self.options: steps.Worktree = inner.step.worktree
         self.verify = Body(self.options.verify, hydrate) if self.options.verify else None
         self._to_close: dict[str, Worktree] = {}  # by the path of the visit
@@ -87,8 +89,7 @@ class Isolated(StepNode[steps.BaseStep, int]):
                 self._to_close[scope.effects.step] = visit.worktree
         if failure := scope.outcome.failure:
             message = failure.message + await visit.leave_on_ref()
-            firm = failure.firm or self.inner.firm
-            scope.outcome.failure = replace(failure, message=message, firm=firm)
+            scope.outcome.failure = replace(failure, message=message)
 
     async def exec_async(self, visit: Any) -> StepFinished:
         """The worktree outlasts the step's record, since a replay up to there may look at it."""
@@ -114,6 +115,11 @@ class _Visit:
     async def run(self, reworks: int) -> None:
         scope = self._scope
         if not self._attempts:
+            if any(not part.startswith("attempt[") for part in scope.state.effects):
+                # --force left turns on record whose worktree is not, so their edits are gone.
+                started = scope.state.started
+                await retire(scope.effects.recorder, Retired(steps=(started.path,)))
+                scope.effects.recorder.append(started)
             await self._begin("", self._common_base)
         while True:
             worktree = await self._work()

@@ -23,12 +23,13 @@ class Published(Struct, frozen=True, omit_defaults=True):
 
 
 def publish(worktree: Worktree, old: str, new: str, ref: str, message: str) -> Published:
-    """Add a commit from `old` to `new` to `ref`, which starts from the user's HEAD."""
+    """Add a commit from `old` to `new` to `ref`, which starts from the user's history."""
     repository = worktree.repository
     git, ref = repository.user or repository.git, valid_ref(ref)
     with repository.publishing:
         tip = git.resolve(ref)
-        parent = tip or git.resolve("HEAD")
+        head = git.resolve("HEAD")  # it may have moved on since the snapshot
+        parent = tip or (head and repository.git.maybe("merge-base", head, old))
         had = git("rev-parse", f"{parent}^{{tree}}") if parent else None
         after = _tree(worktree, git, parent, new)
         if tip and after == had:

@@ -13,6 +13,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
+
 from saage.config import saage_home
 from saage.engine.worktrees.git import Git, GitError, folders_above, write_whole
 
@@ -50,11 +52,14 @@ class Repository:
         self.run_folder, self.folder = run_folder, run_folder / "git"
         self.publishing = threading.Lock()
         self._bare = Git(workspace, variables)
-        self.user = self._find(workspace)
+        # A `git init` in the middle of a run must not change what its worktrees are copies of.
+        is_made = (self.folder / "config").exists()
+        borrows = (self.folder / "objects/info/alternates").exists()
+        self.user = self._find(workspace) if borrows or not is_made else None
         self.top = self.user.folder if self.user else workspace
         self.prefix = workspace.relative_to(self.top)
         self.git = self._bare.on(self.folder, self.folder)
-        if not (self.folder / "config").exists():
+        if not is_made:
             self._create()
 
     def snapshot(self, apart: Collection[str]) -> str:
@@ -87,6 +92,8 @@ class Repository:
                 found.add(name)
         return found
 
+    # git gives up on a file that changes as it reads, such as another step's log.
+    @retry(retry=retry_if_exception_type(GitError), stop=stop_after_attempt(3), reraise=True)
     def write_tree(self, top: Path, names: set[str], index: Path) -> str:
         """`index` remembers the files' times, so that only those that changed are read again."""
         with self._bare.on(top, self.folder).scratch(self.folder) as (git, scratch):
