@@ -51,12 +51,14 @@ def create_app(site: Site, token: str) -> FastAPI:
 
 def _background(site: Site) -> list[Coroutine[Any, Any, None]]:
     """What runs for as long as the server does."""
-    return [site.listing.keep_fresh(), *site.unattended.background()]
+    return [site.listing.keep_fresh(), pages.warm_up(site), *site.unattended.background()]
 
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     tasks = [asyncio.create_task(work) for work in _background(app.state.site)]
+    for task in tasks:
+        task.add_done_callback(lambda done: done.cancelled() or done.result())  # logs a crash
     yield
     for task in tasks:
         task.cancel()

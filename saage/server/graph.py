@@ -179,6 +179,8 @@ class Graph:
         """Of a pass, which stands as its last step does. A check that says `fail` fails it."""
         if (finished := run[-1].finished) is None:
             return self._report.standings.of(run[-1])
+        if run[-1].started.type == "candidate" and (inner := self._others.get(finished.path)):
+            return self._status(inner)  # a candidate itself ends well, whatever befalls its steps
         return "failed" if finished.failure or finished.verdict == "fail" else "ok"
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from saage import api
@@ -14,6 +15,7 @@ from saage.server.listing import Listing
 from saage.server.replies import Conflict, NotFound
 from saage.server.settings import Settings
 from saage.spec import catalog
+from saage.spec.loader import load_flow
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -22,16 +24,17 @@ if TYPE_CHECKING:
 class Jobs:
     def __init__(self, settings: Settings, listing: Listing) -> None:
         self._places, self._listing = settings.places, listing
+        self._loaded: dict[Path, tuple[dict[Path, bytes], api.FlowInfo]] = {}
 
     def flows(self) -> list[api.FlowInfo]:
-        return api.list_flows(self._places)
+        return [self._described(*named) for named in catalog.flows_in(self._places).items()]
 
     def flow(self, name: str) -> api.FlowInfo:
         """Only a listed flow: a name is never taken for a path."""
         files = catalog.flows_in(self._places)
         if name not in files:
             raise NotFound(f"there is no flow {name[:100]!r}{did_you_mean(name[:100], files)}")
-        return api.describe_flow(files[name], name)
+        return self._described(name, files[name])
 
     def launch(
         self, name: str, overrides: Mapping[str, Any], **options: Unpack[api.RunOptions]
@@ -45,11 +48,11 @@ class Jobs:
 
     def resume(self, run_id: str, **options: Unpack[api.ResumeOptions]) -> None:
         options["detach"] = True
-        with self._steering(run_id):
+        with self._steering(run_id), self._listing.handing_over(run_id):
             api.resume_run(run_id, **options)
 
     def answer(self, run_id: str, approved: bool, gate: str | None, note: str, force: bool) -> None:
-        with self._steering(run_id):
+        with self._steering(run_id), self._listing.handing_over(run_id):
             api.answer_gate(run_id, approved, gate, note, force=force, detach=True)
 
     def cancel(self, run_id: str) -> None:
@@ -57,11 +60,23 @@ class Jobs:
         with self._steering(run_id):
             api.cancel_run(run_id, detach=True)
 
+    def _described(self, name: str, file: Path) -> api.FlowInfo:
+        """A sound flow is loaded again only when one of its files has changed."""
+        with suppress(KeyError, OSError):
+            files, info = self._loaded[file]
+            if all(path.read_bytes() == content for path, content in files.items()):
+                return info
+        try:
+            files = dict(load_flow(file).files)
+        except UsageError:
+            return api.describe_flow(file, name)
+        self._loaded[file] = files, (info := api.describe_flow(file, name))
+        return info
+
     @contextmanager
     def _steering(self, run_id: str) -> Iterator[None]:
         self._listing.info(run_id)  # the whole id, never the start of one
         try:
-            with self._listing.handing_over(run_id):
-                yield
+            yield
         except UsageError as error:
             raise Conflict(str(error)) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import threading
 import time
@@ -39,7 +40,7 @@ class Listing:
         self._handed_over: list[str] = []
         self._scanning = threading.Lock()
         self._is_wanted = False
-        self._swept_at = 0.0
+        self._swept_at = -math.inf
 
     def folder(self, run_id: str) -> RunFolder:
         return RunFolder(self._root / run_id)
@@ -54,13 +55,12 @@ class Listing:
     def newest_first(self) -> list[RunInfo]:
         """New and unfinished runs as they stand now; an ended one that was resumed, in seconds."""
         self._is_wanted = True
-        self._scan(everything=time.monotonic() - self._swept_at > 5 * _SWEEP_SECONDS)
+        self._scan()
         infos = [entry.info for entry in list(self._entries.values()) if entry.info]
         return sorted(infos, key=lambda info: info.started_at, reverse=True)
 
     async def keep_fresh(self) -> None:
         """Look for ended runs that have moved, for as long as someone is asking."""
-        await asyncio.to_thread(self._scan, everything=True)
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             if self._is_wanted:
@@ -80,12 +80,12 @@ class Listing:
     def is_handed_over(self, run_id: str) -> bool:
         return run_id in self._handed_over
 
-    def _scan(self, everything: bool) -> None:
+    def _scan(self) -> None:
         with self._scanning:
             names, entries = set(list_folder(self._root)), self._entries
             for name in set(entries) - names:
                 del entries[name]
-            if everything:
+            if time.monotonic() - self._swept_at > 3 * _SWEEP_SECONDS:
                 self._sweep(names)
                 return
             unfinished = [

@@ -75,6 +75,13 @@ class Stretch(NamedTuple):
         places = range(len(self.batches) - 1, -1, -1)
         return next((self.batches[at + 1 :] for at in places if self.batches[at].id == id_), None)
 
+    def begins_after(self, id_: str) -> bool:
+        mine, theirs = (
+            (mark.line, mark.entries, sum(map(sum, mark.printed.values())))
+            for mark in map(bookmark_of, (self.batches[0].id, id_))
+        )
+        return mine > theirs
+
 
 class LogFeed:
     def __init__(self, listing: Listing, run_id: str) -> None:

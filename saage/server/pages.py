@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -10,13 +11,10 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 
-from saage.errors import UsageError
-from saage.runs.listing import RunInfo
 from saage.server.listing import matching
 from saage.server.replies import NotFound, as_page
 from saage.server.site import Site, ThisSite
 from saage.server.templating import templates
-from saage.server.watching import Job
 from saage.views.climb import climbs
 from saage.views.log import LogText, RunLog
 from saage.views.page import page as report_page
@@ -26,6 +24,7 @@ router = APIRouter(include_in_schema=False)
 
 _ON_HOME, _RECENT, _PER_PAGE = 20, 8, 50
 _ENTRIES, _LATEST_LINES = 300, 24  # of a step's transcript, and of a command that is running
+_QUICK_BYTES = 1_000_000  # a ledger that folds in a tenth of a second
 _BLOCK_CHARS = 64 * 1024
 _REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'; sandbox"
 
@@ -37,7 +36,7 @@ Have = Annotated[str, Header(alias="Saage-Have")]
 def home(site: ThisSite, have: Have = "") -> Response:
     infos = site.listing.newest_first()
     waiting, running = matching(infos, "waiting"), matching(infos, "running")
-    jobs = list(_jobs(site, (*waiting[:_ON_HOME], *running[:_ON_HOME])))
+    jobs = site.watches.jobs((*waiting[:_ON_HOME], *running[:_ON_HOME]))
     ended = (info for info in infos if info.status not in ("waiting", "running"))
     return as_page(
         "home.html",
@@ -82,11 +81,16 @@ def run(
     have: Have = "",
 ) -> Response:
     watch, detail = site.watches.get(job_id), None
+    size = site.listing.folder(job_id).ledger.stat().st_size
+    if not (have or watch.is_folded) and size > _QUICK_BYTES:  # this page asks again, and waits
+        return as_page("reading.html", info=site.listing.info(job_id), size=size)
     with watch.reading() as reading:
         job, nodes = reading.job(), reading.graph.nodes(step)
         all_climbs = climbs(reading.report.history)
         with suppress(NotFound):  # it has yet to start, or is about to be done again
             detail = reading.step(step) if step else None
+    # A first experiment must not take the log away from someone who is reading it.
+    shows_climb = all_climbs and ("log" not in have or "climb-" in have)
     left_out, so_far = 0, ""
     if detail is not None:
         left_out = len(detail.entries[2:-_ENTRIES])
@@ -104,7 +108,7 @@ def run(
         left_out=left_out,
         so_far=so_far,
         climbs=all_climbs,
-        tab=tab or ("step" if step else "climb" if all_climbs else "log"),
+        tab=tab or ("step" if step else "climb" if shows_climb else "log"),
         have=have.split(),
     )
 
@@ -129,10 +133,9 @@ def report_styles() -> Response:
     return Response(templates().get_template("report.css").render(), media_type="text/css")
 
 
-def _jobs(site: Site, infos: Iterable[RunInfo]) -> Iterator[Job]:
-    for info in infos:
-        with suppress(UsageError):  # damaged or pruned; the history still lists the former
-            yield site.watches.get(info.run_id).job()
+async def warm_up(site: Site) -> None:
+    """Fold the runs that are under way, before anyone has to wait for that."""
+    await asyncio.to_thread(home, site)
 
 
 def _in_blocks(pieces: Iterable[str]) -> Iterator[bytes]:

@@ -62,7 +62,7 @@ def propose(text: str, flows: list[api.FlowInfo], provider: ProviderSpec | None)
     answer, misfit = fitting_json([asyncio.run(_ask(conversation, provider))], _SCHEMA)
     if misfit:
         raise HTTPException(502, f"the model's answer cannot be used: {misfit}")
-    note = answer["note"].encode(errors="replace").decode()
+    note = answer["note"]
     if answer["flow"] not in usable:
         raise UsageError(f"no flow fits those words. {note}".strip())
     flow = usable[answer["flow"]]

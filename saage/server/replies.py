@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import msgspec
@@ -21,7 +22,11 @@ class Conflict(UsageError):
 
 
 def as_json(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
+    try:
+        body = msgspec.json.encode(value)
+    except UnicodeEncodeError:  # a lone surrogate, from a file name, a request or a model
+        body = json.dumps(msgspec.to_builtins(value)).encode()
+    return Response(body, status, media_type="application/json")
 
 
 def as_page(template: str, status: int = 200, /, **values: Any) -> Response:
@@ -30,7 +35,6 @@ def as_page(template: str, status: int = 200, /, **values: Any) -> Response:
 
 
 def refusal(request: Request, status: int, message: str) -> Response:
-    message = message.encode(errors="replace").decode()  # it may quote half a character
     if "text/html" in request.headers.get("accept", "") and request.method == "GET":
         response = as_page("refusal.html", status, status=status, message=message)
     else:

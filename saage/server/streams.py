@@ -102,7 +102,7 @@ async def _log_events(
     while True:
         stretch = await feed.latest()
         new, is_over = stretch.after(place), stretch.is_over
-        if new is None and tail:
+        if new is None and tail and stretch.begins_after(place):
             new = (stretch.batches[0]._replace(entries=[_LEFT_OUT]), *stretch.batches[1:])
         if new is None:
             own = own or RunLog(site.listing.folder(run_id), after=bookmark_of(place))

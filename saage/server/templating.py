@@ -35,7 +35,7 @@ def templates() -> Environment:
         ago=_ago,
         when=lambda at: time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at)),
     )
-    shared.globals.update(query=_query, provider_types=get_args(ProviderType))
+    shared.globals.update(query=_query, now=time.time, provider_types=get_args(ProviderType))
     return shared
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,6 +14,7 @@ from msgspec.structs import asdict
 from saage.engine.steps.gate import answer_subject
 from saage.errors import UsageError
 from saage.runs import paths
+from saage.runs.listing import RunInfo
 from saage.runs.records import Failure, RunStatus
 from saage.runs.result import OpenGate
 from saage.server.graph import Graph
@@ -23,7 +24,7 @@ from saage.server.replies import NotFound
 from saage.views.report import Report, StepDetail
 from saage.views.transcript import excerpted
 
-_MOST_RUNS, _MOST_LINES = 64, 500_000  # kept beyond those that have a stream open
+_MOST_RUNS, _MOST_LINES = 64, 300_000  # kept beyond those that have a stream open
 _MOST_TOLERATED = 100
 
 
@@ -118,6 +119,10 @@ class Watch:
         self.log = LogFeed(listing, run_id)
 
     @property
+    def is_folded(self) -> bool:
+        return self._reading is not None
+
+    @property
     def lines(self) -> int:
         reading = self._reading
         return reading.report.history.lines if reading else self.log.lines
@@ -127,13 +132,16 @@ class Watch:
         """Caught up, and this thread's alone."""
         with self._lock:
             info = self._listing.info(self._run_id)
-            reading, self._reading = self._reading, None  # half a fold of a damaged ledger is lost
-            reading = reading or Reading(self._listing, self._run_id)
-            reading.report.refresh(is_live=info.status == "running")
-            if reading.report.status == "interrupted" and info.status != "interrupted":
-                # It was resumed between the look at its last line and the fold.
-                reading.report.refresh(self._listing.info(self._run_id).status == "running")
-            reading.target, self._reading = info.target, reading
+            reading = self._reading = self._reading or Reading(self._listing, self._run_id)
+            try:
+                reading.report.refresh(is_live=info.status == "running")
+                if reading.report.status == "interrupted" and info.status != "interrupted":
+                    # It was resumed between the look at its last line and the fold.
+                    reading.report.refresh(self._listing.info(self._run_id).status == "running")
+            except UsageError:
+                self._reading = None  # or the next look would go on past the damage
+                raise
+            reading.target = info.target
             yield reading
 
     def job(self) -> Job:
@@ -147,6 +155,13 @@ class Watches:
         self._lock = threading.Lock()
         self._in_use: WeakValueDictionary[tuple[str, float], Watch] = WeakValueDictionary()
         self._kept: dict[Watch, None] = {}  # the least recently used first
+
+    def jobs(self, infos: Iterable[RunInfo]) -> list[Job]:
+        jobs = []
+        for info in infos:
+            with suppress(UsageError):  # damaged or pruned; the history still lists the former
+                jobs.append(self.get(info.run_id).job())
+        return jobs
 
     def get(self, run_id: str) -> Watch:
         key = run_id, self._listing.info(run_id).started_at  # a pruned run's id may come again

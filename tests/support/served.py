@@ -88,6 +88,15 @@ class Served:
         finally:
             self.stop()
 
+    @contextmanager
+    def using(self, standin):
+        provider = {"type": "local", "model": "m", "base_url": standin.url()}
+        (self.home / "config.yaml").write_text(json.dumps({"provider": provider}))
+        try:
+            yield
+        finally:
+            (self.home / "config.yaml").unlink()
+
     def saage(self, *args):
         command = [*SAAGE, *map(str, args)]
         return subprocess.run(

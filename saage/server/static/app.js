@@ -5,7 +5,21 @@ import { go, keepFresh } from "./live.js";
 
 const main = document.getElementById("main");
 if (main.dataset.refresh) keepFresh();
-if (document.getElementById("log")) followLog(document.getElementById("log"), main);
+arrive();
+
+function arrive() {
+  // A long run's page comes before its steps do.
+  if (main.querySelector("[data-version=reading]")) main.addEventListener("refreshed", arrive, { once: true });
+  const log = document.getElementById("log");
+  if (!log) return;
+  followLog(log, main);
+  // Only now: from here on, where the steps are scrolled to is the reader's business.
+  const step =
+    main.querySelector(".node[aria-current]") ??
+    main.querySelector("#graph li:is(.running, .waiting, .failed):not(.group)");
+  const pane = step?.closest(".pane");
+  if (pane) pane.scrollTop = step.getBoundingClientRect().bottom - pane.getBoundingClientRect().bottom + 24;
+}
 
 document.addEventListener("click", (event) => {
   const link = event.target.closest("a[href^='?']");
@@ -30,10 +44,10 @@ document.addEventListener("keydown", (event) => {
   }
   if (event.ctrlKey || event.metaKey || event.altKey) return;
   if (target.closest("input, textarea, select, dialog")) return;
-  const step = { ArrowLeft: "previousElementSibling", ArrowRight: "nextElementSibling" }[key];
-  if (step && target.matches(".cells a")) {
-    target[step]?.focus();
-    target[step]?.click();
+  const side = { ArrowLeft: "previousElementSibling", ArrowRight: "nextElementSibling" }[key];
+  if (side && target.matches(".cells a")) {
+    target[side]?.focus();
+    target[side]?.click();
   } else if (key === "j" || key === "k") {
     const stops = [...document.querySelectorAll("[data-walk]")];
     stops[Math.max(stops.indexOf(target) + (key === "j" ? 1 : -1), 0)]?.focus();

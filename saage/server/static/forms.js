@@ -32,6 +32,12 @@ document.addEventListener("input", ({ target }) => {
   go(`?${query}`, { replace: true });
 });
 
+addEventListener("popstate", () => {
+  for (const field of document.querySelectorAll("#filters [name]")) {
+    field.value = new URLSearchParams(location.search).get(field.name) ?? "";
+  }
+});
+
 async function send(address, body) {
   const headers = { "Content-Type": "application/json" };
   const response = await fetch(address, { method: "POST", headers, body: JSON.stringify(body) });
@@ -43,9 +49,10 @@ async function send(address, body) {
     return;
   }
   const answer = await response.json();
-  if (address === "/api/jobs") location.assign(`/jobs/${answer.job_id}`);
-  else if (address === "/api/parse") propose(answer);
-  else await refresh();
+  if (address === "/api/parse") return propose(answer);
+  if (address !== "/api/jobs") return refresh();
+  location.assign(`/jobs/${answer.job_id}`);
+  await new Promise((resolve) => setTimeout(resolve, 5000)); // no second launch while it loads
 }
 
 /** Only what was changed, so that a default stays the flow's own. */

@@ -2,14 +2,15 @@
 const main = document.getElementById("main");
 const trouble = document.getElementById("trouble");
 const SHORTEST_GAP = 120;
+const THEIRS = "input:not([type=hidden]), textarea, select, .problem";
 let timer, fetching, isWanted = false, shown = "", finishedAt = 0, took = 0;
 
 const callbacks = {
-  // What a person has typed into a form stays, for as long as the form does.
+  // What a person has typed, opened or been told stays, for as long as its form does.
   beforeNodeMorphed: (old, next) =>
     !(old.dataset?.version && old.dataset.version === next.dataset?.version) &&
-    !(old.nodeName === "FORM" && old.getAttribute("id") === next.getAttribute("id")),
-  beforeAttributeUpdated: (name) => name !== "open",
+    !(old.matches?.(THEIRS) && next.matches?.(THEIRS)),
+  beforeAttributeUpdated: (name) => name !== "open" && name !== "aria-busy",
 };
 
 export async function refresh() {

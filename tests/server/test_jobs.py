@@ -1,0 +1,205 @@
+import shutil
+
+import psutil
+import pytest
+from support.project import wait_until
+from support.standin import Fail, StandIn
+
+
+def test_flows_are_listed_with_their_knobs_or_their_errors(served):
+    flows = {flow["name"]: flow for flow in served.get("/api/flows")}
+    assert flows["greet"]["description"] == "Say hello."
+    assert [knob["name"] for knob in flows["greet"]["knobs"]] == [
+        "name",
+        "tone",
+        "times",
+        "loud",
+        "extra",
+    ]
+    assert "did you mean 'command'" in flows["broken"]["errors"][0]
+
+
+def test_the_list_follows_edits_to_a_flows_skills(served):
+    skill = (
+        served.flow("edited", "workflow: [{id: a, type: agent, skill: write}]") / "write/skill.md"
+    )
+    skill.parent.mkdir()
+    for tool, is_broken in (("read_file", False), ("no_such_tool", True), ("read_file", False)):
+        skill.write_text(f"---\ndescription: Write.\ntools: [{tool}]\n---\nWrite.")
+        (flow,) = (flow for flow in served.get("/api/flows") if flow["name"] == "edited")
+        assert bool(flow["errors"]) == is_broken
+
+
+def test_overrides_are_values_of_the_knobs_types(served):
+    (served.folder / "private.txt").write_text("not for a flow")
+    job = served.launch("greet", name="@private.txt", times="2.5", loud="yes", extra="7")
+    job = served.until(job, "completed")
+    assert job["knobs"] == {
+        "name": "@private.txt",
+        "tone": "warm",
+        "times": 2.5,
+        "loud": True,
+        "extra": "7",
+    }
+    assert job["outputs"]["said"].startswith("hello @private.txt warm 2.5")
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "why"),
+    [
+        ({"flow": "gret"}, 404, "did you mean 'greet'"),
+        ({"flow": "flows/greet"}, 404, "no flow"),
+        ({"flow": "../flows/greet"}, 404, "no flow"),
+        ({"flow": "story_writer"}, 404, "no flow"),  # built in, but not listed
+        ({"flow": "broken"}, 422, "flow.yaml:1"),
+        ({"flow": "greet", "overrides": {"nme": "x"}}, 422, "did you mean 'name'"),
+        ({"flow": "greet", "overrides": {"times": "many"}}, 422, "must be a number"),
+        ({"flow": "greet", "overrides": {"tone": "cold"}}, 422, "one of warm, dry"),
+        ({"flow": "greet", "budget": {"usd": "lots"}}, 422, "usd"),
+        ({"flow": "greet", "workspace": "."}, 422, "workspace"),
+    ],
+)
+def test_a_bad_launch_starts_nothing(served, body, code, why):
+    before = served.client.get("/api/jobs").headers["x-total-count"]
+    assert why in served.post("/api/jobs", code, **body)["detail"]
+    assert served.client.get("/api/jobs").headers["x-total-count"] == before
+
+
+@pytest.mark.parametrize("job", ["none", "%2e%2e", "a%00", "..%5c..", "x" * 300])
+def test_an_unknown_job_is_not_found(served, job):
+    for part in ("", "/logs", "/ledger", "/graph"):
+        assert served.client.get(f"/api/jobs/{job}{part}").status_code == 404
+    served.post(f"/api/jobs/{job}/cancel", 404)
+
+
+def test_a_gate_is_rejected_resumed_and_approved(served):
+    job = served.launch("gated")
+    at = f"/api/jobs/{job}"
+    assert served.until(job, "waiting")["gates"] == [{"path": "sign_off", "prompt": "Ship it?"}]
+    assert "sign_off" in served.post(f"{at}/approve", 409, gate="other")["detail"]
+    assert served.post(f"{at}/reject", note="not yet")["gates"] == []
+    assert served.until(job, "failed")["error"]["message"] == "it was rejected: not yet"
+    assert "not waiting" in served.post(f"{at}/approve", 409)["detail"]
+    assert served.client.post(f"{at}/resume").status_code == 200  # with no body at all
+    served.until(job, "waiting")
+    served.post(f"{at}/approve", note="love")
+    served.until(job, "completed")
+    assert served.get(f"{at}/step", path="ship")["entries"][-1]["text"] == "shipped with love\n"
+    assert (served.folder / f"flows/gated/{job}.builds").read_text() == "x\n"
+
+
+def test_cancelling_a_parked_job_cleans_up_in_a_process_of_its_own(served):
+    job = served.launch("gated")
+    served.until(job, "waiting")
+    served.post(f"/api/jobs/{job}/cancel")
+    assert served.until(job, "cancelled")["gates"] == []
+    assert (served.folder / f"flows/gated/{job}.tidied").read_text() == "cancelled\n"
+    records = [event.data for event in served.events(f"/api/jobs/{job}/ledger")]
+    assert [r["pid"] for r in records if r.get("t") == "opened"][-1] != served.process.pid
+
+
+def test_a_job_whose_engine_died_is_interrupted_and_resumes(served):
+    job = served.launch("held")
+    wait_until((served.folder / f"flows/held/{job}.starts").exists)
+    assert "another process" in served.post(f"/api/jobs/{job}/resume", 409)["detail"]
+    with served.stream(f"/api/jobs/{job}/ledger") as events:
+        pids = (event.data.get("pid") for event in events if event.data.get("t") == "opened")
+        psutil.Process(next(pid for pid in pids if pid != served.process.pid)).kill()
+        assert list(events)[-1].data == {"status": "interrupted"}
+    assert job in [one["job_id"] for one in served.get("/api/jobs", status="interrupted")]
+    (served.folder / f"flows/held/{job}.go").touch()
+    served.post(f"/api/jobs/{job}/resume")
+    served.until(job, "completed")
+    assert (served.folder / f"flows/held/{job}.starts").read_text() == "x\n"
+
+
+def test_runs_from_elsewhere_are_listed_paged_and_dropped(served):
+    served.flow("listed", "workflow: [{id: a, type: assign, values: {n: 1}}]")
+    for name in ("listed-1", "listed-2"):
+        assert served.saage("run", "listed", "--run-id", name).returncode == 0
+
+    def ids(**query):
+        return [job["job_id"] for job in served.get("/api/jobs", flow="listed", **query)]
+
+    assert ids() == ["listed-2", "listed-1"]
+    assert ids(limit=1, offset=1) == ids(q="TED-1") == ["listed-1"]
+    assert ids(status="failed") == []
+    assert served.get("/api/jobs/listed-1")["status"] == "completed"
+    with (served.home / "runs/listed-1/ledger.jsonl").open("a") as ledger:
+        ledger.write("no record\nnor this\n")
+    assert "damaged" in served.client.get("/api/jobs/listed-1").json()["detail"]
+    assert served.events("/api/jobs/listed-2/logs")[-1].data == {"status": "completed"}
+    assert served.client.get("/").status_code == served.client.get("/history").status_code == 200
+    for name in ("listed-1", "listed-2"):
+        shutil.rmtree(served.home / "runs" / name)
+    assert ids() == []
+
+
+def test_the_graph_shows_one_pass_and_counts_the_rest(served):
+    served.flow("inner", "workflow: [{id: last, type: assign, values: {n: 2}}]")
+    served.flow(
+        "nested",
+        """
+        workflow:
+          - {id: last, type: assign, values: {n: 1}}
+          - {id: sub, type: flow, flow: ../inner}
+          - id: fan
+            type: for_each
+            over: range(250) | list
+            max_failures: 1
+            body:
+              - {id: bad, type: command, when: "item in (7, 120)", run: exit 1}
+              - {id: good, type: assign, values: {m: item}}
+          - {id: never, type: command, run: "true"}
+        """,
+    )
+    job = served.launch("nested")
+    served.until(job, "failed")
+    at = f"/api/jobs/{job}"
+    _, sub, fan, never = served.get(f"{at}/graph")
+    assert (sub["inside"][0]["path"], never["status"]) == ("sub/last", "pending")
+    assert [(n["id"], n["status"]) for n in fan["inside"]] == [
+        ("bad", "failed"),
+        ("good", "pending"),
+    ]
+    (passes,) = fan["passes"]
+    assert (passes["counts"], passes["failed"]) == ({"ok": 119, "failed": 2}, [7, 120])
+    fan = served.get(f"{at}/graph", step="fan[101]/good")[2]
+    assert fan["inside"][1]["path"] == "fan[101]/good"
+    window = fan["passes"][0]["window"]
+    assert (len(window), window["119"], window["120"], window["199"]) == (
+        100,
+        "ok",
+        "failed",
+        "pending",
+    )
+    assert served.get(f"{at}/step", path="last")["writes"] == {"n": 1}  # not the sub-flow's
+    assert served.client.get(f"{at}/step", params={"path": "never"}).status_code == 404
+    for query in (
+        "",
+        "step=fan[249]",
+        "step=fan[7]/bad",
+        "step=fan",
+        "step=none",
+        "tab=details",
+        "tab=climb",
+    ):
+        assert served.client.get(f"/jobs/{job}?{query}").status_code == 200
+    assert "fan[120]/bad" in served.client.get(f"/jobs/{job}/report").text
+
+
+def test_plain_words_give_a_proposal_and_launch_nothing(served):
+    before = served.client.get("/api/jobs").headers["x-total-count"]
+    assert "parser_provider" in served.post("/api/parse", 503, text="greet Ada")["detail"]
+    with StandIn() as model, served.using(model):
+        knobs = '[{"name": "times", "value": "5"}, {"name": "pace", "value": "slow"}]'
+        model.queue(f'{{"flow": "greet", "knobs": {knobs}, "note": ""}}')
+        proposal = served.post("/api/parse", text="greet five times, slowly")
+        assert (proposal["flow"], proposal["overrides"]) == ("greet", {"times": 5})
+        assert "'pace'" in proposal["note"]
+        assert "Whom to greet." in model.requests[0].system and not model.requests[0].tools
+        model.queue('{"flow": "../x", "knobs": [], "note": "No such thing."}', "Sure!", Fail(401))
+        assert "No such thing." in served.post("/api/parse", 422, text="bake")["detail"]
+        assert "JSON" in served.post("/api/parse", 502, text="bake")["detail"]
+        assert "did not answer" in served.post("/api/parse", 502, text="bake")["detail"]
+    assert served.client.get("/api/jobs").headers["x-total-count"] == before
