@@ -22,6 +22,7 @@ _CORE = "tag:yaml.org,2002:"
 _TAGS = {None, *(_CORE + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
 _QUOTE_BRACES = 'YAML reads an unquoted { as a mapping; put the value in quotes: "{{ x }}"'
 _CAUSES = (  # a pattern in "the parser's complaint\nthe line", and what to say of it
+    (r"^control characters", "remove it, or write it as an escape in double quotes"),
     (r"\n[ -]*\t", "a tab in the indentation; YAML indents with spaces"),
     (r"\n```", "a Markdown fence; remove the lines with ```"),
     (r"escape|hexdecimal", "in double quotes, \\ starts an escape; use single quotes"),
@@ -86,6 +87,7 @@ class _Builder:
         self.reading = reading
         self.stack = [_Open(Node([], 1))]
         self.anchors: dict[str, tuple[Node, int, int]] = {}  # with expanded size and height
+        self.merge_keys: set[Node] = set()  # each `<<` that has no quotes
         self.size = 0  # with aliases expanded
 
     def build(self, parser: Any) -> Node:
@@ -113,6 +115,8 @@ class _Builder:
         value = text if is_text else scalar(text)
         node = Node(value, line, text, line + 1 if event.style == "|" else 0)
         self._check_tag(event, node)
+        if text == "<<" and not is_text:
+            self.merge_keys.add(node)
         self.size += len(text) + 1
         if event.anchor:
             self.anchors[event.anchor] = (node, len(text) + 1, 0)
@@ -186,7 +190,7 @@ class _Builder:
             parent.node.broken = True
             braces = isinstance(key.value, dict)
             self.reading.report(key.line, _QUOTE_BRACES if braces else "a key must be text")
-        elif key.text == "<<":
+        elif key in self.merge_keys:
             parent.merges.append(node)
         elif key.text in entries:
             first = entries[key.text].line

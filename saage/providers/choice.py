@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import asdict, replace
 
-from saage.config import PROGRAMS, ProviderSpec, Retry
+from saage.config import ProviderSpec, Retry
 from saage.errors import UsageError
-from saage.providers.services import SERVICES, shown, url_of
+from saage.providers.services import NOT_SERVICES, SERVICES, shown, url_of
 from saage.values import seconds
 
 _ANY_TYPE = ("retry", "timeout")
@@ -27,7 +27,7 @@ def choose(config: ProviderSpec | None, *above: ProviderSpec | None) -> Provider
             "no provider is chosen: pass --provider and --model, pin `provider:` in the flow, "
             "or run `saage setup` to save a default"
         )
-    if spec.type in ("scripted", *PROGRAMS):
+    if spec.type in NOT_SERVICES:
         return spec
     spec = replace(spec, fallback=tuple(_fallbacks(spec, config)))
     for each in (spec, *spec.fallback):
@@ -56,7 +56,7 @@ def _fallbacks(spec: ProviderSpec, config: ProviderSpec | None) -> Iterator[Prov
     beneath = [replace(layer, fallback=()) for layer in (config, spec) if layer]
     for entry in spec.fallback:
         fallback = _merge([*beneath, entry])
-        if fallback.type in ("scripted", *PROGRAMS):
+        if fallback.type in NOT_SERVICES:
             raise UsageError(f"`{fallback.type}` cannot be a fallback; name a real provider")
         yield replace(fallback, fallback=())
         yield from _fallbacks(fallback, config)

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from saage.config import Credentials, ProviderSpec, saage_home
+from saage.config import Credentials, ProviderSpec, credentials_path, saage_home
 from saage.errors import UsageError
 from saage.providers.services import (
     KEY_VARIABLES,
@@ -46,7 +46,7 @@ class Keyring:
         if not key:
             raise UsageError(
                 f"provider {spec.type} needs a key: set {variable}, or run `saage setup`, or add "
-                f"{variable} under [keys] in {saage_home() / 'credentials.toml'}"
+                f"{variable} under [keys] in {credentials_path()}"
             )
         if not (key.isascii() and key.isprintable()):
             raise UsageError(

@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from saage.config import PROGRAMS, Config, Credentials, ProviderSpec
+from saage.config import Config, Credentials, ProviderSpec
 from saage.masking import Masker
 from saage.providers.base import Provider
 from saage.providers.choice import choose
 from saage.providers.faults import Fault
 from saage.providers.keyring import Keyring
 from saage.providers.prices import LISTED_TYPES, Listing, look_up
-from saage.providers.services import KEY_VARIABLES
+from saage.providers.services import KEY_VARIABLES, NOT_SERVICES
 from saage.values import head_and_tail
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Providers:
         self, name: Any, pin: ProviderSpec | None, provider: ProviderSpec | None, model: str | None
     ) -> ProviderSpec:
         """For a step with `uses`. Flags that name a model service are meant for the other steps."""
-        flags = self._flags if self._flags.type in (None, "scripted", *PROGRAMS) else None
+        flags = self._flags if self._flags.type in (None, *NOT_SERVICES) else None
         own = (ProviderSpec(type=name), provider, ProviderSpec(model=model))
         return choose(self._config.provider, pin, *own, flags)
 
@@ -123,7 +123,7 @@ class Providers:
 
 
 def _models(spec: ProviderSpec) -> tuple[ProviderSpec, ...]:
-    return () if spec.type in ("scripted", *PROGRAMS) else (spec, *spec.fallback)
+    return () if spec.type in NOT_SERVICES else (spec, *spec.fallback)
 
 
 def _open(spec: ProviderSpec, key: str | None) -> Endpoint:

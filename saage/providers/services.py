@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from saage.config import ProviderSpec
+from saage.config import PROGRAMS, ProviderSpec
 
 
 class Service(NamedTuple):
@@ -26,6 +26,7 @@ SERVICES = {
     "nvidia": Service("https://integrate.api.nvidia.com/v1", "NVIDIA_API_KEY"),
     "local": Service("http://localhost:11434/v1", None),
 }
+NOT_SERVICES = ("scripted", *PROGRAMS)  # types that saage sends no request for
 
 # SDKs and agent programs know these too. saage never sends them, but they are as secret.
 _UNUSED_KEYS = (

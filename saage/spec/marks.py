@@ -5,11 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any
 
-from saage.config import McpServer, ProviderSpec, ProviderType
+from saage.config.agents import MCP_SERVER as MCP_SERVER
+from saage.config.base import REGEX as REGEX
+from saage.config.base import duration_problem, text_under
+from saage.config.provider import PROVIDER as PROVIDER
 from saage.documents.nodes import Node
 from saage.documents.reading import Mark
+from saage.spec.template_paths import has_syntax
 from saage.spec.tools import split_tools
 from saage.values import seconds
 
@@ -18,16 +22,12 @@ _ID = r"[A-Za-z_][\w-]*"
 
 
 def is_template(value: object) -> bool:
-    return isinstance(value, str) and ("{{" in value or "{%" in value)
+    return isinstance(value, str) and has_syntax(value)
 
 
 def _spell_boolean(node: Node) -> Node:
     """YAML's `no` and `off` mean nothing in an expression."""
     return replace(node, text=str(node.value).lower()) if isinstance(node.value, bool) else node
-
-
-def _text_under(key: str) -> Callable[[Node], Node]:
-    return lambda node: node if node.text is None else Node({key: node}, node.line)
 
 
 def _expand_worktree(node: Node) -> Node:
@@ -41,40 +41,13 @@ def _expand_tools(node: Node) -> Node:
     return Node([Node(tool, node.line, tool) for tool in split_tools(node.text or "")], node.line)
 
 
-def _check_regex(regex: str) -> str | None:
-    try:
-        re.compile(regex)
-    except (re.error, OverflowError, RecursionError) as error:
-        return f"does not compile: {error}"
-    return None
-
-
 def _check_duration(value: object) -> str | None:
-    try:
-        if not is_template(value):
-            seconds(value)
-    except ValueError:
-        return f"must be a duration (seconds, or 90s, 15m or 2h), not {value!r}"
-    return None
+    return None if is_template(value) else duration_problem(value)
 
 
 def _check_timeout(value: object) -> str | None:
     is_zero = not is_template(value) and seconds(value) == 0
     return "must be more than 0; leave it out for no limit" if is_zero else None
-
-
-def _check_provider(provider: ProviderSpec) -> str | None:
-    durations = {"timeout": provider.timeout}
-    if retry := provider.retry:
-        durations |= {"retry.base_delay": retry.base_delay, "retry.max_delay": retry.max_delay}
-    for key, value in durations.items():
-        if value is not None and (complaint := _check_duration(value)):
-            return f"has a {key} that {complaint}"
-    return next(filter(None, map(_check_provider, provider.fallback)), None)
-
-
-def _check_server(server: McpServer) -> str | None:
-    return None if bool(server.command) != bool(server.url) else "needs either a command or a url"
 
 
 def _must(holds: Callable[[Any], object], be: str, **narrow: Any) -> Mark:
@@ -108,22 +81,15 @@ TOOL = Mark()
 
 SHOWN = Mark()  # in the graph
 
-CAPTURE = Mark(expand=_text_under("regex"), short_form={"type": "string"})
-PROVIDER = Mark(
-    expand=_text_under("type"),
-    short_form={"enum": list(get_args(ProviderType))},
-    check=_check_provider,
-)
+CAPTURE = Mark(expand=text_under("regex"), short_form={"type": "string"})
 WORKTREE = Mark(expand=_expand_worktree, short_form={"type": "boolean"})
 TOOLS = Mark(expand=_expand_tools)
 
-REGEX = Mark(check=_check_regex)
 DURATION = Mark(
     check=_check_duration,
     narrow={"minimum": 0, "pattern": r"\{[{%]|^\s*[.0-9][-+.0-9e]*\s*(ms|s|m|h|d)?\s*$"},
 )
 TIMEOUT = Mark(check=_check_timeout, narrow={"exclusiveMinimum": 0})
-MCP_SERVER = Mark(check=_check_server)
 ID = _must(
     lambda text: re.fullmatch(_ID, text),
     "letters, digits, _ and -, starting with a letter or _",

@@ -51,7 +51,7 @@ async def check_flow_async(
     """
     __tracebackhide__ = True
     file = script_file(flow, script)
-    if script is None and not file.exists():
+    if script is None and not documents.is_there(file):
         load_flow(os.fspath(flow))  # its own problems come first
         raise UsageError(f"there is no {file}; write one, or make one from a run with --record RUN")
     written = documents.load(file, Script)

@@ -88,6 +88,11 @@ def test_anchors_and_merge_keys(read):
     assert read(text) == yaml.safe_load(text)
 
 
+def test_a_merge_key_in_quotes_is_text(read):
+    text = "a: {'<<': {x: 1}}\nb: {\"<<\": left, <<: {y: 2}}\n"
+    assert read(text) == {"a": {"<<": {"x": 1}}, "b": {"<<": "left", "y": 2}}
+
+
 def test_every_problem_is_reported_at_its_line(read):
     text = (
         "provider:\n  type: opnai\n  max_tokens: many\n  price: {input: 1}\n"
@@ -127,6 +132,7 @@ def test_every_problem_is_reported_at_its_line(read):
         ("a: &a [*a]", 1, "anchor"),
         ("a: 1\n---\nb: 2", 3, "second YAML document"),
         ("a: 1\nb: \x07", 2, "control characters"),
+        ("a: '{{ x }}'\nb: {{ \x1b", 2, "remove it"),
         ("a: {<<: 1}", 1, "merges a mapping"),
         ("- a", 1, "must be a mapping"),
         (b"a: 1\nb: caf\xe9", 2, "UTF-8"),

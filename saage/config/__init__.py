@@ -1,0 +1,44 @@
+"""The user's own settings: config.yaml, an engine.yaml given with --config, and credentials."""
+
+from saage.config.agents import DEFAULT_DENY, CommandPolicy, McpServer, Sandbox
+from saage.config.base import Frozen, matching
+from saage.config.credentials import (
+    Credentials,
+    credentials_path,
+    load_credentials,
+    saage_home,
+    secret_value,
+    variable_in,
+)
+from saage.config.executors import SLURM_TIME, ExecutorSpec, RaySpec, SlurmSpec
+from saage.config.notify import Address, Notify, Zone
+from saage.config.provider import PROGRAMS, ProviderSpec, ProviderType, Retry
+from saage.config.settings import Config, load_config
+
+__all__ = [
+    "DEFAULT_DENY",
+    "PROGRAMS",
+    "SLURM_TIME",
+    "Address",
+    "CommandPolicy",
+    "Config",
+    "Credentials",
+    "ExecutorSpec",
+    "Frozen",
+    "McpServer",
+    "Notify",
+    "ProviderSpec",
+    "ProviderType",
+    "RaySpec",
+    "Retry",
+    "Sandbox",
+    "SlurmSpec",
+    "Zone",
+    "credentials_path",
+    "load_config",
+    "load_credentials",
+    "matching",
+    "saage_home",
+    "secret_value",
+    "variable_in",
+]
