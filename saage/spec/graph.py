@@ -9,9 +9,11 @@ from itertools import count, pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from msgspec import to_builtins
+
 from saage.spec.flow import Flow
 from saage.spec.marks import SHOWN
-from saage.spec.steps import Parallel, Step, SubFlow
+from saage.spec.steps import Agent, Parallel, Step, SubFlow
 from saage.values import plain
 
 _WIDTH = 60
@@ -33,7 +35,7 @@ class _Edge(NamedTuple):
 def render_graph(flow: Flow, format: Literal["text", "mermaid", "json"]) -> str:
     parts = _Outline().flow(flow)
     if format == "json":
-        return json.dumps(_json(flow, parts), indent=2, ensure_ascii=False)
+        return json.dumps(_json(flow, parts), indent=2)
     return "\n".join(_mermaid(parts) if format == "mermaid" else _text(flow, parts))
 
 
@@ -58,6 +60,8 @@ class _Outline:
             "on_failure": step.on_failure,
         }
         parts = self._parts(step.parts(), flow)
+        if isinstance(step, Agent):
+            details["uses"] = to_builtins(step.uses)
         if isinstance(step, SubFlow):
             inner = flow.subflows[step.flow]
             if inner.path in self.drawn:

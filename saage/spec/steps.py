@@ -19,7 +19,6 @@ from saage.spec import marks
 from saage.spec.marks import CHECK, FILLED, SHOWN, STEPS, TEMPLATE, at_least
 
 Template = Annotated[str, TEMPLATE]
-Expression = Annotated[str, marks.EXPRESSION]
 Bound = Annotated[int | str, marks.number_or_template("a whole number"), at_least(0), TEMPLATE]
 Positive = Annotated[int | str, marks.number_or_template("a whole number"), at_least(1), TEMPLATE]
 Number = Annotated[float | str, marks.number_or_template("a number"), TEMPLATE]
@@ -126,7 +125,9 @@ class Acp(Frozen, frozen=True):
     acp: Annotated[tuple[str, ...], FILLED, "The command, and its arguments, of an ACP program."]
 
 
-Uses = Annotated[Literal["claude", "codex"] | Acp | None, "The agent program that does the step."]
+Uses = Annotated[
+    Literal["claude", "codex"] | Acp | None, SHOWN, "The agent program that does the step."
+]
 
 
 class Agent(BaseStep, frozen=True, kw_only=True, tag="agent"):

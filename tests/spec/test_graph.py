@@ -56,6 +56,28 @@ def test_json_has_nesting_edges_and_sub_flows(tmp_path):
     assert parents == ["_seq_first", "second"]
 
 
+def test_it_shows_who_does_a_step_and_where():
+    agent = {"type": "agent", "prompt": "Go."}
+    steps = [
+        {"id": "a", **agent, "uses": "codex"},
+        {"id": "b", **agent, "uses": {"acp": ["opencode", "acp"]}},
+        command("c", runs_on="cluster"),
+    ]
+    flow = load_flow({"workflow": steps})
+    assert render_graph(flow, "text").splitlines()[2:] == [
+        "  - a (agent)  uses: codex",
+        '  - b (agent)  uses: {"acp": ["opencode", "acp"]}',
+        "  - c (command)  run: true  runs_on: cluster",
+    ]
+    nodes = json.loads(render_graph(flow, "json"))["nodes"]
+    assert [node.get("uses") for node in nodes] == ["codex", {"acp": ["opencode", "acp"]}, None]
+
+
+def test_json_survives_a_legacy_console():
+    printed = render_graph(load_flow(LOOP | {"description": "Café 日本"}), "json")
+    assert json.loads(printed.encode("cp1252", "replace"))["description"] == "Café 日本"
+
+
 def test_a_sub_flow_is_drawn_once(tmp_path):
     write(tmp_path / "sub.yaml", f"workflow: {command('inner')}")
     steps = [{"id": name, "type": "flow", "flow": "sub.yaml"} for name in "ab"]
