@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from jinja2 import Undefined, pass_context
@@ -16,12 +16,20 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from saage.spec.template_text import as_json, as_text
-from saage.spec.template_values import Missing, Scope, Shell, capture, printed, raw
+from saage.spec.template_values import (
+    MAX_DIGITS,
+    Missing,
+    Scope,
+    Shell,
+    capture,
+    check_bits,
+    printed,
+    raw,
+)
 from saage.values import number_or_text
 
 MAX_LENGTH = 10_000_000
 MAX_RANGE = 1_000_000
-MAX_DIGITS = 4_000
 GUARD_FILTERS = ("default", "d")
 
 _MAPPING_METHODS = ("get", "items", "keys", "values")
@@ -132,7 +140,20 @@ def _filters() -> dict[str, Callable[..., Any]]:
         "fromjson": lambda text: json.loads(text, parse_float=number_or_text),
         "lines": lambda text: [line for line in re.split(r"\r?\n", text) if line.strip()],
         "split": lambda text, separator=None, limit=-1: text.split(separator, limit),
+        "flatten": _flatten,
+        "zip": _zip,
     }
+
+
+def _flatten(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        yield from item if isinstance(item, (list, tuple)) else [item]
+
+
+def _zip(*lists: Collection[Any]) -> Iterator[list[Any]]:
+    if len(set(lengths := [len(each) for each in lists])) > 1:
+        raise ValueError(f"zip takes lists of one length, not of {lengths}")
+    return map(list, zip(*lists, strict=True))
 
 
 def _adapted(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -169,8 +190,7 @@ def _check_growth(operator: str, left: Any, right: Any) -> None:
         bits = left.bit_length() + right.bit_length()
         if operator == "**":
             bits = (left.bit_length() - 1) * max(right, 0)
-        if bits > MAX_DIGITS * 10 // 3:
-            raise OverflowError(f"a number may have {MAX_DIGITS:,} digits at most")
+        check_bits(bits)
     for items, count in ((left, right), (right, left)):
         is_repeat = isinstance(items, (str, list, tuple)) and isinstance(count, int)
         if is_repeat and len(as_text(items)) * count > MAX_LENGTH:

@@ -12,6 +12,9 @@ from jinja2.utils import missing
 
 from saage.spec.template_text import as_text
 
+MAX_DIGITS = 4_000  # Python prints no integer of more than 4,300.
+_MAX_BITS = MAX_DIGITS * 10 // 3
+
 
 class Missing(ChainableUndefined):
     """A name or key that is not set. Whatever is looked up in it, or made of it, is missing too."""
@@ -51,6 +54,8 @@ class Scope(Context):
 
     def settle(self, value: Any) -> Any:
         """`value` as the store could hold it, with nothing of Jinja's left inside."""
+        if type(value) is int:
+            check_bits(value.bit_length())
         if type(value) in (str, int, bool) or value is None or isinstance(value, float):
             return value
         if isinstance(value, str):
@@ -84,6 +89,11 @@ class Printed(Text):
     """The text of a `{{ }}`, with its value."""
 
     value: Any
+
+
+def check_bits(bits: int) -> None:
+    if bits > _MAX_BITS:
+        raise OverflowError(f"a number may have {MAX_DIGITS:,} digits at most")
 
 
 def capture(pieces: Iterable[str]) -> Text:

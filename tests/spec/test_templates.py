@@ -147,6 +147,36 @@ def test_expressions(expression, expected, names):
     assert (value, type(value)) == (expected, type(expected))
 
 
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("[[1, [2]], [], 'ab', {'k': 3}] | flatten", [1, [2], "ab", {"k": 3}]),
+        ("[1, 2] | zip(['a', 'b'], range(2))", [[1, "a", 0], [2, "b", 1]]),
+        ("dict(['a', 'b'] | zip([1, 2]))", {"a": 1, "b": 2}),
+        ("[1, 2] | zip([3, 4]) | flatten", [1, 3, 2, 4]),
+        ("10 ** 3999", 10**3999),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_lists_and_large_numbers(expression, expected):
+    assert evaluate(expression, {}) == expected
+
+
+@pytest.mark.parametrize(
+    ("expression", "message"),
+    [
+        ("[1, 2] | zip([1])", "lists of one length"),
+        ("[{}] | map(attribute='found') | flatten", "'found' is undefined"),
+        ("10 ** 4400", "4,000 digits"),
+        ("[3 ** 13000]", "4,000 digits"),
+        ("('f' * 5000) | int(base=16)", "4,000 digits"),
+    ],
+)
+def test_what_the_store_cannot_take_fails_the_step(expression, message):
+    with pytest.raises(StepError, match=message):
+        evaluate(expression, {})
+
+
 def test_a_mapping_is_left_as_it_is(names):
     assert evaluate("[results.build]", names)[0] is names["results"]["build"]
 
