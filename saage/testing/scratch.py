@@ -140,6 +140,7 @@ def _copy_entry(entry: os.DirEntry[str], source: Path, target: Path, copy: Path)
         copy.symlink_to(inside, target_is_directory=entry.is_dir())
     elif entry.is_file():
         shutil.copy2(entry, copy)
+        copy.chmod(entry.stat().st_mode | stat.S_IWUSR)  # a read-only original still gives a draft
     elif entry.is_dir(follow_symlinks=False):
         copy.mkdir()
 

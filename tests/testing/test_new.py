@@ -1,5 +1,6 @@
 import json
 import os
+import stat
 
 import jsonschema
 import pytest
@@ -28,6 +29,13 @@ def test_a_copy_of_a_copy_has_one_schema_line_and_no_old_work(project):
     project.saage("new", "b", "--from", "a", code=0)
     assert project.read("b/flow.yaml") == project.read("a/flow.yaml")
     assert not os.path.exists("b/work")
+
+
+def test_a_copy_of_a_read_only_flow_can_be_edited(project):
+    project.write("a/flow.yaml", "workflow: [{id: a, type: agent, skill: mine}]")
+    project.write("a/mine/skill.md", "Text.").chmod(0o444)
+    project.saage("new", "b", "--from", "a", code=0)
+    assert os.stat("b/mine/skill.md").st_mode & stat.S_IWUSR
 
 
 def test_a_lone_file_brings_its_skills_and_not_its_neighbours(project):
