@@ -127,6 +127,8 @@ def prune_runs(older_than: float, *, unfinished: bool = False, dry_run: bool = F
         is_over = info.status in ("completed", "cancelled") or (unfinished and not info.target)
         if is_over and not info.commands_running and time.time() - info.updated_at > older_than:
             folder = RunFolder(runs_root() / info.run_id)
+            if info.target and not (folder.remote / "fetched.json").exists():
+                continue  # it is the only way to results that are still elsewhere
             with suppress(RunIsLive):
                 with folder.owned(patience=0):
                     if not dry_run:

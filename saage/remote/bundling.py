@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from saage.errors import UsageError
-from saage.remote.files import CACHES, GitError, git, names_in
+from saage.remote.files import CACHES, GitError, git, is_private, names_in
 from saage.runs.narration import listed
 
 Dirty = Literal["abort", "commit", "ship-head"]
@@ -88,7 +88,9 @@ class Repository:
         (into / "format").write_text(" ".join(options))
         git(into, "init", "--quiet", "--bare", "--template=", *options, scratch)
         common = self.top / git(self.top, "rev-parse", "--git-common-dir")
-        (scratch / "objects/info/alternates").write_bytes(os.fsencode(common / "objects"))
+        (scratch / "objects/info/alternates").write_bytes(
+            os.fsencode((common / "objects").as_posix())
+        )
         for folder in (into, scratch) if (common / "shallow").exists() else ():
             shutil.copyfile(common / "shallow", folder / "shallow")
         if changes and dirty == "commit":
@@ -111,6 +113,9 @@ class Repository:
             shutil.copy2(self.top / git(self.top, "rev-parse", "--git-path", "index"), index)
         aside = {"GIT_INDEX_FILE": str(index), "GIT_OBJECT_DIRECTORY": str(scratch / "objects")}
         git(self.top, "-c", "core.splitIndex=false", "add", "--all", env=aside)
+        untracked = names_in(git(self.top, "ls-files", "-z", "--others", "--exclude-standard"))
+        private = "".join(f"{n}\0" for n in untracked if is_private(self.top / n, self.top))
+        git(self.top, "update-index", "--force-remove", "-z", "--stdin", stdin=private, env=aside)
         tree = git(self.top, "write-tree", env=aside)
         identity = [part for key, it in self.settings.items() for part in ("-c", f"{key}={it}")]
         parent = ("-p", self.head) if self.head else ()

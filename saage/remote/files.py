@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
@@ -10,9 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from saage.config import saage_home
 from saage.errors import UsageError
 
 CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
+PRIVATE = re.compile(r"\.env(\.(?!example$|sample$|template$).*)?|\.(ssh|aws|netrc|saage)")
 _PLACING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # set when saage runs in a git hook
 
 
@@ -55,6 +58,12 @@ def write_whole(path: Path, data: bytes) -> None:
 
 def size_in_words(size: int) -> str:
     return f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"
+
+
+def is_private(path: Path, top: Path) -> bool:
+    """Whether it is, or lies in, a usual place for credentials below `top`."""
+    is_ours = path.is_relative_to(home := saage_home().resolve()) and not top.is_relative_to(home)
+    return is_ours or any(map(PRIVATE.fullmatch, path.relative_to(top).parts))
 
 
 def is_venv(path: str) -> bool:

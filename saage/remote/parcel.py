@@ -8,20 +8,18 @@ import re
 import stat
 import tarfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path, PurePosixPath
 
 from saage.config import saage_home
 from saage.errors import UsageError
 from saage.remote.bundling import Dirty, Repository
-from saage.remote.files import Walker, is_venv
+from saage.remote.files import PRIVATE, Walker, is_venv
 from saage.remote.mirror import FILES
 from saage.remote.wire import BLOCK, Outflow, Say, Wire
 from saage.runs.narration import listed
 from saage.spec.flow import Flow
-
-_PRIVATE = re.compile(r"\.env(\.(?!example$|sample$|template$).*)?|\.(ssh|aws|netrc|saage)")
 
 
 def placed(path: str | Path) -> str:
@@ -76,9 +74,9 @@ class Parcel:
         outflow = Outflow(wire)
         with tarfile.open(fileobj=outflow, mode="w|", bufsize=BLOCK) as archive:
             for file in self._git.glob("*"):
-                _add(archive, file, f"git/{file.name}", follow=False)
+                _add(archive, file, f"git/{file.name}", False, self._is_sent)
             for path in sorted(self._paths.keys() - self._definition.keys()):
-                _add(archive, path, FILES + placed(path), self._paths[path])
+                _add(archive, path, FILES + placed(path), self._paths[path], self._is_sent)
             for path, content in self._definition.items():  # the very bytes that were validated
                 member = tarfile.TarInfo(FILES + placed(path))
                 member.size, member.mtime = len(content), int(time.time())
@@ -86,6 +84,10 @@ class Parcel:
                 archive.addfile(member, io.BytesIO(content))
         outflow.finish()
         return outflow.size
+
+    def _is_sent(self, path: Path) -> bool:
+        in_repository = self.repository is not None and path.is_relative_to(self.repository.top)
+        return in_repository or path in self._paths
 
     def _add_tree(self, top: Path, *, as_git_sees_it: bool) -> None:
         if not os.path.lexists(top):
@@ -106,7 +108,7 @@ class Parcel:
                 self._paths |= {Path(entry): False for entry in walker.everything(str(top))}
                 return
             for entry, is_ignored, _ in walker.walk(str(top), with_git=False):
-                if is_ignored or _PRIVATE.fullmatch(entry.name):
+                if is_ignored or PRIVATE.fullmatch(entry.name):
                     self._left[entry.path] = None
                     skipped.add(entry.path)
                 else:
@@ -117,7 +119,9 @@ class Parcel:
                         self._left[entry.path] = None
 
 
-def _add(archive: tarfile.TarFile, path: Path, name: str, follow: bool) -> None:
+def _add(
+    archive: tarfile.TarFile, path: Path, name: str, follow: bool, is_sent: Callable[[Path], bool]
+) -> None:
     try:
         status = path.stat() if follow else path.lstat()
         member = tarfile.TarInfo(name)
@@ -125,8 +129,9 @@ def _add(archive: tarfile.TarFile, path: Path, name: str, follow: bool) -> None:
         if stat.S_ISLNK(status.st_mode):
             member.type = tarfile.SYMTYPE
             target = Path(os.readlink(path))
-            is_absolute = target.is_absolute() and target.drive.lower() == path.drive.lower()
-            link = os.path.relpath(target, path.parent) if is_absolute else target
+            # A link to anything else is left as it is: the box may have that path too.
+            has_moved = target.is_absolute() and target.drive == path.drive and is_sent(target)
+            link = os.path.relpath(target, path.parent) if has_moved else target
             member.linkname = Path(link).as_posix()
             archive.addfile(member)
         elif stat.S_ISDIR(status.st_mode):

@@ -124,7 +124,7 @@ def _is_spent(standing: Standing, run: HandedRun | None) -> bool:
     if standing.info is None:
         return True
     if run is None:
-        return False
+        return standing.is_safe and standing.status == "completed"
     if run.job.stint != standing.stint:
         return True
     with run.mirror() as mirror:

@@ -10,6 +10,8 @@ from support.sshd import SSH, Box, Client, free_port
 
 from saage.config import credentials_path
 
+collect_ignore_glob = [] if os.name == "posix" else ["*.py"]  # the boxes run on this machine
+
 
 @pytest.fixture(autouse=True)
 def nothing_outside(monkeypatch):
@@ -106,7 +108,7 @@ def _line(process):
 
 @pytest.fixture
 def client(tmp_path, monkeypatch):
-    if SSH is None or os.name != "posix":
+    if SSH is None:
         pytest.skip("needs OpenSSH's client")
     client = Client(tmp_path / "ssh")
     monkeypatch.setenv("PATH", f"{client.bin}{os.pathsep}{os.environ['PATH']}")

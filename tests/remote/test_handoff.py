@@ -56,6 +56,7 @@ def test_a_flow_needs_no_edits(laptop, home, tmp_path):
     assert box.file(home / ".claude/skills/shelved/notes.txt").exists()
     there = {path.name for path in box.file(laptop.folder).iterdir()}
     assert "wanted" in there and not there & {".env", "big"}
+    assert laptop.saage("prune", "--older-than", "0").stdout == ""
     assert laptop.remote("fetch").stdout == "results/r\n"
     assert laptop.read("results/r/page.html") == f"{box.home}/data a 'b'\n"
     assert laptop.read("results/r/changed/given.txt") == "@it's $(not) `run`\n"

@@ -107,11 +107,13 @@ def test_any_checkout_arrives_as_it_is(tmp_path, state):
     elif state == "detached":
         git(top, "checkout", "-q", "--detach")
     (top / "file").write_text("edited")
+    (top / ".env").write_text("a secret")
     (sent := tmp_path / "scratch/git").mkdir(parents=True)
     repository = Repository.holding(top / "not yet made")
-    assert repository.pack(sent, "commit") == ("file",)
+    assert set(repository.pack(sent, "commit")) == {".env", "file"}
     _check_out(sent, tmp_path / "box", repository.settings)
     assert (tmp_path / "box/file").read_text() == "edited"
+    assert not (tmp_path / "box/.env").exists()
     assert git(tmp_path / "box", "status", "--porcelain") == ""
     assert git(tmp_path / "box", "branch", "--show-current") == git(top, "branch", "--show-current")
     git(tmp_path / "box", "fsck")
