@@ -2,11 +2,13 @@ import re
 import subprocess
 
 import pytest
+import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from saage.harness.tools import finding, walking
 from saage.harness.tools.base import RESULT_CHARS
+from saage.harness.tools.searching import Search
 
 
 def files(listing):
@@ -118,3 +120,25 @@ def test_a_slow_pattern_cannot_hang_the_run(agent, make, monkeypatch):
     assert "ran out of time" in agent("search_files", pattern=r"^(a|aa)+\1$")
     assert "too large" in agent("search_files", pattern="((a{999}){999}){999}")
     assert "aaa" not in agent("list_files", pattern="*a" * 12 + "b")
+
+
+ATOMS = r"a b \s \S \W \n . [^a] [a\s] [\t-a] ^ $ \b \B \A \Z"
+FORMS = "{} {} (?:{})+ (?:{})*+ (?={}) (?!{}) (?<={}) (?<!{}) (?>{}|a) (?s:{})"
+piece = st.builds(str.format, st.sampled_from(FORMS.split()), st.sampled_from(ATOMS.split()))
+
+
+@settings(max_examples=300)
+@given(st.text("ab \n", max_size=12), st.lists(piece, min_size=1, max_size=3).map("".join))
+def test_searching_by_block_misses_no_line(text, pattern):
+    hits = [(n, x) for n, x in enumerate(text.splitlines(), 1) if regex.search(pattern, x)]
+    assert list(Search(pattern, False, lambda: 60).lines([text])) == hits
+
+
+def test_a_pattern_that_runs_on_over_lines_is_tried_on_each_instead():
+    text = "a#\n" + "a line\n" * 30_000 + "z\na hit%\n"
+    search = Search(r"[^z]+[#%]", False, lambda: 60)
+    assert list(search.lines([text])) == [(1, "a#"), (30_003, "a hit%")]
+
+
+def test_flags_that_clash_are_an_error(agent):
+    assert "not a valid regular expression" in agent("search_files", pattern="(?V0)(?V1)a")

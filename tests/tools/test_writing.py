@@ -9,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from saage.harness.tools import replacing
+from saage.harness.tools.text import SAMPLE_BYTES
+from saage.runs.recorder import Recorder
 
 
 def test_write_append_edit_delete(agent, work):
@@ -121,7 +123,23 @@ def test_a_full_disk_leaves_the_file_as_it_was(agent, work, make, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
         assert agent("write_file", path="f", content="new") == "ERROR: f: No space left on device"
+        assert agent("append_file", path="f", content="new") == "ERROR: f: No space left on device"
     assert [(file.name, file.read_text()) for file in work.iterdir()] == [("f", "old")]
+
+
+def test_a_program_that_has_the_file_open_loses_nothing_to_an_append(agent, work):
+    with open(work / "log", "a", buffering=1) as log:
+        log.write("one\n")
+        agent("append_file", path="log", content="two\n")
+        log.write("three\n")
+    assert (work / "log").read_text() == "one\ntwo\nthree\n"
+
+
+def test_an_append_is_not_misled_by_a_character_that_its_sample_splits(agent, work, make):
+    start = "a" * (SAMPLE_BYTES - 1) + "é"
+    make({"f": start})
+    agent("append_file", path="f", content="é")
+    assert (work / "f").read_bytes() == f"{start}é".encode()
 
 
 def test_a_large_file_takes_appends_but_no_edits(agent, work, make):
@@ -160,7 +178,8 @@ def killed(agent, moment, tool, arguments):
 
 MOMENTS = {
     "staging": (os, "fsync"),
-    "before the intent": (replacing, "_intend"),
+    "before the intent": (Recorder, "append"),
+    "after the intent": (Recorder, "sync_now"),
     "before the rename": (os, "replace"),
     "end": None,
 }
@@ -190,11 +209,33 @@ def test_a_change_happens_once_wherever_it_is_killed(
 
 @forks
 @pytest.mark.parametrize("moment", MOMENTS)
-def test_an_append_happens_once_though_another_branch_resumes_first(agent, work, moment):
+@pytest.mark.parametrize("files", [{}, {"f": ""}])
+def test_an_append_happens_once_though_another_branch_resumes_first(
+    agent, work, make, files, moment
+):
+    make(files)
     killed(agent, moment, "append_file", {"path": "f", "content": "x"})
     agent("append_file", path="f", content="x")
     agent("append_file", at="call", path="f", content="x")
     assert {file.name: file.read_text() for file in work.iterdir()} == {"f": "xx"}
+
+
+@forks
+def test_an_append_happens_once_though_another_branch_has_moved_its_text(agent, work, make):
+    make({"f": "a"})
+    killed(agent, "end", "append_file", {"path": "f", "content": "x"})
+    agent("edit_file", path="f", old="a", new="aaa")
+    agent("append_file", at="call", path="f", content="x")
+    assert (work / "f").read_text() == "aaax"
+
+
+@forks
+def test_an_append_that_was_cut_short_is_finished(agent, work, make):
+    make({"f": "a"})
+    killed(agent, "end", "append_file", {"path": "f", "content": "xyz"})
+    os.truncate(work / "f", 2)
+    agent("append_file", at="call", path="f", content="xyz")
+    assert (work / "f").read_text() == "axyz"
 
 
 def test_the_ledger_gets_no_content(agent):

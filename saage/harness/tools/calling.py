@@ -1,4 +1,4 @@
-"""Two ways to run a tool's work: off the event loop, and at most once."""
+"""Ways to run a tool's work: off the event loop, and under an intent."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from saage.harness.tools.base import ToolContext, ToolError
+from saage.runs.effects import Effects
+from saage.runs.records import Intent
 
 T = TypeVar("T")
 
@@ -37,6 +39,14 @@ async def at_most_once(ctx: ToolContext, name: str, perform: Callable[[], Awaita
         raise outcome_unknown(name)
     await ctx.effects.intend("call", name)
     return await perform()
+
+
+def intend_now(effects: Effects, kind: str, planned: object) -> None:
+    """`Effects.intend` without its pause, in which another branch could change the same file."""
+    recorder = effects.recorder
+    value = recorder.codec.encode_value(planned)
+    recorder.append(Intent(step=effects.step, part=effects.part, kind=kind, value=value))
+    recorder.sync_now()
 
 
 def outcome_unknown(what: str) -> ToolError:

@@ -18,14 +18,15 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from saage.harness.tools import places
+from saage.harness.tools import appending, places
 from saage.harness.tools.base import ToolError
-from saage.harness.tools.calling import in_thread
+from saage.harness.tools.calling import in_thread, intend_now
 from saage.harness.tools.text import CHUNK_BYTES
 from saage.runs.effects import Effects
-from saage.runs.records import Intent
+from saage.runs.folder import sync_folder
 
 HEAD_BYTES = 16 * 1024 * 1024  # how much of a file is looked at; the largest that can be edited
+_KIND = "file"
 
 
 class Change(NamedTuple):
@@ -43,15 +44,15 @@ async def replace(
     effects: Effects, target: Path, path: str, plan: Callable[[bytes | None], Change]
 ) -> str:
     """`plan` gets the file's first HEAD_BYTES, or None if there is no such file."""
-    call = f"{effects.recorder.folder.id}/{effects.path}".encode(errors="replace")
-    staged = target.with_name(f".saage-{hashlib.sha256(call).hexdigest()[:16]}.tmp")
+    staged = _staged(effects, target)
     if earlier := effects.intent(_Planned):
         if not os.path.lexists(staged) and _fingerprint(target) != earlier.before:
             return earlier.result
         effects.abandon()
     try:
         planned = await _stage_while_unchanged(target, staged, path, plan)
-        _intend(effects, planned)
+        appending.settle(effects, target)
+        intend_now(effects, _KIND, planned)
         os.replace(staged, target)
     except BaseException as error:
         # Under an intent that stays open, the staged file is the proof that nothing happened.
@@ -61,6 +62,12 @@ async def replace(
         raise
     _sync_folder(target.parent)
     return planned.result
+
+
+def has_begun(effects: Effects, target: Path) -> bool:
+    """Whether an earlier engine had set out to replace the file in this call."""
+    intent = effects.recorder.history.intents.get(effects.path)
+    return intent.kind == _KIND if intent else os.path.lexists(_staged(effects, target))
 
 
 def remove(effects: Effects, entry: Path, path: str) -> str:
@@ -73,18 +80,16 @@ def remove(effects: Effects, entry: Path, path: str) -> str:
     if is_folder and os.listdir(entry):
         raise ToolError(f"{path} is a folder that is not empty; delete what it holds first")
     planned = _Planned(before, f"Deleted {path}.")
-    _intend(effects, planned)
+    appending.settle(effects, entry)
+    intend_now(effects, _KIND, planned)
     (os.rmdir if is_folder else os.unlink)(entry)
     _sync_folder(entry.parent)
     return planned.result
 
 
-def _intend(effects: Effects, planned: _Planned) -> None:
-    """`Effects.intend` without its pause, in which another branch could change the file."""
-    recorder = effects.recorder
-    value = recorder.codec.encode_value(planned)
-    recorder.append(Intent(step=effects.step, part=effects.part, kind="file", value=value))
-    recorder.sync_now()
+def _staged(effects: Effects, target: Path) -> Path:
+    call = f"{effects.recorder.folder.id}/{effects.path}".encode(errors="replace")
+    return target.with_name(f".saage-{hashlib.sha256(call).hexdigest()[:16]}.tmp")
 
 
 async def _stage_while_unchanged(
@@ -165,9 +170,5 @@ def _make_folder(folder: Path) -> None:
 
 
 def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows and some network file systems cannot
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    with contextlib.suppress(OSError):  # the change is made, and some file systems cannot do this
+        sync_folder(folder)

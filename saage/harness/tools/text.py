@@ -6,7 +6,7 @@ import codecs
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import BinaryIO
@@ -15,6 +15,7 @@ from saage.harness.tools.base import ToolError
 from saage.masking import Masker
 
 CHUNK_BYTES = 256 * 1024
+SAMPLE_BYTES = 1024 * 1024  # of a file that is added to, for its encoding and line endings
 _SNIFFED_BYTES = 8000  # as in git
 _BOMS = (
     (codecs.BOM_UTF8, "utf-8"),
@@ -99,6 +100,14 @@ class Document:
             return cls(data[len(bom) :].decode(encoding, _lossless(encoding)), bom, encoding)
         except UnicodeDecodeError:
             raise Binary from None
+
+    @classmethod
+    def of_start(cls, data: bytes) -> Document:
+        document = cls.of(data[:SAMPLE_BYTES])
+        if len(data) < SAMPLE_BYTES:
+            return document
+        # A character that the cut has split is no sign of another encoding.
+        return replace(document, text=document.text[:-3])
 
     def encode(self, text: str) -> bytes:
         return text.encode(self.encoding, _lossless(self.encoding))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
-from saage.harness.tools import places
+from saage.harness.tools import appending, places
 from saage.harness.tools.base import ToolContext, ToolError
 from saage.harness.tools.matching import locate
-from saage.harness.tools.replacing import HEAD_BYTES, Change, remove, replace
+from saage.harness.tools.replacing import HEAD_BYTES, Change, has_begun, remove, replace
 from saage.harness.tools.text import Binary, Document, masked
 from saage.masking import MASK
 
@@ -23,19 +25,29 @@ async def write_file(ctx: ToolContext, path: str, content: str) -> str:
         data = document.bom + document.encode(text.removeprefix("\ufeff") if document.bom else text)
         return Change(data, f"Wrote {path} ({len(data):,} bytes).")
 
-    return await _change(ctx, path, plan)
+    with _text_file(ctx, path) as target:
+        return await replace(ctx.effects, target, path, plan)
 
 
 async def append_file(ctx: ToolContext, path: str, content: str) -> str:
     """Add `content` to the end of a file, which is created if need be. No newline is added."""
 
-    def plan(old: bytes | None) -> Change:
-        document = Document.of(old or b"")
+    def encoded(old: bytes) -> bytes:
+        document = Document.of_start(old)
         _keep_secrets(ctx, document, content)
-        data = document.encode(document.adapt(content))
-        return Change(data, f"Appended {len(data):,} bytes to {path}.", append=True)
+        return document.encode(document.adapt(content))
 
-    return await _change(ctx, path, plan)
+    def told(size: int) -> str:
+        return f"Appended {size:,} bytes to {path}."
+
+    def plan(old: bytes | None) -> Change:
+        data = encoded(old or b"")
+        return Change(data, told(len(data)), append=True)
+
+    with _text_file(ctx, path) as target:
+        if not has_begun(ctx.effects, target) and appending.is_in_place(ctx.effects, target):
+            return told(appending.append(ctx.effects, target, encoded))
+        return await replace(ctx.effects, target, path, plan)
 
 
 async def edit_file(ctx: ToolContext, path: str, old: str, new: str) -> str:
@@ -58,7 +70,8 @@ async def edit_file(ctx: ToolContext, path: str, old: str, new: str) -> str:
         result = f"Edited {path} at line {line}." if edited != text else f"{path} is unchanged."
         return Change(document.bom + document.encode(edited), result)
 
-    return await _change(ctx, path, plan)
+    with _text_file(ctx, path) as target:
+        return await replace(ctx.effects, target, path, plan)
 
 
 async def delete_file(ctx: ToolContext, path: str) -> str:
@@ -70,13 +83,14 @@ async def delete_file(ctx: ToolContext, path: str) -> str:
         return remove(ctx.effects, entry, path)
 
 
-async def _change(ctx: ToolContext, path: str, plan: Callable[[bytes | None], Change]) -> str:
+@contextmanager
+def _text_file(ctx: ToolContext, path: str) -> Iterator[Path]:
     with places.blamed_on(path):
         target = places.writable(ctx.bench, path)
         if path.endswith("/") or target == ctx.bench.workspace:
             raise ToolError(f"'{path}' is a folder; name a file")
         try:
-            return await replace(ctx.effects, target, path, plan)
+            yield target
         except Binary:
             raise ToolError(f"{path} is a binary file, not text") from None
 
