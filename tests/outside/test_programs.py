@@ -155,3 +155,17 @@ def test_a_run_is_recorded_as_a_script_that_needs_no_program(project, fakes):
     assert "echo hello > made" in project.read("script.yaml")
     project.saage("test", ".", code=0)
     assert len(fakes.starts) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "last", "code", "cost"),
+    [
+        ("unlisted", {"die": 9}, 1, None),
+        ("unlisted", "Done.", 0, pytest.approx(0.0012)),
+        ("claude-opus-5-6", {"die": 9}, 1, pytest.approx(0.0006)),
+    ],
+)
+def test_a_cost_that_was_never_told_is_unknown(project, fakes, model, last, code, cost):
+    fakes.plan([{"run": "true"}, last])
+    ran = flow(project, "claude", f"model: {model}").run(code=code)
+    assert ran.json["usage"]["cost_usd"] == cost

@@ -53,7 +53,8 @@ def claude():
     result = {"subtype": "success", "is_error": False, "permission_denials": []}
     before = model_calls()
     planned = actions(json.loads(sys.stdin.read())["message"]["content"])
-    emit(type="system", subtype="init", session_id="s1", model="claude-opus-5-6", mcp_servers=[])
+    model = options.get("model", "claude-opus-5-6")
+    emit(type="system", subtype="init", session_id="s1", model=model, mcp_servers=[])
     for call, action in planned:
         if "fail" in action:
             result |= {"is_error": True, "result": action["fail"]}

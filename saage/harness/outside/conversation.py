@@ -65,9 +65,7 @@ class _Talk:
         self._has_heard = False  # whether the session shows work on that question
 
     async def start(self, here: Effects) -> Outcome:
-        spec = self._commission.spec
-        is_priced = bool(spec.price) or "usd" not in self._program.BUDGETS
-        launch = Launch(self._effects, here, self._turns, is_priced)
+        launch = Launch(self._effects, here, self._turns, self._commission.spec)
         if not launch.is_under_way:
             if launch.session is not None:  # it was stopped while no engine was there
                 return launch.close()

@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from saage.config import Sandbox
-from saage.harness.outside.claude import GUARD_SAID, git_patterns, tool_names
+from saage.harness.outside.claude import git_patterns, tool_names
+from saage.harness.outside.claude_events import GUARD_SAID
 from saage.harness.outside.seam import Files, Limits
 from saage.harness.tools import places
 from saage.harness.tools.base import ToolError, Workbench

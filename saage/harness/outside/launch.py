@@ -6,9 +6,11 @@ import asyncio
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from saage.config import ProviderSpec
 from saage.harness.outside.printed import Printed
-from saage.harness.outside.seam import SAME_CALL, Ended, Event, How, Session
+from saage.harness.outside.seam import SAME_CALL, Ended, Event, How, Session, program
 from saage.harness.tools.base import RESULT_CHARS
 from saage.runs.effects import Effects
 from saage.runs.messages import Reply, ToolResult, Usage
@@ -33,11 +35,11 @@ class Outcome(Struct, frozen=True):
 
 
 class Launch:
-    def __init__(self, step: Effects, here: Effects, turns: int, is_priced: bool) -> None:
-        """`turns` came before it. `is_priced`: its replies carry their cost as they come."""
+    def __init__(self, step: Effects, here: Effects, turns: int, spec: ProviderSpec) -> None:
+        """`turns` came before it."""
         self._step, self._here, self._command = step, here, here.at("command")
         self._first = self._turn = turns
-        self._is_priced = is_priced
+        self._spec = spec
         self._printed = Printed(self._command)
         self._open: dict[str, Effects] = {}  # the tool calls that have no result yet
         self._is_between_calls = False
@@ -78,10 +80,12 @@ class Launch:
         """Record how it came out. `otherwise` stands if the driver told no ending."""
         self._take(self._printed.rest())
         ended = self._ended or otherwise or Ended("cut")
-        rest = ended.usage if self._ended or self._is_priced else Usage(cost_usd=None)
         replies: list[Reply] = []
         while reply := self._turn_at(self._first + len(replies) + 1).recorded(Reply):
             replies.append(reply)
+        rest = ended.usage
+        if not self._is_cost_known(sum((reply.usage for reply in replies), rest)):
+            rest = replace(rest, cost_usd=None)
         outcome = Outcome(
             how=ended.how,
             message=self._fitted(ended.message.strip(), _MESSAGE_CHARS),
@@ -92,6 +96,13 @@ class Launch:
             usage=sum((reply.usage for reply in replies), rest),
         )
         return self._here.record("program_ended", outcome, rest)
+
+    def _is_cost_known(self, told: Usage) -> bool:
+        if self._spec.price:
+            return True
+        if told.tokens and not told.cost_usd:  # an unlisted model's cost comes only at the end
+            return False
+        return self._ended is not None or "usd" not in program(self._spec.type).BUDGETS
 
     def _take(self, events: Iterable[Event]) -> None:
         """An adopted driver is read from its start, so what is on record is passed over."""
