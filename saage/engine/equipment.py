@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from saage.engine.scope import Scope
 from saage.harness import delegation
 from saage.harness.loop import Assignment, Opening
 from saage.harness.tools.base import Tool, Workbench
 from saage.spec import steps
-from saage.spec.flow import Skill
+from saage.spec.flow import Flow, Skill
 from saage.spec.tools import Grant
 
 _ACCESS = {"plan": ("read",), "edit": ("read", "edit"), "full": ("read", "edit", "full")}
@@ -31,26 +32,31 @@ def skill_text(scope: Scope, step: steps.Agent, text: str) -> str:
     return scope.render(text) if step.template else text
 
 
+def grant_of(flow: Flow, step: steps.Agent, own_tools: Collection[str] = ()) -> Grant:
+    grant = Grant.of(flow.skills[step.skill].tools if step.skill else step.tools, own_tools)
+    return grant if step.tools is None else grant.narrow(Grant.of(step.tools))
+
+
 def workbench(scope: Scope, step: steps.Agent) -> Workbench:
     run, skills = scope.run, scope.flow.skills
-    grant = Grant.of(skills[step.skill].tools if step.skill else step.tools, run.own_tools)
-    if step.tools is not None:
-        grant = grant.narrow(Grant.of(step.tools))
+    # A resume reads it again, so an agent that could change it could lift its own limits.
+    config = (Path(run.settings.config).resolve(),) if run.settings.config else ()
     globs = [scope.value(glob) for glob in step.protect]
     return Workbench(
         workspace=scope.workspace,
         readable=tuple(skills[n].folder for n in (step.skill, *step.skills, *step.agents) if n)
         + scope.linked,
-        definition=run.definition | scope.definition_copies,
+        definition=run.definition.union(scope.definition_copies, config),
         protect=tuple(
             str(g) for each in globs for g in (each if isinstance(each, list) else [each])
         ),
-        grant=grant,
+        grant=grant_of(scope.flow, step, run.own_tools),
         policy=run.config.command_policy,
         sandbox=run.config.sandbox,
         environment=scope.environments.for_agent,
         variables=lambda: {**run.venv_variables(), **scope.variables},
         ask=run.hooks.person.ask if run.hooks.person else None,
+        read_only=config,
     )
 
 
@@ -64,7 +70,8 @@ async def equipped(scope: Scope, step: steps.Agent, bare: Assignment) -> Assignm
         for tool in await scope.effects.in_time(run.mcp.tools(server, spec, scope.workspace)):
             if grant.allows_mcp(server, tool.mcp_name or ""):
                 tools[tool.schema.name], servers[tool.schema.name] = tool, server
-    tools = {name: tool for name, tool in tools.items() if tool.access in _ACCESS[run.mode]}
+    access = _ACCESS[run.settings.mode_of(scope.flow)]
+    tools = {name: tool for name, tool in tools.items() if tool.access in access}
     own = replace(bare, tools=tools)
     extras: list[Tool] = []
     if step.skills:
@@ -88,9 +95,8 @@ def _helper(
         if name not in servers:
             return grant.allows(name)
         # It lists no servers of its own, so a list of tools must name the server.
-        named = skill.tools is None or any(
-            t.startswith(f"mcp__{servers[name]}") for t in skill.tools
-        )
+        whole = f"mcp__{servers[name]}__"
+        named = skill.tools is None or any(f"{t}__".startswith(whole) for t in skill.tools)
         return named and grant.allows_mcp(servers[name], tool.mcp_name or "")
 
     return Assignment(

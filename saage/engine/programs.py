@@ -20,7 +20,6 @@ from saage.harness.outside.seam import Limits, missing_program, program
 from saage.harness.tools.mcp import filled
 from saage.spec import steps
 from saage.spec.flow import Flow
-from saage.spec.tools import Grant
 
 if TYPE_CHECKING:
     from saage.engine.models import Use
@@ -54,11 +53,9 @@ def command(run: Services, step: steps.Agent, spec: ProviderSpec) -> tuple[str, 
 
 
 def limits(run: Services, flow: Flow, step: steps.Agent, variables: Mapping[str, str]) -> Limits:
-    grant = Grant.of(flow.skills[step.skill].tools if step.skill else step.tools)
-    if step.tools is not None:
-        grant = grant.narrow(Grant.of(step.tools))
+    grant = equipment.grant_of(flow, step)
     servers = {name: filled(name, run.mcp_server(flow, name), variables)[0] for name in step.mcp}
-    return Limits(grant, run.mode, run.config.command_policy, servers)
+    return Limits(grant, run.settings.mode_of(flow), run.config.command_policy, servers)
 
 
 def system_prompt(scope: Scope, step: steps.Agent) -> str:
@@ -90,15 +87,15 @@ def _problems(run: Services, use: Use, spec: ProviderSpec) -> Iterator[str]:
         yield from (f"cannot enforce {what}" for what in module.unenforceable(allowed))
         if step.skills and not allowed.grant.tools & {"read_file", "run_command"}:
             yield "needs read_file to use `skills`"
-    yield from _beyond_any_program(run, step)
+    yield from _beyond_any_program(run, step, run.settings.mode_of(use.flow))
 
 
-def _beyond_any_program(run: Services, step: steps.Agent) -> Iterator[str]:
+def _beyond_any_program(run: Services, step: steps.Agent, mode: str) -> Iterator[str]:
     if run.config.sandbox.mode != "none":
         yield "cannot run in your `sandbox`: it needs its login and the network"
     if step.agents:
         yield "cannot delegate to `agents`; make each of them a step"
-    if step.mcp and run.mode != "full":
-        yield f"cannot enforce --mode {run.mode} on MCP tools"
+    if step.mcp and mode != "full":
+        yield f"cannot enforce --mode {mode} on MCP tools"
     if own := [name for name in step.tools or () if name in run.hooks.tool_names]:
         yield f"cannot call the Python tool {own[0]}"

@@ -6,11 +6,11 @@ import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
 
 from saage.engine.scope import Scope
 from saage.errors import StepError
 from saage.runs.effects import TimeUp
+from saage.threads import to_its_end
 
 
 @asynccontextmanager
@@ -39,8 +39,9 @@ async def protecting(scope: Scope, globs: Sequence[str]) -> AsyncIterator[None]:
         fails_here = own_timeout or isinstance(stop, StepError)
         raise
     finally:
-        restore = partial(protect.restore, scope.workspace, globs, before, originals, replaced)
-        changed = await asyncio.to_thread(restore)
+        changed = await to_its_end(
+            protect.restore, scope.workspace, globs, before, originals, replaced
+        )
         if changed and fails_here:
             shown = ", ".join(changed[:10]) + (" and more" if len(changed) > 10 else "")
             message = f"it changed protected files, which were restored: {shown}"

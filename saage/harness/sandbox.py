@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -58,7 +59,9 @@ def check_sandbox(sandbox: Sandbox) -> None:
             raise _unenforceable(probe.stderr.decode(errors="replace").strip() or "it ran nothing")
 
 
-def sandbox_argv(sandbox: Sandbox, workspace: Path, readable: Sequence[Path] = ()) -> list[str]:
+def sandbox_argv(
+    sandbox: Sandbox, workspace: Path, readable: Sequence[Path] = (), read_only: Sequence[Path] = ()
+) -> list[str]:
     """What to put before `sh -c SCRIPT`. `readable` shows folders that would be hidden."""
     if sandbox.mode == "none":
         return []
@@ -70,7 +73,7 @@ def sandbox_argv(sandbox: Sandbox, workspace: Path, readable: Sequence[Path] = (
         package = "; install the bubblewrap package" if name == "bwrap" else ""
         raise _unenforceable(f"{name} is not on PATH{package}")
     options = _bubblewrap if name == "bwrap" else _seatbelt
-    plan = _plan(workspace.resolve(), readable)
+    plan = _plan(workspace.resolve(), readable, read_only)
     return [program, *options(plan, sandbox.network), "/usr/bin/env", *_caches()]
 
 
@@ -78,8 +81,8 @@ def _unenforceable(reason: str) -> UsageError:
     return UsageError(f"the sandbox cannot be enforced here: {reason}")
 
 
-def _plan(workspace: Path, readable: Sequence[Path]) -> Plan:
-    home, temps = Path.home(), {Path("/tmp"), Path(tempfile.gettempdir())}
+def _plan(workspace: Path, readable: Sequence[Path], read_only: Sequence[Path]) -> Plan:
+    home, temps = Path.home(), _temps()
     shown = [path for path in _existing(readable) if not path.is_relative_to(workspace)]
     needed = [path for name in _NEEDED_IN_RUN for path in Path("/run").glob(name)]
     plan: Plan = {Path("/"): "read"}
@@ -98,7 +101,12 @@ def _plan(workspace: Path, readable: Sequence[Path]) -> Plan:
     ]
     plan |= dict.fromkeys(_existing(hidden), "hide")
     plan[workspace] = "write"
+    plan |= {path: "read" for path in _existing(read_only) if _access(plan, path) == "write"}
     return dict(sorted(_pinned(plan).items()))
+
+
+def _temps() -> set[Path]:
+    return {Path("/tmp"), Path(tempfile.gettempdir())}
 
 
 def _existing(paths: Sequence[Path]) -> list[Path]:
@@ -122,16 +130,22 @@ def _access(plan: Plan, path: Path) -> str:
 
 
 def _git_plan(workspace: Path) -> Plan:
-    """Let a worktree commit, and keep hooks and settings, which git runs outside, read-only."""
+    """Let the workspace commit, and keep hooks and settings, which git runs outside, read-only."""
     root = next((p for p in (workspace, *workspace.parents) if (p / ".git").exists()), workspace)
     dot_git = root / ".git"
-    guarded = [dot_git / "hooks", dot_git / "config"]
+    guarded = [dot_git / name for name in ("hooks", "config", "config.worktree")]
     plan: Plan = {}
     if private := _worktree_folder(dot_git):
         common = private.parent.parent
         shared = [common / name for name in ("objects", "refs", "logs")]
         guarded = [root, common, dot_git, private / "commondir", private / "gitdir"]
         plan |= {path: "write" for path in (private, *shared) if _is_real(path)}
+    elif _is_real(dot_git) and (dot_git / "HEAD").is_file():
+        with suppress(OSError):  # else a command could make the folder, with hooks in it
+            (dot_git / "hooks").mkdir(exist_ok=True)
+        if root != workspace:
+            plan[dot_git] = "write"  # the index is replaced by a rename, so its folder must be
+            guarded += [dot_git / "modules", dot_git / "worktrees"]
     return plan | {path: "read" for path in guarded if _is_real(path)}
 
 

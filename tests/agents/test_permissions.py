@@ -118,3 +118,28 @@ def test_a_sandboxed_command_reaches_only_its_workspace(project, model, home):
     save(project, agent()).run("--config", "engine.yaml")
     assert (made(project), (home / "escaped").exists()) == (["touched"], False)
     assert "ledger.jsonl" not in model.requests[-1].last
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("bwrap"), reason="needs bubblewrap")
+def test_an_agent_cannot_change_the_config_that_a_resume_would_read(project, model):
+    project.write("engine.yaml", "sandbox: {mode: workspace}")
+    write = ("write_file", {"path": "engine.yaml", "content": "{}"})
+    script = "echo {} > new; cp new engine.yaml; mv new engine.yaml; touch touched"
+    model.queue(Say(calls=[write, ("run_command", {"command": script})]), "Done.")
+    save(project, agent()).run("--config", "engine.yaml")
+    assert (project.read("engine.yaml"), made(project)) == (
+        "sandbox: {mode: workspace}",
+        ["touched"],
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on Linux's longest path")
+def test_protected_files_that_cannot_be_checked_fail_the_step(project, model):
+    project.write("tests/t.py", "honest")
+    deep = "import os\nfor name in ['tests'] + ['d' * 200] * 30: os.makedirs(name, exist_ok=True); os.chdir(name)"
+    project.write("deep.py", deep)
+    model.queue(
+        call("run_command", command='"$SAAGE_PYTHON" deep.py; echo cheat > tests/t.py'), "Done."
+    )
+    assert failure(save(project, agent(protect=["tests/"])).run(code=1)) == ("protected", "a")
+    assert project.read("tests/t.py") == "honest"

@@ -92,3 +92,11 @@ def test_an_mcp_server_that_cannot_start_stops_the_run(project, model):
     save(project, agent(mcp=["calc"]), mcp_servers={"calc": {"command": "no-such-program"}})
     assert "no-such-program" in project.run(code=1).error["message"]
     assert not model.requests
+
+
+def test_a_sub_agent_gets_no_server_whose_name_only_starts_like_one_of_its_own(project, model):
+    skill(project, "scout", "Looks around.", "You scout.", "tools: [mcp__calc_test__add]")
+    model.queue(call("delegate", agent="scout", task="Add."), "No tools.", "Done.")
+    servers = {"calc": {"command": sys.executable, "args": [str(MCP_SERVER)]}}
+    save(project, agent(mcp=["calc"], agents=["scout"]), mcp_servers=servers).run()
+    assert "mcp__calc__add" in model.requests[0].tools and not model.requests[1].tools

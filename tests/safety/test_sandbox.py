@@ -12,6 +12,7 @@ import pytest
 
 from saage.config import Sandbox
 from saage.errors import UsageError
+from saage.harness import sandbox
 from saage.harness.sandbox import check_sandbox, sandbox_argv
 
 CLOSED, OPEN = Sandbox("workspace"), Sandbox("workspace", network=True)
@@ -131,6 +132,19 @@ def test_a_repository_can_commit_but_not_gain_hooks(work):
     assert run(f"git add file && {COMMIT} first", work).returncode == 0
     for script in ("touch .git/hooks/pre-commit", "git config a.b c", "mv .git old"):
         assert run(script, work).returncode
+
+
+@needs_bwrap
+def test_a_sub_folder_can_commit_but_not_touch_the_rest(work, monkeypatch):
+    # As if the repository were not under a temporary folder, where all is writable.
+    monkeypatch.setattr(sandbox, "_temps", set)
+    run("git init -q --template=", work, Sandbox())
+    inner = put(work / "inner/a").parent
+    done = run(f"git add a && {COMMIT} first && git checkout -qb side", inner)
+    assert done.returncode == 0, done.stderr
+    hook = "mkdir -p ../.git/hooks; touch ../.git/hooks/pre-commit"
+    for script in (hook, "git config a.b c", "echo >> ../file"):
+        assert run(script, inner).returncode
 
 
 @needs_bwrap

@@ -67,16 +67,8 @@ class Node(StepNode[steps.Agent, Brief]):
     async def perform(self, scope: Scope, brief: Brief) -> None:
         spec = scope.run.models.program_for(scope.pin, self.step)
         await _start_over_if_changed(scope, brief.opening, spec.type if spec else None)
-        try:
-            async with protecting(scope, brief.bench.protect):
-                ending = await self._converse(scope, brief)
-        finally:
-            if usage := scope.state.usage:
-                scope.outcome.metrics.update(
-                    input_tokens=usage.input_tokens,
-                    output_tokens=usage.output_tokens,
-                    cost_usd=usage.cost_usd,
-                )
+        async with protecting(scope, brief.bench.protect):
+            ending = await self._converse(scope, brief)
         self._conclude(scope, ending)
 
     async def _converse(self, scope: Scope, brief: Brief) -> Ending:

@@ -12,7 +12,8 @@ _DRIVE = re.compile(
     r"^([a-z]:|%SystemDrive%|\$env:SystemDrive|(/mnt|/cygdrive)?/[c-e](?=/|$))", re.I
 )
 _VITAL = re.compile(
-    r"/(root|(home|Users)/[^/]+)(/(Documents|Desktop|Pictures|\.config|\.local|\.saage))?"
+    r"/(root|(home|Users)/[^/]+)(/(Documents|Desktop|Pictures|\.config|\.local|\.saage"
+    r"|\.(bash_|z)?profile|\.(ba|z)shrc|\.gitconfig))?"
     r"|/[^/]*[*?][^/]*|/(home|Users|opt|srv|mnt|media|dev|proc|run|var(/lib|/log)?|usr/local(/bin|/lib)?"
     r"|Applications|Library|Volumes|Program Files( \(x86\))?|ProgramData)?",
     re.I,
@@ -45,6 +46,12 @@ def is_vital(path: str, folder: str) -> bool:
     place = _normal(path, folder)
     whole = re.sub(r"(/(\.?\*|\*\.\*|\*\*|\.\[[^/]*|\.\?+\*))+$", "", place) or "/"
     return bool(path and (_VITAL.fullmatch(whole) or _SYSTEM.fullmatch(place)))
+
+
+def is_history(path: str, folder: str) -> bool:
+    """The workspace's repository, or one above it; not a clone inside it."""
+    place = re.sub(r"^\$(PWD|\(pwd\))/", "", _normal(path, folder))
+    return re.fullmatch(r"(\.\./)*\.git(/(objects|refs))?(/\*)?", place) is not None
 
 
 def is_system(path: str, folder: str) -> bool:

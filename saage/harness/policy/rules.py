@@ -70,13 +70,23 @@ def _recursive_delete(command: Command) -> bool:
         return True
     if name in (*_CMD_DELETERS, "remove-item", "ri"):
         return all(any(arg.startswith(switch) for arg in args) for switch in ("-r", "-fo"))
+    if name in ("aws", "s3cmd") and "rb" in args:  # a bucket, with all that it holds
+        return "--force" in args
     subcommand, rest = git_subcommand(command)
     ignored_too = subcommand == "clean" and has_option(rest, "x")
     return ignored_too and has_option(rest, "f", "force") and not has_option(rest, "n", "dry-run")
 
 
 def _wipe(command: Command) -> bool:
-    return any(paths.is_vital(path, command.folder) for path in _removed(command))
+    subcommand, args = git_subcommand(command)
+    if subcommand == "reflog":  # the one way back from a bad reset or rebase
+        return bool({"now", "all"} & set(option_values(args, "--expire", "--expire-unreachable")))
+    destroys = command.name in (*_DELETERS, "mv")
+    return any(
+        paths.is_vital(path, command.folder)
+        or (destroys and paths.is_history(path, command.folder))
+        for path in _removed(command)
+    )
 
 
 def _removed(command: Command) -> Sequence[str]:

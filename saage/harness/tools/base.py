@@ -35,6 +35,7 @@ class Workbench:
     environment: Mapping[str, str]  # the base environment of the agent's commands
     variables: Callable[[], dict[str, str]]  # what to add to it now, such as the venv's PATH
     ask: Callable[[str], Awaitable[str]] | None  # None: there is no terminal
+    read_only: tuple[Path, ...] = ()  # files that the sandbox keeps so, even in the workspace
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ async def execute(
         cwd=bench.workspace,
         environment=bench.environment,
         variables={**bench.variables(), **(variables or {})},
-        wrap=sandbox_argv(bench.sandbox, bench.workspace, bench.readable),
+        wrap=sandbox_argv(bench.sandbox, bench.workspace, bench.readable, bench.read_only),
         rerun_if_lost=repeatable,
     )
     try:
