@@ -30,9 +30,8 @@ class Agent:
     title: str
     folder: Path
     file: Path
-    extras: dict[str, Any] = field(
-        default_factory=dict
-    )  # for a new entry; the user may retune them
+    # For a new entry only, since the user may retune them.
+    extras: dict[str, Any] = field(default_factory=dict)
     takes_skills: bool = False
 
     @property

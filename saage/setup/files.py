@@ -6,10 +6,8 @@ import json
 import os
 import stat
 import tempfile
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from saage.errors import UsageError
 
@@ -69,12 +67,3 @@ def _replace(target: Path, data: bytes) -> None:
         os.replace(staged, target)
     finally:
         Path(staged).unlink(missing_ok=True)
-
-
-def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` over it, mapping by mapping."""
-    result = dict(base)
-    for key, value in changes.items():
-        is_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        result[key] = merged(base[key], value) if is_nested else value
-    return result

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from saage.setup.files import merged
-
 
 def read(text: str) -> dict[str, Any]:
     """Raises `ValueError`, with a line but none of the text, which may hold secrets."""
@@ -57,3 +55,12 @@ def _update(table: Any, changes: Mapping[str, Any], is_inline: bool) -> None:
             _update(table[key], value, is_inline or isinstance(table[key], InlineTable))
         elif table.get(key) != value:
             table[key] = value
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` over it, mapping by mapping."""
+    result = dict(base)
+    for key, value in changes.items():
+        is_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if is_nested else value
+    return result

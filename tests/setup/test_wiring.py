@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from saage.cli import cli
 from saage.setup import json_text, skills
 from saage.setup.agents import server_entry
-from saage.setup.files import merged
+from saage.setup.toml_text import merged
 
 FILES = {
     "claude": ".claude.json",
