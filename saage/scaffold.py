@@ -48,6 +48,8 @@ def _copy(flow: Flow, folder: Path) -> None:
         copy_tree(flow.folder, folder, work if is_scratch else None)
     else:  # a lone file, whose neighbours are other flows
         _copy_definition(flow, folder)
+    if flow.is_workflow_md:
+        return
     (folder / flow.path.name).unlink(missing_ok=True)
     text = decode(flow.files[flow.path], str(flow.path))
     header = f"# yaml-language-server: $schema={SCHEMA_FILE}\n"

@@ -1,6 +1,6 @@
 # List the claims that a document makes, and have a sceptic try to refute each from the code.
-# On your own project: saage run adversarial_verification --workspace . --set document=README.md
-workspace: work/fetcher
+# On your own project: saage run adversarial_verification --set document=README.md
+workspace: work/fetcher # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   document: {default: README.md}

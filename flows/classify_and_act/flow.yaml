@@ -1,6 +1,6 @@
 # Triage a support message: write up a bug, draft an answer, or leave it for a person.
 # saage run classify_and_act --set prompt=@message.txt --workspace DOCS_FOLDER
-workspace: work
+workspace: work # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   prompt:

@@ -1,6 +1,6 @@
 # Review a git diff from several angles at once, verify each finding, and write one report.
-# On your own repository: saage run code_review --workspace . --set base=main
-workspace: work/shop
+# On your own repository: saage run code_review --set base=main
+workspace: work/shop # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   base: {default: HEAD, description: "Everything since this branch or commit, committed or not."}

@@ -1,6 +1,6 @@
 # Ask one question of many files at once, and combine the answers into one, with sources.
 # saage run fan_out_synthesis "What do customers ask for most?" --workspace notes
-workspace: work/incidents
+workspace: work/incidents # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   prompt: {default: "Which problems keep coming back?", description: The question.}

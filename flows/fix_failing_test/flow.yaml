@@ -1,6 +1,6 @@
 # Fix the code until pytest passes, without touching the tests.
-# On your own project: saage run fix_failing_test --workspace .
-workspace: work/calc
+# On your own project: saage run fix_failing_test
+workspace: work/calc # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   tests: {type: array, default: [], description: "Arguments for pytest, such as [\"tests/unit\"]."}
@@ -13,11 +13,8 @@ defaults:
 workflow:
   - id: example
     type: command
-    description: An empty workspace gets the example project, afresh for each run.
-    run: |
-      if [ -e .saage-example ] || [ -z "$(ls -A)" ]; then
-        cp -R {{ flow_dir }}/example/. .
-      fi
+    description: An empty workspace gets the example project.
+    run: '[ -n "$(ls -A)" ] || cp -R {{ flow_dir }}/example/. .'
 
   - id: before
     type: command

@@ -1,6 +1,6 @@
 # Write many headlines, drop those that break the rules, and keep the ones that score well.
 # saage run generate_and_filter --set prompt=@article.md
-workspace: work
+workspace: work # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   prompt:

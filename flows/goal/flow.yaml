@@ -1,6 +1,6 @@
 # Take a goal to a verified commit: agree on checks, do sub-goals in worktrees, approve the diff.
-# On your own repository: saage run goal "Add a --json flag" --workspace . --set 'done=Tests pass'
-workspace: work/shop
+# On your own repository: saage run goal "Add a --json flag" --set 'done=Tests pass'
+workspace: work/shop # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   prompt: {type: string, required: true, description: The goal.}

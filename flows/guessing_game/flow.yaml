@@ -1,5 +1,5 @@
 # A model guesses a number from 1 to 100, and a judge says higher or lower until it is right.
-workspace: work
+workspace: work # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   target: {default: 42, description: "The secret number, from 1 to 100."}

@@ -1,5 +1,5 @@
 # Interview you at the terminal about a piece of work, and write the brief for it.
-workspace: work
+workspace: work # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   prompt: {default: "", description: "The work, in a line. Without it, you are asked."}

@@ -1,6 +1,6 @@
 # Work through the problems that a command lists, a few at a time, until it lists none.
-# saage run loop_until_done "Fix these." --workspace . --set 'find=ruff check -q --output-format=concise'
-workspace: work/units
+# saage run loop_until_done "Fix these." --set 'find=ruff check -q --output-format=concise'
+workspace: work/units # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   prompt: {default: "Do what each TODO comment asks, then remove the comment."}
@@ -13,11 +13,8 @@ inputs:
 workflow:
   - id: example
     type: command
-    description: An empty workspace gets the example project, afresh for each run.
-    run: |
-      if [ -e .saage-example ] || [ -z "$(ls -A)" ]; then
-        cp -R {{ flow_dir }}/example/. .
-      fi
+    description: An empty workspace gets the example project.
+    run: '[ -n "$(ls -A)" ] || cp -R {{ flow_dir }}/example/. .'
 
   - id: passes
     type: counting_loop

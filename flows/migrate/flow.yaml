@@ -1,6 +1,6 @@
 # Apply one instruction to many files, each verified in its own worktree, after a costed trial.
-# saage run migrate "Use pathlib" --workspace . --set 'files=*.py' --set 'verify=pytest -q'
-workspace: work/app
+# saage run migrate "Use pathlib" --set 'files=*.py' --set 'verify=pytest -q'
+workspace: work/app # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   prompt: {type: string, required: true, description: The instruction.}

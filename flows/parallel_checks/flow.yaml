@@ -1,6 +1,6 @@
 # Run the tests, a linter and a check of the docs at once, and fail unless all three pass.
-# On your own project: saage run parallel_checks --workspace . --set 'lint_command=ruff check'
-workspace: work/slug
+# On your own project: saage run parallel_checks --set 'lint_command=ruff check'
+workspace: work/slug # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   test_command: {default: '"$PYTHON" -m pytest -q -p no:cacheprovider'}

@@ -1,6 +1,6 @@
 # Turn a commit log into release notes: extract, filter, write, save.
 # git log --format='%h %s' v1.0.. > log.txt; saage run pipeline --set log=@log.txt
-workspace: work
+workspace: work # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   log:

@@ -1,6 +1,6 @@
 # Submit a job, capture its id, and poll it until it ends or a time limit passes.
 # With Slurm: --set 'submit=sbatch train.sh' --set 'status=scontrol show job "$JOB_ID"'
-workspace: work
+workspace: work # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   submit:

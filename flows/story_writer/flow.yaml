@@ -1,5 +1,5 @@
 # Write a short story, one scene and one twist at a time, then review it.
-workspace: work
+workspace: work # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   prompt:

@@ -1,6 +1,6 @@
 # Write one draft for each angle, then judge them in pairs until one is left.
 # saage run tournament "Ask the board for two more engineers, in 100 words."
-workspace: work
+workspace: work # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
   prompt:

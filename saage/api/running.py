@@ -53,7 +53,7 @@ class RunOptions(Options, total=False):
     sets: Sequence[str]
     workspace: Place
     venv: Place
-    mode: Mode
+    mode: Mode | None  # by default plan for a WORKFLOW.md, and otherwise full
     run_id: str | None
     found: Found | None
 
@@ -144,7 +144,7 @@ def _hooks(options: Options, detached: bool | None = False) -> Hooks:
 
 def start_of(flow: Source, options: RunOptions) -> Start:
     _refuse_unknown(options, RunOptions)
-    if options.get("mode", "full") not in get_args(Mode):
+    if options.get("mode") not in (None, *get_args(Mode)):
         raise UsageError(f"mode must be plan, edit or full, not {options['mode']!r}")
     own = {k: v for k, v in options.items() if k not in Options.__annotations__}
     return Start(flow, **own, **_shared(options))  # type: ignore[arg-type]

@@ -31,6 +31,7 @@ _MODULES = {
     "schema": "authoring",
     "new": "new",
     "test": "test",
+    "flows": "flows",
     "setup": "setup",
     "doctor": "doctor",
     "mcp": "mcp",

@@ -9,6 +9,7 @@ import click
 
 from saage.errors import UsageError
 from saage.scaffold import new_flow
+from saage.spec.catalog import flow_file
 from saage.spec.script import SCRIPT_FILE
 
 
@@ -32,6 +33,6 @@ def new(name: str, source: str | None) -> None:
     if (folder / SCRIPT_FILE).exists():
         commands[f"saage test {word}"] = "run it offline, with a scripted model"
     commands[f"saage run {word}"] = "run it with your model"
-    click.echo(f"Made {folder / 'flow.yaml'}. Next:")
+    click.echo(f"Made {flow_file(folder)}. Next:")
     for command, purpose in commands.items():
         click.echo(f"  {command:<{max(map(len, commands))}}  # {purpose}")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from saage.config import ProviderType
+from saage.runs.records import Mode
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,6 +25,12 @@ def together(*options: Callable[[F], F]) -> Callable[[F], F]:
 def _budget(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
     return dict(pair.partition("=")[::2] for pair in pairs)
 
+
+mode_option: Callable[[Any], Any] = click.option(
+    "--mode",
+    type=click.Choice(get_args(Mode)),
+    help="Limit agents' tools. By default full, or plan for a WORKFLOW.md.",
+)
 
 model_options: Callable[[Any], Any] = together(
     click.option("--provider", type=click.Choice(get_args(ProviderType)), help="Who answers."),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -11,10 +13,12 @@ import click
 from saage import api
 from saage.cli import completion
 from saage.cli.options import mode_option, model_options, together
-from saage.cli.output import print_json
+from saage.cli.output import print_json, printable, until_pipe_closes
 from saage.cli.progress import Progress
 from saage.cli.summary import summary
+from saage.runs.history import History
 from saage.runs.result import RunResult
+from saage.spec.catalog import WORKFLOW_FILE
 
 _EXIT_CODES = {"completed": 0, "running": 0, "waiting": 3}
 
@@ -126,7 +130,18 @@ def _drive(
         if progress.history is None:
             raise
         result, code = RunResult.of(progress.history), 128 + interrupt.signal_number
-    progress.finish(summary(result, progress.history, brief=quiet))
+    # The answer of a WORKFLOW.md is what it is run for, so it goes to stdout whole.
+    answer = None if as_json else _answer(result, progress.history)
+    told = result if answer is None else replace(result, outputs={})
+    progress.finish(summary(told, progress.history, brief=quiet))
     if as_json:
         print_json(result.as_json())
+    elif answer is not None:
+        with until_pipe_closes():
+            click.echo(printable(answer))
     sys.exit(code)
+
+
+def _answer(result: RunResult, history: History | None) -> str | None:
+    path = (history and history.created.flow_path) or ""
+    return result.outputs.get("answer") if os.path.basename(path) == WORKFLOW_FILE else None

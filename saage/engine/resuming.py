@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -108,18 +109,19 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
 
 
 def _load(opened: Opened, hooks: Hooks) -> Flow:
-    created, given = opened.history.created, opened.history.opened.given
+    created, earlier = opened.history.created, opened.history.opened
+    load = partial(
+        load_flow, given=earlier.given, extra_tools=hooks.tool_names, found=earlier.settings.found
+    )
     if created.flow_path is None:
         written = json.loads((opened.folder.path / DICT_FLOW).read_bytes())
-        folder = Path(created.flow_dir)
-        return load_flow(written, given=given, folder=folder, extra_tools=hooks.tool_names)
+        return load(written, folder=Path(created.flow_dir))
     if not os.path.isfile(created.flow_path):
         raise UsageError(
             f"the run's flow is gone: {created.flow_path}. "
             f"Put it back first; there is a copy in {opened.folder.definition}"
         )
-    found = opened.history.opened.settings.found
-    return load_flow(created.flow_path, given=given, extra_tools=hooks.tool_names, found=found)
+    return load(created.flow_path)
 
 
 def _refuse_changes(opened: Opened, flow: Flow) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from saage import __version__
-from saage.config import ProviderSpec
+from saage.config import ProviderSpec, load_config
 from saage.engine.services import Hooks, Services
 from saage.engine.session import open_run, recording
 from saage.errors import UsageError
@@ -45,7 +45,7 @@ class Start:
     script: Place = None
     config: Place = None
     budget: Budget = field(default_factory=Budget)
-    mode: Mode = "full"
+    mode: Mode | None = None
     run_id: str | None = None
     runs: Path | None = None  # where the run is kept, if not among the user's own
     found: Found | None = None
@@ -56,9 +56,12 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[Services]:
     """Check everything, then make the run and own it. A refusal leaves nothing behind."""
     source = os.fspath(start.source) if isinstance(start.source, os.PathLike) else start.source
     names = [*start.knobs, *(pair.partition("=")[0].strip() for pair in start.sets)]
-    load = partial(load_flow, given=names, extra_tools=hooks.tool_names, found=start.found)
+    found = start.found or {}  # kept, so that a name means the same file when the run is resumed
+    load = partial(load_flow, given=names, extra_tools=hooks.tool_names, found=found)
     flow = source if isinstance(source, Flow) else load(source)
-    settings = replace(settings_for(start, flow), own_provider=hooks.provider is not None)
+    settings = replace(
+        settings_for(start, flow), own_provider=hooks.provider is not None, found=found or None
+    )
     run = Services(flow, settings, hooks)
     scripted = run.models.script.set if run.models.script else {}
     given = {**scripted, **start.knobs, **knobs.parse_sets(flow, start.sets)}
@@ -126,10 +129,35 @@ def absolute(place: Place, base: Path = Path()) -> str | None:
     return None if place is None else str((base / os.path.expanduser(place)).resolve())
 
 
+def _default_workspace(start: Start, flow: Flow) -> Path:
+    if catalog.is_built_in(flow.folder) and _plays_own_script(start, flow):
+        import tempfile
+
+        # Those replies were written for the flow's example, and must not touch other files.
+        return Path(tempfile.gettempdir(), f"saage-demo-{flow.name}-{os.urandom(5).hex()}")
+    written = os.path.expanduser(flow.spec.workspace or ".")
+    origin = "project" if flow.path is None else catalog.origin(flow.folder)
+    if origin == "project":
+        return Path() if flow.is_workflow_md else flow.folder / written
+    workspace = Path("." if origin == "built-in" else written)
+    if workspace.resolve().is_relative_to(flow.folder):
+        raise UsageError(
+            f"{flow.name} is installed, so it does not work in its own folder, {flow.folder}; "
+            "run it from another, or pass --workspace DIR"
+        )
+    return workspace
+
+
+def _plays_own_script(start: Start, flow: Flow) -> bool:
+    if script := absolute(start.script):
+        return Path(script).is_relative_to(flow.folder)
+    config = absolute(start.config)
+    saved = load_config(Path(config) if config else None).provider
+    return (start.provider.type or (saved and saved.type)) == "scripted"
+
+
 def settings_for(start: Start, flow: Flow) -> Settings:
-    by_name = not isinstance(start.source, (Mapping, Flow)) and not os.path.exists(start.source)
-    base = Path() if by_name and catalog.is_installed(flow.folder) else flow.folder
-    workspace = absolute(start.workspace) or absolute(flow.spec.workspace or ".", base) or ""
+    workspace = absolute(start.workspace) or str(_default_workspace(start, flow).resolve())
     venv = os.path.expanduser(start.venv or flow.spec.venv)
     # --venv may be meant from the current folder, as a shell completes it, or from the workspace.
     is_from_here = start.venv and os.path.isdir(venv) and not Path(workspace, venv).is_dir()
@@ -141,5 +169,4 @@ def settings_for(start: Start, flow: Flow) -> Settings:
         config=absolute(start.config),
         budget=start.budget,
         mode=start.mode,
-        found=start.found,
     )

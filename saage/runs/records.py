@@ -9,7 +9,7 @@ from msgspec import UNSET, Raw, Struct
 from saage.config import ProviderSpec
 from saage.runs import paths
 from saage.runs.messages import Usage
-from saage.spec.flow import Budget
+from saage.spec.flow import Budget, Flow
 
 FORMAT = 1
 
@@ -37,9 +37,12 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     script: str | None = None
     config: str | None = None
     budget: Budget = Budget()  # from flags; it beats the flow's
-    mode: Mode = "full"
+    mode: Mode | None = None  # None: each flow's default
     own_provider: bool = False  # a Python caller's
-    found: dict[str, dict[str, str]] | None = None  # where a handoff put what the flow names
+    found: dict[str, dict[str, str]] | None = None  # where the files that the flow names are
+
+    def mode_of(self, flow: Flow) -> Mode:
+        return self.mode or flow.default_mode
 
 
 class BaseRecord(Struct, kw_only=True, omit_defaults=True, tag_field="t"):

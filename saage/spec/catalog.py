@@ -5,18 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 from saage.config import saage_home
 from saage.errors import UsageError, did_you_mean
 
-FLOW_FILES = ("flow.yaml", "flow.yml")
+WORKFLOW_FILE = "WORKFLOW.md"
+FLOW_FILES = ("flow.yaml", "flow.yml", WORKFLOW_FILE)
+PROJECT_PLACES = (Path("flows"), Path(".agents/workflows"))
 
 
 def find(name: str) -> Path:
     """The flow file of the first flow called `name`."""
-    if _is_name(name):
+    if is_name(name):
         for place in places():
-            if file := _named_in(place, name):
+            if file := named_in(place, name):
                 return file
     hint = did_you_mean(name[:100], names())
     raise UsageError(f"no flow file, folder or name {name!r}{hint}")
@@ -27,20 +30,37 @@ def locate(source: str | Path, start: Path = Path()) -> Path:
     path = start / os.path.expanduser(source)
     if os.path.isfile(path):
         return path
-    if file := _flow_file(path):
+    if file := flow_file(path):
         return file
     try:
         return find(str(source))
     except UsageError:
         if os.path.isdir(path):
-            raise UsageError(f"{path} has no flow.yaml") from None
+            raise UsageError(f"{path} has no flow.yaml or {WORKFLOW_FILE}") from None
         raise
 
 
-def is_installed(flow_folder: Path) -> bool:
-    """Whether a flow lives in one of the user's or the built-in places, not in a project."""
+def origin(flow_folder: Path) -> Literal["project", "user", "built-in"]:
+    """Whose a flow is: a matter of where it lies, whether it was given by name or by path."""
     folder = flow_folder.resolve()
-    return any(folder.is_relative_to(place.resolve()) for place in _installed_places())
+    if is_built_in(folder):
+        # In a checkout of saage they are ./flows, like any project's.
+        here, place = Path.cwd(), _built_in_place()
+        return "project" if here == place.parent or here.is_relative_to(place) else "built-in"
+    for place in _user_places():
+        entries = (place / entry for entry in list_folder(place))
+        linked = (os.path.realpath(entry) for entry in entries if os.path.islink(entry))
+        if folder.is_relative_to(place.resolve()) or str(folder) in linked:
+            return "user"
+    return "project"
+
+
+def is_built_in(flow_folder: Path) -> bool:
+    return flow_folder.resolve().is_relative_to(_built_in_place())
+
+
+def install_place() -> Path:
+    return saage_home() / "flows"
 
 
 def flows_in(folders: Iterable[Path] | None = None) -> dict[str, Path]:
@@ -49,7 +69,7 @@ def flows_in(folders: Iterable[Path] | None = None) -> dict[str, Path]:
     for place in places() if folders is None else folders:
         for entry in list_folder(place):
             name = entry.removesuffix(".yaml").removesuffix(".yml")
-            if _is_name(name) and (file := _named_in(place, name)):
+            if is_name(name) and (file := named_in(place, name)):
                 found.setdefault(name, file)
     return dict(sorted(found.items()))
 
@@ -60,7 +80,7 @@ def names() -> list[str]:
 
 def places() -> list[Path]:
     """In the order that they are searched."""
-    return [Path("flows"), Path(".agents/workflows"), *_installed_places()]
+    return [*PROJECT_PLACES, *_user_places(), _built_in_place()]
 
 
 def list_folder(folder: Path) -> list[str]:
@@ -70,21 +90,24 @@ def list_folder(folder: Path) -> list[str]:
         return []
 
 
-def _installed_places() -> list[Path]:
-    package = Path(__file__).parent.parent
+def _user_places() -> list[Path]:
+    return [install_place(), Path.home() / ".agents/workflows"]
+
+
+def _built_in_place() -> Path:
+    package = Path(__file__).resolve().parent.parent
     in_wheel = package / "builtin_flows"
-    built_in = in_wheel if in_wheel.is_dir() else package.parent / "flows"
-    return [saage_home() / "flows", Path.home() / ".agents/workflows", built_in]
+    return (in_wheel if in_wheel.is_dir() else package.parent / "flows").resolve()
 
 
-def _is_name(text: str) -> bool:
+def is_name(text: str) -> bool:
     return text not in ("", "..") and Path(text).name == text
 
 
-def _flow_file(folder: Path) -> Path | None:
+def flow_file(folder: Path) -> Path | None:
     return next((folder / name for name in FLOW_FILES if os.path.isfile(folder / name)), None)
 
 
-def _named_in(place: Path, name: str) -> Path | None:
+def named_in(place: Path, name: str) -> Path | None:
     files = (place / f"{name}{suffix}" for suffix in (".yaml", ".yml"))
-    return _flow_file(place / name) or next(filter(os.path.isfile, files), None)
+    return flow_file(place / name) or next(filter(os.path.isfile, files), None)

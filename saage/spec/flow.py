@@ -7,10 +7,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from saage.config import Frozen, McpServer
 from saage.errors import Problem
+from saage.spec.catalog import WORKFLOW_FILE
 from saage.spec.inputs import INPUT
 from saage.spec.inputs import Input as Input
 from saage.spec.marks import FILLED, MCP_SERVER, at_least
@@ -66,6 +67,15 @@ class Flow:
     files: Mapping[Path, bytes]  # the whole definition: flow files, skills and schemas
     warnings: tuple[Problem, ...]
     mentions: frozenset[str] = frozenset()  # the store names that it declares, reads or writes
+
+    @property
+    def is_workflow_md(self) -> bool:
+        return self.path is not None and self.path.name == WORKFLOW_FILE
+
+    @property
+    def default_mode(self) -> Literal["plan", "full"]:
+        """For its own agents, also where it is a sub-flow."""
+        return "plan" if self.is_workflow_md else "full"
 
     def steps(self) -> Iterator[Step]:
         """Every step of this flow, depth first, `finally` included; not those of sub-flows."""

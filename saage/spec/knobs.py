@@ -39,6 +39,11 @@ def parse_sets(flow: Flow, pairs: Sequence[str]) -> dict[str, Any]:
 def first_values(flow: Flow, given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults with `given` over them, checked. An optional input with neither stays unset."""
     values = {key: _expand_home(value) for key, value in defaults(flow).items()} | dict(given)
+    if flow.is_workflow_md and (values.get("prompt") is None or not str(values["prompt"]).strip()):
+        raise UsageError(
+            f"flow {flow.name} needs a task, which is its knob 'prompt':"
+            f' saage run {flow.name} "TASK"'
+        )
     problems = [unknown_knob(flow, key) for key in given if key not in flow.mentions]
     for key, declared in flow.spec.inputs.items():
         if declared.required and values.get(key) is None:

@@ -19,7 +19,7 @@ from saage.documents.reading import Reading
 from saage.documents.records import record_of, shape_of
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
-from saage.spec import catalog, marks
+from saage.spec import catalog, marks, workflow_md
 from saage.spec.checks import Checker, texts_in
 from saage.spec.flow import Flow, FlowFile
 from saage.spec.knobs import required_inputs, unknown_knob
@@ -99,7 +99,11 @@ class _Load:
             self.opening.append(path)
             try:
                 text = draft.read(file)
-                self.flows[path] = draft.finish(parse(text, draft.reading), _first_comment(text))
+                if file.name == catalog.WORKFLOW_FILE:
+                    self.flows[path] = draft.finish(workflow_md.expand(text, draft), "")
+                else:
+                    root = parse(text, draft.reading)
+                    self.flows[path] = draft.finish(root, _first_comment(text))
             except InvalidFile as error:
                 self.keep(error)
                 self.flows[path] = None
@@ -130,7 +134,7 @@ class _Draft:
         if self.load.found is None:
             return search()
         known = self.load.found.setdefault(str(self.folder.resolve()), {})
-        if what in known:
+        if what in known and os.path.isfile(known[what]):
             return Path(known[what])
         if (file := search()) is not None:
             known[what] = str(_settled(file))

@@ -73,7 +73,7 @@ class Script(Frozen, frozen=True):
     answers: Annotated[tuple[str, ...], _ONE_OR_MANY] = ()  # to `ask_user`, in order
     set: dict[str, Any] = {}
     workspace: str | None = None  # a folder, from the script's, whose copy a test starts in
-    mode: Literal["plan", "edit", "full"] = "full"
+    mode: Literal["plan", "edit", "full"] | None = None
     expect: Expect = Expect()
 
 

@@ -15,7 +15,7 @@ from saage.documents.parser import parse
 from saage.documents.reading import Reading
 from saage.documents.records import record_of
 from saage.errors import InvalidFile
-from saage.spec.catalog import list_folder
+from saage.spec.catalog import WORKFLOW_FILE, list_folder
 from saage.spec.flow import Skill
 from saage.spec.marks import TOOL
 from saage.spec.steps import Tools
@@ -49,27 +49,36 @@ def find_skill(name: str, flow_folder: Path) -> Path | None:
     path = Path(os.path.expanduser(name))
     if path.suffix == ".md" and os.path.isfile(flow_folder / path):
         return flow_folder / path
-    return next(filter(None, (_skill_file(place / path) for place in _places(flow_folder))), None)
+    return next(filter(None, (skill_file(place / path) for place in _places(flow_folder))), None)
 
 
 def skill_names(flow_folder: Path) -> Iterator[str]:
     for place in _places(flow_folder):
-        yield from (name for name in list_folder(place) if _skill_file(place / name))
+        yield from (name for name in list_folder(place) if skill_file(place / name))
 
 
 def read_skill(path: Path, text: str, reading: Reading, extra_tools: Collection[str]) -> SkillFile:
     if not text.strip():
         reading.refuse(1, "the skill is empty")
-    header, body = _split(text, reading)
-    known = _known_keys(_parse_header(header, reading), reading)
+    header, body = read_frontmatter(text, reading)
+    known = _known_keys(header, reading)
     front = record_of(Frontmatter).convert(known, reading)
     for site in reading.sites:
         if site.mark is TOOL and (problem := check_tool(site.value, extra_tools)):
             reading.report(site.node.line, problem)
     folder = path.parent.resolve()
-    name = front.name or (folder.name if path.name in SKILL_FILES else path.stem)
+    name = front.name or (folder.name if path.name in (*SKILL_FILES, WORKFLOW_FILE) else path.stem)
     skill = Skill(name, folder, front.description.strip(), body.value, front.tools)
     return SkillFile(skill, reading, (body, *filter(None, [known.get("description")])))
+
+
+def read_frontmatter(text: str, reading: Reading) -> tuple[Node, Node]:
+    """The frontmatter, which is a mapping, and the body."""
+    header, body = _split(text, reading)
+    root = _parse_header(header, reading)
+    if not isinstance(root.value, dict):
+        reading.refuse(root.line, f"the frontmatter must be a mapping, not {root}")
+    return root, body
 
 
 def _places(flow_folder: Path) -> Iterator[Path]:
@@ -85,7 +94,7 @@ def _project(folder: Path) -> list[Path]:
     return chain[: top + 1]
 
 
-def _skill_file(folder: Path) -> Path | None:
+def skill_file(folder: Path) -> Path | None:
     return next((folder / name for name in SKILL_FILES if os.path.isfile(folder / name)), None)
 
 
@@ -120,8 +129,6 @@ def _parse_header(header: str, reading: Reading) -> Node:
 
 
 def _known_keys(root: Node, reading: Reading) -> Node:
-    if not isinstance(root.value, dict):
-        reading.refuse(root.line, f"the frontmatter must be a mapping, not {root}")
     known = {key: root.value[key] for key in ("name", "description") if key in root.value}
     for key, node in root.value.items():
         bare = re.sub(r"[-_\s]", "", key[:100].lower())

@@ -60,7 +60,7 @@ async def record_script_async(
     with suppress(UsageError):
         if (fixture := documents.load(file, Script).workspace) is not None:
             draft["workspace"] = fixture
-    if opened.settings.mode != "full":
+    if opened.settings.mode is not None:
         draft["mode"] = opened.settings.mode
     draft |= portable(transcript(LedgerReader(folder)))
     with scratch_folder() as scratch:

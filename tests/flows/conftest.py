@@ -1,7 +1,13 @@
 import os
 import sysconfig
+import tempfile
 
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def demos_are_cleared_away(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("temp")))
 
 
 @pytest.fixture(autouse=True)

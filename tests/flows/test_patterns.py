@@ -16,18 +16,15 @@ def git(*args):
     subprocess.run(["git", "-c", "user.name=t", "-c", "user.email=t@t", *args], check=True)
 
 
-def test_flows_run_by_name_share_a_folder_and_run_again(project):
+def test_demos_run_again_and_leave_the_current_folder_alone(project):
     for flow in ["story_writer", "poll_job", "code_review", "loop_until_done"] * 2:
         outputs = run(project, flow).json["outputs"]
     assert outputs == {"passes": 2}
-    assert len(list(project.folder.glob("work/story-*.md"))) == 2
-    assert len(list(project.folder.glob("work/shop/review-*.md"))) == 2
+    assert list(project.folder.iterdir()) == []
 
 
-def test_fix_failing_test_starts_afresh_and_is_told_why_its_fix_failed(project):
+def test_fix_failing_test_is_told_why_its_fix_failed(project):
     project.write("pytest.ini", "[pytest]\naddopts = --no-such-option\n")
-    project.write("work/calc/.saage-example", "")
-    project.write("work/calc/calc.py", "def add(a, b):\n    return a + b\n")
     assert run(project, "fix_failing_test", "--run-id", "r").json["outputs"]["attempts"] == 2
     tasks = [line["value"]["task"] for line in project.ledger() if line.get("kind") == "opening"]
     assert ["assert 6 == 5" in task for task in tasks] == [False, True]
@@ -43,7 +40,7 @@ def test_fix_failing_test_leaves_a_passing_project_alone(project):
 
 def test_fix_failing_test_says_when_pytest_is_missing(project):
     venv.create("bare")
-    error = run(project, "fix_failing_test", "--venv", "bare", code=1).error
+    error = run(project, "fix_failing_test", "--workspace", ".", "--venv", "bare", code=1).error
     assert "This flow needs pytest" in error["message"]
 
 
@@ -78,7 +75,7 @@ def test_parallel_checks_reports_every_failure_and_fails(project):
 def test_an_unsure_classification_goes_to_a_person(project):
     script = "replies: {classify: {json: {reason: Unclear., kind: bug, confidence: 0.4}}}"
     run(project, "classify_and_act", "$(touch x) END", "--run-id", "r", script=script)
-    lines = project.lines("work/other-r.md")
+    lines = project.lines("other-r.md")
     assert (lines[0], lines[-1]) == ("For a person to decide. Unclear.", "$(touch x) END")
 
 

@@ -79,7 +79,7 @@ def test_names_are_searched_in_order(tmp_path, home, monkeypatch):
     for number, place in reversed(list(enumerate(places))):
         file = write(tmp_path / place / "nightly/flow.yaml", ONE_STEP)
         assert load_flow("nightly").path == file
-        assert catalog.is_installed(file.parent) == (number >= 2)
+        assert catalog.origin(file.parent) == ("user" if number >= 2 else "project")
     with pytest.raises(UsageError, match="did you mean 'nightly'"):
         load_flow("nightl")
     with pytest.raises(UsageError, match=r"flows has no flow\.yaml"):

@@ -1,0 +1,121 @@
+"""What a flow and its sub-flows ask for, as lines for a person to read before trusting it."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+
+from saage.config import PROGRAMS, McpServer, ProviderSpec
+from saage.spec import knobs, steps
+from saage.spec.flow import Flow
+from saage.spec.tools import DEFAULT_TOOLS
+from saage.values import plain
+
+_ALWAYS_SHOWN = ("Commands", "Tools", "MCP servers", "Outside programs", "Secrets")
+
+
+def visible(text: str) -> str:
+    """Controls, line breaks and invisible characters are spelled out, never dropped or obeyed."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def asks(flow: Flow) -> dict[str, list[str]]:
+    """Lines that are safe to print, by heading."""
+    sections: dict[str, list[str]] = {heading: [] for heading in _ALWAYS_SHOWN}
+    for each in with_subflows(flow):
+        owner = "" if each is flow else f"{each.name}/"
+        for heading, line in _of_flow(each, owner):
+            sections.setdefault(heading, []).append(visible(line))
+    return sections
+
+
+def with_subflows(flow: Flow) -> list[Flow]:
+    flows = [flow]
+    seen = {id(flow)}
+    for each in flows:
+        for subflow in each.subflows.values():
+            if id(subflow) not in seen:
+                seen.add(id(subflow))
+                flows.append(subflow)
+    return flows
+
+
+def _of_flow(flow: Flow, owner: str) -> Iterator[tuple[str, str]]:
+    yield from (("Secrets", name) for name in flow.spec.secrets)
+    yield from _provider(flow.spec.provider, f"{owner}every agent")
+    # A default can be a command, as `{{ test_command | raw }}` makes it.
+    defaults = knobs.defaults(flow)
+    for name in flow.spec.inputs | flow.spec.shared:
+        declared = flow.spec.inputs.get(name)
+        value = f" = {_json(defaults[name])}" if name in defaults else ""
+        needed = " (required)" if declared and declared.required and not value else ""
+        about = f"  # {declared.description.strip()}" if declared and declared.description else ""
+        yield "Knobs", f"{owner}{name}{value}{needed}{about}"
+    for step in flow.steps():
+        label = owner + step.id
+        if isinstance(step, steps.Command):
+            yield from (("Commands", line) for line in _command(step, label))
+        elif isinstance(step, steps.Agent):
+            yield from _agent(flow, step, label)
+        elif isinstance(step, steps.SubFlow):
+            yield "Sub-flows", f"{label}: {step.flow}{_also('with', step.knobs)}"
+        elif isinstance(step, steps.Assign):
+            yield "Values set", f"{label}: {_json(step.values)}"
+        elif isinstance(step, steps.ForEach):
+            yield "Values set", f"{label}: {step.name}, for each of {_json(step.over)}"
+
+
+def _command(step: steps.Command, label: str) -> Iterator[str]:
+    where = f" on {step.runs_on}" if step.runs_on else ""
+    yield f"{label}{where}{_also('with env', step.env)}:"
+    yield from (f"  | {line}" for line in step.run.rstrip("\n").split("\n"))
+
+
+def _agent(flow: Flow, step: steps.Agent, label: str) -> Iterator[tuple[str, str]]:
+    tools = flow.skills[step.skill].tools if step.skill and step.tools is None else step.tools
+    listed = ", ".join(DEFAULT_TOOLS if tools is None else tools) or "none"
+    yield "Tools", f"{label}: {listed}"
+    if flow.default_mode == "plan":
+        yield "Tools", "  only those that read, unless it is run with --mode edit or full"
+    for key, names in (("skills", step.skills), ("sub-agents", step.agents)):
+        if names:
+            yield "Tools", f"  {key}: {', '.join(flow.skills[name].name for name in names)}"
+    for name in step.mcp:
+        yield "MCP servers", f"{label}: {name}: {_server(flow.spec.mcp_servers.get(name))}"
+    if step.uses:
+        program = shlex.join(step.uses.acp) if isinstance(step.uses, steps.Acp) else step.uses
+        yield "Outside programs", f"{label}: {program}"
+    yield from _provider(step.provider, label)
+    if step.model:
+        yield "Providers", f"{label}: the model {step.model}"
+
+
+def _server(server: McpServer | None) -> str:
+    if server is None:
+        return "the one of that name in your config"
+    start = server.url or shlex.join([server.command or "", *server.args])
+    return start + _also("with env", server.env) + _also("with headers", server.headers)
+
+
+def _provider(spec: ProviderSpec | None, label: str) -> Iterator[tuple[str, str]]:
+    if spec is None:
+        return
+    written = {key: getattr(spec, key) for key in ("model", "base_url", "options")}
+    details = _also("with", {key: value for key, value in written.items() if value})
+    heading = "Outside programs" if spec.type in PROGRAMS else "Providers"
+    yield heading, f"{label}: {spec.type or 'yours'}{details}"
+    if spec.api_key_env:
+        yield "Secrets", f"{spec.api_key_env}, as a provider's key"
+    for fallback in spec.fallback:
+        yield from _provider(fallback, f"{label}, as a fallback")
+
+
+def _also(words: str, values: Mapping[str, object]) -> str:
+    return f" {words} {_json(values)}" if values else ""
+
+
+def _json(value: object) -> str:
+    return json.dumps(plain(value), ensure_ascii=False)
