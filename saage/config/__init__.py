@@ -11,7 +11,7 @@ from saage.config.credentials import (
     variable_in,
 )
 from saage.config.executors import SLURM_TIME, ExecutorSpec, RaySpec, SlurmSpec
-from saage.config.notify import Address, Notify, Zone
+from saage.config.notifications import Address, Notify, Zone
 from saage.config.provider import PROGRAMS, ProviderSpec, ProviderType, Retry
 from saage.config.settings import Config, load_config
 

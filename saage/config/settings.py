@@ -14,7 +14,7 @@ from saage.config.agents import MCP_SERVER, CommandPolicy, McpServer, Sandbox
 from saage.config.base import Frozen
 from saage.config.credentials import saage_home
 from saage.config.executors import ExecutorSpec
-from saage.config.notify import NOTIFY, Notify
+from saage.config.notifications import NOTIFY, Notify
 from saage.config.provider import PROVIDER, ProviderSpec
 from saage.documents import is_there, load
 
