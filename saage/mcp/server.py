@@ -50,6 +50,9 @@ def _explaining(tool: _Tool) -> _Tool:
 
     @wraps(tool)
     async def call(**arguments: Any) -> Result:
+        for name, value in arguments.items():
+            if isinstance(value, str) and "\0" in value:  # each is a path or a name
+                raise ToolError(f"`{name}` holds a NUL character")
         try:
             return await tool(**arguments)
         except (UsageError, Halt, OSError) as error:

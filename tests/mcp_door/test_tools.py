@@ -191,7 +191,7 @@ async def test_a_refusal_says_why_and_starts_nothing(project):
     assert "must be a number" in await agent.refused(
         "launch_flow", flow="ask", overrides={"rounds": "x"}
     )
-    assert "no flow" in await agent.refused("launch_flow", flow="a\0b")
+    assert "`flow` holds a NUL" in await agent.refused("launch_flow", flow="a\0b")
     for tool in ("wait_for_job", "job_status", "job_logs", "cancel_job", "resume_job"):
         for job_id in ("", "../x"):
             assert "there is no run" in await agent.refused(tool, job_id=job_id)
@@ -215,3 +215,10 @@ def test_any_value_is_cut_to_fit_and_is_json(value):
     cut = short(value, 1000)
     text = json.dumps(cut, ensure_ascii=False, allow_nan=False)
     assert len(cut if isinstance(cut, str) else text) <= 1000
+
+
+@with_agent
+async def test_a_nul_in_a_path_is_refused_with_its_cause(project):
+    project.flow("workflow: [{id: a, type: command, run: 'true'}]")
+    assert "NUL" in await project.agent.refused("launch_flow", flow="flow.yaml", workspace="a\0")
+    assert "NUL" in await project.agent.refused("test_flow", flow="a\0")
