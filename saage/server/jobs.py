@@ -75,7 +75,11 @@ class Jobs:
 
     @contextmanager
     def _steering(self, run_id: str) -> Iterator[None]:
-        self._listing.info(run_id)  # the whole id, never the start of one
+        if target := self._listing.info(run_id).target:  # the whole id, never the start of one
+            raise Conflict(
+                f"run {run_id} was handed to {target}; steer it from the command line, with "
+                "`saage approve`, `reject`, `resume` or `cancel`"
+            )
         try:
             yield
         except UsageError as error:

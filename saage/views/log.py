@@ -53,6 +53,7 @@ class RunLog:
         self._held_back: set[str] = set()
         self._said_dead = False
         self._after, self._entries = after or Bookmark(), 0
+        self._opened_line = -1
         self._closing: list[Tail] = []  # the command whose result is the latest line
 
     def bookmark(self) -> Bookmark:
@@ -133,6 +134,11 @@ class RunLog:
             case Effect(kind="model"):
                 yield _whole(record, "said", msgspec.json.decode(record.value, type=Reply).text)
                 yield from narrate(record, self._history)
+            case RunOpened():
+                # A detached run is opened twice in a row: by its launcher, then by its engine.
+                is_again = self._opened_line == self._history.lines - 1
+                self._opened_line = self._history.lines
+                yield from () if is_again else narrate(record, self._history)
             case RunEnded():
                 yield from ending(self._folder.id, record)
             case _ if self._history.lines >= self._after.line:

@@ -125,6 +125,10 @@ def test_runs_from_elsewhere_are_listed_paged_and_dropped(served):
     assert ids(limit=1, offset=1) == ids(q="TED-1") == ["listed-1"]
     assert ids(status="failed") == []
     assert served.get("/api/jobs/listed-1")["status"] == "completed"
+    (remote := served.home / "runs/listed-2/remote").mkdir()
+    (remote / "target").write_text("box")
+    (served.home / "runs/listed-2/ledger.jsonl").touch()
+    assert "handed to box" in served.post("/api/jobs/listed-2/cancel", 409)["detail"]
     with (served.home / "runs/listed-1/ledger.jsonl").open("a") as ledger:
         ledger.write("no record\nnor this\n")
     assert "damaged" in served.client.get("/api/jobs/listed-1").json()["detail"]

@@ -111,7 +111,7 @@ def test_a_restart_under_a_live_job_loses_and_repeats_nothing(own_server):
         (folder / f"{job}.go").touch()
         lines += log
     assert text(lines, "stdout") == "first hälf, second half\ndone\n"
-    assert (text(lines, "stderr"), text(lines).count("> work")) == ("warm\n", 1)
+    assert (text(lines, "stderr"), text(lines).count("flow held")) == ("warm\n", 1)
     assert records + server.events(f"{at}/ledger", records[-1].id) == server.events(f"{at}/ledger")
     assert wait_until(lambda: server.get(at)["status"] == "completed")
     assert (folder / f"{job}.starts").read_text() == "x\n"
