@@ -13,7 +13,9 @@ from pathlib import Path
 def prepare(given: str, run_id: str) -> None:
     for name in ("train.py", "eval.py", "config/eval/cube.yaml"):
         if not Path(name).is_file():
-            sys.exit(f"{Path.cwd()} has no {name}. Give your LeWorldModel checkout as --workspace.")
+            sys.exit(
+                f"{Path.cwd()} has no {name}. Give your LeWorldModel checkout with --set repo=PATH."
+            )
     home = Path(given or os.environ.get("STABLEWM_HOME") or "~/.stable-wm").expanduser().resolve()
     if home.is_relative_to(Path.cwd().resolve()):
         asked = subprocess.run(["git", "check-ignore", f"{home}/x"], capture_output=True)

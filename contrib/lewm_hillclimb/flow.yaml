@@ -1,8 +1,9 @@
 # Raise LeWorldModel's success rate on the cube task, with a critic before each long training.
-# saage run contrib/lewm_hillclimb --workspace ~/le-wm
-workspace: work/le-wm
+# saage run contrib/lewm_hillclimb --set repo=~/le-wm
+workspace: "{{ repo }}"
 
 inputs:
+  repo: {default: work/le-wm, description: The path of your LeWorldModel checkout.}
   train_epochs: {default: 10, description: The same for every experiment.}
   target_success: {type: number, default: 74, description: Stop at this success rate.}
   stablewm_home: {default: "", description: "By default $STABLEWM_HOME, or else ~/.stable-wm."}

@@ -1,8 +1,9 @@
 # Climb on LeWorldModel by trying your own ideas first, and confirm the winner on another seed.
-# saage run contrib/lewm_hillclimb_guided --workspace ~/le-wm --set ideas_file=ideas.md
-workspace: work/le-wm
+# saage run contrib/lewm_hillclimb_guided --set repo=~/le-wm --set ideas_file=ideas.md
+workspace: "{{ repo }}"
 
 inputs:
+  repo: {default: work/le-wm, description: The path of your LeWorldModel checkout.}
   ideas_file: {default: ideas.md, description: "Absolute, or from the checkout."}
   confirm_seed: {default: 1234, description: Any but the seed in config/eval/cube.yaml.}
   train_epochs: {default: 10, description: The same for every experiment.}

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import inspect
 import subprocess
-import sys
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, get_args
@@ -27,6 +26,7 @@ from saage.runs.listing import list_infos
 from saage.runs.recorder import Listener
 from saage.runs.records import Mode, RunOpened
 from saage.runs.result import RunResult
+from saage.shell.detached import start_detached
 from saage.spec.loader import Found
 
 if TYPE_CHECKING:
@@ -102,17 +102,9 @@ async def hand_over(folder: RunFolder, *command: str) -> None:
     """Run a saage command on the run in the background, and return once that process has it."""
     reader, log = LedgerReader(folder), folder.path / "engine.log"
     reader.skip_to_end()
-    if sys.platform == "win32":
-        apart = {"creationflags": subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP}
-    else:
-        apart: dict[str, Any] = {"start_new_session": True}
     with log.open("wb") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "saage", *command, folder.id],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            **apart,
+        process = start_detached(
+            "saage.cli", *command, folder.id, stdin=subprocess.DEVNULL, stdout=output, stderr=output
         )
     while True:
         has_exited = process.poll() is not None

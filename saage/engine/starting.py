@@ -26,6 +26,7 @@ from saage.runs.records import FORMAT, Mode, RunCreated, Settings
 from saage.spec import catalog, knobs
 from saage.spec.flow import Budget, Flow
 from saage.spec.loader import Found, load_flow
+from saage.spec.marks import is_template
 from saage.values import plain
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -135,7 +136,14 @@ def _default_workspace(start: Start, flow: Flow) -> Path:
 
         # Those replies were written for the flow's example, and must not touch other files.
         return Path(tempfile.gettempdir(), f"saage-demo-{flow.name}-{os.urandom(5).hex()}")
-    written = os.path.expanduser(flow.spec.workspace or ".")
+    written = knobs.workspace(flow, {})
+    chosen = (
+        knobs.workspace(flow, {**start.knobs, **knobs.parse_sets(flow, start.sets)})
+        if is_template(flow.spec.workspace)
+        else written
+    )
+    if chosen != written:
+        return Path(chosen)  # a path that the user typed counts from the current folder
     origin = "project" if flow.path is None else catalog.origin(flow.folder)
     if origin == "project":
         return Path() if flow.is_workflow_md else flow.folder / written

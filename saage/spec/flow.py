@@ -14,7 +14,7 @@ from saage.errors import Problem
 from saage.spec.catalog import WORKFLOW_FILE
 from saage.spec.inputs import INPUT
 from saage.spec.inputs import Input as Input
-from saage.spec.marks import FILLED, MCP_SERVER, at_least
+from saage.spec.marks import FILLED, MCP_SERVER, TEMPLATE, at_least
 from saage.spec.steps import Duration, Provider, Step, Steps, Value, walk
 
 
@@ -30,7 +30,9 @@ class FlowFile(Frozen, frozen=True, rename={"cleanup": "finally"}):
     workflow: Annotated[Steps, FILLED, "The steps, in order."]
     description: Annotated[str, "What the flow does; by default its first comment line."] = ""
     provider: Annotated[Provider, "Pins a provider and model."] = None
-    workspace: Annotated[str | None, "Where tools and commands run, from this folder."] = None
+    workspace: Annotated[
+        str | None, TEMPLATE, "Where tools and commands run, from this folder."
+    ] = None
     venv: Annotated[str, "Put on PATH once it exists in the workspace."] = ".venv"
     shared: Annotated[dict[str, Any], "The store's first values: the flow's knobs."] = {}
     inputs: Annotated[dict[str, Annotated[Input, INPUT]], "Knobs with a type."] = {}

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from saage.documents.text import decode
-from saage.errors import UsageError, did_you_mean
+from saage.errors import StepError, UsageError, did_you_mean
 from saage.spec.flow import Flow
 from saage.spec.inputs import read_as, read_untyped, type_of
+from saage.spec.templates import render
 
 _HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/)")
 
@@ -57,6 +58,15 @@ def first_values(flow: Flow, given: Mapping[str, Any]) -> dict[str, Any]:
     if problems:
         raise UsageError("\n".join(problems))
     return values
+
+
+def workspace(flow: Flow, given: Mapping[str, Any]) -> str:
+    """The flow's `workspace`, which may be a template over its knobs."""
+    try:
+        text = render(flow.spec.workspace or "", {**defaults(flow), **given}, lambda warning: None)
+    except StepError as error:
+        raise UsageError(f"workspace: {error}") from None
+    return os.path.expanduser(text.strip() or ".")
 
 
 def required_inputs(flow: Flow) -> list[str]:

@@ -17,6 +17,7 @@ from msgspec import structs
 from saage.config import saage_home
 from saage.errors import UsageError
 from saage.harness.tools.walking import walk
+from saage.spec import knobs
 from saage.spec.flow import Flow
 
 MOST_FILES = 50_000
@@ -53,7 +54,7 @@ def copy_flow(flow: Flow, into: Path, fixture: Path | None) -> Copy:
 
 
 def workspace_of(flow: Flow) -> Path:
-    return (flow.folder / os.path.expanduser(flow.spec.workspace or ".")).resolve()
+    return (flow.folder / knobs.workspace(flow, {})).resolve()
 
 
 def with_subflows(flow: Flow) -> Iterator[Flow]:

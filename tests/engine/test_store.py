@@ -103,3 +103,20 @@ def test_a_skipped_step_keeps_its_latest_result(project):
     shared = save(project, step("counting_loop", "loop", max_iterations=3, body=body)).run().shared
     assert shared["results"]["c"]["stdout"] == "2"
     assert shared["step_metrics"]["c"]["status"] == "skipped"
+
+
+def test_a_knob_can_name_the_workspace(project):
+    project.write(
+        "sub/flow.yaml",
+        """
+        workspace: "{{ repo }}"
+        shared: {repo: work}
+        workflow: [{id: mark, type: command, run: touch here}]
+        """,
+    )
+    project.saage("run", "sub", code=0)
+    project.saage("run", "sub", "--set", "repo=mine", code=0)
+    made = sorted(
+        path.relative_to(project.folder).as_posix() for path in project.folder.rglob("here")
+    )
+    assert made == ["mine/here", "sub/work/here"]

@@ -90,4 +90,4 @@ def test_bad_knobs_are_refused_before_any_training(project, swm, knobs, complain
 
 
 def test_a_folder_that_is_no_checkout_is_refused(project):
-    assert "checkout as --workspace" in climb(project, PLAIN, {}, code=1).error["message"]
+    assert "checkout with --set repo=" in climb(project, PLAIN, {}, code=1).error["message"]
