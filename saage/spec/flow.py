@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from saage.config import Frozen, McpServer
+from saage.config.agents import MCP_SERVER
 from saage.errors import Problem
 from saage.spec.catalog import WORKFLOW_FILE
 from saage.spec.inputs import INPUT
 from saage.spec.inputs import Input as Input
-from saage.spec.marks import FILLED, MCP_SERVER, TEMPLATE, at_least
+from saage.spec.marks import FILLED, TEMPLATE, at_least
 from saage.spec.steps import Duration, Provider, Step, Steps, Value, walk
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -16,7 +15,7 @@ from msgspec import structs
 from saage.documents.nodes import MAX_NESTING, TOO_DEEP, Node, node_of
 from saage.documents.parser import parse
 from saage.documents.reading import Reading
-from saage.documents.records import record_of, shape_of
+from saage.documents.records import record_of
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
 from saage.spec import catalog, marks, workflow_md
@@ -24,10 +23,10 @@ from saage.spec.checks import Checker, texts_in
 from saage.spec.flow import Flow, FlowFile
 from saage.spec.knobs import required_inputs, unknown_knob
 from saage.spec.names import Names
+from saage.spec.result_schemas import parse_schema, plain_numbers
 from saage.spec.short_forms import expand_steps, read_defaults
 from saage.spec.skills import SkillFile, find_skill, read_skill, skill_names
 from saage.spec.steps import SubFlow
-from saage.values import plain
 
 # Where the skills, schemas and sub-flows of a flow are: by its folder, then by kind and name.
 Found = dict[str, dict[str, str]]
@@ -175,7 +174,7 @@ class _Draft:
     def _schema(self, node: Node) -> Node:
         """A path stands for the schema in that file."""
         if not isinstance(node.value, str):
-            return _plain_numbers(node)
+            return plain_numbers(node)
         if node.value not in self.schemas:
             self.schemas[node.value] = self._read_schema(node)
         schema = self.schemas[node.value]
@@ -186,17 +185,11 @@ class _Draft:
         file = self.find(f"schema {name}", lambda: self.folder / os.path.expanduser(name))
         reading = self.load.reading(os.path.normpath(file))
         try:
-            text = self.read(file)
-            # JSON spells an emoji as two escapes, which libyaml refuses.
-            root = _parse_json(text, reading) if file.suffix == ".json" else parse(text, reading)
+            return parse_schema(file, self.read(file), reading)
         except InvalidFile as error:
             self.load.keep(error)
         except UsageError as error:
             self.reading.report(node.line, f"{error}; a schema is a mapping, or a file with one")
-        else:
-            if not root.value:
-                reading.report(root.line, "the schema is empty")
-            return plain(shape_of(dict[str, Any]).convert(root, reading))
         return None
 
     def skill(self, name: str, node: Node) -> SkillFile | None:
@@ -265,24 +258,6 @@ def _settled(file: Path) -> Path:
 
 def _holds_template(node: Node) -> bool:
     return any(marks.is_template(text.value) for text in texts_in(node))
-
-
-def _plain_numbers(node: Node) -> Node:
-    """A schema is sent on as JSON, whose encoders take no number that keeps its spelling."""
-    if isinstance(node.value, dict):
-        return replace(node, value={key: _plain_numbers(part) for key, part in node.value.items()})
-    if isinstance(node.value, list):
-        return replace(node, value=list(map(_plain_numbers, node.value)))
-    return replace(node, value=plain(node.value)) if isinstance(node.value, float) else node
-
-
-def _parse_json(text: str, reading: Reading) -> Node:
-    try:
-        return node_of(json.loads(text), reading.file)
-    except RecursionError:
-        reading.refuse(1, TOO_DEEP)
-    except ValueError as error:
-        reading.refuse(getattr(error, "lineno", 1), f"invalid JSON: {error}")
 
 
 def _first_comment(text: str) -> str:

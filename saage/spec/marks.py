@@ -7,8 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from saage.config.agents import MCP_SERVER as MCP_SERVER
-from saage.config.base import REGEX as REGEX
 from saage.config.base import duration_problem, text_under
 from saage.config.provider import PROVIDER as PROVIDER
 from saage.documents.nodes import Node

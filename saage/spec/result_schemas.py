@@ -1,11 +1,44 @@
-"""Checks the JSON Schema that a step's result must meet."""
+"""Reads and checks the JSON Schema that a step's result must meet."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from saage.values import head_and_tail
+from saage.documents.nodes import TOO_DEEP, Node, node_of
+from saage.documents.parser import parse
+from saage.documents.reading import Reading
+from saage.documents.records import shape_of
+from saage.values import head_and_tail, plain
+
+
+def parse_schema(file: Path, text: str, reading: Reading) -> Any:
+    # JSON spells an emoji as two escapes, which libyaml refuses.
+    root = _parse_json(text, reading) if file.suffix == ".json" else parse(text, reading)
+    if not root.value:
+        reading.report(root.line, "the schema is empty")
+    return plain(shape_of(dict[str, Any]).convert(root, reading))
+
+
+def plain_numbers(node: Node) -> Node:
+    """A schema is sent on as JSON, whose encoders take no number that keeps its spelling."""
+    if isinstance(node.value, dict):
+        return replace(node, value={key: plain_numbers(part) for key, part in node.value.items()})
+    if isinstance(node.value, list):
+        return replace(node, value=list(map(plain_numbers, node.value)))
+    return replace(node, value=plain(node.value)) if isinstance(node.value, float) else node
+
+
+def _parse_json(text: str, reading: Reading) -> Node:
+    try:
+        return node_of(json.loads(text), reading.file)
+    except RecursionError:
+        reading.refuse(1, TOO_DEEP)
+    except ValueError as error:
+        reading.refuse(getattr(error, "lineno", 1), f"invalid JSON: {error}")
 
 
 def schema_faults(schema: dict[str, Any]) -> list[tuple[list[Any], str]]:

@@ -7,15 +7,13 @@ from __future__ import annotations
 from typing import Annotated, Any, Literal
 
 from saage.config import Frozen
+from saage.config.base import REGEX, text_under
 from saage.documents.nodes import Node
 from saage.documents.reading import Mark
-from saage.spec.marks import REGEX
 
 SCRIPT_FILE = "script.yaml"
 
-_TEXT_ALONE = Mark(
-    expand=lambda node: node if node.text is None else Node({"text": node}, node.line)
-)
+_TEXT_ALONE = Mark(expand=text_under("text"))
 _ONE_OR_MANY = Mark(
     expand=lambda node: node if isinstance(node.value, list) else Node([node], node.line)
 )

@@ -13,6 +13,7 @@ from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
 from saage.config import Frozen, ProviderSpec
+from saage.config.base import REGEX
 from saage.documents.reading import Mark
 from saage.documents.records import record_of
 from saage.spec import marks
@@ -34,7 +35,7 @@ Schema = Annotated[dict[str, Any] | None, marks.SCHEMA, "A JSON Schema that the 
 
 
 class Capture(Frozen, frozen=True):
-    regex: Annotated[str, marks.REGEX, "The last match wins; group 1 if there is one."]
+    regex: Annotated[str, REGEX, "The last match wins; group 1 if there is one."]
     # `...` means that there is none, since null is a fine default.
     default: Annotated[Any, "The value when nothing matches."] = ...
 
