@@ -31,6 +31,10 @@ _PROSE = re.compile(
     r"(?:\n[ \t]+(?![ \t]|(?:allowed.?)?tools\s*:).*)*)",
     re.MULTILINE | re.IGNORECASE,
 )
+# An allow-list in frontmatter that does not open the file, and so would restrict nothing.
+_STRAY_TOOLS = re.compile(
+    r"^(?:allowed.?[Tt]|t)ools:.*\n(?:.+\n)*?[-\u2013\u2014]+ *$", re.MULTILINE
+)
 
 
 class Frontmatter(Frozen, frozen=True):
@@ -112,6 +116,12 @@ def _split(text: str, reading: Reading) -> tuple[str, Node]:
         rest = body.lstrip("\n")
     elif re.match(r"---|\+\+\+", rest):
         reading.refuse(1, "frontmatter is YAML between two lines that hold only ---")
+    elif stray := _STRAY_TOOLS.search(text, 0, 10_000):
+        reading.refuse(
+            text.count("\n", 0, stray.start()) + 1,
+            "these tools would limit nothing: frontmatter must open the file with ---, with no"
+            " title, comment, fence or invisible character before it",
+        )
     line = text.count("\n", 0, len(text) - len(rest)) + 1
     return header, Node(rest.rstrip(), line, rest.rstrip(), line)
 

@@ -45,3 +45,21 @@ def test_a_config_is_checked_as_a_flow_is(config):
         (3, "'max_delay' must be a duration ("),
         (5, "'mcp_servers.docs' needs either "),
     ]
+
+
+@pytest.mark.parametrize(
+    "opening",
+    ["# Review\n\n---", "<!-- v2 -->\n---", "```markdown\n---", "\u200b---", "\u2014", "name: x"],
+)
+def test_misplaced_frontmatter_never_grants_the_default_tools(project, opening):
+    project.flow("workflow: [{id: a, type: agent, skill: review}]")
+    project.write("review/skill.md", f"{opening}\ntools:\n  - read_file\n---\nLook only.\n")
+    line = opening.count("\n") + 2
+    said = project.saage("validate", ".", code=2).stderr
+    assert f"skill.md:{line}: these tools would limit nothing" in said
+
+
+def test_a_skill_without_frontmatter_can_speak_of_tools(project):
+    project.flow("workflow: [{id: a, type: agent, skill: review}]")
+    project.write("review/skill.md", "Tools: any.\n---\ntools: use few.\n\n---\nGo.\n")
+    assert project.saage("validate", ".", code=0).stderr == ""
