@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.staticfiles import StaticFiles
 
 from saage import __version__
@@ -31,7 +32,6 @@ def create_app(site: Site, token: str) -> FastAPI:
         title="saage",
         version=__version__,
         lifespan=_lifespan,
-        max_body_size=MAX_REQUEST_BYTES,
         openapi_url="/api/openapi.json",
         docs_url=None,  # these two pages load their scripts from another site
         redoc_url=None,
@@ -39,6 +39,7 @@ def create_app(site: Site, token: str) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.site = site
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_REQUEST_BYTES)
     app.add_middleware(Guard, settings=site.settings, token=token)
     app.include_router(routes.router)
     app.include_router(pages.router)
