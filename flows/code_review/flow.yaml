@@ -52,7 +52,7 @@ workflow:
 
   - id: checks
     type: for_each
-    over: results.reviews | map(attribute='result.findings') | sum(start=[])
+    over: results.reviews | map(attribute='result.findings') | flatten
     as: finding
     max_concurrency: 8
     body:

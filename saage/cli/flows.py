@@ -68,6 +68,10 @@ def add(source: str, yes: bool, **options: Any) -> None:
     """Check a flow, show what it asks for, and install it.
 
     SOURCE is a path, a git URL or gh:USER/REPO[/FOLDER][@REF].
+
+    \b
+    Example:
+      saage flows add ../my-flows --folder release_notes
     """
 
     def confirm(offer: installing.Offer) -> bool:

@@ -16,7 +16,10 @@ from saage.documents.reading import Mark
 _LEAVE_IT = "Leave that to the user: say in your answer what needs doing."
 DEFAULT_DENY: Mapping[str, str] = MappingProxyType(
     {
-        "wipe": "would wipe or ruin a root, home or system folder. Name paths in the workspace.",
+        "wipe": (
+            "would wipe or ruin a root, home or system folder, or a repository's history."
+            " Name paths in the workspace."
+        ),
         "recursive_delete": (
             "is a recursive forced delete. Name exactly what should go, without forcing:"
             " `rm -r FOLDER`, `rm FILE` or the delete_file tool."

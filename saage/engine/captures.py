@@ -20,6 +20,8 @@ _SHOWN_ERRORS = 5
 
 
 def searching(text: str) -> Search:
+    text = text.replace("\r\n", "\n")
+
     def last_match(pattern: re.Pattern[str]) -> re.Match[str] | None:
         return next(iter(deque(pattern.finditer(text), maxlen=1)), None)
 
@@ -35,7 +37,6 @@ def capture(wanted: Mapping[str, Capture], search: Search) -> tuple[dict[str, An
         groups = (match.groups() or (match[0],)) if match else ()
         text = next((group for group in groups if group is not None), None)
         if text is not None:
-            text = text.removesuffix("\r")
             number = number_or_text(text.strip())
             values[name] = text if isinstance(number, str) else number
         elif spec.default is not ...:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -38,7 +37,7 @@ def load_settings(
     flow_paths: Sequence[str] = (), host: str | None = None, port: int | None = None
 ) -> Settings:
     file = saage_home() / "server.yaml"
-    saved = documents.load(file, Settings) if os.path.lexists(file) else Settings()
+    saved = documents.load(file, Settings) if documents.is_there(file) else Settings()
     settings = replace(
         saved,
         flow_paths=(*flow_paths, *saved.flow_paths),

@@ -19,7 +19,8 @@ def with_provider(text: str, values: Mapping[str, str], dropped: Collection[str]
         for start, end, new in sorted(_edits(text, values, dropped), reverse=True):
             edited = edited[:start] + new + edited[end:]
         before = _read(text)
-        kept = {k: v for k, v in (before.get("provider") or {}).items() if k not in dropped}
+        earlier = before["provider"] if isinstance(before.get("provider"), dict) else {}
+        kept = {k: v for k, v in earlier.items() if k not in dropped}
         if _read(edited) == before | {"provider": kept | dict(values)}:
             return edited
     except yaml.YAMLError:

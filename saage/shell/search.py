@@ -7,6 +7,7 @@ for patterns that span up to `_LONGEST_MATCH` characters and look `_CONTEXT` bey
 from __future__ import annotations
 
 import codecs
+import io
 import re
 from collections import deque
 from pathlib import Path
@@ -23,14 +24,19 @@ _CONTEXT = 4096
 def last_match(stream: Stream, logs: Path, pattern: re.Pattern[str]) -> re.Match[str] | None:
     """The match's positions are within a part of the output; use only its groups."""
     if stream.log is None:
-        return _last(pattern, stream.text, 0)
+        return _last(pattern, _decoder().decode(stream.text.encode(), True), 0)
     with stream.open(logs) as file:
         if stream.size <= _WINDOW:
-            return _last(pattern, file.read(stream.size).decode(errors="replace"), 0)
+            return _last(pattern, _decoder().decode(file.read(stream.size), True), 0)
         file.seek(stream.size - _WINDOW)
-        found = _in_tail(pattern, file.read(_WINDOW).decode(errors="replace"))
+        found = _in_tail(pattern, _decoder().decode(file.read(_WINDOW), True))
         file.seek(0)
         return found or _from_the_start(pattern, file, stream.size)
+
+
+def _decoder() -> io.IncrementalNewlineDecoder:
+    """CRLF and a progress bar's lone CR end a line too, so that `^` and `$` find them."""
+    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")("replace"), True)
 
 
 def _last(pattern: re.Pattern[str], text: str, start: int) -> re.Match[str] | None:
@@ -50,7 +56,7 @@ def _in_tail(pattern: re.Pattern[str], tail: str) -> re.Match[str] | None:
 
 
 def _from_the_start(pattern: re.Pattern[str], file: BinaryIO, size: int) -> re.Match[str] | None:
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    decoder = _decoder()
     last, text, start = None, "", 0
     while True:
         chunk = file.read(min(size, _WINDOW // 2))

@@ -42,3 +42,11 @@ def test_a_failed_step_writes_its_captures_unless_it_timed_out(project, end, key
     command = sh("c", f"echo a=2; {end}", set={"a": r"a=(\d)"}, **keys)
     outcome = save(project, command, shared={"a": 1}).run(code=1)
     assert (outcome.error["kind"], outcome.shared["a"]) == (kind, value)
+
+
+@pytest.mark.parametrize(
+    "printed", [r"loss=7\r\n", r"\357\273\277loss=7\n", r"loss=9\rloss=7\rdone"]
+)
+def test_any_line_ending_ends_a_line(project, printed):
+    save(project, sh("c", f"printf '{printed}'", set={"loss": r"^loss=(.+)$"}))
+    assert project.run().shared["loss"] == 7

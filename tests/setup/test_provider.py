@@ -171,3 +171,9 @@ def test_a_config_that_cannot_be_edited_is_left_alone(server, config, text):
     config.write_text(text)
     assert "config.yaml" in setup(*flags(server), "--key-stdin", stdin=KEY, code=2)
     assert config.read_text() == text and os.listdir(config.parent) == ["config.yaml"]
+
+
+def test_a_provider_saved_as_one_word_is_replaced(server, config):
+    config.write_text("provider: claude\n")
+    setup(*flags(server), "--key-stdin", stdin=KEY)
+    assert (load_config().provider.type, load_config().provider.model) == ("openrouter", "m")

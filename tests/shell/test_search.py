@@ -42,7 +42,7 @@ def small_windows(monkeypatch):
 @given(st.lists(st.sampled_from(PIECES), min_size=30, max_size=150), st.sampled_from(PATTERNS))
 def test_windows_give_the_answer_of_the_whole(tmp_path, small_windows, pieces, pattern):
     data = b"".join(pieces)
-    text = data.decode(errors="replace")
+    text = re.sub(r"\r\n?", "\n", data.decode(errors="replace"))
     compiled = re.compile(pattern)
     possible = (compiled.match(text, start) for start in range(len(text)))
     assume(all(len(found[0]) <= 24 for found in possible if found))
