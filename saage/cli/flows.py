@@ -13,6 +13,7 @@ import msgspec
 from saage.api import installing
 from saage.api.asks import asks, visible
 from saage.api.flows import list_flows
+from saage.cli import completion
 from saage.cli.output import print_json, table, until_pipe_closes
 from saage.errors import UsageError
 from saage.spec import catalog
@@ -35,7 +36,12 @@ def flows() -> None:
 @flows.command("list")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with each flow's knobs.")
 def list_(as_json: bool) -> None:
-    """List the project's flows, yours and the built-in ones."""
+    """List the project's flows, yours and the built-in ones.
+
+    \b
+    Example:
+      saage flows list
+    """
     found = [(flow, catalog.origin(Path(flow.path).parent)) for flow in list_flows()]
     with until_pipe_closes():
         if as_json:
@@ -49,9 +55,14 @@ def list_(as_json: bool) -> None:
 
 
 @flows.command()
-@click.argument("flow")
+@click.argument("flow", shell_complete=completion.flows)
 def view(flow: str) -> None:
-    """Show where FLOW is, its knobs, and all that it would run and use."""
+    """Show where FLOW is, its knobs, and all that it would run and use.
+
+    \b
+    Example:
+      saage flows view code_review
+    """
     loaded = load_flow(flow)
     with until_pipe_closes():
         click.echo("\n".join(_review(loaded, {catalog.origin(loaded.folder): loaded.path})))
@@ -96,7 +107,12 @@ def add(source: str, yes: bool, **options: Any) -> None:
 @click.argument("name")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask on a terminal.")
 def remove(name: str, yes: bool) -> None:
-    """Delete the flow NAME from those that you installed."""
+    """Delete the flow NAME from those that you installed.
+
+    \b
+    Example:
+      saage flows remove release_notes
+    """
     entry = installing.installed_entry(name)
     if not yes and sys.stdin.isatty():
         click.confirm(visible(f"Delete {entry}?"), abort=True)
