@@ -44,7 +44,7 @@ def rebuilt_masker(
         return Masker({})
     credentials = cache(load_credentials)
     keys, saved = Keyring((), credentials).known(), credentials().secrets
-    if any(name.startswith(WRITTEN_OUT) and name not in os.environ for name, _ in masked):
+    if any(name.startswith(WRITTEN_OUT) for name, _ in masked):
         notify = load_config(Path(config) if config else None).notify
         keys = keys | secrets_of(config, notify, credentials)
     values, missing = {}, set()

@@ -40,8 +40,9 @@ def s3_server(tmp_path_factory):
 
 
 @pytest.fixture
-def storage(s3_server, tmp_path):
+def storage(request, tmp_path):
     """[storage] is set. Gives a function that returns all that this test put there."""
+    s3_server = request.getfixturevalue("s3_server")  # only now is the environment clean
     credentials_path().parent.mkdir(exist_ok=True)
     credentials_path().touch(0o600)
     credentials_path().write_text(s3_server.settings(tmp_path.name))
@@ -116,9 +117,11 @@ def client(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def laptop(project, client, tmp_path_factory):
+def laptop(project, client, tmp_path_factory, request):
     if os.environ.get("SAAGE_SSH_TESTS") != "1":
         pytest.skip("set SAAGE_SSH_TESTS=1")
+    if os.environ.get("SAAGE_S3_TESTS"):
+        request.getfixturevalue("s3_server")  # it warms up while the first box installs
     shared = tmp_path_factory.getbasetemp()
     laptop = Laptop(project.folder, client, shared.parent if "popen-gw" in shared.name else shared)
     yield laptop

@@ -2,8 +2,12 @@
 
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
+from botocore.exceptions import ClientError
+from botocore.session import Session
 from support.project import wait_until
 from support.sshd import free_port, is_listening
 
@@ -35,29 +39,28 @@ class S3:
             "s3.localSocket": "s3.sock",
         }
         command = [program, "server", *(f"-{name}={value}" for name, value in flags.items())]
+        one = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # a second volume takes it 10 s to make
         with (folder / "log").open("wb") as log:
-            self._process = subprocess.Popen(command, cwd=folder, env={}, stdout=log, stderr=log)
-        self._client = None
+            self._process = subprocess.Popen(command, cwd=folder, env=one, stdout=log, stderr=log)
+        keys = {"aws_access_key_id": ACCESS_KEY, "aws_secret_access_key": SECRET_KEY}
+        self.client = Session().create_client("s3", "us-east-1", endpoint_url=self.url, **keys)
+        self._pool = ThreadPoolExecutor(7)
+        self._ready = self._pool.submit(self._warm_up)
 
-    @property
-    def client(self):
-        """The first use waits for the server."""
-        from botocore.exceptions import ClientError
-        from botocore.session import Session
+    def _warm_up(self):
+        """Its first writes at once make it back off for 13 s, which other tests can fill."""
 
         def has_bucket():
             with suppress(ClientError):
-                return self._client.create_bucket(Bucket=BUCKET)
+                return self.client.create_bucket(Bucket=BUCKET)
 
-        if self._client is None:
-            wait_until(lambda: is_listening(self._port))
-            keys = {"aws_access_key_id": ACCESS_KEY, "aws_secret_access_key": SECRET_KEY}
-            self._client = Session().create_client("s3", "us-east-1", endpoint_url=self.url, **keys)
-            wait_until(has_bucket)
-        return self._client
+        wait_until(lambda: is_listening(self._port))
+        wait_until(has_bucket)
+        put = partial(self.client.put_object, Bucket=BUCKET, Body=b"x" * 3000)
+        list(self._pool.map(lambda key: put(Key=key), "abcdef"))
 
     def settings(self, prefix):
-        assert self.client
+        self._ready.result()
         return (
             f'[storage]\nendpoint = "{self.url}"\nbucket = "{BUCKET}"\nprefix = "{prefix}"\n'
             f'access_key = "{ACCESS_KEY}"\nsecret_key = "{SECRET_KEY}"\n'
@@ -73,5 +76,7 @@ class S3:
         return found
 
     def close(self):
+        self._ready.exception()
+        self._pool.shutdown()
         self._process.kill()
         self._process.wait()
