@@ -13,7 +13,7 @@ from saage.cli import completion
 from saage.cli.output import printable, say, table
 from saage.errors import UsageError
 from saage.runs.listing import RunInfo
-from saage.runs.narration import cost, counted, listed
+from saage.runs.narration import cost, counted, label, listed
 from saage.values import seconds
 
 
@@ -49,7 +49,8 @@ def _row(info: RunInfo) -> tuple[str, ...]:
     if info.target:
         position = f"{position} (on {info.target})".lstrip()
     spent = "-" if info.cost_usd is None else cost(info.cost_usd)
-    return info.run_id, info.status, info.flow, started if info.started_at else "", spent, position
+    status = label(info.status, info.tolerated)
+    return info.run_id, status, info.flow, started if info.started_at else "", spent, position
 
 
 @click.command()

@@ -126,6 +126,7 @@ async def drive(run: Services) -> RunResult:
     pulse.cancel()
     status, error = _ending(recorder, walk, interruption is not None)
     ended = RunEnded(status=status, error=error, usage=history.usage, position=history.position)
+    ended.tolerated = len(history.tolerated())
     if status == "completed":
         ended.position = ""
     elif error is not None or status == "waiting":

@@ -26,6 +26,7 @@ class RunInfo(Struct):
     cost_usd: float | None = None  # known once it has ended
     commands_running: list[str] = []  # those that outlived their engine
     target: str | None = None  # where it was handed to
+    tolerated: int = 0  # how many failures it let pass; known once it has ended
 
 
 class _Place(Struct):
@@ -80,7 +81,7 @@ def _read_end(file: BinaryIO, info: RunInfo) -> bool:
         if place.t == "ended" and count == 0:
             ended = _ended.decode(line)
             info.status, info.position = ended.status, ended.position
-            info.cost_usd = ended.usage.cost_usd
+            info.cost_usd, info.tolerated = ended.usage.cost_usd, ended.tolerated
             return True
         if place.path or place.step:
             info.position = place.path or place.step

@@ -84,8 +84,13 @@ def narrate(record: Record, history: History, logs: Path | None = None) -> Itera
 def ending(run_id: str, record: RunEnded) -> Iterator[Line]:
     place = f" at {record.position}" if record.position else ""
     why = f" ({record.error.kind}): {_first_line(record.error.message)}" if record.error else ""
-    status = "is waiting" if record.status == "waiting" else record.status
-    yield Line(RUN_TONES.get(record.status, "warning"), f"run {run_id} {status}{place}{why}")
+    status = "is waiting" if record.status == "waiting" else label(record.status, record.tolerated)
+    yield Line(RUN_TONES.get(status, "warning"), f"run {run_id} {status}{place}{why}")
+
+
+def label(status: str, tolerated: int) -> str:
+    """A run's status for people, so that a partial result never reads as a whole one."""
+    return "completed with failures" if status == "completed" and tolerated else status
 
 
 def duration(seconds: float) -> str:

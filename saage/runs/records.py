@@ -174,6 +174,7 @@ class RunEnded(BaseRecord, kw_only=True, tag="ended"):
     usage: Usage = Usage()
     files: tuple[str, ...] = ()  # written in the workspace since the run began
     more_files: bool = False
+    tolerated: int = 0  # how many failures were let pass
 
 
 Record = (
