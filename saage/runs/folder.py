@@ -13,6 +13,7 @@ import filelock
 
 from saage.config import saage_home
 from saage.errors import UsageError, did_you_mean
+from saage.files import write_whole
 
 _RUN_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 # Long enough to outlast another process that is only looking at the lock.
@@ -135,10 +136,8 @@ class RunFolder:
 
     def leave_message(self, subject: str, body: bytes = b"") -> None:
         """Only the owner writes the ledger; everyone else asks it to."""
-        draft = self.inbox / f".{os.urandom(8).hex()}"
         self.inbox.mkdir(mode=0o700, exist_ok=True)
-        draft.write_bytes(body)
-        draft.replace(self._message(subject))
+        write_whole(self._message(subject), body)
 
     def message(self, subject: str) -> bytes | None:
         try:

@@ -16,7 +16,8 @@ from pathlib import Path
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from saage.config import saage_home
-from saage.engine.worktrees.git import Git, GitError, folders_above, write_whole
+from saage.engine.worktrees.git import Git, GitError, folders_above
+from saage.files import write_whole
 
 # Tools write these in passing; two copies of one would conflict for nothing.
 BY_PRODUCTS = ("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".DS_Store")

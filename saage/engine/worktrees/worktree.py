@@ -16,7 +16,6 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from saage.engine.worktrees.git import write_whole
 from saage.engine.worktrees.merging import merge
 from saage.engine.worktrees.repository import (
     BY_PRODUCTS,
@@ -25,6 +24,7 @@ from saage.engine.worktrees.repository import (
     pattern,
     quoted,
 )
+from saage.files import write_whole
 
 OPEN, SHELF = "worktrees", "shelf"
 _MOST_LISTED = 9
