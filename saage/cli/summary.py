@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from saage.runs import paths
 from saage.runs.history import History
-from saage.runs.narration import RUN_TONES, Line, counted, duration, listed, spending
+from saage.runs.narration import RUN_TONES, Line, counted, duration, label, listed, spending
 from saage.runs.records import Failure
 from saage.runs.result import RunResult
 from saage.values import head_and_tail
@@ -55,8 +55,7 @@ def _status(result: RunResult, history: History | None) -> Line:
     count = len(result.tolerated)
     despite = f", with {counted(count, 'tolerated failure')}" if count else ""
     status = _STATUSES.get(result.status, result.status)
-    is_flawed = result.status == "completed" and count
-    tone = "warning" if is_flawed else RUN_TONES.get(result.status, "warning")
+    tone = RUN_TONES.get(label(result.status, count), "warning")
     return Line(tone, f"run {result.run_id} {status}{took}{despite}")
 
 
@@ -109,7 +108,7 @@ def _next_steps(result: RunResult) -> Iterator[Line]:
 
 def _failure(error: Failure, run: str) -> Iterator[Line]:
     reason, *details = error.message.splitlines() or [""]
-    if error.kind in ("budget", "provider", "storage"):
+    if error.kind in ("budget", "provider", "storage", "internal"):
         place = f" at {error.step}" if error.step else ""
         yield Line("bad", f"halted{place} ({error.kind}): {error.message}")
         yield Line("plain", f"Nothing is lost. Once that is mended: saage resume {run}")

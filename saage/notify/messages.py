@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from saage.masking import Masker
 from saage.runs.history import History
 from saage.runs.listing import RunInfo
-from saage.runs.narration import cost, counted, duration, printable, spending
+from saage.runs.narration import cost, counted, duration, label, printable, spending
 from saage.runs.records import RunEnded
 from saage.values import head_and_tail
 
@@ -39,11 +39,14 @@ def inert(text: str) -> str:
 def about_ending(history: History, ended: RunEnded, masker: Masker, server: str | None) -> Message:
     run_id, usage = history.created.run_id, ended.usage
     facts = [duration(history.clock), *([spending(usage)] if usage.tokens else [])]
-    if tolerated := history.tolerated():
-        facts.append(f"{counted(len(tolerated), 'failure')} tolerated")
+    if rent := history.rent(history.clock):
+        facts.append(f"{cost(rent)} of rent")
+    if ended.tolerated:
+        facts.append(f"{counted(ended.tolerated, 'failure')} tolerated")
     lines = [*_link(server, run_id), f"Run {run_id}: {', '.join(facts)}"]
     if (error := ended.error) is None:
-        return Message(f"{_name(history.created.flow)} finished", "\n".join(lines), "success")
+        title = f"{_name(history.created.flow)} finished" + " with failures" * bool(ended.tolerated)
+        return Message(title, "\n".join(lines), "warning" if ended.tolerated else "success")
     lines += [
         f"To go on: saage resume {run_id}",
         f"It failed at {error.step[:200] or 'its start'} ({error.kind}):",
@@ -73,7 +76,7 @@ def about_trigger(name: str, problem: str) -> Message:
 def digest(infos: Sequence[RunInfo], since: float, server: str | None) -> Message:
     """The runs that have moved since then, and all that still run or wait."""
     runs = [i for i in infos if i.updated_at >= since or i.status in ("running", "waiting")]
-    counts = Counter(info.status for info in runs)
+    counts = Counter(label(info.status, info.tolerated) for info in runs)
     lines = [", ".join(f"{n:,} {status}" for status, n in counts.most_common()) or "No runs"]
     costs = [i.cost_usd for i in runs if i.status in ("completed", "failed", "cancelled")]
     if costs:

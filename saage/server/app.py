@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -24,7 +23,12 @@ from saage.server.triggers import hooks
 
 MAX_REQUEST_BYTES = 1024 * 1024
 
-_STATUSES: dict[type, int] = {NotFound: 404, Conflict: 409, DamagedLedger: 409}
+_STATUSES: dict[type, int] = {
+    NotFound: 404,
+    FileNotFoundError: 404,  # a run that was pruned in the middle of a request
+    Conflict: 409,
+    DamagedLedger: 409,
+}
 
 
 def create_app(site: Site, token: str) -> FastAPI:
@@ -45,19 +49,14 @@ def create_app(site: Site, token: str) -> FastAPI:
     app.include_router(pages.router)
     app.include_router(hooks.router)
     app.mount("/static", StaticFiles(packages=[("saage.server", "static")]))
-    for kind in (UsageError, HTTPException, RequestValidationError):
+    for kind in (UsageError, FileNotFoundError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     return app
 
 
-def _background(site: Site) -> list[Coroutine[Any, Any, None]]:
-    """What runs for as long as the server does."""
-    return [site.listing.keep_fresh(), pages.warm_up(site), *site.unattended.background()]
-
-
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    tasks = [asyncio.create_task(work) for work in _background(app.state.site)]
+    tasks = [asyncio.create_task(work) for work in app.state.site.background()]
     for task in tasks:
         task.add_done_callback(lambda done: done.cancelled() or done.result())  # logs a crash
     yield

@@ -7,7 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,13 @@ from msgspec import Struct
 from saage.errors import UsageError
 from saage.runs import paths
 from saage.runs.folder import RunFolder
-from saage.runs.history import StepState
+from saage.runs.history import History, StepState
 from saage.runs.narration import loop_outcome
 from saage.spec.graph import render_graph
 from saage.spec.loader import load_flow
 from saage.views.report import Report
 
-WINDOW = 100  # how many passes are listed at a time
-
+_WINDOW = 100  # how many passes are listed at a time
 _MOST_FAILED = 12
 _PASS = re.compile(r"\[(\d+)\]")
 _PLACING = ("node", "id", "type", "parent", "part", "drawn_above")
@@ -33,6 +32,7 @@ _NOUNS = {
     "polling_loop": "poll",
     "hill_climb": "round",
 }
+_Outline = dict[str | None, list[dict[str, Any]]]  # the steps as written, by parent
 
 
 class Passes(Struct):
@@ -71,14 +71,14 @@ class Graph:
         self._indexed = self._retired = 0
         self._passes: defaultdict[str, dict[int, list[StepState]]] = defaultdict(dict)
         self._others: defaultdict[str, list[StepState]] = defaultdict(list)
-        self._outlined: object = None  # the definition that `_outline` is of
+        self._outline: _Outline = {}
+        self._outlined: object = None  # the definition that it is of
 
     def nodes(self, selected: str = "") -> list[Node]:
         """Loops show the pass that `selected` lies in, or else the one that matters most now."""
         self._index()
         if self._outlined != (definition := self._report.history.opened.definition):
-            self._outlined = definition
-            vars(self).pop("_outline", None)
+            self._outlined, self._outline = definition, _outline(self._folder, self._report.history)
         return self._inside(self._others[paths.ROOT], None, selected)
 
     def _index(self) -> None:
@@ -95,21 +95,6 @@ class Graph:
                 else:
                     self._others[parent].append(state)
         self._indexed = len(states)
-
-    @cached_property
-    def _outline(self) -> dict[str | None, list[dict[str, Any]]]:
-        """By parent. Empty if the flow cannot be loaded; the ledger still tells what has run."""
-        created, given = self._report.history.created, self._report.history.opened.given
-        outline, original = defaultdict(list), Path(created.flow_path or "flow.yaml")
-        # The run's own copy lacks the skills and sub-flows that lie outside the flow's folder.
-        for file in (self._folder.definition / original.name, original)[
-            : 1 + bool(created.flow_path)
-        ]:
-            with suppress(UsageError):
-                for node in json.loads(render_graph(load_flow(file, given=given), "json"))["nodes"]:
-                    outline[node["parent"]].append(node)
-                break
-        return dict(outline)
 
     def _inside(self, states: list[StepState], parent: str | None, selected: str) -> list[Node]:
         by_id: defaultdict[str, list[StepState | None]] = defaultdict(list)
@@ -161,7 +146,7 @@ class Graph:
             shown = min(max(int(asked[1]), first), last)
         else:
             shown = _most_telling(state, statuses)
-        start = shown - (shown - first) % WINDOW
+        start = shown - (shown - first) % _WINDOW
         failed = [number for number, status in statuses.items() if status == "failed"]
         return Passes(
             path=path,
@@ -169,7 +154,7 @@ class Graph:
             total=total,
             shown=shown,
             counts=dict(Counter(statuses.values())),
-            window={n: statuses.get(n, "pending") for n in range(start, last + 1)[:WINDOW]},
+            window={n: statuses.get(n, "pending") for n in range(start, last + 1)[:_WINDOW]},
             first=first,
             last=last,
             failed=sorted(failed)[:_MOST_FAILED],
@@ -182,6 +167,23 @@ class Graph:
         if run[-1].started.type == "candidate" and (inner := self._others.get(finished.path)):
             return self._status(inner)  # a candidate itself ends well, whatever befalls its steps
         return "failed" if finished.failure or finished.verdict == "fail" else "ok"
+
+
+def _outline(folder: RunFolder, history: History) -> _Outline:
+    """Empty if the flow cannot be loaded; the ledger still tells what has run."""
+    created, opened = history.created, history.opened
+    files = [folder.definition / Path(created.flow_path or "flow.yaml").name, created.flow_path]
+    # A name means the file that it meant to the run, also in the run's own copy of the flow.
+    found = deepcopy(opened.settings.found or {})
+    found[str(folder.definition.resolve())] = dict(found.get(created.flow_dir, {}))
+    outline: _Outline = {}
+    for file in filter(None, files):
+        with suppress(UsageError):
+            flow = load_flow(file, given=opened.given, found=found)
+            for node in json.loads(render_graph(flow, "json"))["nodes"]:
+                outline.setdefault(node["parent"], []).append(node)
+            break
+    return outline
 
 
 def _most_telling(state: StepState, statuses: dict[int, str]) -> int:

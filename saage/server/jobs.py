@@ -8,13 +8,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from starlette.exceptions import HTTPException
+
 from saage import api
 from saage.api.flows import typed_values
 from saage.errors import UsageError, did_you_mean
+from saage.remote import steering
+from saage.remote.handed import HandedRun
+from saage.remote.wire import Unreachable
+from saage.server.duties import log
 from saage.server.listing import Listing
 from saage.server.replies import Conflict, NotFound
 from saage.server.settings import Settings
-from saage.spec import catalog
 from saage.spec.loader import load_flow
 
 if TYPE_CHECKING:
@@ -23,15 +28,15 @@ if TYPE_CHECKING:
 
 class Jobs:
     def __init__(self, settings: Settings, listing: Listing) -> None:
-        self._places, self._listing = settings.places, listing
+        self._settings, self._listing = settings, listing
         self._loaded: dict[Path, tuple[dict[Path, bytes], api.FlowInfo]] = {}
 
     def flows(self) -> list[api.FlowInfo]:
-        return [self._described(*named) for named in catalog.flows_in(self._places).items()]
+        return [self._described(*named) for named in self._settings.flow_files().items()]
 
     def flow(self, name: str) -> api.FlowInfo:
         """Only a listed flow: a name is never taken for a path."""
-        files = catalog.flows_in(self._places)
+        files = self._settings.flow_files()
         if name not in files:
             raise NotFound(f"there is no flow {name[:100]!r}{did_you_mean(name[:100], files)}")
         return self._described(name, files[name])
@@ -46,19 +51,27 @@ class Jobs:
         with self._listing.handing_over(run_id):
             return api.launch_flow(flow.path, **options)
 
-    def resume(self, run_id: str, **options: Unpack[api.ResumeOptions]) -> None:
-        options["detach"] = True
-        with self._steering(run_id), self._listing.handing_over(run_id):
-            api.resume_run(run_id, **options)
+    def resume(self, run_id: str, **options: Any) -> None:
+        with self._steering(run_id) as handed, self._listing.handing_over(run_id):
+            if handed:
+                steering.resume(handed, log, **options)
+            else:
+                api.resume_run(run_id, detach=True, **options)
 
-    def answer(self, run_id: str, approved: bool, gate: str | None, note: str, force: bool) -> None:
-        with self._steering(run_id), self._listing.handing_over(run_id):
-            api.answer_gate(run_id, approved, gate, note, force=force, detach=True)
+    def answer(self, run_id: str, **options: Any) -> None:
+        with self._steering(run_id) as handed, self._listing.handing_over(run_id):
+            if handed:
+                steering.answer(handed, options, log)
+            else:
+                api.answer_gate(run_id, detach=True, **options)
 
     def cancel(self, run_id: str) -> None:
         """Returns once the run has stopped, which may take as long as its `finally`."""
-        with self._steering(run_id):
-            api.cancel_run(run_id, detach=True)
+        with self._steering(run_id) as handed:
+            if handed:
+                steering.cancel(handed, log)
+            else:
+                api.cancel_run(run_id, detach=True)
 
     def _described(self, name: str, file: Path) -> api.FlowInfo:
         """A sound flow is loaded again only when one of its files has changed."""
@@ -74,13 +87,11 @@ class Jobs:
         return info
 
     @contextmanager
-    def _steering(self, run_id: str) -> Iterator[None]:
-        if target := self._listing.info(run_id).target:  # the whole id, never the start of one
-            raise Conflict(
-                f"run {run_id} was handed to {target}; steer it from the command line, with "
-                "`saage approve`, `reject`, `resume` or `cancel`"
-            )
+    def _steering(self, run_id: str) -> Iterator[HandedRun | None]:
+        info = self._listing.info(run_id)  # the whole id, never the start of one
         try:
-            yield
+            yield HandedRun(self._listing.folder(run_id)) if info.target else None
+        except Unreachable as error:
+            raise HTTPException(502, str(error)) from None
         except UsageError as error:
             raise Conflict(str(error)) from None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import os
 import threading
@@ -18,7 +17,7 @@ from saage.runs.listing import RunInfo, read_info
 from saage.server.replies import NotFound
 from saage.spec.catalog import list_folder
 
-_SWEEP_SECONDS = 2.0
+SWEEP_SECONDS = 2.0
 
 
 class _Entry(NamedTuple):
@@ -40,6 +39,7 @@ class Listing:
         self._handed_over: list[str] = []
         self._scanning = threading.Lock()
         self._is_wanted = False
+        self._away: set[str] = set()
         self._swept_at = -math.inf
 
     def folder(self, run_id: str) -> RunFolder:
@@ -48,24 +48,41 @@ class Listing:
     def info(self, run_id: str) -> RunInfo:
         """As the run stands now."""
         is_name = os.path.basename(run_id) == run_id and not run_id.startswith(".")
-        if not is_name or self._stamp(run_id) is None or not (info := self._read(run_id)):
+        info = self._read(run_id) if is_name and self._stamp(run_id) else None
+        if is_name and (folder := self.folder(run_id)).is_remote and folder.is_live():
+            self._away.add(run_id)
+            if info is None:
+                raise NotFound(f"run {run_id} was still being set up when last seen; try again")
+        if info is None:
             raise NotFound(f"there is no run {run_id[:100]!r}")
         return info
 
     def newest_first(self) -> list[RunInfo]:
         """New and unfinished runs as they stand now; an ended one that was resumed, in seconds."""
         self._is_wanted = True
+        infos = self.scanned()
+        self._away.update(i.run_id for i in infos if i.target and i.status == "running")
+        return infos
+
+    def scanned(self) -> list[RunInfo]:
+        """The same, for the server's own use: it does not count as someone asking."""
         self._scan()
         infos = [entry.info for entry in list(self._entries.values()) if entry.info]
         return sorted(infos, key=lambda info: info.started_at, reverse=True)
 
-    async def keep_fresh(self) -> None:
+    def sweep_if_wanted(self) -> None:
         """Look for ended runs that have moved, for as long as someone is asking."""
-        while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
-            if self._is_wanted:
-                self._is_wanted = False
-                await asyncio.to_thread(self._sweep, list(self._entries))
+        if self._is_wanted:
+            self._is_wanted = False
+            self._sweep(list(self._entries))
+
+    def take_away(self) -> set[str]:
+        """The runs at work on other machines that were asked about since the last call."""
+        away, self._away = self._away, set()
+        return away
+
+    def ledger_bytes(self, run_id: str) -> int:
+        return (self._stamp(run_id) or (0, 0))[0]
 
     @contextmanager
     def handing_over(self, run_id: str) -> Iterator[None]:
@@ -85,7 +102,7 @@ class Listing:
             names, entries = set(list_folder(self._root)), self._entries
             for name in set(entries) - names:
                 del entries[name]
-            if time.monotonic() - self._swept_at > 3 * _SWEEP_SECONDS:
+            if time.monotonic() - self._swept_at > 3 * SWEEP_SECONDS:
                 self._sweep(names)
                 return
             unfinished = [

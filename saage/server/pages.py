@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
+from pathlib import Path
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Query, Response
@@ -13,8 +15,10 @@ from fastapi.responses import StreamingResponse
 
 from saage.server.listing import matching
 from saage.server.replies import NotFound, as_page
-from saage.server.site import Site, ThisSite
+from saage.server.site import ThisSite
 from saage.server.templating import templates
+from saage.server.watching import QUICK_BYTES
+from saage.spec.catalog import origin
 from saage.views.climb import climbs
 from saage.views.log import LogText, RunLog
 from saage.views.page import page as report_page
@@ -24,7 +28,6 @@ router = APIRouter(include_in_schema=False)
 
 _ON_HOME, _RECENT, _PER_PAGE = 20, 8, 50
 _ENTRIES, _LATEST_LINES = 300, 24  # of a step's transcript, and of a command that is running
-_QUICK_BYTES = 1_000_000  # a ledger that folds in a tenth of a second
 _BLOCK_CHARS = 64 * 1024
 _REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'; sandbox"
 
@@ -38,14 +41,17 @@ def home(site: ThisSite, have: Have = "") -> Response:
     waiting, running = matching(infos, "waiting"), matching(infos, "running")
     jobs = site.watches.jobs((*waiting[:_ON_HOME], *running[:_ON_HOME]))
     ended = (info for info in infos if info.status not in ("waiting", "running"))
+    flows = None if "flows" in have.split() else site.jobs.flows()
     return as_page(
         "home.html",
         asking=[job for job in jobs if job.gates],
         running=[job for job in jobs if job.status == "running"],
         more={"waiting": len(waiting[_ON_HOME:]), "running": len(running[_ON_HOME:])},
-        recent=[info for _, info in zip(range(_RECENT), ended, strict=False)],
-        flows=None if "flows" in have.split() else site.jobs.flows(),
-        places=site.settings.places,
+        recent=list(islice(ended, _RECENT)),
+        flows=flows,
+        has_built_in=any(origin(Path(flow.path).parent) == "built-in" for flow in flows or ()),
+        here_path=Path.cwd(),
+        flow_paths=site.settings.flow_paths,
     )
 
 
@@ -60,7 +66,7 @@ def history(
     everything = site.listing.newest_first()
     of_any_status = matching(everything, "", flow, q)
     infos = matching(of_any_status, status)
-    last = max(-(-len(infos) // _PER_PAGE), 1)
+    last = max(math.ceil(len(infos) / _PER_PAGE), 1)
     start = (min(page, last) - 1) * _PER_PAGE
     return as_page(
         "history.html",
@@ -81,8 +87,8 @@ def run(
     have: Have = "",
 ) -> Response:
     watch, detail = site.watches.get(job_id), None
-    size = site.listing.folder(job_id).ledger.stat().st_size
-    if not (have or watch.is_folded) and size > _QUICK_BYTES:  # this page asks again, and waits
+    size = site.listing.ledger_bytes(job_id)
+    if not (have or watch.is_folded) and size > QUICK_BYTES:  # this page asks again, and waits
         return as_page("reading.html", info=site.listing.info(job_id), size=size)
     with watch.reading() as reading:
         job, nodes = reading.job(), reading.graph.nodes(step)
@@ -102,6 +108,7 @@ def run(
     return as_page(
         "run.html",
         job=job,
+        out_of_reach=site.handed.problems.get(job_id) if job.status == "running" else None,
         nodes=nodes,
         selected=step,
         step=detail,
@@ -131,11 +138,6 @@ def whole_log(site: ThisSite, job_id: str) -> Response:
 @router.get("/static/report.css")
 def report_styles() -> Response:
     return Response(templates().get_template("report.css").render(), media_type="text/css")
-
-
-async def warm_up(site: Site) -> None:
-    """Fold the runs that are under way, before anyone has to wait for that."""
-    await asyncio.to_thread(home, site)
 
 
 def _in_blocks(pieces: Iterable[str]) -> Iterator[bytes]:

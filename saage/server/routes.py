@@ -80,6 +80,7 @@ def list_jobs(
     rows = [asdict(info) for info in infos[offset : offset + limit]]
     for row in rows:
         del row["commands_running"]  # the listing does not look for them
+        row["tolerated_count"] = row.pop("tolerated")  # as a single job names it
     response = as_json([{"job_id": row.pop("run_id"), **row} for row in rows])
     response.headers["X-Total-Count"] = str(len(infos))
     return response
@@ -141,11 +142,11 @@ def resume_job(site: ThisSite, job_id: str, body: Resume | None = None) -> Respo
 
 @router.post("/jobs/{job_id}/approve")
 def approve_gate(site: ThisSite, job_id: str, body: Answer | None = None) -> Response:
-    site.jobs.answer(job_id, True, **(body or Answer()).model_dump())
+    site.jobs.answer(job_id, approved=True, **(body or Answer()).model_dump())
     return get_job(site, job_id)
 
 
 @router.post("/jobs/{job_id}/reject")
 def reject_gate(site: ThisSite, job_id: str, body: Answer | None = None) -> Response:
-    site.jobs.answer(job_id, False, **(body or Answer()).model_dump())
+    site.jobs.answer(job_id, approved=False, **(body or Answer()).model_dump())
     return get_job(site, job_id)

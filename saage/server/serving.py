@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import sys
 from collections.abc import Callable
@@ -13,11 +14,14 @@ from msgspec.structs import replace
 from saage.errors import UsageError
 from saage.server.access import TOKEN_VARIABLE, saved_token, take_token_from_environment
 from saage.server.app import create_app
+from saage.server.pages import home
 from saage.server.settings import Settings
 from saage.server.site import Site
 
 
 def serve(settings: Settings, say: Callable[[str], None]) -> None:
+    with open(os.devnull) as nothing:  # or ssh would ask for a password where nobody is looking
+        os.dup2(nothing.fileno(), 0)
     chosen = take_token_from_environment()
     token = chosen or saved_token()
     with _listen(settings.host, settings.port) as listener:
@@ -31,8 +35,8 @@ def serve(settings: Settings, say: Callable[[str], None]) -> None:
             ws="none",
             timeout_graceful_shutdown=5,
         )
-        host = "127.0.0.1" if address in ("0.0.0.0", "::") else settings.host
-        link = f"http://{f'[{host}]' if ':' in host else host}:{port}/"
+        home(site)  # reads the runs and the flows now, so that the first visit does not wait
+        link = f"{site.settings.address}/"
         if chosen:  # a service's output is a log, and its owner knows the token
             say(f"saage is serving at {link} with the token in {TOKEN_VARIABLE}")
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +15,7 @@ from saage.config import Frozen, ProviderSpec, saage_home
 from saage.documents.reading import Mark
 from saage.errors import UsageError
 from saage.server.triggers.spec import Trigger
+from saage.spec import catalog
 from saage.spec.marks import FILLED, PROVIDER
 
 _PORT = Mark(check=lambda port: None if 0 <= port <= 65535 else "must be from 0 to 65535")
@@ -28,9 +30,17 @@ class Settings(Frozen, frozen=True):
     triggers: dict[str, Trigger] = field(default_factory=dict)
 
     @property
-    def places(self) -> list[Path]:
-        """Where flows are looked for. Of two with one name, the earlier place's is listed."""
-        return [Path(path).expanduser().absolute() for path in (*self.flow_paths, "flows")]
+    def address(self) -> str:
+        host = "127.0.0.1" if self.host in ("0.0.0.0", "::") else self.host
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+    def flow_files(self) -> dict[str, Path]:
+        """By name. Of two with one name, the earlier place's."""
+        places = [*(Path(path).expanduser() for path in self.flow_paths), *catalog.places()]
+        # The built-in ones are for a newcomer; a trigger must never take one for a missing flow.
+        if self.flow_paths or self.triggers or catalog.flows_in(catalog.PROJECT_PLACES):
+            del places[-1]
+        return catalog.flows_in(place.absolute() for place in places)
 
 
 def load_settings(
@@ -44,7 +54,7 @@ def load_settings(
         host=host or saved.host,
         port=saved.port if port is None else port,
     )
-    for place in settings.places[:-1]:
-        if not place.is_dir():
-            raise UsageError(f"the flow path {place} is not a folder")
+    for place in map(os.path.expanduser, settings.flow_paths):
+        if not os.path.isdir(place):
+            raise UsageError(f"the flow path {os.path.abspath(place)} is not a folder")
     return settings

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from collections.abc import Coroutine
+from typing import Annotated, Any
 
 from anyio import CapacityLimiter
 from fastapi import Depends, Request
 
+from saage.server.duties import Duty
+from saage.server.handed import HandedRuns
 from saage.server.jobs import Jobs
-from saage.server.listing import Listing
+from saage.server.listing import SWEEP_SECONDS, Listing
 from saage.server.settings import Settings
 from saage.server.triggers.unattended import Unattended
 from saage.server.watching import Watches
@@ -21,8 +24,18 @@ class Site:
         self.jobs = Jobs(settings, self.listing)
         self.unattended = Unattended(settings, self.jobs)
         self.watches = Watches(self.listing)
+        self.handed = HandedRuns(self.listing)
         self.replays = CapacityLimiter(1)  # long logs take turns, and leave room for pages
         self.is_closing = False  # streams end when they see it
+
+    def background(self) -> list[Coroutine[Any, Any, None]]:
+        """What runs for as long as the server does."""
+        duties = (
+            Duty.blocking("the list of runs", self.listing.sweep_if_wanted, SWEEP_SECONDS),
+            Duty.blocking("reading ahead", self.watches.read_ahead, 5),
+            Duty.blocking("handed-off runs", self.handed.refresh, 0.5),
+        )
+        return [*(duty.repeat() for duty in duties), *self.unattended.background()]
 
 
 async def _site(request: Request) -> Site:

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 from jinja2 import ChoiceLoader, Environment, PackageLoader
 
 from saage.config import ProviderType
-from saage.runs.narration import cost, counted, duration
+from saage.runs.narration import cost, counted, duration, label
 from saage.values import head_and_tail
 from saage.views.page import environment
 from saage.views.transcript import as_text
@@ -32,6 +32,7 @@ def templates() -> Environment:
         duration=duration,
         cost=cost,
         counted=counted,
+        label=label,
         ago=_ago,
         when=lambda at: time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at)),
     )

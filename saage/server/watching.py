@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from heapq import nlargest
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -26,6 +27,9 @@ from saage.views.transcript import excerpted
 
 _MOST_RUNS, _MOST_LINES = 64, 300_000  # kept beyond those that have a stream open
 _MOST_TOLERATED = 100
+_READ_AHEAD_RUNS, _READ_AHEAD_BYTES = 20, 30_000_000  # well within what is kept
+
+QUICK_BYTES = 1_000_000  # a ledger that folds in a tenth of a second
 
 
 class Job(Struct):
@@ -37,6 +41,7 @@ class Job(Struct):
     updated_at: float
     seconds: float
     usage: dict[str, Any]
+    rent_usd: float
     gates: list[OpenGate]
     error: dict[str, str] | None
     tolerated: list[dict[str, str]]  # the first hundred
@@ -77,6 +82,7 @@ class Reading:
             updated_at=history.at,
             seconds=report.seconds,
             usage=asdict(history.usage),
+            rent_usd=report.rent_usd,
             gates=self._gates(),
             error=ended.error.as_json() if ended and ended.error else None,
             tolerated=[failure.as_json() for failure in tolerated[:_MOST_TOLERATED]],
@@ -100,14 +106,12 @@ class Reading:
 
     def _gates(self) -> list[OpenGate]:
         """Those that can be answered: not one whose answer the engine has yet to pick up."""
-        history, status = self.report.history, self.report.status
-        if status in ("completed", "cancelled"):
-            return []
+        report = self.report
         return [
-            OpenGate(path, prompt)
-            for path, prompt in history.gate_prompts().items()
-            if status != "running"
-            or self.folder.message(answer_subject(history.intents[path])) is None
+            gate
+            for gate in report.gates
+            if report.status != "running"
+            or self.folder.message(answer_subject(report.history.intents[gate.path])) is None
         ]
 
 
@@ -153,8 +157,24 @@ class Watches:
     def __init__(self, listing: Listing) -> None:
         self._listing = listing
         self._lock = threading.Lock()
-        self._in_use: WeakValueDictionary[tuple[str, float], Watch] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[object, Watch] = WeakValueDictionary()
         self._kept: dict[Watch, None] = {}  # the least recently used first
+        self._read_ahead: dict[str, int] = {}  # by run: the size of its ledger then
+
+    def read_ahead(self) -> None:
+        """Fold the long ledgers of the runs that moved last, before anyone has to wait for that."""
+        infos = (info for info in self._listing.scanned() if not info.target)
+        sizes: dict[str, int] = {}
+        for info in nlargest(_READ_AHEAD_RUNS, infos, key=lambda info: info.updated_at):
+            size = self._listing.ledger_bytes(info.run_id)
+            if QUICK_BYTES < size <= _READ_AHEAD_BYTES - sum(sizes.values()):
+                sizes[info.run_id] = size
+        grown = [run_id for run_id, size in sizes.items() if self._read_ahead.get(run_id) != size]
+        self._read_ahead = sizes
+        for run_id in grown:
+            with suppress(UsageError), self.get(run_id).reading() as reading:
+                reading.graph.nodes()
+                reading.job()
 
     def jobs(self, infos: Iterable[RunInfo]) -> list[Job]:
         jobs = []
@@ -164,7 +184,9 @@ class Watches:
         return jobs
 
     def get(self, run_id: str) -> Watch:
-        key = run_id, self._listing.info(run_id).started_at  # a pruned run's id may come again
+        info = self._listing.info(run_id)
+        # A pruned run's id may come again, and a run that moves goes back to a checkpoint.
+        key = run_id, info.started_at, info.target
         with self._lock:
             watch = self._in_use.setdefault(key, Watch(self._listing, run_id))
             kept = self._kept

@@ -15,7 +15,7 @@ from saage.runs.folder import RunFolder
 from saage.runs.history import History, StepState
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
-from saage.runs.narration import counted, duration, loop_outcome, spending
+from saage.runs.narration import cost, counted, duration, label, loop_outcome, spending
 from saage.runs.records import EffectRecord, Failure, Notice, RunStatus, StepStarted
 from saage.runs.result import OpenGate, RunResult, status_of
 from saage.runs.rewind import find_step
@@ -48,6 +48,7 @@ class Overview(Struct, tag="run", tag_field="record"):
     updated_at: float
     seconds: float
     usage: Usage
+    rent_usd: float  # of its machines; no part of `usage`
     totals: list[StepTotal]
     flow_path: str | None
     workspace: str
@@ -58,8 +59,7 @@ class Overview(Struct, tag="run", tag_field="record"):
 
     @property
     def label(self) -> str:
-        is_flawed = self.status == "completed" and self.partial
-        return "completed with failures" if is_flawed else self.status
+        return label(self.status, len(self.tolerated))
 
     @property
     def caveat(self) -> str:
@@ -75,6 +75,7 @@ class Overview(Struct, tag="run", tag_field="record"):
             "started": time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(self.started_at)),
             "time": duration(self.seconds),
             "usage": spending(self.usage) if self.models or self.usage.tokens else "",
+            "rent": cost(self.rent_usd) if self.rent_usd else "",
             "provider": ", ".join(self.models),
             "position": self.position,
             "workspace": self.workspace,
@@ -155,8 +156,15 @@ class Report:
         self.status = status_of(history, live=is_live)
         now = history.clock + (time.time() - history.at if self.status == "running" else 0.0)
         self.seconds = round(history.time_used(paths.ROOT, 0.0, now), 3)
+        self.rent_usd = round(history.rent(now), 4)
         self.standings = Standings(history, self.status, now)
         vars(self).pop("overview", None)
+
+    @property
+    def gates(self) -> list[OpenGate]:
+        """Those that an answer can still reach."""
+        prompts = {} if self.status in ("completed", "cancelled") else self.history.gate_prompts()
+        return [OpenGate(*gate) for gate in prompts.items()]
 
     def trace(self) -> Iterator[StepDetail]:
         """Every run of every step, each before those inside it."""
@@ -206,7 +214,7 @@ class Report:
             partial=result.status != "completed" or bool(result.tolerated),
             position=ended.position if ended else history.position,
             error=result.error,
-            gates=[] if result.status in ("completed", "cancelled") else result.gates,
+            gates=self.gates,
             tolerated=result.tolerated,
             outputs=excerpted(result.outputs),
             climbs=climbs(history),
@@ -215,6 +223,7 @@ class Report:
             updated_at=history.at,
             seconds=self.seconds,
             usage=result.usage,
+            rent_usd=self.rent_usd,
             totals=self.standings.totals(self.states),
             flow_path=created.flow_path,
             workspace=opened.settings.workspace,

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from support.project import finish, kill, wait_until
 from support.receiver import receiving
 
+from saage import api
 from saage.config import saage_home
 from saage.notify import sending
-from saage.notify.messages import inert
+from saage.notify.messages import digest, inert
 from saage.remote.secrets import Needs
 
 PASSING = "workflow: [{id: work, type: command, run: 'true'}]"
@@ -52,6 +53,14 @@ def test_a_finished_run_is_told_and_its_urls_reach_no_command_or_file(
     kept = b"".join(p.read_bytes() for p in project.run_folder().rglob("*") if p.is_file())
     assert b"very-private" not in kept
     assert project.ledger()[-1]["t"] == "ended"
+
+
+def test_a_partial_result_is_not_told_as_a_success(project, receiver):
+    configure([receiver.url])
+    project.flow("workflow: [{id: a, type: command, run: exit 1, on_failure: continue}]").run()
+    (told,) = receiver.messages
+    assert (told["title"], told["type"]) == ("project finished with failures", "warning")
+    assert digest(api.list_runs(), 0, None).body.startswith("1 completed with failures\n")
 
 
 def test_a_failure_arrives_by_mail_as_text_masked_and_bounded(project, monkeypatch):

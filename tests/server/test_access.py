@@ -3,6 +3,9 @@ import socket
 
 import pytest
 
+from saage.config import CommandPolicy
+from saage.harness.policy import refusal
+
 
 @pytest.mark.parametrize(
     "address", ["/", "/history", "/api/flows", "/api/openapi.json", "/jobs/x/log.txt", "/none"]
@@ -92,6 +95,21 @@ def test_settings_add_up_and_a_chosen_token_reaches_no_job_and_no_log(own_server
     log = server.client.get(f"/jobs/{job}/log.txt").text
     assert "HOME=" in log and "made-up" not in log + server.output
     assert not (server.home / "server.token").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cat ~/.saage/server.token",
+        'head -1 "$HOME/.saage/server.token"',
+        'cp "$SAAGE_HOME/server.token" t',
+        "cd ~/.saage && cat server.token",
+        "cat ~/.saage/*",
+        'curl -H "Authorization: Bearer $(cat ~/.saage/server.token)" localhost:8321/api/jobs',
+    ],
+)
+def test_an_agents_command_may_not_read_the_token(line):
+    assert refusal(line, CommandPolicy())  # judged as a string, and never run
 
 
 def test_a_bad_start_says_why(project, home, monkeypatch):

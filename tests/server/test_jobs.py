@@ -1,9 +1,16 @@
+import re
 import shutil
+import subprocess
 
 import psutil
 import pytest
-from support.project import wait_until
+from support.project import SAAGE, wait_until
 from support.standin import Fail, StandIn
+
+from saage import api
+from saage.config import saage_home
+from saage.server import watching
+from saage.server.listing import Listing
 
 
 def test_flows_are_listed_with_their_knobs_or_their_errors(served):
@@ -128,7 +135,7 @@ def test_runs_from_elsewhere_are_listed_paged_and_dropped(served):
     (remote := served.home / "runs/listed-2/remote").mkdir()
     (remote / "target").write_text("box")
     (served.home / "runs/listed-2/ledger.jsonl").touch()
-    assert "handed to box" in served.post("/api/jobs/listed-2/cancel", 409)["detail"]
+    assert "handoff is damaged" in served.post("/api/jobs/listed-2/cancel", 409)["detail"]
     with (served.home / "runs/listed-1/ledger.jsonl").open("a") as ledger:
         ledger.write("no record\nnor this\n")
     assert "damaged" in served.client.get("/api/jobs/listed-1").json()["detail"]
@@ -190,6 +197,67 @@ def test_the_graph_shows_one_pass_and_counts_the_rest(served):
     ):
         assert served.client.get(f"/jobs/{job}?{query}").status_code == 200
     assert "fan[120]/bad" in served.client.get(f"/jobs/{job}/report").text
+
+
+def test_a_run_that_tolerated_a_failure_is_never_listed_as_plainly_completed(served):
+    served.flow("flawed", "workflow: [{id: a, type: command, run: exit 1, on_failure: continue}]")
+    job = served.launch("flawed")
+    served.until(job, "completed")
+    (row,) = served.get("/api/jobs", flow="flawed")
+    assert (row["status"], row["tolerated_count"]) == ("completed", 1)
+    for address in ("/", "/history?flow=flawed", f"/jobs/{job}", f"/jobs/{job}/log.txt"):
+        assert "completed with failures" in served.client.get(address).text
+    assert f"{job}  completed with failures" in re.sub("  +", "  ", served.saage("runs").stdout)
+
+
+def test_the_graph_has_the_sub_flow_that_the_run_found_by_name(served):
+    project = served.folder / "elsewhere"
+    (project / "flows").mkdir(parents=True)
+    (project / "flows/part.yaml").write_text(
+        "workflow: [{id: ask, type: gate, prompt: Well}, {id: later, type: command, run: 'true'}]"
+    )
+    (project / "whole.yaml").write_text("workflow: [{id: sub, type: flow, flow: part}]")
+    command = [*SAAGE, "run", "whole.yaml", "--run-id", "whole"]
+    assert subprocess.run(command, cwd=project, env=served.env, capture_output=True).returncode == 3
+    (project / "whole.yaml").unlink()
+    (sub,) = served.get("/api/jobs/whole/graph")
+    assert {node["id"]: node["status"] for node in sub["inside"]} == {
+        "ask": "waiting",
+        "later": "pending",
+    }
+
+
+def test_a_newcomer_is_offered_the_installed_and_the_built_in_flows(own_server):
+    server = own_server
+    (server.folder / "flows").rename(server.home / "flows")
+    server.start()
+
+    def names():
+        return {flow["name"] for flow in server.get("/api/flows")}
+
+    assert {"greet", "story_writer"} <= names()
+    assert "built-in flows" in server.client.get("/").text
+    server.flow("mine", "workflow: [{id: a, type: command, run: 'true'}]")
+    assert {"greet", "mine"} <= names() and "story_writer" not in names()
+    assert "built-in flows" not in server.client.get("/").text
+
+
+def test_a_trigger_never_takes_a_built_in_flow_for_its_own(project):
+    trigger = "triggers: {nightly: {type: cron, schedule: '0 0 * * *', flow: story_writer}}"
+    project.write(saage_home() / "server.yaml", trigger)
+    assert "no flow 'story_writer'" in project.saage("serve", "--port", 0, code=2).stderr
+
+
+def test_only_long_ledgers_are_read_ahead_and_within_a_limit(project, monkeypatch):
+    for name, items in (("old", 50), ("long", 50), ("short", 1)):
+        body = [{"id": "a", "type": "assign", "values": {"n": 1}}]
+        fan = {"id": "fan", "type": "for_each", "over": f"range({items}) | list", "body": body}
+        api.run_flow({"workflow": [fan]}, run_id=name)
+    size = (listing := Listing()).ledger_bytes("long")
+    monkeypatch.setattr(watching, "QUICK_BYTES", size // 2)
+    monkeypatch.setattr(watching, "_READ_AHEAD_BYTES", size * 3 // 2)
+    (watches := watching.Watches(listing)).read_ahead()
+    assert [name for name in ("old", "long", "short") if watches.get(name).is_folded] == ["long"]
 
 
 def test_plain_words_give_a_proposal_and_launch_nothing(served):

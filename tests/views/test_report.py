@@ -220,3 +220,14 @@ def test_the_summary_says_what_waits_and_what_it_left_out(project):
     assert told.count("tolerated: ") == 10
     assert "and 3 more tolerated failures; see them all with: saage report r" in told
     assert len(json.loads(report(project, "json"))["tolerated"]) == 13
+
+
+def test_a_machines_rent_is_in_the_report(project):
+    project.flow("workflow: [{id: a, type: assign, values: {n: 1}}]").run()
+    assert "rent" not in report(project).split()
+    records = project.ledger()
+    records[1]["hourly_usd"], records[-1]["clock"] = 3.0, records[1].get("clock", 0) + 1800
+    lines = "".join(json.dumps(record) + "\n" for record in records)
+    (project.run_folder() / "ledger.jsonl").write_text(lines)
+    assert json.loads(report(project, "json"))["rent_usd"] == 1.5
+    assert all("$1.50" in report(project, format_) for format_ in ("text", "markdown", "html"))

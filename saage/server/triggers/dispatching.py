@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import json
-import sys
 import tempfile
 import threading
 import time
 from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
 import filelock
@@ -24,7 +22,7 @@ from saage.notify.sending import Delivery
 from saage.runs.folder import RunFolder, runs_root
 from saage.runs.history import History
 from saage.runs.listing import read_info
-from saage.runs.narration import printable
+from saage.server.duties import log
 from saage.server.jobs import Jobs
 from saage.server.triggers import events
 from saage.server.triggers.firing import Order
@@ -35,11 +33,6 @@ from saage.values import plain
 
 _RETRY_SECONDS = (30, 60, 300, 900, 3600, 4 * 3600, 18 * 3600)
 _RUNS_WATCHED = 20  # the latest, for an overlap
-
-
-def log(text: str) -> None:
-    with suppress(OSError):  # a closed terminal must not stop the schedule
-        print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {printable(text)}", file=sys.stderr, flush=True)
 
 
 class Dispatcher:

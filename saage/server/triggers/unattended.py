@@ -6,7 +6,7 @@ import asyncio
 import os
 import sqlite3
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,17 +14,17 @@ from typing import Any
 from saage.config import load_config, load_credentials, secret_value, variable_in
 from saage.errors import UsageError
 from saage.notify.addresses import Addresses, address_file
+from saage.server.duties import Duty, log
 from saage.server.jobs import Jobs
 from saage.server.settings import Settings
 from saage.server.triggers import events
 from saage.server.triggers.checks import check_triggers
 from saage.server.triggers.clock import Digest, Schedule
-from saage.server.triggers.dispatching import Dispatcher, log
+from saage.server.triggers.dispatching import Dispatcher
 from saage.server.triggers.spec import Cron, GitHubIssues
 from saage.values import seconds
 
 _TICK_SECONDS = 0.5
-_Duty = tuple[str, Callable[[], Awaitable[object]], float]  # its name, its work, and its pause
 
 
 class Unattended:
@@ -44,9 +44,9 @@ class Unattended:
             os.environ.pop(variable, None)  # a run that inherited it could forge events
 
     def background(self) -> list[Coroutine[Any, Any, None]]:
-        return [self._announce(), *(_repeat(*duty) for duty in self._duties)]
+        return [self._announce(), *(duty.repeat() for duty in self._duties)]
 
-    def _plan(self) -> Iterator[_Duty]:
+    def _plan(self) -> Iterator[Duty]:
         notify = self._notify
         if self.dispatchers or (notify and notify.digest):
             events.prepare()
@@ -54,22 +54,20 @@ class Unattended:
         for problem in Addresses(notify).unset if notify else ():
             log(f"warning: nothing can be sent to a `notify` URL: {problem}")
         if notify and notify.digest:
-            yield "digest", partial(_send_digest, Digest(notify)), _TICK_SECONDS
+            yield Duty("digest", partial(_send_digest, Digest(notify)), _TICK_SECONDS)
         for name, dispatcher in self.dispatchers.items():
             label, trigger = f"trigger {name}", dispatcher.trigger
-            yield label, partial(_dispatch, dispatcher), _TICK_SECONDS
+            yield Duty(label, partial(_dispatch, dispatcher), _TICK_SECONDS)
             if isinstance(trigger, Cron):
-                yield label, partial(_tick, Schedule(dispatcher, trigger)), _TICK_SECONDS
+                yield Duty(label, partial(_tick, Schedule(dispatcher, trigger)), _TICK_SECONDS)
             elif isinstance(trigger, GitHubIssues) and trigger.poll:
                 from saage.server.triggers.polling import Poller
 
-                yield label, Poller(dispatcher, trigger).poll, seconds(trigger.poll)
+                yield Duty(label, Poller(dispatcher, trigger).poll, seconds(trigger.poll))
 
     async def _announce(self) -> None:
         """Runs read the address from there, for the links in their notifications."""
-        host, file = self._settings.host, address_file()
-        host = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-        address = f"http://{host}:{self._settings.port}"
+        address, file = self._settings.address, address_file()
         with suppress(OSError):
             file.write_text(address)
         try:
@@ -78,19 +76,6 @@ class Unattended:
             with suppress(OSError):
                 if file.read_text() == address:
                     file.unlink()
-
-
-async def _repeat(label: str, work: Callable[[], Awaitable[object]], pause: float) -> None:
-    """No fault ends a duty. One that goes on is told once."""
-    told = None
-    while True:
-        try:
-            await work()
-            told = None
-        except Exception as error:
-            if told != (told := str(error) or type(error).__name__):
-                log(f"{label}: {told}; it will be tried again")
-        await asyncio.sleep(pause)
 
 
 async def _dispatch(dispatcher: Dispatcher) -> None:

@@ -1,0 +1,40 @@
+import pytest
+from support.project import wait_until
+from support.served import Served
+
+from saage.config import saage_home
+
+
+@pytest.fixture
+def server(laptop, tmp_path):
+    server = Served(tmp_path / "served", SAAGE_HOME=str(saage_home())).start()
+    yield server
+    server.stop()
+    assert "Traceback" not in server.output
+
+
+def test_a_handed_run_is_followed_and_steered_from_its_page(laptop, server):
+    box = laptop.box()
+    laptop.flow("""
+        workflow:
+          - {id: work, type: command, run: 'until [ -e go ]; do sleep 0.02; done'}
+          - {id: gate, type: gate, prompt: "Go on?"}
+          - {id: hold, type: command, run: sleep 100}
+    """)
+    laptop.handoff()
+    box.file(laptop.folder / "go").touch()
+    wait_until(lambda: "Go on?" in server.client.get("/jobs/r").text)  # only the server has looked
+    server.post("/api/jobs/r/reject", note="not yet")
+    assert server.until("r", "failed")["error"]["message"] == "it was rejected: not yet"
+    laptop.wait_for_engine_to_leave(box)
+    server.post("/api/jobs/r/resume")
+    server.until("r", "waiting")
+    server.post("/api/jobs/r/approve")
+    server.until("r", "running")
+    assert server.post("/api/jobs/r/cancel")["status"] == "cancelled"
+
+    laptop.wait_for_engine_to_leave(box)
+    server.post("/api/jobs/r/resume")
+    box.close()
+    wait_until(lambda: "as it was last seen" in server.client.get("/jobs/r").text)
+    assert "no connection" in server.post("/api/jobs/r/cancel", 502)["detail"]
