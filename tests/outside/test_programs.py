@@ -20,7 +20,7 @@ def parts(project, *kinds):
 @pytest.mark.parametrize(
     ("uses", "tokens", "cost", "goes_on"),
     [
-        ("claude", 300, pytest.approx(0.0018), "--resume=s1"),
+        ("claude", 300, pytest.approx(0.00225), "--resume=s1"),
         ("codex", 300, None, "t1"),
         (ACP, 0, None, None),
     ],
@@ -124,7 +124,7 @@ def test_a_budget_stops_it_part_way_and_nothing_counts_twice(project, fakes):
     assert ran.error["kind"] == "budget" and "--max-budget-usd=0.001" in fakes.starts[0]["argv"]
     usage = project.resume("--budget", "usd=1").json["usage"]
     assert (usage["input_tokens"], usage["output_tokens"]) == (300, 30)
-    assert usage["cost_usd"] == pytest.approx(0.0018)
+    assert usage["cost_usd"] == pytest.approx(0.00225)
     assert "--max-turns=18" in fakes.starts[1]["argv"]
 
 
@@ -161,8 +161,8 @@ def test_a_run_is_recorded_as_a_script_that_needs_no_program(project, fakes):
     ("model", "last", "code", "cost"),
     [
         ("unlisted", {"die": 9}, 1, None),
-        ("unlisted", "Done.", 0, pytest.approx(0.0012)),
-        ("claude-opus-5-6", {"die": 9}, 1, pytest.approx(0.0006)),
+        ("unlisted", "Done.", 0, pytest.approx(0.0015)),
+        ("claude-opus-4-8", {"die": 9}, 1, pytest.approx(0.00075)),
     ],
 )
 def test_a_cost_that_was_never_told_is_unknown(project, fakes, model, last, code, cost):

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 NAME, FOLDER, ARGV = sys.argv[1], Path(sys.argv[2]), sys.argv[3:]
-CALL_USD = 0.0006  # as listed for the model below
+CALL_USD = 0.00075  # as listed for the model below
 
 
 def emit(**event):
@@ -53,7 +53,7 @@ def claude():
     result = {"subtype": "success", "is_error": False, "permission_denials": []}
     before = model_calls()
     planned = actions(json.loads(sys.stdin.read())["message"]["content"])
-    model = options.get("model", "claude-opus-5-6")
+    model = options.get("model", "claude-opus-4-8")
     emit(type="system", subtype="init", session_id="s1", model=model, mcp_servers=[])
     for call, action in planned:
         if "fail" in action:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
@@ -18,7 +19,7 @@ import mcp_types
 from mcp import Client
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
+from mcp.shared.exceptions import MCPError
 
 from saage.config import McpServer
 from saage.errors import Halt
@@ -27,6 +28,7 @@ from saage.harness.tools.calling import in_thread
 from saage.masking import Masker
 
 START_SECONDS = 120.0  # `npx` and `uvx` may first download the server
+_SESSION_LOST = re.compile(r"session (terminated|not found|expired)", re.IGNORECASE)
 CALL_SECONDS = 600.0
 _MOST_PAGES = 1000
 _LOG_BYTES = 10 * 1024 * 1024
@@ -96,11 +98,15 @@ class Connection:
         assert self._client is not None
         try:
             return await self._client.call_tool(tool, arguments, CALL_SECONDS)
-        except RequestTimeoutError:
-            problem = f"gave no answer within {CALL_SECONDS:g} s"
-        except (ConnectionClosedError, SessionNotFoundError) as error:
-            self.is_broken = True
-            problem = f"was lost ({self._describe(error)}); the next call connects again"
+        except MCPError as error:
+            # By code, since the SDK's release for Python 3.10 has no class for each of these.
+            if error.code == mcp_types.REQUEST_TIMEOUT:
+                problem = f"gave no answer within {CALL_SECONDS:g} s"
+            elif error.code == mcp_types.CONNECTION_CLOSED or _SESSION_LOST.search(error.message):
+                self.is_broken = True
+                problem = f"was lost ({self._describe(error)}); the next call connects again"
+            else:
+                raise ToolError(self._describe(error)) from None
         except Exception as error:
             raise ToolError(self._describe(error)) from None
         raise ToolError(f"the MCP server '{self._name}' {problem}. This call's outcome is unknown.")
@@ -134,7 +140,6 @@ class Connection:
             transport = streamable_http_client(
                 server.url,
                 http_client=await stack.enter_async_context(http),
-                keep_open_on_network_error=True,
             )
         else:
             program = StdioServerParameters(
@@ -145,9 +150,9 @@ class Connection:
             transport,
             read_timeout_seconds=CALL_SECONDS,
             client_info=mcp_types.Implementation(name="saage", version=version("saage")),
-            # The model reads the result as text; a call that worked must not look as if it failed.
-            validate_tool_results=False,
         )
+        # The model reads the result as text; a call that worked must not look as if it failed.
+        client.validate_tool_results = False
         return await stack.enter_async_context(client)
 
     def _describe(self, error: BaseException) -> str:
