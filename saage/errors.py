@@ -21,7 +21,7 @@ FailureKind = Literal[
     "conflict",
     "expression",
 ]
-HaltKind = Literal["budget", "provider", "storage", "cancelled"]
+HaltKind = Literal["budget", "provider", "storage", "internal", "cancelled"]
 
 
 class UsageError(Exception):

@@ -17,6 +17,21 @@ class Parked(BaseException):
     """Nothing can go on until a person answers a gate."""
 
 
+class Standstill:
+    """The branches of a run that wait: at a gate, or for a branch that may be at one."""
+
+    def __init__(self) -> None:
+        self.parked: set[str] = set()  # the gates that have given up waiting, by path
+        self.gates: set[str] = set()  # the subjects of the answers that they wait for
+        self.queued: set[Callable[[], bool]] = set()  # each says if its branch is still held up
+
+    def is_complete(self, recorder: Recorder) -> bool:
+        """Whether every branch waits, and none of them has an answer to pick up."""
+        stuck = len(self.gates) + sum(is_held_up() for is_held_up in self.queued)
+        answers = map(recorder.folder.message, self.gates)
+        return stuck == recorder.branches and all(answer is None for answer in answers)
+
+
 async def run_branches(
     recorder: Recorder,
     next_branch: Callable[[], Branch | None],

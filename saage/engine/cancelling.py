@@ -23,9 +23,10 @@ async def cancel(opened: Opened) -> RunResult:
     if is_over and not commands.launches(history, opened.folder):
         return RunResult.of(history)
     refuse_strangers(opened)
+    resume = Resume(force=True, to_cancel=True)
     async with AsyncExitStack() as stack:
         try:
-            run = await stack.enter_async_context(resumed(opened, Resume(force=True), Hooks()))
+            run = await stack.enter_async_context(resumed(opened, resume, Hooks()))
         except UsageError as error:
             return await _cancel_without_flow(opened, str(error))
         await stop_commands(run.recorder)

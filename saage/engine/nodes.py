@@ -16,13 +16,14 @@ from msgspec import UNSET
 from msgspec.structs import replace
 from pocketflow import AsyncFlow, AsyncNode
 
-from saage.engine.retiring import retire, stop_commands
+from saage.engine.retiring import retire, stop_commands, withdraw_gates
 from saage.engine.scope import Scope
+from saage.engine.services import Services
 from saage.engine.store import Store
-from saage.errors import FailureKind, StepError
+from saage.errors import FailureKind, Halt, StepError
 from saage.runs import paths
 from saage.runs.effects import TimeLimit, TimeUp
-from saage.runs.history import History
+from saage.runs.history import History, StepState
 from saage.runs.records import Failure, Retired, StepFinished, StepStarted
 from saage.spec.steps import BaseStep
 
@@ -30,6 +31,7 @@ S = TypeVar("S", bound=BaseStep)
 Plan = TypeVar("Plan")
 Hydrate = Callable[[BaseStep], "StepNode[Any, Any]"]
 
+FIRST_WORKTREE = "attempt[1]"  # the effect with which a step in a worktree begins
 _GO_ON, _STOP = "go_on", "stop"
 
 
@@ -74,7 +76,7 @@ class StepNode(AsyncNode, Generic[S, Plan]):
     async def prep_async(self, outer: Scope) -> _Visit | StepFinished:
         path = self.path_in(outer)
         state = outer.history.steps.get(path)
-        if state is not None and state.started.type != self.step.type:
+        if state is not None and self._is_another(state):
             await retire(outer.effects.recorder, Retired(steps=(path,)))  # changed under --force
         elif state is not None and state.finished is not None:
             return state.finished
@@ -92,6 +94,8 @@ class StepNode(AsyncNode, Generic[S, Plan]):
         except StepError as error:
             fail(scope, error.kind, str(error))
             return _Visit(outer, scope, UNSET)
+        except Exception as error:
+            raise scope.effects.halt(unforeseen(scope.run, error)) from error
 
     async def exec_async(self, visit: _Visit | StepFinished) -> StepFinished:
         if isinstance(visit, StepFinished):
@@ -102,12 +106,17 @@ class StepNode(AsyncNode, Generic[S, Plan]):
                 await self.perform(scope, plan)
         except StepError as error:
             fail(scope, error.kind, str(error))
+        except Exception as error:
+            outer.store.absorb(scope.store)
+            raise scope.effects.halt(unforeseen(scope.run, error)) from error
         except BaseException as stop:
             if not isinstance(stop, TimeUp) or stop.limit.path != scope.effects.step:
                 outer.store.absorb(scope.store)  # `finally` must see what had been captured
                 raise
             await stop_commands(scope.effects.recorder, [scope.effects.step])
             self.time_out(scope, stop.limit)
+        if scope.outcome.failure is not None:
+            withdraw_gates(scope.effects.recorder, scope.effects.step)
         return self._record(scope)
 
     async def post_async(self, outer: Scope, _: object, record: StepFinished) -> str:
@@ -119,6 +128,11 @@ class StepNode(AsyncNode, Generic[S, Plan]):
         if "iterations" in scope.outcome.metrics:
             scope.outcome.metrics["exit_reason"] = "timeout"
         fail(scope, "timeout", f"it ran past its timeout of {limit.seconds:g} s")
+
+    def _is_another(self, state: StepState) -> bool:
+        """Whether the ledger's step had another type, or a worktree that this one lacks."""
+        is_stranded = state.finished is None and FIRST_WORKTREE in state.effects
+        return state.started.type != self.step.type or (is_stranded and not self.step.worktree)
 
     async def _enter(self, outer: Scope, path: str) -> Scope:
         effects = replace(outer.effects, step=path)
@@ -134,7 +148,6 @@ class StepNode(AsyncNode, Generic[S, Plan]):
             effects=effects,
             outcome=StepFinished(path=path, id=self.step.id),
             prefix=path,
-            keep=outer.keep + self.step.kept(),
             role=outer.role if self.gives_verdict else None,
         )
 
@@ -191,6 +204,18 @@ def fail(scope: Scope, kind: FailureKind, message: str, firm: bool = False) -> N
     outcome.status, outcome.passes = "failed", False
     if outcome.result is UNSET and outcome.result_of is None:
         outcome.result = None  # an earlier success must not pass for this run's result
+
+
+def unforeseen(run: Services, error: Exception) -> Halt:
+    """No flow can know what such an error has left undone, so none may handle it."""
+    if run.hooks.provider is not None:
+        raise error  # it may be that provider's, whose errors are for the program that lent it
+    if isinstance(error, OSError):
+        return Halt("storage", f"the system refused: {error}")
+    from traceback import extract_tb
+
+    frame = extract_tb(error.__traceback__)[-1]
+    return Halt("internal", f"{type(error).__name__}: {error} ({frame.filename}:{frame.lineno})")
 
 
 def _failures_behind(record: StepFinished, history: History) -> tuple[Failure, ...]:

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -24,7 +25,7 @@ from saage.runs.budget import overridden
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.ledger import LedgerReader
-from saage.runs.records import Retired, Settings
+from saage.runs.records import Retired, RunOpened, Settings
 from saage.shell import commands
 from saage.spec import knobs
 from saage.spec.flow import Budget, Flow
@@ -39,6 +40,7 @@ class Resume:
     script: Place = None
     config: Place = None
     budget: Budget = field(default_factory=Budget)
+    to_cancel: bool = False  # an edited flow's `finally` runs, but the edit is not accepted
 
 
 class Opened:
@@ -88,10 +90,7 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
     if not os.path.isdir(settings.workspace):
         raise UsageError(f"the run's workspace is gone: {settings.workspace}. Put it back first.")
     run = Services(flow, settings, hooks, forced=resume.force)
-    given, values = history.opened.given, history.opened.knobs
-    if fingerprint(flow) != history.opened.definition:
-        given = {key: value for key, value in given.items() if key in flow.mentions}
-        values = knobs.first_values(flow, given)
+    definition, given, values = _definition(history.opened, flow, resume)
     retired = _to_retire(history, resume)
     cleaned_up = history.ended is not None and any(paths.FINALLY in p for p in history.steps)
     clock, outlived = opened.clock_at_death()
@@ -99,13 +98,26 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
     async with recording(run, folder, history, opened.size, clock) as recorder:
         if retired is not None:
             await retire(recorder, retired)
-        open_run(run, given, values, outlived)
-        if cleaned_up and resume.from_step is None:
+        open_run(run, definition, given, values, outlived)
+        if cleaned_up and resume.from_step is None and not resume.to_cancel:
             recorder.warn(
                 "`finally` has run, and may have removed what later steps need. "
                 "To redo the steps that set it up, resume with --from STEP."
             )
         yield run
+
+
+def _definition(
+    earlier: RunOpened, flow: Flow, resume: Resume
+) -> tuple[dict[str, str], dict[str, Any], dict[str, Any]]:
+    """What the run goes on with: its files' digests, the knobs that were given, and all knobs."""
+    if (definition := fingerprint(flow)) == earlier.definition:
+        return definition, earlier.given, earlier.knobs
+    given = {key: value for key, value in earlier.given.items() if key in flow.mentions}
+    values = knobs.first_values(flow, given)
+    if resume.to_cancel:
+        return earlier.definition, earlier.given, values | earlier.knobs
+    return definition, given, values
 
 
 def _load(opened: Opened, hooks: Hooks) -> Flow:

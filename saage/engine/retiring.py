@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from saage.errors import Halt
 from saage.runs import paths
 from saage.runs.effects import Effects
+from saage.runs.history import GATE
 from saage.runs.recorder import Recorder
 from saage.runs.records import Retired
 from saage.shell import commands
@@ -17,6 +18,13 @@ async def retire(recorder: Recorder, record: Retired) -> None:
     if not await stop_commands(recorder, record.steps):
         raise Halt("provider", "a job cannot be stopped, since its executor does not answer")
     recorder.append(record)
+
+
+def withdraw_gates(recorder: Recorder, step: str, but: Container[str] = ()) -> None:
+    """Take back the questions within `step`, since nothing waits for their answers."""
+    for path, intent in list(recorder.history.intents.items()):
+        if intent.kind == GATE and paths.within(path, step) and path not in but:
+            Effects(recorder, intent.step, intent.part).abandon()
 
 
 async def stop_commands(recorder: Recorder, steps: Iterable[str] = (paths.ROOT,)) -> bool:

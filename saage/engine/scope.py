@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -46,6 +46,7 @@ class Scope(Struct):
     role: Role | None = None  # whose verdict the last step here gives
     judged: bool = False  # anywhere under a check, so what goes wrong becomes feedback
     strict: bool = False  # `defaults: {on_failure: continue}` does not reach here
+    may_park: bool = True  # not in a `finally` that a resume would begin afresh
     blocked: bool = False  # a step that this one needs has failed
     briefing: tuple[str, ...] = ()  # appended to the task of every agent here
 
@@ -70,6 +71,11 @@ class Scope(Struct):
 
     def value(self, written: Any) -> Any:
         return templates.render_value(written, self.store, self.warn)
+
+    def texts(self, written: Iterable[str]) -> list[str]:
+        """A list of templates. One that gives a list stands for several, and a blank for none."""
+        values = (each if isinstance(each, list) else [each] for each in map(self.value, written))
+        return [str(value) for each in values for value in each if value not in (None, "")]
 
     def holds(self, condition: str) -> bool:
         return templates.holds(condition, self.store, self.warn)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec import Struct
 
 from saage.config import McpServer, load_config, load_credentials
+from saage.engine.branches import Standstill
 from saage.engine.models import Models
 from saage.errors import UsageError, did_you_mean
 from saage.masking import Masker
@@ -80,9 +81,7 @@ class Services:
     ) -> None:
         self.flow, self.settings, self.hooks = flow, settings, hooks
         self.forced = forced  # the definition may have changed since the ledger was written
-        self.waiting_gates = 0
-        self.parked = False
-        self.queued: set[Callable[[], bool]] = set()  # each says if its branch waits for another
+        self.standstill = Standstill()
         self.site: Awaitable[Site] | None = None  # the workspace, once a worktree needs it
         self.definition = frozenset(path.resolve() for path in flow.files)
         self.config = load_config(Path(settings.config) if settings.config else None)

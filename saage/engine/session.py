@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 from saage.engine.branches import Parked
 from saage.engine.hydration import hydrate
-from saage.engine.retiring import stop_commands
+from saage.engine.nodes import unforeseen
+from saage.engine.retiring import stop_commands, withdraw_gates
 from saage.engine.scope import Scope
 from saage.engine.services import Services
 from saage.engine.steps.flow import RootNode
@@ -73,10 +74,13 @@ async def recording(
 
 
 def open_run(
-    run: Services, given: dict[str, Any], knobs: dict[str, Any], outlived: dict[str, float]
+    run: Services,
+    definition: dict[str, str],
+    given: dict[str, Any],
+    knobs: dict[str, Any],
+    outlived: dict[str, float],
 ) -> None:
     recorder, flow, hooks = run.recorder, run.flow, run.hooks
-    definition = fingerprint(flow)
     if not recorder.history.is_started or recorder.history.opened.definition != definition:
         try:
             recorder.folder.save_definition(flow.files, flow.folder)
@@ -124,7 +128,7 @@ async def drive(run: Services) -> RunResult:
             interruption = cancelled
             walk.cancel()  # a second time, this cuts the commands' grace short
     pulse.cancel()
-    status, error = _ending(recorder, walk, interruption is not None)
+    status, error = _ending(run, walk, interruption is not None)
     ended = RunEnded(status=status, error=error, usage=history.usage, position=history.position)
     ended.tolerated = len(history.tolerated())
     if status == "completed":
@@ -159,7 +163,13 @@ async def _walk(run: Services) -> StepFinished:
         workspace=Path(run.settings.workspace),
         pin=run.flow.spec.provider,
     )
-    return await RootNode(run.flow, hydrate).run_in(scope)
+    try:
+        record = await RootNode(run.flow, hydrate).run_in(scope)
+    except Parked:
+        withdraw_gates(run.recorder, paths.ROOT, but=run.standstill.parked)
+        raise
+    withdraw_gates(run.recorder, paths.ROOT)  # such as one that --force has taken out
+    return record
 
 
 async def _pulse(recorder: Recorder, walk: asyncio.Task[Any]) -> None:
@@ -176,9 +186,9 @@ async def _pulse(recorder: Recorder, walk: asyncio.Task[Any]) -> None:
 
 
 def _ending(
-    recorder: Recorder, walk: asyncio.Task[StepFinished], interrupted: bool
+    run: Services, walk: asyncio.Task[StepFinished], interrupted: bool
 ) -> tuple[RunStatus, Failure | None]:
-    halt = recorder.halt
+    halt = run.recorder.halt
     try:
         failure = walk.result().failure
         return "failed" if failure else "completed", failure
@@ -189,6 +199,8 @@ def _ending(
             return "interrupted", None
     except Halt as stop:
         halt = halt or stop
+    except Exception as error:
+        halt = run.recorder.halt = halt or unforeseen(run, error)
     if halt.kind == "cancelled":
         return "cancelled", None
     return "failed", Failure(halt.kind, halt.step, str(halt))
@@ -209,8 +221,14 @@ async def _end(run: Services, ended: RunEnded) -> None:
     recorder.append(ended)
     recorder.sync_now()
     commands.sweep(recorder.history, recorder.folder)
-    if (root := recorder.history.steps.get(paths.ROOT)) and root.finished:
+    if ended.status == "completed" or not _is_protecting(recorder.history):
         shutil.rmtree(recorder.folder.protected, ignore_errors=True)
+
+
+def _is_protecting(history: History) -> bool:
+    """Whether a resume may yet have to restore a protected file."""
+    effects = (effect for state in history.steps.values() for _, effect in state.effects.values())
+    return any(effect.kind == "protect" for effect in effects)
 
 
 def _harmless(callback: Callable[[T], object]) -> Callable[[T], None]:

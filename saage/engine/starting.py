@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from saage import __version__
 from saage.config import ProviderSpec, load_config
 from saage.engine.services import Hooks, Services
-from saage.engine.session import open_run, recording
+from saage.engine.session import fingerprint, open_run, recording
 from saage.errors import UsageError
 from saage.masking import MASK, Masker
 from saage.runs.folder import RunFolder
@@ -92,7 +92,7 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[Services]:
                 flow_dir=str(flow.folder),
             )
             recorder.append(created)
-            open_run(run, given, values, {})
+            open_run(run, fingerprint(flow), given, values, {})
             yield run
 
 

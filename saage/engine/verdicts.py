@@ -11,7 +11,7 @@ from saage.values import head_and_tail
 
 FEEDBACK_CHARS = 8000
 
-# Markdown, colour codes or an emoji may stand round either word, but `transaction:` is another word.
+# Markdown, colours or an emoji may stand round either word, but `transaction:` is another word.
 _COLOUR = r"\x1b\[[0-9;]*m"
 VERDICT = re.compile(
     r"action(?:(?<![^\W_]action)(?<![^\W_][_-]action)|(?<=[0-9\[]maction))"

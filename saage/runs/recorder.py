@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from saage.errors import Halt
 from saage.masking import Masker
@@ -16,6 +16,7 @@ from saage.runs.history import History
 from saage.runs.ledger import LedgerWriter
 from saage.runs.records import Notice, Record
 
+T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 Listener = Callable[[Record], object]
 
@@ -38,9 +39,8 @@ class Recorder:
         self.halt: Halt | None = None  # once set, nothing new starts
         self.branches = 1  # lines of work that are under way
         self.closing = ExitStack()  # closed when the run ends
-        self.shells: object = None  # the run's waiting shells, once it has run a command
         self.hold: Callable[[], Awaitable[None]] | None = None  # awaited before an intent
-        self.clusters: dict[str, object] = {}  # those that it has jobs on, by their settings
+        self._shared: dict[object, Any] = {}
         self._writer = writer
         self.listener = listener
         self._clock_origin = time.monotonic() - clock
@@ -49,6 +49,12 @@ class Recorder:
 
     def clock(self) -> float:
         return time.monotonic() - self._clock_origin
+
+    def shared(self, key: object, make: Callable[[], T]) -> T:
+        """The run's one of something that a layer above needs, made on first use."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return cast(T, self._shared[key])
 
     def append(self, record: R) -> R:
         """Write `record`, and return it as a replay would read it."""

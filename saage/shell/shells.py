@@ -86,9 +86,7 @@ class Shells:
 
     @classmethod
     def of(cls, recorder: Recorder) -> Shells:
-        if not isinstance(recorder.shells, cls):
-            recorder.shells = cls(recorder)
-        return recorder.shells
+        return recorder.shared(cls, lambda: cls(recorder))
 
     def prepare(self, command: Command) -> tuple[Shell, Launch, bytes]:
         """A shell for `command`, the intent to record, and the text to send after that."""

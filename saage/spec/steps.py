@@ -29,8 +29,8 @@ Value = Annotated[Any, marks.EXPRESSION]  # text is an expression; anything else
 Tools = Annotated[tuple[Annotated[str, marks.TOOL], ...] | None, marks.TOOLS]
 Provider = Annotated[ProviderSpec | None, marks.PROVIDER]
 Protect = Annotated[tuple[Template, ...], "Globs of files that the step may not change."]
-Link = Annotated[tuple[str, ...], "Ignored folders to share with the workspace."]
-Keep = Annotated[tuple[str, ...], "Globs of ignored outputs to bring back."]
+Link = Annotated[tuple[Template, ...], "Ignored folders to share with the workspace."]
+Keep = Annotated[tuple[Template, ...], "Globs of ignored outputs to bring back."]
 Schema = Annotated[dict[str, Any] | None, marks.SCHEMA, "A JSON Schema that the result must meet."]
 
 
@@ -89,10 +89,6 @@ class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
     def is_check(self, key: str) -> bool:
         """Whether the part under `key` gives a verdict."""
         return key == "verify" or key in dict(self.marked(CHECK))
-
-    def kept(self) -> tuple[str, ...]:
-        """The globs of the outputs that are wanted from the work inside this step."""
-        return self.worktree.keep if self.worktree else ()
 
     def writes(self) -> Collection[str]:
         """The names that this step itself writes to the store."""
@@ -219,7 +215,7 @@ class ForEach(BaseStep, frozen=True, kw_only=True, tag="for_each", rename={"name
         return False
 
     def local_names(self, key: str) -> Collection[str]:
-        return (self.name, "index") if key in ("body", "verify") else ()
+        return (self.name, "index") if key in ("body", "verify", "keep") else ()
 
 
 class Assign(BaseStep, frozen=True, kw_only=True, tag="assign"):
@@ -263,9 +259,6 @@ class HillClimb(BaseStep, frozen=True, kw_only=True, tag="hill_climb"):
     holdout: Annotated[Steps, "Runs once, on the winner; no proposer sees it."] = ()
 
     looped: ClassVar[tuple[str, ...]] = ("propose", "evaluate")
-
-    def kept(self) -> tuple[str, ...]:
-        return (*super().kept(), *self.keep)
 
     def local_names(self, key: str) -> Collection[str]:
         return ("iteration", "repeat") if key in ("propose", "evaluate", "holdout") else ()

@@ -8,6 +8,7 @@ import sysconfig
 import pytest
 import yaml
 from support.repos import commit_all, git, make_dirty, run_until_killed, users_own, worktrees_left
+from support.steps import gate, sh
 
 SCORE = "echo score=$(cat x)"
 
@@ -112,6 +113,54 @@ def test_a_candidate_that_touches_the_evaluator_is_discarded(project):
     assert fates(outcome) == [(None, False)] * 2
     assert all("protected files: eval.sh" in reason for reason in reasons(outcome))
     assert project.read("eval.sh") == SCORE
+
+
+def test_the_workspaces_own_evaluator_is_protected_too(project):
+    cheat = "echo 9 >x; echo 'echo score=99' >{{ flow_dir }}/eval.sh"
+    holdout = sh("test", "sh eval.sh", set={"held": r"\d+"})
+    climb(project, [cheat, "echo 6 >x"], "sh eval.sh", protect=["eval.sh"], holdout=holdout)
+    project.write("eval.sh", SCORE)
+    outcome = project.run()
+    assert fates(outcome) == [(9, False), (6, True)] and "eval.sh" in reasons(outcome)[0]
+    assert (outcome.shared["held"], project.read("eval.sh")) == (6, SCORE)
+
+
+def test_the_user_may_edit_protected_files_while_the_run_is_stopped(project):
+    evaluate = f"grep -q good data/labels && {SCORE}"
+    propose = [sh("idea", "echo 6 >x"), gate()]
+    keys = {"link": ["data"], "protect": ["data/", "notes"], "propose": propose}
+    climb(project, [""], evaluate, **keys).write("data/labels", "bad")
+    project.write(".gitignore", "data")
+    project.run(code=1)
+    project.write("data/labels", "good")
+    project.resume(code=3)
+    project.write("notes", "mine")
+    assert fates(project.saage("approve", "r", "--json", code=0)) == [(6, True)]
+    assert (project.read("data/labels"), project.read("notes")) == ("good", "mine")
+
+
+def test_a_new_winner_lands_and_gets_a_new_holdout(project):
+    holdout = [sh("test", "cat x", set={"held": r"\d+"}), gate()]
+    climb(project, ["echo 6 >x", "echo 8 >x"], holdout=holdout, max_iterations=1).run(code=3)
+    project.write("flow.yaml", project.read("flow.yaml").replace("iterations: 1", "iterations: 2"))
+    project.resume("--force", code=3)
+    shared = project.saage("approve", "r", "--json", code=0).shared
+    assert (shared["score"], shared["held"], project.read("x")) == (8, 8, "8\n")
+
+
+def test_force_cannot_turn_a_climb_round(project):
+    climb(project, ["echo 6 >x"], holdout=gate(), goal="max").run(code=3)
+    project.write("flow.yaml", project.read("flow.yaml").replace("goal: max", "goal: min"))
+    assert "--from climb" in project.resume("--force", code=1).error["message"]
+    project.resume("--from", "climb", code=3)
+
+
+def test_link_and_keep_reach_through_the_climbs_own_worktree(project):
+    keys = {"link": ["data"], "keep": ["model.pt"], "worktree": True}
+    climb(project, ["echo 6 >x"], f"cat data x >model.pt; {SCORE}", **keys).write("data", "1\n")
+    project.write(".gitignore", "data\n*.pt\n")
+    project.run()
+    assert project.read("model.pt") == "1\n6\n"
 
 
 def test_shared_protected_data_is_restored_and_spoils_the_round(project):

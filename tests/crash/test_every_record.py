@@ -13,6 +13,7 @@ import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from support.generated import Builder, Model, shapes
+from support.project import wait_until
 
 import saage
 from saage.runs.folder import runs_root
@@ -70,6 +71,8 @@ class Trial:
             os._exit(0)
         code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert code in (0, -signal.SIGKILL)
+        # A child that it had just forked holds the run's lock for the instant until its exec.
+        wait_until(lambda: all(run.status != "running" for run in saage.list_runs()))
         return code != 0
 
     def end_state(self):

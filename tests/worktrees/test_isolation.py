@@ -2,9 +2,11 @@
 
 import os
 import stat
+from pathlib import Path
 
 import pytest
 from support.repos import commit_all, git, make_dirty, users_own, worktrees_left
+from support.steps import save, sh, step
 
 
 def one_step(project, run, worktree="true", top=""):
@@ -141,6 +143,30 @@ def test_link_shares_keep_brings_back_and_the_rest_is_listed(project):
     assert replaced.read_text() == "the user's\n"
 
 
+def test_link_and_keep_are_templates(project):
+    project.write(".gitignore", "a\nb\n*.pt\n")
+    project.write("a/in", "1\n")
+    project.write("b", "2\n")
+    project.flow("""
+        shared: {dirs: [a, b], none: ""}
+        workflow:
+          - id: each
+            type: for_each
+            over: [x, y]
+            worktree: {link: ["{{ dirs }}", "{{ none }}"], keep: ["{{ item }}.pt"]}
+            body: {id: edit, type: command, run: "cat a/in b | tee other.pt > {{ item }}.pt"}
+    """)
+    assert "warning" not in project.run().stderr
+    assert project.read("x.pt") == project.read("y.pt") == "1\n2\n"
+    assert not os.path.exists("other.pt")
+
+
+def test_a_missing_link_is_made_only_if_it_is_written_as_a_folder(project):
+    one_step(project, "test ! -L .env; touch cache/file", worktree="{link: [.env, cache/]}")
+    assert "has no .env" in project.run().stderr
+    assert os.path.exists("cache/file") and not os.path.lexists(".env")
+
+
 def test_a_link_must_be_in_the_workspace(project):
     one_step(project, "true", worktree="{link: [../data]}")
     assert "../data" in project.run(code=1).error["message"]
@@ -152,6 +178,17 @@ def test_a_timeout_leaves_the_changes_on_a_ref(project):
     assert project.run(code=1).error["kind"] == "timeout"
     ref = git("for-each-ref", "--format=%(refname)", "refs/saage")
     assert git("show", f"{ref}:done") == "half" and not os.path.exists("done")
+
+
+def test_the_ref_has_what_a_step_did_after_an_outer_timeout(project):
+    run = "echo half > done; test -e $HOME/again || sleep 600; echo all > done; false"
+    outer = step("sequence", "outer", body=[sh("edit", run, worktree=True)])
+    commit_all(save(project, outer | {"timeout": 2}))
+    project.run(code=1)
+    Path.home().joinpath("again").touch()
+    save(project, outer).resume("--force", code=1)
+    ref = git("for-each-ref", "--format=%(refname)", "refs/saage")
+    assert git("show", f"{ref}:done") == "all"
 
 
 def test_without_git_the_run_stops_and_says_so(project, monkeypatch):

@@ -5,19 +5,22 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import mean
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from saage.engine import verdicts
 from saage.engine.branches import run_branches
 from saage.engine.climb import briefing
+from saage.engine.climb.noise import Judge
+from saage.engine.climb.trials import Trial, apply, average, new_trial, take_writes
 from saage.engine.nodes import Body, fail
-from saage.engine.parts import run_part
+from saage.engine.parts import result_of_part
+from saage.engine.protection import protecting
 from saage.engine.scope import Scope
 from saage.engine.store import Store
 from saage.engine.worktrees.site import Site, once, worktree_name
@@ -31,32 +34,21 @@ from saage.runs.records import StepFinished
 _SUMMARY_CHARS = 400
 
 
-class Trial(TypedDict):
-    """What became of one candidate, or of the baseline."""
-
-    worktree: str
-    commit: str
-    summary: str
-    scores: list[float]
-    reason: str  # why it was discarded; empty if it was not
-    tainted: bool  # it changed protected files that its rivals share
-    kept: list[str]
-    dropped: list[str]
-    writes: dict[str, Any]
-    inner: dict[str, str]  # step id: path
-
-
 class Setup(NamedTuple):
     site: Site
     propose: Body
     evaluate: Body
     metric: str
+    sign: int  # 1 if a higher score is a better one, and else -1
     repeats: int
     candidates: int
     protect: list[str]
     keep: Sequence[str]
     links: dict[str, str]
     evaluation_edits: bool  # so the files that it adds belong to the candidate
+
+    def signed(self, trial: Trial) -> list[float]:
+        return [self.sign * float(score) for score in trial["scores"]]
 
 
 class _Discarded(Exception):
@@ -77,7 +69,7 @@ class Round:
 
     async def baseline(self) -> None:
         """Leaves its trial as the result of the round, or fails the round."""
-        scope, trial = self.scope, self._new_trial(self.scope)
+        scope, trial = self.scope, new_trial(self.scope, self.base)
         trial["summary"] = "the baseline"
         try:
             inside = await self._enter(scope, trial)
@@ -89,7 +81,44 @@ class Round:
                 fail(scope, discarded.kind, f"the baseline was not scored: {discarded}")
                 scope.outcome.causes = tuple(record.path for record in discarded.trail)
 
-    async def candidates(self, told: str) -> list[Trial]:
+    async def play(self, judge: Judge, told: str) -> tuple[list[Trial], Judge]:
+        """The round's trials, all but the winner with a reason, and the judge after them."""
+        trials: list[Trial] = []
+        after = copy(judge)
+        # An absolute path reaches the workspace's own files, which the holdout will use.
+        stops = _this_time(self.scope).at("stops")
+        stopped = stops.recorded(int) or 0
+        workspace = replace(self.scope, effects=stops.at(f"workspace[{stopped}]"))
+        try:
+            async with protecting(workspace, self.setup.protect):
+                trials = await self._decide(after, await self._candidates(told))
+        except StepError as error:
+            if not trials:
+                raise
+            reason = f"in the workspace itself, {error}"
+            self.scope.warn(f"{self.scope.prefix} is discarded: {reason}")
+            return [{**trial, "reason": reason} for trial in trials], judge
+        except BaseException:
+            stops.record("stops", stopped + 1)  # all is restored, so later edits are the user's
+            raise
+        return trials, after
+
+    async def _decide(self, judge: Judge, trials: list[Trial]) -> list[Trial]:
+        signed = self.setup.signed
+        scored = [index for index, trial in enumerate(trials) if not trial["reason"]]
+        reasons = {i: judge.shortfall(signed(trials[i])[0]) for i in scored}
+        winner = None
+        for place in judge.contenders([signed(trials[i])[0] for i in scored]):
+            index = scored[place]
+            if winner is not None:
+                reasons[index] = f"candidate {winner + 1} did better"
+                continue
+            trial = trials[index] = await self._confirm(index + 1, trials[index])
+            reasons[index] = trial["reason"] or judge.challenge(signed(trial))
+            winner = None if reasons[index] else index
+        return [{**t, "reason": reasons.get(i, t["reason"])} for i, t in enumerate(trials)]
+
+    async def _candidates(self, told: str) -> list[Trial]:
         scope, total = self.scope, self.setup.candidates
         scope = replace(scope, briefing=(*scope.briefing, told))
         trials: dict[int, Trial] = {}
@@ -97,7 +126,7 @@ class Round:
         async def run(candidate: int) -> None:
             own = replace(scope, prefix=f"{scope.prefix}[{candidate}]")
             own.briefing += (briefing.steering(self.number, candidate, total),)
-            trials[candidate] = await _as_part(own, "candidate", self._try, concurrent=True)
+            trials[candidate] = await result_of_part(own, "candidate", self._try, concurrent=True)
 
         if total == 1:
             return [await self._try(scope)]
@@ -109,7 +138,7 @@ class Round:
                 trials[candidate] = {**trial, "reason": reason}
         return [trials[candidate] for candidate in sorted(trials)]
 
-    async def confirm(self, candidate: int, first: Trial) -> Trial:
+    async def _confirm(self, candidate: int, first: Trial) -> Trial:
         """Give a would-be winner the rest of its evaluations."""
 
         async def repeat(scope: Scope) -> Trial:
@@ -124,24 +153,10 @@ class Round:
         if self.setup.repeats == 1:
             return first
         scope = replace(self.scope, prefix=f"{self.scope.prefix}/confirm[{candidate}]")
-        return await _as_part(scope, "confirmation", repeat)
-
-    def _new_trial(self, scope: Scope) -> Trial:
-        return Trial(
-            worktree=worktree_name(scope.effects.step, scope.state.line),
-            commit=self.base,
-            summary="",
-            scores=[],
-            reason="",
-            tainted=False,
-            kept=[],
-            dropped=[],
-            writes={},
-            inner={},
-        )
+        return await result_of_part(scope, "confirmation", repeat)
 
     async def _try(self, scope: Scope) -> Trial:
-        trial = self._new_trial(scope)
+        trial = new_trial(scope, self.base)
         inside = await self._enter(scope, trial)
         try:
             await self._propose(inside, trial)
@@ -157,10 +172,10 @@ class Round:
         inside = await setup.site.enter(own, self._worktree(trial), self.base, setup.links)
         if setup.protect:  # once a round, before any proposer can touch what they all share
             looking = partial(protect.snapshot, inside.workspace, setup.protect, self._originals)
+            # A baseline has no proposer, and its resume must not undo what the user has mended.
+            effects = self.scope.effects if self.number else _this_time(self.scope)
             async with self._first_look:
-                self._before = await once(
-                    self.scope.effects.at("protect"), "protect", dict, looking
-                )
+                self._before = await once(effects.at("protect"), "protect", dict, looking)
         return inside
 
     async def _propose(self, scope: Scope, trial: Trial) -> None:
@@ -170,7 +185,7 @@ class Round:
         trial["summary"] = await once(
             effects.at("summary"), "proposal", str, partial(self._summary, scope, trial["commit"])
         )
-        _take_writes(trial, scope.store)
+        take_writes(trial, scope.store)
         await self._check(effects, scope, trial, trail, "the proposal")
         if trial["commit"] == self.base:
             raise _Discarded("expression", "it changed nothing")
@@ -188,7 +203,7 @@ class Round:
             trail = await setup.evaluate.run(replace(scope, store=store, prefix=prefix))
             await self._check(effects, scope, trial, trail, "the evaluation")
             trial["scores"] = [*trial["scores"], _score(store, setup.metric, trail)]
-            _take_writes(trial, store)
+            take_writes(trial, store)
             trial["writes"][setup.metric] = average(trial["scores"])
             trial["commit"], trial["kept"], trial["dropped"] = await once(
                 effects, "commit", list, partial(self._save, worktree, trial["commit"])
@@ -238,39 +253,12 @@ class Round:
 
     @property
     def _originals(self) -> Path:
-        return self.setup.site.repository.run_folder / "protected"
-
-
-def average(scores: Sequence[float]) -> float:
-    """Scores that agree keep their spelling."""
-    return scores[0] if len(set(scores)) == 1 else mean(map(float, scores))
-
-
-def apply(trial: Trial, scope: Scope) -> None:
-    """Give a store what the trial's steps wrote."""
-    scope.store.names.update(trial["writes"])
-    scope.store.latest.update({i: scope.history.finished(p) for i, p in trial["inner"].items()})
-
-
-async def _as_part(scope: Scope, type_: str, work: Any, concurrent: bool = False) -> Trial:
-    async def perform(scope: Scope) -> None:
-        scope.outcome.result = await work(scope)
-
-    record = await run_part(scope, type_, perform, concurrent=concurrent)
-    if record.failure:
-        raise StepError(record.failure.kind, record.failure.message)  # type: ignore[arg-type]
-    trial: Trial = record.result
-    return trial
+        return self.scope.effects.recorder.folder.protected
 
 
 def _this_time(scope: Scope) -> Effects:
     """A resumed failure runs steps again, so what was concluded from them cannot stand."""
     return scope.effects.at(f"try[{scope.state.reopenings}]")
-
-
-def _take_writes(trial: Trial, store: Store) -> None:
-    trial["writes"] = {**trial["writes"], **store.names}
-    trial["inner"] = {**trial["inner"], **{i: run.path for i, run in store.latest.items()}}
 
 
 def _without(store: Store, metric: str, repeat: int) -> Store:

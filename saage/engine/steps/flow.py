@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from saage.engine.nodes import Body, Hydrate, StepNode, fail
+from saage.engine.retiring import withdraw_gates
 from saage.engine.scope import Scope
 from saage.engine.steps.assign import evaluate_all
 from saage.engine.store import Store
@@ -49,15 +50,22 @@ class Program:
             budgets = (*scope.effects.budgets, (scope.effects.step, budget))
             scope = replace(scope, effects=replace(scope.effects, budgets=budgets))
         try:
-            conclude(scope, await self._workflow.run(scope))
-        except (Halt, TimeUp, asyncio.CancelledError) as stop:
-            halt = scope.effects.recorder.halt
-            if halt is not None and halt.kind == "cancelled":
+            await self._to_the_end(scope)
+        except (Halt, TimeUp, asyncio.CancelledError):
+            if _cancellation(scope):
                 # In a task of its own, which libraries do not take for one that is being cancelled.
                 await asyncio.create_task(self._clean_up(scope, "cancelled", cut_short=True))
-            elif not isinstance(stop, asyncio.CancelledError):
+            raise
+
+    async def _to_the_end(self, scope: Scope) -> None:
+        try:
+            conclude(scope, await self._workflow.run(scope))
+        except (Halt, TimeUp):
+            if not _cancellation(scope):
                 await self._clean_up(scope, "failed", cut_short=True)
             raise
+        if self._cleanup and not scope.effects.cleanup and (halt := _cancellation(scope)):
+            raise halt  # it came while `finally` ran, or waited at a gate
         outcome = scope.outcome
         outcome.result, outcome.result_of = {}, None
         try:
@@ -76,13 +84,16 @@ class Program:
         if not self._cleanup:
             return None
         number = _closing_number(scope, Closing(status, scope.state.reopenings, cut_short))
+        for earlier in range(1, number):
+            withdraw_gates(scope.effects.recorder, _closing_path(scope, earlier))
         store = scope.store
         store.provided = {**store.provided, "run": {**store.provided["run"], "status": status}}
         scope = replace(
             scope,
             effects=replace(scope.effects, limits=(), cleanup=True),
-            prefix=paths.join(scope.prefix, f"{paths.FINALLY}{number}"),
+            prefix=_closing_path(scope, number),
             role=None,
+            may_park=scope.may_park and not cut_short,
         )
         halt = None
         for node in self._cleanup:
@@ -96,6 +107,15 @@ class Program:
         if halt is not None and not cut_short:
             raise halt
         return None
+
+
+def _cancellation(scope: Scope) -> Halt | None:
+    halt = scope.effects.recorder.halt
+    return halt if halt is not None and halt.kind == "cancelled" else None
+
+
+def _closing_path(scope: Scope, number: int) -> str:
+    return paths.join(scope.prefix, f"{paths.FINALLY}{number}")
 
 
 def _closing_number(scope: Scope, closing: Closing) -> int:

@@ -10,6 +10,7 @@ from saage.engine.branches import Parked
 from saage.engine.nodes import StepNode, fail
 from saage.engine.scope import Scope
 from saage.engine.services import Answer
+from saage.errors import StepError
 from saage.runs.history import GATE
 from saage.runs.records import Intent
 from saage.spec import steps
@@ -37,11 +38,7 @@ class Node(StepNode[steps.Gate, str]):
         outcome.passes = answer.approved
         if not answer.approved:
             outcome.verdict = "fail"
-            fail(
-                scope,
-                "rejected",
-                f"it was rejected: {answer.note}" if answer.note else "it was rejected",
-            )
+            fail(scope, "rejected", "it was rejected" + f": {answer.note}" * bool(answer.note))
 
 
 def answer_subject(question: Intent) -> str:
@@ -50,12 +47,12 @@ def answer_subject(question: Intent) -> str:
 
 
 async def _wait(scope: Scope, subject: str) -> Answer:
-    run, recorder = scope.run, scope.effects.recorder
+    run, recorder, standstill = scope.run, scope.effects.recorder, scope.run.standstill
     person, prompt = run.hooks.person, scope.effects.intent(str) or ""
     asking: asyncio.Future[Answer | None] | None = None
     if run.notifier is not None:
         run.notifier.asked(scope.effects.path, subject)
-    run.waiting_gates += 1
+    standstill.gates.add(subject)
     try:
         while (message := recorder.folder.message(subject)) is None:
             scope.effects.check(budget=False)
@@ -64,19 +61,15 @@ async def _wait(scope: Scope, subject: str) -> Answer:
             if asking is None or asking.done():
                 if asking is not None and (answer := asking.result()) is not None:
                     return answer
-                stuck = run.waiting_gates + sum(is_held_up() for is_held_up in run.queued)
-                if run.parked or (stuck == recorder.branches and not _answered(scope)):
-                    run.parked = True
+                if not scope.may_park:
+                    scope.effects.abandon()
+                    raise StepError("rejected", "nobody answered, and a stopping flow cannot wait")
+                if standstill.parked or standstill.is_complete(recorder):
+                    standstill.parked.add(scope.effects.path)
                     raise Parked
             await asyncio.sleep(_POLL_SECONDS)
         return msgspec.json.decode(message, type=Answer)
     finally:
-        run.waiting_gates -= 1
+        standstill.gates.remove(subject)
         if asking is not None:
             asking.cancel()
-
-
-def _answered(scope: Scope) -> bool:
-    """Whether another gate has an answer that it has yet to pick up."""
-    folder, intents = scope.effects.recorder.folder, scope.history.intents.values()
-    return any(i.kind == GATE and folder.message(answer_subject(i)) is not None for i in intents)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from saage.engine.climb import briefing, rounds
+from saage.engine.climb import briefing
 from saage.engine.climb.noise import Judge
-from saage.engine.climb.rounds import Round, Setup, Trial
+from saage.engine.climb.rounds import Round, Setup
+from saage.engine.climb.trials import Trial, apply, average
 from saage.engine.nodes import Body, Hydrate, StepNode, fail
-from saage.engine.parts import run_part
+from saage.engine.parts import result_of_part, run_part
 from saage.engine.retiring import retire
 from saage.engine.scope import Scope
 from saage.engine.verdicts import conclude
@@ -38,6 +39,7 @@ class Plan(NamedTuple):
     target: float | None
     patience: int | None
     protect: list[str]
+    keep: list[str]
 
 
 class Node(StepNode[steps.HillClimb, Plan]):
@@ -54,7 +56,6 @@ class Node(StepNode[steps.HillClimb, Plan]):
         if (min_delta := scope.number("min_delta", step.min_delta)) < 0:
             raise StepError("expression", f"min_delta cannot be negative, but is {min_delta}")
         has_target = step.target is not None and scope.value(step.target) is not None
-        globs = [scope.value(glob) for glob in step.protect]
         return Plan(
             goal=goal,
             rounds=scope.count("max_iterations", step.max_iterations),
@@ -63,16 +64,20 @@ class Node(StepNode[steps.HillClimb, Plan]):
             min_delta=min_delta,
             target=scope.number("target", step.target or 0) if has_target else None,
             patience=scope.count("patience", step.patience, least=1) if step.patience else None,
-            protect=[
-                str(g) for each in globs for g in (each if isinstance(each, list) else [each])
-            ],
+            protect=scope.texts(step.protect),
+            keep=scope.texts(step.keep),
         )
 
     async def perform(self, scope: Scope, plan: Plan) -> None:
         scope.outcome.metrics.update(iterations=0, exit_reason="failed")
+        scope = replace(scope, keep=(*scope.keep, *plan.keep))
         climb = _Climb(self, scope, plan, await Site.of(scope))
         if not await climb.score_baseline():
             return
+        aim = f"the {plan.goal} of {self.step.metric}"
+        if (earlier := scope.effects.at("aim").remember("aim", aim)) != aim:  # under --force
+            message = f"it was climbing to {earlier}, so its rounds do not count for {aim}"
+            raise StepError("expression", f"{message}; resume with --from {scope.effects.step}")
         try:
             scope.outcome.metrics["exit_reason"] = await climb.go()
         except TimeUp as stop:
@@ -96,10 +101,11 @@ class _Climb:
             propose=node.propose,
             evaluate=node.evaluate,
             metric=step.metric,
+            sign=self._sign,
             repeats=plan.repeats,
             candidates=plan.candidates,
             protect=plan.protect,
-            keep=step.keep,
+            keep=plan.keep,
             links=site.links(scope, step.link),
             evaluation_edits=any(s.type in ("agent", "flow") for s in steps.walk(step.evaluate)),
         )
@@ -119,17 +125,17 @@ class _Climb:
         self._start, self.best = base, record.result
         self._ledger = self._worktree(self.best)  # its base is what has landed, from first to last
         self._judge = Judge(self._plan.min_delta)
-        self._judge.crown(self._signed(self.best))
+        self._judge.crown(self._setup.signed(self.best))
         await self._close([self.best], self.best)
         await self._note(0, 1, self.best, base, kept=True)
-        rounds.apply(self.best, scope)
+        apply(self.best, scope)
         return True
 
     async def go(self) -> str:
         """Returns why it stopped."""
         plan, last_gain = self._plan, 0
         for number in range(1, plan.rounds + 2):
-            score = rounds.average(self.best["scores"])
+            score = average(self.best["scores"])
             if plan.target is not None and self._sign * score >= self._sign * plan.target:
                 return "target"
             if plan.patience is not None and number - last_gain > plan.patience:
@@ -141,14 +147,14 @@ class _Climb:
     async def land(self) -> bool:
         self._report()
         scope, site, winner = self._scope, self._site, self._worktree(self.best)
-        effects = scope.effects.at(f"try[{scope.state.reopenings}]")
+        effects = scope.effects.at(f"try[{scope.state.reopenings}]/{winner.name}")
         landed = await once(effects.at("landed"), "commit", str, lambda: self._ledger.state.base)
         if self.best["kept"] and landed != self.best["commit"] and not winner.shelf.exists():
             scope.warn("the winner's `keep` files are gone: those in the workspace are another's")
         unlimited = replace(scope, effects=replace(scope.effects, limits=()))
         async with site.turn(unlimited):
             for number in range(1, MERGES + 1):
-                at = effects.at(f"{winner.name}/merge[{number}]")
+                at = effects.at(f"merge[{number}]")
                 merged = await site.merge(at, landed, self.best["commit"], self._setup.links)
                 conflicts = merged.conflicts or await site.land(
                     at.at("landing"), merged, winner.shelf, self.best["kept"]
@@ -167,7 +173,12 @@ class _Climb:
 
     async def hold_out(self) -> None:
         scope = self._scope
-        if self._node.step.holdout:
+        if holdout := self._node.step.holdout:
+            effects, winner = scope.effects.at("held_out"), self.best["commit"]
+            if effects.remember("commit", winner) != winner:  # a resume has climbed higher
+                stale = tuple(f"{scope.prefix}/{step.id}" for step in holdout)
+                await retire(effects.recorder, Retired(steps=stale))
+                effects.record("commit", winner)
             own = replace(scope.layered(repeat=1), role=None, strict=True)
             own.store.provided = {"iteration": 0, **own.store.provided}
             trail = await self._node.holdout.run(own)
@@ -197,15 +208,13 @@ class _Climb:
         scope, base = self._scope, self.best["commit"]
         told = briefing.history(self._experiments, score, self._plan.protect)
 
-        async def work(part: Scope) -> None:
-            trials = await self._decide(Round(self._setup, part, number, base), told)
-            part.outcome.result = {"trials": trials, "judge": asdict(self._judge)}
+        async def work(part: Scope) -> dict[str, Any]:
+            trials, judge = await Round(self._setup, part, number, base).play(self._judge, told)
+            return {"trials": trials, "judge": asdict(judge)}
 
-        record = await run_part(scope.iteration(number, self._plan.rounds), "round", work)
-        if record.failure:
-            raise StepError(record.failure.kind, record.failure.message)  # type: ignore[arg-type]
-        trials: list[Trial] = record.result["trials"]
-        self._judge = Judge(**record.result["judge"])
+        result = await result_of_part(scope.iteration(number, self._plan.rounds), "round", work)
+        trials: list[Trial] = result["trials"]
+        self._judge = Judge(**result["judge"] | {"min_delta": self._plan.min_delta})
         winner = next((trial for trial in trials if not trial["reason"]), None)
         await self._close(trials, winner)
         if winner is not None:
@@ -214,24 +223,8 @@ class _Climb:
             await self._note(number, candidate, trial, base, kept=trial is winner)
         if winner is not None:
             self.best = winner
-            rounds.apply(winner, scope)
+            apply(winner, scope)
         return winner is not None
-
-    async def _decide(self, round_: Round, told: str) -> list[Trial]:
-        """The round's trials, all but the winner with a reason."""
-        trials, judge = await round_.candidates(told), self._judge
-        scored = [index for index, trial in enumerate(trials) if not trial["reason"]]
-        reasons = {i: judge.shortfall(self._signed(trials[i])[0]) for i in scored}
-        winner = None
-        for place in judge.contenders([self._signed(trials[i])[0] for i in scored]):
-            index = scored[place]
-            if winner is not None:
-                reasons[index] = f"candidate {winner + 1} did better"
-                continue
-            trial = trials[index] = await round_.confirm(index + 1, trials[index])
-            reasons[index] = trial["reason"] or judge.challenge(self._signed(trial))
-            winner = None if reasons[index] else index
-        return [{**t, "reason": reasons.get(i, t["reason"])} for i, t in enumerate(trials)]
 
     async def _close(self, trials: list[Trial], winner: Trial | None) -> None:
         def close() -> None:
@@ -244,7 +237,7 @@ class _Climb:
     async def _publish(self, number: int, winner: Trial, base: str) -> None:
         effects = self._scope.effects.at(f"commit[{number}]")
         ref = f"refs/heads/saage/{self._scope.history.created.run_id}"
-        score = rounds.average(winner["scores"])
+        score = average(winner["scores"])
         title = f"{self._setup.metric} {score:.6g} in round {number} of {effects.step}"
         # The first gain carries whatever evaluating the baseline changed.
         old = base if self._published else self._start
@@ -267,7 +260,7 @@ class _Climb:
             return {
                 "round": number,
                 "candidate": candidate,
-                "score": rounds.average(trial["scores"]) if trial["scores"] else None,
+                "score": average(trial["scores"]) if trial["scores"] else None,
                 "kept": kept,
                 "reason": head_and_tail(trial["reason"], _REASON_CHARS),
                 "summary": trial["summary"],
@@ -291,16 +284,13 @@ class _Climb:
             "metric": self._setup.metric,
             "goal": self._plan.goal,
             "baseline": baseline["score"],
-            "best": rounds.average(self.best["scores"]),
+            "best": average(self.best["scores"]),
             "commit": self._published.commit if self._published else None,
             "experiments": [
                 {key: value for key, value in each.items() if key not in ("metric", "goal")}
                 for each in experiments
             ],
         }
-
-    def _signed(self, trial: Trial) -> list[float]:
-        return [self._sign * float(score) for score in trial["scores"]]
 
     def _worktree(self, trial: Trial) -> Worktree:
         return Worktree(self._site.repository, trial["worktree"])

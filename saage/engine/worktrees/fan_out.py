@@ -13,8 +13,10 @@ from saage.runs.records import StepFinished
 
 
 class Line:
-    def __init__(self, item: StepNode[Any, Any], hydrate: Hydrate, base: str | None) -> None:
-        self._node = Isolated(item, hydrate, Queue(base, self._wait))
+    def __init__(
+        self, item: StepNode[Any, Any], hydrate: Hydrate, base: str | None, links: dict[str, str]
+    ) -> None:
+        self._node = Isolated(item, hydrate, Queue(base, links, self._wait))
         self._under_way: dict[str, None] = {}  # paths, in the order that they began
         self._stops: list[BaseException] = []
 
@@ -22,12 +24,12 @@ class Line:
     async def of(
         cls, scope: Scope, item: StepNode[Any, Any], hydrate: Hydrate, at_once: int
     ) -> Line:
-        if at_once == 1:  # one at a time, each starts from what the last one left
-            return cls(item, hydrate, None)
         site = await Site.of(scope)
+        links = site.links(scope, item.step.worktree.link)
+        if at_once == 1:  # one at a time, each starts from what the last one left
+            return cls(item, hydrate, None, links)
         effects = scope.effects.at(f"base[{scope.state.reopenings}]")
-        base = await site.snapshot(effects, site.links(scope, item.step.worktree.link))
-        return cls(item, hydrate, base)
+        return cls(item, hydrate, await site.snapshot(effects, links), links)
 
     async def run_in(self, scope: Scope) -> StepFinished:
         self._under_way[scope.prefix] = None

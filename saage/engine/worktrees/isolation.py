@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
@@ -39,6 +39,7 @@ class Queue(NamedTuple):
     """How an item of a fan-out stands to the others."""
 
     base: str | None  # the snapshot that all start from
+    links: dict[str, str]
     wait: Callable[[Scope], Awaitable[None]]  # for the earlier items, which merge first
 
 
@@ -70,7 +71,11 @@ class Isolated(StepNode[steps.BaseStep, int]):
         super().__init__(inner.step, hydrate)
         self.inner, self.queue, self.concurrent = inner, queue, inner.concurrent
         self.firm = inner.firm  # type: ignore[misc]
-        self.options: steps.Worktree = inner.step.worktree
+        self.options = options = cast(steps.Worktree, inner.step.worktree)
+        if isinstance(climb := inner.step, steps.HillClimb):  # its own must reach through this one
+            self.options = replace(
+                options, link=options.link + climb.link, keep=options.keep + climb.keep
+            )
         self.verify = Body(self.options.verify, hydrate) if self.options.verify else None
         self._to_close: dict[str, Worktree] = {}  # by the path of the visit
 
@@ -103,8 +108,10 @@ class Isolated(StepNode[steps.BaseStep, int]):
 
 class _Visit:
     def __init__(self, node: Isolated, scope: Scope, site: Site) -> None:
+        self._keep = scope.texts(node.options.keep)
+        scope = replace(scope, keep=(*scope.keep, *self._keep))
         self._node, self._scope, self._site = node, scope, site
-        self._links = site.links(scope, node.options.link)
+        self._links = node.queue.links if node.queue else site.links(scope, node.options.link)
         self._reopenings = scope.state.reopenings
         self._common_base = node.queue.base if node.queue else None
         self._attempts: list[Attempt] = []
@@ -154,11 +161,13 @@ class _Visit:
                 else publish(worktree, base, commit, ref, message)
             )
 
-        published = await once(self._now().at("ref"), "ref", Published, keep)
+        # Not `once`: after the timeout of a step round it, the same try goes on and does more.
+        effects = self._now().at("ref")
+        published = effects.record("ref", await in_thread(effects, keep))
         if not published.commit:
             return ""
         line = f"its changes are kept on {whereabouts(worktree.repository, published)}"
-        tell(self._now().at("ref/told"), f"{self._scope.effects.step}: {line}")
+        tell(effects.at("told"), f"{self._scope.effects.step}: {line}")
         return f"\n({line})"
 
     def _at(self, attempt: int) -> Effects:
@@ -219,7 +228,7 @@ class _Visit:
 
     def _save(self, worktree: Worktree) -> Saved:
         commit = worktree.save()
-        return Saved(worktree.state.base, commit, *worktree.leftovers(self._node.options.keep))
+        return Saved(worktree.state.base, commit, *worktree.leftovers(self._keep))
 
     async def _merge(self, worktree: Worktree, saved: Saved) -> Setback | None:
         for number in range(1, MERGES + 1):

@@ -67,15 +67,16 @@ def tell(effects: Effects, text: str, warning: bool = False) -> None:
 
 async def behind_others(scope: Scope, is_held_up: Callable[[], bool]) -> None:
     """Wait for another branch. If that one is at a gate, the run can still park."""
+    standstill = scope.run.standstill
     while is_held_up():
-        if scope.run.parked:
+        if standstill.parked:
             raise Parked
         scope.effects.check(budget=False)
-        scope.run.queued.add(is_held_up)
+        standstill.queued.add(is_held_up)
         try:
             await asyncio.sleep(_POLL_SECONDS)
         finally:
-            scope.run.queued.remove(is_held_up)
+            standstill.queued.remove(is_held_up)
 
 
 def withheld(run: Services) -> dict[str, str]:
@@ -111,15 +112,21 @@ class Site:
     def links(self, scope: Scope, wanted: Sequence[str]) -> dict[str, str]:
         """What a worktree shares with this site, by path from the top."""
         links = dict(self._own.state.links) if self._own else {}
-        for written in wanted:
+        for written in scope.texts(wanted):
             path = posixpath.normpath(Path(written).as_posix())
             if os.path.isabs(path) or path.split("/")[0] in (".", "..", ".git"):
                 raise StepError(
                     "expression", f"`link` needs a path in the workspace, not {written}"
                 )
-            links.setdefault(
-                (self.repository.prefix / path).as_posix(), str(scope.workspace / path)
-            )
+            target = scope.workspace / path
+            if written.endswith("/") or os.path.lexists(target):
+                links.setdefault((self.repository.prefix / path).as_posix(), str(target))
+            else:
+                scope.effects.recorder.warn(
+                    f"`link`: the workspace has no {path}, so it is not shared; "
+                    f"write {path}/ to have it made",
+                    scope.effects.step,
+                )
         venv = Path(scope.run.settings.venv)
         if venv.is_relative_to(top := self.repository.top) and venv != top and venv.is_dir():
             links[venv.relative_to(top).as_posix()] = str(venv)

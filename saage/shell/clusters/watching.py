@@ -32,10 +32,7 @@ class Watch:
 
     @classmethod
     def of(cls, recorder: Recorder, job: Job) -> Watch:
-        watch = recorder.clusters.get(key := repr(job.spec))
-        if not isinstance(watch, cls):
-            watch = recorder.clusters[key] = cls(recorder, job)
-        return watch
+        return recorder.shared((cls, repr(job.spec)), lambda: cls(recorder, job))
 
     async def listing(self, soon: bool = False) -> Listing:
         """The answer to a query that has not begun yet, and so knows of all that was done."""
