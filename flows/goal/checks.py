@@ -4,8 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 USUAL = "The project's own tests and linters pass."
@@ -29,48 +27,31 @@ def save(store: str, checks: str) -> None:
     draft.replace(store)
 
 
-def survey(top: str, checks: str) -> None:
-    results = _results(top, checks, ("all",))
+def survey(checks: str) -> None:
+    results = _results(checks, ("all",))
     passing = [each["number"] for each in results if each["exit"] == 0]
     print(json.dumps({"passing": passing, "failing": [each for each in results if each["exit"]]}))
 
 
-def run(top: str, checks: str, *numbers: str) -> None:
-    failed = [each for each in _results(top, checks, numbers) if each["exit"]]
+def run(checks: str, *numbers: str) -> None:
+    failed = [each for each in _results(checks, numbers) if each["exit"]]
     for each in failed:
         print(f"{each['output']}\n`{each['command']}` exited with {each['exit']}.\n")
     sys.exit(bool(failed))
 
 
-def _results(top: str, checks: str, numbers: tuple[str, ...]) -> list[dict[str, object]]:
+def _results(checks: str, numbers: tuple[str, ...]) -> list[dict[str, object]]:
     results: list[dict[str, object]] = []
-    with _linked(Path(top)):
-        for number, command in enumerate(json.loads(checks)["commands"], 1):
-            if "all" in numbers or str(number) in numbers:
-                ran = subprocess.run(
-                    ["sh", "-ec", command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-                )
-                output = ran.stdout[-TAIL:].decode(errors="replace")
-                results.append(
-                    {"number": number, "command": command, "exit": ran.returncode, "output": output}
-                )
+    for number, command in enumerate(json.loads(checks)["commands"], 1):
+        if "all" in numbers or str(number) in numbers:
+            ran = subprocess.run(
+                ["sh", "-ec", command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            )
+            output = ran.stdout[-TAIL:].decode(errors="replace")
+            results.append(
+                {"number": number, "command": command, "exit": ran.returncode, "output": output}
+            )
     return results
-
-
-@contextmanager
-def _linked(top: Path) -> Iterator[None]:
-    """Lends this worktree those of the `link` folders that the repository has."""
-    names = [Path(name) for name in json.loads(os.environ["GOAL_LINK"])]
-    for name in names:
-        if (top / name).exists() and not os.path.lexists(name):
-            name.parent.mkdir(parents=True, exist_ok=True)
-            name.symlink_to(top / name, target_is_directory=True)
-    try:
-        yield
-    finally:
-        for name in names:
-            if name.is_symlink() and name.readlink() == top / name:
-                name.unlink()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ inputs:
   link: {type: array, default: [node_modules], description: Ignored folders that the checks need.}
 
 defaults:
-  env: {PYTHONDONTWRITEBYTECODE: "1", PYTHONIOENCODING: utf-8, GOAL_LINK: "{{ link | tojson }}"}
+  env: {PYTHONDONTWRITEBYTECODE: "1", PYTHONIOENCODING: utf-8}
 
 workflow:
   - id: example
@@ -33,6 +33,14 @@ workflow:
     type: command
     run: "{{ python }} {{ flow_dir }}/delivery.py look {{ remote if push }}"
     schema: {type: object, required: [top, branch, store]}
+
+  - id: links
+    type: command
+    description: Those of the `link` folders that this repository has, and ignores.
+    run: |
+      for name in {{ link }}; do
+        if [ -e "$name" ] && git check-ignore -q -- "$name"; then printf '%s\n' "$name"; fi
+      done
 
   - id: saved
     type: command
@@ -75,6 +83,7 @@ workflow:
     type: sequence
     description: Nothing in here reaches the workspace until it is approved and verified again.
     worktree:
+      link: ["{{ results.links.stdout | lines }}"]
       verify:
         - id: settle
           type: command
@@ -85,12 +94,12 @@ workflow:
           type: command
           timeout: "{{ check_timeout }}"
           run: &all_checks >-
-            {{ python }} {{ flow_dir }}/checks.py run {{ repo.top }} {{ checks | tojson }} all
+            {{ python }} {{ flow_dir }}/checks.py run {{ checks | tojson }} all
     body:
       - id: survey
         type: command
         timeout: "{{ check_timeout }}"
-        run: &survey "{{ python }} {{ flow_dir }}/checks.py survey {{ repo.top }} {{ checks | tojson }}"
+        run: &survey "{{ python }} {{ flow_dir }}/checks.py survey {{ checks | tojson }}"
         schema: &surveyed {type: object, required: [passing, failing]}
 
       - {id: plan, type: agent, skill: plan, schema: plan/stages.yaml, max_steps: 40}
@@ -119,7 +128,7 @@ workflow:
                 type: command
                 timeout: "{{ check_timeout }}"
                 run: &own_checks >-
-                  {{ python }} {{ flow_dir }}/checks.py run {{ repo.top }} {{ checks | tojson }}
+                  {{ python }} {{ flow_dir }}/checks.py run {{ checks | tojson }}
                   {{ (results.resurvey | default(results.survey)).json.passing + sub_goal.fixes }}
             body:
               id: attempt

@@ -8,6 +8,7 @@ inputs:
   verify: {type: string, required: true, description: "A command that must pass. $FILE is the file."}
   matching: {default: "", description: Only the files in which this extended regex is found.}
   also: {type: array, default: [], description: Pathspecs of other files that an agent may change.}
+  link: {type: array, default: [], description: Ignored folders that verify needs.}
   first: {default: 3, description: How many files to try before the gate.}
   attempts: {default: 3, description: The most tries at each file.}
   max_concurrency: {default: 8, description: The most files at once.}
@@ -36,7 +37,7 @@ workflow:
   - id: trial
     type: sequence
     description: In a worktree, so that a rejection leaves the workspace as it was.
-    worktree: true
+    worktree: {link: ["{{ link }}"]}
     body:
       - id: first_files
         type: flow
@@ -46,6 +47,7 @@ workflow:
             instruction: "{{ prompt }}"
             verify: "{{ verify }}"
             also: "{{ also }}"
+            link: "{{ link }}"
             attempts: "{{ attempts }}"
             max_concurrency: "{{ max_concurrency }}"
             verify_timeout: "{{ verify_timeout }}"

@@ -71,3 +71,10 @@ def test_there_is_no_gate_when_the_trial_is_all_and_no_change_is_reported_as_non
 
 def test_a_pattern_that_matches_nothing_is_a_failure(project):
     assert "No file matches *.rs" in migrate(project, {}, code=1, files="*.rs").error["message"]
+
+
+def test_verify_sees_the_linked_folders(project):
+    project.write(".git/info/exclude", "tools\n")
+    project.write("tools/lint", "")
+    migrate(project, {}, code=0, files="b.txt", verify="test -e tools/lint", link=["tools"])
+    assert project.read("b.txt") == "new new\n"

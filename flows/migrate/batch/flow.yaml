@@ -4,6 +4,7 @@ inputs:
   files: {type: array, required: true}
   verify: {type: string, required: true}
   also: {type: array, required: true}
+  link: {type: array, required: true}
   attempts: {type: integer, required: true}
   max_concurrency: {type: integer, required: true}
   max_failures: {type: integer, required: true}
@@ -17,6 +18,7 @@ workflow:
     max_concurrency: "{{ max_concurrency }}"
     max_failures: "{{ max_failures }}"
     worktree:
+      link: ["{{ link }}"]
       rework: 2
       verify:
         id: check_merged
