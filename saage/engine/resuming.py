@@ -15,9 +15,10 @@ import msgspec
 from msgspec.structs import replace
 
 from saage.config import ProviderSpec
+from saage.engine.opening import fingerprint, open_run, recording
 from saage.engine.retiring import retire
 from saage.engine.services import Hooks, Services
-from saage.engine.session import CANCEL, fingerprint, open_run, recording
+from saage.engine.session import CANCEL
 from saage.engine.starting import DICT_FLOW, Place, absolute
 from saage.errors import UsageError
 from saage.runs import paths, rewind

@@ -1,17 +1,12 @@
-"""One engine's time with a run: from opening its ledger to recording how it ended."""
+"""One engine's time with an open run: from walking its flow to recording how it ended."""
 
 from __future__ import annotations
 
 import asyncio
-import hashlib
-import logging
-import os
-import platform
 import shutil
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from saage.engine.branches import Parked
 from saage.engine.hydration import hydrate
@@ -22,92 +17,23 @@ from saage.engine.services import Services
 from saage.engine.steps.flow import RootNode
 from saage.engine.store import Store
 from saage.engine.written import files_written
-from saage.errors import Halt, UsageError
-from saage.masking import check_value
+from saage.errors import Halt
 from saage.runs import paths
 from saage.runs.effects import Effects
-from saage.runs.folder import RunFolder
 from saage.runs.history import History
-from saage.runs.ledger import LedgerReader, LedgerWriter
+from saage.runs.ledger import LedgerReader
 from saage.runs.recorder import Recorder
-from saage.runs.records import Failure, RunEnded, RunOpened, RunStatus, StepFinished
+from saage.runs.records import Failure, RunEnded, RunStatus, StepFinished
 from saage.runs.result import RunResult, provided_names
 from saage.shell import commands
-from saage.spec.flow import Flow
-
-T = TypeVar("T")
 
 CANCEL = "cancel"  # the subject of the message that asks a live run to stop
 _PULSE_SECONDS = 0.1
 _FILE_CLOCK_LAG = 0.005  # file times come from a coarser clock
-_log = logging.getLogger("saage")
-
-
-def fingerprint(flow: Flow) -> dict[str, str]:
-    return {str(path): hashlib.sha256(data).hexdigest() for path, data in flow.files.items()}
 
 
 def cancellation(history: History) -> Halt:
     return Halt("cancelled", "the run was cancelled", history.position)
-
-
-@asynccontextmanager
-async def recording(
-    run: Services, folder: RunFolder, history: History, size: int, clock: float = 0.0
-) -> AsyncIterator[Recorder]:
-    """Open the ledger for appending at `size`. The caller owns the run."""
-    try:
-        folder.furnish()
-        writer = LedgerWriter(folder, size)
-    except OSError as error:
-        raise UsageError(f"cannot write {folder.ledger}: {error.strerror}") from None
-    run.recorder = Recorder(folder, history, writer, run.masker, clock)
-    run.recorder.hold = run.hooks.hold
-    try:
-        with run.recorder.closing:
-            yield run.recorder
-    except Halt as halt:  # too little room even to open the run
-        raise UsageError(str(halt)) from None
-    finally:
-        writer.close()
-        await run.aclose()
-
-
-def open_run(
-    run: Services,
-    definition: dict[str, str],
-    given: dict[str, Any],
-    knobs: dict[str, Any],
-    outlived: dict[str, float],
-) -> None:
-    recorder, flow, hooks = run.recorder, run.flow, run.hooks
-    if not recorder.history.is_started or recorder.history.opened.definition != definition:
-        try:
-            recorder.folder.save_definition(flow.files, flow.folder)
-        except OSError as error:
-            raise recorder.storage_halt(error) from None
-    opened = RunOpened(
-        host=platform.node(),
-        pid=os.getpid(),
-        settings=run.settings,
-        definition=definition,
-        given=given,
-        knobs=knobs,
-        models=run.models.labels,
-        skills=run.skill_names,
-        masked={name: check_value(v, recorder.folder.id) for name, v in run.hidden.items()},
-        outlived=outlived,
-        hourly_usd=hooks.hourly_usd,
-    )
-    opened = recorder.append(opened)
-    recorder.sync_now()
-    if hooks.on_open is not None:
-        _harmless(hooks.on_open)(recorder.history)
-    if hooks.on_event is not None:
-        recorder.listener = _harmless(hooks.on_event)
-        recorder.listener(opened)
-    for problem in flow.warnings:
-        recorder.warn(f"{problem.file}:{problem.line}: {problem.message}")
 
 
 async def drive(run: Services) -> RunResult:
@@ -229,19 +155,3 @@ def _is_protecting(history: History) -> bool:
     """Whether a resume may yet have to restore a protected file."""
     effects = (effect for state in history.steps.values() for _, effect in state.effects.values())
     return any(effect.kind == "protect" for effect in effects)
-
-
-def _harmless(callback: Callable[[T], object]) -> Callable[[T], None]:
-    """A closed terminal or a caller's bug must not end a night's work."""
-    has_failed = False
-
-    def call(value: T) -> None:
-        nonlocal has_failed
-        try:
-            callback(value)
-        except Exception:
-            if not has_failed:
-                _log.warning("an event callback failed; the run goes on", exc_info=True)
-            has_failed = True
-
-    return call

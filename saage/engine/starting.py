@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from saage import __version__
 from saage.config import ProviderSpec, load_config
+from saage.engine.opening import fingerprint, open_run, recording
 from saage.engine.services import Hooks, Services
-from saage.engine.session import fingerprint, open_run, recording
 from saage.errors import UsageError
 from saage.masking import MASK, Masker
 from saage.runs.folder import RunFolder

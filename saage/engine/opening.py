@@ -1,0 +1,104 @@
+"""What a start and a resume share: opening the ledger, and saying who has the run."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import platform
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from saage.engine.services import Services
+from saage.errors import Halt, UsageError
+from saage.masking import check_value
+from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.runs.ledger import LedgerWriter
+from saage.runs.recorder import Recorder
+from saage.runs.records import RunOpened
+from saage.spec.flow import Flow
+
+T = TypeVar("T")
+
+_log = logging.getLogger("saage")
+
+
+def fingerprint(flow: Flow) -> dict[str, str]:
+    return {str(path): hashlib.sha256(data).hexdigest() for path, data in flow.files.items()}
+
+
+@asynccontextmanager
+async def recording(
+    run: Services, folder: RunFolder, history: History, size: int, clock: float = 0.0
+) -> AsyncIterator[Recorder]:
+    """Open the ledger for appending at `size`. The caller owns the run."""
+    try:
+        folder.furnish()
+        writer = LedgerWriter(folder, size)
+    except OSError as error:
+        raise UsageError(f"cannot write {folder.ledger}: {error.strerror}") from None
+    run.recorder = Recorder(folder, history, writer, run.masker, clock)
+    run.recorder.hold = run.hooks.hold
+    try:
+        with run.recorder.closing:
+            yield run.recorder
+    except Halt as halt:  # too little room even to open the run
+        raise UsageError(str(halt)) from None
+    finally:
+        writer.close()
+        await run.aclose()
+
+
+def open_run(
+    run: Services,
+    definition: dict[str, str],
+    given: dict[str, Any],
+    knobs: dict[str, Any],
+    outlived: dict[str, float],
+) -> None:
+    recorder, flow, hooks = run.recorder, run.flow, run.hooks
+    if not recorder.history.is_started or recorder.history.opened.definition != definition:
+        try:
+            recorder.folder.save_definition(flow.files, flow.folder)
+        except OSError as error:
+            raise recorder.storage_halt(error) from None
+    opened = RunOpened(
+        host=platform.node(),
+        pid=os.getpid(),
+        settings=run.settings,
+        definition=definition,
+        given=given,
+        knobs=knobs,
+        models=run.models.labels,
+        skills=run.skill_names,
+        masked={name: check_value(v, recorder.folder.id) for name, v in run.hidden.items()},
+        outlived=outlived,
+        hourly_usd=hooks.hourly_usd,
+    )
+    opened = recorder.append(opened)
+    recorder.sync_now()
+    if hooks.on_open is not None:
+        _harmless(hooks.on_open)(recorder.history)
+    if hooks.on_event is not None:
+        recorder.listener = _harmless(hooks.on_event)
+        recorder.listener(opened)
+    for problem in flow.warnings:
+        recorder.warn(f"{problem.file}:{problem.line}: {problem.message}")
+
+
+def _harmless(callback: Callable[[T], object]) -> Callable[[T], None]:
+    """A closed terminal or a caller's bug must not end a night's work."""
+    has_failed = False
+
+    def call(value: T) -> None:
+        nonlocal has_failed
+        try:
+            callback(value)
+        except Exception:
+            if not has_failed:
+                _log.warning("an event callback failed; the run goes on", exc_info=True)
+            has_failed = True
+
+    return call
