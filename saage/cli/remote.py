@@ -20,7 +20,6 @@ from saage.runs.listing import read_info
 from saage.runs.narration import counted, listed
 from saage.runs.result import RunResult
 
-_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 _env = click.option("--env", metavar="NAME=VALUE", multiple=True, help="A variable for the run.")
 _setup = click.option("--ws-setup", metavar="CMD", help="Run this in the workspace first.")
 _gpu = click.option("--need-gpu", is_flag=True, help="Refuse a box that has no GPU.")
@@ -67,7 +66,7 @@ for _command in (*remote_targets.COMMANDS, *remote_status.COMMANDS):
 @model_options
 @mode_option
 @click.option("--run-id", metavar="ID", help="Name the run.")
-@_json
+@remote_status.json_option
 def handoff(flow: str, prompt: str | None, as_json: bool, **options: Any) -> None:
     """Start FLOW on a target, and print the run's id. The run needs no connection after that.
 
@@ -139,7 +138,7 @@ def fetch(run_id: str | None, dest: str | None) -> None:
         (got.artifacts, counted(len(got.artifacts), "artifact")),
         (got.changed, f"{counted(len(got.changed), 'other changed file')}, in changed/"),
         (got.refs, f"commits, in {run.handoff.repository}"),
-        (["commits.bundle"] * (got.has_bundle and not got.refs), "commits"),
+        (["commits.bundle"] * (got.refs == []), "commits"),
         (got.left_out, "left on the box, as ignored and large or as a venv"),
         (got.spared, "warning: not written, since your own files have their names"),
     ):

@@ -20,12 +20,12 @@ from saage.runs.messages import Usage
 from saage.runs.narration import cost, duration, listed, spending
 from saage.runs.result import RunResult
 
-_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 @click.command()
 @click.argument("run_id", metavar="[RUN]", required=False)
-@_json
+@json_option
 def status(run_id: str | None, as_json: bool) -> None:
     """Show how RUN stands. By default, the latest that was handed off.
 
@@ -127,7 +127,7 @@ def logs(run_id: str | None, step: str | None, live: bool) -> None:
 
 
 @click.command()
-@_json
+@json_option
 def ps(as_json: bool) -> None:
     """List what the targets really hold, with orphans and machines that bill for nothing.
 

@@ -9,24 +9,14 @@ from pathlib import Path
 from typing import Literal
 
 from saage.errors import UsageError
-from saage.remote.files import CACHES, GitError, git, is_private, names_in
+from saage.remote.git import git, ignored, maybe, names, refs_of
+from saage.remote.walking import CACHES, is_private
 from saage.runs.narration import listed
 
 Dirty = Literal["abort", "commit", "ship-head"]
 
 _IDENTITY = {"user.name": "saage", "user.email": "saage@localhost"}
 _REFS = ("refs/heads", "refs/tags", "refs/remotes")
-
-
-def refs_of(folder: Path, *patterns: str) -> dict[str, str]:
-    lines = git(folder, "for-each-ref", "--format=%(refname) %(objectname)", *patterns)
-    return dict(line.split(" ") for line in lines.splitlines())
-
-
-def maybe(folder: Path, *args: str) -> str | None:
-    with suppress(GitError):
-        return git(folder, *args)
-    return None
 
 
 class Repository:
@@ -58,25 +48,23 @@ class Repository:
 
     def outside_git(self) -> list[Path]:
         """Submodules and LFS files, of which a bundle holds only the names."""
-        staged = names_in(git(self.top, "ls-files", "-z", "--stage"))
-        names = [line.partition("\t")[2] for line in staged if line.startswith("160000")]
-        names += names_in(git(self.top, "ls-files", "-z", "--", ":(attr:filter=lfs)"))
-        untracked = names_in(git(self.top, "ls-files", "-z", "--others", "--exclude-standard"))
-        names += [name for name in untracked if name.endswith("/") and self.sent_head != self.head]
-        return [self.top / name for name in names]
+        staged = names(self.top, "ls-files", "--stage")
+        found = [line.partition("\t")[2] for line in staged if line.startswith("160000")]
+        found += names(self.top, "ls-files", ":(attr:filter=lfs)")
+        if self.sent_head != self.head:
+            found += [name for name in self._untracked() if name.endswith("/")]
+        return [self.top / name for name in found]
 
     def ignored_in(self, folder: Path) -> list[str]:
-        query = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
-        names = names_in(git(folder, *query)) if folder.is_dir() else []
-        return [str(folder / name) for name in names if Path(name).name not in CACHES]
+        found = ignored(folder) if folder.is_dir() else []
+        return [str(folder / name) for name in found if Path(name).name not in CACHES]
 
-    def changes(self) -> tuple[str, ...]:
-        lines = names_in(git(self.top, "status", "--porcelain", "-z", "--no-renames"))
-        return tuple(line[3:] for line in lines)
+    def _untracked(self) -> list[str]:
+        return names(self.top, "ls-files", "--others", "--exclude-standard")
 
     def pack(self, into: Path, dirty: Dirty) -> tuple[str, ...]:
         """Fill `into` with what the box checks out. Returns the uncommitted paths."""
-        changes = self.changes()
+        changes = tuple(row[3:] for row in names(self.top, "status", "--porcelain", "--no-renames"))
         if changes and dirty == "abort":
             raise UsageError(
                 f"{self.top} has uncommitted changes: {listed(changes, 5)}\nCommit them, or pass "
@@ -113,8 +101,7 @@ class Repository:
             shutil.copy2(self.top / git(self.top, "rev-parse", "--git-path", "index"), index)
         aside = {"GIT_INDEX_FILE": str(index), "GIT_OBJECT_DIRECTORY": str(scratch / "objects")}
         git(self.top, "-c", "core.splitIndex=false", "add", "--all", env=aside)
-        untracked = names_in(git(self.top, "ls-files", "-z", "--others", "--exclude-standard"))
-        private = "".join(f"{n}\0" for n in untracked if is_private(self.top / n, self.top))
+        private = "".join(f"{n}\0" for n in self._untracked() if is_private(self.top / n, self.top))
         git(self.top, "update-index", "--force-remove", "-z", "--stdin", stdin=private, env=aside)
         tree = git(self.top, "write-tree", env=aside)
         identity = [part for key, it in self.settings.items() for part in ("-c", f"{key}={it}")]

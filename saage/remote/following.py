@@ -9,7 +9,7 @@ from typing import Any, cast
 import msgspec
 
 from saage.remote.handed import HandedRun
-from saage.remote.messages import Told, Watch
+from saage.remote.messages import OVER, Told, Watch
 from saage.remote.wire import Gone, Say, Unreachable
 from saage.runs.listing import read_info
 from saage.runs.narration import Line, Tone
@@ -59,4 +59,4 @@ def _has_ended(run: HandedRun, say: Say) -> bool:
     with run.mirror() as mirror:
         run.recover(mirror, say, whole=False)
     info = read_info(run.folder)
-    return info is not None and info.status in ("completed", "failed", "cancelled")
+    return info is not None and info.status in OVER

@@ -13,8 +13,8 @@ import msgspec
 from msgspec import Struct
 
 from saage.errors import UsageError
+from saage.files import write_whole
 from saage.remote.bucket import Bucket, StorageError, storage_settings
-from saage.remote.files import write_whole
 from saage.remote.messages import TAIL_BYTES, Job, Look, Standing
 from saage.remote.mirror import RUN, Manifest, Mirror, files_under, is_in_place, stays_inside
 from saage.remote.secrets import Needs

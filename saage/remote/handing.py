@@ -15,6 +15,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from saage.api.asks import with_subflows
 from saage.api.running import RunOptions, start_of
 from saage.documents.text import decode
 from saage.engine.services import Hooks, Services
@@ -22,10 +23,9 @@ from saage.engine.starting import settings_for
 from saage.errors import UsageError
 from saage.remote.bucket import storage_settings
 from saage.remote.bundling import Dirty
-from saage.remote.files import size_in_words
 from saage.remote.handed import HandedRun, Handoff
 from saage.remote.messages import Discard, Job, Push
-from saage.remote.parcel import Parcel, flows_in, placed
+from saage.remote.parcel import Parcel, placed
 from saage.remote.secrets import Needs, loopback_urls, parse_variables
 from saage.remote.ssh import connect
 from saage.remote.steering import instance_to_end, order_for, send_order
@@ -118,7 +118,8 @@ def _push(wire: Wire, handed: HandedRun, parcel: Parcel, target: Target, say: Sa
     wire.receive(object)
     size = parcel.send(wire)
     handed.save(replace(handed.handoff, arrived_ns=wire.receive(int)))
-    say(f"sent {size_in_words(size)} to {target.name}")
+    shown = f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"
+    say(f"sent {shown} to {target.name}")
 
 
 def _checked(source: str, departure: Departure, say: Say) -> tuple[Services, Needs, dict[str, Any]]:
@@ -136,7 +137,7 @@ def _checked(source: str, departure: Departure, say: Say) -> tuple[Services, Nee
         say(str(problem))
     for address in loopback_urls(run.models.specs):
         say(f"warning: on the box, the provider at {address} means the box itself")
-    agents = [s for each in flows_in(flow) for s in each.steps() if isinstance(s, steps.Agent)]
+    agents = [s for each in with_subflows(flow) for s in each.steps() if isinstance(s, steps.Agent)]
     needs = Needs(
         secrets=tuple(run.environments.secrets),
         variables=dict(variables),
@@ -186,7 +187,7 @@ def _globs(flow: Flow, key: str) -> tuple[str, ...]:
     from saage.harness.protect.globs import Globs
 
     owners: list[object] = []
-    for each in flows_in(flow):
+    for each in with_subflows(flow):
         owners += [each.spec, *each.steps(), *(step.worktree for step in each.steps())]
     globs = tuple(glob for owner in owners for glob in getattr(owner, key, ()))
     try:

@@ -8,7 +8,10 @@ from msgspec import Struct
 
 from saage.runs.listing import RunInfo
 
+Action = Literal["run", "resume", "answer", "cancel"]
+
 TAIL_BYTES = 4096
+OVER = ("completed", "failed", "cancelled")
 
 
 class Job(Struct, frozen=True):
@@ -58,7 +61,7 @@ class Restore(RunRequest, frozen=True):
 class Order(RunRequest, frozen=True):
     """Start an engine. Answered once it has the run, or has done what was asked."""
 
-    action: Literal["run", "resume", "answer", "cancel"]
+    action: Action
     secrets: Secrets
     options: dict[str, Any] = {}  # of that call in saage.api
 

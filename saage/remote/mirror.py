@@ -13,7 +13,7 @@ import re
 import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ import msgspec
 from msgspec import Struct
 
 from saage.errors import UsageError
-from saage.remote.files import write_whole
+from saage.files import write_whole
 from saage.remote.wire import Wire
 
 RUN, FILES = "run/", "files/"  # a listing's two roots: the run's folder, and all that it works on
@@ -83,7 +83,8 @@ class Mirror:
         with suppress(FileNotFoundError):
             if os.stat(self._objects + digest).st_size == len(data):
                 return digest
-        write_whole(Path(self._objects + digest), data)
+        with _draft_of(Path(self._objects + digest)) as draft:
+            draft.write_bytes(data)
         return digest
 
     def get(self, digest: str) -> bytes:
@@ -135,16 +136,11 @@ class Mirror:
 
     def write_file(self, entry: Entry, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{os.urandom(6).hex()}")
-        try:
+        with _draft_of(path) as draft:
             with draft.open("wb") as file:
                 file.writelines(map(self.get, entry.chunks))
             draft.chmod(entry.mode & 0o777)
             os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns))
-            draft.replace(path)
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
 
     def serve(self, wire: Wire) -> None:
         """Answer a `source_over` at the other end, until that asks for nothing."""
@@ -183,6 +179,18 @@ def is_in_place(entry: Entry, path: Path) -> bool:
         return False
     # Windows keeps times to 100 ns.
     return status.st_size == entry.size and abs(status.st_mtime_ns - entry.mtime_ns) < 100
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """It takes the place of `path` once written. Not synced, since a mirror has thousands."""
+    draft = path.with_name(f".{os.urandom(6).hex()}")
+    try:
+        yield draft
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
 
 
 def _checked(digest: str) -> str:

@@ -8,15 +8,16 @@ import re
 import stat
 import tarfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path, PurePosixPath
 
+from saage.api.asks import with_subflows
 from saage.config import saage_home
 from saage.errors import UsageError
 from saage.remote.bundling import Dirty, Repository
-from saage.remote.files import PRIVATE, Walker, is_venv
 from saage.remote.mirror import FILES
+from saage.remote.walking import PRIVATE, Walker, is_venv
 from saage.remote.wire import BLOCK, Outflow, Say, Wire
 from saage.runs.narration import listed
 from saage.spec.flow import Flow
@@ -28,15 +29,6 @@ def placed(path: str | Path) -> str:
     return str(PurePosixPath(re.sub(r"\W", "", anchor), *parts))
 
 
-def flows_in(flow: Flow) -> Iterator[Flow]:
-    waiting, seen = [flow], {id(flow)}
-    while waiting:
-        yield (flow := waiting.pop())
-        fresh = {id(sub): sub for sub in flow.subflows.values() if id(sub) not in seen}
-        seen.update(fresh)
-        waiting += fresh.values()
-
-
 class Parcel:
     def __init__(self, flow: Flow, workspace: Path, scratch: Path, dirty: Dirty, say: Say) -> None:
         self._definition, self._git, self._say = dict(flow.files), scratch / "git", say
@@ -44,7 +36,7 @@ class Parcel:
         self._left: dict[str, None] = {}
         self.repository = repository = Repository.holding(workspace)
         folders = {} if repository else {workspace: None}
-        for each in flows_in(flow):
+        for each in with_subflows(flow):
             folders |= dict.fromkeys([each.folder, *(s.folder for s in each.skills.values())])
         if repository is not None:
             self._git.mkdir()

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,7 +15,7 @@ from saage.errors import UsageError
 from saage.remote.bucket import storage_settings
 from saage.remote.fetching import pull
 from saage.remote.handed import HandedRun, Handoff
-from saage.remote.messages import Order, Restore, Standing
+from saage.remote.messages import OVER, Action, Order, Restore, Standing
 from saage.remote.mirror import Manifest, Mirror
 from saage.remote.secrets import parse_variables
 from saage.remote.ssh import connect
@@ -23,8 +23,6 @@ from saage.remote.targets import Target, find_target
 from saage.remote.wire import Gone, Say, Unreachable, Wire
 from saage.runs.budget import parse_budget
 from saage.runs.narration import duration, listed
-
-Action = Literal["run", "resume", "answer", "cancel"]
 
 
 def instance_to_end(target: Target, say: Say) -> str:
@@ -74,7 +72,7 @@ def send_order(wire: Wire, run: HandedRun, order: Order) -> Standing:
 def cancel(run: HandedRun, say: Say) -> Standing:
     with run.connect(say) as wire:
         standing = run.look(wire)
-        if standing.status in ("completed", "failed", "cancelled") and not standing.is_busy:
+        if standing.status in OVER and not standing.is_busy:
             return standing
         return send_order(wire, run, order_for(run.handoff, "cancel", {}))
 

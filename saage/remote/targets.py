@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from saage.config import saage_home
 from saage.errors import UsageError, did_you_mean
-from saage.remote.files import write_whole
+from saage.files import write_whole
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,49}", re.ASCII)
 # ssh puts the host and the user into a ProxyCommand's shell line.

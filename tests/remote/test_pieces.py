@@ -20,7 +20,7 @@ from saage.remote.box.arriving import _check_out
 from saage.remote.box.berth import Berth
 from saage.remote.box.scanning import Scanner
 from saage.remote.bundling import Repository
-from saage.remote.files import git
+from saage.remote.git import git
 from saage.remote.messages import Job
 from saage.remote.mirror import Entry, Manifest, Mirror, files_under
 

@@ -16,7 +16,7 @@ import msgspec
 
 from saage.errors import UsageError
 from saage.remote.box.berth import Berth, box_root, remove
-from saage.remote.files import git
+from saage.remote.git import git
 from saage.remote.messages import Job, Push
 from saage.remote.mirror import FILES, RUN, Manifest, is_in_place, source_over, stays_inside
 from saage.remote.wire import Wire

@@ -14,13 +14,11 @@ import msgspec
 
 from saage.config import saage_home
 from saage.errors import UsageError
-from saage.remote.files import write_whole
-from saage.remote.messages import Job, Standing
+from saage.files import write_whole
+from saage.remote.messages import OVER, Job, Standing
 from saage.remote.mirror import Mirror
 from saage.runs.folder import RunFolder, runs_root
 from saage.runs.listing import read_info
-
-OVER = ("completed", "failed", "cancelled")
 
 
 def box_root() -> Path:

@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 
 from saage import api
 from saage.errors import UsageError
+from saage.files import write_whole
 from saage.remote.box.berth import Berth
 from saage.remote.box.checkpoints import Checkpoints
 from saage.remote.box.setup import set_up, stop_setup
 from saage.remote.box.uploading import Uploader
 from saage.remote.bucket import Bucket
-from saage.remote.files import write_whole
 from saage.remote.messages import Order
 from saage.remote.wire import Wire
 from saage.runs.history import History

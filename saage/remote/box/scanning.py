@@ -11,9 +11,9 @@ from functools import partial
 
 from saage.harness.protect.globs import Globs
 from saage.remote.box.berth import Berth
-from saage.remote.files import Seen, Walker, is_venv
 from saage.remote.messages import Job
 from saage.remote.mirror import FILES, RUN, Entry, Listing, Snapshot
+from saage.remote.walking import Seen, Walker, is_venv
 
 # What git ignores is mostly data and build output, and is mirrored only while it is small.
 IGNORED_BYTES, IGNORED_FILES = 100_000_000, 2000

@@ -9,10 +9,10 @@ from contextlib import closing
 from msgspec.structs import replace
 
 from saage.errors import UsageError
+from saage.files import write_whole
 from saage.remote.box.berth import Berth
 from saage.remote.box.scanning import Scanner
 from saage.remote.bucket import Bucket
-from saage.remote.files import write_whole
 from saage.remote.messages import Job
 from saage.remote.mirror import Manifest, Mirror
 

@@ -4,60 +4,17 @@ from __future__ import annotations
 
 import os
 import re
-import subprocess
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from saage.config import saage_home
-from saage.errors import UsageError
+from saage.remote.git import GitError, git, ignored
 
 CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
 PRIVATE = re.compile(r"\.env(\.(?!example$|sample$|template$).*)?|\.(ssh|aws|netrc|saage)")
-_PLACING = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")  # set when saage runs in a git hook
-
-
-class GitError(UsageError):
-    pass
-
-
-def git(
-    folder: str | Path, *args: str | Path, stdin: str = "", env: Mapping[str, str] | None = None
-) -> str:
-    variables = {name: value for name, value in os.environ.items() if name not in _PLACING}
-    try:
-        done = subprocess.run(
-            ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", "-C", folder, *args],
-            input=os.fsencode(stdin),
-            capture_output=True,
-            env={**variables, **(env or {})},
-        )
-    except FileNotFoundError:
-        raise UsageError("git is not on PATH; install it") from None
-    if done.returncode:
-        raise GitError(f"git, in {folder}: {done.stderr.decode(errors='replace').strip()}")
-    return os.fsdecode(done.stdout).removesuffix("\n")
-
-
-def names_in(listing: str) -> list[str]:
-    return listing.split("\0")[:-1]
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """Readers see the old content or the new, never a part."""
-    draft = path.with_name(f".{os.urandom(6).hex()}")
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    except OSError:
-        draft.unlink(missing_ok=True)
-        raise
-
-
-def size_in_words(size: int) -> str:
-    return f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"
 
 
 def is_private(path: Path, top: Path) -> bool:
@@ -83,18 +40,18 @@ class Walker:
     def walk(self, top: str, *, with_git: bool) -> Iterator[Seen]:
         waiting = [(top, top, self._ignored(top))]
         while waiting:
-            folder, base, ignored = waiting.pop()
+            folder, base, unwanted = waiting.pop()
             entries = self._entries(folder)
             if folder != top and any(entry.name == ".git" for entry in entries):
-                base, ignored = folder, self._ignored(folder)
+                base, unwanted = folder, self._ignored(folder)
             for entry in entries:
                 is_folder = entry.is_dir(follow_symlinks=False)
                 if entry.name == ".git" and not with_git:
                     continue
-                is_ignored = entry.path in ignored or (is_folder and is_venv(entry.path))
+                is_ignored = entry.path in unwanted or (is_folder and is_venv(entry.path))
                 yield Seen(entry, is_ignored, base)
                 if is_folder and not is_ignored and entry.path not in self.skipped:
-                    waiting.append((entry.path, base, ignored))
+                    waiting.append((entry.path, base, unwanted))
 
     def everything(self, top: str) -> Iterator[os.DirEntry[str]]:
         """All under `top`, ignored or not."""
@@ -117,14 +74,12 @@ class Walker:
             return []
 
     def _ignored(self, folder: str) -> set[str]:
-        query = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
         try:
-            names = names_in(git(folder, *query))
+            names = ignored(folder)
         except GitError:
             names = ["./"]
         if "./" in names:  # no repository has it, so only its own .gitignore files count
-            scratch = ("--git-dir", self._scratch.name, "--work-tree", ".")
-            names = names_in(git(folder, *scratch, *query))
+            names = ignored(folder, "--git-dir", self._scratch.name, "--work-tree", ".")
         return {os.path.normpath(os.path.join(folder, name)) for name in names}
 
     @cached_property

@@ -1,0 +1,76 @@
+"""A run's commits: from its mirror into a bundle, and from that into the user's repository."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from saage.remote.git import GitError, git, maybe, refs_of
+from saage.remote.handed import HandedRun
+from saage.remote.mirror import FILES, RUN, Listing, Mirror, files_under
+from saage.remote.wire import Say
+
+_GIT_PARTS = ("objects/", "refs/", "packed-refs", "HEAD", "shallow")
+
+
+def bring_commits(
+    run: HandedRun, mirror: Mirror, listing: Listing, bundle: Path, say: Say
+) -> list[str] | None:
+    """Returns the refs that were made in the user's repository, or None if there are no commits."""
+    handoff = run.handoff
+    # A climb in a workspace that is no repository keeps its commits in the run's own.
+    root = f"{FILES}{run.job.repository}/.git/" if run.job.repository else f"{RUN}git/"
+    if not (files := files_under(listing, root)):
+        return None
+    with tempfile.TemporaryDirectory(prefix="saage-") as folder:
+        scratch = Path(folder)
+        # Only objects and refs: the box's git settings and hooks must not run here.
+        is_sha256 = len(handoff.sent_head or "") == 64
+        git(scratch, "init", "-q", "--bare", "--template=", *["--object-format=sha256"] * is_sha256)
+        for name, entry in files.items():
+            if name.startswith(_GIT_PARTS) and not name.startswith("objects/info/"):
+                mirror.write_file(entry, scratch / name)
+        if not (results := _result_refs(run, scratch)):
+            return None
+        for ref, commit in results.items():
+            git(scratch, "update-ref", ref, commit)
+        known = "".join(f"^{commit}\n" for commit in set(handoff.refs.values()))
+        revisions = "".join(f"{ref}\n" for ref in results) + known
+        git(scratch, "bundle", "create", bundle, "--ignore-missing", "--stdin", stdin=revisions)
+    return list(_take_in(handoff.repository, bundle, results, say)) if handoff.repository else []
+
+
+def _result_refs(run: HandedRun, scratch: Path) -> dict[str, str]:
+    """What the run committed, under names that cannot disturb the user's own branches."""
+    from saage.engine.worktrees.publishing import valid_ref
+
+    own, handoff = valid_ref(f"refs/heads/saage/{run.id}"), run.handoff
+    sent = {handoff.sent_head, *handoff.refs.values()}
+    known = "".join(f"^{commit}\n" for commit in sent if commit)
+
+    def is_new(commit: str) -> bool:
+        query = ("rev-list", "--max-count=1", "--ignore-missing", "--stdin")
+        return commit not in sent and bool(git(scratch, *query, stdin=f"{commit}\n{known}"))
+
+    refs = refs_of(scratch, "refs/heads", "refs/saage")
+    results = {ref: it for ref, it in refs.items() if is_new(it)}
+    named = {r: it for r, it in results.items() if r == own or r.startswith("refs/saage/")}
+    head = maybe(scratch, "rev-parse", "--verify", "--quiet", "HEAD")
+    if head and head not in named.values() and is_new(head):
+        named[f"{own}-head" if own in named else own] = head
+    for ref, commit in results.items():
+        if commit not in named.values():
+            named[f"{own}-{ref.removeprefix('refs/heads/')}"] = commit
+    return named
+
+
+def _take_in(top: str, bundle: Path, refs: Iterable[str], say: Say) -> Iterator[str]:
+    """Never forced, so commits that the user has added to a branch stay."""
+    quietly = ("--quiet", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head")
+    for ref in refs:
+        try:
+            git(top, "fetch", *quietly, bundle, f"{ref}:{ref}")
+            yield ref.removeprefix("refs/heads/")
+        except GitError:
+            say(f"warning: {ref} in {top} has moved or is checked out; its commits are in {bundle}")
