@@ -103,7 +103,6 @@ def show(name, seconds):
 
 async def measure(port, ledger):
     print(f"{'milliseconds':<44}{'median':>9}{'95th':>9}{'slowest':>9}")
-    await timed(port, "/api/flows")
     show("home, the moment the server is up", [await timed(port, "/")])
     offset = ledger.read_bytes().rfind(b"\n") + 1
     kinds = {
@@ -130,10 +129,14 @@ async def measure(port, ledger):
         show(name, seconds)
     for name, (_, delays, _) in kinds.items():
         show(f"{name} arrives", [delay for at, delay in delays if at > began])
-    (copy := ledger.parents[1] / "unseen").mkdir()
+    (copy := ledger.parents[1] / "recent").mkdir()
     shutil.copy(ledger, copy)
-    show("a large run not seen before: its page", [await timed(port, "/jobs/unseen")])
-    show("a large run not seen before: its steps", [await timed(port, "/api/jobs/unseen/graph")])
+    await asyncio.sleep(10)
+    show("a recent large run, first look: its steps", [await timed(port, "/api/jobs/recent/graph")])
+    (copy := ledger.parents[1] / "unread").mkdir()
+    shutil.copy(ledger, copy)
+    show("a large run not read ahead: its page", [await timed(port, "/jobs/unread")])
+    show("a large run not read ahead: its steps", [await timed(port, "/api/jobs/unread/graph")])
 
 
 def main():
@@ -142,6 +145,7 @@ def main():
         env = {"PATH": os.environ["PATH"], "HOME": scratch}
         try:
             ledger = prepare(folder, env)
+            began = time.perf_counter()
             with subprocess.Popen(
                 [*SAAGE, "serve", "--port", "0", "--flow-path", SHIPPED_FLOWS],
                 cwd=folder,
@@ -150,6 +154,7 @@ def main():
             ) as server:
                 try:
                     port = int(re.search(rb":(\d+)/", server.stdout.readline())[1])
+                    print(f"its link came after {time.perf_counter() - began:.1f} s")
                     asyncio.run(measure(port, ledger))
                     memory = psutil.Process(server.pid).memory_info().rss / 1e6
                 finally:

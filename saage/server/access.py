@@ -22,6 +22,7 @@ from saage.server.replies import refusal
 from saage.server.settings import Settings
 
 TOKEN_VARIABLE = "SAAGE_SERVER_TOKEN"
+MAX_REQUEST_BYTES = 1024 * 1024
 
 _WITHOUT_TOKEN = ("/static/", "/hooks/")  # a webhook is signed instead
 _COOKIE_SECONDS = 30 * 86400
@@ -95,6 +96,8 @@ class Guard:
             return refusal(request, 403, f"this server is not known as {host[:100]!r}; {hint}")
         if request.headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
             return refusal(request, 403, "the request came from a page of another site")
+        if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+            return refusal(request, 413, "the body is over 1 MiB")  # Starlette's is not JSON
         if path.startswith(_WITHOUT_TOKEN):
             return None
         # Browsers share cookies between ports, and two servers must not overwrite each other's.

@@ -16,12 +16,10 @@ from saage import __version__
 from saage.errors import UsageError
 from saage.runs.ledger import DamagedLedger
 from saage.server import pages, routes
-from saage.server.access import Guard
+from saage.server.access import MAX_REQUEST_BYTES, Guard
 from saage.server.replies import Conflict, NotFound, refusal
 from saage.server.site import Site
 from saage.server.triggers import hooks
-
-MAX_REQUEST_BYTES = 1024 * 1024
 
 _STATUSES: dict[type, int] = {
     NotFound: 404,

@@ -60,7 +60,7 @@ class Node(Struct, omit_defaults=True):
     cost_usd: float | None = 0.0
     outcome: str = ""
     verdict: str | None = None
-    tolerated: bool = False
+    tolerated: bool = False  # its own failure, or those of its items
     passes: list[Passes] = []
     inside: list[Node] = []
 
@@ -120,7 +120,9 @@ class Graph:
             node.cost_usd = state.usage.cost_usd if state.usage else 0.0
             if finished is not None:
                 node.outcome, node.verdict = loop_outcome(finished.metrics), finished.verdict
-                node.tolerated = finished.tolerated
+                node.tolerated = finished.tolerated or bool(
+                    finished.receipts and not finished.stops
+                )
             states = list(self._gather(state, selected, node.passes))
         node.inside = self._inside(states, written.get("node", ""), selected)
         return node
@@ -191,4 +193,6 @@ def _most_telling(state: StepState, statuses: dict[int, str]) -> int:
     if failure and failure.step.startswith(path) and (at := _PASS.match(failure.step, len(path))):
         return int(at[1])
     open_ = (n for n, status in statuses.items() if status not in ("ok", "failed"))
-    return next(open_, max(statuses))
+    is_over = state.finished and state.started.type == "for_each"
+    failed = (n for n, status in statuses.items() if is_over and status == "failed")
+    return next(open_, min(failed, default=max(statuses)))

@@ -6,6 +6,8 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from urllib.parse import quote
 
 import uvicorn
@@ -35,22 +37,29 @@ def serve(settings: Settings, say: Callable[[str], None]) -> None:
             ws="none",
             timeout_graceful_shutdown=5,
         )
-        home(site)  # reads the runs and the flows now, so that the first visit does not wait
-        link = f"{site.settings.address}/"
-        if chosen:  # a service's output is a log, and its owner knows the token
-            say(f"saage is serving at {link} with the token in {TOKEN_VARIABLE}")
-        else:
-            say(f"saage is serving at {link}?token={quote(token)}")
+        # A service's output is a log, and its owner knows the token.
+        way_in = f" with the token in {TOKEN_VARIABLE}" if chosen else f"?token={quote(token)}"
+        greeting = f"saage is serving at {site.settings.address}/{way_in}"
         if not address.startswith(("127.", "::1")):
-            say("warning: other machines can reach it, and plain HTTP does not hide the token")
+            greeting += (
+                "\nwarning: other machines can reach it, and plain HTTP does not hide the token"
+            )
+        # So that the first visit does not wait. A fault shows then, and must not stop triggers.
+        with suppress(Exception):
+            site.watches.read_ahead()
+            home(site)
         sys.setswitchinterval(0.001)  # a thread that folds a long ledger must let the others in
-        _Server(config, site).run([listener])
+        _Server(config, site, partial(say, greeting)).run([listener])
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, site: Site) -> None:
+    def __init__(self, config: uvicorn.Config, site: Site, on_ready: Callable[[], None]) -> None:
         super().__init__(config)
-        self._site = site
+        self._site, self._on_ready = site, on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._site.is_closing = True  # uvicorn waits for every response, streams included

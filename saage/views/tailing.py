@@ -22,8 +22,6 @@ from saage.shell.keeping import size_of
 from saage.shell.launches import raw_files
 from saage.shell.system import Launch
 
-GONE = "[this output is no longer in the run's logs]\n"
-
 _CHUNK_BYTES = 256 * 1024
 _UNFINISHED = re.compile(r"\r\Z|\x1b(?:\[[0-?]*)?\Z")  # half of a line end or of a colour
 
@@ -60,6 +58,13 @@ def rebuilt_masker(
         names = ", ".join(sorted(missing))
         raise UsageError(f"it cannot be masked here without {names}, as the run had it")
     return Masker(values)
+
+
+def missing_from(logs: Path) -> str:
+    """Stands for long output whose file is not there."""
+    if (folder := RunFolder(logs.parent)).is_remote:
+        return f"[this output is not on this machine; see it with: saage logs {folder.id}]\n"
+    return "[this output is no longer in the run's logs]\n"
 
 
 def abandoned_streams(launch: Launch, folder: RunFolder) -> list[Stream]:
@@ -123,7 +128,7 @@ class _Cursor:
                 with stream.open(logs) as file:
                     yield from map(self._output, _chunks(file, self._masked_bytes, size))
             except Halt:
-                yield Output(self._step, self._source, GONE)
+                yield Output(self._step, self._source, missing_from(logs))
         if last := self._unfinished + self._decoder.decode(b"", final=True):
             yield self._unseen(last)
 

@@ -20,7 +20,7 @@ from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Notice, 
 from saage.shell import launches
 from saage.shell.system import Launch
 from saage.values import plain
-from saage.views.tailing import GONE, abandoned_streams
+from saage.views.tailing import abandoned_streams, missing_from
 
 EXCERPT_BYTES = 16 * 1024
 _LINE_CHARS = 100
@@ -58,7 +58,7 @@ def excerpt(stream: Stream, logs: Path) -> str:
     try:
         return stream.excerpt(logs, EXCERPT_BYTES)
     except Halt:
-        return GONE
+        return missing_from(logs)
 
 
 def excerpted(value: Any) -> Any:

@@ -17,13 +17,14 @@ def test_a_handed_run_is_followed_and_steered_from_its_page(laptop, server):
     box = laptop.box()
     laptop.flow("""
         workflow:
-          - {id: work, type: command, run: 'until [ -e go ]; do sleep 0.02; done'}
+          - {id: work, type: command, run: 'until [ -e go ]; do sleep 0.02; done; seq 99999'}
           - {id: gate, type: gate, prompt: "Go on?"}
           - {id: hold, type: command, run: sleep 100}
     """)
     laptop.handoff()
     box.file(laptop.folder / "go").touch()
-    wait_until(lambda: "Go on?" in server.client.get("/jobs/r").text)  # only the server has looked
+    wait_until(lambda: "Waiting for you" in server.client.get("/jobs/r").text)  # it has looked
+    assert "not on this machine" in server.client.get("/jobs/r/log.txt").text
     server.post("/api/jobs/r/reject", note="not yet")
     assert server.until("r", "failed")["error"]["message"] == "it was rejected: not yet"
     laptop.wait_for_engine_to_leave(box)
@@ -31,6 +32,8 @@ def test_a_handed_run_is_followed_and_steered_from_its_page(laptop, server):
     server.until("r", "waiting")
     server.post("/api/jobs/r/approve")
     server.until("r", "running")
+    with server.stream("/api/jobs/r/logs") as events:
+        assert any("sleep 100" in str(event.data) for event in events)
     assert server.post("/api/jobs/r/cancel")["status"] == "cancelled"
 
     laptop.wait_for_engine_to_leave(box)

@@ -67,7 +67,8 @@ def test_a_large_request_is_refused(served):
     body = b'{"flow": "greet", "overrides": {"name": "%b"}}' % (b"x" * 2**20)
     for content in (body, iter([body])):  # the second has no length to go by
         headers = {"Content-Type": "application/json"}
-        assert served.client.post("/api/jobs", content=content, headers=headers).status_code == 413
+        refused = served.client.post("/api/jobs", content=content, headers=headers)
+        assert refused.status_code == 413 and refused.json()["detail"]
 
 
 def test_pages_run_only_the_servers_own_scripts(served):

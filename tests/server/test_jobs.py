@@ -210,6 +210,30 @@ def test_a_run_that_tolerated_a_failure_is_never_listed_as_plainly_completed(ser
     assert f"{job}  completed with failures" in re.sub("  +", "  ", served.saage("runs").stdout)
 
 
+def test_a_fan_out_that_let_an_item_fail_is_marked_and_opens_at_that_item(served):
+    served.flow(
+        "lenient",
+        """
+        workflow:
+          - id: fan
+            type: for_each
+            over: "[0, 1, 0]"
+            max_failures: 1
+            body: [{id: a, type: command, run: "exit {{ item }}"}]
+        """,
+    )
+    job = served.until(served.launch("lenient"), "completed")
+    (fan,) = served.get(f"/api/jobs/{job['job_id']}/graph")
+    assert fan["tolerated"] and fan["inside"][0]["path"] == "fan[1]/a"
+
+
+def test_a_scripted_run_says_so_on_its_page(served):
+    served.flow("played", "workflow: [{id: a, type: agent, prompt: Hi}]", "replies: {a: [Hello.]}")
+    job = served.post("/api/jobs", 201, flow="played", provider="scripted")["job_id"]
+    served.until(job, "completed")
+    assert "no real model" in served.client.get(f"/jobs/{job}").text
+
+
 def test_the_graph_has_the_sub_flow_that_the_run_found_by_name(served):
     project = served.folder / "elsewhere"
     (project / "flows").mkdir(parents=True)
