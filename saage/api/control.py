@@ -65,6 +65,7 @@ async def wait_for_run_async(run: str) -> RunResult:
         questions = (intent for intent in history.intents.values() if intent.kind == GATE)
         if not is_live or any(folder.message(answer_subject(q)) is None for q in questions):
             return RunResult.of(history.require_started(folder), live=is_live)
+        _refuse_remote(folder, "remote logs --live")
         await asyncio.sleep(_POLL_SECONDS)
 
 
@@ -77,6 +78,7 @@ async def answer_gate_async(
 ) -> RunResult:
     """Answer a gate. A parked run goes on in this process; a live one is left a message."""
     folder = RunFolder.find(run)
+    _refuse_remote(folder, "approve" if approved else "reject")
     history = History.read(folder)
     subject = answer_subject(history.intents[_choose_gate(history, gate)])
     folder.leave_message(subject, msgspec.json.encode(Answer(approved, note)))
@@ -147,6 +149,14 @@ def commands_running(folder: RunFolder) -> list[str]:
     except UsageError:
         return []
     return [p for p, one in launches.items() if commands.inspect(one, folder).status == "running"]
+
+
+def _refuse_remote(folder: RunFolder, command: str) -> None:
+    """Its ledger here is a copy, which nothing in this layer brings up to date."""
+    if folder.is_remote:
+        raise UsageError(
+            f"run {folder.id} is on another machine; use `saage {command} {folder.id}`"
+        )
 
 
 def _choose_gate(history: History, gate: str | None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, get_args
 
 import click
@@ -15,12 +16,15 @@ from saage.remote.bundling import Dirty
 from saage.remote.handed import HandedRun
 from saage.remote.targets import all_targets, find_target
 from saage.remote.wire import Unreachable
-from saage.runs.history import History
 from saage.runs.listing import read_info
-from saage.runs.narration import counted, listed
-from saage.runs.result import RunResult
+from saage.runs.narration import counted, label, listed
 
-_env = click.option("--env", metavar="NAME=VALUE", multiple=True, help="A variable for the run.")
+_env = click.option(
+    "--env",
+    metavar="NAME[=VALUE]",
+    multiple=True,
+    help="A variable for the run; by default, yours.",
+)
 _setup = click.option("--ws-setup", metavar="CMD", help="Run this in the workspace first.")
 _gpu = click.option("--need-gpu", is_flag=True, help="Refuse a box that has no GPU.")
 _terminate = click.option(
@@ -78,7 +82,11 @@ def handoff(flow: str, prompt: str | None, as_json: bool, **options: Any) -> Non
 
     own = {name: options.pop(name) for name in Departure.__annotations__ if name != "options"}
     options["knobs"] = {} if prompt is None else {"prompt": prompt}
-    run = hand_off(flow, Departure(options=options, **own), say)  # type: ignore[arg-type]
+    try:
+        run = hand_off(flow, Departure(options=options, **own), say)  # type: ignore[arg-type]
+    except UsageError:
+        _say_billing(own["target"])
+        raise
     _say_going(run)
     if as_json:
         print_json({"run_id": run.id, "target": run.handoff.target})
@@ -87,13 +95,16 @@ def handoff(flow: str, prompt: str | None, as_json: bool, **options: Any) -> Non
 
 
 def _say_going(run: HandedRun) -> None:
-    info = read_info(run.folder)
+    info, name = read_info(run.folder), f"run {run.id} on {run.handoff.target}"
     if info is None or info.status == "running":
-        say(
-            f"run {run.id} is on {run.handoff.target}; follow it: saage remote logs --live {run.id}"
-        )
+        say(f"{name} has not ended yet; follow it: saage remote logs --live {run.id}")
     else:
-        say(f"run {run.id} on {run.handoff.target}: {info.status}")
+        say(f"{name}: {label(info.status, info.tolerated)}; see: saage remote status {run.id}")
+
+
+def _say_billing(target: str) -> None:
+    if (box := all_targets().get(target)) and box.instance:
+        say(f"{target} still bills ${box.hourly_usd:.2f} an hour: saage remote terminate {target}")
 
 
 @remote.command()
@@ -116,15 +127,15 @@ def kill(run_id: str, target: str | None) -> None:
         standing = tidying.stop_orphan(find_target(target), run_id, say)
     has_ended = standing.status in ("completed", "failed")
     say(f"run {standing.run_id} {'had already' if has_ended else 'is'} {standing.status}")
-    if (box := all_targets().get(target)) and box.instance:
-        say(f"{target} still bills ${box.hourly_usd:.2f} an hour: saage remote terminate {target}")
+    _say_billing(target)
 
 
 @remote.command()
 @click.argument("run_id", metavar="[RUN]", required=False)
 @click.option("--dest", metavar="DIR", help="Where to put them; by default results/<run id>.")
-def fetch(run_id: str | None, dest: str | None) -> None:
-    """Bring RUN's artifacts, changed files, ledger and commits here.
+@click.option("--all", "whole", is_flag=True, help="Also large ignored files that it made.")
+def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
+    """Bring RUN's artifacts, outputs, changed files, ledger and commits here.
 
     \b
     Example:
@@ -133,24 +144,26 @@ def fetch(run_id: str | None, dest: str | None) -> None:
     from saage.remote import fetching
 
     run = HandedRun.find(run_id)
-    got = fetching.fetch(run, dest, say)
+    got = fetching.fetch(run, dest, say, whole=whole)
     for names, what in (
         (got.artifacts, counted(len(got.artifacts), "artifact")),
         (got.changed, f"{counted(len(got.changed), 'other changed file')}, in changed/"),
         (got.refs, f"commits, in {run.handoff.repository}"),
         (["commits.bundle"] * (got.refs == []), "commits"),
-        (got.left_out, "left on the box, as ignored and large or as a venv"),
+        (got.unsaved, "warning: large and ignored by git, so only --all fetches"),
         (got.spared, "warning: not written, since your own files have their names"),
     ):
         if names:
             say(f"{what}: {listed(tuple(names), 5)}")
     info = read_info(run.folder)
-    say(f"run {run.id}: {info.status if info else 'not started'}")
+    say(f"run {run.id}: {label(info.status, info.tolerated) if info else 'not started'}")
     click.echo(got.dest)
     box = all_targets().get(run.handoff.target)
     is_due = info and info.status in ("completed", "failed") and run.job.ends_instance
     if is_due and box and box.instance == run.job.ends_instance:
         remote_targets.end(box.name, force=False)
+    elif not run.folder.is_live():
+        _say_billing(run.handoff.target)
 
 
 @remote.command()
@@ -163,35 +176,54 @@ def fetch(run_id: str | None, dest: str | None) -> None:
 @_gpu
 @_terminate
 @model_options
-def resume(run_id: str, script: str | None, **options: Any) -> None:
-    """Continue RUN on its box, or with --target on another one.
+def resume(run_id: str, **options: Any) -> None:
+    """Start RUN again on its box, or with --target on another one. It does not wait for the end.
 
     \b
     Example:
       saage remote resume 3fa9 --target spare
     """
+    _resume(run := HandedRun.find(run_id), **options)
+    _say_going(run)
+
+
+def _resume(run: HandedRun, script: str | None, **options: Any) -> None:
     from saage.remote import steering
 
     if script is not None:
         raise UsageError("--script: a remote run keeps the script that it was handed off with")
-    run = HandedRun.find(run_id)
+    earlier = run.handoff.target
     steering.resume(run, say, **options)
-    _say_going(run)
+    if run.handoff.target != earlier:
+        _say_billing(earlier)
 
 
-def go_on(run_id: str, as_json: bool, is_answer: bool, **options: Any) -> None:
-    """`saage resume`, `approve` and `reject`, given a remote run. They return once it has begun."""
+def go_on(
+    run_id: str, as_json: bool, is_answer: bool, detach: bool = False, **options: Any
+) -> None:
+    """`saage resume`, `approve` and `reject`. As with a local run, the exit code is the run's."""
     from saage.remote import steering
+    from saage.views.log import Bookmark
 
     run = HandedRun.find(run_id)
+    seen = run.folder.ledger.read_bytes().count(b"\n") if run.folder.ledger.exists() else 0
     if is_answer:
         steering.answer(run, options, say)
+    else:
+        _resume(run, **options)
+    if detach:
         _say_going(run)
     else:
-        click.get_current_context().invoke(resume, run_id=run_id, **options)
+        say(f"following run {run.id} on {run.handoff.target} until it stops; Ctrl-C leaves it be")
+        remote_status.print_log(run, None, True, sys.stderr, Bookmark(seen + 1))
     if as_json:
-        watching.refresh(run := HandedRun.find(run_id), say, with_logs=True)
-        print_json(RunResult.of(History.read(run.folder), live=run.folder.is_live()).as_json())
+        watching.refresh(run, say, with_logs=True)
+    result = run.result()
+    if as_json:
+        print_json(result.as_json())
+    if not detach:
+        say(f"run {run.id} on {run.handoff.target}: {label(result.status, len(result.tolerated))}")
+        sys.exit({"completed": 0, "waiting": 3}.get(result.status, 1))
 
 
 def bring_up_to_date(run_id: str) -> None:

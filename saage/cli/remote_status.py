@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -17,7 +17,7 @@ from saage.remote.wire import Unreachable
 from saage.runs.history import History
 from saage.runs.listing import read_info
 from saage.runs.messages import Usage
-from saage.runs.narration import cost, duration, listed, spending
+from saage.runs.narration import cost, duration, label, listed, spending
 from saage.runs.result import RunResult
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -60,7 +60,7 @@ def _facts(run: HandedRun, standing: Standing | Unreachable) -> dict[str, Any]:
     if info and info.status != "damaged":
         history = History.read(run.folder)
         result = RunResult.of(history).as_json()
-        facts |= {key: result[key] for key in ("usage", "error", "gates")}
+        facts |= {key: result[key] for key in ("usage", "tolerated", "error", "gates")}
         # The ledger's clock stands still during a long command.
         clock = history.clock + (max(time.time() - history.at, 0) if status == "running" else 0)
         facts |= {"seconds": round(clock, 3), "rent_usd": round(history.rent(clock), 4)}
@@ -71,7 +71,8 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     run, state = facts["run_id"], facts["status"]
     yield "run", f"{run} ({facts['flow']})" if facts["flow"] else run
     yield "target", facts["target"] + ("" if facts["reachable"] else ", out of reach")
-    yield "status", state + (f" at {facts['position']}" if facts["position"] else "")
+    shown = label(state, len(facts.get("tolerated", ())))
+    yield "status", shown + (f" at {facts['position']}" if facts["position"] else "")
     if "usage" in facts:
         yield "time", duration(facts["seconds"])
         if (usage := Usage(**facts["usage"])).tokens:
@@ -79,7 +80,7 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if facts["rent_usd"]:
             yield "rent", cost(facts["rent_usd"])
         if error := facts["error"]:
-            yield "error", f"{error['kind']}: {error['message'].splitlines()[0]}"
+            yield "error", f"{error['kind']}: {error['message']}".splitlines()[0]
         for gate in facts["gates"] if state != "cancelled" else ():
             yield "gate", f"{gate['path']} asks: {gate['prompt'].strip()[:500]}"
     for name, key in (("checkpoint", "checkpoint_at"), ("in storage", "mirrored_at")):
@@ -112,18 +113,21 @@ def logs(run_id: str | None, step: str | None, live: bool) -> None:
     Example:
       saage remote logs 3fa9 --live
     """
+    with until_pipe_closes():
+        print_log(HandedRun.find(run_id), step, live, sys.stdout)
+
+
+def print_log(run: HandedRun, step: str | None, live: bool, out: TextIO, after: Any = None) -> None:
     from saage.remote.following import log_entries
     from saage.views.log import LogText
 
-    run = HandedRun.find(run_id)
-    text, is_terminal = LogText(), sys.stdout.isatty()
-    with until_pipe_closes():
-        try:
-            for line in text.lines(log_entries(run, step, live, say)):
-                sys.stdout.write(coloured(line.text, line.tone) if is_terminal else line.text)
-                sys.stdout.flush()
-        finally:
-            sys.stdout.write(text.end())
+    text, is_terminal = LogText(), out.isatty()
+    try:
+        for line in text.lines(log_entries(run, step, live, say, after)):
+            out.write(coloured(line.text, line.tone) if is_terminal else line.text)
+            out.flush()
+    finally:
+        out.write(text.end())
 
 
 @click.command()

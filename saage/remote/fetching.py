@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
 from saage.errors import UsageError
 from saage.files import write_whole
 from saage.remote.commits import bring_commits
@@ -24,6 +26,7 @@ from saage.remote.mirror import (
     source_over,
 )
 from saage.remote.wire import Say, Unreachable, Wire
+from saage.values import plain
 
 
 @dataclass
@@ -33,11 +36,11 @@ class Fetched:
     changed: list[str] = field(default_factory=list)
     spared: list[str] = field(default_factory=list)  # the user's own files were in the way
     refs: list[str] | None = None  # made in the user's repository; None if there are no commits
-    left_out: tuple[str, ...] = ()
+    unsaved: tuple[str, ...] = ()  # the run made them, and they were too large to come
 
 
-def pull(run: HandedRun, wire: Wire, mirror: Mirror) -> Manifest:
-    wire.send(Fetch(run.job))
+def pull(run: HandedRun, wire: Wire, mirror: Mirror, *, whole: bool = False) -> Manifest:
+    wire.send(Fetch(run.job, whole))
     manifest = wire.receive(Manifest)
     mirror.pull(manifest, source_over(wire))
     mirror.publish(manifest)
@@ -48,12 +51,12 @@ def pull(run: HandedRun, wire: Wire, mirror: Mirror) -> Manifest:
     return manifest
 
 
-def fetch(run: HandedRun, dest: str | None, say: Say) -> Fetched:
+def fetch(run: HandedRun, dest: str | None, say: Say, *, whole: bool = False) -> Fetched:
     try:
         with run.mirror() as mirror:
             try:
                 with run.connect(say) as wire:
-                    manifest: Manifest | None = pull(run, wire, mirror)
+                    manifest: Manifest | None = pull(run, wire, mirror, whole=whole)
                     run.look(wire)
             except Unreachable as error:
                 if (manifest := run.recover(mirror, say, whole=True)) is None:
@@ -72,10 +75,12 @@ def _unpack(run: HandedRun, mirror: Mirror, manifest: Manifest, dest: Path, say:
     if not dest.exists():
         dest.mkdir(parents=True)
         (dest / ".gitignore").write_text("*\n")  # results must not make the next handoff dirty
-    snapshot, fetched = manifest.latest, Fetched(dest, left_out=manifest.latest.left_out)
+    snapshot, fetched = manifest.latest, Fetched(dest, unsaved=manifest.latest.unsaved)
     listing, globs = mirror.listing(snapshot), Globs(run.job.artifacts)
     ledger = Entry(0o600, snapshot.ledger_size, int(snapshot.at) * 10**9, snapshot.ledger)
     wanted = {"ledger.jsonl": ledger}
+    if outputs := _outputs(run):
+        wanted["outputs.json"] = ledger._replace(size=len(outputs), chunks=[mirror.put(outputs)])
     for name, entry in sorted(files_under(listing, f"{FILES}{run.job.workspace}/").items()):
         if ".git" in name.lower().split("/"):
             continue
@@ -88,6 +93,11 @@ def _unpack(run: HandedRun, mirror: Mirror, manifest: Manifest, dest: Path, say:
     fetched.spared = _write(run, mirror, wanted, dest.resolve())
     fetched.refs = bring_commits(run, mirror, listing, dest.absolute() / "commits.bundle", say)
     return fetched
+
+
+def _outputs(run: HandedRun) -> bytes:
+    outputs = run.result().outputs if run.folder.ledger.exists() else None
+    return msgspec.json.format(msgspec.json.encode(plain(outputs))) + b"\n" if outputs else b""
 
 
 def _write(run: HandedRun, mirror: Mirror, wanted: Listing, dest: Path) -> list[str]:

@@ -19,9 +19,10 @@ from saage.views.tailing import Output
 _RECONNECT_PAUSES = (0.2, 1, 2, 5, 10, 15, 30, 30, 30)
 
 
-def log_entries(run: HandedRun, step: str | None, live: bool, say: Say) -> Iterator[Line | Output]:
+def log_entries(
+    run: HandedRun, step: str | None, live: bool, say: Say, bookmark: Any = None
+) -> Iterator[Line | Output]:
     """With `live`, a connection that is cut is made again, and nothing is told twice."""
-    bookmark: Any = None
     pauses: list[float] = []  # a box that has never answered is not waited for
     while True:
         is_connected = False
@@ -48,7 +49,7 @@ def log_entries(run: HandedRun, step: str | None, live: bool, say: Say) -> Itera
     has_ended = _has_ended(run, say)
     if not run.folder.ledger.exists():
         raise lost
-    after = msgspec.convert(bookmark, Bookmark) if isinstance(bookmark, list) else None
+    after = msgspec.convert(bookmark, Bookmark) if isinstance(bookmark, list | Bookmark) else None
     yield from RunLog(run.folder, step, after).read()
     if not has_ended:
         raise Unreachable(f"{lost}\nThe log above ends where the run was last seen.")

@@ -22,6 +22,8 @@ from saage.remote.ssh import connect
 from saage.remote.targets import Target, all_targets
 from saage.remote.wire import Gone, Say, Wire
 from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.runs.result import RunResult
 
 _STATE = "handoff.json"
 
@@ -81,6 +83,10 @@ class HandedRun:
             (self.folder.remote / "live").touch()
         else:
             (self.folder.remote / "live").unlink(missing_ok=True)
+
+    def result(self) -> RunResult:
+        """As it was last seen."""
+        return RunResult.of(History.read(self.folder), live=self.folder.is_live())
 
     def target(self) -> Target:
         if (target := all_targets().get(self.handoff.target)) is None:

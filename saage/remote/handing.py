@@ -26,7 +26,7 @@ from saage.remote.bundling import Dirty
 from saage.remote.handed import HandedRun, Handoff
 from saage.remote.messages import Discard, Job, Push
 from saage.remote.parcel import Parcel, placed
-from saage.remote.secrets import Needs, loopback_urls, parse_variables
+from saage.remote.secrets import Needs, loopback_urls
 from saage.remote.ssh import connect
 from saage.remote.steering import instance_to_end, order_for, send_order
 from saage.remote.targets import Target, find_target
@@ -124,11 +124,11 @@ def _push(wire: Wire, handed: HandedRun, parcel: Parcel, target: Target, say: Sa
 
 def _checked(source: str, departure: Departure, say: Say) -> tuple[Services, Needs, dict[str, Any]]:
     """All that `saage run` would refuse is refused here, before the box is touched."""
-    start, variables = start_of(source, departure.options), parse_variables(departure.env)
+    start, needs = start_of(source, departure.options), Needs().with_env(departure.env)
     found: Found = {}
     names = [*start.knobs, *(pair.partition("=")[0].strip() for pair in start.sets)]
     flow = load_flow(source, given=names, found=found)
-    with _exported(variables):
+    with _exported(needs.variables):
         run = Services(flow, settings_for(start, flow), Hooks(), elsewhere=True)
     asyncio.run(run.aclose())
     scripted = run.models.script.set if run.models.script else {}
@@ -138,9 +138,9 @@ def _checked(source: str, departure: Departure, say: Say) -> tuple[Services, Nee
     for address in loopback_urls(run.models.specs):
         say(f"warning: on the box, the provider at {address} means the box itself")
     agents = [s for each in with_subflows(flow) for s in each.steps() if isinstance(s, steps.Agent)]
-    needs = Needs(
-        secrets=tuple(run.environments.secrets),
-        variables=dict(variables),
+    needs = replace(
+        needs,
+        secrets=tuple({*run.environments.secrets, *needs.secrets}),
         mcp_servers=tuple({name for step in agents for name in step.mcp}),
         config=run.settings.config,
     )

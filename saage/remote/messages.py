@@ -64,6 +64,7 @@ class Order(RunRequest, frozen=True):
     action: Action
     secrets: Secrets
     options: dict[str, Any] = {}  # of that call in saage.api
+    sets_up_again: bool = False
 
 
 class Look(RunRequest, frozen=True):
@@ -91,6 +92,8 @@ class Told(Struct, frozen=True, array_like=True):
 
 class Fetch(RunRequest, frozen=True):
     """Answered with a manifest, then with objects for as long as more are asked for."""
+
+    whole: bool = False  # with all files that the run made, however large
 
 
 class Survey(Request, frozen=True):

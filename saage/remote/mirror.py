@@ -50,6 +50,7 @@ class Snapshot(Struct, frozen=True):
     ledger_size: int
     shards: tuple[str, ...]  # of the listing
     left_out: tuple[str, ...] = ()
+    unsaved: tuple[str, ...] = ()  # those of them with files that the run made; `later` only
 
 
 class Manifest(Struct, frozen=True):

@@ -61,7 +61,8 @@ class Parcel:
 
     def send(self, wire: Wire) -> int:
         """Returns the number of bytes."""
-        if left := tuple(os.path.basename(path) for path in self._left if not is_venv(path)):
+        outermost = (path for path in self._left if os.path.dirname(path) not in self._left)
+        if left := tuple(os.path.basename(path) for path in outermost if not is_venv(path)):
             self._say(f"ignored or private files stay here; --include sends one: {listed(left, 5)}")
         outflow = Outflow(wire)
         with tarfile.open(fileobj=outflow, mode="w|", bufsize=BLOCK) as archive:

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from saage.errors import UsageError, did_you_mean
 from saage.remote.fetching import pull
@@ -38,7 +39,7 @@ def spawn(name: str | None, gpu: str | None, region: str | None, wait: float, sa
     key_name = cloud.key_name(public, f"{NAME_PREFIX}{os.urandom(4).hex()}")
     label = f"{NAME_PREFIX}{name}-{os.urandom(3).hex()}"  # finds it if the launch goes unanswered
     instance = None
-    with _signals_raise():
+    with _on_signals(signal.default_int_handler):
         try:
             instance = _launch(cloud, kind.name, regions, key_name, label)
             say(f"instance {instance} is booting, which takes some minutes")
@@ -50,7 +51,8 @@ def spawn(name: str | None, gpu: str | None, region: str | None, wait: float, sa
             return target
         except BaseException as error:
             if instance or not isinstance(error, (Refused, Throttled)):
-                _give_back(cloud, instance, label, say)
+                with _on_signals(signal.SIG_IGN):  # a closed terminal hangs up twice
+                    _give_back(cloud, instance, label, say)
             raise
 
 
@@ -143,11 +145,13 @@ def _give_back(cloud: Lambda, instance: str | None, label: str, say: Say) -> Non
 
 
 @contextmanager
-def _signals_raise() -> Iterator[None]:
-    """A closed terminal or a `kill` must not leave a machine billing."""
-    names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
-    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    earlier = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+def _on_signals(action: Any) -> Iterator[None]:
+    """A closed terminal or a `kill` must not leave a machine billing. `nohup` still holds."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in signal.Signals if is_main and n.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    earlier = {
+        n: signal.signal(n, action) for n in numbers if signal.getsignal(n) != signal.SIG_IGN
+    }
     try:
         yield
     finally:
@@ -191,7 +195,7 @@ def _save_runs(target: Target, say: Say) -> None:
                     raise UsageError(f"run {standing.run_id} is {standing.status} there")
                 say(f"copying run {run.id} here first")
                 with run.mirror() as mirror:
-                    pull(run, wire, mirror)
+                    pull(run, wire, mirror, whole=True)
     except Unreachable as error:
         if any(run.handoff.target == target.name for run in runs.values()):
             raise _not_terminated(target, error) from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -24,13 +24,27 @@ from saage.values import plain
 
 
 class Needs(Struct, frozen=True):
-    """Kept on this machine. It names the secrets, and holds only the values of `--env`."""
+    """Kept on this machine. Of values, it holds only those of `--env NAME=value`."""
 
     keys: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
     variables: dict[str, str] = {}
     mcp_servers: tuple[str, ...] = ()
     config: str | None = None
+
+    def with_env(self, pairs: Iterable[str]) -> Needs:
+        """A bare NAME is a secret, whose value is in no argument and no file."""
+        secrets, variables = dict.fromkeys(self.secrets), dict(self.variables)
+        for pair in pairs:
+            name, equals, value = pair.partition("=")
+            if not (name.isascii() and name.isidentifier()) or name == "SAAGE_HOME":
+                raise UsageError(f"--env {name}: write NAME=value or NAME, for any but SAAGE_HOME")
+            if equals:
+                variables[name] = value
+            else:
+                secrets[name] = None
+                variables.pop(name, None)
+        return replace(self, secrets=tuple(secrets), variables=variables)
 
     def with_providers(self, specs: Iterable[ProviderSpec]) -> Needs:
         keys, variables = dict.fromkeys(self.keys), dict(self.variables)
@@ -77,16 +91,6 @@ class Needs(Struct, frozen=True):
             ),
             config=settings,
         )
-
-
-def parse_variables(pairs: Iterable[str]) -> Mapping[str, str]:
-    variables = {}
-    for pair in pairs:
-        name, equals, value = pair.partition("=")
-        if not (equals and name.isascii() and name.isidentifier()) or name == "SAAGE_HOME":
-            raise UsageError(f"--env {name}: write NAME=value, for any name but SAAGE_HOME")
-        variables[name] = value
-    return variables
 
 
 def loopback_urls(specs: Iterable[ProviderSpec]) -> set[str]:

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -42,6 +43,8 @@ class Greeting(Struct):
 class _Connection(Wire):
     def __init__(self, target: Target, say: Say, errors: IO[bytes], patience: int | None) -> None:
         self._target, self._errors = target, errors
+        # ssh's own limit ends at the key exchange, and a login can hang after that.
+        self._login_seconds = 3 * (patience or _CONNECT_SECONDS) if _is_batch(patience) else None
         command = [program("ssh"), *_arguments(target, patience), "--", target.host, _COMMAND]
         pipe = subprocess.PIPE
         self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors)
@@ -54,13 +57,25 @@ class _Connection(Wire):
         with suppress(OSError):  # the next write tells
             self._writer.write(json.dumps(source).encode() + b"\n")
         self.send({"mark": mark, "code": code, "need_gpu": need_gpu})
-        # A login shell may print anything first.
-        if not any(line.strip() == mark.encode() for line in self._reader):
-            raise self.lost()
+        self._await_login(mark.encode())
         while (greeting := self.receive(Greeting)).wants:
             is_code = greeting.wants == "code"
             self.send_bytes(installation.archive() if is_code else installation.pip_wheel())
         return greeting
+
+    def _await_login(self, mark: bytes) -> None:
+        limit = threading.Timer(self._login_seconds or 0, self._give_up)
+        if self._login_seconds:
+            limit.start()
+        try:  # a login shell may print anything first
+            if not any(line.strip() == mark for line in self._reader):
+                raise self.lost()
+        finally:
+            limit.cancel()
+
+    def _give_up(self) -> None:
+        os.write(self._errors.fileno(), f"\nthe login took over {self._login_seconds} s\n".encode())
+        self._process.terminate()
 
     def lost(self) -> Unreachable:
         self.close(patience=2)
@@ -127,9 +142,14 @@ def program(name: str) -> str:
     return found
 
 
+def _is_batch(patience: int | None) -> bool:
+    """Whether ssh must not ask for a password."""
+    return bool(patience) or not (sys.stdin and sys.stdin.isatty())
+
+
 def _arguments(target: Target, patience: int | None) -> Iterator[str]:
     options = [*_OPTIONS, f"ConnectTimeout={patience or _CONNECT_SECONDS}"]
-    if patience or not (sys.stdin and sys.stdin.isatty()):
+    if _is_batch(patience):
         options.append("BatchMode=yes")
     if target.key:
         options.append("IdentitiesOnly=yes")

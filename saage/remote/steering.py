@@ -17,7 +17,6 @@ from saage.remote.fetching import pull
 from saage.remote.handed import HandedRun, Handoff
 from saage.remote.messages import OVER, Action, Order, Restore, Standing
 from saage.remote.mirror import Manifest, Mirror
-from saage.remote.secrets import parse_variables
 from saage.remote.ssh import connect
 from saage.remote.targets import Target, find_target
 from saage.remote.wire import Gone, Say, Unreachable, Wire
@@ -98,8 +97,7 @@ def resume(
 ) -> Standing:
     """In place, or on `target` from the run's last checkpoint. `options` are `resume_run`'s."""
     parse_budget(f"{key}={limit}" for key, limit in options.get("budget", {}).items())
-    needs, job = run.handoff.needs, run.job
-    needs = replace(needs, variables={**needs.variables, **parse_variables(env)})
+    needs, job = run.handoff.needs.with_env(env), run.job
     if config is not None:
         needs = replace(needs, config=os.path.abspath(os.path.expanduser(config)))
     if options.get("provider"):
@@ -121,7 +119,7 @@ def resume(
         if standing.status == "preparing" or standing.info is None:
             advice = "it is being set up" if standing.is_live else "hand the flow off again"
             raise UsageError(f"run {run.id} has not begun; {advice}")
-        standing = send_order(wire, run, order)
+        standing = send_order(wire, run, replace(order, sets_up_again=bool(ws_setup)))
         run.save(handoff)
         return standing
 

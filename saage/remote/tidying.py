@@ -12,6 +12,7 @@ from saage.remote.ssh import connect
 from saage.remote.targets import Target, all_targets
 from saage.remote.watching import at_once, survey
 from saage.remote.wire import Say
+from saage.runs.narration import listed
 
 if TYPE_CHECKING:
     from saage.remote.lambda_cloud import Instance
@@ -108,7 +109,7 @@ def clean_up(targets: list[Target], dry_run: bool, say: Say) -> Iterator[str]:
             with connect(target, say, patience=10) as wire:
                 wire.send(Survey())
                 found = wire.receive(list[Standing])
-                spent = tuple(s.run_id for s in found if _is_spent(s, runs.get(s.run_id)))
+                spent = tuple(s.run_id for s in found if _is_spent(s, runs.get(s.run_id), say))
                 if not dry_run:
                     wire.send(Discard(spent, installs=True))
                     wire.receive(object)
@@ -118,7 +119,7 @@ def clean_up(targets: list[Target], dry_run: bool, say: Say) -> Iterator[str]:
             yield from (f"run {run_id} on {target.name}" for run_id in spent)
 
 
-def _is_spent(standing: Standing, run: HandedRun | None) -> bool:
+def _is_spent(standing: Standing, run: HandedRun | None, say: Say) -> bool:
     if standing.is_live or standing.is_busy:
         return False
     if standing.info is None:
@@ -132,4 +133,10 @@ def _is_spent(standing: Standing, run: HandedRun | None) -> bool:
     if here is None or here.stint != standing.stint:
         return False
     is_over = standing.status in ("completed", "cancelled")
-    return is_over and here.latest.ledger_size == standing.ledger_size
+    is_fetched = is_over and here.latest.ledger_size == standing.ledger_size
+    if is_fetched and here.latest.unsaved:
+        say(
+            f"run {run.id} stays, since only the box has {listed(here.latest.unsaved, 5)}; "
+            f"bring that here with: saage remote fetch {run.id} --all"
+        )
+    return is_fetched and not here.latest.unsaved

@@ -18,6 +18,7 @@ Say = Callable[[str], object]
 # The bootstrap script cannot import this module, and writes the same frames itself.
 _HEADER = struct.Struct("!cI")
 _KINDS = _VALUE, _BYTES, _SAY, _ERROR, _MISSING = b"v", b"b", b"s", b"e", b"m"
+_GARBLED = "something on the box, such as a login script, garbles replies"
 BLOCK = 256 * 1024
 
 
@@ -48,19 +49,22 @@ class Wire:
         self._write(_BYTES, data)
 
     def receive(self, type_: type[T]) -> T:
-        return msgspec.json.decode(self.receive_bytes(), type=type_)
+        try:
+            return msgspec.json.decode(self.receive_bytes(), type=type_)
+        except msgspec.DecodeError:
+            raise Unreachable(_GARBLED) from None
 
     def receive_bytes(self, *, skip_stream: bool = False) -> bytes:
         """`skip_stream` passes over what is left of a transfer that was refused half-way."""
         while True:
             kind, size = _HEADER.unpack(self._read(_HEADER.size))
             if kind not in _KINDS:
-                raise Unreachable("something on the box, such as a login script, garbles replies")
+                raise Unreachable(_GARBLED)
             payload = self._read(size)
             if kind in (_ERROR, _MISSING):
-                raise (UsageError if kind == _ERROR else Gone)(payload.decode())
+                raise (UsageError if kind == _ERROR else Gone)(payload.decode(errors="replace"))
             if kind == _SAY:
-                self._on_say(payload.decode())
+                self._on_say(payload.decode(errors="replace"))
             elif not (skip_stream and kind == _BYTES):
                 return payload
 

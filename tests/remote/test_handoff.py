@@ -4,11 +4,15 @@ import json
 import os
 
 import psutil
+import pytest
 from support.project import finish, wait_until
 from support.sshd import free_port
 from support.standin import StandIn, call
 
+from saage import api
 from saage.config import saage_home
+from saage.errors import UsageError
+from saage.remote.handed import HandedRun
 
 KEY, TOKEN, HOOK = "made-up-provider-key", "made-up-flow-token", "made-up-hook"
 
@@ -190,13 +194,70 @@ def test_a_dead_engine_is_found_adopted_and_killed(laptop):
     [orphan] = laptop.remote("ps", "--json").json
     assert orphan["is_orphan"] and "long has no engine" in orphan["note"]
 
-    laptop.saage("resume", "r", code=0)
+    assert "has not ended yet" in laptop.saage("resume", "r", "--detach", code=0).stderr
     box.file(laptop.folder / "go").touch()
     wait_until(box.file(laptop.folder / "begun").exists)
+    laptop.remote("fetch", "--dest", "early")
+    with HandedRun.find(
+        "r"
+    ).mirror() as mirror:  # so the engine is still one that takes checkpoints
+        assert b'"path":"long"' in mirror.ledger(mirror.manifest().checkpoint)
+    with pytest.raises(UsageError, match="saage remote logs --live r"):
+        api.wait_for_run("r")
+    with pytest.raises(UsageError, match="saage approve r"):
+        api.answer_gate("r", True)
     assert "is cancelled" in laptop.remote("kill", "r").stderr
     assert trace.read_text() == "ran\ncancelled\n"
     wait_until(lambda: not box.processes())
-    assert laptop.remote("cleanup").stdout == ""  # it has not been fetched
+    assert laptop.remote("cleanup").stdout == ""  # its end has not been fetched
+
+
+def test_approve_and_resume_end_as_the_run_does(laptop, monkeypatch):
+    box = laptop.box()
+    laptop.flow("""
+        workflow:
+          - {id: first, type: gate, prompt: "Go on?"}
+          - {id: second, type: gate, prompt: "Sure?"}
+          - {id: needy, type: command, run: 'sleep 0.3; test -e mended; test -n "$PASS"'}
+        outputs: {answer: "6 * 7"}
+    """)
+    laptop.handoff("--ws-setup", "echo ready")
+    laptop.wait("waiting")
+    said = laptop.saage("approve", "r", code=3).stderr
+    assert "Sure?" in said and "ready" not in said
+    assert laptop.saage("approve", "r", "--json", code=1).error["step"] == "needy"
+    assert "needs PASS" in laptop.remote("resume", "r", "--env", "PASS", code=2).stderr
+    assert "exited with 4" in laptop.remote("resume", "r", "--ws-setup", "exit 4", code=2).stderr
+    monkeypatch.setenv("PASS", TOKEN)
+    laptop.remote("resume", "r", "--ws-setup", "touch mended", "--env", "PASS")
+    laptop.wait()
+    laptop.remote("fetch")
+    assert json.loads(laptop.read("results/r/outputs.json")) == {"answer": 42}
+    assert not holds(laptop.run_folder(), TOKEN) and not holds(box.home, TOKEN)
+
+
+def test_an_installed_workflow_md_stays_in_plan_mode(laptop, home):
+    box = laptop.box()
+    laptop.write(home / ".saage/flows/explain/WORKFLOW.md", "Answer.")
+    laptop.write("s.yaml", "replies: {agent: [calls: {write_file: {path: x, content: x}}, Fine.]}")
+    laptop.handoff("How?", "--script", "s.yaml", flow="explain")
+    assert "'write_file' is not allowed" in laptop.wait()
+    assert not box.file(laptop.folder / "x").exists()
+
+
+def test_cleanup_spares_a_large_result_until_it_is_fetched(laptop):
+    laptop.box()
+    laptop.write(".gitignore", "data\nout\n")
+    laptop.flow("workflow: [{id: a, type: command, run: 'mkdir out; truncate -s 101M out/model'}]")
+    laptop.handoff("--ws-setup", "truncate -s 101M data")
+    laptop.wait()
+    assert "only --all fetches: out\n" in laptop.remote("fetch").stderr
+    kept = laptop.remote("cleanup")
+    assert kept.stdout == "" and "only the box has out;" in kept.stderr
+    laptop.remote("fetch", "--all")
+    assert [path.name for path in (laptop.folder / "results/r/changed").iterdir()] == ["out"]
+    assert (laptop.folder / "results/r/changed/out/model").stat().st_size == 101 * 2**20
+    assert laptop.remote("cleanup").stdout == "removed run r on a\n"
 
 
 def test_refusals_leave_nothing_behind(laptop):

@@ -40,8 +40,10 @@ def test_a_signal_during_the_boot_leaves_nothing_billing(project, client, cloud)
     cloud.boots_to = "booting"
     process = project.spawn("remote", "spawn")
     wait_until(lambda: cloud.instances)
-    process.send_signal(signal.SIGHUP)
-    assert finish(process).code != 0 and not cloud.billing
+    cloud.on_list = lambda: process.send_signal(signal.SIGHUP)  # again while it is given back
+    said = finish(process)
+    assert "it is terminated" in said.stderr
+    assert said.code != 0 and not cloud.billing
 
 
 def test_only_a_launch_that_was_refused_is_sent_again(project, client, cloud):
@@ -76,9 +78,12 @@ def test_a_stray_machine_is_found_and_ended(project, cloud):
 
 
 def test_the_box_ends_itself_once_the_results_are_in_storage(laptop, cloud, rented, storage):
+    laptop.write(".gitignore", "big\n")
     laptop.flow("""
         artifacts: [out]
-        workflow: [{id: a, type: command, run: 'until [ -e go ]; do sleep 0.02; done; env > out'}]
+        workflow:
+          - {id: a, type: command, run: 'until [ -e go ]; do sleep 0.02; done; env > out'}
+          - {id: b, type: command, run: truncate -s 101M big}
     """)
     cloud.on_terminate = rented.destroy
     laptop.handoff("--terminate")
@@ -89,17 +94,26 @@ def test_the_box_ends_itself_once_the_results_are_in_storage(laptop, cloud, rent
     assert laptop.saage("runs", "--json").json[0]["status"] == "completed"
     laptop.remote("fetch")
     assert "HOME=" in laptop.read("results/r/out") and "made-up" not in laptop.read("results/r/out")
+    assert (laptop.folder / "results/r/changed/big").stat().st_size == 101 * 2**20
     assert "+ a ok" in laptop.remote("logs").stdout
     assert laptop.remote("list", "--json").json == []
 
 
 def test_terminate_copies_what_is_only_on_the_box(laptop, cloud, rented):
+    laptop.write(".gitignore", "big\n")
     laptop.flow("{artifacts: [out], workflow: [{id: a, type: command, run: echo 1 > out}]}")
+    assert "a still bills $1.29" in laptop.handoff("--need-gpu", code=2).stderr
     assert "bills until" in laptop.handoff("--terminate").stderr
+    laptop.flow("workflow: [{id: a, type: command, run: truncate -s 101M big}]")
+    laptop.handoff("--run-id", "large")
     laptop.wait()
+    laptop.remote("logs", "large", "--live")
+    assert "a still bills $1.29" in laptop.remote("fetch", "large").stderr
     assert cloud.billing
     laptop.remote("terminate", "a")
     assert not cloud.billing
     rented.destroy()
-    laptop.remote("fetch")
+    laptop.remote("fetch", "r")
     assert laptop.read("results/r/out") == "1\n"
+    laptop.remote("fetch", "large")
+    assert (laptop.folder / "results/large/changed/big").exists()

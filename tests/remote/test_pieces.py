@@ -1,6 +1,7 @@
 """What needs no sshd: bad input, packing, and the mirror."""
 
 import asyncio
+import io
 import json
 import os
 import subprocess
@@ -23,6 +24,9 @@ from saage.remote.bundling import Repository
 from saage.remote.git import git
 from saage.remote.messages import Job
 from saage.remote.mirror import Entry, Manifest, Mirror, files_under
+from saage.remote.ssh import probe
+from saage.remote.targets import Target
+from saage.remote.wire import Unreachable, Wire
 
 JOB = Job("r", "stint", "w", None, artifacts=("*.pt",))
 FLOW = "workflow: [{id: a, type: command, run: 'true'}]"
@@ -79,6 +83,18 @@ def test_a_handoff_is_checked_before_the_box_is_asked(
     command = ("remote", "handoff", "flow.yaml", "--target", "box", *flags)
     assert why in project.flow(flow).saage(*command, code=2).stderr
     assert not list(project.run_folder().parent.glob("*"))
+
+
+def test_a_login_that_hangs_is_given_up(client):
+    (client.bin / "ssh").write_text("#!/bin/sh\nexec sleep 600\n")
+    with pytest.raises(Unreachable, match="the login took over"):
+        probe(Target("a", "a"), patience=0.1)
+
+
+@pytest.mark.parametrize("reply", [b"Welcome to the box", b"v\0\0\0\1{", b"v\0\0\0\2[]"])
+def test_a_garbled_reply_is_named(reply):
+    with pytest.raises(Unreachable, match="garbles"):
+        Wire(io.BytesIO(reply), io.BytesIO()).receive(int)
 
 
 def test_a_local_run_loads_nothing_remote(project):

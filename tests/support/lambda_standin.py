@@ -1,4 +1,4 @@
-"""A stand-in for Lambda Cloud's API, made from published descriptions of its reference."""
+"""A stand-in for Lambda Cloud's API, after version 1.10.0 of its reference."""
 
 import json
 import threading
@@ -25,7 +25,7 @@ class LambdaStandIn:
         self.instances, self.keys, self.launches = {}, [], []
         self.faults = []  # one for each launch: a refusal's code, "429", or "502" after launching
         self.boots_to, self.address = "active", "no-such-box"
-        self.on_key = self.on_terminate = lambda *_: None
+        self.on_key = self.on_list = self.on_terminate = lambda *_: None
         standin = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -86,6 +86,7 @@ class LambdaStandIn:
 
     def _list(self):
         """An instance is booting, with no address, the first time that it is listed."""
+        self.on_list()
         listed = [dict(self.instances[id_]) for id_ in self.billing]
         for one in self.instances.values():
             if one["status"] == "booting":

@@ -16,7 +16,7 @@ from saage.config import saage_home
 from saage.errors import UsageError
 from saage.files import write_whole
 from saage.remote.messages import OVER, Job, Standing
-from saage.remote.mirror import Mirror
+from saage.remote.mirror import Manifest, Mirror
 from saage.runs.folder import RunFolder, runs_root
 from saage.runs.listing import read_info
 
@@ -94,8 +94,10 @@ class Berth:
         if _text(self._problem).startswith(about):
             self._problem.unlink(missing_ok=True)
 
-    def mark_safe(self, ledger_size: int) -> None:
-        write_whole(self._safe, str(ledger_size).encode())
+    def mark_copied(self, manifest: Manifest) -> None:
+        """It is now elsewhere, which makes the run safe unless it lacks some of the run's work."""
+        if manifest.later and not manifest.later.unsaved:
+            write_whole(self._safe, str(manifest.later.ledger_size).encode())
 
     def standing(self) -> Standing:
         is_live, job = self.is_claimed() or self.run.is_live(), self.job()

@@ -14,7 +14,7 @@ from saage.errors import UsageError
 from saage.files import write_whole
 from saage.remote.box.berth import Berth
 from saage.remote.box.checkpoints import Checkpoints
-from saage.remote.box.setup import set_up, stop_setup
+from saage.remote.box.setup import run_setup, set_up, stop_setup
 from saage.remote.box.uploading import Uploader
 from saage.remote.bucket import Bucket
 from saage.remote.messages import Order
@@ -98,6 +98,10 @@ class _Keeper:
             if self._bucket is not None:
                 self._bucket.check()
             set_up(self._berth, order)
+        elif order.sets_up_again:
+            with self._berth.run.owned():  # which also tells the last keeper to make way
+                self._berth.claim(wait=True)
+            run_setup(self._berth, order)
         write_whole(self._berth.config, order.secrets.config.encode())
         self._config = self._berth.config.stat().st_ino
         status = "interrupted"

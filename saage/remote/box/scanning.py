@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+
+from msgspec.structs import replace
 
 from saage.harness.protect.globs import Globs
 from saage.remote.box.berth import Berth
@@ -23,7 +25,9 @@ _STAYS = ("spool", "inbox", "lock", "heartbeat", "reserve", "engine.log", "ledge
 
 
 class Scanner:
-    def __init__(self, berth: Berth, job: Job) -> None:
+    def __init__(self, berth: Berth, job: Job, *, whole: bool = False) -> None:
+        """With `whole`, a snapshot also has the large ignored files that the run made."""
+        self._is_whole = whole
         self._berth, self._mirror = berth, berth.mirror()
         self._workspace = str(berth.files / job.workspace)
         self._top = str(berth.files / (job.repository or job.workspace))
@@ -31,6 +35,7 @@ class Scanner:
         self._wanted = [Globs(globs) for globs in (job.artifacts, job.keep) if globs]
         self._ledger: list[str] = []  # its whole chunks, which never change
         self._listing: Listing = {}
+        self._too_large: list[os.DirEntry[str]] = []  # at the last snapshot
         with suppress(OSError, ValueError):
             if manifest := self._mirror.manifest():
                 self._listing = self._mirror.listing(manifest.checkpoint)
@@ -42,6 +47,7 @@ class Scanner:
             return Snapshot(at, ledger, size, same_files_as.shards, same_files_as.left_out)
         listing: Listing = {}
         left_out: list[str] = []
+        self._too_large = []
         for prefix, root, top in self._roots():
             for found in self._chosen(top, left_out):
                 name = prefix + found.path[len(root) + 1 :]
@@ -54,8 +60,13 @@ class Scanner:
                     pass
         listing[FILES + os.path.relpath(self._top, self._berth.files)] = Entry(stat.S_IFDIR | 0o755)
         self._listing = listing
-        shown = sorted(_readable(os.path.relpath(path, self._workspace)) for path in left_out)
-        return Snapshot(at, ledger, size, self._mirror.put_listing(listing), tuple(shown))
+        return Snapshot(at, ledger, size, self._mirror.put_listing(listing), self._shown(left_out))
+
+    def results(self) -> Snapshot:
+        """A snapshot that also says which of the run's own files it lacks."""
+        snapshot = self.snapshot()
+        unsaved = (e.path for e in self._too_large if any(map(self._lacks, self._made_in(e))))
+        return replace(snapshot, unsaved=self._shown(unsaved))
 
     def close(self) -> None:
         self._walker.close()
@@ -76,9 +87,28 @@ class Scanner:
                 yield from small
             else:
                 wanted = list(self._wanted_in(seen))
+                if self._is_whole:
+                    wanted += self._made_in(seen.entry)
                 if seen.entry not in wanted:
                     left_out.append(seen.entry.path)
+                    self._too_large.append(seen.entry)
                 yield from wanted
+
+    def _made_in(self, entry: os.DirEntry[str]) -> Iterator[os.DirEntry[str]]:
+        """Its files that are the run's work: not the set-up's, nor in a spent worktree."""
+        if entry.path.startswith(f"{self._berth.files}/") and self._berth.set_up.exists():
+            began = self._berth.set_up.stat().st_mtime_ns
+            for inner in self._with_contents(entry):
+                with suppress(OSError):
+                    if inner.is_file(follow_symlinks=False) and inner.stat().st_mtime_ns > began:
+                        yield inner
+
+    def _lacks(self, entry: os.DirEntry[str]) -> bool:
+        return FILES + os.path.relpath(entry, self._berth.files) not in self._listing
+
+    def _shown(self, paths: Iterable[str]) -> tuple[str, ...]:
+        names = (os.fsencode(os.path.relpath(path, self._workspace)) for path in paths)
+        return tuple(sorted(name.decode(errors="replace") for name in names))
 
     def _with_contents(self, entry: os.DirEntry[str]) -> Iterator[os.DirEntry[str]]:
         yield entry
@@ -134,7 +164,3 @@ class Scanner:
         chunks = [*self._ledger, *(self._mirror.put(data[i : i + _LEDGER_CHUNK]) for i in cuts)]
         self._ledger = chunks[: (start + len(data)) // _LEDGER_CHUNK]
         return tuple(chunks), start + len(data)
-
-
-def _readable(path: str) -> str:
-    return os.fsencode(path).decode(errors="replace")

@@ -66,7 +66,7 @@ def _about_run(wire: Wire, berth: Berth, request: messages.RunRequest) -> None:
 
             tell_log(wire, berth, request)
         case messages.Fetch():
-            _fetch(wire, berth, request.job)
+            _fetch(wire, berth, request)
     return None
 
 
@@ -89,7 +89,7 @@ def _look(wire: Wire, berth: Berth, look: messages.Look) -> None:
     wire.send("")
 
 
-def _fetch(wire: Wire, berth: Berth, job: messages.Job) -> None:
+def _fetch(wire: Wire, berth: Berth, fetch: messages.Fetch) -> None:
     from saage.remote.box.uploading import up_to_now
 
     while (
@@ -97,12 +97,12 @@ def _fetch(wire: Wire, berth: Berth, job: messages.Job) -> None:
     ):
         time.sleep(0.05)  # the first checkpoint is being taken
     with berth.using_mirror() as mirror:
-        if (manifest := up_to_now(berth, job, mirror)) is None:
+        if (manifest := up_to_now(berth, fetch.job, mirror, whole=fetch.whole)) is None:
             why = berth.standing().problem or "it has not begun"
-            raise UsageError(f"run {job.run_id} has nothing to fetch: {why}")
+            raise UsageError(f"run {berth.run.id} has nothing to fetch: {why}")
         wire.send(manifest)
         mirror.serve(wire)
-    berth.mark_safe(manifest.latest.ledger_size)
+    berth.mark_copied(manifest)
     berth.prune_mirror()
     wire.send(None)
 

@@ -20,8 +20,7 @@ from saage.remote.messages import Order
 def set_up(berth: Berth, order: Order) -> None:
     if order.job.setup:
         (berth.path / "setup.pid").write_text(str(os.getpid()))
-        if code := _run(berth, order, order.job.setup):
-            raise UsageError(f"--ws-setup exited with {code}")
+        run_setup(berth, order)
         restore_files(berth)  # after a move, the checkpoint wins over whatever the command reset
     berth.set_up.touch()
 
@@ -35,14 +34,14 @@ def stop_setup(berth: Berth) -> None:
     berth.let_go()
 
 
-def _run(berth: Berth, order: Order, command: str) -> int:
+def run_setup(berth: Berth, order: Order) -> None:
     """It ends when its shell does, even if a server that it started holds its output open."""
     secrets = order.secrets
     masker = Masker({name: secrets.environment[name] for name in secrets.masked})
     keys = {*KEY_VARIABLES, *secrets.key_names}
     with tempfile.TemporaryFile(dir=berth.path) as raw:  # it has no name, and dies with its users
         process = subprocess.Popen(
-            ["sh", "-ec", command],
+            ["sh", "-ec", order.job.setup or ""],
             cwd=berth.files / order.job.workspace,
             env={name: value for name, value in os.environ.items() if name not in keys},
             stdout=raw,
@@ -60,4 +59,5 @@ def _run(berth: Berth, order: Order, command: str) -> int:
 
         with berth.setup_log.open("ab", buffering=0) as log:
             log.writelines(masker.chunks(output()))
-    return process.returncode
+    if process.returncode:
+        raise UsageError(f"--ws-setup exited with {process.returncode}")

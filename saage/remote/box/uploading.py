@@ -21,13 +21,13 @@ _QUIET_SECONDS = 120.0  # with no checkpoint for this long, what a command has w
 _LAST_TRIES = (1, 5, 30, 120, 300, 600, 0)  # the pause after each
 
 
-def up_to_now(berth: Berth, job: Job, mirror: Mirror, *, rescan: bool = True) -> Manifest | None:
+def up_to_now(berth: Berth, job: Job, mirror: Mirror, *, whole: bool = False) -> Manifest | None:
     """The last checkpoint, with the run's present state beside it. Hold the mirror meanwhile."""
-    manifest = mirror.manifest()
-    if manifest is None or not rescan:
-        return manifest
-    with closing(Scanner(berth, job)) as scanner:
-        return replace(manifest, later=scanner.snapshot())
+    if (manifest := mirror.manifest()) is None:
+        return None
+    is_last_chance = job.ends_instance is not None and not berth.run.is_live()
+    with closing(Scanner(berth, job, whole=whole or is_last_chance)) as scanner:
+        return replace(manifest, later=scanner.results())
 
 
 class Uploader:
@@ -72,10 +72,11 @@ class Uploader:
         try:
             if self._bucket is not None:
                 with berth.using_mirror() as mirror:
-                    if manifest := up_to_now(berth, self._job, mirror, rescan=rescan):
+                    manifest = up_to_now(berth, self._job, mirror) if rescan else mirror.manifest()
+                    if manifest is not None:
                         self._bucket.upload(mirror, manifest)
                         write_whole(berth.mirrored, str(manifest.checkpoint.at).encode())
-                        berth.mark_safe(manifest.latest.ledger_size)
+                        berth.mark_copied(manifest)
                 berth.forget_note("the upload")
             return True
         except (OSError, UsageError) as error:
