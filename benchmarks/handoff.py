@@ -60,7 +60,7 @@ def measure(scratch, sizes):
             handoff = saage(f"remote handoff flow.yaml --target box --run-id r{files}", folder)
             saage("remote logs --live")
             status, fetch = min(saage("remote status") for _ in range(5)), saage("remote fetch")
-            steps = saage(f"approve r{files}") + saage("remote logs --live")
+            steps = saage(f"approve r{files}")
             figures = (handoff, status, fetch, steps, saage("remote fetch"))
             print(f"{files:>6,}", *(f"{figure:8.2f} s" for figure in figures))
     finally:

@@ -222,7 +222,6 @@ def go_on(
     if as_json:
         print_json(result.as_json())
     if not detach:
-        say(f"run {run.id} on {run.handoff.target}: {label(result.status, len(result.tolerated))}")
         sys.exit({"completed": 0, "waiting": 3}.get(result.status, 1))
 
 

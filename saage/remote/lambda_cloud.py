@@ -119,15 +119,17 @@ class Lambda:
 
     def terminate(self, instance: str) -> None:
         """Returns only once Lambda no longer lists the machine as running."""
-        try:
-            self._call("/instance-operations/terminate", object, {"instance_ids": [instance]})
-        except Refused as refusal:
-            if refusal.code != "global/object-does-not-exist":
-                raise
-        for attempt in _retrying(Unanswered):
+        for attempt in _retrying(Unanswered, Throttled):
             with attempt:
+                why = ""
+                try:
+                    self._request(
+                        "/instance-operations/terminate", object, {"instance_ids": [instance]}
+                    )
+                except Refused as refusal:  # it is gone already, or cannot be ended just yet
+                    why = f". {refusal}"
                 if any(one.id == instance and not one.is_gone for one in self.instances()):
-                    raise Unanswered(f"Lambda still lists instance {instance} as running")
+                    raise Unanswered(f"Lambda still lists instance {instance} as running{why}")
 
     def _call(self, path: str, type_: type[T], body: Any = None, once: bool = False) -> T:
         retrying = _retrying(Throttled) if once else _retrying(Throttled, Unanswered)

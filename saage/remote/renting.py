@@ -14,7 +14,15 @@ from typing import Any
 from saage.errors import UsageError, did_you_mean
 from saage.remote.fetching import pull
 from saage.remote.handed import HandedRun
-from saage.remote.lambda_cloud import Lambda, Offer, Refused, Throttled, Unanswered
+from saage.remote.lambda_cloud import (
+    KEY_VARIABLE,
+    Instance,
+    Lambda,
+    Offer,
+    Refused,
+    Throttled,
+    Unanswered,
+)
 from saage.remote.messages import Standing, Survey
 from saage.remote.ssh import connect, own_key, probe
 from saage.remote.targets import Target, all_targets, check_name
@@ -174,7 +182,7 @@ def terminate(name: str, force: bool, say: Say) -> str:
             return terminate(found[0], force, say)
         cloud.terminate(found[0])
         return found[0]
-    if not force and any(i.id == target.instance and not i.is_gone for i in cloud.instances()):
+    if not force and not has_ended(target, cloud.instances()):
         _save_runs(target, say)
     cloud.terminate(target.instance)
     target.forget()
@@ -182,6 +190,19 @@ def terminate(name: str, force: bool, say: Say) -> str:
         if run.handoff.target == target.name:
             run.mark_live(False)
     return target.instance
+
+
+def has_ended(target: Target, instances: list[Instance]) -> bool:
+    """A machine that is not listed may only be another account's, so it is asked too."""
+    for listed in (one for one in instances if one.id == target.instance):
+        return listed.is_gone
+    with suppress(Unreachable):
+        probe(target, patience=5)
+        raise UsageError(
+            f"{target.name} still answers, and may be billing, but Lambda does not list it. "
+            f"Is {KEY_VARIABLE} the key of the account that rented it?"
+        )
+    return True
 
 
 def _save_runs(target: Target, say: Say) -> None:

@@ -30,7 +30,7 @@ def rented() -> list[Instance] | None:
     """None without a key."""
     from saage.remote.lambda_cloud import Lambda, saved_key
 
-    return [one for one in Lambda().instances() if not one.is_gone] if saved_key() else None
+    return Lambda().instances() if saved_key() else None
 
 
 def sightings(say: Say) -> Iterator[Sighting]:
@@ -77,7 +77,7 @@ def _strays(targets: list[Target]) -> Iterator[Sighting]:
 
     known = {target.instance for target in targets}
     for one in rented() or ():
-        if one.id not in known and (one.name or "").startswith(NAME_PREFIX):
+        if one.id not in known and not one.is_gone and (one.name or "").startswith(NAME_PREFIX):
             price = f" ${one.instance_type.hourly_usd:.2f} an hour" if one.instance_type else ""
             note = f"orphan: billing{price} with no target; saage remote terminate {one.id}"
             yield Sighting(one.name or one.id, "-", one.status, note, True)
@@ -97,15 +97,17 @@ def stop_orphan(target: Target, run_id: str, say: Say) -> Standing:
 
 def clean_up(targets: list[Target], dry_run: bool, say: Say) -> Iterator[str]:
     """Yields what goes. Nothing goes that a resume or a fetch could still want."""
+    from saage.remote.renting import has_ended
+
     instances = rented() if any(target.instance for target in targets) else None
     runs = {run.id: run for run in HandedRun.all()}
     for target in targets:
-        if instances is not None and target.instance not in (None, *(i.id for i in instances)):
-            if not dry_run:
-                target.forget()
-            yield f"target {target.name}, whose machine is terminated"
-            continue
         try:
+            if target.instance and instances is not None and has_ended(target, instances):
+                if not dry_run:
+                    target.forget()
+                yield f"target {target.name}, whose machine is terminated"
+                continue
             with connect(target, say, patience=10) as wire:
                 wire.send(Survey())
                 found = wire.receive(list[Standing])

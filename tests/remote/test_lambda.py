@@ -36,6 +36,19 @@ def test_a_failed_boot_leaves_nothing_billing(project, client, cloud, boots_to, 
     assert project.saage("remote", "list", "--json").json == []
 
 
+def test_a_refusal_to_terminate_is_not_the_last_word(project, client, cloud):
+    cloud.boots_to, cloud.stubborn = "unhealthy", [True]
+    assert "it is terminated" in spawn(project).stderr and not cloud.billing
+
+
+def test_another_account_s_key_does_not_pass_for_a_terminated_machine(laptop, cloud, rented):
+    cloud.instances.clear()
+    assert "key of the account" in laptop.remote("terminate", "a", code=2).stderr
+    assert laptop.remote("cleanup").stdout == ""
+    rented.destroy()
+    assert "removed target a" in laptop.remote("cleanup").stdout
+
+
 def test_a_signal_during_the_boot_leaves_nothing_billing(project, client, cloud):
     cloud.boots_to = "booting"
     process = project.spawn("remote", "spawn")

@@ -24,6 +24,7 @@ class LambdaStandIn:
     def __init__(self):
         self.instances, self.keys, self.launches = {}, [], []
         self.faults = []  # one for each launch: a refusal's code, "429", or "502" after launching
+        self.stubborn = []  # one for each request to terminate that is refused
         self.boots_to, self.address = "active", "no-such-box"
         self.on_key = self.on_list = self.on_terminate = lambda *_: None
         standin = self
@@ -79,6 +80,8 @@ class LambdaStandIn:
             case "/instance-operations/terminate", {"instance_ids": [id_]}:
                 if id_ not in self.instances:
                     return _error(404, "global/object-does-not-exist", "No such instance.")
+                if self.stubborn and self.stubborn.pop():
+                    return _error(400, "global/invalid-parameters", "It has not launched.")
                 self.instances[id_]["status"] = "terminated"
                 self.on_terminate()
                 return 200, {"data": {"terminated_instances": [self.instances[id_]]}}
