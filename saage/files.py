@@ -1,8 +1,11 @@
-"""Writes that a crash cannot leave half done."""
+"""Replacing a file whole, and deleting a tree whatever its modes."""
 
 from __future__ import annotations
 
 import os
+import shutil
+import stat
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -18,3 +21,19 @@ def write_whole(path: Path, data: bytes) -> None:
     except OSError:
         draft.unlink(missing_ok=True)
         raise
+
+
+def remove(path: Path, *, must: bool = False) -> None:
+    """Delete whatever is there, read-only or not, and follow no link. With `must`, or raise."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        path.chmod(stat.S_IRWXU)
+        for folder, folders, files in os.walk(path):
+            for name in folders + (files if os.name == "nt" else []):
+                if not os.path.islink(inner := os.path.join(folder, name)):
+                    with suppress(OSError):
+                        os.chmod(inner, stat.S_IRWXU)
+        shutil.rmtree(path, ignore_errors=not must)

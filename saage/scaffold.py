@@ -10,11 +10,12 @@ from pathlib import Path
 
 from saage.documents.text import decode
 from saage.errors import UsageError
+from saage.files import remove
 from saage.spec import catalog
 from saage.spec.flow import Flow
 from saage.spec.loader import load_flow
 from saage.spec.schema import flow_schema
-from saage.testing.scratch import copy_tree, remove_tree, workspace_of
+from saage.testing.scratch import copy_tree, workspace_of
 
 SCHEMA_FILE = "flow.schema.json"
 STARTER = Path(__file__).with_name("starter")
@@ -31,7 +32,7 @@ def new_flow(folder: Path, source: str | None = None) -> list[str]:
         _copy(flow, folder)
     except (OSError, UsageError) as error:
         if not was_there:
-            remove_tree(folder)
+            remove(folder)
         raise UsageError(f"cannot make {folder}: {getattr(error, 'strerror', error)}") from None
     try:
         load_flow(folder)

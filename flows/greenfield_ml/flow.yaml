@@ -1,5 +1,6 @@
 # From an empty folder: write an MNIST classifier, climb on a validation split, and test it once.
 workspace: work/mnist # for a copy and for tests; the built-in flow works in the current folder
+artifacts: [model.py, model.pkl, report.md]
 
 inputs:
   target_accuracy: {type: number, default: 0.97, description: Stop at this validation accuracy.}

@@ -25,22 +25,11 @@ def visible(text: str) -> str:
 def asks(flow: Flow) -> dict[str, list[str]]:
     """Lines that are safe to print, by heading."""
     sections: dict[str, list[str]] = {heading: [] for heading in _ALWAYS_SHOWN}
-    for each in with_subflows(flow):
+    for each in flow.with_subflows():
         owner = "" if each is flow else f"{each.name}/"
         for heading, line in _of_flow(each, owner):
             sections.setdefault(heading, []).append(visible(line))
     return sections
-
-
-def with_subflows(flow: Flow) -> list[Flow]:
-    flows = [flow]
-    seen = {id(flow)}
-    for each in flows:
-        for subflow in each.subflows.values():
-            if id(subflow) not in seen:
-                seen.add(id(subflow))
-                flows.append(subflow)
-    return flows
 
 
 def _of_flow(flow: Flow, owner: str) -> Iterator[tuple[str, str]]:

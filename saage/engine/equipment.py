@@ -41,15 +41,12 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
     run, skills = scope.run, scope.flow.skills
     # A resume reads it again, so an agent that could change it could lift its own limits.
     config = (Path(run.settings.config).resolve(),) if run.settings.config else ()
-    globs = [scope.value(glob) for glob in step.protect]
     return Workbench(
         workspace=scope.workspace,
         readable=tuple(skills[n].folder for n in (step.skill, *step.skills, *step.agents) if n)
         + scope.linked,
         definition=run.definition.union(scope.definition_copies, config),
-        protect=tuple(
-            str(g) for each in globs for g in (each if isinstance(each, list) else [each])
-        ),
+        protect=tuple(scope.texts(step.protect)),
         grant=grant_of(scope.flow, step, run.own_tools),
         policy=run.config.command_policy,
         sandbox=run.config.sandbox,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -94,7 +94,7 @@ class Services:
             from saage.notify.addresses import secrets_of
 
             keys = keys | secrets_of(settings.config, self.config.notify, credentials)
-        flows = list(_with_subflows(flow, set()))
+        flows = flow.with_subflows()
         self.environments_with = cache(
             partial(Environments, key_names={*KEY_VARIABLES, *keys}, credentials=credentials)
         )
@@ -181,11 +181,3 @@ class Services:
             from saage.harness.sandbox import check_sandbox
 
             check_sandbox(self.config.sandbox)
-
-
-def _with_subflows(flow: Flow, seen: set[int]) -> Iterator[Flow]:
-    if id(flow) not in seen:
-        seen.add(id(flow))
-        yield flow
-        for subflow in flow.subflows.values():
-            yield from _with_subflows(subflow, seen)

@@ -15,7 +15,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from saage.api.asks import with_subflows
 from saage.api.running import RunOptions, start_of
 from saage.documents.text import decode
 from saage.engine.services import Hooks, Services
@@ -137,7 +136,9 @@ def _checked(source: str, departure: Departure, say: Say) -> tuple[Services, Nee
         say(str(problem))
     for address in loopback_urls(run.models.specs):
         say(f"warning: on the box, the provider at {address} means the box itself")
-    agents = [s for each in with_subflows(flow) for s in each.steps() if isinstance(s, steps.Agent)]
+    agents = [
+        s for each in flow.with_subflows() for s in each.steps() if isinstance(s, steps.Agent)
+    ]
     needs = replace(
         needs,
         secrets=tuple({*run.environments.secrets, *needs.secrets}),
@@ -187,7 +188,7 @@ def _globs(flow: Flow, key: str) -> tuple[str, ...]:
     from saage.harness.protect.globs import Globs
 
     owners: list[object] = []
-    for each in with_subflows(flow):
+    for each in flow.with_subflows():
         owners += [each.spec, *each.steps(), *(step.worktree for step in each.steps())]
     globs = tuple(glob for owner in owners for glob in getattr(owner, key, ()))
     try:

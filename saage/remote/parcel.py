@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path, PurePosixPath
 
-from saage.api.asks import with_subflows
 from saage.config import saage_home
 from saage.errors import UsageError
 from saage.remote.bundling import Dirty, Repository
@@ -36,7 +35,7 @@ class Parcel:
         self._left: dict[str, None] = {}
         self.repository = repository = Repository.holding(workspace)
         folders = {} if repository else {workspace: None}
-        for each in with_subflows(flow):
+        for each in flow.with_subflows():
             folders |= dict.fromkeys([each.folder, *(s.folder for s in each.skills.values())])
         if repository is not None:
             self._git.mkdir()

@@ -80,6 +80,16 @@ class Flow:
         """For its own agents, also where it is a sub-flow."""
         return "plan" if self.is_workflow_md else "full"
 
+    def with_subflows(self) -> list[Flow]:
+        """This flow and all that it runs, at any depth, each once."""
+        flows, seen = [self], {id(self)}
+        for each in flows:
+            for subflow in each.subflows.values():
+                if id(subflow) not in seen:
+                    seen.add(id(subflow))
+                    flows.append(subflow)
+        return flows
+
     def steps(self) -> Iterator[Step]:
         """Every step of this flow, depth first, `finally` included; not those of sub-flows."""
         return walk((*self.spec.workflow, *self.spec.cleanup))

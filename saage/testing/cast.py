@@ -14,7 +14,6 @@ from saage.runs.messages import Reply
 from saage.spec import steps
 from saage.spec.flow import Flow
 from saage.spec.script import Script, keys_for
-from saage.testing.scratch import with_subflows
 
 
 class Cast(ScriptedProvider):
@@ -44,7 +43,7 @@ class Cast(ScriptedProvider):
 
     def misnamed(self, flow: Flow) -> Iterator[str]:
         """The script's keys that name no step of the right type."""
-        everything = [step for each in with_subflows(flow) for step in each.steps()]
+        everything = [step for each in flow.with_subflows() for step in each.steps()]
         for section, type_, keys in (
             ("replies", steps.Agent, self._script.replies),
             ("gates", steps.Gate, self._script.gates),

@@ -15,13 +15,14 @@ from saage.engine.services import Hooks
 from saage.engine.session import drive
 from saage.engine.starting import Place, Start, started
 from saage.errors import UsageError
+from saage.files import remove
 from saage.runs.result import RunResult
 from saage.spec import catalog
 from saage.spec.loader import load_flow
 from saage.spec.script import SCRIPT_FILE, Script
 from saage.testing.cast import Cast
 from saage.testing.expecting import differences
-from saage.testing.scratch import copy_flow, remove_tree
+from saage.testing.scratch import copy_flow
 
 RUN_ID = "test"  # fixed, so that a script can expect a file that is named after the run
 Tools = Sequence[Callable[..., Any]]
@@ -82,7 +83,7 @@ def scratch_folder() -> Iterator[Path]:
         raise
     finally:
         if not is_kept:
-            remove_tree(folder)
+            remove(folder)
 
 
 async def replay(

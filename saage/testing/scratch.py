@@ -6,7 +6,6 @@ import os
 import shutil
 import stat
 import subprocess
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -34,7 +33,7 @@ class Copy:
 def copy_flow(flow: Flow, into: Path, fixture: Path | None) -> Copy:
     """The copies lie to each other as the originals do, so relative paths between them hold."""
     workspace = workspace_of(flow)
-    folders = {each.folder for each in with_subflows(flow)}
+    folders = {each.folder for each in flow.with_subflows()}
     mirror = _Mirror({workspace, *folders}, into)
     copied = mirror.of(workspace)
     is_own = workspace.is_relative_to(flow.folder)  # then it comes along, unless it is ignored
@@ -57,15 +56,6 @@ def workspace_of(flow: Flow) -> Path:
     return (flow.folder / knobs.workspace(flow, {})).resolve()
 
 
-def with_subflows(flow: Flow) -> Iterator[Flow]:
-    waiting, seen = [flow], set()
-    while waiting:
-        if id(each := waiting.pop()) not in seen:
-            seen.add(id(each))
-            waiting += each.subflows.values()
-            yield each
-
-
 def copy_tree(source: Path, target: Path, leave_out: Path | None = None) -> None:
     """What git would not ignore. No link in the copy leads back out of it."""
     try:
@@ -76,17 +66,6 @@ def copy_tree(source: Path, target: Path, leave_out: Path | None = None) -> None
                 _copy_entry(entry, source, target, target / name)
     except OSError as error:
         raise UsageError(f"cannot copy {source}: {error}") from None
-
-
-def remove_tree(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists():  # something in it is read-only, as git's objects are on Windows
-        for parent, folders, files in os.walk(folder):
-            for path in (Path(parent, name) for name in (*folders, *files)):
-                if not path.is_symlink():
-                    with suppress(OSError):
-                        path.chmod(stat.S_IRWXU)
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 class _Mirror:

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from saage.engine.worktrees.git import LINK, Change, Entry, folders_above
 from saage.engine.worktrees.repository import Repository, files_under
-from saage.engine.worktrees.worktree import remove
+from saage.files import remove
 from saage.harness.protect.files import copy_durably
 from saage.runs.folder import sync_folder
 

@@ -10,7 +10,8 @@ from saage.engine.services import Services
 from saage.engine.worktrees.git import GitError
 from saage.engine.worktrees.repository import Repository
 from saage.engine.worktrees.site import withheld
-from saage.engine.worktrees.worktree import OPEN, SHELF, Worktree, remove
+from saage.engine.worktrees.worktree import OPEN, SHELF, Worktree
+from saage.files import remove
 
 
 async def sweep(run: Services, *, resumable: bool) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import stat
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +23,7 @@ from saage.engine.worktrees.repository import (
     pattern,
     quoted,
 )
-from saage.files import write_whole
+from saage.files import remove, write_whole
 
 OPEN, SHELF = "worktrees", "shelf"
 _MOST_LISTED = 9
@@ -172,22 +171,6 @@ class Worktree:
         if self.top.exists():
             remove(self.shelf)
             self.top.rename(self.shelf)
-
-
-def remove(path: Path) -> None:
-    """Delete whatever is there, read-only or not, and follow no link."""
-    if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
-        return
-    shutil.rmtree(path, ignore_errors=True)
-    if path.exists():
-        path.chmod(stat.S_IRWXU)
-        for folder, folders, files in os.walk(path):
-            for name in folders + (files if os.name == "nt" else []):
-                if not os.path.islink(inner := os.path.join(folder, name)):
-                    with suppress(OSError):
-                        os.chmod(inner, stat.S_IRWXU)
-        shutil.rmtree(path, ignore_errors=True)
 
 
 def _delete(top: Path, names: Iterable[str]) -> None:

@@ -15,7 +15,8 @@ from pathlib import Path
 import msgspec
 
 from saage.errors import UsageError
-from saage.remote.box.berth import Berth, box_root, remove
+from saage.files import remove
+from saage.remote.box.berth import Berth, box_root
 from saage.remote.git import git
 from saage.remote.messages import Job, Push
 from saage.remote.mirror import FILES, RUN, Manifest, is_in_place, source_over, stays_inside
@@ -49,7 +50,7 @@ def receive_push(wire: Wire, berth: Berth, push: Push) -> None:
                 if member.name.startswith(FILES):
                     member.mtime = min(member.mtime, now - 1)  # the two clocks may differ
                     if not member.isdir():
-                        remove(berth.path / member.name)
+                        remove(berth.path / member.name, must=True)
                     archive.extract(member, berth.path)
     (berth.files / push.job.workspace).mkdir(parents=True, exist_ok=True)
     berth.save(push.job)
@@ -77,7 +78,7 @@ def _check_out(sent: Path, repository: Path, settings: dict[str, str]) -> None:
     (sent / "HEAD").replace(repository / ".git/HEAD")
     if (sent / "bundle").exists():
         git(repository, "read-tree", "--reset", "-u", "HEAD", env={"GIT_LFS_SKIP_SMUDGE": "1"})
-    remove(sent)
+    remove(sent, must=True)
 
 
 def receive_checkpoint(wire: Wire, berth: Berth, job: Job) -> None:
@@ -108,11 +109,11 @@ def restore_files(berth: Berth) -> None:
         if stat.S_ISDIR(entry.mode):
             path.mkdir(entry.mode & 0o777 | 0o700, parents=True, exist_ok=True)
         elif stat.S_ISLNK(entry.mode):
-            remove(path)
+            remove(path, must=True)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.symlink_to(os.fsdecode(relocate(os.fsencode(entry.link))))
         elif not is_in_place(entry, path):
-            remove(path)
+            remove(path, must=True)
             mirror.write_file(entry, path)
             if _POINTERS.fullmatch(name):
                 path.write_bytes(relocate(path.read_bytes()))

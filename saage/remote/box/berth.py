@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import os
-import shutil
-import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +12,7 @@ import msgspec
 
 from saage.config import saage_home
 from saage.errors import UsageError
-from saage.files import write_whole
+from saage.files import remove, write_whole
 from saage.remote.messages import OVER, Job, Standing
 from saage.remote.mirror import Manifest, Mirror
 from saage.runs.folder import RunFolder, runs_root
@@ -124,7 +122,7 @@ class Berth:
         """Remove all of the run but the claim on it."""
         for path in (self.run.path, *self.path.iterdir()):
             if path.name != "keeper":
-                remove(path)
+                remove(path, must=True)
 
 
 @contextmanager
@@ -137,16 +135,6 @@ def locked(path: Path, how: int) -> Iterator[bool]:
             yield False
         else:
             yield True
-
-
-def remove(path: Path) -> None:
-    if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
-        return
-    for folder, _, _ in os.walk(path):  # Go, for one, makes its folders read-only
-        with suppress(OSError):
-            os.chmod(folder, stat.S_IRWXU)
-    shutil.rmtree(path)
 
 
 def _text(path: Path) -> str:

@@ -13,8 +13,9 @@ from pathlib import Path
 import msgspec
 
 from saage.errors import UsageError
+from saage.files import remove
 from saage.remote import messages
-from saage.remote.box.berth import Berth, box_root, locked, remove
+from saage.remote.box.berth import Berth, box_root, locked
 from saage.remote.wire import BLOCK, Unreachable, Wire
 
 
@@ -112,8 +113,8 @@ def _discard(request: messages.Discard, berths: dict[str, Berth]) -> None:
         if berth.run.id in request.run_ids:
             berth = berths.get(berth.run.id, berth)
             berth.claim(wait=False)
-            remove(berth.run.path)
-            remove(berth.path)
+            remove(berth.run.path, must=True)
+            remove(berth.path, must=True)
     with suppress(FileNotFoundError), locked(box_root() / "install.lock", fcntl.LOCK_EX) as is_free:
         if request.installs and is_free:
             _discard_installs()
@@ -123,8 +124,8 @@ def _discard_installs() -> None:
     for requirements in box_root().glob("code/*/requirements.txt"):
         with locked(requirements, fcntl.LOCK_EX) as is_unused:
             if is_unused:
-                remove(requirements.parent)
+                remove(requirements.parent, must=True)
     used = {link.resolve() for link in box_root().glob("code/*/env")}
     for venv in box_root().glob("envs/*"):
         if venv.resolve() not in used:
-            remove(venv)
+            remove(venv, must=True)
