@@ -26,7 +26,8 @@ def write_whole(path: Path, data: bytes) -> None:
 def remove(path: Path, *, must: bool = False) -> None:
     """Delete whatever is there, read-only or not, and follow no link. With `must`, or raise."""
     if path.is_symlink() or not path.is_dir():
-        path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.unlink()
         return
     shutil.rmtree(path, ignore_errors=True)
     if path.exists():
