@@ -1,6 +1,6 @@
 # Copy this file and pass it with `saage run FLOW --config engine.yaml`, or put the same keys in
-# ~/.saage/config.yaml. The values below are the defaults. A flow cannot loosen them.
-# docs/safety.md explains each one.
+# ~/.saage/config.yaml. What is not commented out is the default. A flow cannot loosen
+# command_policy or sandbox; docs/safety.md explains both.
 
 # Which commands an agent's run_command refuses. A guard rail, not a sandbox.
 command_policy:
@@ -15,6 +15,7 @@ sandbox:
   network: false        # in the sandbox
 
 # The provider for flows that name none. Keys go in the environment or in credentials.toml.
+# docs/providers.md has every setting.
 # provider: {type: local, model: qwen3, base_url: "http://localhost:11434/v1"}
 
 # Clusters that a command step may name under `runs_on`. docs/clusters.md has every key.
@@ -22,7 +23,7 @@ sandbox:
 #   cluster: {type: slurm, partition: gpu, time: 4h, cpus: 8, mem: 32G}
 #   cloud: {type: ray, address: "http://127.0.0.1:8265", keep: ["*.pt"]}
 
-# MCP servers that an agent step may name under `mcp`.
+# MCP servers that an agent step may name under `mcp`. See docs/tools.md.
 # mcp_servers:
 #   notes: {command: python, args: [notes_server.py]}
 
