@@ -138,6 +138,12 @@ class _Reader:
                 self._end(str(choice.get("finish_reason") or "").lower())
         return False  # the counts can still follow; only [DONE] closes this stream
 
+    def whole(self, document: dict[str, Any]) -> None:
+        for choice in document.get("choices") or ():
+            if choice.get("message"):
+                choice.setdefault("finish_reason", "stop")
+        self.feed(document)
+
     def _end(self, reason: str) -> None:
         if reason in _BROKEN:
             raise Fault("outage", f"the reply ended with finish reason '{reason}'")

@@ -146,7 +146,7 @@ async def _read_document(response: httpx2.Response, reader: Reader) -> None:
     document = _parsed(response.text)
     if not isinstance(document, dict):
         raise Fault("outage", f"the answer is not a model's reply: {document}")
-    reader.feed(document)
+    reader.whole(document)
 
 
 def _parsed(text: str) -> Any:

@@ -135,6 +135,12 @@ class _Reader:
             raise reported(event)
         return self._stopped
 
+    def whole(self, document: dict[str, Any]) -> None:
+        self.feed(document)  # which may be an error
+        if isinstance(content := document.get("content"), list):
+            self._blocks, self._usage = dict(enumerate(content)), document.get("usage") or {}
+            self._stop, self._stopped = document.get("stop_reason", "end_turn"), True
+
     def draft(self) -> Draft | None:
         if not (self._stopped and self._stop):
             return None

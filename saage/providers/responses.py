@@ -110,6 +110,12 @@ class _Reader:
             raise reported(event)
         return self._response is not None
 
+    def whole(self, document: dict[str, Any]) -> None:
+        self.feed(document)  # which may be an error
+        status = document.get("status", "completed")
+        if "output" in document and status in ("completed", "incomplete", "failed"):
+            self.feed({"type": f"response.{status}", "response": document})
+
     def draft(self) -> Draft | None:
         if (response := self._response) is None:
             return None

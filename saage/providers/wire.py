@@ -27,10 +27,14 @@ _SCHEMA_BESIDE_TOOLS = re.compile(r"(anthropic|openai|openrouter)/(.*[/.])?(clau
 
 
 class Reader(Protocol):
-    """Gathers one stream. Both methods raise `Fault` for an error that the stream reports."""
+    """Gathers one stream. Its methods raise `Fault` for an error that the stream reports."""
 
     def feed(self, event: dict[str, Any]) -> bool:
         """True for the event that closes the stream."""
+        ...
+
+    def whole(self, document: dict[str, Any]) -> None:
+        """A reply that came in one piece. It is finished unless it says otherwise."""
         ...
 
     def draft(self) -> Draft | None:

@@ -183,9 +183,49 @@ def test_chat_refusal(talk):
     assert (reply.stop, reply.text) == ("refused", "No.")
 
 
-def test_chat_server_that_does_not_stream(talk):
-    whole = {"choices": [{"message": {"content": "Done."}, "finish_reason": "stop"}]}
-    assert talk("local").ask(Fail(200, body=whole)).text == "Done."
+def whole_reply(kind, cut=False):
+    """A text, a call and the counts in one document; only a reply that was cut says why it ends."""
+    counts = {"input_tokens": 7, "output_tokens": 3}
+    function = {"name": "read_file", "arguments": '{"path": "a"}'}
+    if kind == "anthropic":
+        used = {"type": "tool_use", "id": "1", "name": "read_file", "input": {"path": "a"}}
+        ending = {"stop_reason": "max_tokens"} if cut else {}
+        body = {"content": [{"type": "text", "text": "Look."}, used], "usage": counts, **ending}
+    elif kind == "openai":
+        said = {"type": "message", "content": [{"type": "output_text", "text": "Look."}]}
+        ending = {"status": "incomplete"} if cut else {}
+        body = {"output": [said, {"type": "function_call", **function}], "usage": counts, **ending}
+    else:
+        message = {"content": "Look.", "tool_calls": [{"function": function}]}
+        ending = {"finish_reason": "length"} if cut else {}
+        counts = {"prompt_tokens": 7, "completion_tokens": 3}
+        body = {"choices": [{"message": message, **ending}], "usage": counts}
+    return Fail(200, body=body)
+
+
+def test_a_server_that_does_not_stream(talk, kind):
+    reply = talk(kind).ask(whole_reply(kind))
+    assert (reply.text, reply.stop) == ("Look.", "end")
+    assert [(each.name, each.arguments) for each in reply.calls] == [("read_file", {"path": "a"})]
+    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (7, 3)
+
+
+def test_a_cut_reply_that_is_not_streamed_makes_no_call(talk, kind):
+    reply = talk(kind).ask(whole_reply(kind, cut=True))
+    assert (reply.stop, reply.calls) == ("truncated", ())
+
+
+@pytest.mark.parametrize(
+    ("provider", "body"),
+    [
+        ("anthropic", {"content": [], "stop_reason": None}),
+        ("openai", {"output": [], "status": "queued"}),
+        ("openai", {"output": [], "status": "failed"}),
+        ("local", {"choices": [{"message": {"content": "Ha"}, "finish_reason": None}]}),
+    ],
+)
+def test_a_document_that_says_it_is_unfinished_is_retried(talk, provider, body):
+    assert talk(provider).ask(Fail(200, body=body), "Done.").text == "Done."
 
 
 def replayed(chat, *events):
