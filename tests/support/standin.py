@@ -197,7 +197,10 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        data = self.rfile.read(length := int(self.headers["content-length"]))
+        if len(data) < length:
+            raise ConnectionResetError("the client died in mid-request")
+        body = json.loads(data)
         if self.path not in PROTOCOLS:
             return self._fail(Fail(404, f"no route for {self.path}", "not_found_error"), "chat")
         headers = {name.lower(): value for name, value in self.headers.items()}
