@@ -13,7 +13,18 @@ from saage.documents.reading import Mark
 
 SCRIPT_FILE = "script.yaml"
 
-_TEXT_ALONE = Mark(expand=text_under("text"))
+
+def _text_alone(node: Node) -> Node:
+    """A reply may be only its text, also `ACTION: pass`, which YAML reads as a mapping."""
+    if isinstance(node.value, dict) and len(node.value) == 1:
+        [(key, word)] = node.value.items()
+        if key.upper().endswith("ACTION") and word.text:
+            text = f"{key}: {word.text}"
+            node = Node(text, node.line, text)
+    return text_under("text")(node)
+
+
+_TEXT_ALONE = Mark(expand=_text_alone)
 _ONE_OR_MANY = Mark(
     expand=lambda node: node if isinstance(node.value, list) else Node([node], node.line)
 )

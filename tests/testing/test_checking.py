@@ -89,6 +89,20 @@ def test_all_of_a_script_must_be_used(project, extra, problem):
     assert problems(project, REPLIES + extra) == [problem]
 
 
+def test_a_verdict_needs_no_quotes(project):
+    flow = """
+    workflow:
+      - id: loop
+        type: retry_loop
+        action: {id: work, type: command, run: "true"}
+        check: {id: judge, type: agent, prompt: Judge it.}
+    """
+    project.flow(flow, "replies:\n  judge:\n    - ACTION: fail\n    - Good now. ACTION: pass")
+    shared = check_flow(".").shared
+    assert shared["step_metrics"]["loop"]["iterations"] == 2
+    assert shared["results"]["judge"] == "Good now. ACTION: pass"
+
+
 def test_a_missing_reply_is_explained(project):
     [problem] = problems(project, "replies: {write: score 1}")
     assert "has no reply left for items[0]/note" in problem
