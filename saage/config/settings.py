@@ -11,18 +11,19 @@ from typing import Annotated, Any, TypeVar
 from msgspec import structs
 
 from saage.config.agents import MCP_SERVER, CommandPolicy, McpServer, Sandbox
-from saage.config.base import Frozen
+from saage.config.base import Frozen, text_under
 from saage.config.credentials import saage_home
 from saage.config.executors import ExecutorSpec
 from saage.config.notifications import NOTIFY, Notify
 from saage.config.provider import PROVIDER, ProviderSpec
 from saage.documents import is_there, load
+from saage.documents.reading import Mark
 
 
 class Config(Frozen, frozen=True):
     provider: Annotated[ProviderSpec | None, PROVIDER] = None
     command_policy: CommandPolicy = CommandPolicy()
-    sandbox: Sandbox = Sandbox()
+    sandbox: Annotated[Sandbox, Mark(expand=text_under("mode"))] = Sandbox()
     mcp_servers: dict[str, Annotated[McpServer, MCP_SERVER]] = {}
     executors: dict[str, ExecutorSpec] = {}
     notify: Annotated[Notify | None, NOTIFY] = None
@@ -37,6 +38,8 @@ def load_config(extra: Path | None = None) -> Config:
     over = load(extra, Config)
     # Only what the file spells out counts: a default must not switch off the user's sandbox.
     written = load(extra, dict[str, Any])
+    if isinstance(written.get("sandbox"), str):
+        written["sandbox"] = {"mode": written["sandbox"]}
     policy = structs.replace(
         _overlay(config.command_policy, over.command_policy, written.get("command_policy")),
         deny=config.command_policy.deny + over.command_policy.deny,

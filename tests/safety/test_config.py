@@ -136,3 +136,10 @@ def test_a_venv_counts_once_it_exists(tmp_path):
         "PATH": f"{programs}{os.pathsep}rest",
         "VIRTUAL_ENV": str(tmp_path),
     }
+
+
+@pytest.mark.parametrize("mode", ["none", "workspace"])
+def test_a_sandbox_may_be_only_its_mode(write, mode):
+    write("config.yaml", "sandbox: {mode: workspace, network: true}")
+    config = load_config(write("engine.yaml", f"sandbox: {mode}"))
+    assert config.sandbox == Sandbox(mode, network=True)
