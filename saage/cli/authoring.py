@@ -45,7 +45,13 @@ def validate(flows: tuple[str, ...], sets: tuple[str, ...]) -> None:
 
 @click.command()
 @click.argument("flow", shell_complete=completion.flows)
-@click.option("--format", "format_", type=click.Choice(["text", "mermaid", "json"]), default="text")
+@click.option(
+    "--format",
+    "format_",
+    type=click.Choice(["text", "mermaid", "json"]),
+    default="text",
+    help="By default, text.",
+)
 @_sets
 def graph(flow: str, format_: Literal["text", "mermaid", "json"], sets: tuple[str, ...]) -> None:
     """Draw FLOW's steps without running it.

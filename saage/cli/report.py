@@ -16,7 +16,13 @@ from saage.views.report import Report
 
 @click.command()
 @click.argument("run_id", metavar="[RUN]", required=False, shell_complete=completion.run_ids)
-@click.option("--format", "format_", type=click.Choice(get_args(Format)), default="text")
+@click.option(
+    "--format",
+    "format_",
+    type=click.Choice(get_args(Format)),
+    default="text",
+    help="By default, text.",
+)
 def report(run_id: str | None, format_: Format) -> None:
     """Print how RUN came out, what each step took, and its trace. By default, the latest run.
 

@@ -26,12 +26,30 @@ _KINDS: dict[KnobType, tuple[Any, str]] = {  # a bool is an int, so it comes fir
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
+_PYTHON_NAMES = {
+    "str": "string",
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
+
+
+def _respell(node: Node) -> Node:
+    name = _PYTHON_NAMES.get(node.text or "")
+    return Node(name, node.line, name) if name else node
+
+
+_PYTHON_SPELLING = Mark(expand=_respell, short_form={"enum": list(_PYTHON_NAMES)})
 
 
 class Input(Frozen, frozen=True):
     """A knob with a type, checked before anything runs."""
 
-    type: Annotated[KnobType | None, "By default that of `default` or `choices`, else any."] = None
+    type: Annotated[
+        KnobType | None, _PYTHON_SPELLING, "By default that of `default` or `choices`, else any."
+    ] = None
     required: Annotated[bool, "Whether a run must give it."] = False
     description: Annotated[str, "What it is for."] = ""
     choices: Annotated[tuple[Any, ...], "The only values allowed."] = ()

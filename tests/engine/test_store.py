@@ -120,3 +120,12 @@ def test_a_knob_can_name_the_workspace(project):
         path.relative_to(project.folder).as_posix() for path in project.folder.rglob("here")
     )
     assert made == ["mine/here", "sub/work/here"]
+
+
+def test_an_input_takes_pythons_name_for_its_type(project):
+    project.flow("""
+        inputs: {n: {type: int}, names: {type: list}}
+        workflow: [{id: sum, type: assign, values: {total: n + len(names)}}]
+    """)
+    assert project.run("--set", "n=2", "--set", 'names=["a"]').shared["total"] == 3
+    assert "whole number" in project.saage("run", ".", "--set", "n=x", code=2).stderr
