@@ -284,12 +284,15 @@ sys.meta_path.append(Finder)
 
 
 @pytest.mark.parametrize(("style", "package"), [("path", "src/model"), ("finder", "lib")])
-def test_an_editable_install_is_scored_on_each_candidates_code(project, style, package):
+def test_an_editable_install_is_scored_on_each_candidates_code(
+    project, monkeypatch, style, package
+):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", ".venv"], check=True)
     site = sysconfig.get_path("purelib", vars={"base": os.path.abspath(".venv")})
     init = project.write(f"{package}/__init__.py", "from model.numbers import score\n")
     project.write(f"{package}/numbers.py", "score = 5\n")
-    project.write(f"{site}/sitecustomize.py", "import builtins; builtins.bonus = 10\n")
+    project.write(f"{site}/own/sitecustomize.py", "import builtins; builtins.bonus = 10\n")
+    monkeypatch.setenv("PYTHONPATH", f"{site}/own")  # ahead of the one that Debian's Python has
     project.write(f"{site}/finder.py", FINDER.format(init=str(init)))
     project.write(
         f"{site}/model.pth", "import finder" if style == "finder" else str(init.parents[1])

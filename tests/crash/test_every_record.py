@@ -23,7 +23,6 @@ FLOWS = int(os.environ.get("SAAGE_CRASH_FLOWS", 6))
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
-    pytest.mark.filterwarnings("ignore:This process .* is multi-threaded"),
     pytest.mark.timeout(60 * FLOWS),
 ]
 

@@ -75,15 +75,16 @@ def test_a_run_that_never_began_can_be_started_again(project, ledger):
 
 
 @linux
-@pytest.mark.parametrize("room", ["400k", "420k", "500k"])
+@pytest.mark.parametrize("room", [400, 420, 500])
 def test_a_full_disk_halts_the_run_and_loses_nothing(project, tmp_path, room):
     if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
         pytest.skip("needs user namespaces, for a small disk of its own")
     project.flow(LOOP.format(count=400))
     script = f"""
-        mount -t tmpfs -o size={room} none "$SAAGE_HOME"
+        mount -t tmpfs -o size={room + 4096}k none "$SAAGE_HOME"
+        head -c 4096k /dev/zero > "$SAAGE_HOME/ballast"
         "$@" run . --run-id r --json -q; echo $?
-        mount -o remount,size=20m "$SAAGE_HOME"
+        rm "$SAAGE_HOME/ballast"
         "$@" resume r --json -q; echo $?
     """
     (disk := tmp_path / "disk").mkdir()

@@ -148,7 +148,10 @@ def test_no_descriptor_or_ignored_signal_is_inherited(bench):
         popen = {"preexec_fn": like_nohup, "pass_fds": [extra.fileno()]}
         engine = bench.engine(script, script + " >/dev/stdout", popen=popen)
     for result in bench.results(engine):
-        assert result["stdout"]["text"].split() == [*["0" * 16] * 2, "0", "1", "2", "3", "0027"]
+        blocked, ignored, *rest = result["stdout"]["text"].split()
+        glibcs_own = 0b11 << 31  # signals 32 and 33, which its posix_spawn leaves ignored
+        assert (int(blocked, 16), int(ignored, 16) & ~glibcs_own) == (0, 0)
+        assert rest == ["0", "1", "2", "3", "0027"]
 
 
 @pytest.mark.parametrize("target", ["", ">/dev/stdout"])
