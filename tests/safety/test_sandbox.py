@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support.project import is_alive
 
 from saage.config import Sandbox
 from saage.errors import UsageError
@@ -171,10 +172,3 @@ def test_a_command_outlives_its_starter_and_ends_with_its_group(work):
         os.killpg(group, signal.SIGKILL)
     assert len(family) >= 3
     wait_for(lambda: not any(map(is_alive, family)))
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

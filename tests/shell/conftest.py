@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support.project import is_alive
 from support.recording import open_step
 
 from saage.runs.folder import RunFolder
@@ -88,11 +89,7 @@ class Bench:
         self.watched += found
         return found
 
-    @staticmethod
-    def is_alive(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        return False
+    is_alive = staticmethod(is_alive)
 
     @staticmethod
     def until(condition):
