@@ -79,6 +79,6 @@ def schema() -> None:
 
 
 def _load(source: str, sets: tuple[str, ...]) -> Flow:
-    flow = load_flow(source, given=[pair.partition("=")[0].strip() for pair in sets])
+    flow = load_flow(source, given=knobs.names_in(sets))
     knobs.parse_sets(flow, sets)
     return flow

@@ -26,7 +26,6 @@ from saage.runs.records import FORMAT, Mode, RunCreated, Settings
 from saage.spec import catalog, knobs
 from saage.spec.flow import Budget, Flow
 from saage.spec.loader import Found, load_flow
-from saage.spec.marks import is_template
 from saage.values import plain
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -51,24 +50,20 @@ class Start:
     runs: Path | None = None  # where the run is kept, if not among the user's own
     found: Found | None = None
 
+    @property
+    def names(self) -> list[str]:
+        """Those of the knobs that it gives."""
+        return [*self.knobs, *knobs.names_in(self.sets)]
+
 
 @asynccontextmanager
 async def started(start: Start, hooks: Hooks) -> AsyncIterator[Services]:
     """Check everything, then make the run and own it. A refusal leaves nothing behind."""
     source = os.fspath(start.source) if isinstance(start.source, os.PathLike) else start.source
-    names = [*start.knobs, *(pair.partition("=")[0].strip() for pair in start.sets)]
     found = start.found or {}  # kept, so that a name means the same file when the run is resumed
-    load = partial(load_flow, given=names, extra_tools=hooks.tool_names, found=found)
+    load = partial(load_flow, given=start.names, extra_tools=hooks.tool_names, found=found)
     flow = source if isinstance(source, Flow) else load(source)
-    settings = replace(
-        settings_for(start, flow), own_provider=hooks.provider is not None, found=found or None
-    )
-    run = Services(flow, settings, hooks)
-    scripted = run.models.script.set if run.models.script else {}
-    given = {**scripted, **start.knobs, **knobs.parse_sets(flow, start.sets)}
-    values = knobs.first_values(flow, given)
-    for name, value in values.items():
-        _check_storable(f"the knob '{name}'", value, run.masker)
+    run, given, values = checked(start, flow, hooks, found=found or None)
     if isinstance(source, Mapping):
         _check_storable("the flow", source, run.masker)
     make_workspace(run.settings.workspace)
@@ -94,6 +89,22 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[Services]:
             recorder.append(created)
             open_run(run, fingerprint(flow), given, values, {})
             yield run
+
+
+def checked(
+    start: Start, flow: Flow, hooks: Hooks, *, found: Found | None = None, elsewhere: bool = False
+) -> tuple[Services, dict[str, Any], dict[str, Any]]:
+    """The run's services, the knobs given and the store's first values; or else a refusal."""
+    typed = {**start.knobs, **knobs.parse_sets(flow, start.sets)}  # once: `@file` may be a pipe
+    settings = replace(
+        _settings(start, flow, typed), own_provider=hooks.provider is not None, found=found
+    )
+    run = Services(flow, settings, hooks, elsewhere=elsewhere)
+    given = {**(run.models.script.set if run.models.script else {}), **typed}
+    values = knobs.first_values(flow, given)
+    for name, value in values.items():
+        _check_storable(f"the knob '{name}'", value, run.masker)
+    return run, given, values
 
 
 def _check_storable(what: str, value: object, masker: Masker) -> None:
@@ -130,18 +141,13 @@ def absolute(place: Place, base: Path = Path()) -> str | None:
     return None if place is None else str((base / os.path.expanduser(place)).resolve())
 
 
-def _default_workspace(start: Start, flow: Flow) -> Path:
+def _default_workspace(start: Start, flow: Flow, typed: Mapping[str, Any]) -> Path:
     if catalog.is_built_in(flow.folder) and _plays_own_script(start, flow):
         import tempfile
 
         # Those replies were written for the flow's example, and must not touch other files.
         return Path(tempfile.gettempdir(), f"saage-demo-{flow.name}-{os.urandom(5).hex()}")
-    written = knobs.workspace(flow, {})
-    chosen = (
-        knobs.workspace(flow, {**start.knobs, **knobs.parse_sets(flow, start.sets)})
-        if is_template(flow.spec.workspace)
-        else written
-    )
+    written, chosen = knobs.workspace(flow, {}), knobs.workspace(flow, typed)
     if chosen != written:
         return Path(chosen)  # a path that the user typed counts from the current folder
     origin = "project" if flow.path is None else catalog.origin(flow.folder)
@@ -164,8 +170,8 @@ def _plays_own_script(start: Start, flow: Flow) -> bool:
     return (start.provider.type or (saved and saved.type)) == "scripted"
 
 
-def settings_for(start: Start, flow: Flow) -> Settings:
-    workspace = absolute(start.workspace) or str(_default_workspace(start, flow).resolve())
+def _settings(start: Start, flow: Flow, typed: Mapping[str, Any]) -> Settings:
+    workspace = absolute(start.workspace) or str(_default_workspace(start, flow, typed).resolve())
     venv = os.path.expanduser(start.venv or flow.spec.venv)
     # --venv may be meant from the current folder, as a shell completes it, or from the workspace.
     is_from_here = start.venv and os.path.isdir(venv) and not Path(workspace, venv).is_dir()

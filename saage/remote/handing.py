@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -16,9 +17,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from saage.api.running import RunOptions, start_of
-from saage.documents.text import decode
 from saage.engine.services import Hooks, Services
-from saage.engine.starting import settings_for
+from saage.engine.starting import checked
 from saage.errors import UsageError
 from saage.remote.bucket import storage_settings
 from saage.remote.bundling import Dirty
@@ -125,13 +125,11 @@ def _checked(source: str, departure: Departure, say: Say) -> tuple[Services, Nee
     """All that `saage run` would refuse is refused here, before the box is touched."""
     start, needs = start_of(source, departure.options), Needs().with_env(departure.env)
     found: Found = {}
-    names = [*start.knobs, *(pair.partition("=")[0].strip() for pair in start.sets)]
-    flow = load_flow(source, given=names, found=found)
+    start = dataclasses.replace(start, sets=list(map(knobs.with_file_read, start.sets)))
+    flow = load_flow(source, given=start.names, found=found)
     with _exported(needs.variables):
-        run = Services(flow, settings_for(start, flow), Hooks(), elsewhere=True)
+        run, _, _ = checked(start, flow, Hooks(), elsewhere=True)
     asyncio.run(run.aclose())
-    scripted = run.models.script.set if run.models.script else {}
-    knobs.first_values(flow, {**scripted, **start.knobs, **knobs.parse_sets(flow, start.sets)})
     for problem in flow.warnings:
         say(str(problem))
     for address in loopback_urls(run.models.specs):
@@ -148,7 +146,7 @@ def _checked(source: str, departure: Departure, say: Say) -> tuple[Services, Nee
     options = {k: v for k, v in departure.options.items() if k in _PASSED_ON and v is not None}
     options |= {
         "flow": placed(flow.path or ""),
-        "sets": [_with_file_read(pair) for pair in start.sets],
+        "sets": start.sets,
         "script": run.settings.script and placed(run.settings.script),
         "found": {
             placed(folder): {name: placed(path) for name, path in named.items()}
@@ -173,14 +171,6 @@ def _exported(variables: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
-
-
-def _with_file_read(pair: str) -> str:
-    key, _, value = pair.partition("=")
-    if not value.startswith("@") or value.startswith("@@"):
-        return pair
-    text = decode(Path(os.path.expanduser(value[1:])).read_bytes(), value[1:])
-    return f"{key}={'@' * text.startswith('@')}{text}"
 
 
 def _globs(flow: Flow, key: str) -> tuple[str, ...]:

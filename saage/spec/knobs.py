@@ -37,6 +37,19 @@ def parse_sets(flow: Flow, pairs: Sequence[str]) -> dict[str, Any]:
     return values
 
 
+def names_in(pairs: Sequence[str]) -> list[str]:
+    return [pair.partition("=")[0].strip() for pair in pairs]
+
+
+def with_file_read(pair: str) -> str:
+    """`key=@file` as a pair that means the same on another machine."""
+    key, _, value = pair.partition("=")
+    if not value.startswith("@") or value.startswith("@@"):
+        return pair
+    text = _read_file(value[1:])
+    return f"{key}={'@' * text.startswith('@')}{text}"
+
+
 def first_values(flow: Flow, given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults with `given` over them, checked. An optional input with neither stays unset."""
     values = {key: _expand_home(value) for key, value in defaults(flow).items()} | dict(given)

@@ -1,5 +1,8 @@
 """Knobs, inputs, assign, when and outputs."""
 
+import json
+import subprocess
+
 import pytest
 from support.steps import assign, failure, mark, save, sh, step
 
@@ -129,3 +132,14 @@ def test_an_input_takes_pythons_name_for_its_type(project):
     """)
     assert project.run("--set", "n=2", "--set", 'names=["a"]').shared["total"] == 3
     assert "whole number" in project.saage("run", ".", "--set", "n=x", code=2).stderr
+
+
+def test_a_knob_from_a_pipe_is_read_once(project):
+    project.flow("""
+        workspace: "{{ repo }}"
+        shared: {repo: work, text: ""}
+        workflow: [{id: copy, type: assign, values: {copy: text}}]
+    """)
+    engine = project.spawn(*project.run_args("--set", "text=@/dev/stdin"), stdin=subprocess.PIPE)
+    stdout, _ = engine.communicate("piped")
+    assert json.loads(stdout)["shared"]["copy"] == "piped"
