@@ -78,6 +78,13 @@ def test_a_flow_needs_no_edits(laptop, home, tmp_path):
     assert "completed" in laptop.saage("report", "r", code=0).stdout
 
 
+def exposed_by(process):
+    try:
+        return str((process.cmdline(), process.environ()))
+    except psutil.NoSuchProcess:  # such as a `sleep` that has ended since it was listed
+        return ""
+
+
 def test_secrets_live_only_in_memory_and_travel_again(laptop, monkeypatch, storage):
     box = laptop.box()
     monkeypatch.setenv("OPENROUTER_API_KEY", KEY)
@@ -96,7 +103,7 @@ def test_secrets_live_only_in_memory_and_travel_again(laptop, monkeypatch, stora
         laptop.handoff("--provider", "openrouter", "--model", "m", "--base-url", server.url())
         log = wait_until(lambda: "MY_TOKEN=" in (out := laptop.saage("logs", "r").stdout) and out)
         assert "MY_TOKEN=[masked:MY_TOKEN]" in log and "API_KEY" not in log
-        assert not [p for p in box.processes() if KEY in str((p.cmdline(), p.environ()))]
+        assert not [p for p in box.processes() if KEY in exposed_by(p)]
         laptop.remote("fetch")  # while the token lies unmasked in the box's spool
         assert not holds(laptop.run_folder(), TOKEN)
         box.file(laptop.folder / "go").touch()
