@@ -7,13 +7,14 @@ import re
 from dataclasses import replace
 
 from saage.engine import captures, verdicts
+from saage.engine.command_text import command_text
 from saage.engine.nodes import StepNode, fail
 from saage.engine.scope import Scope
 from saage.errors import StepError
 from saage.runs.output import RESULT_BYTES, CommandOutput, CommandResult
 from saage.shell import commands
 from saage.shell.search import last_match
-from saage.spec import steps, templates
+from saage.spec import steps
 
 JSON_BYTES = 64 * 1024 * 1024
 _TAIL_BYTES = 2000
@@ -22,20 +23,13 @@ _TAIL_BYTES = 2000
 class Node(StepNode[steps.Command, commands.Command]):
     def render(self, scope: Scope) -> commands.Command:
         step = self.step
-        rendered = templates.render_command(step.run, scope.store, scope.warn)
-        if rendered.used_undefined:
-            from saage.harness.policy import refusal
-
-            if reason := refusal(rendered.shown, scope.run.config.command_policy):
-                message = f"it reads an undefined name, and would run as `{rendered.shown}`"
-                raise StepError("expression", f"{message}: {reason}")
-        own = {name: scope.render(text) for name, text in step.env.items()}
+        text = command_text(scope, step)
         command = commands.Command(
-            script=("set -e\n" if "\n" in step.run.strip() else "") + rendered.script,
-            shown=rendered.shown,
+            script=("set -e\n" if "\n" in step.run.strip() else "") + text.script,
+            shown=text.shown,
             cwd=scope.workspace,
             environment=scope.environments.for_step,
-            variables={**scope.run.venv_variables(), **scope.variables, **own},
+            variables={**scope.run.venv_variables(), **scope.variables, **text.env},
             measure_hw=step.measure_hw,
         )
         executor = step.runs_on and scope.render(step.runs_on).strip()
