@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import errno
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -22,6 +23,16 @@ FailureKind = Literal[
     "expression",
 ]
 HaltKind = Literal["budget", "provider", "storage", "internal", "cancelled"]
+
+_MORE_FILES = "Raise `ulimit -Hn`, or lower `max_concurrency` and resume with --force."
+_EXHAUSTED = {
+    errno.EMFILE: _MORE_FILES,
+    errno.ENFILE: _MORE_FILES,
+    errno.EAGAIN: "Raise `ulimit -u`, or lower `max_concurrency` and resume with --force.",
+    errno.ENOMEM: "Free some memory.",
+    errno.ENOSPC: "Make room on the disk.",
+    errno.EDQUOT: "Make room on the disk.",
+}
 
 
 class UsageError(Exception):
@@ -61,6 +72,16 @@ class Halt(BaseException):
         super().__init__(message)
         self.kind: HaltKind = kind
         self.step = step
+
+
+def is_exhaustion(error: BaseException) -> bool:
+    """Whether the machine ran out of something, which is no fault of whatever met it."""
+    return isinstance(error, OSError) and error.errno in _EXHAUSTED
+
+
+def system_halt(error: OSError, step: str = "") -> Halt:
+    advice = _EXHAUSTED.get(error.errno or 0, "")
+    return Halt("storage", f"the system refused: {error}. {advice}".rstrip(), step)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

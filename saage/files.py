@@ -1,12 +1,28 @@
-"""Replacing a file whole, and deleting a tree whatever its modes."""
+"""Syncing a file, replacing one whole, and deleting a tree whatever its modes."""
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import stat
+import sys
 from contextlib import suppress
 from pathlib import Path
+
+
+def sync(descriptor: int) -> None:
+    """Get a file or a folder onto the disk. On macOS, `fsync` stops at the drive's cache."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):  # as on a share
+                raise
+    os.fsync(descriptor)
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -16,7 +32,7 @@ def write_whole(path: Path, data: bytes) -> None:
         with draft.open("wb") as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
         draft.replace(path)
     except OSError:
         draft.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -31,6 +32,21 @@ class Spelled(float):
         return Spelled, (self.text,)
 
 
+class Lazy(Mapping[str, Any]):
+    """A mapping that reads its values on use, and refuses one that is too large."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def printable(self) -> dict[str, Any]:
+        """All its values, with such a one cut instead."""
+
+
+def entries(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
+    """Its items, for printing."""
+    return (mapping.printable() if isinstance(mapping, Lazy) else mapping).items()
+
+
 def number_or_text(text: str) -> int | float | str:
     """`7`, `.5`, `1e-05` and `nan` are numbers; `007` and all else stay text."""
     if not DECIMAL.fullmatch(text):
@@ -56,7 +72,7 @@ def plain(value: Any) -> Any:
     if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in entries(value)}
     if isinstance(value, Iterable):
         return [plain(item) for item in value]
     return str(value)

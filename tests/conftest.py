@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -45,3 +46,14 @@ def project(tmp_path, monkeypatch):
     project = Project(folder)
     yield project
     project.close()
+
+
+@pytest.fixture(params=["sh", "bash", "busybox", *os.environ.get("SAAGE_TEST_SHELLS", "").split()])
+def any_shell(request, monkeypatch, tmp_path_factory):
+    """Each kind of shell in turn. SAAGE_TEST_SHELLS adds others, such as an older bash."""
+    program = shutil.which(request.param) or pytest.skip(f"no {request.param}")
+    if request.param == "busybox":
+        link = tmp_path_factory.mktemp("busybox") / "sh"
+        link.symlink_to(program)
+        program = str(link)
+    monkeypatch.setenv("SAAGE_SHELL", program)

@@ -13,7 +13,7 @@ import click
 
 from saage.runs.narration import Line, Tone
 from saage.runs.narration import printable as printable
-from saage.values import plain
+from saage.values import entries, plain
 
 COLOURS = {"good": "green", "bad": "red", "warning": "yellow", "faint": "bright_black"}
 
@@ -65,7 +65,7 @@ def print_json(value: Any) -> None:
 
 def _pieces(value: Any, depth: int) -> Iterator[str]:
     if depth and value and isinstance(value, Mapping):
-        for number, (key, item) in enumerate(value.items()):
+        for number, (key, item) in enumerate(entries(value)):
             yield f"{', ' if number else '{'}{json.dumps(str(key))}: "
             yield from _pieces(item, depth - 1)
         yield "}"

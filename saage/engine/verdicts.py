@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from saage.engine.scope import Role, Scope
@@ -11,23 +10,10 @@ from saage.values import head_and_tail
 
 FEEDBACK_CHARS = 8000
 
-# Markdown, colours or an emoji may stand round either word, but `transaction:` is another word.
-_COLOUR = r"\x1b\[[0-9;]*m"
-VERDICT = re.compile(
-    r"action(?:(?<![^\W_]action)(?<![^\W_][_-]action)|(?<=[0-9\[]maction))"
-    rf"(?:{_COLOUR}|[*_`~ \t]){{0,16}}:(?:{_COLOUR}|[^\w\x1b]|_){{0,32}}"
-    r"([^\W\d_]+(?:[_-][^\W_]+)*)",
-    re.IGNORECASE,
-)
 FITTING: dict[Role, tuple[str, ...]] = {
     "check": ("pass", "fail"),
     "status": ("running", "complete", "fail"),
 }
-
-
-def verdict_of(match: re.Match[str] | None) -> str | None:
-    word = match[1].lower() if match else None
-    return "fail" if word == "failed" else word
 
 
 def choices(role: Role) -> str:

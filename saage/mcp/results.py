@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from saage import api
+from saage import api, values
 from saage.runs.folder import RunFolder
 from saage.runs.listing import read_info
 from saage.values import head_and_tail, plain
@@ -52,7 +52,7 @@ def _cut(value: Any, characters: int, entries: int, depth: int) -> Any:
     entries *= bool(depth)
     more = f"[... cut: {len(value) - entries:,} more ...]" if len(value) > entries else None
     if isinstance(value, Mapping):
-        pairs = islice(value.items(), entries)
+        pairs = islice(values.entries(value), entries)
         kept = {str(key): _cut(item, characters, entries, depth - 1) for key, item in pairs}
         return kept | ({"...": more} if more else {})
     items = [_cut(item, characters, entries, depth - 1) for item in value[:entries]]

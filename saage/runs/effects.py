@@ -102,13 +102,19 @@ class Effects(Struct, frozen=True):
         recorder = self.recorder
         if recorder.halt is not None and not self.cleanup:
             raise recorder.halt
+        self.check_time()
+        for path, allowance in self.budgets if budget else ():
+            if reason := overspent(allowance, recorder.history, path, recorder.clock()):
+                raise self.halt(Halt("budget", reason))
+
+    def check_time(self) -> None:
         if self.limits:
             limit, left = self._tightest()
             if left <= 0:
                 raise TimeUp(limit)
-        for path, allowance in self.budgets if budget else ():
-            if reason := overspent(allowance, recorder.history, path, recorder.clock()):
-                raise self.halt(Halt("budget", reason))
+
+    def seconds_left(self) -> float | None:
+        return self._tightest()[1] if self.limits else None
 
     def halt(self, halt: Halt) -> Halt:
         """Stop all branches from starting anything new; returns `halt`, to be raised."""

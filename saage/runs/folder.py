@@ -13,7 +13,7 @@ import filelock
 
 from saage.config import saage_home
 from saage.errors import UsageError, did_you_mean
-from saage.files import write_whole
+from saage.files import sync, write_whole
 
 _RUN_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 # Long enough to outlast another process that is only looking at the lock.
@@ -173,6 +173,6 @@ def sync_folder(path: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync(descriptor)
         finally:
             os.close(descriptor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,12 +11,13 @@ from contextlib import suppress
 import msgspec
 
 from saage.errors import UsageError
+from saage.files import sync
 from saage.runs.codec import Codec
 from saage.runs.folder import RunFolder, sync_folder
 from saage.runs.records import FORMAT, Record, RunCreated
 
 _RESERVE_BYTES = 256 * 1024
-_sync = getattr(os, "fdatasync", os.fsync)
+_sync = os.fdatasync if sys.platform == "linux" else sync
 
 
 class DamagedLedger(UsageError):

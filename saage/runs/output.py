@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from msgspec import Struct
 
-from saage.errors import Halt
-from saage.values import MAX_DEPTH, is_shallow, number_or_text
+from saage.errors import Halt, StepError
+from saage.values import MAX_DEPTH, Lazy, is_shallow, number_or_text
 
 INLINE_BYTES = 1024
-RESULT_BYTES = 1024 * 1024
+DATA_BYTES = 64 * 1024 * 1024  # the most of a stream that a flow can read
+_CUT_BYTES = 1024 * 1024  # how much of a larger one is printed
 
 
 class Stream(Struct, frozen=True, omit_defaults=True):
@@ -62,7 +63,7 @@ class CommandOutput(Struct, frozen=True, omit_defaults=True):
     reason: str = ""  # why a cluster job failed, where that was not the command's own doing
 
 
-class CommandResult(Mapping[str, Any]):
+class CommandResult(Lazy):
     """`results.<id>` of a command. Streams are read on use, so results cost no memory."""
 
     __slots__ = ("has_json", "logs", "output")
@@ -75,7 +76,13 @@ class CommandResult(Mapping[str, Any]):
             return self.output.exit
         if key in ("stdout", "stderr"):
             stream: Stream = getattr(self.output, key)
-            return stream.excerpt(self.logs, RESULT_BYTES) if stream.log else stream.text
+            if stream.size > DATA_BYTES:
+                raise StepError(
+                    "expression",
+                    f"a command's {key} of {stream.size:,} bytes is over the limit of 64 MiB for "
+                    "data; have the command write to a file, or capture a part with `set`",
+                )
+            return _whole(stream, self.logs) if stream.log else stream.text
         if key == "json" and self.has_json:
             return stream_json(self.output.stdout, self.logs)
         raise KeyError(key)
@@ -87,7 +94,17 @@ class CommandResult(Mapping[str, Any]):
         return 3 + self.has_json
 
     def __repr__(self) -> str:
-        return repr(dict(self))
+        return repr(self.printable())
+
+    def __contains__(self, key: object) -> bool:
+        return key in tuple(self)
+
+    def printable(self) -> dict[str, Any]:
+        streams = {"stdout": self.output.stdout, "stderr": self.output.stderr}
+        cut = {
+            k: s.excerpt(self.logs, _CUT_BYTES) for k, s in streams.items() if s.size > DATA_BYTES
+        }
+        return {key: cut[key] if key in cut else self[key] for key in self}
 
 
 def parse_json(text: str) -> Any:
@@ -97,7 +114,12 @@ def parse_json(text: str) -> Any:
     return value
 
 
-# A fan-out reads one command's JSON for every item; a kept stream never changes.
+# A fan-out reads one command's output for every item; a kept stream never changes.
+@lru_cache(maxsize=2)
+def _whole(stream: Stream, logs: Path) -> str:
+    return stream.excerpt(logs, stream.size)
+
+
 @lru_cache(maxsize=4)
 def stream_json(stream: Stream, logs: Path) -> Any:
-    return parse_json(stream.excerpt(logs, max(stream.size, RESULT_BYTES)).removeprefix("\ufeff"))
+    return parse_json(stream.excerpt(logs, DATA_BYTES).removeprefix("\ufeff"))

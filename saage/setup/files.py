@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from saage.errors import UsageError
+from saage.files import sync
 
 
 class TextFile:
@@ -59,7 +60,7 @@ def _replace(target: Path, data: bytes) -> None:
         with open(descriptor, "wb") as file:
             file.write(data)
             file.flush()
-            os.fsync(descriptor)
+            sync(descriptor)
         if before:
             with suppress(AttributeError, PermissionError):  # Windows, or anyone but root
                 os.chown(staged, before.st_uid, before.st_gid)

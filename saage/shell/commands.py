@@ -7,6 +7,9 @@ has either not begun, and never will, or can be adopted. That holds here and on 
 from __future__ import annotations
 
 import asyncio
+import os
+import subprocess
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -18,12 +21,12 @@ from saage.errors import StepError
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.output import CommandOutput, Stream
 from saage.runs.recorder import Recorder
+from saage.shell import watchdog
+from saage.shell.detached import let_go, start_detached
 from saage.shell.hardware import Sampler
 from saage.shell.keeping import LARGE_BYTES, keep, size_of
 from saage.shell.launches import (
-    ERR,
     KIND,
-    OUT,
     State,
     inspect,
     launches,
@@ -31,6 +34,7 @@ from saage.shell.launches import (
     remove_files,
     sweep,
 )
+from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command, check_startable
 from saage.shell.shells import Local, Shells, find_shell
 from saage.shell.system import Job, Launch
@@ -135,6 +139,7 @@ class _Execution:
         # The ledger says where a command is; the flow and the config may have changed since.
         self._launcher = _launcher(self._recorder, (self._launch or command).job)
         self._reruns = 0
+        self._is_late = False
         self._cancelled: asyncio.CancelledError | None = None  # put off until the ledger is right
         self._sampler: Sampler | None = None
         if command.measure_hw:
@@ -160,6 +165,8 @@ class _Execution:
 
     async def _adopt(self, launch: Launch) -> State:
         halt = self._recorder.halt
+        if launch.due is not None:
+            launch = await self._keep_to_time(launch, launch.due)
         if launch.job is None:
             if (state := inspect(launch, self._recorder.folder)).status != "running":
                 return state
@@ -167,8 +174,24 @@ class _Execution:
             raise halt  # it could not be stopped, and is not to be waited for either
         elif self._command.may_have_moved and self._command.job not in (None, launch.job):
             launch = await self._move(launch)
-        self._watch_hardware()
+        self._watch(launch)
         return await self._effects.in_time(self._launcher.adopt(launch))
+
+    async def _keep_to_time(self, launch: Launch, was_due: float) -> Launch:
+        """A command that ran past its time with no engine has timed out, however it then ended."""
+        due = self._due()
+        if due is None or due > max(was_due, time.time()) + 1:
+            if inspect(launch, self._recorder.folder).status == "running":
+                self._launch = launch = replace(launch, due=due)  # --force has given it more time
+                await self._effects.intend(KIND, launch)
+        elif due <= time.time() and inspect(launch, self._recorder.folder).last_alive > was_due:
+            self._is_late = True
+            self._effects.check_time()
+        return launch
+
+    def _due(self) -> float | None:
+        left = self._effects.seconds_left()
+        return None if left is None else round(time.time() + left, 3)
 
     async def _move(self, launch: Launch) -> Launch:
         """The way out when a cluster's old address will never answer again."""
@@ -185,9 +208,10 @@ class _Execution:
             raise self._cancelled
         effects.check(budget=not effects.cleanup)
         check_startable(self._command)
-        self._launch = launch = await self._launcher.prepare(self._command)
+        launch = await self._launcher.prepare(self._command)
+        self._launch = launch = replace(launch, due=self._due())
+        self._watch(launch)
         await effects.intend(KIND, launch)
-        self._watch_hardware()
         try:
             return await effects.in_time(self._launcher.run(launch))
         except StepError:
@@ -225,7 +249,7 @@ class _Execution:
         if is_own and launch and state.status == "finished" and state.exit is None:
             state = await self._launcher.adopt(launch)  # only its output is still to come
         if is_own and state.status != "running":
-            return await self._record(_TIMED_OUT if state.exit is None else state)
+            return await self._record(_TIMED_OUT if state.exit is None or self._is_late else state)
         if state.exit is not None:
             await self._record(state)
         elif state.status == "lost":
@@ -265,6 +289,21 @@ class _Execution:
     async def _in_thread(self, work: Callable[[], T]) -> T:
         return await to_its_end(work, on_cancel=partial(setattr, self, "_cancelled"))
 
-    def _watch_hardware(self) -> None:
+    def _watch(self, launch: Launch) -> None:
+        if launch.due is not None:
+            self._recorder.shared(watchdog, partial(_start_watchdog, self._recorder))
         if self._sampler is not None:
             self._sampler.start()
+
+
+def _start_watchdog(recorder: Recorder) -> None:
+    folder = os.path.abspath(recorder.folder.path)
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = start_detached(watchdog.__name__, folder, **streams)
+
+    def leave() -> None:
+        if not launches(recorder.history, recorder.folder):
+            process.kill()
+        let_go(process)
+
+    recorder.closing.callback(leave)

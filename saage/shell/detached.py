@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -17,3 +18,8 @@ def start_detached(module: str, *arguments: str, **streams: Any) -> subprocess.P
         apart: dict[str, Any] = {"start_new_session": True}
     command = [sys.executable, "-c", code, str(Path(__file__).parents[2]), *arguments]
     return subprocess.Popen(command, **streams, **apart)
+
+
+def let_go(process: subprocess.Popen[bytes]) -> None:
+    """Close its stdin, and reap it whenever it ends."""
+    threading.Thread(target=process.communicate, daemon=True).start()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
+from saage.files import sync
 from saage.runs.folder import sync_folder
 from saage.runs.output import INLINE_BYTES, Stream
 from saage.runs.recorder import Recorder
@@ -42,7 +43,7 @@ def _keep_in_logs(recorder: Recorder, raw: str, size: int) -> Stream:
                 file.writelines(recorder.masker.chunks(_chunks(source, size)))
                 file.flush()
                 size = file.tell()
-            os.fsync(file.fileno())
+            sync(file.fileno())
         sync_folder(recorder.logs)
     except OSError:
         log.unlink(missing_ok=True)

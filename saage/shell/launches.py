@@ -1,7 +1,7 @@
 """What became of a launched command. Any process can ask, with or without an engine.
 
 A command has three files in the run's spool. `.out` exists once it has begun, beside `.err`.
-`.exit` is made by whoever comes first: its shell, which writes the exit code there, or `end`,
+`.exit` is made by whoever comes first: the relay, which writes the exit code there, or `end`,
 which leaves it empty. So a signal of ours can never pass for the command's own ending.
 A cluster job has its output in the same place, and the rest of its story in `clusters`.
 """
@@ -20,10 +20,10 @@ import msgspec
 
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
+from saage.shell.relay import ERR, EXIT, OUT
 from saage.shell.system import Launch, this_system
 
 KIND = "command"
-OUT, ERR, EXIT = ".out", ".err", ".exit"
 _JOB_FILES = (".job", ".run", ".sent", ".size", ".log", ".stop", ".seen")
 TICKET, BEGUN, RECEIPT, SIZES, NOTES, STOPPED, FETCHED = _JOB_FILES
 
@@ -62,7 +62,7 @@ def inspect(launch: Launch, folder: RunFolder) -> State:
         return State("finished", modified(stem + EXIT), code)
     if is_alive:
         return State("running", time.time())
-    last_alive = max(modified(stem + OUT), modified(stem + ERR))
+    last_alive = max(modified(stem + suffix) for suffix in (OUT, ERR, EXIT))
     if launch.host != socket.gethostname():
         return State("elsewhere", last_alive)
     # After a power cut, a missing file proves nothing.
@@ -94,7 +94,7 @@ async def end(launch: Launch, folder: RunFolder) -> None:
     stem = os.path.join(folder.spool, launch.token)
     try:
         if inspect(launch, folder).status == "running" and not _claim_ending(stem):
-            # The shell is writing the code this instant, unless an earlier `end` made the file.
+            # The relay is writing the code this instant, unless an earlier `end` made the file.
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(settled(launch, folder), 0.5)
     finally:

@@ -4,33 +4,53 @@ from __future__ import annotations
 
 import asyncio
 import os
+import resource
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import cache
 
 from saage.errors import UsageError
-from saage.shell.system import Launch, marker
+from saage.shell import relay
+from saage.shell.detached import let_go
+from saage.shell.script import for_relay, quoted
+from saage.shell.system import Launch, Spawned, marker
 
 _LINUX = sys.platform == "linux"
 _MOST_PIDS_TO_CHECK = 200  # beyond this, a new shell is the cheaper way
+_MOST_OPEN_FILES = 65536 if _LINUX else 10240  # macOS refuses more, whatever its hard limit
+_LONGEST_ORDER = 2000  # bash reads a socket a byte at a time
+_SCRIPT = ".sh"
+
+
+@cache
+def raise_open_file_limit() -> int:
+    """Raise the soft limit as far as is useful, and give what it was."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return soft
 
 
 class Posix:
+    def __init__(self) -> None:
+        self._relay: _Relay | None = None
+
     def find_shell(self) -> str:
-        found = shutil.which("/bin/sh") or shutil.which("sh")
+        found = next(filter(None, map(shutil.which, ("bash", "/bin/bash", "/bin/sh", "sh"))), None)
         if found is None:
             raise UsageError("there is no `sh` to run commands with; set SAAGE_SHELL to a shell")
-        return found
+        return os.path.abspath(found)
 
     def boot(self) -> str:
         if _LINUX:
             return _read("/proc/sys/kernel/random/boot_id").decode()[:13]
-        import psutil
-
-        return f"{psutil.boot_time():.0f}"
+        return self.started(1) or ""  # the time of booting moves when the clock is set
 
     def started(self, pid: int) -> str | None:
         if _LINUX:
@@ -43,24 +63,45 @@ class Posix:
         with suppress(psutil.Error):
             process = psutil.Process(pid)
             if process.status() != psutil.STATUS_ZOMBIE:
-                return f"{process.create_time():.3f}"
+                # The public `create_time` moves when the clock is set; psutil goes by this too.
+                return f"{process._proc.create_time(monotonic=True):.3f}"  # type: ignore[attr-defined]
         return None
 
-    def spawn(
-        self, shell: str, name: str, environment: Mapping[str, str]
-    ) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            [shell],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env={**environment, marker(name): "0"},
-            start_new_session=True,
-            # This costs a whole fork, so it is only for an engine under `nohup` or `&`.
-            preexec_fn=_default_signals if _has_deaf_signals() else None,
-        )
+    def spawn(self, shell: str, name: str, environment: Mapping[str, str]) -> Spawned:
+        if self._relay is None or not self._relay.has_room():
+            self.close()
+            self._relay = _Relay()
+        with ExitStack() as passed_on:
+            ours, engine = map(passed_on.enter_context, socket.socketpair())
+            stdin, control = map(passed_on.enter_context, socket.socketpair())
+            (out, stdout), (err, stderr) = _pipe(passed_on), _pipe(passed_on)
+            self._relay.admit([engine.fileno(), control.fileno(), out, err])
+            process = subprocess.Popen(
+                [shell],
+                stdin=stdin.fileno(),
+                stdout=stdout,
+                stderr=stderr,
+                cwd="/",
+                env={**environment, marker(name): "0"},
+                start_new_session=True,
+                # This costs a whole fork, so it is only for an engine under `nohup` or `&`.
+                preexec_fn=_default_signals if _has_deaf_signals() else None,
+            )
+            channel = open(ours.detach(), "r+b", buffering=0)  # noqa: SIM115
+            return Spawned(process, channel, channel)
+
+    def order(self, text: str, stem: str) -> bytes:
+        if len(script := os.fsencode(text)) > _LONGEST_ORDER:
+            with open(stem + _SCRIPT, "wb") as file:
+                file.write(script)
+            text = f". {quoted(stem + _SCRIPT)}"
+        limit = raise_open_file_limit()  # commands get the limit that the user had
+        return for_relay(f"ulimit -Sn {limit}; {text}" if limit >= 0 else text, stem)
+
+    def close(self) -> None:
+        if self._relay is not None:
+            self._relay.close()
+            self._relay = None
 
     async def read(self, descriptor: int) -> bytes:
         loop = asyncio.get_running_loop()
@@ -70,7 +111,9 @@ class Posix:
             await readable.wait()
         finally:
             loop.remove_reader(descriptor)
-        return os.read(descriptor, 4096)
+        with suppress(ConnectionError):
+            return os.read(descriptor, 4096)
+        return b""
 
     def last_pid(self) -> int | None:
         text = _read("/proc/sys/kernel/ns_last_pid")
@@ -82,8 +125,10 @@ class Posix:
         while (last := self.last_pid()) != checked:
             if last is None or not checked < last <= since + _MOST_PIDS_TO_CHECK:
                 return False
-            if any(session_of(other) == pid for other in range(checked + 1, last + 1)):
-                return False
+            for other in range(checked + 1, last + 1):
+                session = session_of(other)
+                if session == pid or (session is not None and _shares_output(other, pid)):
+                    return False
             checked = last
         return checked > since  # every command forks, so a count that stands still is a fake
 
@@ -91,6 +136,57 @@ class Posix:
         from saage.shell.posix_tree import Tree
 
         await Tree(launch, self.started(launch.pid) == launch.started).end()
+
+
+class _Relay:
+    """This process's side of a relay."""
+
+    def __init__(self) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._room = max((limit if limit >= 0 else _MOST_OPEN_FILES) // relay.DESCRIPTORS - 2, 1)
+        with ExitStack() as passed_on:
+            ours, theirs = map(passed_on.enter_context, socket.socketpair())
+            # Its command line does not name saage, so `pkill -9 -f saage` leaves commands going.
+            self._process = subprocess.Popen(
+                [os.path.realpath(sys.executable), "-IS", "-"],
+                stdin=passed_on.enter_context(open(relay.__file__, "rb")),
+                stdout=theirs.fileno(),
+                stderr=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+            )
+            self._door = socket.socket(fileno=ours.detach())
+
+    def has_room(self) -> bool:
+        return self._room > 0 and self._process.poll() is None
+
+    def admit(self, descriptors: list[int]) -> None:
+        self._room -= 1
+        socket.send_fds(self._door, [b"+"], descriptors)
+        if not self._door.recv(1):  # macOS loses a socket that is closed before it has arrived
+            raise ConnectionError(relay.RELAY_ENDED)
+
+    def close(self) -> None:
+        self._door.close()
+        let_go(self._process)
+
+
+def _pipe(closing: ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        closing.callback(os.close, end)
+    return ends
+
+
+def _shares_output(pid: int, shell: int) -> bool:
+    """Whether it holds the shell's pipes, as a daemon may that has left the shell's session."""
+    with suppress(OSError):
+        output = {os.readlink(f"/proc/{shell}/fd/{number}") for number in (1, 2)}
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                if os.readlink(f"/proc/{pid}/fd/{number}") in output:
+                    return True
+    return False
 
 
 def session_of(pid: int) -> int | None:

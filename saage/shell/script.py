@@ -9,20 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from saage.errors import StepError
-from saage.shell.launches import ERR, EXIT, OUT
+from saage.shell.relay import BEGUN, DONE, ERR, EXIT, OUT
 from saage.shell.system import Job
 from saage.values import head_and_tail
 
-DONE = "saage-done"
-# Reports go by a descriptor that a command can close, so that the pipe ends when the shell does.
-PREAMBLE = b"exec 9>&1 >/dev/null\n"
 _LONGEST_ARGUMENT = 100_000 if os.name == "posix" else 8_000  # bytes
 _SHOWN_CHARACTERS = 400
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 # A subshell is much cheaper than a new shell, but shares `$$` and SECONDS with the old one.
 # What `.`, `source` or `eval` will run cannot be seen from here.
 _NEEDS_OWN_SHELL = re.compile(r"\$\{?\$|SECONDS|\b(?:source|eval)\s|(?<![^\s;&|()])\.\s")
-_REOPENS_OUTPUT = re.compile(r"/dev/std(?:out|err)|/fd/[12]\b")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +28,7 @@ class Command:
     cwd: Path
     environment: Mapping[str, str]  # the same for many commands
     variables: Mapping[str, str] = field(default_factory=dict)  # added for this one
-    wrap: Sequence[str] = ()  # a sandbox's arguments, put before `sh -c`
+    wrap: Sequence[str] = ()  # a sandbox's arguments, put before the shell
     measure_hw: bool = False
     rerun_if_lost: bool = True
     job: Job | None = None  # None runs it on this machine
@@ -55,24 +51,46 @@ def check_startable(command: Command) -> None:
         raise StepError("exit", f"cannot run a command in {command.cwd}: there is no such folder")
 
 
-def instructions(command: Command, exports: Mapping[str, str], shell: str, stem: str) -> bytes:
-    """One compound command, so that a shell which gets only a part of it runs nothing.
-
-    `set -C` keeps the outer shell off an exit file that `end` has made. Once signalled, as at a
-    shutdown, it writes no code, but exits with the command's; `!` makes that 1 until there is one.
-    """
+def shell_text(command: Command, exports: Mapping[str, str], shell: str, stem: str) -> str:
+    """What a subshell runs. `shell` is shell text, for a script that needs one of its own."""
+    exports = {**exports, "SAAGE_STDERR": (stem + ERR).replace(os.sep, "/")}
     assignments = " ".join(f"{name}={quoted(value)}" for name, value in exports.items())
-    body = (
-        f"set +C; cd -P {_path(os.path.abspath(command.cwd))} || exit; "
+    return (
+        f"cd -P {quoted_path(os.path.abspath(command.cwd))} || exit; "
         f"export {assignments} || exit; {_invocation(command, shell)}"
     )
-    # BusyBox undoes every redirection but those of `exec` before it runs an EXIT trap.
-    is_piped = _REOPENS_OUTPUT.search(command.script)
-    run = _through_pipes(body) if is_piped else f"exec >&7 2>&3 3>&- 7>&-; {body}"
+
+
+def node_shell() -> str:
+    """Shell text that finds the shell on a cluster's node, which may have other programs."""
+    chosen = os.environ.get("SAAGE_SHELL")
+    return quoted(chosen) if chosen else '"$(command -v bash || echo /bin/sh)"'
+
+
+def for_relay(text: str, stem: str) -> bytes:
+    """The relay's order. Its shell reports on stdin, which is a socket.
+
+    Once signalled, as at a shutdown, the shell reports no code, but exits with the command's;
+    `!` makes that 1 until there is one.
+    """
+    return os.fsencode(
+        f"{stem}\0{{ ! trap exit HUP INT TERM; "
+        f"(printf {BEGUN.decode()} >&0; exec </dev/null 2>&3 3>&-; {text}); "
+        'echo " $?" >&0; } 3>&2 2>/dev/null\n\0'
+    )
+
+
+def without_relay(text: str, stem: str) -> bytes:
+    """For a shell that writes the files itself, and reports on descriptor 9.
+
+    It is one compound command, so that a shell which gets only a part of it runs nothing.
+    `set -C` keeps the outer shell off an exit file that `end` has made.
+    """
+    out, err, code = (quoted_path(stem + suffix) for suffix in (OUT, ERR, EXIT))
     return os.fsencode(
         "{ set -C; ! trap exit HUP INT TERM; "
-        f"{{ (exec </dev/null 9>&-; {run}); echo $? >{_path(stem + EXIT)}; }} "
-        f"3>>{_path(stem + ERR)} 7>>{_path(stem + OUT)}; echo {DONE} >&9; }}\n"
+        f"{{ (set +C; exec </dev/null 9>&-; {_through_pipes(text)}); echo $? >{code}; }} "
+        f"3>>{err} 7>>{out}; echo {DONE.decode()} >&9; }}\n"
     )
 
 
@@ -96,7 +114,7 @@ def _invocation(command: Command, shell: str) -> str:
     script = quoted(command.script)
     if not command.wrap and not _NEEDS_OWN_SHELL.search(command.script):
         return f"eval {script}"
-    program = " ".join((*map(quoted, command.wrap), _path(shell)))
+    program = " ".join((*map(quoted, command.wrap), shell))
     if len(os.fsencode(script)) <= _LONGEST_ARGUMENT:
         return f"exec {program} -c {script}"
     return f"printf %s {script} | {program} -c 'eval \"$(command -p cat)\" </dev/null'"
@@ -114,5 +132,5 @@ def quoted(text: str) -> str:
     return "'" + text.replace("'", "'\\''") + "'"
 
 
-def _path(path: str) -> str:
+def quoted_path(path: str) -> str:
     return quoted(path.replace(os.sep, "/"))

@@ -10,6 +10,7 @@ import codecs
 import io
 import re
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,17 +22,22 @@ _LONGEST_MATCH = 1024 * 1024
 _CONTEXT = 4096
 
 
-def last_match(stream: Stream, logs: Path, pattern: re.Pattern[str]) -> re.Match[str] | None:
-    """The match's positions are within a part of the output; use only its groups."""
+Accept = Callable[[re.Match[str]], object]
+
+
+def last_match(
+    stream: Stream, logs: Path, pattern: re.Pattern[str], accept: Accept = bool
+) -> re.Match[str] | None:
+    """The match's positions are within a part of the output, with some text round it."""
     if stream.log is None:
-        return _last(pattern, _decoder().decode(stream.text.encode(), True), 0)
+        return _last(pattern, accept, _decoder().decode(stream.text.encode(), True), 0)
     with stream.open(logs) as file:
         if stream.size <= _WINDOW:
-            return _last(pattern, _decoder().decode(file.read(stream.size), True), 0)
+            return _last(pattern, accept, _decoder().decode(file.read(stream.size), True), 0)
         file.seek(stream.size - _WINDOW)
-        found = _in_tail(pattern, _decoder().decode(file.read(_WINDOW), True))
+        found = _in_tail(pattern, accept, _decoder().decode(file.read(_WINDOW), True))
         file.seek(0)
-        return found or _from_the_start(pattern, file, stream.size)
+        return found or _from_the_start(pattern, accept, file, stream.size)
 
 
 def _decoder() -> io.IncrementalNewlineDecoder:
@@ -39,23 +45,25 @@ def _decoder() -> io.IncrementalNewlineDecoder:
     return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8-sig")("replace"), True)
 
 
-def _last(pattern: re.Pattern[str], text: str, start: int) -> re.Match[str] | None:
-    found = deque(pattern.finditer(text, start), maxlen=1)
+def _last(pattern: re.Pattern[str], accept: Accept, text: str, start: int) -> re.Match[str] | None:
+    found = deque(filter(accept, pattern.finditer(text, start)), maxlen=1)
     return found[0] if found else None
 
 
-def _in_tail(pattern: re.Pattern[str], tail: str) -> re.Match[str] | None:
+def _in_tail(pattern: re.Pattern[str], accept: Accept, tail: str) -> re.Match[str] | None:
     """The last match, if what came before `tail` cannot have changed it."""
     first = pattern.search(tail, _CONTEXT)
-    last = first and _last(pattern, tail, first.start())
+    last = first and _last(pattern, accept, tail, first.start())
     if not first or not last or last.start() < _CONTEXT + _LONGEST_MATCH:
         return None
     # A pattern such as "[^"]*" pairs its marks up otherwise when it starts one mark later.
-    shifted = _last(pattern, tail, first.start() + 1)
+    shifted = _last(pattern, accept, tail, first.start() + 1)
     return last if shifted is None or shifted.end() == last.end() else None
 
 
-def _from_the_start(pattern: re.Pattern[str], file: BinaryIO, size: int) -> re.Match[str] | None:
+def _from_the_start(
+    pattern: re.Pattern[str], accept: Accept, file: BinaryIO, size: int
+) -> re.Match[str] | None:
     decoder = _decoder()
     last, text, start = None, "", 0
     while True:
@@ -63,14 +71,14 @@ def _from_the_start(pattern: re.Pattern[str], file: BinaryIO, size: int) -> re.M
         size -= len(chunk)
         text += decoder.decode(chunk, final=not chunk)
         if not chunk:
-            return _last(pattern, text, start) or last
+            return _last(pattern, accept, text, start) or last
         # What starts before here, and stops short of the edge, would not change with more text.
         decided = max(start, len(text) - _LONGEST_MATCH - _CONTEXT)
         for found in pattern.finditer(text, start):
             if found.start() >= decided or found.end() > len(text) - _CONTEXT:
                 decided = min(decided, found.start())
                 break
-            last, start = found, found.end()
+            last, start = found if accept(found) else last, found.end()
         start = max(start, decided)
         if len(text) - start > _WINDOW:
             raise StepError(

@@ -1,4 +1,4 @@
-"""A run's waiting shells. Each reads commands from a pipe, and ends when the engine does.
+"""A run's waiting shells. Each reads commands from its stdin, and ends after the engine.
 
 Starting a shell costs more than a short command, so one that is left with nothing of its last
 command in its session is used again.
@@ -15,18 +15,19 @@ import subprocess
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import IO, cast
 
-from saage.errors import StepError, UsageError
+from saage.errors import StepError, UsageError, is_exhaustion
 from saage.runs.recorder import Recorder
-from saage.shell.launches import EXIT, OUT, State, end, exit_code, inspect, settled
-from saage.shell.script import DONE, PREAMBLE, Command, instructions
+from saage.shell.launches import State, end, exit_code, inspect, settled
+from saage.shell.relay import DONE, EXIT, FULL, OUT, RELAY_ENDED
+from saage.shell.script import Command, quoted_path, shell_text
 from saage.shell.system import Launch, System, marker, this_system
 
 _MOST_IDLE = 16
 _TERMINATED = 143
+_BROKEN_PIPE = -13
+_CANNOT_FORK = (2, 254)  # how dash and bash exit then
 _SHORT_SECONDS = 0.25  # too short for pids to come full circle
-_DONE = DONE.encode()
 
 
 def find_shell() -> str:
@@ -43,31 +44,36 @@ class Shell:
     def __init__(self, system: System, program: str, environment: Mapping[str, str]) -> None:
         self.name = os.urandom(6).hex()
         self.environment = dict(environment)
-        self.process = system.spawn(program, self.name, environment)
+        self.process, self._input, self._output = system.spawn(program, self.name, environment)
         self.started = system.started(self.process.pid) or ""
         self.commands = 0
         self.is_clean = False  # idle, and alone in its session
         self._system = system
-        self._input = cast(IO[bytes], self.process.stdin)
-        self._output = cast(IO[bytes], self.process.stdout)
 
-    async def run(self, text: bytes) -> bool:
+    async def run(self, text: str, stem: str) -> bool:
         """Whether the shell lived to say that it has done `text`."""
         system, began = self._system, time.monotonic()
         last_pid = system.last_pid()
-        unsent = memoryview(PREAMBLE + text if self.commands == 1 else text)
+        unsent = memoryview(system.order(text, stem))
         with suppress(OSError):  # it is dead, as the read will show
             while unsent:
                 unsent = unsent[self._input.write(unsent) :]
         said = b""
-        while _DONE not in said:
+        while DONE not in said:
             more = await system.read(self._output.fileno())
             if not more:
                 return False
-            said = said[-len(_DONE) :] + more
+            said = said[-len(DONE) :] + more
+            if FULL in said:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if last_pid is not None and time.monotonic() - began < _SHORT_SECONDS:
             self.is_clean = system.is_alone(self.process.pid, last_pid)
         return True
+
+    async def hung_up(self) -> None:
+        """Wait until all that a dead shell's command printed is in its files."""
+        while await self._system.read(self._output.fileno()):
+            pass
 
     def dismiss(self) -> None:
         self._input.close()
@@ -88,7 +94,7 @@ class Shells:
     def of(cls, recorder: Recorder) -> Shells:
         return recorder.shared(cls, lambda: cls(recorder))
 
-    def prepare(self, command: Command) -> tuple[Shell, Launch, bytes]:
+    def prepare(self, command: Command) -> tuple[Shell, Launch, str]:
         """A shell for `command`, the intent to record, and the text to send after that."""
         environment, exports = command.environment, command.variables
         if os.name == "nt":  # bash turns a Windows PATH into its own form only as it starts
@@ -100,7 +106,8 @@ class Shells:
         pid = shell.process.pid
         launch = Launch(command.brief, self._host, self._boot, pid, shell.started, token)
         exports = {**exports, marker(shell.name): str(shell.commands)}
-        return shell, launch, instructions(command, exports, self._program, self.spool + token)
+        text = shell_text(command, exports, quoted_path(self._program), self.spool + token)
+        return shell, launch, text
 
     def release(self, shell: Shell, *, is_settled: bool) -> None:
         """A shell that an open intent still names must never run anything else."""
@@ -125,6 +132,8 @@ class Shells:
         try:
             return Shell(self._system, self._program, environment)
         except (OSError, ValueError) as error:
+            if is_exhaustion(error) or isinstance(error, ConnectionError):
+                raise
             raise StepError("exit", f"cannot start the shell {self._program}: {error}") from None
 
     def _dismiss(self, shell: Shell) -> None:
@@ -134,6 +143,7 @@ class Shells:
     def _close(self) -> None:
         while self._idle:
             self._dismiss(self._idle.pop())
+        self._system.close()
         with suppress(subprocess.TimeoutExpired):
             for process in self._leaving:
                 process.wait(0.2)
@@ -146,7 +156,7 @@ class Local:
         self._folder = recorder.folder
         self._shells = Shells.of(recorder)
         self._shell: Shell | None = None
-        self._text = b""
+        self._text = ""
 
     async def prepare(self, command: Command) -> Launch:
         self._shell, launch, self._text = self._shells.prepare(command)
@@ -154,10 +164,11 @@ class Local:
 
     async def run(self, launch: Launch) -> State:
         assert self._shell is not None
-        has_reported = await self._shell.run(self._text)
-        code = exit_code(self._shells.spool + launch.token)
+        stem = self._shells.spool + launch.token
+        has_reported = await self._shell.run(self._text, stem)
+        code = exit_code(stem)
         if code is None and has_reported:
-            raise OSError(errno.ENOSPC, "there was no room for a command's output or exit code")
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if code is None:
             code = await self._after_shell_died(self._shell, launch)
         return State("finished", 0, code)
@@ -167,6 +178,8 @@ class Local:
 
     async def stop(self, launch: Launch) -> State:
         await end(launch, self._folder)
+        if self._shell is not None and self._shell.process.poll() is not None:
+            await self._shell.hung_up()
         state = inspect(launch, self._folder)
         return state if state.exit is not None else State("lost", state.last_alive)
 
@@ -179,6 +192,8 @@ class Local:
         while (status := shell.process.poll()) is None:
             await asyncio.sleep(0.002)
         if not os.path.exists(stem + OUT):
+            if status in _CANNOT_FORK:
+                raise OSError(errno.EAGAIN, "the shell could not start a process")
             raise StepError(
                 "exit",
                 f"{find_shell()} ended (status {status}) before it ran the command; "
@@ -186,6 +201,8 @@ class Local:
             )
         if os.path.exists(stem + EXIT):  # another process stopped it
             return _TERMINATED
+        if status == _BROKEN_PIPE:
+            raise ConnectionError(RELAY_ENDED)
         if status >= 0:  # signalled, as by `kill 0`, it passed on the command's own code
             return status
         await end(launch, self._folder)

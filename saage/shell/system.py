@@ -5,7 +5,7 @@ from __future__ import annotations
 import subprocess
 import sys
 from collections.abc import Mapping
-from typing import Protocol
+from typing import IO, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -31,6 +31,15 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     started: str  # when the shell did, in the system's own terms
     token: str  # the shell's name, a dash, and the command's number in that shell
     job: Job | None = None  # then the token is the job's name, and there is no shell
+    due: float | None = None  # the Unix time at which its time is up
+
+
+class Spawned(NamedTuple):
+    """A shell, and this process's ends of the way to it and back."""
+
+    process: subprocess.Popen[bytes]
+    orders: IO[bytes]
+    reports: IO[bytes]
 
 
 class System(Protocol):
@@ -42,10 +51,11 @@ class System(Protocol):
     def started(self, pid: int) -> str | None:
         """Tells a process from any other that has had its pid. None if it is dead."""
 
-    def spawn(
-        self, shell: str, name: str, environment: Mapping[str, str]
-    ) -> subprocess.Popen[bytes]:
-        """Start a shell that outlives this process, with pipes for its input and output."""
+    def spawn(self, shell: str, name: str, environment: Mapping[str, str]) -> Spawned:
+        """Start a shell that outlives this process."""
+
+    def order(self, text: str, stem: str) -> bytes:
+        """What makes such a shell run `text`, fill the files at `stem`, and report."""
 
     async def read(self, descriptor: int) -> bytes:
         """The next bytes from a pipe."""
@@ -54,10 +64,13 @@ class System(Protocol):
         """The newest pid on the machine, where that can be known."""
 
     def is_alone(self, pid: int, since: int) -> bool:
-        """Whether no process newer than pid `since` is left in the session of shell `pid`."""
+        """Whether no process newer than pid `since` shares the session or output of shell `pid`."""
 
     async def end_tree(self, launch: Launch) -> None:
         """End all that the command started. Cancelling this only hurries it."""
+
+    def close(self) -> None:
+        """No more shells will be started."""
 
 
 def this_system() -> System:

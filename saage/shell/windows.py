@@ -20,7 +20,8 @@ import psutil
 
 from saage.errors import UsageError
 from saage.shell.git_bash import bash_beside
-from saage.shell.system import Launch, marker
+from saage.shell.script import without_relay
+from saage.shell.system import Launch, Spawned, marker
 
 assert sys.platform == "win32"
 
@@ -64,9 +65,7 @@ class Windows:
                 return str(times[0].value)
         return None
 
-    def spawn(
-        self, shell: str, name: str, environment: Mapping[str, str]
-    ) -> subprocess.Popen[bytes]:
+    def spawn(self, shell: str, name: str, environment: Mapping[str, str]) -> Spawned:
         def start(flags: int) -> subprocess.Popen[bytes]:
             return subprocess.Popen(
                 [shell],
@@ -91,7 +90,15 @@ class Windows:
             with process:
                 process.kill()
             raise
-        return process
+        assert process.stdin and process.stdout
+        return Spawned(process, process.stdin, process.stdout)
+
+    def order(self, text: str, stem: str) -> bytes:
+        # The command closes descriptor 9, so that the pipe ends when the shell does.
+        return b"exec 9>&1 >/dev/null\n" + without_relay(text, stem)
+
+    def close(self) -> None:
+        """Nothing is shared between shells."""
 
     async def read(self, descriptor: int) -> bytes:
         # The default pool has too few threads for a wide fan-out, and is waited for at exit.

@@ -15,7 +15,6 @@ from saage.spec.ordering import check_branches
 from saage.spec.result_schemas import schema_faults
 from saage.spec.skills import SkillFile
 from saage.spec.steps import Agent, HillClimb, Parallel, Step, SubFlow, shared_writes
-from saage.spec.templates import pipeline_in
 from saage.spec.tools import check_tool, widens
 
 Scope = tuple[Collection[str], ...]
@@ -42,10 +41,10 @@ class Checker:
     def check(self, spec: FlowFile) -> None:
         for site in self.reading.sites:
             self._site(site, ())
-        self._steps((*spec.workflow, *spec.cleanup), None, (), 1, False)
+        self._steps((*spec.workflow, *spec.cleanup), None, (), 1)
 
     def _steps(
-        self, steps: tuple[Step, ...], parent: Step | None, scope: Scope, depth: int, judging: bool
+        self, steps: tuple[Step, ...], parent: Step | None, scope: Scope, depth: int
     ) -> None:
         self.deepest = max(self.deepest, depth)
         for step in steps:
@@ -55,12 +54,12 @@ class Checker:
                 self.reading.report(node.at("needs").line, "needs works only in a parallel's body")
             for site in sites:
                 if site.mark in _CHECKED:
-                    self._site(site, (*scope, step.local_names(site.key)), judging)
+                    self._site(site, (*scope, step.local_names(site.key)))
             self._own_rules(step, node, scope, depth)
             for key, part in step.parts().items():
                 private = () if step.shares_writes() else frozenset(shared_writes(part))
                 inner = (*scope, *filter(None, (step.local_names(key), private)))
-                self._steps(part, step, inner, depth + 1, judging or step.is_check(key))
+                self._steps(part, step, inner, depth + 1)
 
     def _id(self, step: Step, node: Node) -> None:
         line = node.at("id").line
@@ -72,7 +71,7 @@ class Checker:
                 line, f"duplicate step id {step.id!r}; the first is on line {first}"
             )
 
-    def _site(self, site: Site, scope: Scope, judging: bool = False) -> None:
+    def _site(self, site: Site, scope: Scope) -> None:
         mark, value, node, key = site
         if mark is marks.TOOL and (problem := check_tool(value, self.extra_tools)):
             self.reading.report(node.line, problem)
@@ -83,9 +82,6 @@ class Checker:
         elif mark is marks.TEMPLATE:
             for text in texts_in(node):
                 self.names.check(mark, text, repr(key), self.reading, scope)
-        if mark is marks.COMMAND and judging and pipeline_in(value):
-            message = "a pipeline's status is only its last command's, so this check can pass"
-            self.reading.report(node.line, f"{message} though an earlier one failed", warning=True)
 
     def _schema(self, schema: dict[str, Any], node: Node) -> None:
         key = repr(schema)

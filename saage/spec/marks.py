@@ -73,7 +73,6 @@ CONDITION = Mark(expand=_spell_boolean)
 
 # Things that the loader finds or looks up.
 STEPS = Mark()
-CHECK = Mark()  # steps whose outcome is a verdict
 SCHEMA = Mark(short_form={"type": "string", "description": "A JSON or YAML file."})
 TOOL = Mark()
 

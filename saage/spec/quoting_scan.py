@@ -1,4 +1,4 @@
-"""Reads a shell command just far enough to know how each hole in it is quoted.
+"""Reads a shell command just far enough to know how its holes are quoted, and its pipelines.
 
 A parser that only takes valid, finished commands will not do: this one has to follow dash and
 bash alike, accept anything, and rewrite the few constructs that could not hold a value.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,7 +20,7 @@ Quoting = Literal[
 ]
 
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*")
-_OPERATOR = re.compile(r"<<<|<<-?|[<>]&|>[>|]|<>|;;&?|;&|&&|\|[|&]?|[;&<>()\n]")
+_OPERATOR = re.compile(r"<<<|<<-?|[<>]&|>[>|]|<>|;;&?|;&|&&|&>>?|\|[|&]?|[;&<>()\n]")
 _DELIMITER = re.compile(r"""(?:[^ \t\n;&|<>()'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*""", re.DOTALL)
 _QUOTED = re.compile(r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)\"""", re.DOTALL)
 _BACKTICKS = re.compile(r"`((?:[^`\\]|\\.)*)(`?)", re.DOTALL)
@@ -69,12 +70,18 @@ class Scanner:
     is_document: bool = False
     at: int = 0
     pieces: list[Piece] = field(default_factory=list)
+    producers: list[tuple[int, int]] = field(default_factory=list)  # Each ends at a `|`.
 
-    def commands(self, nested: bool = False) -> Grammar:
+    def commands(self, nested: bool = False) -> None:
         """Read to the end of the text or, if `nested`, past the `)` that closes a `$(`."""
         grammar = Grammar()
         documents: list[_Document] = []
+        producers = []
         while self._take(_BLANKS) is not None and self.at < len(self.text):
+            if grammar.start is None:
+                grammar.start = self.at
+            elif self._sees("|") and not self._sees("||") and grammar.takes_a_pipe:
+                producers.append((grammar.start, self.at))
             if self._sees("#"):
                 self._literally(self._find("\n"), "comment")
             elif self._sees("((") and self._is_arithmetic(self.at):
@@ -89,7 +96,8 @@ class Scanner:
             else:
                 self._word(grammar)
         grammar.operator("\n")
-        return grammar
+        if grammar.is_balanced:  # Or else it was misread, or has a syntax error.
+            self.producers += producers
 
     def _word(self, grammar: Grammar) -> None:
         start, first = self.at, len(self.pieces)
@@ -203,6 +211,9 @@ class Scanner:
         match = _BACKTICKS.match(self.text, self.at)
         assert match is not None
         if HOLE not in match[0]:
+            if "\\" not in match[1]:  # So that each character keeps its place.
+                found, offset = producers(match[1]), match.start(1)
+                self.producers += [(start + offset, end + offset) for start, end in found]
             self._copy(len(match[0]))
             return
         escaped = r'\\([\\$`"])' if outer in ("double", "operand") else r"\\([\\$`])"
@@ -275,6 +286,14 @@ class Scanner:
     def _literally(self, end: int, quoting: Quoting) -> None:
         self.pieces += _split(self.text[self.at : end], quoting)
         self.at = end
+
+
+def producers(script: str) -> list[tuple[int, int]]:
+    """The start and end of each command that writes into a `|`."""
+    scanner = Scanner(script)
+    with suppress(RecursionError):
+        scanner.commands()
+    return scanner.producers
 
 
 def escape_backticks(text: str) -> str:

@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-_BEFORE_A_COMMAND = frozenset(["!", "{", "do", "elif", "else", "if", "then", "until", "while"])
+_BEFORE_A_COMMAND = frozenset(
+    ["!", "{", "do", "elif", "else", "if", "then", "time", "until", "while"]
+)
+_OPENERS = frozenset(["{", "case", "for", "if", "select", "until", "while"])
+_CLOSERS = frozenset(["}", "done", "fi"])
 _COMPARISONS = frozenset(["-eq", "-ne", "-lt", "-le", "-gt", "-ge"])
 _DECLARATIONS = frozenset(["declare", "local", "typeset"])
 
@@ -16,8 +20,9 @@ class _Hole(Protocol):
 
 class Grammar:
     def __init__(self) -> None:
-        self.hides_a_status = False  # It has a pipeline that `pipefail` does not cover.
-        self._pipefail = False
+        self.start: int | None = None  # Where the current command of a pipeline began.
+        self._outer_starts: list[int | None] = []  # Those of the compound commands round it.
+        self._closed_too_many = False
         self._open: list[str] = []  # "(", "[[", and a `case` as its "pattern" or its "branch".
         self._words: list[str] = []  # The command so far.
         self._last_holes: Sequence[_Hole] = ()
@@ -29,6 +34,14 @@ class Grammar:
         return not (self._redirecting or in_a_test or self._words == ["case"])
 
     @property
+    def is_balanced(self) -> bool:
+        return not (self._outer_starts or self._closed_too_many)
+
+    @property
+    def takes_a_pipe(self) -> bool:
+        return self._inside not in ("pattern", "[[")
+
+    @property
     def _inside(self) -> str:
         return self._open[-1] if self._open else ""
 
@@ -38,16 +51,37 @@ class Grammar:
             self._redirecting = False
         elif word == "esac" and not words and self._inside in ("pattern", "branch"):
             self._open.pop()
+            self._leave()
         elif self._inside == "pattern":
             words.append(word)
         elif word == "in" and len(words) == 2 and words[0] == "case":
             self._open.append("pattern")
             words.clear()
-        elif word == "{" and words[:1] == ["function"]:
+        elif (word, *words[:1]) == ("{", "function") or (word, *words[:-1]) == ("do", "for"):
             words.clear()
-        elif words or word not in _BEFORE_A_COMMAND:
-            self._argument(word, holes)
-            words.append(word)
+            self._keyword(word)
+        else:
+            if not words:
+                self._keyword(word)
+            if words or word not in _BEFORE_A_COMMAND:
+                self._argument(word, holes)
+                words.append(word)
+
+    def _keyword(self, word: str) -> None:
+        if word in _OPENERS:
+            self._enter()
+        elif word in _CLOSERS:
+            self._leave()
+        elif word in _BEFORE_A_COMMAND and word != "time":
+            self.start = None
+
+    def _enter(self) -> None:
+        self._outer_starts.append(self.start)
+        self.start = None
+
+    def _leave(self) -> None:
+        self._closed_too_many |= not self._outer_starts
+        self.start = self._outer_starts.pop() if self._outer_starts else None
 
     def _argument(self, word: str, holes: Sequence[_Hole]) -> None:
         command, previous = (self._words[0], self._words[-1]) if self._words else ("", "")
@@ -64,8 +98,6 @@ class Grammar:
             self._open.append(word)
         elif command == "let" or (command in _DECLARATIONS and self._words[1:2] == ["-i"]):
             evaluated = holes
-        elif command == "set" and word == "pipefail":
-            self._pipefail = previous.startswith("-")
         for hole in evaluated:
             hole.integer = True
         self._last_holes = holes
@@ -75,23 +107,25 @@ class Grammar:
         inside = self._inside
         if inside == "[[":
             return True
-        self._redirecting = operator[0] in "<>"
+        self._redirecting = operator.startswith(("<", ">", "&>"))
         if self._redirecting or (operator == "\n" and self._words[:1] == ["case"]):
             return True
         if inside == "pattern":
             if operator == ")":
                 self._open[-1] = "branch"
-                self._words = []
+                self._words, self.start = [], None
             return True
         self._words = []
-        if operator in ("|", "|&"):
-            self.hides_a_status |= not self._pipefail
-        elif operator in (";;", ";&", ";;&") and inside == "branch":
-            self._open[-1] = "pattern"
-        elif operator == "(":
+        if operator == "(":
             self._open.append(operator)
+            self._enter()
         elif operator == ")":
             if not inside:
                 return False
             self._open.pop()
+            self._leave()
+        else:
+            self.start = None
+            if operator in (";;", ";&", ";;&") and inside == "branch":
+                self._open[-1] = "pattern"
         return True

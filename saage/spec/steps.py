@@ -17,7 +17,7 @@ from saage.config.base import REGEX
 from saage.documents.reading import Mark
 from saage.documents.records import record_of
 from saage.spec import marks
-from saage.spec.marks import CHECK, FILLED, SHOWN, STEPS, TEMPLATE, at_least
+from saage.spec.marks import FILLED, SHOWN, STEPS, TEMPLATE, at_least
 
 Template = Annotated[str, TEMPLATE]
 Bound = Annotated[int | str, marks.number_or_template("a whole number"), at_least(0), TEMPLATE]
@@ -86,10 +86,6 @@ class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
         """The steps written directly inside this one."""
         return (step for steps in self.parts().values() for step in steps)
 
-    def is_check(self, key: str) -> bool:
-        """Whether the part under `key` gives a verdict."""
-        return key == "verify" or key in dict(self.marked(CHECK))
-
     def writes(self) -> Collection[str]:
         """The names that this step itself writes to the store."""
         return ()
@@ -106,7 +102,7 @@ class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
 class Command(BaseStep, frozen=True, kw_only=True, tag="command"):
     """Runs a shell command in the workspace."""
 
-    run: Annotated[str, FILLED, marks.COMMAND, SHOWN, "A POSIX sh command; {{ values }} stay data."]
+    run: Annotated[str, FILLED, marks.COMMAND, SHOWN, "A bash command; {{ values }} stay data."]
     env: Annotated[dict[str, Template], "Variables added to its environment."] = {}
     set: Captures = {}
     schema: Schema = None
@@ -153,7 +149,7 @@ class RetryLoop(BaseStep, frozen=True, kw_only=True, tag="retry_loop"):
     """Runs the action, then the check, until the check passes."""
 
     action: Annotated[Steps, FILLED, "The work. Its agents are shown why the last check failed."]
-    check: Annotated[Steps, FILLED, CHECK, "Judges the work."]
+    check: Annotated[Steps, FILLED, "Judges the work."]
     max_iterations: Annotated[Positive, SHOWN, "The most attempts."] = 3
 
     looped: ClassVar[tuple[str, ...]] = ("action", "check")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from jinja2 import TemplateSyntaxError, nodes
@@ -78,15 +77,6 @@ def sole_expression(tree: nodes.Template) -> nodes.Expr | None:
         if not (isinstance(part, nodes.TemplateData) and part.data.isspace())
     ]
     return parts[0] if len(parts) == 1 and not isinstance(parts[0], nodes.TemplateData) else None
-
-
-def outline(node: nodes.Node, hole: str) -> Iterator[str]:
-    """The template's own text, every branch of it, with `hole` for each `{{ }}`."""
-    for child in node.iter_child_nodes():
-        if isinstance(node, nodes.Output):
-            yield child.data if isinstance(child, nodes.TemplateData) else hole
-        else:
-            yield from outline(child, hole)
 
 
 @functools.lru_cache(maxsize=4096)

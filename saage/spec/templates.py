@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from saage.errors import StepError
 from saage.spec.quoting import quote, scan
-from saage.spec.quoting_scan import HOLE, Scanner, Unquotable
+from saage.spec.quoting_scan import HOLE, Unquotable
 from saage.spec.template_paths import Reads, TemplateProblem, failure, has_syntax, lookups
 from saage.spec.template_text import as_text
 
@@ -24,7 +24,6 @@ __all__ = [
     "expression_names",
     "holds",
     "mentioned_names",
-    "pipeline_in",
     "render",
     "render_command",
     "render_value",
@@ -148,22 +147,6 @@ def mentioned_names(text: str) -> frozenset[str]:
 def step_ids_read(text: str) -> frozenset[str]:
     """The ids that a template reads from `results` or `step_metrics`."""
     return _lenient_reads(text).step_ids
-
-
-def pipeline_in(command_text: str) -> bool:
-    """Whether a failure could hide behind the last command of a pipeline."""
-    if "|" not in command_text:
-        return False
-    try:
-        if plain := lookups(command_text):
-            skeleton = HOLE.join(plain.texts)
-        else:
-            from saage.spec.template_syntax import outline, parse
-
-            skeleton = "".join(outline(parse(command_text, False), HOLE))
-        return Scanner(skeleton).commands().hides_a_status
-    except (TemplateProblem, Unquotable, RecursionError):
-        return False
 
 
 def _value(expression: str, names: Names, on_missing: Warn) -> Any:

@@ -3,10 +3,12 @@
 import json
 import os
 import signal
+import time
 
 import psutil
 import pytest
 from support.project import finish, is_alive, kill, wait_until
+from support.steps import agent, failure, save, sh, step, use
 
 NESTED = """
 workflow:
@@ -207,6 +209,60 @@ def test_time_limits_count_a_command_that_ran_on_alone(project, held):
     outcome = project.resume(code=1)
     assert (outcome.error["kind"], outcome.shared["results"]["train"]["exit"]) == ("timeout", 124)
     assert not is_alive(engine.command)
+
+
+@pytest.mark.parametrize("owner", ["train", "all"])
+def test_a_timeout_holds_with_no_engine(project, held, owner):
+    limits = {owner: {"timeout": 1.5}}
+    train = sh("train", "sh hold.sh", **limits.get("train", {}))
+    save(project, step("sequence", "all", body=train, **limits.get("all", {})))
+    kill(engine := held())
+    wait_until(lambda: not is_alive(engine.command))
+    assert failure(project.resume(code=1)) == (
+        "timeout",
+        "all/train" if owner == "train" else "all",
+    )
+    assert project.lines("holds") == ["started"]
+
+
+def test_an_agent_is_told_that_its_command_timed_out_with_no_engine(project, held):
+    save(
+        project,
+        agent(),
+        replies={"a": [use("run_command", command="sh hold.sh", timeout=1.5), "Done."]},
+    )
+    kill(engine := held())
+    wait_until(lambda: not is_alive(engine.command))
+    project.resume()
+    assert "timed out after 1.5 s" in tool_results(project)[0]
+
+
+@pytest.mark.parametrize(("ends", "code"), [("in time", 0), ("late", 1)])
+def test_a_command_that_ended_unwatched_is_judged_by_when_it_did(project, held, ends, code):
+    save(project, sh("train", "sh hold.sh", timeout=2))
+    engine = held()
+    (watchdog,) = (
+        p for p in psutil.Process(engine.pid).children() if "watchdog" in str(p.cmdline())
+    )
+    watchdog.kill()
+    kill(engine)
+    if ends == "in time":
+        project.write("go", "")
+    time.sleep(2.1)
+    project.write("go", "")
+    wait_until(lambda: not listed(project)["commands_running"])
+    assert project.resume(code=code).shared["results"]["train"]["exit"] == 124 * code
+
+
+def test_more_time_from_a_forced_resume_outlasts_that_engine_too(project, held):
+    save(project, sh("train", "sh hold.sh", timeout=3))
+    kill(first := held())
+    started = time.monotonic()
+    second = save(project, sh("train", "sh hold.sh", timeout="1h")).spawn("resume", "r", "--force")
+    wait_until(lambda: [record["t"] for record in project.ledger()].count("intent") == 2)
+    kill(second)
+    time.sleep(max(started + 3.6 - time.monotonic(), 0))
+    assert is_alive(first.command)
 
 
 def age(project, seconds):

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.project import SAAGE, finish
+from support.steps import save, sh
 
 LOOP = """
 workflow:
@@ -74,17 +75,14 @@ def test_a_run_that_never_began_can_be_started_again(project, ledger):
     assert project.run().json["status"] == "completed"
 
 
-@linux
-@pytest.mark.parametrize("room", [400, 420, 500])
-def test_a_full_disk_halts_the_run_and_loses_nothing(project, tmp_path, room):
+def halt_and_resume(tmp_path, room):
+    """Run on a disk with `room` kB free, make more room, and resume. Gives the last result."""
     if subprocess.run(["unshare", "-rm", "true"], capture_output=True).returncode:
         pytest.skip("needs user namespaces, for a small disk of its own")
-    project.flow(LOOP.format(count=400))
     script = f"""
-        mount -t tmpfs -o size={room + 4096}k none "$SAAGE_HOME"
-        head -c 4096k /dev/zero > "$SAAGE_HOME/ballast"
+        mount -t tmpfs -o size={room}k none "$SAAGE_HOME"
         "$@" run . --run-id r --json -q; echo $?
-        rm "$SAAGE_HOME/ballast"
+        mount -o remount,size=400m "$SAAGE_HOME"
         "$@" resume r --json -q; echo $?
     """
     (disk := tmp_path / "disk").mkdir()
@@ -98,7 +96,26 @@ def test_a_full_disk_halts_the_run_and_loses_nothing(project, tmp_path, room):
     assert (halted["error"]["kind"], first_code) == ("storage", 1)
     assert (resumed["status"], second_code) == ("completed", 0)
     assert "Traceback" not in done.stderr
+    return resumed
+
+
+@linux
+@pytest.mark.parametrize("room", [400, 420, 500])
+def test_a_full_disk_halts_the_run_and_loses_nothing(project, tmp_path, room):
+    project.flow(LOOP.format(count=400))
+    halt_and_resume(tmp_path, room)
     assert project.lines("marks") == [str(number) for number in range(1, 401)]
+
+
+@linux
+@pytest.mark.parametrize("size", [3_000_000, 80_000_000])
+def test_output_that_finds_no_room_waits_and_its_command_runs_once(project, tmp_path, size):
+    script = f"echo began >> marks; yes | head -c {size} | cat; echo last=1; echo ended >> marks"
+    save(project, sh("c", script, set={"last": r"last=(\d)"}))
+    shared = halt_and_resume(tmp_path, 1000)["shared"]
+    assert (shared["last"], project.lines("marks")) == (1, ["began", "ended"])
+    stdout = shared["results"]["c"]["stdout"]
+    assert len(stdout) == size + 7 or f"{size + 7:,} bytes in all" in stdout
 
 
 def peak_megabytes(project, *args):

@@ -54,11 +54,9 @@ def test_what_cannot_be_passed_safely_fails_the_step(project, keys):
     assert failure(project.run(code=1)) == ("expression", "c")
 
 
-def test_a_long_stream_is_cut_but_captures_and_logs_see_all_of_it(project):
+def test_captures_and_logs_see_all_of_a_long_stream(project):
     command = sh("c", "seq 200000; echo n=42; seq 200000", set={"n": r"n=(\d+)"})
-    shared = save(project, command).run().shared
-    assert shared["n"] == 42
-    assert len(shared["results"]["c"]["stdout"].encode()) <= 2**20 + 200
+    assert save(project, command).run().shared["n"] == 42
     files = (file for file in project.run_folder().rglob("*") if file.is_file())
     assert any(b"200000\nn=42\n1\n" in file.read_bytes() for file in files)
 
@@ -95,3 +93,28 @@ def test_the_workspace_is_made_and_its_venv_counts_once_it_exists(project):
 def test_measure_hw_adds_the_load(project):
     outcome = save(project, sh("c", "true", measure_hw=True)).run()
     assert outcome.shared["step_metrics"]["c"]["load_avg"] >= 0
+
+
+def test_long_output_is_whole_as_data(project):
+    steps = (
+        sh("list", "seq -f 'data/%060g.jpg' 40000 | tee listed; cat listed >&2"),
+        sh("copy", "printf %s {{ results.list.stdout }} > copied"),
+        assign("count", lines="results.list.stderr | lines | length"),
+    )
+    shared = save(project, *steps).run().shared
+    assert project.read("copied") == project.read("listed") == shared["results"]["list"]["stdout"]
+    assert shared["lines"] == 40000
+
+
+@pytest.mark.parametrize(
+    "use", ["results.big.stdout | length", "results.big.stdout", "results.big | tojson"]
+)
+def test_output_past_the_limit_fails_the_step_that_reads_it(project, use):
+    steps = (
+        sh("big", "head -c 67108865 /dev/zero"),
+        assign("fine", code="results.big.exit"),
+        assign("read", x=use),
+    )
+    outcome = save(project, *steps).run(code=1)
+    assert failure(outcome) == ("expression", "read")
+    assert "over the limit of 64 MiB" in outcome.error["message"]

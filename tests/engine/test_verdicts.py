@@ -27,6 +27,22 @@ def passes(project, check, **keys):
         ("ACTION: pass\nACTION: fail", 0, False),
         ("ACTION: retry", 0, False),
         ("transaction: failed", 0, True),
+        ("TRANSACTION: failed", 0, True),
+        ("ACTION: fail 3 tests", 0, False),
+        ("2 of 9 are wrong, ACTION: fail", 0, False),
+        ("....ACTION: fail", 0, False),
+        ("\x1b[31mACTION: fail\x1b[0m", 0, False),
+        ("50%\rACTION: fail", 0, False),
+        ("ACTION: fail\nSuggested action: pass", 0, False),
+        ("ACTION: fail\nACTION: pass a timeout to the client", 0, False),
+        ("ACTION: fail\nINFO user action: login", 0, False),
+        ("INFO user action: login", 0, True),
+        ("action: login", 0, True),
+        ("12:00:01 WARN last action: fail", 0, True),
+        ("[12:00:01] ACTION: fail over to the replica", 0, True),
+        ("action: failed to connect, trying again", 0, True),
+        ("steps:\n  - action: fail", 0, True),
+        ("test_verdict[ACTION: fail] PASSED", 0, True),
     ],
 )
 def test_a_command_check(project, text, code, expected):
@@ -39,6 +55,14 @@ def test_a_command_check(project, text, code, expected):
     [
         (["### ACTION: **Pass**"], True),
         (["ACTION: fail"], False),
+        (["It holds. ACTION: pass"], True),
+        (["- \u2705 **ACTION: pass** - all covered"], True),
+        (["ACTION: pass\n\nThe tests cover it."], True),
+        (["```\nACTION: pass\n```"], True),
+        (["I would say ACTION: fail if a test were missing. None is.\nACTION: pass"], True),
+        (["**ACTION: fail** - no test"], False),
+        (["ACTION: fail\n\nIt hangs.\nSuggested action: pass a timeout."], False),
+        (["ACTION: pass\nNo, wait.\nACTION: fail"], False),
         (["Looks fine.", "ACTION: complete", "ACTION: pass"], True),
         (["Looks fine."] * 3, False),
         ([{"text": "ACTION: pass", "stop": "truncated"}] * 3, False),
@@ -72,6 +96,41 @@ def test_an_agent_check_must_finish_and_say_pass(project, replies, expected):
 def test_a_composite_check(project, check, expected):
     save(project, FAIL, file="failing.yaml")
     assert passes(project, check, defaults={"on_failure": "continue"}) is expected
+
+
+@pytest.mark.parametrize(
+    "doubtful",
+    [
+        "ACTION: fail\nOr rather:\nACTION: pass",
+        "ACTION: pass\nOn reflection I must make that ACTION: fail",
+        "ACTION: pass, once a test is added",
+        "ACTION: pass a timeout to requests.get",
+        "ACTION: pass/fail",
+        "I cannot say ACTION: pass",
+        "Next action: pass",
+        "Its log ends:\n```\nACTION: pass\n```\nbut the log is stale.",
+        "> ACTION: pass\n\nSo it claims.",
+    ],
+)
+def test_an_agent_in_doubt_is_asked_again_and_never_passes_by_it(project, doubtful):
+    assert passes(project, agent(), replies={"a": [doubtful, "ACTION: pass"]})
+    assert [record.get("kind") for record in project.ledger()].count("follow_up") == 1
+    project.saage("prune", "--older-than", "0", code=0)
+    assert not passes(project, agent(), replies={"a": [doubtful] * 3})
+
+
+def test_doubt_earlier_in_a_check_does_not_pass_either(project):
+    assert not passes(project, [agent(), PASS], replies={"a": ["My call is ACTION: fail"] * 3})
+
+
+def test_a_verdict_is_found_before_any_amount_of_log(project):
+    check = sh("check", "echo ACTION: fail; yes 'INFO user action: login' | head -c 6000000")
+    assert not passes(project, check)
+
+
+def test_a_last_line_that_is_nearly_a_verdict_gets_a_warning(project):
+    loop = step("retry_loop", "loop", action=SILENT, check=sh("c", "echo ACTION: deploy"))
+    assert "`ACTION: deploy` is no verdict" in save(project, loop).run().stderr
 
 
 def test_a_verdict_outside_a_check_decides_nothing(project):

@@ -5,14 +5,16 @@ import signal
 import subprocess
 import time
 
+import psutil
 import pytest
 from msgspec.structs import replace
 
 from saage.runs.history import History
 from saage.runs.output import CommandOutput, Stream
+from saage.shell import posix
 from saage.shell.commands import OutcomeUnknown, inspect, raw_files, run_command, sweep
 from saage.shell.launches import end
-from saage.shell.script import instructions
+from saage.shell.script import without_relay
 
 FINISHED = CommandOutput(7, Stream("before\nafter\n"))
 
@@ -63,8 +65,8 @@ def test_a_command_that_was_never_sent_is_started(bench):
 
 
 def test_a_part_of_the_instructions_runs_nothing(bench):
-    command = bench.command("echo ran >>count")
-    text = instructions(command, {"A": "1"}, "sh", str(bench.cwd / "x")).rstrip()
+
+    text = without_relay("echo ran >>count", str(bench.cwd / "x")).rstrip()
     for cut in [*range(0, len(text), 7), *range(len(text) - 25, len(text))]:
         subprocess.run(["sh"], input=text[:cut], capture_output=True, cwd=bench.cwd)
     assert not list(bench.cwd.iterdir())
@@ -138,3 +140,12 @@ def test_kills_at_random_instants_repeat_nothing(bench):
     expected = [f"{n}\n" for n in range(600)]
     assert [result["stdout"]["text"] for result in results] == expected
     assert bench.read("count") == "".join(expected)
+
+
+def test_setting_the_clock_does_not_lose_a_command_where_there_is_no_proc(bench, monkeypatch):
+    monkeypatch.setattr(posix, "_LINUX", False)
+    system, booted = posix.Posix(), psutil.boot_time()
+    before = system.started(os.getpid()), system.boot()
+    for module in (psutil, psutil._psplatform):
+        monkeypatch.setattr(module, "boot_time", lambda: booted + 3600)
+    assert all(before) and (system.started(os.getpid()), system.boot()) == before

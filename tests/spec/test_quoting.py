@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from saage.errors import StepError
-from saage.spec.templates import TemplateProblem, command_names, pipeline_in, render_command
+from saage.spec.quoting_scan import producers
+from saage.spec.templates import TemplateProblem, command_names, render_command
 from saage.values import Spelled
 
 SHELLS = [
@@ -272,21 +273,24 @@ def test_an_undefined_name_is_reported():
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("pytest | tail", True),
-        ("pytest {{ a | join }} 2>&1|tee log", True),
-        ("(a | b) && c", True),
-        ("case a in a|b) c | d;; esac", True),
-        ("a | b\nset -o pipefail", True),
-        ("set -o pipefail; set +o pipefail; a | b", True),
-        ("a || b", False),
-        ("grep 'a|b' \"c|d\" e\\|f >| out # a | b", False),
-        ("echo {{ a | upper }} {% if a | length %}b{% endif %}", False),
-        ("set -euo pipefail\na | b", False),
-        ('test "$(ls | wc -l)" -gt 0', False),
-        ("case a in a|b) c;; d | e) ;; esac", False),
-        ("cat <<EOF\na | b\nEOF", False),
-        ("echo $((1 | 2)) {{ broken | ", False),
+        ("pytest | tail", ["pytest"]),
+        ("A=1 pytest 'x y' 2>&1|tee log", ["A=1 pytest 'x y' 2>&1"]),
+        ("(a | b) && c &>/dev/null |& d |\n # why\n e | f", ["a", "c &>/dev/null", "d", "e"]),
+        (
+            "case a in a|b) c | d;; (e) f | g;; esac | h",
+            ["c", "f", "case a in a|b) c | d;; (e) f | g;; esac"],
+        ),
+        ("if ! a | b; then c; fi | d", ["a", "if ! a | b; then c; fi"]),
+        ("for x in do done; do a | b; done | c", ["a", "for x in do done; do a | b; done"]),
+        ("for x do a | b; done", ["a"]),
+        ("f() { a | b; }; function g { c | d; }; time { e; } | f", ["a", "c", "time { e; }"]),
+        ("diff <(a | b) c | d; ((1 | 2)) | e", ["a", "diff <(a | b) c", "((1 | 2))"]),
+        ('test "$(ls | wc -l)" -gt `a | b`', ["ls", "a"]),
+        ("<<EOF cat | a\nb | c\nEOF", ["<<EOF cat"]),
+        ("[[ a =~ a|b ]] || c", []),
+        ("grep 'a|b' \"c|d\" e\\|f >| out # a | b", []),
+        ("if a | b; then", []),
     ],
 )
-def test_pipelines(text, expected):
-    assert pipeline_in(text) is expected
+def test_the_commands_that_write_into_a_pipe(text, expected):
+    assert [text[start:end].rstrip() for start, end in producers(text)] == expected

@@ -335,7 +335,7 @@ from saage.spec.templates import *
 names = {"a": {"b": 1}}
 render("text", names, print), render_command("echo {{ a.b }} | cat", names, print)
 holds("a.b", names, print), render_value(["{{ a }}"], names, print)
-command_names("{{ a }}"), step_ids_read("{{ a }}"), pipeline_in("a | {{ b }}")
+command_names("{{ a }}"), step_ids_read("{{ a }}")
 print("jinja2" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

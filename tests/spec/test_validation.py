@@ -115,14 +115,6 @@ def test_a_callers_tools_are_known():
     assert "unknown tool" in problems_of(flow)[0].message
 
 
-def test_a_pipeline_warns_only_in_a_check():
-    loop = composite("retry_loop", action=command("a", "a | b"), check=[[command("c", "c || d")]])
-    assert load_flow({"workflow": loop}).warnings == ()
-    loop["check"] = [[command("c", "pytest | tail")]]
-    [warning] = load_flow({"workflow": loop}).warnings
-    assert "pipeline" in warning.message
-
-
 def test_what_an_item_writes_is_private():
     body = [command("a", set={"x": "."}), command("b", when="x")]
     each = composite("for_each", over=[1], body=body)

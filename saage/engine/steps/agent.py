@@ -7,11 +7,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from saage.config import ProviderSpec
-from saage.engine import captures, equipment, verdicts
+from saage.engine import captures, equipment, verdict_text, verdicts
 from saage.engine.nodes import StepNode, fail
 from saage.engine.protection import protecting
 from saage.engine.retiring import retire
-from saage.engine.scope import Role, Scope
+from saage.engine.scope import Scope
 from saage.harness.loop import Assignment, Brief, Ending, Opening, converse
 from saage.runs.records import Retired
 from saage.spec import steps
@@ -45,7 +45,7 @@ class Node(StepNode[steps.Agent, Brief]):
             max_steps=scope.count("max_steps", step.max_steps, least=1),
             # A provider that enforces the schema would leave no room for the verdict.
             schema=None if scope.role else step.schema,
-            review=partial(self._review, scope.role),
+            review=partial(self._review, scope),
         )
 
     def _commission(self, scope: Scope, spec: ProviderSpec) -> Commission:
@@ -58,7 +58,7 @@ class Node(StepNode[steps.Agent, Brief]):
             opening=Opening(system, self._task(scope, system)),
             bench=equipment.workbench(scope, step),
             max_steps=scope.count("max_steps", step.max_steps, least=1),
-            review=partial(self._review, scope.role),
+            review=partial(self._review, scope),
             spec=spec,
             command=programs.command(scope.run, step, spec),
             limits=programs.limits(scope.run, scope.flow, step, scope.environments.for_agent),
@@ -90,7 +90,7 @@ class Node(StepNode[steps.Agent, Brief]):
             parts.append(
                 f"Give your final answer as JSON under this schema:\n{json.dumps(step.schema)}"
             )
-        if scope.role and "action:" not in (system + task).lower():
+        if scope.role and not _names_a_verdict(system + task):
             parts.append(f"End your final answer with {verdicts.choices(scope.role)}.")
         return "\n\n".join(parts)
 
@@ -101,17 +101,21 @@ class Node(StepNode[steps.Agent, Brief]):
         result, misfit = answers[-1] if answers else "", ""
         if self.step.schema is not None:
             result, misfit = captures.fitting_json(answers, self.step.schema)
-        verdict = verdicts.verdict_of(search(verdicts.VERDICT))
+        verdict = verdict_text.in_answers(answers)
         return _Reading(result, values, verdict, unmatched, misfit)
 
-    def _review(self, role: Role | None, answers: list[str]) -> str:
+    def _review(self, scope: Scope, answers: list[str]) -> str:
         reading, faults = self._read(answers), []
         if reading.misfit:
             faults.append(f"Your answer does not fit the JSON schema: {reading.misfit}.")
         if reading.unmatched:
             faults.append(f"Your answer must contain text that matches {reading.unmatched}.")
+        role = scope.role or ("check" if _is_in_doubt(scope, reading) else None)
         if role and reading.verdict not in verdicts.FITTING[role]:
-            faults.append(f"Your answer must end with {verdicts.choices(role)}.")
+            choices = verdicts.choices(role)
+            faults.append(
+                f"Your answer must end with {choices}, on a line alone, and give no other verdict."
+            )
         return "\n".join([*faults, "Give your final answer again."]) if faults else ""
 
     def _conclude(self, scope: Scope, ending: Ending) -> None:
@@ -119,7 +123,8 @@ class Node(StepNode[steps.Agent, Brief]):
         scope.store.names.update(reading.values)
         outcome.result = reading.result
         # Words said on the way are no verdict.
-        outcome.verdict = None if ending.failure else reading.verdict
+        verdict = "fail" if _is_in_doubt(scope, reading) else reading.verdict
+        outcome.verdict = None if ending.failure or verdict == verdict_text.UNCLEAR else verdict
         outcome.passes = outcome.verdict == "pass"
         said = head_and_tail(ending.answers[-1], 500) if ending.answers else ""
         if ending.failure:
@@ -130,6 +135,15 @@ class Node(StepNode[steps.Agent, Brief]):
             fail(scope, "no_match", f"nothing in its answer matches {reading.unmatched}\n{said}")
         if outcome.failure or (scope.judged and not outcome.passes):
             outcome.feedback = head_and_tail("\n\n".join(ending.answers), verdicts.FEEDBACK_CHARS)
+
+
+def _is_in_doubt(scope: Scope, reading: _Reading) -> bool:
+    """Any agent under a check can fail it, so any of them must be understood."""
+    return scope.judged and scope.role != "status" and reading.verdict == verdict_text.UNCLEAR
+
+
+def _names_a_verdict(instructions: str) -> bool:
+    return any(map(verdict_text.is_in_capitals, verdict_text.MENTION.finditer(instructions)))
 
 
 async def _start_over_if_changed(scope: Scope, opening: Opening, program: str | None) -> None:

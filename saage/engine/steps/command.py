@@ -6,17 +6,18 @@ import asyncio
 import re
 from dataclasses import replace
 
-from saage.engine import captures, verdicts
+from saage.engine import captures, verdict_text, verdicts
 from saage.engine.command_text import command_text
 from saage.engine.nodes import StepNode, fail
 from saage.engine.scope import Scope
 from saage.errors import StepError
-from saage.runs.output import RESULT_BYTES, CommandOutput, CommandResult
+from saage.runs.output import DATA_BYTES, CommandOutput, CommandResult
 from saage.shell import commands
+from saage.shell.keeping import LARGE_BYTES
+from saage.shell.pipelines import failed_command, with_pipefail
 from saage.shell.search import last_match
 from saage.spec import steps
 
-JSON_BYTES = 64 * 1024 * 1024
 _TAIL_BYTES = 2000
 
 
@@ -24,8 +25,9 @@ class Node(StepNode[steps.Command, commands.Command]):
     def render(self, scope: Scope) -> commands.Command:
         step = self.step
         text = command_text(scope, step)
+        errexit = "set -e; " if "\n" in step.run.strip() else ""
         command = commands.Command(
-            script=("set -e\n" if "\n" in step.run.strip() else "") + text.script,
+            script=with_pipefail(errexit + text.script, text.shown),
             shown=text.shown,
             cwd=scope.workspace,
             environment=scope.environments.for_step,
@@ -41,10 +43,12 @@ class Node(StepNode[steps.Command, commands.Command]):
 
     async def perform(self, scope: Scope, command: commands.Command) -> None:
         output = await self._run(scope, command)
-        if output.stdout.size > RESULT_BYTES:
+        if output.stdout.size > LARGE_BYTES:
             await asyncio.to_thread(self._judge, scope, output)  # a long log is a long search
         else:
             self._judge(scope, output)
+        if (scope.role or scope.judged) and scope.outcome.verdict is None:
+            _warn_of_near_verdict(scope, output)
 
     async def _run(self, scope: Scope, command: commands.Command) -> CommandOutput:
         count = self.step.gpus and scope.count("gpus", self.step.gpus)
@@ -88,16 +92,18 @@ class Node(StepNode[steps.Command, commands.Command]):
         values, missing = captures.capture(self.step.set, search)
         scope.store.names.update(values)
         if scope.role is not None or scope.judged:
-            scope.outcome.verdict = verdicts.verdict_of(search(verdicts.VERDICT))
+            scope.outcome.verdict = _verdict(scope, output)
         if output.reason:
             raise StepError("job_failed", output.reason)
         if output.exit != 0:
-            raise StepError("exit", f"the command exited with {output.exit}")
+            piped = failed_command(output.stderr.tail(logs, _TAIL_BYTES))
+            message = f"the command exited with {output.exit}"
+            raise StepError("exit", f"{message}: {piped}" if piped else message)
         if missing:
             raise StepError("no_match", f"nothing that it printed on stdout matches {missing}")
         if self.step.schema is not None:
             result = CommandResult(output, logs, has_json=True)
-            if output.stdout.size > JSON_BYTES:
+            if output.stdout.size > DATA_BYTES:
                 raise StepError("schema", "its stdout is over the limit of 64 MiB for JSON")
             try:
                 problems = captures.schema_problems(result["json"], self.step.schema)
@@ -106,3 +112,18 @@ class Node(StepNode[steps.Command, commands.Command]):
             if problems:
                 raise StepError("schema", f"its stdout does not fit the schema: {problems}")
             scope.outcome.result = result
+
+
+def _verdict(scope: Scope, output: CommandOutput) -> str | None:
+    logs = scope.effects.recorder.logs
+    mention = last_match(output.stdout, logs, verdict_text.MENTION, verdict_text.verdict_of)
+    return verdict_text.verdict_of(mention) if mention else None
+
+
+def _warn_of_near_verdict(scope: Scope, output: CommandOutput) -> None:
+    """Its last line is where a script that meant to give one would have put it."""
+    line = output.stdout.tail(scope.effects.recorder.logs, 200).rstrip().rpartition("\n")[2]
+    mentions = filter(verdict_text.is_in_capitals, verdict_text.MENTION.finditer(line))
+    if output.exit == 0 and (mention := next(mentions, None)):
+        choices = verdicts.choices(scope.role or "check")
+        scope.warn(f"`{mention[0]}` is no verdict as it stands; print {choices} on a line alone")

@@ -9,6 +9,8 @@ import stat
 import tempfile
 from pathlib import Path
 
+from saage.files import sync
+
 _CHUNK = 2**20
 
 
@@ -50,4 +52,4 @@ def save(path: Path, keep: Path) -> None:
 def copy_durably(source: Path, target: Path) -> None:
     shutil.copyfile(source, target)
     with target.open("r+b") as file:
-        os.fsync(file.fileno())
+        sync(file.fileno())

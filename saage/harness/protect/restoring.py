@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from saage.files import sync
 from saage.harness.protect import files
 from saage.harness.protect.globs import Globs
 from saage.harness.protect.walking import folders_above, target_of, walk
@@ -67,7 +68,7 @@ class Restorer:
         with (self.replaced / _JOURNAL).open("a") as journal:
             journal.write("\n" + json.dumps([path]))  # a torn line before it stays on its own
             journal.flush()
-            os.fsync(journal.fileno())
+            sync(journal.fileno())
         sync_folder(self.replaced)
 
     def _mend(self, path: str, state: str) -> None:

@@ -23,7 +23,7 @@ _OUTPUT_BYTES = RESULT_CHARS - 500
 async def run_command(
     ctx: ToolContext, command: str, timeout: Annotated[float, Meta(gt=0)] = DEFAULT_SECONDS
 ) -> str:
-    """Run a POSIX `sh` command in the workspace, and get its exit code and output.
+    """Run a shell command (bash, if installed) in the workspace, and get its exit code and output.
     Each call is a new shell, with no stdin. Long output is cut to its head and tail.
     `timeout` is in seconds (default 600); give a larger one for a long job."""
     if not command.strip() or "\0" in command:

@@ -15,7 +15,8 @@ import msgspec
 
 from saage.runs.folder import RunFolder
 from saage.shell.clusters.executor import NoAnswer, Sighting, executor_for
-from saage.shell.launches import EXIT, FETCHED, NOTES, RECEIPT, STOPPED, State, modified
+from saage.shell.launches import FETCHED, NOTES, RECEIPT, STOPPED, State, modified
+from saage.shell.relay import EXIT
 from saage.shell.system import Job, Launch
 from saage.values import seconds
 
@@ -47,7 +48,7 @@ def glance(launch: Launch, folder: RunFolder, fetch: bool = False) -> State:
         _fetch_once(launch.token, job, folder, answer)
     if seen is not None and seen.is_active:
         return State("running", time.time())
-    files = max(modified(stem + suffix) for suffix in (RECEIPT, EXIT, NOTES))
+    files = max(modified(stem + suffix) for suffix in (RECEIPT, EXIT, NOTES, STOPPED))
     if seen is None:
         return State("lost", files)
     return State(status_of(seen, Path(stem + STOPPED).exists()), seen.at or files)

@@ -23,7 +23,8 @@ from saage.config import RaySpec
 from saage.errors import StepError
 from saage.shell.clusters import ray_files
 from saage.shell.clusters.executor import PREFIX, NoAnswer, Sighting
-from saage.shell.launches import ERR, OUT, RECEIPT
+from saage.shell.launches import RECEIPT
+from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command
 from saage.shell.system import Job
 

@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from saage.errors import StepError
+from saage.files import sync
 from saage.shell.clusters import ray_runner
 from saage.shell.clusters.ray_runner import MOST_BYTES, Rules
-from saage.shell.script import Command
+from saage.shell.script import Command, node_shell
 from saage.shell.system import Job
 
 RUNNER = "saage_ray_runner"
@@ -57,6 +58,7 @@ def orders_package(name: str, job: Job, command: Command, sent: Workspace | None
     variables.pop("CUDA_VISIBLE_DEVICES", None)
     orders: dict[str, Any] = {
         "script": command.script,
+        "shell": node_shell(),
         "variables": variables,
         "cwd": job.cwd,
         "keep": [],
@@ -97,7 +99,7 @@ def write_kept(log: str, job: Job) -> None:
                 file.write(base64.b64decode(piece))
             else:
                 file.flush()
-                os.fsync(file.fileno())
+                sync(file.fileno())
                 file.close()
                 draft.chmod(mode)
                 draft.replace(target)

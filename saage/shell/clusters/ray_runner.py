@@ -46,16 +46,17 @@ def _report(kind: str, value: object) -> None:
     print(f"{kind}| {json.dumps(value)}", flush=True)
 
 
-def _run(script: str, cwd: str, variables: dict[str, str]) -> int:
+def _run(program: str, script: str, cwd: str, variables: dict[str, str]) -> int:
     """It ends when its shell does, even if a background child holds its output open."""
     # Ray has put its copy of the workspace on the path, and this program.
     own = {os.getcwd(): cwd, os.path.dirname(os.path.realpath(__file__)): ""}
     entries = filter(None, os.environ.get("PYTHONPATH", "").split(":"))
     path = ":".join(filter(None, (own.get(os.path.realpath(entry), entry) for entry in entries)))
+    stderr = script + ".err"  # a pipeline reads it, to learn why one of its commands ended
     shell = subprocess.Popen(
-        ["/bin/sh", script],
+        ["/bin/sh", "-c", f'exec {program} "$0"', script],
         cwd=cwd,
-        env={**os.environ, "PYTHONPATH": path, **variables},
+        env={**os.environ, "PYTHONPATH": path, "SAAGE_STDERR": stderr, **variables},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -68,6 +69,9 @@ def _run(script: str, cwd: str, variables: dict[str, str]) -> int:
         for pipe in select.select(list(pipes), [], [], 0.1 if code is None else 0)[0]:
             if data := os.read(pipe, _PIPE_BYTES):
                 _report(pipes[pipe], data.decode(errors="surrogateescape"))
+                if pipes[pipe] == "err":
+                    with open(stderr, "ab") as file:
+                        file.write(data)
             else:
                 del pipes[pipe]
     code = shell.wait()
@@ -103,7 +107,7 @@ def _carry_out(orders: dict[str, Any], scratch: str) -> int:
     with open(script := os.path.join(scratch, "command.sh"), "wb") as file:
         file.write(orders["script"].encode(errors="surrogateescape"))
     before = _versions(cwd, rules)
-    code = _run(script, cwd, orders["variables"])
+    code = _run(orders["shell"], script, cwd, orders["variables"])
     after = _versions(cwd, rules)
     _send_back(cwd, {name: now[0] for name, now in after.items() if now != before.get(name)})
     return code

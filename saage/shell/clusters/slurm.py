@@ -20,8 +20,9 @@ from typing import IO
 from saage.config import SLURM_TIME, SlurmSpec
 from saage.errors import StepError
 from saage.shell.clusters.executor import PREFIX, Full, NoAnswer, Sighting, refresh
-from saage.shell.launches import BEGUN, ERR, EXIT, NOTES, OUT, RECEIPT, SIZES, TICKET, exit_code
-from saage.shell.script import Command, instructions, quoted
+from saage.shell.launches import BEGUN, NOTES, RECEIPT, SIZES, TICKET, exit_code
+from saage.shell.relay import ERR, EXIT, OUT
+from saage.shell.script import Command, node_shell, quoted, shell_text, without_relay
 from saage.shell.system import Job
 from saage.values import seconds
 
@@ -70,7 +71,10 @@ class Slurm:
         stem = self._spool + name
         Path(stem + TICKET).write_bytes(_ticket(name, command, stem))
         ticket, begun = quoted(stem + TICKET), quoted(stem + BEGUN)
-        script = f"#!/bin/sh\n[ -e {begun} ] || mv {ticket} {begun} || exit\n. {begun}\n"
+        script = (
+            f"#!/bin/sh\n[ -e {begun} ] || mv {ticket} {begun} || exit\n"
+            f"exec {node_shell()} -c {quoted(f'. {begun}')}\n"
+        )
         arguments = self._arguments(name, command)
         with open(stem + RECEIPT, "wb") as receipt:
             _try_lock(receipt)  # sbatch shares it, and so shows that it has outlived its engine
@@ -166,8 +170,8 @@ def _ticket(name: str, command: Command, stem: str) -> bytes:
         f"[ -z \"$SLURM_RESTART_COUNT\" ] || echo 'saage: Slurm has requeued this job' >>{err}\n"
     )
     after = f'echo $(wc -c <{out}) $(wc -c <{err}) >{sizes}; exit "$(cat {code})"\n'
-    run = instructions(command, {**exports, "SAAGE_JOB": name}, "/bin/sh", stem)
-    return os.fsencode(before) + run + os.fsencode(after)
+    text = shell_text(command, {**exports, "SAAGE_JOB": name}, node_shell(), stem)
+    return os.fsencode(before) + without_relay(text, stem) + os.fsencode(after)
 
 
 def _time_limit(time: float | str) -> str:

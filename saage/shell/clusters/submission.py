@@ -14,7 +14,8 @@ from saage.runs.recorder import Recorder
 from saage.shell.clusters.executor import PREFIX, Full, NoAnswer, Sighting, refresh
 from saage.shell.clusters.glancing import forget_listing, status_of
 from saage.shell.clusters.watching import Watch
-from saage.shell.launches import ERR, OUT, RECEIPT, STOPPED, State
+from saage.shell.launches import RECEIPT, STOPPED, State
+from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command
 from saage.shell.system import Job, Launch, this_system
 from saage.threads import to_its_end

@@ -10,11 +10,12 @@ lexer.whitespace_split = True
 words = list(lexer)
 
 
-def after(word, skip=0):
-    return words[words.index(word) + 1 + skip]
+def after(word):
+    return words[words.index(word) + 1]
 
 
 err, out = (words[at + 1] for at, word in enumerate(words) if word == ">>")
+code_file = next(word for word in words if word.endswith(".exit"))
 with open(err, "ab") as stderr, open(out, "ab") as stdout:
     code = subprocess.call(
         [sys.executable, "-c", after("eval")],
@@ -23,6 +24,6 @@ with open(err, "ab") as stderr, open(out, "ab") as stdout:
         stdout=stdout,
         stderr=stderr,
     )
-with open(after("$?", skip=1), "xb") as file:
+with open(code_file, "xb") as file:
     file.write(b"%d\n" % code)
 print("saage-done", flush=True)

@@ -1,0 +1,73 @@
+"""Reads the verdict in a command's output or an agent's answer, and none in prose or a log."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+UNCLEAR = "unclear"
+
+_COLOUR = r"\x1b\[[0-9;]*m"
+# Markdown, colours or an emoji may stand round either word.
+MENTION = re.compile(
+    rf"(action)(?:{_COLOUR}|[*_`~ \t]){{0,16}}:(?:{_COLOUR}|[^\w\x1b]|_){{0,32}}"
+    r"([^\W\d_]+(?:[_-][^\W_]+)*)",
+    re.IGNORECASE,
+)
+_WORDS = {"pass": "pass", "running": "running", "complete": "complete"}
+_WORDS |= dict.fromkeys(("fail", "failed"), "fail")
+# Words that fit no step, but that nobody would write to let something pass.
+_OBJECTION = re.compile(r"(?:fail|reject|retry|abort|error|block|revis|unsure).*")
+
+_DECORATION = re.compile(rf"{_COLOUR}|[*_`~\"'\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]")
+_HEADING = re.compile(r"(?:#+ +)?")
+_LINE_START = re.compile(r"\s*(?:(?:[-+#>=|•(\[]+|\d+\.)\s*)*")
+_CLAUSE_END = re.compile(r"(?:[.!?]|[,;:)}%>|]\s|\s-+\s|[\u2013\u2014])\s*\Z")
+_ENDING = re.compile(r"[ \t)\]|=#]*(?:$|[.!]+(?:\s|$)|[\u2013\u2014(]|(?<=\s)-+\s)")
+_FENCED_OR_QUOTED = re.compile(r"^[ \t]*(?:```.*?^[ \t]*```|>[^\n]*)", re.DOTALL | re.MULTILINE)
+_REACH = 200  # how much of a line is looked at, on either side
+
+
+def verdict_of(mention: re.Match[str]) -> str | None:
+    """Its word, if that is a known one and stands as a verdict."""
+    word, text = mention[2].lower(), mention.string
+    verdict = _WORDS.get(word) or (word if _OBJECTION.fullmatch(word) else None)
+    if verdict is None:
+        return None
+    before = text[max(mention.start() - _REACH, 0) : mention.start()].rpartition("\n")[2]
+    after = text[mention.end() : mention.end() + _REACH].partition("\n")[0]
+    before, after = _DECORATION.sub("", before), _DECORATION.sub("", after)
+    if not is_in_capitals(mention):  # logs and YAML have such lines, but indent or prefix them
+        return verdict if _HEADING.fullmatch(before) and _ENDING.match(after) else None
+    is_set_off = _LINE_START.fullmatch(before) or _CLAUSE_END.search(before)
+    # A reason may follow an objection, but words after `pass` may make it a sentence.
+    is_closed = _ENDING.match(after) or verdict not in ("pass", "complete")
+    return verdict if is_set_off and is_closed else None
+
+
+def is_in_capitals(mention: re.Match[str]) -> bool:
+    """`TRANSACTION:` is another word, but a colour's code may touch this one."""
+    before = _DECORATION.sub(" ", mention.string[max(mention.start() - 16, 0) : mention.start()])
+    return mention[1].isupper() and not before[-1:].isalnum()
+
+
+def in_answers(answers: Sequence[str]) -> str | None:
+    """That of the latest answer that speaks of one. One that cannot be told is UNCLEAR."""
+    return next(filter(None, map(_in_answer, reversed(answers))), None)
+
+
+def _in_answer(answer: str) -> str | None:
+    answer = answer.replace("\r\n", "\n").rstrip()
+    cited = [range(*c.span()) for c in _FENCED_OR_QUOTED.finditer(answer) if c.end() < len(answer)]
+    said: list[str] = []
+    is_unclear = False  # since the last verdict
+    for mention in MENTION.finditer(answer):
+        verdict = verdict_of(mention)
+        if verdict and not any(mention.start() in span for span in cited):
+            said.append(verdict)
+            is_unclear = False
+        elif is_in_capitals(mention):
+            is_unclear |= said[-1:] != [_WORDS.get(mention[2].lower())]
+    if said[-1:] == ["fail"]:
+        return "fail"
+    return UNCLEAR if is_unclear or len(set(said)) > 1 else next(iter(said), None)

@@ -1,0 +1,88 @@
+"""Makes a pipeline fail if any of its commands does, but for one that a closed pipe cut off.
+
+`pipefail` alone would fail `yes | head`, and turn `if git log | grep -q x` false. So each command
+before a `|` runs in a subshell, whose exit trap judges its code and says which command failed.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import cache, lru_cache
+from pathlib import Path
+
+from saage.shell.script import quoted
+from saage.spec.quoting_scan import producers
+
+_FAILED = re.compile(r"^saage: `(.*)` exited with (\d+) in a pipeline$", re.MULTILINE)
+_LONGEST_NAME = 100
+# These read what a subshell or its trap would change.
+_NEEDS_THIS_SHELL = re.compile(r"\A(?:jobs|trap)\b|\$\{?(?:\?|PIPESTATUS)")
+_GREP = re.compile(r"(?:git\s+)?(?:[ez]?grep|rg)\s")
+_COUNT = re.compile(r"\|\s*wc\b")
+
+_PIPEFAIL = "command set -o pipefail 2>/dev/null"
+# A shell with no `pipefail` is ended by a signal instead.
+_OR_SIGNAL = """ || { _saage_shell=$(exec /bin/sh -c 'echo $PPID'); trap 'exit 1' USR1; }"""
+# Its arguments are the command's code, its number, and another code that is no failure.
+_JUDGE = (
+    "_saage_judge() { set +eux; case $1 in 0|$3) exit 0;; "
+    "141) (echo) 2>/dev/null || exit 0;; "
+    '*) "${SAAGE_PYTHON:-python3}" -ISc %s "$1" && exit 0;; esac; '
+    '[ "$_saage_shell" ] || [ -o pipefail ] || exit "$1"; eval "_saage_name=\\$_saage_name_$2"; '
+    """printf 'saage: `%%s` exited with %%s in a pipeline\\n' "$_saage_name" "$1" >&2; """
+    '[ -z "$_saage_shell" ] || kill -USR1 "$_saage_shell"; exit "$1"; }'
+)
+
+
+def with_pipefail(script: str, shown: str) -> str:
+    """`shown` is the script as people read it. No line is added, so errors name the right one."""
+    spans = _producers(script) if "|" in script else ()
+    if not spans:
+        return f"{_PIPEFAIL} || :; {script}"
+    names = [shown[start:end] for start, end in _producers(shown)]
+    if len(names) != len(spans):
+        names = [script[start:end] for start, end in spans]
+    prelude, insertions = [_PIPEFAIL + _OR_SIGNAL, _judge()], []
+    for number, ((start, end), name) in enumerate(zip(spans, names, strict=True)):
+        if _NEEDS_THIS_SHELL.search(script[start:end]):
+            continue
+        # Finding nothing is an answer, where the next command counts what was found.
+        fine = int(bool(_GREP.match(script, start) and _COUNT.match(script, end)))
+        stderr = " 2>&1" if script.startswith("|&", end) else ""
+        prelude.append(f"_saage_name_{number}={quoted(_shortened(name))}")
+        insertions += [
+            (start, start, f" ( trap '_saage_judge $? {number} {fine}' EXIT; ( "),
+            (end, end + 1 + bool(stderr), f" ){stderr} ) |"),
+        ]
+    pieces, at = [], 0
+    for start, end, text in sorted(insertions):
+        pieces += [script[at:start], text]
+        at = end
+    return "; ".join([*prelude, "".join([*pieces, script[at:]])])
+
+
+def failed_command(stderr: str) -> str:
+    """Advice on the command that last failed in a pipeline; nothing if none did."""
+    if not (failures := _FAILED.findall(stderr)):
+        return ""
+    name, code = failures[-1]
+    return (
+        f"`{name}` exited with {code} in a pipeline. "
+        f"If that is no failure, write `{{ {name} || true; }} | ...`"
+    )
+
+
+@lru_cache(maxsize=8)
+def _producers(script: str) -> tuple[tuple[int, int], ...]:
+    return tuple(producers(script))
+
+
+@cache
+def _judge() -> str:
+    source = Path(__file__).with_name("closed_pipe.py").read_text(encoding="utf-8")
+    return _JUDGE % quoted(f"exec({source!r})")
+
+
+def _shortened(command: str) -> str:
+    line = " ".join(command[: 10 * _LONGEST_NAME].split())
+    return line if len(line) <= _LONGEST_NAME else line[:_LONGEST_NAME] + "..."

@@ -1,0 +1,234 @@
+"""The process between a run's shells and its spool. It outlives the engine, as commands do.
+
+A command must print to a pipe, since on Linux `>/dev/stdout` empties a file. This process copies
+each pipe to the command's file, and writes the exit code once all the output is there. What a full
+disk has no room for waits here. A shell is let go only when its files are whole.
+
+It runs as a script with no site packages, and imports little, since the first command waits for it.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import os
+import select
+import time
+
+OUT, ERR, EXIT = ".out", ".err", ".exit"
+BEGUN = b"saage-begun"  # from a shell, which later adds a space and the exit code
+DONE = b"saage-done"  # to the engine, once the exit code is written
+FULL = b"saage-full"  # to the engine, when the command can get no further without room
+RELAY_ENDED = "the process that keeps commands' output was killed"
+DESCRIPTORS = 4  # for each shell: the engine's socket, its own socket, its stdout and its stderr
+
+_PIPE_BYTES = 1024 * 1024  # no pipe holds more
+_MOST_HELD = 64 * 1024 * 1024  # of one stream; past this, the command waits for room
+_RETRY_SECONDS = 1.0
+
+
+class Relay:
+    def __init__(self, door: _socket.socket) -> None:
+        self._door = door
+        self._poll = select.poll()
+        self._poll.register(door, select.POLLIN)
+        self._shells: dict[int, Shell] = {}  # by descriptor
+        self.without_room: set[Shell] = set()
+
+    def serve(self) -> None:
+        """Until the engine, every shell and every child that holds a pipe has gone."""
+        retry_at = 0.0
+        while self._door.fileno() >= 0 or self._shells:
+            wait = _RETRY_SECONDS * 1000 if self.without_room else None
+            is_knocking = False
+            for descriptor, _ in self._poll.poll(wait):
+                if shell := self._shells.get(descriptor):
+                    shell.read(descriptor)
+                is_knocking |= descriptor == self._door.fileno()
+            if is_knocking:  # last, since a new shell may get the numbers of one that just ended
+                self._admit()
+            if self.without_room and time.monotonic() > retry_at:
+                for shell in list(self.without_room):
+                    shell.store()
+            if not self.without_room or time.monotonic() > retry_at:
+                retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def listen(self, descriptor: int, is_wanted: bool) -> None:
+        self._poll.register(descriptor, select.POLLIN)
+        if not is_wanted:
+            self._poll.unregister(descriptor)
+
+    def close(self, descriptor: int) -> None:
+        if self._shells.pop(descriptor, None):
+            self.listen(descriptor, False)
+            os.close(descriptor)
+
+    def _admit(self) -> None:
+        try:
+            _, ((_, _, sent),), *_ = self._door.recvmsg(1, _socket.CMSG_SPACE(4 * DESCRIPTORS))
+        except (ValueError, ConnectionError):  # the engine has gone
+            self._poll.unregister(self._door)
+            self._door.close()
+            return
+        descriptors = memoryview(sent).cast("i").tolist()
+        shell = Shell(self, *descriptors)
+        for descriptor in descriptors:
+            os.set_blocking(descriptor, False)
+            self._shells[descriptor] = shell
+            self.listen(descriptor, True)
+        _send(self._door.fileno(), b"+")
+
+
+class Shell:
+    def __init__(self, relay: Relay, engine: int, control: int, out: int, err: int) -> None:
+        self._relay = relay
+        self._engine, self._control = engine, control  # -1 once closed
+        self._pipes = {out: OUT, err: ERR}
+        self._held = {OUT: bytearray(), ERR: bytearray()}
+        self._order = self._said = b""  # from the engine, and from the shell
+        self._stem = ""  # of the latest command's files
+        self._is_busy = False  # that command has no exit file yet
+        self._code = b""
+        self._has_exit_file = False
+
+    def read(self, descriptor: int) -> None:
+        if descriptor in self._pipes:
+            self._take(descriptor)
+            self.store()
+        elif (data := _receive(descriptor, 65536)) is None:
+            return
+        elif descriptor == self._engine:
+            self._hear_engine(data)
+        else:
+            self._hear_shell(data)
+
+    def store(self) -> None:
+        """Write what is held, and then the exit code if there is one."""
+        try:
+            for suffix, held in self._held.items():
+                _append(self._stem + suffix, held)
+            if self._code:
+                self._write_code()
+        except OSError as error:
+            # Nothing waits for a background child's output, or for a run that was deleted.
+            if self._is_busy and not isinstance(error, (FileNotFoundError, FileExistsError)):
+                self._wait_for_room()
+                return
+            for held in self._held.values():
+                held.clear()
+        if self in self._relay.without_room:
+            self._relay.without_room.remove(self)
+            for pipe in self._pipes:
+                self._relay.listen(pipe, True)
+        if self._code:
+            self._code, self._is_busy = b"", False
+            _send(self._engine, DONE)
+            self._hang_up_if_idle()
+
+    def _hear_engine(self, data: bytes) -> None:
+        """An order is the stem of the files and the shell's text, each ended by a NUL."""
+        self._order += data
+        if not data:
+            self._relay.close(self._engine)
+            self._engine = -1
+            self._hang_up_if_idle()
+        elif self._order.count(b"\0") == 2:
+            stem, text, self._order = self._order.split(b"\0")
+            self._stem, self._said, self._has_exit_file = os.fsdecode(stem), b"", False
+            try:
+                for suffix in (ERR, OUT):
+                    os.close(os.open(self._stem + suffix, os.O_WRONLY | os.O_CREAT, 0o600))
+            except OSError:
+                _send(self._engine, FULL)
+                return
+            self._is_busy = True
+            _send(self._control, text)
+
+    def _hear_shell(self, data: bytes) -> None:
+        self._said += data
+        code = self._said.partition(BEGUN + b" ")[2]
+        if data and not code.endswith(b"\n"):
+            return
+        for pipe in list(self._pipes):
+            self._take(pipe)
+        if data:
+            self._code = code
+        elif self._is_busy and BEGUN not in self._said:
+            _remove(self._stem + OUT)  # which shows that the command never began
+        self._is_busy &= bool(data)
+        self.store()
+        if not data:
+            self._hang_up()
+
+    def _take(self, pipe: int) -> None:
+        if data := _receive(pipe, _PIPE_BYTES):
+            self._held[self._pipes[pipe]] += data
+        elif data is not None:
+            del self._pipes[pipe]
+            self._relay.close(pipe)
+
+    def _write_code(self) -> None:
+        """An exit file that is there already belongs to someone who is stopping the command."""
+        flags = 0 if self._has_exit_file else os.O_CREAT | os.O_EXCL
+        file = os.open(self._stem + EXIT, os.O_WRONLY | flags, 0o600)
+        self._has_exit_file = True
+        try:
+            os.write(file, self._code)
+        finally:
+            os.close(file)
+
+    def _wait_for_room(self) -> None:
+        self._relay.without_room.add(self)
+        full = [pipe for pipe in self._pipes if len(self._held[self._pipes[pipe]]) > _MOST_HELD]
+        for pipe in full:
+            self._relay.listen(pipe, False)
+        if full or self._code:
+            _send(self._engine, FULL)
+
+    def _hang_up_if_idle(self) -> None:
+        if self._engine < 0 and not self._is_busy:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        self._relay.close(self._engine)
+        self._relay.close(self._control)
+        self._engine = self._control = -1
+
+
+def _receive(descriptor: int, size: int) -> bytes | None:
+    """None if nothing is there yet."""
+    try:
+        return os.read(descriptor, size)
+    except BlockingIOError:
+        return None
+    except ConnectionError:
+        return b""
+
+
+def _send(descriptor: int, data: bytes) -> None:
+    try:
+        os.write(descriptor, data)
+    except OSError:
+        return  # the other end has gone, as the next read will show
+
+
+def _remove(path: str) -> None:
+    try:
+        os.unlink(path)
+    except OSError:
+        return
+
+
+def _append(path: str, held: bytearray) -> None:
+    if held:
+        file = os.open(path, os.O_WRONLY | os.O_APPEND)
+        try:
+            while held:
+                del held[: os.write(file, held)]
+        finally:
+            os.close(file)
+
+
+if __name__ == "__main__":
+    for number in (_signal.SIGHUP, _signal.SIGINT, _signal.SIGTERM):
+        _signal.signal(number, _signal.SIG_IGN)  # commands may still print as they are stopped
+    Relay(_socket.socket(fileno=1)).serve()
+    os._exit(0)
