@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,9 +92,9 @@ class Models:
             if spec.type == "scripted" and self._scripted is not None:
                 self._models[key] = Model(self._scripted)
             else:
-                self._models[key] = Model(
-                    providers.get(spec), lambda: providers.context_window(spec)
-                )
+                window = partial(providers.context_window, spec)
+                tariff = cache(partial(providers.tariff, spec))
+                self._models[key] = Model(providers.get(spec), window, tariff)
         return self._models[key]
 
 

@@ -11,6 +11,7 @@ from saage.errors import Halt
 from saage.providers.base import ContextOverflow, Conversation, Provider
 from saage.runs.effects import Effects
 from saage.runs.messages import Message, Reply, UserMessage
+from saage.runs.reservations import Tariff
 from saage.values import head_and_tail
 
 _FULL = 0.8  # of the window; the rest is for the reply and for errors in the estimate
@@ -30,6 +31,7 @@ _CARRY_ON = (
 class Model(NamedTuple):
     provider: Provider
     context_window: Callable[[], int | None] = lambda: None
+    tariff: Callable[[], Tariff] = Tariff
 
 
 class TooLarge(Exception):
@@ -96,13 +98,19 @@ class Context:
         """None if the conversation is too long for the model."""
         await effects.recorder.sync()  # what this call is paid to build on must be safe
         effects.check()
-        try:
-            reply = await effects.in_time(self._model.provider.complete(conversation))
-        except ContextOverflow:
-            return None
-        except Halt as halt:
-            raise effects.halt(halt) from None
-        return effects.record(kind, reply, reply.usage)
+        async with effects.spending(self._model.tariff, self._input_tokens(conversation)):
+            try:
+                reply = await effects.in_time(self._model.provider.complete(conversation))
+            except ContextOverflow:
+                return None
+            except Halt as halt:
+                raise effects.halt(halt) from None
+            return effects.record(kind, reply, reply.usage)
+
+    def _input_tokens(self, conversation: Conversation) -> int:
+        if len(conversation.messages) > 1:
+            return self._tokens
+        return (len(conversation.system) + len(conversation.messages[0].text)) // _CHARS_PER_TOKEN
 
 
 def _as_text(message: Message) -> str:

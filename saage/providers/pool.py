@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from saage.config import Config, Credentials, ProviderSpec
 from saage.masking import Masker
@@ -13,8 +15,10 @@ from saage.providers.base import Provider
 from saage.providers.choice import choose
 from saage.providers.faults import Fault
 from saage.providers.keyring import Keyring
-from saage.providers.prices import LISTED_TYPES, Listing, look_up
+from saage.providers.prices import LISTED_TYPES, Listing, cost_of, look_up
 from saage.providers.services import KEY_VARIABLES, NOT_SERVICES
+from saage.runs.messages import Usage
+from saage.runs.reservations import ANY_CALL, Tariff
 from saage.values import head_and_tail
 
 if TYPE_CHECKING:
@@ -80,6 +84,23 @@ class Providers:
 
     def context_window(self, spec: ProviderSpec) -> int | None:
         return spec.context_window or self._listing(spec).result().context_window
+
+    def tariff(self, spec: ProviderSpec) -> Tariff:
+        """The worst of a model and its fallbacks."""
+        from saage.providers.messages import DEFAULT_MAX_TOKENS
+
+        read = written = 0
+        for each in _models(spec):
+            window = self.context_window(each) or ANY_CALL.input_tokens
+            by_default = DEFAULT_MAX_TOKENS if each.type == "anthropic" else window
+            read, written = max(read, window), max(written, each.max_tokens or by_default)
+        listed = [(each, self._listing(each).result()) for each in _models(spec)]
+
+        @lru_cache(maxsize=4)
+        def price(usage: Usage) -> float:
+            return max(cost_of(replace(usage, cost_usd=None), *model) or 0 for model in listed)
+
+        return Tariff(Usage(read, written, cache_write_tokens=read), price)
 
     def warm(self, specs: Iterable[ProviderSpec]) -> None:
         """Start loading what these will need. A fallback's SDK waits until it is needed."""

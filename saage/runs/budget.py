@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -35,6 +35,17 @@ def overridden(budget: Budget, flags: Budget) -> Budget:
     return msgspec.structs.replace(budget, **msgspec.to_builtins(flags))
 
 
+def allowances(
+    budget: Budget, history: History, path: str, now: float
+) -> Iterator[tuple[str, float, float]]:
+    """For each of its limits that model calls use up: the unit, the limit and what is spent."""
+    state = history.steps[path]
+    if budget.usd is not None:
+        yield "usd", budget.usd, state.priced_usd + _rent(history, path, now)
+    if budget.tokens is not None:
+        yield "tokens", budget.tokens, (state.usage or Usage()).tokens
+
+
 def overspent(budget: Budget, history: History, path: str, now: float) -> str | None:
     """Why the flow at `path` may spend no more, if that is so."""
     state = history.steps[path]
@@ -42,7 +53,7 @@ def overspent(budget: Budget, history: History, path: str, now: float) -> str | 
     if budget.usd is not None:
         if state.unpriced_at > history.opened.clock:
             return "the cost of a model call is unknown, so the usd budget cannot be kept"
-        rent = history.rent(now) if path == paths.ROOT else 0.0
+        rent = _rent(history, path, now)
         if (dollars := state.priced_usd + rent) >= budget.usd:
             with_rent = f", with ${rent:.4f} of rent," if rent else ""
             return _spent("usd", f"${budget.usd:g}", f"${dollars:.4f}{with_rent}")
@@ -53,6 +64,10 @@ def overspent(budget: Budget, history: History, path: str, now: float) -> str | 
         if used >= (limit := seconds(budget.seconds)):
             return _spent("seconds", f"{limit:g} s", f"{used:.1f} s")
     return None
+
+
+def _rent(history: History, path: str, now: float) -> float:
+    return history.rent(now) if path == paths.ROOT else 0.0
 
 
 def _spent(key: str, limit: str, used: str) -> str:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ from saage.runs.budget import overspent
 from saage.runs.messages import Usage
 from saage.runs.recorder import Recorder
 from saage.runs.records import Abandoned, Effect, Intent
+from saage.runs.reservations import Call, Reservations, Tariff
 from saage.spec.flow import Budget
 
 T = TypeVar("T")
@@ -24,6 +26,13 @@ class TimeLimit(NamedTuple):
     path: str  # whose time is limited
     seconds: float
     since: float  # on the run's clock
+
+
+class _Waited(Struct, frozen=True):
+    """Time under a limit that went on waiting for room in a budget, and so does not count."""
+
+    seconds: float
+    since: float | None = None  # when a wait began that has not ended
 
 
 class TimeUp(BaseException):
@@ -48,6 +57,10 @@ class Effects(Struct, frozen=True):
     def path(self) -> str:
         return paths.join(self.step, self.part)
 
+    @property
+    def has_spending_limit(self) -> bool:
+        return any(_limits_spending(budget) for _, budget in self.budgets)
+
     def at(self, part: str) -> Effects:
         return replace(self, part=paths.join(self.part, part))
 
@@ -64,7 +77,13 @@ class Effects(Struct, frozen=True):
         codec = self.recorder.codec
         raw = codec.encode_value(value)
         effect = Effect(step=self.step, part=self.part, kind=kind, value=raw, usage=usage)
-        return codec.decode_value(self.recorder.append(effect).value, type(value))
+        effect = self.recorder.append(effect)
+        if usage is not None and self.has_spending_limit:
+            reservations = Reservations.of(self.recorder)
+            reservations.learn(effect)
+            for path, _ in self.budgets:
+                reservations.advance(path)
+        return codec.decode_value(effect.value, type(value))
 
     def remember(self, kind: str, value: T) -> T:
         """The recorded value, or else this one: for what is decided once and must then stand."""
@@ -116,6 +135,30 @@ class Effects(Struct, frozen=True):
     def seconds_left(self) -> float | None:
         return self._tightest()[1] if self.limits else None
 
+    @asynccontextmanager
+    async def spending(
+        self, tariff: Callable[[], Tariff], input_tokens: int = 0, *, is_under_way: bool = False
+    ) -> AsyncIterator[None]:
+        """Wait for room for a model call in every budget, and hold it. Record the reply inside."""
+        if not self.has_spending_limit:
+            yield
+            return
+        reservations = Reservations.of(self.recorder)
+        costs = reservations.costs(self.step)
+        costs.tariff, call = tariff(), Call(costs, input_tokens)
+        with ExitStack() as held:
+            # Innermost first, so that a call held up by its sub-flow takes nothing from the rest.
+            for path, budget in reversed(self.budgets):
+                if _limits_spending(budget):
+                    queue = held.enter_context(reservations.queue(path, budget))
+                    turn = held.enter_context(queue.place(call, may_wait=not is_under_way))
+                    if not turn.done():
+                        await self._wait_off_the_clock(turn)
+                        self.check()
+            costs.unanswered[self.step] = costs.replies + len(costs.unanswered)
+            held.callback(costs.unanswered.pop, self.step, None)
+            yield
+
     def halt(self, halt: Halt) -> Halt:
         """Stop all branches from starting anything new; returns `halt`, to be raised."""
         halt.step = halt.step or self.step
@@ -147,8 +190,43 @@ class Effects(Struct, frozen=True):
 
     def _tightest(self) -> tuple[TimeLimit, float]:
         now, history = self.recorder.clock(), self.recorder.history
-        left = [
-            (limit, limit.seconds - history.time_used(limit.path, limit.since, now))
-            for limit in self.limits
-        ]
-        return min(left, key=lambda pair: pair[1])
+
+        def left(limit: TimeLimit) -> float:
+            used = history.time_used(limit.path, limit.since, now) - self._waited(limit, now)
+            return limit.seconds - used
+
+        return min(((limit, left(limit)) for limit in self.limits), key=lambda pair: pair[1])
+
+    async def _wait_off_the_clock(self, turn: Awaitable[None]) -> None:
+        """The wait does not count for the limit of a step that has nothing else to do."""
+        steps = self.recorder.history.steps
+        busy = [p for p in paths.enclosing(self.step) if p in steps and steps[p].open_children > 1]
+        idle = [one for one in self.limits if not (busy and paths.within(busy[-1], one.path))]
+
+        def note(is_waiting: bool) -> None:
+            now = self.recorder.clock()
+            for limit in idle:
+                waited = _Waited(self._waited(limit, now), now if is_waiting else None)
+                self._waits_of(limit).record("waited", waited)
+
+        note(True)
+        try:
+            counting = tuple(limit for limit in self.limits if limit not in idle)
+            await replace(self, limits=counting).in_time(turn)
+        finally:
+            note(False)
+
+    def _waited(self, limit: TimeLimit, now: float) -> float:
+        is_step = limit.path in self.recorder.history.steps  # a tool call has a limit too
+        waited = self._waits_of(limit).recorded(_Waited) if is_step else None
+        if waited is None or waited.since is None:
+            return waited.seconds if waited else 0.0
+        opened = self.recorder.history.opened.clock  # a wait ends with its engine
+        return waited.seconds + (now if waited.since >= opened else opened) - waited.since
+
+    def _waits_of(self, limit: TimeLimit) -> Effects:
+        return replace(self, step=limit.path, part=f"waited[{limit.since}]")
+
+
+def _limits_spending(budget: Budget) -> bool:
+    return budget.usd is not None or budget.tokens is not None

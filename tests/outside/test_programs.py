@@ -128,6 +128,21 @@ def test_a_budget_stops_it_part_way_and_nothing_counts_twice(project, fakes):
     assert "--max-turns=18" in fakes.starts[1]["argv"]
 
 
+def test_programs_do_not_all_start_on_a_budget_that_covers_few(project, fakes):
+    fakes.plan(*[["Done."]] * 8)
+    project.flow("""
+        budget: {usd: 0.001}
+        workflow:
+          - id: each
+            type: for_each
+            over: range(8)
+            max_concurrency: 8
+            body: {id: work, type: agent, prompt: Go., uses: claude}
+    """)
+    assert project.run(code=1).error["kind"] == "budget"
+    assert len(fakes.starts) == 2
+
+
 def test_the_flag_hands_over_a_run_with_its_own_key_and_the_policy(project, fakes, monkeypatch):
     for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "OTHER_TOKEN"):
         monkeypatch.setenv(name, TOP_SECRET + name)

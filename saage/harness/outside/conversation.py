@@ -15,9 +15,11 @@ from saage.errors import Halt
 from saage.harness.loop import Brief, Ending, Opening
 from saage.harness.outside.launch import Launch, Outcome
 from saage.harness.outside.seam import Files, Job, Limits, program, python_command
+from saage.providers.prices import Listing, cost_of
 from saage.runs import paths
 from saage.runs.effects import Effects
 from saage.runs.messages import Usage, UserMessage
+from saage.runs.reservations import Tariff
 from saage.shell import commands
 
 _CARRY_ON = (
@@ -70,6 +72,18 @@ class _Talk:
             if launch.session is not None:  # it was stopped while no engine was there
                 return launch.close()
             self._effects.check()
+        async with self._effects.spending(self._tariff, is_under_way=launch.is_under_way):
+            return await self._run(here, launch)
+
+    def _tariff(self) -> Tariff:
+        spec = self._commission.spec
+
+        def price(usage: Usage) -> float:
+            return cost_of(usage, spec, Listing()) or 0
+
+        return Tariff(price=price if spec.price else None, is_program=True)
+
+    async def _run(self, here: Effects, launch: Launch) -> Outcome:
         bench, recorder = self._commission.bench, here.recorder
         keys = {name: os.environ[name] for name in self._program.KEYS if os.environ.get(name)}
         file = recorder.folder.spool / f"{os.urandom(8).hex()}.job"
