@@ -8,7 +8,7 @@ from saage.harness.tools.reading import PAGE_CHARS
 from saage.harness.tools.text import CHUNK_BYTES
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 def test_a_small_file_is_just_its_text(agent, make, encoding, ending):
     make({"f": f"café{ending}5 €".encode(encoding)})

@@ -27,7 +27,7 @@ def test_write_append_edit_delete(agent, work):
     assert os.listdir(work) == []
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 def test_encoding_and_line_endings_are_kept(agent, work, make, encoding, ending):
     def saved(text):
@@ -55,7 +55,7 @@ noise = st.lists(st.sampled_from([b"a", b"\n", b"\r\n", b"\xff", b"\xc3", "é".e
 @settings(max_examples=60)
 @given(noise, noise)
 def test_an_edit_changes_no_other_byte(agent, work, before, after):
-    before, after = b"." + b"".join(before), b"".join(after)
+    before, after = b"." + b"".join(before) + b" ", b"".join(after)
     (work / "f").write_bytes(before + b"OLD\r\nTEXT" + after)
     agent("edit_file", path="f", old="OLD\nTEXT", new="NEW")
     assert (work / "f").read_bytes() == before + b"NEW" + after
@@ -67,6 +67,64 @@ def test_text_that_the_file_cannot_hold_is_refused(agent, work, make):
     assert "half of a character" in agent("write_file", path="new", content="\ud800")
     assert "binary" in agent("edit_file", path="bin", old="a", new="b")
     assert sorted(os.listdir(work)) == ["bin", "old"]
+
+
+OTHER_ENCODINGS = {
+    "shift_jis": "表示ソ、ﾃｽﾄ能",
+    "euc_jp": "表示する",
+    "gbk": "乗丂中文",
+    "gb18030": "中😀ä",
+    "big5": "許功蓋",
+    "latin-1": "café à",
+    "iso2022_jp": "表示する、ボタン",
+    "iso2022_kr": "한국어",
+}
+
+
+@pytest.mark.parametrize(("encoding", "words"), OTHER_ENCODINGS.items())
+def test_a_file_in_another_encoding_takes_only_ascii(agent, work, make, encoding, words):
+    text = f"# {words}\nsize = 1\n"
+    make({"f": text.encode(encoding)})
+    for new in ("é", "日本", "\ufffd"):
+        for result in (
+            agent("edit_file", path="f", old="size", new=new),
+            agent("edit_file", path="f", old=new, new="size"),
+            agent("append_file", path="f", content=new),
+            agent("write_file", path="f", content=new),
+        ):
+            assert "must be ASCII" in result
+    assert (work / "f").read_bytes() == text.encode(encoding)
+    agent("edit_file", path="f", old="size = 1", new="size = 2")
+    agent("append_file", path="f", content="end\n")
+    assert (work / "f").read_bytes() == f"# {words}\nsize = 2\nend\n".encode(encoding)
+
+
+@pytest.mark.parametrize(("encoding", "words"), OTHER_ENCODINGS.items())
+def test_an_edit_never_matches_inside_a_character(agent, work, make, encoding, words):
+    data = words.encode(encoding)
+    for byte in {byte for byte in data if byte < 128} - {ord(" "), *b"caf"}:
+        make({"f": data})
+        assert agent("edit_file", path="f", old=chr(byte), new="?").startswith("ERROR")
+        assert (work / "f").read_bytes() == data
+    make({"f": f"{words} \\n\n".encode(encoding)})
+    agent("edit_file", path="f", old="\\", new="/")
+    assert (work / "f").read_bytes() == f"{words} /n\n".encode(encoding)
+
+
+def test_one_byte_anywhere_shows_that_a_file_is_not_utf8(agent, work, make):
+    data = b"a" * replacing.HEAD_BYTES + b"caf\xe9"
+    make({"f": data, "log": "\x1b[1mbold\x1b(B\x1b[m "})
+    for tool in ("append_file", "write_file"):
+        assert "must be ASCII" in agent(tool, path="f", content="é")
+    assert (work / "f").read_bytes() == data
+    assert agent("append_file", path="log", content="é").startswith("Appended")
+
+
+def test_no_encoding_is_guessed(agent, work, make):
+    make({"latin": b"caf\xe9", "wide": "ab".encode("utf-16-le")})
+    assert agent("read_file", path="latin") == "caf\ufffd"
+    assert "delete_file first" in agent("write_file", path="wide", content="c")
+    assert (work / "wide").read_bytes() == b"a\0b\0"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs modes and links")

@@ -39,8 +39,8 @@ def is_in_place(effects: Effects, target: Path) -> bool:
     return stat.S_ISREG(status.st_mode) and status.st_nlink == 1
 
 
-def append(effects: Effects, target: Path, encode: Callable[[bytes], bytes]) -> int:
-    """Returns the bytes added. `encode` makes them, given how the file starts."""
+def append(effects: Effects, target: Path, encode: Callable[[bytes, int], bytes]) -> int:
+    """Returns the bytes added. `encode` makes them, given the file's start and its size."""
     earlier = effects.intent(_Planned)
     if earlier and _has_arrived(earlier, target):
         return earlier.size
@@ -48,7 +48,7 @@ def append(effects: Effects, target: Path, encode: Callable[[bytes], bytes]) -> 
         end = file.seek(0, os.SEEK_END)
         start = min(earlier.offset, end) if earlier else end
         file.seek(0)
-        data = encode(file.read(min(start, SAMPLE_BYTES)))
+        data = encode(file.read(min(start, SAMPLE_BYTES)), start)
         file.seek(start)
         # A loss of power can leave the first part of an earlier try.
         if not data.startswith(file.read(len(data) + 1)):

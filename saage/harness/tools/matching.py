@@ -6,19 +6,28 @@ import difflib
 from collections import Counter, defaultdict
 
 from saage.harness.tools.base import ToolError
-from saage.harness.tools.text import unix, visible
+from saage.harness.tools.text import surely_ascii, unix, visible
 
 _SHOWN_LINES = 30
 _LINE_CHARS = 300
 _COMPARED_LINES = 5000  # by likeness, which is slow
 
 
-def locate(old: str, text: str, shown: str, path: str) -> tuple[int, int]:
-    """The span of `old` in `text`. Errors tell only of `shown`, which has no secrets."""
+def locate(old: str, text: str, shown: str, path: str, is_known: bool) -> tuple[int, int]:
+    """The span of `old` in `text`. Errors tell only of `shown`, which has no secrets.
+
+    `is_known` says whether the file's encoding is.
+    """
     old, plain = unix(old), visible(unix(text))
     first = shown.find(old)
     if first < 0 or old not in plain:
         raise ToolError(f"`old` is not in {path}. {_nearest(old, shown)}")
+    if not is_known and old not in (plain := surely_ascii(plain)):
+        raise ToolError(
+            f"{path} is not UTF-8, and `old` may be part of a character of several bytes there"
+            f" (line {_lines_of(old, shown)}). Start `old` further from the text that is not"
+            " ASCII, or use a command that knows the file's encoding."
+        )
     start = plain.find(old)
     if plain.find(old, start + 1) >= 0:
         raise ToolError(

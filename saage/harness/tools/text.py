@@ -6,7 +6,7 @@ import codecs
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import BinaryIO
@@ -15,7 +15,7 @@ from saage.harness.tools.base import ToolError
 from saage.masking import Masker
 
 CHUNK_BYTES = 256 * 1024
-SAMPLE_BYTES = 1024 * 1024  # of a file that is added to, for its encoding and line endings
+SAMPLE_BYTES = 1024 * 1024  # of a file that is added to, for its line endings
 _SNIFFED_BYTES = 8000  # as in git
 _BOMS = (
     (codecs.BOM_UTF8, "utf-8"),
@@ -25,10 +25,16 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
 _STRAY = re.compile("[\udc80-\udcff]")  # bytes that are not UTF-8
-_NOT_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
-_STRAY_SHOWN = {
-    0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)
-}
+# ISO 2022 is all ASCII bytes, and declares itself by these. Terminals use `ESC ( B` as well.
+_ISO_2022 = re.compile(rb"\x1b(?:\$[@AB()*+]|\([IJ]|\.[AF])")
+# What looks like ASCII but may be part of another character: the second byte of one in Shift-JIS,
+# GBK or Big5, and all that ISO 2022 has shifted.
+_MAYBE_NOT_ASCII = re.compile(
+    r"(?<=[^\0-\x7f])[0-~]|\x1b(?:\$\(?[@-~]|\(I).*?(?:\x1b\([BJ]|\Z)|\x0e.*?(?:\x0f|\Z)"
+    r"|\x1b[ -/]+[0-~]|\x1bN..?",
+    re.DOTALL,
+)
+_UNREADABLE = "\ufffd"
 
 
 class Binary(Exception):
@@ -36,8 +42,28 @@ class Binary(Exception):
 
 
 def visible(text: str) -> str:
-    """Shows each byte that is not UTF-8 as Windows-1252 would. Offsets stay the same."""
-    return text.translate(_STRAY_SHOWN) if not text.isascii() and _STRAY.search(text) else text
+    """Shows each byte that is not UTF-8 as U+FFFD. Offsets stay the same."""
+    return text if text.isascii() else _STRAY.sub(_UNREADABLE, text)
+
+
+def surely_ascii(text: str) -> str:
+    """Blots out what only looks like ASCII in some encoding. Offsets and lines stay the same."""
+    return _MAYBE_NOT_ASCII.sub(lambda found: re.sub("[^\n]", _UNREADABLE, found[0]), text)
+
+
+def is_utf8(file: BinaryIO, size: int) -> bool:
+    """Whether its first `size` bytes are."""
+    decoder, edge = codecs.getincrementaldecoder("utf-8")(), b""
+    try:
+        while chunk := file.read(min(CHUNK_BYTES, size - file.tell())):
+            decoder.decode(chunk)
+            if _ISO_2022.search(edge + chunk):
+                return False
+            edge = chunk[-2:]
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def unix(text: str) -> str:
@@ -101,30 +127,17 @@ class Document:
         except UnicodeDecodeError:
             raise Binary from None
 
-    @classmethod
-    def of_start(cls, data: bytes) -> Document:
-        document = cls.of(data[:SAMPLE_BYTES])
-        if len(data) < SAMPLE_BYTES:
-            return document
-        # A character that the cut has split is no sign of another encoding.
-        return replace(document, text=document.text[:-3])
-
     def encode(self, text: str) -> bytes:
         return text.encode(self.encoding, _lossless(self.encoding))
 
     def adapt(self, new: str, replaced: str = "") -> str:
-        """The model's text in this file's line endings and character set."""
-        eight_bit = not self.bom and _STRAY.search(self.text) and not _NOT_ASCII.search(self.text)
+        """The model's text with this file's line endings."""
         try:
-            encoded = new.encode("cp1252" if eight_bit else "utf-8")
+            new.encode()
         except UnicodeEncodeError as error:
-            why = "the file is not UTF-8" if eight_bit else "it is half of a character"
-            raise ToolError(f"cannot write {new[error.start]!r}: {why}") from None
-        return self._with_endings(
-            encoded.decode("ascii", "surrogateescape") if eight_bit else new, replaced
-        )
-
-    def _with_endings(self, new: str, replaced: str) -> str:
+            raise ToolError(
+                f"cannot write {new[error.start]!r}: it is half of a character"
+            ) from None
         lines, with_cr = self.text.count("\n"), self.text.count("\r\n")
         if not lines:
             return new

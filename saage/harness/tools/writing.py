@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,8 +11,10 @@ from saage.harness.tools import appending, places
 from saage.harness.tools.base import ToolContext, ToolError
 from saage.harness.tools.matching import locate
 from saage.harness.tools.replacing import HEAD_BYTES, Change, has_begun, remove, replace
-from saage.harness.tools.text import Binary, Document, masked
+from saage.harness.tools.text import SAMPLE_BYTES, Binary, Document, is_utf8, masked
 from saage.masking import MASK
+
+_REPLACE_IT = "To put a UTF-8 file in its place, use delete_file first."
 
 
 async def write_file(ctx: ToolContext, path: str, content: str) -> str:
@@ -19,7 +22,12 @@ async def write_file(ctx: ToolContext, path: str, content: str) -> str:
     To change part of a file, use edit_file."""
 
     def plan(old: bytes | None) -> Change:
-        document = _text_or_empty(old)
+        try:
+            document = Document.of(old or b"")
+        except Binary:
+            raise ToolError(f"{path} is a binary file, not text. {_REPLACE_IT}") from None
+        if old:
+            _keep_encoding(document, target, path, content)
         _keep_secrets(ctx, document, content)
         text = document.adapt(content, document.text)
         data = document.bom + document.encode(text.removeprefix("\ufeff") if document.bom else text)
@@ -32,8 +40,10 @@ async def write_file(ctx: ToolContext, path: str, content: str) -> str:
 async def append_file(ctx: ToolContext, path: str, content: str) -> str:
     """Add `content` to the end of a file, which is created if need be. No newline is added."""
 
-    def encoded(old: bytes) -> bytes:
-        document = Document.of_start(old)
+    def encoded(old: bytes, size: int | None = None) -> bytes:
+        document = Document.of(old[:SAMPLE_BYTES])
+        if old:
+            _keep_encoding(document, target, path, content, size)
         _keep_secrets(ctx, document, content)
         return document.encode(document.adapt(content))
 
@@ -62,9 +72,12 @@ async def edit_file(ctx: ToolContext, path: str, old: str, new: str) -> str:
         if len(data) >= HEAD_BYTES:
             raise ToolError(f"{path} is too large to edit ({HEAD_BYTES >> 20} MiB at most)")
         document = Document.of(data)
+        is_known = bool(document.bom) or is_utf8(io.BytesIO(data), len(data))
+        if not is_known and not (old + new).isascii():
+            raise _only_ascii(path, "`old` and `new`")
         _keep_secrets(ctx, document, f"{old}\n{new}")
         text = document.text
-        start, end = locate(old, text, masked(text, ctx.effects.recorder.masker), path)
+        start, end = locate(old, text, masked(text, ctx.effects.recorder.masker), path, is_known)
         edited = text[:start] + document.adapt(new, text[start:end]) + text[end:]
         line = text.count("\n", 0, start) + 1
         result = f"Edited {path} at line {line}." if edited != text else f"{path} is unchanged."
@@ -95,11 +108,21 @@ def _text_file(ctx: ToolContext, path: str) -> Iterator[Path]:
             raise ToolError(f"{path} is a binary file, not text") from None
 
 
-def _text_or_empty(data: bytes | None) -> Document:
-    try:
-        return Document.of(data or b"")
-    except Binary:
-        return Document()
+def _keep_encoding(
+    document: Document, target: Path, path: str, content: str, size: int | None = None
+) -> None:
+    """All of the file is read, since one byte anywhere shows that it is not UTF-8."""
+    if not document.bom and not content.isascii():
+        with target.open("rb") as file:
+            if not is_utf8(file, size or target.stat().st_size):
+                raise _only_ascii(path, "`content`")
+
+
+def _only_ascii(path: str, what: str) -> ToolError:
+    return ToolError(
+        f"{path} is not UTF-8 and its encoding is unknown, so {what} must be ASCII. Nothing was"
+        " changed. For other text, use a command that knows the file's encoding."
+    )
 
 
 def _keep_secrets(ctx: ToolContext, document: Document, given: str) -> None:
