@@ -150,9 +150,10 @@ def _default_workspace(start: Start, flow: Flow, typed: Mapping[str, Any]) -> Pa
     written, chosen = knobs.workspace(flow, {}), knobs.workspace(flow, typed)
     if chosen != written:
         return Path(chosen)  # a path that the user typed counts from the current folder
-    origin = "project" if flow.path is None else catalog.origin(flow.folder)
-    if origin == "project":
-        return Path() if flow.is_workflow_md else flow.folder / written
+    if flow.path is None:
+        return flow.folder / written
+    if (origin := catalog.origin(flow.folder)) == "project":
+        return Path() if flow.is_workflow_md else catalog.project_workspace(flow.folder, written)
     workspace = Path("." if origin == "built-in" else written)
     if workspace.resolve().is_relative_to(flow.folder):
         raise UsageError(

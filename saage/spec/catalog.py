@@ -12,7 +12,8 @@ from saage.errors import UsageError, did_you_mean
 
 WORKFLOW_FILE = "WORKFLOW.md"
 FLOW_FILES = ("flow.yaml", "flow.yml", WORKFLOW_FILE)
-PROJECT_PLACES = (Path("flows"), Path(".agents/workflows"))
+_WORKFLOWS = Path(".agents/workflows")
+PROJECT_PLACES = (Path("flows"), _WORKFLOWS)
 
 
 def find(name: str) -> Path:
@@ -47,12 +48,23 @@ def origin(flow_folder: Path) -> Literal["project", "user", "built-in"]:
         # In a checkout of saage they are ./flows, like any project's.
         here, place = Path.cwd(), _built_in_place()
         return "project" if here == place.parent or here.is_relative_to(place) else "built-in"
-    for place in _user_places():
-        entries = (place / entry for entry in list_folder(place))
-        linked = (os.path.realpath(entry) for entry in entries if os.path.islink(entry))
-        if folder.is_relative_to(place.resolve()) or str(folder) in linked:
-            return "user"
-    return "project"
+    return "user" if any(_holds(place, folder) for place in _user_places()) else "project"
+
+
+def project_workspace(flow_folder: Path, written: str) -> Path:
+    """Where a project's flow works, given its `workspace`, which is `.` if it has none."""
+    folder = flow_folder.resolve()
+    # Projects round the current folder may have a link to it; those round the flow hold it.
+    projects = {Path.cwd(), *Path.cwd().parents, *folder.parents}
+    if Path(written) == Path() and any(_holds(one / _WORKFLOWS, folder) for one in projects):
+        return Path()
+    return flow_folder / written
+
+
+def _holds(place: Path, folder: Path) -> bool:
+    entries = (place / entry for entry in list_folder(place))
+    linked = (os.path.realpath(entry) for entry in entries if os.path.islink(entry))
+    return folder.is_relative_to(os.path.realpath(place)) or str(folder) in linked
 
 
 def is_built_in(flow_folder: Path) -> bool:
@@ -91,7 +103,7 @@ def list_folder(folder: Path) -> list[str]:
 
 
 def _user_places() -> list[Path]:
-    return [install_place(), Path.home() / ".agents/workflows"]
+    return [install_place(), Path.home() / _WORKFLOWS]
 
 
 def _built_in_place() -> Path:

@@ -16,7 +16,7 @@ from msgspec import structs
 from saage.config import saage_home
 from saage.errors import UsageError
 from saage.harness.tools.walking import walk
-from saage.spec import knobs
+from saage.spec import catalog, knobs
 from saage.spec.flow import Flow
 
 MOST_FILES = 50_000
@@ -53,7 +53,10 @@ def copy_flow(flow: Flow, into: Path, fixture: Path | None) -> Copy:
 
 
 def workspace_of(flow: Flow) -> Path:
-    return (flow.folder / knobs.workspace(flow, {})).resolve()
+    written = knobs.workspace(flow, {})
+    if catalog.origin(flow.folder) == "project" and not flow.is_workflow_md:
+        return catalog.project_workspace(flow.folder, written).resolve()
+    return (flow.folder / written).resolve()  # it belongs to no project that a test could copy
 
 
 def copy_tree(source: Path, target: Path, leave_out: Path | None = None) -> None:

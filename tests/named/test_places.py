@@ -53,6 +53,40 @@ def test_a_projects_flow_works_in_its_own_folder(project):
     assert workspace_of(project, "mark") == project.folder / "flows/mark"
 
 
+def test_a_projects_workflow_works_in_the_current_folder_however_it_is_given(
+    project, tmp_path, monkeypatch
+):
+    place = project.folder / ".agents/workflows"
+    file = project.write(place / "mark/flow.yaml", MARK)
+    lone = project.write(place / "lone.yaml", "workspace: .\n" + MARK)
+    elsewhere = project.write(tmp_path / "dev/flow.yaml", MARK)
+    (place / "linked").symlink_to(elsewhere.parent)
+    for flow in ("mark", file, file.parent, "lone", lone, "linked"):
+        assert workspace_of(project, flow) == project.folder
+        (project.folder / "mark").unlink()
+    launched = saage.wait_for_run(saage.launch_flow("mark"))
+    assert launched.shared["workspace"] == str(project.folder)
+    monkeypatch.chdir(project.write("src/a.py", "").parent)
+    for flow in ("../.agents/workflows/mark", "../.agents/workflows/linked"):
+        assert workspace_of(project, flow) == project.folder / "src"
+    project.write(file, "workspace: ../../..\n" + MARK)
+    assert workspace_of(project, file) == project.folder
+
+
+def test_a_projects_workflow_is_tested_in_a_copy_of_the_current_folder(project):
+    project.write("app.py", "print(1)\n")
+    flow = "workflow: {id: c, type: command, run: 'cat app.py {{ flow_dir }}/note > seen'}"
+    project.write(".agents/workflows/w/flow.yaml", flow)
+    project.write(".agents/workflows/w/note", "noted")
+    project.write(".agents/workflows/w/script.yaml", r"expect: {files: {seen: 'print.*\nnoted'}}")
+    project.saage("test", "w", code=0)
+    project.write(".agents/workflows/w/start/app.py", "other\n")
+    script = r"{workspace: start, expect: {files: {seen: 'other\nnoted'}}}"
+    project.write(".agents/workflows/w/script.yaml", script)
+    project.saage("test", "w", code=0)
+    assert not (project.folder / "seen").exists()
+
+
 def test_code_review_reviews_the_repository_that_it_is_run_in(project, model):
     project.write("mine.py", "a = 1\n")
     for command in ("init -q", "add .", "-c user.name=t -c user.email=t@t commit -qm first"):
