@@ -6,11 +6,12 @@ import asyncio
 import shutil
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import msgspec
+from typing_extensions import Unpack
 
-from saage.api.running import ResumeOptions, hand_over, resume_run_async
+from saage.api.arguments import checked
+from saage.api.running import Amount, ResumeOptions, hand_over, resume_of, resume_run_async
 from saage.engine.cancelling import cancel
 from saage.engine.resuming import Opened
 from saage.engine.services import Answer
@@ -25,12 +26,10 @@ from saage.runs.result import RunResult
 from saage.shell import commands
 from saage.spec.script import keys_for
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 _POLL_SECONDS = 0.05
 
 
+@checked
 def find_run(run: str | None = None) -> RunFolder:
     """A run's folder, by its id or the start of it. By default, the latest run's."""
     if run is None:
@@ -40,10 +39,11 @@ def find_run(run: str | None = None) -> RunFolder:
     return RunFolder.find(run)
 
 
+@checked
 def get_run(run: str) -> RunResult:
     folder = RunFolder.find(run)
     is_live = folder.is_live()
-    return RunResult.of(History.read(folder), live=is_live)
+    return RunResult.of(History.read(folder), live=is_live).plain()
 
 
 def list_runs() -> list[RunInfo]:
@@ -55,6 +55,7 @@ def list_runs() -> list[RunInfo]:
     return infos
 
 
+@checked
 async def wait_for_run_async(run: str) -> RunResult:
     """Return once the run has stopped, or has a gate that waits for an answer."""
     folder, history = RunFolder.find(run), History()
@@ -64,11 +65,12 @@ async def wait_for_run_async(run: str) -> RunResult:
         history.catch_up(reader)
         questions = (intent for intent in history.intents.values() if intent.kind == GATE)
         if not is_live or any(folder.message(answer_subject(q)) is None for q in questions):
-            return RunResult.of(history.require_started(folder), live=is_live)
+            return RunResult.of(history.require_started(folder), live=is_live).plain()
         _refuse_remote(folder, "remote logs --live")
         await asyncio.sleep(_POLL_SECONDS)
 
 
+@checked
 async def answer_gate_async(
     run: str,
     approved: bool,
@@ -77,11 +79,16 @@ async def answer_gate_async(
     **options: Unpack[ResumeOptions],
 ) -> RunResult:
     """Answer a gate. A parked run goes on in this process; a live one is left a message."""
+    resume_of(options)  # refuses bad ones before the answer is given
+    try:
+        message = msgspec.json.encode(Answer(approved, note))
+    except UnicodeEncodeError as error:
+        raise UsageError(f"the note is not valid text: {error}") from None
     folder = RunFolder.find(run)
     _refuse_remote(folder, "approve" if approved else "reject")
     history = History.read(folder)
     subject = answer_subject(history.intents[_choose_gate(history, gate)])
-    folder.leave_message(subject, msgspec.json.encode(Answer(approved, note)))
+    folder.leave_message(subject, message)
     try:
         # A live run may park before it reads the message; then it falls to us to go on.
         while folder.message(subject) is not None:
@@ -95,6 +102,7 @@ async def answer_gate_async(
     return get_run(folder.id)
 
 
+@checked
 async def cancel_run_async(run: str, *, detach: bool = False) -> RunResult:
     """Stop a run and all its commands, also if its engine is gone, and run its `finally`.
 
@@ -112,14 +120,15 @@ async def cancel_run_async(run: str, *, detach: bool = False) -> RunResult:
                     f"run {folder.id} is cancelled, but the jobs of {', '.join(left)} may still be "
                     "running, since their executor does not answer. Cancel it again later."
                 )
-            return result
+            return result.plain()
         if not has_asked:
             folder.leave_message(CANCEL)
             has_asked = True
         await asyncio.sleep(_POLL_SECONDS)
 
 
-def prune_runs(older_than: float, *, unfinished: bool = False, dry_run: bool = False) -> list[str]:
+@checked
+def prune_runs(older_than: Amount, *, unfinished: bool = False, dry_run: bool = False) -> list[str]:
     """Delete completed and cancelled runs that last moved over `older_than` seconds ago.
 
     With `unfinished`, also those that could be resumed. Never one with anything still running.

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
+from saage.api.arguments import checked
+from saage.engine.starting import Source
 from saage.errors import UsageError
 from saage.spec import catalog, knobs
 from saage.spec.flow import Flow
@@ -34,14 +37,16 @@ class FlowInfo(Struct):
     warnings: list[str] = []
 
 
-def list_flows(places: Iterable[Path] | None = None) -> list[FlowInfo]:
+@checked
+def list_flows(places: Sequence[Path] | None = None) -> list[FlowInfo]:
     """By name; of two with one name, the earlier place's. By default, wherever names resolve."""
     return [describe_flow(file, name) for name, file in catalog.flows_in(places).items()]
 
 
-def describe_flow(source: str | Path, name: str | None = None) -> FlowInfo:
+@checked
+def describe_flow(source: Source, name: str | None = None) -> FlowInfo:
     try:
-        flow = load_flow(source)
+        flow = load_flow(source if isinstance(source, Mapping) else os.fspath(source))
     except UsageError as error:
         return FlowInfo(name or str(source), str(source), errors=str(error).splitlines())
     return FlowInfo(

@@ -7,16 +7,18 @@ import inspect
 import subprocess
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict, get_args
+from typing import Annotated, Any, TypedDict
 
 import msgspec
+from typing_extensions import Unpack
 
+from saage.api.arguments import checked
 from saage.config import ProviderSpec
 from saage.engine.resuming import Opened, Resume, resumed
 from saage.engine.services import Hooks, Person
 from saage.engine.session import drive
 from saage.engine.starting import Place, Source, Start, started
-from saage.errors import UsageError, did_you_mean
+from saage.errors import UsageError
 from saage.providers.base import Provider
 from saage.runs.budget import parse_budget
 from saage.runs.folder import RunFolder
@@ -29,8 +31,7 @@ from saage.runs.result import RunResult
 from saage.shell.detached import start_detached
 from saage.spec.loader import Found
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+Amount = Annotated[float, msgspec.Meta(ge=0)]
 
 
 class Options(TypedDict, total=False):
@@ -44,7 +45,7 @@ class Options(TypedDict, total=False):
     person: Person | None
     on_event: Listener | None
     on_open: Callable[[History], object] | None
-    hourly_usd: float
+    hourly_usd: Amount
     hold: Callable[[], Awaitable[None]] | None
 
 
@@ -64,32 +65,34 @@ class ResumeOptions(Options, total=False):
     detach: bool  # go on in a process that outlives this one, and return at once
 
 
+@checked
 async def run_flow_async(flow: Source, **options: Unpack[RunOptions]) -> RunResult:
     """Run a flow, given as a file, a folder, a name or a dict, until it ends or waits at a gate.
 
     A failed run is a result. `UsageError` means that nothing was run.
     """
     async with started(start_of(flow, options), _hooks(options)) as run:
-        return await drive(run)
+        return (await drive(run)).plain()
 
 
+@checked
 async def resume_run_async(run: str | None = None, **options: Unpack[ResumeOptions]) -> RunResult:
     """Continue a run: by default, the latest unfinished one that is not live."""
-    _refuse_unknown(options, ResumeOptions)
-    resume = Resume(options.get("force", False), options.get("from_step"), **_shared(options))
+    resume, hooks = resume_of(options)
     folder = RunFolder.find(_latest_unfinished() if run is None else run)
     with folder.owned():
         opened = Opened(folder)
         ended = opened.history.ended
         if ended and ended.status == "completed" and resume.from_step is None:
-            return RunResult.of(opened.history)
-        async with resumed(opened, resume, _hooks(options, options.get("detach"))) as services:
+            return RunResult.of(opened.history).plain()
+        async with resumed(opened, resume, hooks) as services:
             if not options.get("detach"):
-                return await drive(services)
+                return (await drive(services)).plain()
     await hand_over(folder, "resume", "--quiet", *["--force"] * resume.force)
-    return RunResult.of(opened.history, live=True)
+    return RunResult.of(opened.history, live=True).plain()
 
 
+@checked
 async def launch_flow_async(flow: Source, **options: Unpack[RunOptions]) -> str:
     """Check a flow and start it in a process that outlives this one. Returns the run's id."""
     async with started(start_of(flow, options), _hooks(options, detached=True)) as run:
@@ -135,11 +138,13 @@ def _hooks(options: Options, detached: bool | None = False) -> Hooks:
 
 
 def start_of(flow: Source, options: RunOptions) -> Start:
-    _refuse_unknown(options, RunOptions)
-    if options.get("mode") not in (None, *get_args(Mode)):
-        raise UsageError(f"mode must be plan, edit or full, not {options['mode']!r}")
     own = {k: v for k, v in options.items() if k not in Options.__annotations__}
     return Start(flow, **own, **_shared(options))  # type: ignore[arg-type]
+
+
+def resume_of(options: ResumeOptions) -> tuple[Resume, Hooks]:
+    resume = Resume(options.get("force", False), options.get("from_step"), **_shared(options))
+    return resume, _hooks(options, options.get("detach"))
 
 
 def _shared(options: Options) -> dict[str, Any]:
@@ -157,11 +162,6 @@ def _shared(options: Options) -> dict[str, Any]:
         raise UsageError(f"provider: {error}") from None
     budget = parse_budget(f"{key}={limit}" for key, limit in options.get("budget", {}).items())
     return {"provider": spec, "script": script, "config": options.get("config"), "budget": budget}
-
-
-def _refuse_unknown(options: Mapping[str, object], known: type) -> None:
-    for name in options.keys() - known.__annotations__.keys():
-        raise TypeError(f"unknown option '{name}'{did_you_mean(name, known.__annotations__)}")
 
 
 def _latest_unfinished() -> str:

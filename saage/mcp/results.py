@@ -87,7 +87,9 @@ def validity(flow: api.FlowInfo) -> Result:
 def job(run: api.RunResult) -> Result:
     usage, is_over = run.usage, run.status in ("completed", "failed", "cancelled")
     gates = [] if is_over else [_gate(run.run_id, g.path, g.prompt) for g in run.gates[:5]]
-    store = {name: v for name, v in run.shared.items() if name not in _NOT_THE_FLOWS_OWN}
+    stored = run.as_json()  # so that only the output that is shown is read
+    shared, outputs = stored["shared"], stored["outputs"]
+    store = {name: v for name, v in shared.items() if name not in _NOT_THE_FLOWS_OWN}
     results = store.pop("results", None)
     advice = _AT_A_GATE if gates else _NEXT.get(run.status)
     if run.error and run.error.kind == "budget":
@@ -99,14 +101,14 @@ def job(run: api.RunResult) -> Result:
         error=run.error and short(run.error.as_json(), 3000),
         gates=gates,
         more_gates=len(run.gates[5:]) if gates and run.gates[5:] else None,
-        outputs=short(run.outputs, 6000),
+        outputs=short(outputs, 6000),
         store=short(store, 2000),
         # A flow that names its outputs has said what matters.
-        results=None if run.outputs else short(results, 3000),
+        results=None if outputs else short(results, 3000),
         tolerated=short([failure.as_json() for failure in run.tolerated], 1500),
         warnings=short(run.warnings, 1000),
         usage={"tokens": usage.tokens, "cost_usd": usage.cost_usd},
-        workspace=short(run.shared.get("workspace"), 500),
+        workspace=short(shared.get("workspace"), 500),
         next=advice,
     )
 

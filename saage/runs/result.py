@@ -3,19 +3,39 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from msgspec import UNSET
 
+from saage.errors import UsageError
 from saage.runs import paths
 from saage.runs.history import History
 from saage.runs.messages import Usage
+from saage.runs.output import RESULT_BYTES
+from saage.runs.plain_copy import PlainCopy
 from saage.runs.records import Failure, RunStatus, StepFinished
 
 # What is written inside these stays in a store of its own.
 _PRIVATE = frozenset({"for_each", "flow", "hill_climb"})
+_READ_AT_ONCE = 32 * 1024 * 1024  # bytes of commands' kept output
+
+
+class _Values:
+    """A field that may be given a `PlainCopy`, which is then made on first use."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __set__(self, result: object, values: dict[str, Any] | PlainCopy) -> None:
+        vars(result)[self._name] = values
+
+    def __get__(self, result: object, owner: type) -> dict[str, Any]:
+        values: dict[str, Any] | PlainCopy = vars(result)[self._name]
+        return values.made if isinstance(values, PlainCopy) else values
 
 
 @dataclass(frozen=True)
@@ -52,19 +72,38 @@ class RunResult:
             warnings=history.warnings,
         )
 
+    def plain(self, most_bytes: float = _READ_AT_ONCE) -> RunResult:
+        """For a Python caller: with plain dicts and lists, which outlast the run's folder.
+
+        More kept output than `most_bytes` is read only when it is asked for.
+        """
+        shared, outputs = PlainCopy(self.shared, RESULT_BYTES), PlainCopy(self.outputs, sys.maxsize)
+        for values in (shared, outputs):
+            with suppress(UsageError):  # a lost log must not hide how the run stands
+                values.make_if_within(most_bytes)
+        return replace(self, shared=shared, outputs=outputs)  # type: ignore[arg-type]
+
+    def _stored(self, name: str) -> dict[str, Any]:
+        values: dict[str, Any] | PlainCopy = vars(self)[name]
+        return values.stored if isinstance(values, PlainCopy) else values
+
     def as_json(self) -> dict[str, Any]:
         """The object that `--json` prints. Pass it through `saage.values.plain` to serialise it."""
         usage = self.usage
         return {
             "run_id": self.run_id,
             "status": self.status,
-            "shared": self.shared,
-            "outputs": self.outputs,
+            "shared": self._stored("shared"),
+            "outputs": self._stored("outputs"),
             "usage": {name: getattr(usage, name) for name in usage.__struct_fields__},
             "tolerated": [failure.as_json() for failure in self.tolerated],
             "error": self.error and self.error.as_json(),
             "gates": [vars(gate) for gate in self.gates],
         }
+
+
+# Set here, since in the class they would count as defaults.
+RunResult.shared, RunResult.outputs = _Values("shared"), _Values("outputs")  # type: ignore[assignment]
 
 
 def status_of(history: History, *, live: bool) -> RunStatus:

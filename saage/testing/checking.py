@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import tempfile
 import textwrap
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from saage import documents
+from saage.api.arguments import checked
 from saage.engine.services import Hooks
 from saage.engine.session import drive
 from saage.engine.starting import Place, Start, started
@@ -43,6 +45,7 @@ class Replay(NamedTuple):
     unused: list[str]
 
 
+@checked
 async def check_flow_async(
     flow: str | os.PathLike[str], *, script: Place = None, tools: Tools = ()
 ) -> RunResult:
@@ -63,7 +66,7 @@ async def check_flow_async(
             problems += replayed.unused
         if problems:
             raise FlowTestFailed(file, problems, scratch)
-    return replayed.result
+        return replayed.result.plain(most_bytes=math.inf)  # its run goes with the folder
 
 
 def script_file(flow: str | os.PathLike[str], script: Place) -> Path:

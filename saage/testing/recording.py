@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from saage import documents
+from saage.api.arguments import checked
 from saage.engine.starting import Place
 from saage.errors import HaltKind, UsageError
 from saage.runs import paths
@@ -46,6 +47,7 @@ class Recording(NamedTuple):
     left_out: list[str]  # what `expect` cannot hold, since a replay gave something else
 
 
+@checked
 async def record_script_async(
     flow: str | os.PathLike[str], run: str, *, script: Place = None, tools: Tools = ()
 ) -> Recording:

@@ -1,11 +1,17 @@
 import asyncio
+import json
+import math
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
-from support.steps import after, agent, assign, gate, mark, save, sh
+from support.steps import after, agent, assign, gate, mark, save, sh, step
 
 import saage
+from saage.engine.steps.gate import answer_subject
+from saage.runs.history import History
+from saage.testing import check_flow
 
 
 def test_a_flow_runs_from_a_file_and_prints_nothing(project, capfd):
@@ -94,6 +100,96 @@ def test_a_gate_is_answered(project):
     )
     result = saage.answer_gate(parked.run_id, True, note="go")
     assert result.shared["results"]["g"] == {"approved": True, "note": "go"}
+
+
+def test_a_result_is_plain_data_that_outlasts_its_run(project):
+    steps = [sh("long", "seq 300000"), sh("c", "echo loss=nan", set={"loss": "loss=(.*)"})]
+    save(project, *steps, outputs={"long": "results.long"}, replies={})
+    ran = saage.run_flow("flow.yaml")
+    results = [ran, saage.get_run(ran.run_id), saage.resume_run(ran.run_id), check_flow(".")]
+    assert saage.prune_runs(0) == [ran.run_id]
+    for result in results:
+        shown = json.loads(json.dumps(result.shared))["results"]["long"]["stdout"]
+        assert shown.startswith("1\n2\n") and shown.endswith("\n300000\n")
+        assert len(json.loads(json.dumps(result.outputs))["long"]["stdout"].split()) == 300000
+        assert math.isnan(result.shared["loss"])
+
+
+def test_much_output_is_read_only_when_it_is_asked_for(project):
+    each = step("for_each", "e", over="range(40)", body=sh("c", "seq 160000"))
+    run_id = saage.run_flow({"workflow": [each]}).run_id
+    tracemalloc.start()
+    asked, unasked = saage.get_run(run_id), saage.get_run(run_id)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5_000_000 < len(json.dumps(asked.shared))
+    saage.prune_runs(0)
+    assert len(asked.shared["results"]["e"]) == 40
+    with pytest.raises(saage.UsageError, match="pruned"):
+        json.dumps(unasked.shared)
+
+
+TIDY = {"workflow": [gate()], "finally": [mark("torn_down")]}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: saage.answer_gate("r", True, note=None),
+        lambda: saage.answer_gate("r", True, note="\ud800"),
+        lambda: saage.answer_gate("r", "no"),
+        lambda: saage.answer_gate("r", True, 0),
+        lambda: saage.answer_gate("r", True, budget={"usd": -1}),
+        lambda: saage.answer_gate("r", True, tools=print),
+        lambda: saage.resume_run("r", force="no"),
+        lambda: saage.resume_run("r", person=object()),
+        lambda: saage.resume_run("r", provider=object()),
+        lambda: saage.resume_run("r", on_event=[]),
+        lambda: saage.cancel_run("r", detach="no"),
+        lambda: saage.cancel_run(None),
+        lambda: saage.prune_runs(-1, unfinished=True),
+        lambda: saage.prune_runs(0, unfinished="no"),
+        lambda: saage.prune_runs("7d"),
+        lambda: saage.get_run(7),
+        lambda: saage.wait_for_run(None),
+        lambda: saage.describe_flow(None),
+        lambda: saage.run_flow(None),
+        lambda: saage.run_flow(TIDY, sets="a=1"),
+        lambda: saage.run_flow(TIDY, knobs=[1]),
+        lambda: saage.run_flow(TIDY, mode="all"),
+        lambda: saage.run_flow(TIDY, workspace="a\0b"),
+        lambda: saage.launch_flow(TIDY, budget=5),
+        lambda: check_flow(3),
+    ],
+)
+def test_a_bad_argument_changes_nothing(project, home, call):
+    def files():
+        return {file: file.read_bytes() for file in home.rglob("*") if file.is_file()}
+
+    saage.run_flow(TIDY, run_id="r")
+    before = files()
+    with pytest.raises(saage.UsageError):
+        call()
+    assert files() == before and not project.lines("trace")
+
+
+def test_an_answer_with_a_misspelt_option_does_not_act_later(project):
+    saage.run_flow(TIDY, run_id="r")
+    with pytest.raises(TypeError, match="force"):
+        saage.answer_gate("r", True, forse=True)
+    assert saage.resume_run("r").status == "waiting"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [b"", b"null", b'{"approved":true,"note":null}', b'{"approved":true,"note":"\xff"}', b"[" * 9],
+)
+def test_a_malformed_answer_leaves_the_gate_waiting(project, message):
+    saage.run_flow(TIDY, run_id="r")
+    folder = saage.find_run("r")
+    folder.leave_message(answer_subject(History.read(folder).intents["g"]), message)
+    assert saage.resume_run("r").status == "waiting" and not project.lines("trace")
+    assert saage.answer_gate("r", True).status == "completed"
 
 
 def test_no_log_or_signal_handler_is_left_installed(project):

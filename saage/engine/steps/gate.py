@@ -54,12 +54,12 @@ async def _wait(scope: Scope, subject: str) -> Answer:
         run.notifier.asked(scope.effects.path, subject)
     standstill.gates.add(subject)
     try:
-        while (message := recorder.folder.message(subject)) is None:
+        while (answer := _left_answer(scope, subject)) is None:
             scope.effects.check(budget=False)
             if asking is None and person is not None:
                 asking = asyncio.ensure_future(person.decide(scope.effects.path, prompt))
             if asking is None or asking.done():
-                if asking is not None and (answer := asking.result()) is not None:
+                if asking is not None and (answer := _valid(scope, asking.result())):
                     return answer
                 if not scope.may_park:
                     scope.effects.abandon()
@@ -68,8 +68,27 @@ async def _wait(scope: Scope, subject: str) -> Answer:
                     standstill.parked.add(scope.effects.path)
                     raise Parked
             await asyncio.sleep(_POLL_SECONDS)
-        return msgspec.json.decode(message, type=Answer)
+        return answer
     finally:
         standstill.gates.remove(subject)
         if asking is not None:
             asking.cancel()
+
+
+def _left_answer(scope: Scope, subject: str) -> Answer | None:
+    folder = scope.effects.recorder.folder
+    if (message := folder.message(subject)) is None:
+        return None
+    if (answer := _valid(scope, msgspec.Raw(message))) is None:
+        folder.discard_message(subject)
+    return answer
+
+
+def _valid(scope: Scope, given: object) -> Answer | None:
+    """Whatever is not an answer leaves the gate waiting."""
+    try:
+        answer: Answer | None = msgspec.json.decode(msgspec.json.encode(given), type=Answer | None)
+    except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
+        scope.warn(f"an answer that could not be read was ignored: {error}")
+        return None
+    return answer
