@@ -63,8 +63,8 @@ def _problem(value: object, hint: Any) -> str | None:
         return problems[0] if all(problems) else None
     if is_protocol(hint):
         methods = sorted(get_protocol_members(hint))
-        missing = [name for name in methods if not callable(getattr(value, name, None))]
-        return f"it has no method `{missing[0]}`" if missing else None
+        fits = any(callable(getattr(value, name, None)) for name in methods)
+        return None if fits else f"it has no method {' or '.join(methods)}"
     try:
         msgspec.convert(value, hint)
     except msgspec.ValidationError as error:

@@ -56,7 +56,7 @@ async def _wait(scope: Scope, subject: str) -> Answer:
     try:
         while (answer := _left_answer(scope, subject)) is None:
             scope.effects.check(budget=False)
-            if asking is None and person is not None:
+            if asking is None and person is not None and hasattr(person, "decide"):
                 asking = asyncio.ensure_future(person.decide(scope.effects.path, prompt))
             if asking is None or asking.done():
                 if asking is not None and (answer := _valid(scope, asking.result())):
