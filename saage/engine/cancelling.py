@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, suppress
 
+from saage.engine.past_secrets import rebuilt_masker
 from saage.engine.resuming import Opened, Resume, refuse_strangers, resumed
 from saage.engine.retiring import stop_commands
 from saage.engine.services import Hooks
@@ -37,15 +38,19 @@ async def cancel(opened: Opened) -> RunResult:
 
 async def _cancel_without_flow(opened: Opened, reason: str) -> RunResult:
     """A missing key or a broken flow must not keep anyone from stopping a command."""
-    history = opened.history
+    history, masker = opened.history, None
+    with suppress(UsageError):
+        launches = commands.launches(history, opened.folder).values()
+        masker = rebuilt_masker(history.opened, opened.folder, launches)
+        masker.names |= set(history.opened.masked)
     with closing(LedgerWriter(opened.folder, opened.size)) as writer:
-        recorder = Recorder(opened.folder, history, writer, Masker({}), history.clock)
+        recorder = Recorder(opened.folder, history, writer, masker or Masker({}), history.clock)
         await stop_commands(recorder)
         recorder.warn(f"any `finally` steps were not run: {reason}")
         recorder.append(
             RunEnded(status="cancelled", position=history.position, usage=history.usage)
         )
         recorder.sync_now()
-        if not history.opened.masked:  # else raw output stays, since there is no masked copy
+        if masker is not None:  # else raw output stays, since there is no masked copy
             commands.sweep(history, opened.folder)
     return RunResult.of(history)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from saage.masking import MASK
 from saage.runs.output import parse_json
 from saage.spec.steps import Capture
 from saage.values import head_and_tail, number_or_text
@@ -17,6 +18,7 @@ Search = Callable[[re.Pattern[str]], re.Match[str] | None]
 
 _FENCED = re.compile(r"^```[a-z]*[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 _SHOWN_ERRORS = 5
+_LONGEST_MASK = 200
 
 
 def searching(text: str) -> Search:
@@ -34,9 +36,10 @@ def capture(wanted: Mapping[str, Capture], search: Search) -> tuple[dict[str, An
     for name, spec in wanted.items():
         match = search(re.compile(spec.regex, re.MULTILINE))
         # With alternatives such as `a(x)|b(y)`, only one of the groups takes part.
-        groups = (match.groups() or (match[0],)) if match else ()
-        text = next((group for group in groups if group is not None), None)
-        if text is not None:
+        groups = (range(1, match.re.groups + 1) or (0,)) if match else ()
+        group = next((group for group in groups if match and match[group] is not None), None)
+        if match and group is not None:
+            text = _with_whole_masks(match.string, *match.span(group))
             number = number_or_text(text.strip())
             values[name] = text if isinstance(number, str) else number
         elif spec.default is not ...:
@@ -44,6 +47,14 @@ def capture(wanted: Mapping[str, Capture], search: Search) -> tuple[dict[str, An
         else:
             missing.append(f"`{spec.regex}` (for {name})")
     return values, " and ".join(missing)
+
+
+def _with_whole_masks(text: str, start: int, end: int) -> str:
+    """A piece of a mask would pass for data. A whole one is refused where it would do harm."""
+    for mask in MASK.finditer(text, max(start - _LONGEST_MASK, 0), end + _LONGEST_MASK):
+        if mask.start() < end and start < mask.end():
+            start, end = min(start, mask.start()), max(end, mask.end())
+    return text[start:end]
 
 
 def fitting_json(answers: Sequence[str], schema: Mapping[str, Any]) -> tuple[Any, str]:

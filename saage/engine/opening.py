@@ -8,6 +8,7 @@ import os
 import platform
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from saage.engine.services import Services
@@ -18,6 +19,7 @@ from saage.runs.history import History
 from saage.runs.ledger import LedgerWriter
 from saage.runs.recorder import Recorder
 from saage.runs.records import RunOpened
+from saage.shell.launches import launches
 from saage.spec.flow import Flow
 
 T = TypeVar("T")
@@ -39,6 +41,7 @@ async def recording(
         writer = LedgerWriter(folder, size)
     except OSError as error:
         raise UsageError(f"cannot write {folder.ledger}: {error.strerror}") from None
+    _recall_secrets(run, folder, history)
     run.recorder = Recorder(folder, history, writer, run.masker, clock)
     run.recorder.hold = run.hooks.hold
     try:
@@ -49,6 +52,27 @@ async def recording(
     finally:
         writer.close()
         await run.aclose()
+
+
+def _recall_secrets(run: Services, folder: RunFolder, history: History) -> None:
+    """An earlier engine may have had another environment, and other `.env` files."""
+    run.masker.keep_names_in(folder.path / "masked_names")
+    if not history.is_started:
+        return
+    run.masker.names |= set(history.opened.masked)
+    adopted, checks = launches(history, folder).values(), _checks(run, folder)
+    for launch in adopted:
+        run.masker.watch(launch.shown, Path(run.settings.workspace))
+    lacking = {n: c for n, c in history.opened.masked.items() if c and c != checks[n]}
+    if adopted and lacking:
+        from saage.engine.past_secrets import in_adopted
+
+        run.masker.add(in_adopted(lacking, folder, adopted))
+
+
+def _checks(run: Services, folder: RunFolder) -> dict[str, str]:
+    checks = {name: check_value(value, folder.id) for name, value in run.masker.needs.items()}
+    return checks | dict.fromkeys(sorted(run.masker.names - checks.keys()), "")
 
 
 def open_run(
@@ -73,7 +97,7 @@ def open_run(
         knobs=knobs,
         models=run.models.labels,
         skills=run.skill_names,
-        masked={name: check_value(v, recorder.folder.id) for name, v in run.hidden.items()},
+        masked=_checks(run, recorder.folder),
         outlived=outlived,
         hourly_usd=hooks.hourly_usd,
     )

@@ -15,12 +15,12 @@ from saage.config import McpServer, load_config, load_credentials
 from saage.engine.branches import Standstill
 from saage.engine.models import Models
 from saage.errors import UsageError, did_you_mean
-from saage.masking import Masker
 from saage.providers.base import Provider
 from saage.providers.pool import KEY_VARIABLES, Providers
 from saage.runs.history import History
 from saage.runs.recorder import Listener, Recorder
 from saage.runs.records import Settings
+from saage.secrets.masker import WorkspaceMasker
 from saage.shell.environment import Environments, with_venv
 from saage.spec import steps
 from saage.spec.flow import Flow
@@ -101,8 +101,9 @@ class Services:
         self.environments = self.environments_with(
             frozenset(name for each in flows for name in each.spec.secrets)
         )
-        self.hidden = keys | self.environments.secrets
-        self.masker = Masker(self.hidden)
+        self.masker = WorkspaceMasker(
+            keys | self.environments.secrets, os.environ, settings.workspace, flow.files.values()
+        )
         self.skill_names = tuple(dict.fromkeys(s.name for f in flows for s in f.skills.values()))
         self.own_tools = self._own_tools()
         if not elsewhere:
@@ -126,8 +127,7 @@ class Services:
     def mcp(self) -> McpServers:
         from saage.harness.tools.mcp import McpServers
 
-        environments = self.environments
-        return McpServers(environments.for_agent, environments.secrets, self.recorder.logs)
+        return McpServers(self.environments.for_agent, self.masker, self.recorder.logs)
 
     def mcp_server(self, flow: Flow, name: str) -> McpServer:
         servers = self.config.mcp_servers | flow.spec.mcp_servers

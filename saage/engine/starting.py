@@ -124,7 +124,8 @@ def _check_storable(what: str, value: object, masker: Masker) -> None:
     ):
         raise UsageError(
             f"{what} holds a secret, which would be stored as {found[0]}. "
-            "List it under `secrets`, and read its variable in the command instead."
+            "Have the command read it instead: from its .env file, or from its variable, "
+            "which you then list under `secrets`."
         )
 
 

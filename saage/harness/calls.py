@@ -9,6 +9,7 @@ from itertools import groupby
 
 from saage.errors import Halt, did_you_mean
 from saage.harness.tools.base import Tool, ToolContext, ToolError, Workbench
+from saage.masking import Masker
 from saage.runs import paths
 from saage.runs.effects import Effects
 from saage.runs.messages import ToolCall, ToolResult
@@ -50,17 +51,24 @@ class Caller:
         if known is not None:
             return known
         # A call that is under way is seen to its end, even if the budget has run out since.
-        if not any(paths.within(path, effects.path) for path in effects.recorder.history.intents):
+        intents, masker = effects.recorder.history.intents, effects.recorder.masker
+        is_new = not any(paths.within(path, effects.path) for path in intents)
+        if is_new:
             effects.check()
         try:
+            tool = self._tool_for(call)
+            if is_new and (tool.access != "read" or tool.mcp_name):
+                _refuse_masks(call, masker)
+            masker.watch(call_paths(call), self._bench.workspace)
             context = ToolContext(self._bench, effects)
-            text = await effects.in_time(self._tool_for(call).call(context, call.arguments))
+            text = await effects.in_time(tool.call(context, call.arguments))
+            masker.refresh()
         except (ToolError, OSError) as error:
             text = f"ERROR: {error}"
         except Halt as halt:
             raise effects.halt(halt) from None
         # Masked first, since a cut could leave half of a secret.
-        return effects.record("tool", head_and_tail(effects.recorder.masker.text(text), limit))
+        return effects.record("tool", head_and_tail(masker.text(text), limit))
 
     def _tool_for(self, call: ToolCall) -> Tool:
         if call.name not in self._tools:
@@ -81,3 +89,17 @@ class Caller:
         elif not self._is_concurrent(call):
             self._failures.clear()  # something has changed, so trying again makes sense
         return ToolResult(call.id, text)
+
+
+def call_paths(call: ToolCall) -> str:
+    """The arguments that may name files."""
+    return " ".join(str(call.arguments.get(key, "")) for key in ("command", "path", "file_path"))
+
+
+def _refuse_masks(call: ToolCall, masker: Masker) -> None:
+    if mask := masker.mask_in(call.arguments):
+        raise ToolError(
+            f"{mask} stands for a secret, and is never turned back into it, so nothing was done."
+            " Leave the mark out: edit the text around it, or have a command read the secret from"
+            " the file that holds it."
+        )

@@ -5,15 +5,20 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from saage.config import Credentials, credentials_path
 from saage.errors import UsageError
+from saage.secrets.rules import credentials_in
 
+# Withheld whatever they hold, since even a path may lead to a secret.
 _LOOKS_SECRET = re.compile(
     r"(^|_)((API)?KEY|TOKEN|SECRET|PASSPHRASE)$|PASSWORD|PASSWD|SECRET_KEY", re.IGNORECASE
 )
+# Without these, an installer would take private packages' names to the public index, and git
+# would not start.
+_NEVER_UNSET = re.compile(r"(^|_)(INDEX|REGISTRY)(_URL)?$|^GOPROXY$|^GIT_CONFIG_", re.IGNORECASE)
 
 
 class Environments:
@@ -30,9 +35,17 @@ class Environments:
         keys = {name.upper() for name in key_names}
         inherited = {name: value for name, value in os.environ.items() if name.upper() not in keys}
         inherited["SAAGE_PYTHON"] = sys.executable
-        ordinary = {name: inherited[name] for name in inherited if not _LOOKS_SECRET.search(name)}
         self.for_step = inherited | self.secrets
-        self.for_agent = ordinary | self.secrets
+        self.for_agent = dict(_without_credentials(inherited)) | self.secrets
+
+
+def _without_credentials(variables: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    for name, value in variables.items():
+        found = credentials_in(name, value)
+        if not (found or _LOOKS_SECRET.search(name)):
+            yield name, value
+        elif _NEVER_UNSET.search(name):
+            yield name, re.sub("|".join(map(re.escape, found)), "", value)
 
 
 def with_venv(venv: Path, path: str) -> dict[str, str]:

@@ -27,6 +27,7 @@ def keep(recorder: Recorder, raw: str, size: int, in_logs: bool) -> Stream:
     """The first `size` bytes of the file `raw`; a background child may go on writing to it."""
     if size == 0:
         return _EMPTY
+    recorder.masker.refresh()
     if size <= INLINE_BYTES and not in_logs:
         with open(raw, "rb", buffering=0) as file, suppress(UnicodeDecodeError):
             return Stream(recorder.masker.text(file.read(size).decode()))

@@ -14,7 +14,7 @@ from saage.errors import StepError
 from saage.spec.template_paths import failure
 from saage.spec.template_sandbox import GUARD_FILTERS, sandbox
 from saage.spec.template_syntax import GUARD_TESTS, Link, parse, sole_expression, survey
-from saage.spec.template_values import Scope, flatten, name_in
+from saage.spec.template_values import Blank, Marked, Scope, flatten, name_in
 
 T = TypeVar("T")
 Names = Mapping[str, Any]
@@ -24,6 +24,10 @@ _RESULT = "_saage_result"
 
 def text_of(text: str, names: Names, on_missing: OnMissing) -> str:
     return _run(text, False, names, on_missing, lambda _, pieces: "".join(["", *pieces]))
+
+
+def marked_text_of(text: str, names: Names) -> str:
+    return _run(text, False, names, lambda _: None, lambda _, pieces: "".join(pieces), Marked)
 
 
 def pieces_of(text: str, names: Names, on_missing: OnMissing) -> list[tuple[bool, Any]]:
@@ -54,12 +58,13 @@ def _run(
     names: Names,
     on_missing: OnMissing,
     collect: Callable[[Scope, Iterator[str]], T],
+    blank: type[Blank] = Blank,
 ) -> T:
     # `Template.render` would copy the store, and copy it again to decorate a traceback.
     try:
         template = _compile(text, is_expression)
         scope = Scope(template.environment, cast("dict[str, Any]", names), None, {})
-        scope.on_missing = on_missing
+        scope.on_missing, scope.blank = on_missing, blank
         return collect(scope, template.root_render_func(scope))
     except StepError:
         raise

@@ -8,8 +8,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+UNSET = "\ue000([^\ue001]*)\ue001"  # A pattern for `unset_mark`, with the name as its group.
+
 _is_json_number = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?").fullmatch
 _encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
+
+
+def unset_mark(name: str) -> str:
+    return f"\ue000{name}\ue001"
 
 
 def as_text(value: Any) -> str:

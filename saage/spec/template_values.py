@@ -10,7 +10,7 @@ from jinja2.exceptions import UndefinedError
 from jinja2.runtime import Context
 from jinja2.utils import missing
 
-from saage.spec.template_text import as_text
+from saage.spec.template_text import as_text, unset_mark
 
 MAX_DIGITS = 4_000  # Python prints no integer of more than 4,300.
 _MAX_BITS = MAX_DIGITS * 10 // 3
@@ -37,10 +37,20 @@ class Blank(Missing):
     __neg__ = __pos__ = __abs__ = _same  # type: ignore[assignment]
 
 
+class Marked(Blank):
+    """A blank that shows where it lands."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        return unset_mark(str(self._undefined_name))
+
+
 class Scope(Context):
     """One rendering. `parent` is the store, which is never copied."""
 
     on_missing: Callable[[str], None]
+    blank: type[Blank]
 
     def resolve_or_missing(self, key: str) -> Any:
         return self.vars[key] if key in self.vars else self.parent.get(key, missing)
@@ -49,8 +59,9 @@ class Scope(Context):
         """`value` is about to be used, with no `default` or `is defined` to guard it."""
         if type(value) is not Missing:
             return value
-        self.on_missing(source or str(value._undefined_name))
-        return Blank(name=source)
+        name = source or str(value._undefined_name)
+        self.on_missing(name)
+        return self.blank(name=name)
 
     def settle(self, value: Any) -> Any:
         """`value` as the store could hold it, with nothing of Jinja's left inside."""
@@ -61,8 +72,7 @@ class Scope(Context):
         if isinstance(value, str):
             return "".join([value, ""])
         if isinstance(value, Undefined):
-            self.read(value)
-            return ""
+            return str(self.read(value))
         if type(value) is dict:
             return {self.settle(key): self.settle(item) for key, item in value.items()}
         if isinstance(value, Mapping):

@@ -14,9 +14,10 @@ from saage.errors import StepError
 from saage.spec.quoting import quote, scan
 from saage.spec.quoting_scan import HOLE, Unquotable
 from saage.spec.template_paths import Reads, TemplateProblem, failure, has_syntax, lookups
-from saage.spec.template_text import as_text
+from saage.spec.template_text import UNSET, as_text
 
 __all__ = [
+    "UNSET",
     "RenderedCommand",
     "TemplateProblem",
     "command_names",
@@ -26,9 +27,11 @@ __all__ = [
     "mentioned_names",
     "render",
     "render_command",
+    "render_noting",
     "render_value",
     "step_ids_read",
     "template_names",
+    "with_unset_marked",
 ]
 
 Names = Mapping[str, Any]
@@ -38,7 +41,8 @@ Warn = Callable[[str], None]
 class RenderedCommand(NamedTuple):
     script: str  # What the shell runs.
     shown: str  # The same command with its values in place, for people and for the denylist.
-    used_undefined: bool
+    unset: tuple[str, ...]  # The names that it read in vain.
+    inserted: list[Any]  # All that is not the template's own text.
 
 
 class _Unset(StepError):
@@ -50,16 +54,33 @@ class _Blanks:
     """Warns once of each undefined name in a template."""
 
     def __init__(self, warn: Warn) -> None:
-        self.seen: set[str] = set()
+        self.seen: tuple[str, ...] = ()
         self._warn = warn
 
     def __call__(self, name: str) -> None:
         if name not in self.seen:
-            self.seen.add(name)
+            self.seen += (name,)
             self._warn(f"'{name}' is undefined, so it renders as \"\"")
 
 
 def render(text: str, names: Names, warn: Warn) -> str:
+    return _render(text, names, _Blanks(warn))
+
+
+def render_noting(text: str, names: Names, warn: Warn) -> tuple[str, tuple[str, ...]]:
+    """The text, and the names that it read in vain."""
+    blanks = _Blanks(warn)
+    return _render(text, names, blanks), blanks.seen
+
+
+def with_unset_marked(text: str, names: Names) -> str:
+    """The text with a match of `UNSET` wherever a name that is not set renders as nothing."""
+    from saage.spec.template_jinja import marked_text_of
+
+    return marked_text_of(text, names)
+
+
+def _render(text: str, names: Names, blanks: _Blanks) -> str:
     if not has_syntax(text):
         return text
     if (plain := lookups(text)) and (values := plain.values(names)):
@@ -67,7 +88,7 @@ def render(text: str, names: Names, warn: Warn) -> str:
         return "".join([plain.texts[0], *(part for pair in pairs for part in pair)])
     from saage.spec.template_jinja import text_of
 
-    return text_of(text, names, _Blanks(warn))
+    return text_of(text, names, blanks)
 
 
 def render_value(value: Any, names: Names, warn: Warn) -> Any:
@@ -104,15 +125,16 @@ def holds(expression: str, names: Names, warn: Warn) -> bool:
 def render_command(text: str, names: Names, warn: Warn) -> RenderedCommand:
     blanks = _Blanks(warn)
     if (plain := lookups(text)) and (values := plain.values(names)) is not None:
-        skeleton = HOLE.join(plain.texts)
+        skeleton, inserted = HOLE.join(plain.texts), values
     else:
         from saage.spec.template_jinja import pieces_of
 
         pieces = pieces_of(text, names, blanks)
         skeleton = "".join(["", *(piece if is_shell else HOLE for is_shell, piece in pieces)])
         values = [piece for is_shell, piece in pieces if not is_shell]
+        inserted = [piece for is_shell, piece in pieces if not is_shell or piece not in text]
     try:
-        return RenderedCommand(*quote(skeleton, values), bool(blanks.seen))
+        return RenderedCommand(*quote(skeleton, values), blanks.seen, inserted)
     except Unquotable as error:
         raise failure(text, error) from None
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import msgspec
 
+from saage.engine.past_secrets import rebuilt_masker
 from saage.errors import UsageError, did_you_mean
 from saage.masking import Masker
 from saage.runs import paths
@@ -20,7 +22,7 @@ from saage.runs.output import CommandOutput, Stream
 from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Record, RunEnded, RunOpened
 from saage.shell import launches
 from saage.shell.system import Launch
-from saage.views.tailing import Output, Tail, abandoned_streams, rebuilt_masker
+from saage.views.tailing import Output, Tail, abandoned_streams
 
 _POLL_SECONDS = 0.1
 _MARGINS = {"stderr": "    ! ", "command": "    $ ", "said": "    : "}
@@ -48,8 +50,8 @@ class RunLog:
         self._reader, self._history = LedgerReader(folder), History()
         self._tails: dict[str, Tail] = {}  # by path; commands that have no result yet
         self._with_commands: set[str] = set()  # tool calls whose commands have spoken for them
-        self._masked: set[tuple[str, str]] = set()
-        self._masker: Masker | str | None = None  # text: why there can be none
+        self._openings: dict[str, RunOpened] = {}  # by path: of the engine that began the command
+        self._maskers: dict[float, Masker] = {}  # by the time of such an opening
         self._held_back: set[str] = set()
         self._said_dead = False
         self._after, self._entries = after or Bookmark(), 0
@@ -67,8 +69,7 @@ class RunLog:
         for record in self._history.follow(self._reader):
             self._entries, self._closing = 0, []
             if isinstance(record, RunOpened):
-                self._masked.update(record.masked.items())
-                self._masker, self._said_dead = None, False
+                self._said_dead = False
             if self._wanted.search(getattr(record, "path", "")):
                 self._has_matched = True
                 yield from filter(self._is_unseen, self._told(record))
@@ -76,7 +77,7 @@ class RunLog:
             p: launches.observe(t.launch, self._folder, is_live) for p, t in self._tails.items()
         }
         for path, state in states.items():
-            yield from self._so_far(path, state)
+            yield from self._so_far(path, state, is_live)
         self.is_over = not is_live and all(s.status != "running" for s in states.values())
         if not is_live:
             self._history.require_started(self._folder)
@@ -115,6 +116,7 @@ class RunLog:
                 launch = msgspec.json.decode(record.value, type=Launch)
                 seen = self._after.printed.get(launch.token, (0, 0))
                 self._tails[record.path] = Tail(record.step, launch, self._folder, seen)
+                self._openings[record.path] = self._history.opened
                 yield _whole(record, "command", launch.shown)
             case Effect(kind=launches.KIND):
                 output = msgspec.json.decode(record.value, type=CommandOutput)
@@ -144,22 +146,23 @@ class RunLog:
             case _ if self._history.lines >= self._after.line:
                 yield from narrate(record, self._history)
 
-    def _so_far(self, path: str, state: launches.State) -> Iterator[Line | Output]:
-        tail = self._tails[path]
-        if not tail.has_printed():
+    def _so_far(self, path: str, state: launches.State, is_live: bool) -> Iterator[Line | Output]:
+        tail, opened = self._tails[path], self._openings[path]
+        if not tail.has_printed() or tail.launch.token in self._held_back:
             return
-        if self._masker is None:
+        if opened.at not in self._maskers:
+            engine = self._history.opened.pid if is_live else None
             try:
-                config = self._history.opened.settings.config
-                self._masker = rebuilt_masker(self._masked, self._folder.id, config)
+                masker = rebuilt_masker(opened, self._folder, [tail.launch], engine)
             except UsageError as error:
-                self._masker = str(error)
-        if isinstance(self._masker, Masker):
-            yield from tail.so_far(self._masker, has_ended=state.status in ("finished", "lost"))
-        elif tail.launch.token not in self._held_back:
-            self._held_back.add(tail.launch.token)
-            why = "its output is held back until the run has a masked copy"
-            yield Line("warning", f"  {tail.step}: {why}, because {self._masker}")
+                self._held_back.add(tail.launch.token)
+                why = "its output is held back until the run has a masked copy"
+                yield Line("warning", f"  {tail.step}: {why}, because {error}")
+                return
+            self._maskers[opened.at] = masker
+        self._maskers[opened.at].watch(tail.launch.shown, Path(opened.settings.workspace))
+        has_ended = state.status in ("finished", "lost")
+        yield from tail.so_far(self._maskers[opened.at], has_ended)
 
     def _without_engine(self) -> Iterator[Line]:
         history, run = self._history, self._folder.id

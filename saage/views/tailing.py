@@ -5,17 +5,13 @@ from __future__ import annotations
 import codecs
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from saage.config import load_config, load_credentials
-from saage.errors import Halt, UsageError
-from saage.masking import Masker, check_value
-from saage.notify.addresses import WRITTEN_OUT, secrets_of
-from saage.providers.keyring import Keyring
+from saage.errors import Halt
+from saage.masking import Masker
 from saage.runs.folder import RunFolder
 from saage.runs.output import Stream
 from saage.shell.keeping import size_of
@@ -32,32 +28,6 @@ class Output(NamedTuple):
     step: str
     source: str  # command, stdout, stderr, said (by an agent) or result (of a tool)
     text: str
-
-
-def rebuilt_masker(
-    masked: Collection[tuple[str, str]], run_id: str, config: str | None = None
-) -> Masker:
-    """The masker of a run in another process. Raises, with the reason, if a value is unknown."""
-    if not masked:
-        return Masker({})
-    credentials = cache(load_credentials)
-    keys, saved = Keyring((), credentials).known(), credentials().secrets
-    if any(name.startswith(WRITTEN_OUT) for name, _ in masked):
-        notify = load_config(Path(config) if config else None).notify
-        keys = keys | secrets_of(config, notify, credentials)
-    values, missing = {}, set()
-    for stored_name, check in masked:
-        name = stored_name.removesuffix("_SAVED")
-        known = (os.environ.get(name), keys.get(name), keys.get(f"{name}_SAVED"), saved.get(name))
-        if fitting := [value for value in known if value and check_value(value, run_id) == check]:
-            # A name that had two values in two resumes needs two masks.
-            values[f"{name}_{check}" if stored_name in values else stored_name] = fitting[0].strip()
-        else:
-            missing.add(name)
-    if missing:
-        names = ", ".join(sorted(missing))
-        raise UsageError(f"it cannot be masked here without {names}, as the run had it")
-    return Masker(values)
 
 
 def missing_from(logs: Path) -> str:
@@ -114,6 +84,7 @@ class _Cursor:
             if os.fstat(file.fileno()).st_size < self._raw_bytes:  # a requeued job starts afresh
                 self._raw_bytes = self._masked_bytes = 0
             for chunk in _chunks(file, self._raw_bytes, os.fstat(file.fileno()).st_size):
+                masker.refresh()
                 ready, held = masker.split(held + chunk)
                 self._raw_bytes = file.tell() - len(held)
                 yield self._output(ready)

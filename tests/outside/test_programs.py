@@ -144,7 +144,7 @@ def test_programs_do_not_all_start_on_a_budget_that_covers_few(project, fakes):
 
 
 def test_the_flag_hands_over_a_run_with_its_own_key_and_the_policy(project, fakes, monkeypatch):
-    for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "OTHER_TOKEN"):
+    for name in ("ANTHROPIC_API_KEY", "OPENAI_API_KEY", "OTHER_TOKEN", "DB_PASS"):
         monkeypatch.setenv(name, TOP_SECRET + name)
     fakes.plan([{"run": "touch forbidden"}, {"run": "echo $ANTHROPIC_API_KEY"}, "Done."])
     project.write("engine.yaml", "command_policy: {deny: [forbidden]}")

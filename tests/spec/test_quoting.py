@@ -259,15 +259,15 @@ def test_the_shown_command_is_readable():
     text = '{{ python }} a.py --lr={{ lr }} {{ note }} "{{ note }}"'
     command = rendered(text, python="python3", lr=Spelled("1e-3"), note="a $b")
     assert command.shown == "python3 a.py --lr=1e-3 'a $b' \"a \\$b\""
-    assert not command.used_undefined
+    assert not command.unset
 
 
 def test_an_undefined_name_is_reported():
     warnings = []
     command = render_command("ls {{ typo }}/ {{ typo }} {{ a | default(1) }}", {}, warnings.append)
-    assert (command.shown, command.used_undefined) == ("ls / '' 1", True)
+    assert (command.shown, command.unset) == ("ls / '' 1", ("typo",))
     assert len(warnings) == 1 and "typo" in warnings[0]
-    assert render_command("ls {{ typo | raw }}/", {}, warnings.append).used_undefined
+    assert render_command("ls {{ typo | raw }}/", {}, warnings.append).unset
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from saage.config import McpServer
 from saage.errors import Halt, UsageError
 from saage.harness.tools import mcp_connection
 from saage.harness.tools.mcp import McpServers, require_mcp
+from saage.masking import Masker
 
 SERVER = str(Path(__file__).parents[1] / "support" / "mcp_server.py")
 TOKEN = {"TOKEN": "${TOKEN}"}
@@ -20,7 +21,7 @@ TOKEN = {"TOKEN": "${TOKEN}"}
 
 @pytest.fixture
 def servers(agent, tmp_path):
-    return McpServers({"PLAIN": "plain"}, {"TOKEN": agent.secret}, tmp_path / "logs")
+    return McpServers({"PLAIN": "plain", "TOKEN": agent.secret}, Masker({}), tmp_path / "logs")
 
 
 def program(*args, env=TOKEN):
@@ -82,8 +83,9 @@ def test_paged_lists_long_names_and_a_noisy_stdout(work):
 import asyncio, pathlib, sys
 from saage.config import McpServer
 from saage.harness.tools.mcp import McpServers
+from saage.masking import Masker
 async def main():
-    servers = McpServers({{}}, {{"TOKEN": "made-up-token"}}, pathlib.Path("logs"))
+    servers = McpServers({{"TOKEN": "made-up-token"}}, Masker({{}}), pathlib.Path("logs"))
     server = McpServer(sys.executable, ({SERVER!r}, "paged"), {TOKEN!r})
     print(*(tool.schema.name for tool in await servers.tools("s", server, pathlib.Path.cwd())))
     await servers.aclose()

@@ -102,6 +102,10 @@ def test_output_is_held_back_while_a_secret_is_unknown(project, holding, monkeyp
     monkeypatch.setenv("HF_TOKEN", SECRET)
     engine = holding("echo is $HF_TOKEN", top="secrets: [HF_TOKEN]")
     monkeypatch.delenv("HF_TOKEN")
+    engine.kill()
+    engine.wait()
+    project.write("go", "")
+    wait_until(lambda: "still running" not in project.saage("logs", "r").stdout)
     text = project.saage("logs", "r", code=0).stdout
     assert printed(text) == []
     assert "held back" in text and "HF_TOKEN" in text
@@ -111,7 +115,11 @@ def test_output_is_held_back_while_a_secret_is_unknown(project, holding, monkeyp
     credentials.write_text(f'[secrets]\nHF_TOKEN = "{SECRET}"\n')
     assert printed(project.saage("logs", "r").stdout) == ["is [masked:HF_TOKEN]"]
 
-    credentials.unlink()
+
+def test_an_interrupted_commands_output_is_kept_masked(project, holding, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", SECRET)
+    engine = holding("echo is $HF_TOKEN", top="secrets: [HF_TOKEN]")
+    monkeypatch.delenv("HF_TOKEN")
     engine.terminate()
     assert finish(engine).code == 143
     text = project.saage("logs", "r").stdout

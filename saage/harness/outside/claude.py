@@ -15,9 +15,13 @@ from saage.harness.outside.claude_events import TOOLS, Reader
 from saage.harness.outside.process import Process
 from saage.harness.outside.seam import Job, Limits, python_command
 from saage.harness.outside.teller import Teller
+from saage.secrets.rules import PROXIES
 
 INSTALL = "npm install -g @anthropic-ai/claude-code"
-KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
+KEYS = (
+    *("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
+    *("AWS_BEARER_TOKEN_BEDROCK", "ANTHROPIC_BASE_URL", "ANTHROPIC_CUSTOM_HEADERS", *PROXIES),
+)
 SETTINGS = ("model", "effort", "price")
 BUDGETS: Mapping[str, str] = {}
 _BEYOND = {"plan": ("Write", "Edit", "Bash"), "edit": ("Bash",), "full": ()}

@@ -18,9 +18,10 @@ from saage.harness.outside.process import Process
 from saage.harness.outside.seam import How, Job, Limits
 from saage.harness.outside.teller import Teller, beyond
 from saage.runs.messages import ToolCall, Usage
+from saage.secrets.rules import PROXIES
 
 INSTALL = "npm install -g @openai/codex"
-KEYS = ("CODEX_API_KEY", "OPENAI_API_KEY")
+KEYS = ("CODEX_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL", *PROXIES)
 SETTINGS = ("model", "effort", "price")
 BUDGETS = {
     "usd": "it reports no cost. Give the step a `provider: {price: {input: .., output: ..}}`"

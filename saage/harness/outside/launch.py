@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from saage.config import ProviderSpec
+from saage.harness.calls import call_paths
 from saage.harness.outside.printed import Printed
 from saage.harness.outside.seam import SAME_CALL, Ended, Event, How, Session, program
 from saage.harness.tools.base import RESULT_CHARS
@@ -40,6 +42,7 @@ class Launch:
         self._step, self._here, self._command = step, here, here.at("command")
         self._first = self._turn = turns
         self._spec = spec
+        self._workspace = Path(step.recorder.history.opened.settings.workspace)
         self._printed = Printed(self._command)
         self._open: dict[str, Effects] = {}  # the tool calls that have no result yet
         self._is_between_calls = False
@@ -55,6 +58,7 @@ class Launch:
         return self._here.at("session").recorded(str)
 
     async def run(self, command: commands.Command) -> Outcome:
+        self._workspace = command.cwd
         task = asyncio.ensure_future(commands.run_command(self._command, command))
         try:
             while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
@@ -106,12 +110,15 @@ class Launch:
 
     def _take(self, events: Iterable[Event]) -> None:
         """An adopted driver is read from its start, so what is on record is passed over."""
+        masker = self._step.recorder.masker
         for event in events:
+            masker.refresh()
             match event:
                 case Session():
                     self._here.at("session").remember("program_session", event.id)
                 case Reply():
                     self._turn += 1
+                    masker.watch(" ".join(map(call_paths, event.calls)), self._workspace)
                     turn = self._turn_at(self._turn)
                     if turn.recorded(Reply) is None:
                         turn.record("model", event, event.usage)

@@ -63,6 +63,7 @@ async def search_files(
         for name, real in _tree(ctx, path, glob, allowance):
             if real is None:
                 continue
+            ctx.effects.recorder.masker.read(real)
             try:
                 with open(real, "rb") as file:
                     chunks = shown_chunks(file, ctx.effects.recorder.masker)

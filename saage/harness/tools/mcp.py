@@ -62,11 +62,8 @@ def filled(
 class McpServers:
     """The connections of one run. A program runs once for each workspace that uses it."""
 
-    def __init__(
-        self, environment: Mapping[str, str], secrets: Mapping[str, str], log_folder: Path
-    ) -> None:
-        self._variables = {**environment, **secrets}
-        self._secrets = secrets
+    def __init__(self, variables: Mapping[str, str], masker: Masker, log_folder: Path) -> None:
+        self._variables, self._masker = variables, masker
         self._log_folder = log_folder
         self._connections: dict[tuple[str, str, Path | None], Connection] = {}
 
@@ -106,7 +103,7 @@ class McpServers:
         ready, used = filled(name, server, self._variables)
         # A token can also be written into the settings themselves.
         written = {k: v for k, v in (server.env | server.headers).items() if "${" not in v}
-        masker = Masker({**written, **used, **self._secrets})
+        masker = self._masker.extended({**written, **used})
         log = ServerLog(self._log_folder / f"{_legal(f'mcp-{name}')}.log", masker)
         return Connection(name, ready, cwd, log)
 

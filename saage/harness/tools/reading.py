@@ -31,6 +31,7 @@ async def read_file(
         size = places.regular_file(real, path).st_size
 
         def read() -> str:
+            ctx.effects.recorder.masker.read(str(real))
             return _read(real, ctx.effects.recorder.masker, max(offset, 1), limit)
 
         try:

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from saage.errors import UsageError
-from saage.masking import Masker
 from saage.providers.services import KEY_VARIABLES
 from saage.remote.box.arriving import restore_files
 from saage.remote.box.berth import Berth
 from saage.remote.messages import Order
+from saage.secrets.masker import WorkspaceMasker
 
 
 def set_up(berth: Berth, order: Order) -> None:
@@ -37,12 +37,15 @@ def stop_setup(berth: Berth) -> None:
 def run_setup(berth: Berth, order: Order) -> None:
     """It ends when its shell does, even if a server that it started holds its output open."""
     secrets = order.secrets
-    masker = Masker({name: secrets.environment[name] for name in secrets.masked})
+    workspace = berth.files / order.job.workspace
+    listed = {name: secrets.environment[name] for name in secrets.masked}
+    masker = WorkspaceMasker(listed, os.environ, str(workspace))
+    masker.watch(order.job.setup or "", workspace)
     keys = {*KEY_VARIABLES, *secrets.key_names}
     with tempfile.TemporaryFile(dir=berth.path) as raw:  # it has no name, and dies with its users
         process = subprocess.Popen(
             ["sh", "-ec", order.job.setup or ""],
-            cwd=berth.files / order.job.workspace,
+            cwd=workspace,
             env={name: value for name, value in os.environ.items() if name not in keys},
             stdout=raw,
             stderr=raw,
@@ -55,6 +58,7 @@ def run_setup(berth: Berth, order: Order) -> None:
                     process.wait(0.2)
                 data = os.pread(raw.fileno(), os.fstat(raw.fileno()).st_size - offset, offset)
                 offset += len(data)
+                masker.refresh()
                 yield data
 
         with berth.setup_log.open("ab", buffering=0) as log:

@@ -1,0 +1,78 @@
+"""Finds and reads a workspace's `.env` files."""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import re
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+
+from saage.config import saage_home
+
+_NAME = re.compile(r"\.env\..+|.*\.env|\.envrc", re.IGNORECASE)
+_SAMPLE = re.compile(r"example|sample|template|\.dist$", re.IGNORECASE)
+_COMMENTED_OUT = re.compile(r"^[ \t]*#[# \t]*((?:export )?\w+=.*)", re.MULTILINE)
+_NEVER_WALKED = frozenset({".git", ".cache", "__pycache__", "node_modules", "site-packages"})
+_MOST_ENTRIES, _MOST_IN_A_FOLDER, _MOST_FOLDERS = 5000, 500, 300
+_MOST_BYTES = 256 * 1024
+
+
+def is_env_file(name: str) -> bool:
+    return "env" in name.lower() and bool(_NAME.fullmatch(name)) and not _SAMPLE.search(name)
+
+
+def nearest_files(workspace: str) -> Iterator[tuple[str, str]]:
+    """Names and paths, the shallowest first, as far as is quick. What git ignores is included."""
+    queue, left, home = deque([workspace]), _MOST_ENTRIES, str(saage_home())
+    for _ in range(_MOST_FOLDERS):
+        if not queue or left <= 0:
+            return
+        folder = queue.popleft()
+        most = _MOST_ENTRIES // 2 if folder == workspace else _MOST_IN_A_FOLDER
+        try:
+            with os.scandir(folder) as scan:
+                entries = {entry.name: entry for entry in islice(scan, most)}
+            folders = {name for name, e in entries.items() if e.is_dir(follow_symlinks=False)}
+        except OSError:
+            continue
+        left -= len(entries)
+        if len(entries) == most:
+            yield ".env", os.path.join(folder, ".env")
+        # A virtual environment, saage's own files, or a tree of data.
+        if folder != workspace and ("pyvenv.cfg" in entries or folder == home):
+            continue
+        if folder == workspace or len(entries) < most:
+            yield from ((name, e.path) for name, e in entries.items() if name not in folders)
+            queue += (entries[name].path for name in sorted(folders - _NEVER_WALKED))
+
+
+def start_of(path: str) -> bytes:
+    """Nothing, unless it is a regular file that can be read."""
+    try:
+        if not os.path.isfile(path):
+            return b""
+        with open(path, "rb") as file:
+            return file.read(_MOST_BYTES)
+    except OSError:
+        return b""
+
+
+def variables_in(path: str) -> Iterator[tuple[str, str]]:
+    """Those that are commented out or set twice too: an old key may well be valid."""
+    if not (data := start_of(path)):
+        return
+    from dotenv.parser import parse_stream
+
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        data = data.decode("utf-16", "replace").encode()
+    text = data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+    for part in (text, *_COMMENTED_OUT.findall(text)):
+        for line in parse_stream(io.StringIO(part)):
+            if line.key and line.value:
+                yield line.key, line.value
+            elif line.error and "=" in line.original.string:  # as a quote in a password makes it
+                name, _, value = line.original.string.strip().partition("=")
+                yield name.removeprefix("export ").strip(), value
