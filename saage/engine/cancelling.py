@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import AsyncExitStack, closing, suppress
 
-from saage.engine.past_secrets import rebuilt_masker
 from saage.engine.resuming import Opened, Resume, refuse_strangers, resumed
 from saage.engine.retiring import stop_commands
 from saage.engine.services import Hooks
@@ -38,6 +37,8 @@ async def cancel(opened: Opened) -> RunResult:
 
 async def _cancel_without_flow(opened: Opened, reason: str) -> RunResult:
     """A missing key or a broken flow must not keep anyone from stopping a command."""
+    from saage.engine.past_secrets import rebuilt_masker
+
     history, masker = opened.history, None
     with suppress(UsageError):
         launches = commands.launches(history, opened.folder).values()

@@ -13,7 +13,7 @@ if os.name == "posix":
     PROXIES += tuple(map(str.lower, PROXIES))
 
 # Names are matched in upper case, with `_` between their words.
-_COPY = r"(_?\d+|_(PROD|PRODUCTION|STAGING|DEV|TEST|OLD|NEW|RO|RW))*$"
+_COPY = r"(_?\d|_(PROD|PRODUCTION|STAGING|DEV|TEST|OLD|NEW|RO|RW))*$"
 _PASSWORD = rf"(PASS(WORD|WD|PHRASE)|(^|_|SSH|DB)PASS|_PWD?){_COPY}"
 _KEY = r"(API|ACCESS|ACCOUNT|APP|AUTH|ENCRYPTION|LICENSE|MASTER|PRIVATE|SECRET|SIGNING)_?KEYS?"
 _SURELY = re.compile(rf"{_PASSWORD}|(TOKEN|SECRET|_PAT|{_KEY}){_COPY}")

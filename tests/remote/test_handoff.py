@@ -54,7 +54,9 @@ def test_a_flow_needs_no_edits(laptop, home, tmp_path):
         "provider: {type: scripted}\ncommand_policy: {deny: [forbidden]}",
     )
     flags = ["--set", f"text=@{tmp_path}/text", "--env", "EXTRA=a 'b'", "--include", "wanted"]
-    sent = laptop.handoff(*flags, "--ws-setup", "echo ready; touch set-up")
+    flags += ["--env", f"DB_PASS={TOKEN}"]
+    sent = laptop.handoff(*flags, "--ws-setup", "echo ready $DB_PASS; touch set-up")
+    assert "ready [masked:DB_PASS]" in sent.stderr
     assert sent.stdout == "r\n" and "| ready" in sent.stderr and "big" in sent.stderr
     assert "refused" in laptop.wait()
     assert box.file(home / ".claude/skills/shelved/notes.txt").exists()
