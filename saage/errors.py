@@ -24,7 +24,9 @@ FailureKind = Literal[
 ]
 HaltKind = Literal["budget", "provider", "storage", "internal", "cancelled"]
 
-_MORE_FILES = "Raise `ulimit -Hn`, or lower `max_concurrency` and resume with --force."
+_MORE_FILES = (
+    "Raise the hard limit (`ulimit -Hn`), or lower `max_concurrency` and resume with --force."
+)
 _EXHAUSTED = {
     errno.EMFILE: _MORE_FILES,
     errno.ENFILE: _MORE_FILES,
@@ -79,9 +81,9 @@ def is_exhaustion(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _EXHAUSTED
 
 
-def system_halt(error: OSError, step: str = "") -> Halt:
-    advice = _EXHAUSTED.get(error.errno or 0, "")
-    return Halt("storage", f"the system refused: {error}. {advice}".rstrip(), step)
+def system_message(error: OSError) -> str:
+    advice = _EXHAUSTED.get(error.errno or 0)
+    return f"the system refused: {error}" + (f". {advice}" if advice else "")
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

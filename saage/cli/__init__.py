@@ -13,7 +13,7 @@ import click
 import msgspec
 
 from saage import __version__
-from saage.errors import InvalidFile, UsageError
+from saage.errors import InvalidFile, UsageError, is_exhaustion, system_message
 
 # A command's module loads only when the command is used.
 _MODULES = {
@@ -59,6 +59,11 @@ class _Saage(click.Group):
         except msgspec.DecodeError as error:  # an effect's value is decoded only when it is needed
             click.echo(f"error: the run's ledger is damaged ({error})", err=True)
             ctx.exit(2)
+        except OSError as error:
+            if not is_exhaustion(error):
+                raise
+            click.echo(f"error: {system_message(error)}", err=True)
+            ctx.exit(1)
         except KeyboardInterrupt as interrupt:
             ctx.exit(128 + getattr(interrupt, "signal_number", 2))
 

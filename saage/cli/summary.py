@@ -38,7 +38,7 @@ def summary(result: RunResult, history: History | None, *, brief: bool) -> Itera
             yield Line("plain", f"files written: {listed(history.ended.files)}{more}")
         if history.opened.models:
             yield Line("plain", f"usage: {spending(result.usage)}")
-        for name, value in result.outputs.items():
+        for name, value in result.as_json()["outputs"].items():
             shown = head_and_tail(as_text(excerpted(value), indent=None), 1000)
             yield Line("plain", f"output {name}: {shown.rstrip()}")
     for failure in result.tolerated[:_MOST_LISTED]:

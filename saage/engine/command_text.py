@@ -51,11 +51,15 @@ def _refuse_unset(
         message = f"it reads an undefined name ({', '.join(command.unset)}), and would run as"
         raise StepError("expression", f"{message} `{command.shown}`: {reason}")
     for text in filter(unset.get, unset):
-        if found := _BESIDE_A_PATH.search(templates.with_unset_marked(text, scope.store)):
-            raise _refusal(found[1] or found[2], "it stands next to a / or a wildcard")
+        refuse_unset_in_path(templates.with_unset_marked(text, scope.store))
     if program := file_changer(command.shown):
         name = next(name for names in unset.values() for name in names)
         raise _refusal(name, f"the command deletes, moves or copies files ({program})")
+
+
+def refuse_unset_in_path(marked: str) -> None:
+    if found := _BESIDE_A_PATH.search(marked):
+        raise _refusal(found[1] or found[2], "it stands next to a / or a wildcard")
 
 
 def _refusal(name: str, why: str) -> StepError:

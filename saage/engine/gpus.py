@@ -22,7 +22,7 @@ import msgspec
 from msgspec.structs import replace
 
 from saage.config import saage_home
-from saage.errors import StepError, UsageError
+from saage.errors import StepError, UsageError, is_exhaustion
 from saage.runs.effects import Effects
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
@@ -88,6 +88,8 @@ def _ask(program: str, environment: Mapping[str, str]) -> str:
     try:
         answer = subprocess.run(query, env=environment, input=b"", capture_output=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired) as error:
+        if is_exhaustion(error):
+            raise
         raise StepError("exit", f"it needs a GPU, but nvidia-smi failed: {error}") from None
     said = (answer.stdout or answer.stderr).decode(errors="replace").strip()
     if answer.returncode:

@@ -20,7 +20,7 @@ from saage.engine.retiring import retire, stop_commands, withdraw_gates
 from saage.engine.scope import Scope
 from saage.engine.services import Services
 from saage.engine.store import Store
-from saage.errors import FailureKind, Halt, StepError
+from saage.errors import FailureKind, Halt, StepError, system_message
 from saage.runs import paths
 from saage.runs.effects import TimeLimit, TimeUp
 from saage.runs.history import History, StepState
@@ -211,7 +211,7 @@ def unforeseen(run: Services, error: Exception) -> Halt:
     if run.hooks.provider is not None:
         raise error  # it may be that provider's, whose errors are for the program that lent it
     if isinstance(error, OSError):
-        return Halt("storage", f"the system refused: {error}")
+        return Halt("storage", system_message(error))
     from traceback import extract_tb
 
     frame = extract_tb(error.__traceback__)[-1]

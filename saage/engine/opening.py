@@ -19,7 +19,9 @@ from saage.runs.history import History
 from saage.runs.ledger import LedgerWriter
 from saage.runs.recorder import Recorder
 from saage.runs.records import RunOpened
-from saage.shell.launches import launches
+from saage.shell.keeping import size_of
+from saage.shell.launches import launches, raw_files
+from saage.shell.system import this_system
 from saage.spec.flow import Flow
 
 T = TypeVar("T")
@@ -36,12 +38,13 @@ async def recording(
     run: Services, folder: RunFolder, history: History, size: int, clock: float = 0.0
 ) -> AsyncIterator[Recorder]:
     """Open the ledger for appending at `size`. The caller owns the run."""
+    this_system().raise_limits()
+    _recall_secrets(run, folder, history)
     try:
         folder.furnish()
         writer = LedgerWriter(folder, size)
     except OSError as error:
         raise UsageError(f"cannot write {folder.ledger}: {error.strerror}") from None
-    _recall_secrets(run, folder, history)
     run.recorder = Recorder(folder, history, writer, run.masker, clock)
     run.recorder.hold = run.hooks.hold
     try:
@@ -67,7 +70,15 @@ def _recall_secrets(run: Services, folder: RunFolder, history: History) -> None:
     if adopted and lacking:
         from saage.engine.past_secrets import in_adopted
 
-        run.masker.add(in_adopted(lacking, folder, adopted))
+        run.masker.add(found := list(in_adopted(lacking, folder, adopted)))
+        # A long secret is found in the output by its check value, but a short one's is too weak.
+        lost = {name for name, check in lacking.items() if len(check) == 1} - dict(found).keys()
+        raw = (file for launch in adopted for file in raw_files(launch, folder))
+        if lost and not run.forced and any(size_of(str(file)) for file in raw):
+            raise UsageError(
+                f"a command's output is still to be masked, and may hold {', '.join(sorted(lost))}."
+                " Export that as the run had it or, to keep the output as it is, add --force."
+            )
 
 
 def _checks(run: Services, folder: RunFolder) -> dict[str, str]:

@@ -22,7 +22,7 @@ from saage.secrets.rules import credentials_in
 from saage.shell.launches import inspect, raw_files
 from saage.shell.system import Launch
 
-_LONG_WORD = re.compile(rb"[\w.+/~-]{16,}={0,2}")
+_LONG_WORDS = (rb"[\w.+/~-]{16,}={0,2}", rb"""[^\s'"=]{16,}""", rb"""[^\s'":@]{16,}""")
 _CHUNK_BYTES = 4 * 1024 * 1024
 
 
@@ -94,4 +94,5 @@ def _long_words(files: Iterable[Path]) -> Iterator[str]:
     for path in files:
         with suppress(FileNotFoundError), path.open("rb") as file:
             for lines in iter(partial(file.readlines, _CHUNK_BYTES), []):
-                yield from map(bytes.decode, set(_LONG_WORD.findall(b"".join(lines))))
+                text = b"".join(lines)
+                yield from {os.fsdecode(word) for p in _LONG_WORDS for word in re.findall(p, text)}

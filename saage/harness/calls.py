@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 
-from saage.errors import Halt, did_you_mean
+from saage.errors import Halt, did_you_mean, is_exhaustion
 from saage.harness.tools.base import Tool, ToolContext, ToolError, Workbench
 from saage.masking import Masker
 from saage.runs import paths
@@ -64,6 +64,8 @@ class Caller:
             text = await effects.in_time(tool.call(context, call.arguments))
             masker.refresh()
         except (ToolError, OSError) as error:
+            if is_exhaustion(error):  # which the model can do nothing about
+                raise
             text = f"ERROR: {error}"
         except Halt as halt:
             raise effects.halt(halt) from None

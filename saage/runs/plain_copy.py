@@ -9,16 +9,16 @@ from typing import Any
 
 from saage.errors import Halt, UsageError
 from saage.runs.output import CommandResult
+from saage.values import entries
 
-_STREAMS = ("stdout", "stderr")
 _LEAST_BYTES = 4096  # what it costs to open a file, however short
 
 
 class PlainCopy:
     """Unlike `values.plain`, it keeps `nan` and keys that are numbers as they are."""
 
-    def __init__(self, stored: dict[str, Any], stream_bytes: int) -> None:
-        self.stored, self._stream_bytes = stored, stream_bytes
+    def __init__(self, stored: dict[str, Any]) -> None:
+        self.stored = stored
 
     @cached_property
     def made(self) -> dict[str, Any]:
@@ -37,22 +37,15 @@ class PlainCopy:
             _ = self.made
 
     def _copy(self, value: Any) -> Any:
-        if isinstance(value, CommandResult):
-            copy: dict[str, Any] = {"exit": value.output.exit}
-            for name in _STREAMS:
-                stream = getattr(value.output, name)
-                copy[name] = stream.excerpt(value.logs, self._stream_bytes)
-            return copy | ({"json": self._copy(value["json"])} if value.has_json else {})
         if isinstance(value, Mapping):
-            return {key: self._copy(item) for key, item in value.items()}
+            return {key: self._copy(item) for key, item in entries(value)}
         return list(map(self._copy, value)) if isinstance(value, (list, tuple)) else value
 
     def _log_bytes(self, value: Any) -> Iterator[int]:
         if isinstance(value, CommandResult):
             for stream in (value.output.stdout, value.output.stderr):
                 if stream.log:
-                    size = stream.size if value.has_json else min(stream.size, self._stream_bytes)
-                    yield max(size, _LEAST_BYTES)
+                    yield max(stream.size, _LEAST_BYTES)
         elif isinstance(value, (dict, list, tuple)):
             for item in value.values() if isinstance(value, dict) else value:
                 yield from self._log_bytes(item)

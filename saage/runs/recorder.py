@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar, cast
 
-from saage.errors import Halt
+from saage.errors import Halt, system_message
 from saage.masking import Masker
 from saage.runs.codec import Codec
 from saage.runs.folder import RunFolder
@@ -94,7 +95,9 @@ class Recorder:
 
     def storage_halt(self, error: OSError) -> Halt:
         self._writer.free_reserve()
-        message = f"cannot write to {self.folder.path}: {error.strerror or error}. Make room there."
+        message = system_message(error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            message = f"cannot write to {self.folder.path}: {error.strerror}. Make room there."
         self.halt = self.halt or Halt("storage", message, self.history.position)
         return self.halt
 

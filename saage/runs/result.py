@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +14,6 @@ from saage.errors import UsageError
 from saage.runs import paths
 from saage.runs.history import History
 from saage.runs.messages import Usage
-from saage.runs.output import RESULT_BYTES
 from saage.runs.plain_copy import PlainCopy
 from saage.runs.records import Failure, RunStatus, StepFinished
 
@@ -77,7 +75,7 @@ class RunResult:
 
         More kept output than `most_bytes` is read only when it is asked for.
         """
-        shared, outputs = PlainCopy(self.shared, RESULT_BYTES), PlainCopy(self.outputs, sys.maxsize)
+        shared, outputs = PlainCopy(self.shared), PlainCopy(self.outputs)
         for values in (shared, outputs):
             with suppress(UsageError):  # a lost log must not hide how the run stands
                 values.make_if_within(most_bytes)

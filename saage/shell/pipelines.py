@@ -61,15 +61,20 @@ def with_pipefail(script: str, shown: str) -> str:
     return "; ".join([*prelude, "".join([*pieces, script[at:]])])
 
 
-def failed_command(stderr: str) -> str:
-    """Advice on the command that last failed in a pipeline; nothing if none did."""
-    if not (failures := _FAILED.findall(stderr)):
-        return ""
-    name, code = failures[-1]
+def failed_command(stderr: str, code: int) -> str | None:
+    """What to say of the command in a pipeline that made a script exit with `code`, if one did."""
+    failures = _FAILED.findall(stderr)
+    if not failures or failures[-1][1] != str(code):
+        return None
+    name = failures[-1][0]
     return (
         f"`{name}` exited with {code} in a pipeline. "
         f"If that is no failure, write `{{ {name} || true; }} | ...`"
     )
+
+
+def without_notes(stderr: str) -> str:
+    return _FAILED.sub("", stderr).strip("\n")
 
 
 @lru_cache(maxsize=8)

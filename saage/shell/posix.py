@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import os
 import resource
 import shutil
@@ -23,12 +24,13 @@ from saage.shell.system import Launch, Spawned, marker
 _LINUX = sys.platform == "linux"
 _MOST_PIDS_TO_CHECK = 200  # beyond this, a new shell is the cheaper way
 _MOST_OPEN_FILES = 65536 if _LINUX else 10240  # macOS refuses more, whatever its hard limit
+_SPARE_FILES = 8
 _LONGEST_ORDER = 2000  # bash reads a socket a byte at a time
 _SCRIPT = ".sh"
 
 
 @cache
-def raise_open_file_limit() -> int:
+def _raise_open_file_limit() -> int:
     """Raise the soft limit as far as is useful, and give what it was."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
@@ -37,9 +39,17 @@ def raise_open_file_limit() -> int:
     return soft
 
 
+def _open_file_limit() -> int:
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return soft if soft >= 0 else _MOST_OPEN_FILES
+
+
 class Posix:
     def __init__(self) -> None:
         self._relay: _Relay | None = None
+
+    def raise_limits(self) -> None:
+        _raise_open_file_limit()
 
     def find_shell(self) -> str:
         found = next(filter(None, map(shutil.which, ("bash", "/bin/bash", "/bin/sh", "sh"))), None)
@@ -75,6 +85,9 @@ class Posix:
             ours, engine = map(passed_on.enter_context, socket.socketpair())
             stdin, control = map(passed_on.enter_context, socket.socketpair())
             (out, stdout), (err, stderr) = _pipe(passed_on), _pipe(passed_on)
+            # Refused while there are still enough to record the commands that are under way.
+            if stderr + _SPARE_FILES > _open_file_limit():
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             self._relay.admit([engine.fileno(), control.fileno(), out, err])
             process = subprocess.Popen(
                 [shell],
@@ -95,7 +108,7 @@ class Posix:
             with open(stem + _SCRIPT, "wb") as file:
                 file.write(script)
             text = f". {quoted(stem + _SCRIPT)}"
-        limit = raise_open_file_limit()  # commands get the limit that the user had
+        limit = _raise_open_file_limit()  # commands get the limit that the user had
         return for_relay(f"ulimit -Sn {limit}; {text}" if limit >= 0 else text, stem)
 
     def close(self) -> None:
@@ -142,8 +155,7 @@ class _Relay:
     """This process's side of a relay."""
 
     def __init__(self) -> None:
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._room = max((limit if limit >= 0 else _MOST_OPEN_FILES) // relay.DESCRIPTORS - 2, 1)
+        self._room = _open_file_limit() // relay.DESCRIPTORS - 2  # it has the same limit
         with ExitStack() as passed_on:
             ours, theirs = map(passed_on.enter_context, socket.socketpair())
             # Its command line does not name saage, so `pkill -9 -f saage` leaves commands going.

@@ -43,6 +43,9 @@ class Spawned(NamedTuple):
 
 
 class System(Protocol):
+    def raise_limits(self) -> None:
+        """Let this process open as many files as it may."""
+
     def find_shell(self) -> str: ...
 
     def boot(self) -> str:

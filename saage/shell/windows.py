@@ -42,6 +42,9 @@ class Windows:
         for opener in ("CreateJobObjectW", "OpenJobObjectW", "OpenProcess", "GetCurrentProcess"):
             getattr(self._kernel, opener).restype = wintypes.HANDLE
 
+    def raise_limits(self) -> None:
+        """Windows has no soft limit."""
+
     def find_shell(self) -> str:
         git = shutil.which("git.exe")
         found = git and bash_beside(git)

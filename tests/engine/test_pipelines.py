@@ -76,6 +76,7 @@ def test_the_failure_names_the_command_and_its_advice_works(project):
         save(project, sh("c", "sh train.sh {{ name }} 2>&1 | tee log"), **flow).run(code=1).error
     )
     assert "`sh train.sh 'a b' 2>&1` exited with 3 in a pipeline" in error["message"]
+    assert error["message"].endswith("\nloss=1")
     advised = error["message"].split("write `")[1].split("...`")[0]
     save(project, sh("c", advised + "tee log")).resume("--force")
     assert project.lines("log") == ["loss=1"]

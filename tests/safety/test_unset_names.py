@@ -1,5 +1,5 @@
 import pytest
-from support.steps import failure, save, sh
+from support.steps import failure, save, sh, step
 
 from saage.harness.policy.file_changes import file_changer
 
@@ -69,3 +69,13 @@ def test_which_commands_delete_move_or_copy():
 
     assert [line for line in lines(CHANGES) if not file_changer(line)] == []
     assert [line for line in lines(OTHERS) if file_changer(line)] == []
+
+
+@pytest.mark.parametrize(("passed", "at"), [("{{ name }}", "sub/clean"), ("a/{{ name }}", "sub")])
+def test_a_sub_flow_is_no_way_round(project, passed, at):
+    project.write("out/a/kept", "")
+    inputs = {"name": {"type": "string"}}
+    save(project, sh("clean", "rm -r out/{{ name }}"), file="sub.yaml", inputs=inputs)
+    save(project, step("flow", "sub", flow="sub.yaml", with_={"name": passed}), inputs=inputs)
+    assert failure(project.run(code=1)) == ("expression", at)
+    assert (project.folder / "out/a/kept").exists()

@@ -14,7 +14,7 @@ from saage.errors import StepError
 from saage.runs.output import DATA_BYTES, CommandOutput, CommandResult
 from saage.shell import commands
 from saage.shell.keeping import LARGE_BYTES
-from saage.shell.pipelines import failed_command, with_pipefail
+from saage.shell.pipelines import failed_command, with_pipefail, without_notes
 from saage.shell.search import last_match
 from saage.spec import steps
 
@@ -70,8 +70,9 @@ class Node(StepNode[steps.Command, commands.Command]):
             outcome.passes = outcome.verdict in (None, "pass")
         except StepError as error:
             outcome.metrics["stderr_tail"] = stderr = output.stderr.tail(logs, _TAIL_BYTES)
-            shown = stderr if error.kind == "exit" and stderr.strip() else ""
-            shown = shown or output.stdout.tail(logs, _TAIL_BYTES) or stderr
+            shown = without_notes(stderr) if error.kind == "exit" else ""
+            if not shown.strip():
+                shown = output.stdout.tail(logs, _TAIL_BYTES) or without_notes(stderr)
             fail(scope, error.kind, "\n".join([str(error), *shown.splitlines()[-10:]]))
         if outcome.failure or (scope.judged and not outcome.passes):
             streams = [s for s in (output.stdout, output.stderr) if s.text or s.log]
@@ -96,9 +97,8 @@ class Node(StepNode[steps.Command, commands.Command]):
         if output.reason:
             raise StepError("job_failed", output.reason)
         if output.exit != 0:
-            piped = failed_command(output.stderr.tail(logs, _TAIL_BYTES))
-            message = f"the command exited with {output.exit}"
-            raise StepError("exit", f"{message}: {piped}" if piped else message)
+            piped = failed_command(output.stderr.tail(logs, _TAIL_BYTES), output.exit)
+            raise StepError("exit", piped or f"the command exited with {output.exit}")
         if missing:
             raise StepError("no_match", f"nothing that it printed on stdout matches {missing}")
         if self.step.schema is not None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from itertools import count
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from saage.engine.command_text import refuse_unset_in_path
 from saage.engine.nodes import Body, Hydrate, StepNode, fail
 from saage.engine.retiring import withdraw_gates
 from saage.engine.scope import Scope
@@ -20,7 +22,7 @@ from saage.runs import paths
 from saage.runs.budget import overridden
 from saage.runs.effects import TimeUp
 from saage.runs.records import Failure
-from saage.spec import knobs, steps
+from saage.spec import knobs, steps, templates
 from saage.spec.flow import Budget, Flow
 
 
@@ -140,7 +142,9 @@ class Node(StepNode[steps.SubFlow, dict[str, Any]]):
     def render(self, scope: Scope) -> dict[str, Any]:
         try:
             flow = scope.flow.subflows[self.step.flow]
-            return knobs.first_values(flow, scope.value(self.step.knobs))
+            values = scope.value(self.step.knobs)
+            given = {k: values[k] for k, text in self.step.knobs.items() if _is_set(scope, text)}
+            return knobs.first_values(flow, given)
         except UsageError as error:
             raise StepError("expression", f"with: {error}") from None
 
@@ -154,6 +158,18 @@ class Node(StepNode[steps.SubFlow, dict[str, Any]]):
         store.names.update(values)
         pin = flow.spec.provider or scope.pin
         await self._program.run(replace(scope, flow=flow, store=store, pin=pin))
+
+
+def _is_set(scope: Scope, written: object) -> bool:
+    """An unset name stays so in the sub-flow, whose commands would take "" for a real value."""
+    if (
+        not isinstance(written, str)
+        or not templates.render_noting(written, scope.store, scope.warn)[1]
+    ):
+        return True
+    marked = templates.with_unset_marked(written, scope.store)
+    refuse_unset_in_path(marked)
+    return not re.fullmatch(templates.UNSET, marked.strip())
 
 
 class RootNode(StepNode[steps.SubFlow, None]):

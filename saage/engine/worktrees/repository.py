@@ -46,6 +46,8 @@ objectFormat = {hashing}
 """
 _MANY_FILES = 200
 
+_UNLISTABLE = (FileNotFoundError, NotADirectoryError, PermissionError)
+
 
 class Repository:
     def __init__(self, run_folder: Path, workspace: Path, variables: Mapping[str, str]) -> None:
@@ -195,7 +197,7 @@ def files_under(top: Path, skipped: Sequence[str] = ()) -> Iterator[str]:
     waiting = [""]
     while waiting:
         folder = waiting.pop()
-        with suppress(OSError), os.scandir(top / folder) as entries:
+        with suppress(*_UNLISTABLE), os.scandir(top / folder) as entries:
             for entry in entries:
                 if entry.name in skipped:
                     continue

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from saage.errors import StepError
+from saage.errors import StepError, is_exhaustion
 from saage.harness.protect import files
 from saage.harness.protect.globs import Globs
 from saage.harness.protect.restoring import Restorer
@@ -93,5 +93,7 @@ def _failing_the_step(done: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if is_exhaustion(error):
+            raise
         why = head_and_tail(str(error), 500)
         raise StepError("protected", f"the protected files cannot be {done}: {why}") from None

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from saage.errors import is_exhaustion
 from saage.files import sync
 from saage.harness.protect import files
 from saage.harness.protect.globs import Globs
@@ -37,8 +38,10 @@ class Restorer:
                 if (state := files.state(self.workspace / path)) != self.before[path]:
                     self._note(path)
                     self._mend(path, state)
-            except OSError:  # the others can still be put back
-                self.lost.add(path)
+            except OSError as error:
+                if is_exhaustion(error):
+                    raise
+                self.lost.add(path)  # the others can still be put back
 
     def remove_new(self, globs: Globs) -> None:
         others = [self.keep, self.replaced]

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
+from saage.files import sync
 from saage.harness.tools.calling import intend_now
 from saage.harness.tools.text import SAMPLE_BYTES
 from saage.runs.effects import Effects
@@ -59,7 +60,7 @@ def append(effects: Effects, target: Path, encode: Callable[[bytes, int], bytes]
         try:
             while written < len(rest):
                 written += file.write(rest[written:])
-            os.fsync(file.fileno())
+            sync(file.fileno())
         except OSError:
             if file.seek(0, os.SEEK_END) == end + written:  # else another program has added to it
                 file.truncate(start)

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from saage.files import sync
 from saage.harness.tools import appending, places
 from saage.harness.tools.base import ToolError
 from saage.harness.tools.calling import in_thread, intend_now
@@ -126,7 +127,7 @@ def _stage(
         file.flush()
         if status is not None:
             _keep_owner_and_mode(staged, status)
-        os.fsync(file.fileno())
+        sync(file.fileno())
     return _Planned(_fingerprint(target, head), change.result)
 
 

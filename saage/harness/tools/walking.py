@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from saage.errors import is_exhaustion
 from saage.harness.tools.base import ToolError
 
 _NEVER_WALKED = frozenset({".git", "__pycache__", "node_modules"})
@@ -115,8 +116,8 @@ def walk(
         try:
             with os.scandir(folder) as scan:
                 entries = {entry.name: entry for entry in scan}
-        except OSError:
-            if folder == top:
+        except OSError as error:
+            if folder == top or is_exhaustion(error):
                 raise
             continue
         if "pyvenv.cfg" in entries and folder != top:

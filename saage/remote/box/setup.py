@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,6 +16,8 @@ from saage.remote.box.arriving import restore_files
 from saage.remote.box.berth import Berth
 from saage.remote.messages import Order
 from saage.secrets.masker import WorkspaceMasker
+from saage.shell.pipelines import with_pipefail
+from saage.shell.shells import find_shell
 
 
 def set_up(berth: Berth, order: Order) -> None:
@@ -36,17 +39,18 @@ def stop_setup(berth: Berth) -> None:
 
 def run_setup(berth: Berth, order: Order) -> None:
     """It ends when its shell does, even if a server that it started holds its output open."""
-    secrets = order.secrets
+    secrets, script = order.secrets, order.job.setup or ""
     workspace = berth.files / order.job.workspace
     listed = {name: secrets.environment[name] for name in secrets.masked}
     masker = WorkspaceMasker(listed, os.environ, str(workspace))
-    masker.watch(order.job.setup or "", workspace)
+    masker.watch(script, workspace)
     keys = {*KEY_VARIABLES, *secrets.key_names}
     with tempfile.TemporaryFile(dir=berth.path) as raw:  # it has no name, and dies with its users
         process = subprocess.Popen(
-            ["sh", "-ec", order.job.setup or ""],
+            [find_shell(), "-ec", with_pipefail(script, script)],
             cwd=workspace,
-            env={name: value for name, value in os.environ.items() if name not in keys},
+            env={name: value for name, value in os.environ.items() if name not in keys}
+            | {"SAAGE_PYTHON": sys.executable, "SAAGE_STDERR": str(berth.setup_log)},
             stdout=raw,
             stderr=raw,
         )
