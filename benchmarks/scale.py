@@ -35,6 +35,15 @@ def long_run(folder, count, address):
         )
 
 
+def growing_value(folder, count, address):
+    step = {"id": "add", "type": "assign", "values": {"notes": "notes + ['x' * 1000]"}}
+    loop = {"id": "loop", "type": "counting_loop", "max_iterations": count, "body": step}
+    bench.prepare(folder, {"shared": {"notes": []}, "workflow": [loop]})
+    yield "add 1 KB to a list {:,} times", bench.timed(RUN, folder)[0]
+    yield "resume, replaying {:,} additions", saage(folder, "resume", "r", "--from", "add")
+    yield "`report`, {:,} additions", saage(folder, "report", "r")
+
+
 def many_runs(folder, count, address):
     bench.prepare(folder, bench.commands(3))
     bench.timed(RUN, folder)
@@ -108,6 +117,7 @@ def python_api(folder, count, address):
 
 CASES = {
     "long_run": (long_run, 100_000),
+    "growing_value": (growing_value, 500),
     "many_runs": (many_runs, 10_000),
     "long_flow": (long_flow, 2_000),
     "large_store": (large_store, 10_000),

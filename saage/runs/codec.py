@@ -21,7 +21,7 @@ T = TypeVar("T")
 # Masking a name that replay looks things up by would break the run.
 _CONTENT = frozenset(
     {"given", "knobs", "result", "writes", "metrics", "feedback", "value", "text"}
-    | {"failure", "receipts", "error", "files"}
+    | {"changes", "failure", "receipts", "error", "files"}
 )
 
 

@@ -28,6 +28,7 @@ from saage.runs.records import (
     StepFinished,
     StepStarted,
 )
+from saage.runs.versions import Versions
 
 GATE = "gate"  # the kind of a question's intent and of its answer's effect
 
@@ -60,6 +61,7 @@ class History:
         self.is_started = False
         self.steps: dict[str, StepState] = {}  # by path, in the order that they started
         self.intents: dict[str, Intent] = {}  # by path; those that have no result yet
+        self.versions = Versions()
         self.ended: RunEnded | None = None
         self.warnings: list[str] = []  # since it was last opened
         self.position = ""
@@ -86,19 +88,20 @@ class History:
         """Fold in the reader's new records, and pass each on."""
         for record in reader:
             try:
-                self.apply(record)
+                folded = self.apply(record)
             except KeyError as error:
                 raise reader.damaged(f"nothing before it explains {error}", reader.line) from None
-            yield record
+            yield folded
 
-    def apply(self, record: Record) -> None:
+    def apply(self, record: Record) -> Record:
+        """Returns the record with all that it takes from earlier ones."""
         self.lines += 1
         self.at, self.clock = record.at, record.clock
         match record:
             case StepStarted():
                 self._start(record)
             case StepFinished():
-                self._finish(record)
+                return self._finish(record)
             case Intent():
                 self.intents[record.path] = record
                 if record.kind == GATE:
@@ -116,6 +119,7 @@ class History:
             case RunOpened():
                 self.opened, self.ended, self.is_started = record, None, True
                 self.warnings = []
+                self.versions.open(record, self.lines)
                 self._rent = (self.rent(record.clock), record.clock, record.hourly_usd)
                 if record.outlived:
                     self._outlived.append(record)
@@ -123,6 +127,7 @@ class History:
                 self.warnings.append(record.text)
             case RunEnded():
                 self.ended = record
+        return record
 
     def _start(self, record: StepStarted) -> None:
         if record.path:
@@ -131,18 +136,19 @@ class History:
         if paths.FINALLY not in record.path:
             self.position = record.path
 
-    def _finish(self, record: StepFinished) -> None:
+    def _finish(self, record: StepFinished) -> StepFinished:
         state = self.steps[record.path]
-        if record.result_of is not None:
-            record.result = self.finished(record.result_of).result
+        shared = None if record.result_of is None else self.finished(record.result_of)
         for path in (*record.inner.values(), *record.causes):
             self.finished(path)  # so that damage shows here, with its line
-        state.finished = record
+        state.finished = record = self.versions.finish(record, self.lines, shared)
         if record.path:
             self._set_waiting(record.path, False)
             self._count_child(record.path, opened=-1)
+            self.versions.pass_on(record.path, self.parent)
         if not state.has_children:
             state.effects.clear()  # it replays from this record, so its turns can leave memory
+        return record
 
     def _effect(self, record: Effect) -> None:
         state = self.steps[record.step]

@@ -16,6 +16,7 @@ from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.ledger import LedgerWriter
 from saage.runs.records import Notice, Record
+from saage.runs.versions import LargeRecord, whole
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
@@ -69,11 +70,10 @@ class Recorder:
                 self._writer.append(line)
             except OSError:
                 raise halt from None
-        written = cast(R, self.codec.decode(line))
-        self.history.apply(written)
+        written = self.history.apply(self.codec.decode(line))
         if self.listener is not None:
-            self.listener(written)
-        return written
+            self.listener(whole(written) if isinstance(written, LargeRecord) else written)
+        return cast(R, written)
 
     async def sync(self) -> None:
         """Make all records durable. Branches that get here in the same tick share one sync."""

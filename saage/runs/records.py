@@ -89,7 +89,7 @@ class StepStarted(BaseRecord, kw_only=True, tag="started"):
 
 
 class StepFinished(BaseRecord, kw_only=True, tag="finished"):
-    """All that a step leaves behind. A finished step replays from this record alone."""
+    """All that a step leaves behind. A finished step replays from this, not its effects."""
 
     path: str = ""
     id: str = ""
@@ -107,8 +107,9 @@ class StepFinished(BaseRecord, kw_only=True, tag="finished"):
     tolerated: bool = False
     receipts: tuple[Failure, ...] = ()  # failures that this step let pass
     causes: tuple[str, ...] = ()  # the steps to run again when this failed one is resumed
+    changes: dict[str, Any] | None = None  # its large writes and result; see versions.py
 
-    value_fields = ("result", "writes", "metrics")
+    value_fields = ("result", "writes", "metrics", "changes")
 
     @property
     def stops(self) -> bool:

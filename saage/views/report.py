@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, BinaryIO
@@ -16,9 +16,10 @@ from saage.runs.history import History, StepState
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
 from saage.runs.narration import cost, counted, duration, label, loop_outcome, spending
-from saage.runs.records import EffectRecord, Failure, Notice, RunStatus, StepStarted
+from saage.runs.records import EffectRecord, Failure, Notice, RunStatus, StepFinished, StepStarted
 from saage.runs.result import OpenGate, RunResult, status_of
 from saage.runs.rewind import find_step
+from saage.runs.versions import LargeRecord, abridged, whole
 from saage.views.climb import Climb, climbs
 from saage.views.totals import Standing, Standings, StepTotal
 from saage.views.transcript import Entry, excerpted, transcript
@@ -167,13 +168,13 @@ class Report:
         return [OpenGate(*gate) for gate in prompts.items()]
 
     def trace(self) -> Iterator[StepDetail]:
-        """Every run of every step, each before those inside it."""
+        """Every run of every step, each before those inside it. A large value is told once."""
         pending = [(root, 0)] if (root := self._latest.get(paths.ROOT)) else []
         with self._folder.ledger.open("rb") as ledger:
             while pending:
                 run, depth = pending.pop()
                 if run.is_shown:
-                    yield self._detail(run, depth, ledger)
+                    yield self._detail(run, depth, ledger, abridged)
                     depth += 1
                 pending += ((inner, depth) for inner in reversed(run.inside))
 
@@ -183,7 +184,7 @@ class Report:
         outers = map(self._latest.get, paths.enclosing(path))
         depth = sum(outer.is_shown for outer in outers if outer)
         with self._folder.ledger.open("rb") as ledger:
-            return self._detail(self._latest[path], depth, ledger)
+            return self._detail(self._latest[path], depth, ledger, whole)
 
     def _index(self) -> None:
         history, latest, offset = self.history, self._latest, self._reader.offset
@@ -233,9 +234,13 @@ class Report:
             more_files=bool(ended and ended.more_files),
         )
 
-    def _detail(self, run: _Run, depth: int, ledger: BinaryIO) -> StepDetail:
+    def _detail(
+        self, run: _Run, depth: int, ledger: BinaryIO, show: Callable[[LargeRecord], StepFinished]
+    ) -> StepDetail:
         state, standings, decode = run.state, self.standings, self._reader.codec.decode
         started, finished = state.started, state.finished
+        if isinstance(finished, LargeRecord):
+            finished = show(finished)
         records = (decode(_line_at(ledger, offset)) for offset in run.offsets)
         detail = StepDetail(
             path=started.path,

@@ -115,8 +115,18 @@ def check(folder, tree):
         [("sequence", True, [("parallel", True, [leaf("failing", False), leaf("command")])])],
         [("worktree", True, [leaf("assign")])],
         [("hill_climb", False, [leaf("assign")])],
+        [("counting_loop", False, [leaf("assign"), ("flow", True, [leaf("assign", False)])])],
     ],
-    ids=["loops", "poll", "gate in a branch", "fan-out", "blocked branch", "worktree", "climb"],
+    ids=[
+        "loops",
+        "poll",
+        "gate in a branch",
+        "fan-out",
+        "blocked branch",
+        "worktree",
+        "climb",
+        "growth",
+    ],
 )
 def test_each_step_type(tmp_path, tree):
     check(tmp_path, tree)

@@ -8,6 +8,8 @@ from saage import Reply, ToolCall, Usage
 
 # What the step can see, so that a store that is replayed wrongly shows in the marks too.
 PLACE = "{{ iteration | default(0) }} {{ item | default('-') }} {{ n }} {{ results | sort | join(',') }}"
+PLACE += " {{ log | length }} {{ log[-12:] }}"
+LOG = "." * 3000  # large enough to be recorded as changes
 LEAVES = ("command", "agent", "failing", "skipped", "assign", "gate")
 NESTING = (
     *("sequence", "counting_loop", "retry_loop", "polling_loop"),
@@ -37,10 +39,10 @@ class Builder:
 
     def flow(self, shapes, name="flow.yaml"):
         self.files[name] = {
-            "shared": {"n": 0},
+            "shared": {"n": 0, "log": LOG},
             "workflow": self.body(shapes, alone=True),
             "finally": [self.command("echo {{ run.status }}")],
-            "outputs": {"n": "n"},
+            "outputs": {"n": "n", "log": "log"},
         }
         return name
 
@@ -53,7 +55,7 @@ class Builder:
         return {"id": step_id, "type": "command", "run": f"{mark}\n{run}", **keys}
 
     def step(self, kind, variant, children, alone):
-        """`alone`: no step runs beside this one, so it may write `n`."""
+        """`alone`: no step runs beside this one, so it may write `n` and `log`."""
         head = {"id": f"s{next(self._ids)}", "type": kind}
         name = "n" if alone else f"n_{head['id']}"
         match kind:
@@ -68,12 +70,14 @@ class Builder:
                 task = f"{head['id']} {PLACE}"
                 return head | {"prompt": task, "set": {name: r"n=(\d+)"} if variant else {}}
             case "assign":
-                return head | {"values": {name: "n + 10"}}
+                log = "log" if alone else f"log_{head['id']}"
+                grown = "log ~ n" if variant else "n ~ log"
+                return head | {"values": {name: "n + 10", log: grown}}
             case "gate":
                 return head | {"prompt": "yes" if variant else "no", "on_failure": "continue"}
             case "flow":
                 inner = self.flow(children, f"{head['id']}.yaml")
-                return head | {"flow": inner, "with": {"n": "{{ n }}"}}
+                return head | {"flow": inner, "with": {"n": "{{ n }}", "log": "{{ log }}"}}
         body = self.body(children, alone=kind == "for_each" or (alone and kind != "parallel"))
         match kind:
             case "worktree":
