@@ -22,7 +22,6 @@ from saage.engine.services import Services
 from saage.engine.store import Store
 from saage.errors import FailureKind, Halt, StepError, system_message
 from saage.runs import paths
-from saage.runs.edits import Differ
 from saage.runs.effects import TimeLimit, TimeUp
 from saage.runs.history import History, StepState
 from saage.runs.records import Failure, Retired, StepFinished, StepStarted
@@ -170,8 +169,8 @@ class StepNode(AsyncNode, Generic[S, Plan]):
             if self._tolerates(scope, outcome.failure):
                 outcome.tolerated = True
                 outcome.receipts += _failures_behind(outcome, scope.history)
-        differ = recorder.shared(Differ, lambda: Differ(scope.run.hidden))
-        return recorder.append(scope.history.versions.shortened(outcome, differ, recorder.codec))
+        versions = recorder.history.versions
+        return recorder.append(versions.shortened(outcome, scope.run.hidden, recorder.codec))
 
     def _tolerates(self, scope: Scope, failure: Failure) -> bool:
         if self.step.on_failure is not None:

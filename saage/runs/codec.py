@@ -79,9 +79,9 @@ def _pack(value: Any) -> Any:
     if isinstance(value, float):
         exact = math.isfinite(value) and not isinstance(value, Spelled)
         return float(value) if exact else {"$number": repr(value)}
-    if isinstance(value, CommandResult):
+    if type(value) is CommandResult:
         return {"$command": value.output, **({"json": True} if value.has_json else {})}
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):  # asking an abstract class is slow, so `dict` is first
         if all(isinstance(key, str) and not key.startswith("$") for key in value):
             return {key: _pack(item) for key, item in value.items()}
         return {"$pairs": [[_key(key), _pack(item)] for key, item in value.items()]}

@@ -249,10 +249,11 @@ class History:
             if opened.clock > since:
                 inside = (s for p, s in opened.outlived.items() if paths.within(p, path))
                 used += max(inside, default=0.0)
-        edges = [max(edge, since) for edge in self.steps[path].waits] if path in self.steps else []
-        used -= sum(
-            end - start for start, end in zip(edges[::2], (*edges[1::2], now), strict=False)
-        )
+        if path in self.steps and (waits := self.steps[path].waits):
+            edges = [max(edge, since) for edge in waits]
+            used -= sum(
+                end - start for start, end in zip(edges[::2], (*edges[1::2], now), strict=False)
+            )
         return used
 
     def tolerated(self) -> list[Failure]:

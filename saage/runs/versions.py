@@ -8,6 +8,7 @@ among the large ones on that line of the ledger. No line is rewritten, so a reti
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -40,7 +41,7 @@ class Versions:
 
     def __init__(self) -> None:
         self._by_place: dict[tuple[int, ...], Version] = {}
-        # For each open step, the latest that was recorded inside it, by step id and name.
+        # For each open step, the latest that was recorded inside it, by `_step` and name.
         self._inside: dict[str, dict[tuple[str, Name], Version]] = {}
         self._built: dict[Version, Any] = {}  # the last used comes last
         self._opened_on = 0
@@ -61,6 +62,7 @@ class Versions:
             record.result = shared.result
         if not versions and not record.changes:
             return record
+        step = _step(record)
         for number, (name, change) in enumerate(_changes(record).items()):
             label = f"{name or 'the result'} of {record.path}"
             if not change:
@@ -70,7 +72,7 @@ class Versions:
                 version = self.base_of(change)
                 if change["edit"]:
                     version = self._add(Version((line, number), label, version, change["edit"]))
-            versions[name] = self._inside.setdefault(record.path, {})[record.id, name] = version
+            versions[name] = self._inside.setdefault(record.path, {})[step, name] = version
         return LargeRecord(**asdict(record), stored=record, versions=versions, source=self)
 
     def pass_on(self, path: str, parent_of: Callable[[str], str]) -> None:
@@ -97,22 +99,27 @@ class Versions:
             del built[next(iter(built))]
         return value
 
-    def shortened(self, record: StepFinished, differ: Differ, codec: Codec) -> StepFinished:
+    def shortened(
+        self, record: StepFinished, secrets: dict[str, str], codec: Codec
+    ) -> StepFinished:
         """The record as it is to be written, with its large values as changes."""
         changes: dict[str, Any] = {}
         for name, value in record.writes.items():
             if is_large(value):
-                changes.setdefault("writes", {})[name] = self._change(record, name, differ, codec)
+                changes.setdefault("writes", {})[name] = self._change(record, name, secrets, codec)
         if record.result_of is None and is_large(record.result):
-            changes["result"] = self._change(record, None, differ, codec)
+            changes["result"] = self._change(record, None, secrets, codec)
         if not changes:
             return record
         gaps = {name: None for name, change in changes.get("writes", {}).items() if change}
         result = None if changes.get("result") else record.result
         return replace(record, writes=record.writes | gaps, result=result, changes=changes)
 
-    def _change(self, record: StepFinished, name: Name, differ: Differ, codec: Codec) -> Change:
+    def _change(
+        self, record: StepFinished, name: Name, secrets: dict[str, str], codec: Codec
+    ) -> Change:
         new = record.result if name is None else record.writes[name]
+        differ = Differ(secrets)
         for base in self._likely_bases(record, name):
             old = self.value(base)
             if (edit := differ.edit(old, new)) is None:
@@ -127,10 +134,11 @@ class Versions:
         """Earlier values of that name and then others, each from the nearest step outwards."""
         namesakes: dict[Version, None] = {}
         others: dict[Version, None] = {}
+        step = _step(record)
         for path in (record.path, *reversed(paths.enclosing(record.path))):
             near = self._inside.get(path, {}).items()
-            for (step_id, its_name), version in sorted(near, key=lambda v: v[1].place)[::-1]:
-                is_namesake = its_name == name and (name is not None or step_id == record.id)
+            for (its_step, its_name), version in sorted(near, key=lambda v: v[1].place)[::-1]:
+                is_namesake = its_name == name and (name is not None or its_step == step)
                 (namesakes if is_namesake else others)[version] = None
         return chain(islice(namesakes, _MOST_TRIED), islice(others, _MOST_TRIED))
 
@@ -172,6 +180,11 @@ def abridged(record: LargeRecord) -> StepFinished:
             mark = f"[... from {record.source.base_of(change).label} ...]"
             shown[name] = outline(change["edit"], mark)
     return replace(stored, result=shown.pop(None), writes=shown, changes=None)
+
+
+def _step(record: StepFinished) -> str:
+    """What all runs of a step have in common. A climb's rounds have no id."""
+    return re.sub(r"\[\d+\]", "[]", record.path)
 
 
 def _changes(record: StepFinished) -> dict[Name, Change]:

@@ -132,6 +132,16 @@ def test_items_that_grow_their_own_at_once(project):
     assert ledger(project).stat().st_size < 1_000_000
 
 
+def test_a_climb_that_keeps_notes(project):
+    propose = [assign(acc="acc ~ 'x' * 9000"), {"id": "p", "type": "command", "run": "echo >> f"}]
+    evaluate = {"id": "e", "type": "command", "run": "cat f | wc -l", "set": {"score": r"\d+"}}
+    climb = {"id": "c", "type": "hill_climb", "metric": "score", "repeats": 2, "max_iterations": 6}
+    write_flow(project, "", climb | {"propose": propose, "evaluate": evaluate})
+    assert project.run().json["outputs"] == {"acc": "x" * 54_000}
+    sizes = [len(json.dumps(line)) for line in project.ledger() if "c[6]" in line.get("path", "")]
+    assert max(sizes) < 12_000
+
+
 def test_a_resume_in_each_pass_adds_no_copy(project):
     write_flow(project, "k" * 20_000, loop([ADD, {"id": "g", "type": "gate", "prompt": "?"}], 10))
     result = saage.run_flow("flow.yaml", run_id="r")
