@@ -74,6 +74,11 @@ class Masker:
     def __bool__(self) -> bool:
         return bool(self.names)
 
+    @property
+    def longest(self) -> int:
+        """The length of the longest text that it replaces."""
+        return max(map(len, self._masks.text), default=0)
+
     def text(self, text: str) -> str:
         return _replaced(text, self._masks.text)
 

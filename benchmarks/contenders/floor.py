@@ -2,12 +2,16 @@
 
 import sys
 
+BASH = "/bin/bash"  # the shell that saage uses
+
 
 def commands(count, url):
     import subprocess
 
     for number in range(count):
-        done = subprocess.run(f"echo {number}", shell=True, capture_output=True, check=True)
+        done = subprocess.run(
+            f"echo {number}", shell=True, executable=BASH, capture_output=True, check=True
+        )
     return int(done.stdout) + 1
 
 

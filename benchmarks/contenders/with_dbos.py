@@ -5,10 +5,14 @@ import sys
 
 from dbos import DBOS
 
+BASH = "/bin/bash"  # the shell that saage uses
+
 
 @DBOS.step()
 def command(number):
-    return subprocess.run(f"echo {number}", shell=True, capture_output=True, check=True).stdout
+    return subprocess.run(
+        f"echo {number}", shell=True, executable=BASH, capture_output=True, check=True
+    ).stdout
 
 
 @DBOS.workflow()

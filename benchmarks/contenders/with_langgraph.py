@@ -6,6 +6,7 @@ from typing import Annotated, TypedDict
 
 from langgraph.graph import END, START, MessagesState, StateGraph
 
+BASH = "/bin/bash"  # the shell that saage uses
 SETTINGS = {"configurable": {"thread_id": "1"}, "recursion_limit": 10**6}
 
 
@@ -30,7 +31,9 @@ def commands(count, url):
         stdout: str
 
     def command(state):
-        ran = subprocess.run(f"echo {state['done']}", shell=True, capture_output=True, check=True)
+        ran = subprocess.run(
+            f"echo {state['done']}", shell=True, executable=BASH, capture_output=True, check=True
+        )
         return {"done": state["done"] + 1, "stdout": ran.stdout.decode()}
 
     graph = StateGraph(State).add_node(command).add_edge(START, "command")

@@ -170,7 +170,7 @@ class StepNode(AsyncNode, Generic[S, Plan]):
                 outcome.tolerated = True
                 outcome.receipts += _failures_behind(outcome, scope.history)
         versions = recorder.history.versions
-        return recorder.append(versions.shortened(outcome, scope.run.hidden, recorder.codec))
+        return recorder.append(versions.shortened(outcome, recorder.masker, recorder.codec))
 
     def _tolerates(self, scope: Scope, failure: Failure) -> bool:
         if self.step.on_failure is not None:

@@ -34,9 +34,8 @@ def is_large(value: Any) -> bool:
 class Differ:
     """Finds edits that give the same value when masked as masking the whole would."""
 
-    def __init__(self, secrets: dict[str, str]) -> None:
-        self.masker = Masker(secrets)
-        self._reach = 6 * max(map(len, secrets.values()), default=0)  # JSON's longest escape is 6
+    def __init__(self, masker: Masker) -> None:
+        self.masker = masker
 
     def edit(self, old: Any, new: Any) -> Edit | None:
         """None unless there is one that saves half of `new`. `old` must hold no secret."""
@@ -64,7 +63,7 @@ class Differ:
         elif (start := new.find(old)) < 0:
             return None
         before, after = new[:start], new[start + len(old) :]
-        mask, reach = self.masker.text, self._reach
+        mask, reach = self.masker.text, self.masker.longest
         ends = old if len(old) <= 2 * reach else f"{old[:reach]}\0{old[len(old) - reach :]}"
         if mask(before + ends + after) != mask(before) + ends + mask(after):
             return None  # a secret lies across a joint, where masking each piece would miss it

@@ -16,6 +16,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from saage.masking import Masker
 from saage.runs import paths
 from saage.runs.codec import Codec
 from saage.runs.edits import Differ, edited, is_large, outline
@@ -99,34 +100,30 @@ class Versions:
             del built[next(iter(built))]
         return value
 
-    def shortened(
-        self, record: StepFinished, secrets: dict[str, str], codec: Codec
-    ) -> StepFinished:
+    def shortened(self, record: StepFinished, masker: Masker, codec: Codec) -> StepFinished:
         """The record as it is to be written, with its large values as changes."""
         changes: dict[str, Any] = {}
         for name, value in record.writes.items():
             if is_large(value):
-                changes.setdefault("writes", {})[name] = self._change(record, name, secrets, codec)
+                changes.setdefault("writes", {})[name] = self._change(record, name, masker, codec)
         if record.result_of is None and is_large(record.result):
-            changes["result"] = self._change(record, None, secrets, codec)
+            changes["result"] = self._change(record, None, masker, codec)
         if not changes:
             return record
         gaps = {name: None for name, change in changes.get("writes", {}).items() if change}
         result = None if changes.get("result") else record.result
         return replace(record, writes=record.writes | gaps, result=result, changes=changes)
 
-    def _change(
-        self, record: StepFinished, name: Name, secrets: dict[str, str], codec: Codec
-    ) -> Change:
+    def _change(self, record: StepFinished, name: Name, masker: Masker, codec: Codec) -> Change:
         new = record.result if name is None else record.writes[name]
-        differ = Differ(secrets)
+        differ = Differ(masker)
         for base in self._likely_bases(record, name):
             old = self.value(base)
             if (edit := differ.edit(old, new)) is None:
                 continue
             # An earlier engine may not have known all of this one's secrets.
-            is_unchecked = differ.masker and base.place[0] < self._opened_on
-            if not (is_unchecked and differ.masker.found_in_json(bytes(codec.encode_value(old)))):
+            is_unchecked = masker and base.place[0] < self._opened_on
+            if not (is_unchecked and masker.found_in_json(bytes(codec.encode_value(old)))):
                 return {"of": base.place, "edit": edit}
         return {}
 

@@ -250,7 +250,7 @@ def changed(rng, value):
 
 
 def test_edits_give_what_the_whole_value_would():
-    codec, differ = Codec(Path(), Masker({"S": SECRET})), edits.Differ({"S": SECRET})
+    codec, differ = Codec(Path(), Masker({"S": SECRET})), edits.Differ(Masker({"S": SECRET}))
 
     def recorded(value):
         return codec.decode(codec.encode(StepFinished(result=value))).result
@@ -272,8 +272,8 @@ def test_edits_give_what_the_whole_value_would():
 def test_a_new_key_with_a_secret_is_left_to_the_whole_value():
     """The ledger masks the keys of a mapping that JSON cannot hold; its edit may be plain JSON."""
     old = {1: "." * 5000}
-    assert edits.Differ({}).edit(old, old | {SECRET: 0}) == {"after": {SECRET: 0}}
-    assert edits.Differ({"S": SECRET}).edit(old, old | {SECRET: 0}) is None
+    assert edits.Differ(Masker({})).edit(old, old | {SECRET: 0}) == {"after": {SECRET: 0}}
+    assert edits.Differ(Masker({"S": SECRET})).edit(old, old | {SECRET: 0}) is None
 
 
 EXPRESSIONS = (

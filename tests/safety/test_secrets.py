@@ -217,6 +217,18 @@ def test_a_resume_from_another_terminal_masks_what_it_adopts(project, engine, ha
     assert shows_masks(project) and SECRET not in stored(project)
 
 
+def test_a_resume_that_cannot_mask_a_short_secret_is_refused(project, monkeypatch):
+    save(project, sh("c", f"echo $DB_PASS; touch started; {after('go')}"))
+    engine = project.spawn(*project.run_args(), env=os.environ | {"DB_PASS": "sh0rt-one"})
+    wait_until((project.folder / "started").exists)
+    kill(engine)
+    project.write("go", "")
+    wait_until(lambda: "held back" in project.saage("logs", "r").stdout)
+    assert "may hold DB_PASS" in project.resume(code=2).stderr
+    monkeypatch.setenv("DB_PASS", "sh0rt-one")
+    assert project.resume().shared["results"]["c"]["stdout"] == f"{MASK}\n"
+
+
 def test_a_cancel_with_no_flow_keeps_masked_output(project, engine):
     kill(engine)
     (project.folder / "flow.yaml").unlink()
