@@ -10,10 +10,13 @@ import click
 from saage.cli import remote_status, remote_targets
 from saage.cli.options import mode_option, model_options
 from saage.cli.output import print_json, say
+from saage.cli.remote_targets import seconds_of
 from saage.errors import UsageError
 from saage.remote import watching
 from saage.remote.bundling import Dirty
 from saage.remote.handed import HandedRun
+from saage.remote.messages import Standing
+from saage.remote.shutdown import outlook
 from saage.remote.targets import all_targets, find_target
 from saage.remote.wire import Unreachable
 from saage.runs.listing import read_info
@@ -29,6 +32,12 @@ _setup = click.option("--ws-setup", metavar="CMD", help="Run this in the workspa
 _gpu = click.option("--need-gpu", is_flag=True, help="Refuse a box that has no GPU.")
 _terminate = click.option(
     "--terminate", is_flag=True, help="End a spawned box once the results are safe elsewhere."
+)
+_idle = click.option(
+    "--idle",
+    callback=lambda _, __, text: None if text is None else seconds_of("--idle", text),
+    metavar="TIME",
+    help="How long --terminate keeps the box of a run that has stopped; by default, 30m.",
 )
 
 
@@ -65,6 +74,7 @@ for _command in (*remote_targets.COMMANDS, *remote_status.COMMANDS):
 )
 @click.option("--include", metavar="PATH", multiple=True, help="Also send this, ignored or not.")
 @_terminate
+@_idle
 @click.option("--workspace", metavar="DIR", help="The folder here that tools and commands work on.")
 @click.option("--venv", metavar="DIR", help="The environment to put on PATH, on the box.")
 @model_options
@@ -84,8 +94,8 @@ def handoff(flow: str, prompt: str | None, as_json: bool, **options: Any) -> Non
     options["knobs"] = {} if prompt is None else {"prompt": prompt}
     try:
         run = hand_off(flow, Departure(options=options, **own), say)  # type: ignore[arg-type]
-    except UsageError:
-        _say_billing(own["target"])
+    except UsageError as error:
+        _say_billing(own["target"], may_be_gone=isinstance(error, Unreachable))
         raise
     _say_going(run)
     if as_json:
@@ -102,16 +112,24 @@ def _say_going(run: HandedRun) -> None:
         say(f"{name}: {label(info.status, info.tolerated)}; see: saage remote status {run.id}")
 
 
-def _say_billing(target: str) -> None:
-    if (box := all_targets().get(target)) and box.instance:
-        say(f"{target} still bills ${box.hourly_usd:.2f} an hour: saage remote terminate {target}")
+def _say_billing(target: str, standing: Standing | None = None, may_be_gone: bool = False) -> None:
+    if (box := all_targets().get(target)) is None or box.instance is None:
+        return
+    from saage.remote.renting import forget_if_ended
+
+    if may_be_gone and forget_if_ended(box):
+        say(f"{target} is terminated, and no longer bills")
+        return
+    say(f"{target} still bills ${box.hourly_usd:.2f} an hour: saage remote terminate {target}")
+    if standing and standing.shutdown:
+        say(outlook(standing.shutdown, standing.run_id))
 
 
 @remote.command()
 @click.argument("run_id", metavar="RUN")
 @click.option("--target", metavar="NAME", help="For an orphan that `ps` shows: where it is.")
 def kill(run_id: str, target: str | None) -> None:
-    """Stop RUN and all its commands. The box stays as it is.
+    """Stop RUN and all its commands. The box stays, with --terminate for its idle time.
 
     \b
     Example:
@@ -127,7 +145,7 @@ def kill(run_id: str, target: str | None) -> None:
         standing = tidying.stop_orphan(find_target(target), run_id, say)
     has_ended = standing.status in ("completed", "failed")
     say(f"run {standing.run_id} {'had already' if has_ended else 'is'} {standing.status}")
-    _say_billing(target)
+    _say_billing(target, standing)
 
 
 @remote.command()
@@ -158,12 +176,10 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
     info = read_info(run.folder)
     say(f"run {run.id}: {label(info.status, info.tolerated) if info else 'not started'}")
     click.echo(got.dest)
-    box = all_targets().get(run.handoff.target)
-    is_due = info and info.status in ("completed", "failed") and run.job.ends_instance
-    if is_due and box and box.instance == run.job.ends_instance:
-        remote_targets.end(box.name, force=False)
-    elif not run.folder.is_live():
-        _say_billing(run.handoff.target)
+    if got.standing and got.standing.shutdown and got.standing.shutdown.is_due:
+        remote_targets.end(run.handoff.target, force=False, if_due=True)
+    elif got.standing is None or not run.folder.is_live():
+        _say_billing(run.handoff.target, got.standing, may_be_gone=got.standing is None)
 
 
 @remote.command()
@@ -175,6 +191,7 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
 @_setup
 @_gpu
 @_terminate
+@_idle
 @model_options
 def resume(run_id: str, **options: Any) -> None:
     """Start RUN again on its box, or with --target on another one. It does not wait for the end.
@@ -195,7 +212,7 @@ def _resume(run: HandedRun, script: str | None, **options: Any) -> None:
     earlier = run.handoff.target
     steering.resume(run, say, **options)
     if run.handoff.target != earlier:
-        _say_billing(earlier)
+        _say_billing(earlier, may_be_gone=True)
 
 
 def go_on(

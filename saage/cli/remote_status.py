@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 import click
+import msgspec
 
 from saage.cli.output import coloured, print_json, say, table, until_pipe_closes
 from saage.remote import watching
 from saage.remote.handed import HandedRun
-from saage.remote.messages import Standing
+from saage.remote.messages import Shutdown, Standing
+from saage.remote.shutdown import outlook
 from saage.remote.wire import Unreachable
 from saage.runs.history import History
 from saage.runs.listing import read_info
@@ -56,6 +58,7 @@ def _facts(run: HandedRun, standing: Standing | Unreachable) -> dict[str, Any]:
         "commands_running": info.commands_running if info else [],
         "checkpoint_at": seen and seen.checkpoint_at,
         "mirrored_at": seen and seen.mirrored_at,
+        "shutdown": msgspec.to_builtins(seen and seen.shutdown),
     }
     if info and info.status != "damaged":
         history = History.read(run.folder)
@@ -88,6 +91,9 @@ def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield name, f"as of {duration(max(time.time() - facts[key], 0))} ago"
     if facts["commands_running"]:
         yield "no engine", f"still running: {listed(facts['commands_running'])}"
+    if facts["shutdown"]:
+        shutdown = Shutdown(**facts["shutdown"])
+        yield "box", shutdown.problem or outlook(shutdown, run)
     if facts["problem"]:
         yield "problem", facts["problem"]
     moved = "" if facts["reachable"] else " --target OTHER"

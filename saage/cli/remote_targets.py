@@ -13,6 +13,7 @@ from saage.remote.bucket import Bucket, storage_settings
 from saage.remote.targets import Target, all_targets, find_target, key_file
 from saage.values import seconds
 
+_FOREVER_SECONDS = 1e9  # JSON has no infinity
 _NO_STORAGE = """\
 storage: none, so a run can move to another box only from its last `saage remote fetch`.
 To mirror runs as they go, add this to {file} (mode 600):
@@ -134,11 +135,7 @@ def spawn(gpu: str | None, name: str | None, region: str | None, wait: str) -> N
     """
     from saage.remote import renting
 
-    try:
-        patience = seconds(wait)
-    except ValueError as error:
-        raise UsageError(f"--wait: {error}") from None
-    target = renting.spawn(name, gpu, region, patience, say)
+    target = renting.spawn(name, gpu, region, seconds_of("--wait", wait), say)
     price = f"${target.hourly_usd:.2f} an hour"
     say(f"{target.name} is ready. It bills {price} until: saage remote terminate {target.name}")
     click.echo(target.name)
@@ -157,11 +154,18 @@ def terminate(name: str, force: bool) -> None:
     end(name, force)
 
 
-def end(name: str, force: bool) -> None:
+def seconds_of(flag: str, text: str) -> float:
+    try:
+        return min(seconds(text), _FOREVER_SECONDS)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def end(name: str, force: bool, if_due: bool = False) -> None:
     from saage.remote import renting
 
     price = f" its ${box.hourly_usd:.2f} an hour" if (box := all_targets().get(name)) else ""
-    instance = renting.terminate(name, force, say)
+    instance = renting.terminate(name, force, say, if_due=if_due)
     say(f"{name} (instance {instance}) is terminated, and no longer bills{price}")
 
 

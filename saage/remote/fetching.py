@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -14,7 +14,7 @@ from saage.errors import UsageError
 from saage.files import write_whole
 from saage.remote.commits import bring_commits
 from saage.remote.handed import HandedRun
-from saage.remote.messages import Fetch
+from saage.remote.messages import Fetch, Standing
 from saage.remote.mirror import (
     FILES,
     Entry,
@@ -37,10 +37,14 @@ class Fetched:
     spared: list[str] = field(default_factory=list)  # the user's own files were in the way
     refs: list[str] | None = None  # made in the user's repository; None if there are no commits
     unsaved: tuple[str, ...] = ()  # the run made them, and they were too large to come
+    standing: Standing | None = None  # None if the box did not answer
 
 
-def pull(run: HandedRun, wire: Wire, mirror: Mirror, *, whole: bool = False) -> Manifest:
-    wire.send(Fetch(run.job, whole))
+def pull(
+    run: HandedRun, wire: Wire, mirror: Mirror, *, whole: bool = False, catch_up: bool = False
+) -> Manifest:
+    environment = run.handoff.needs.environment(insist=False) if catch_up else None
+    wire.send(Fetch(run.job, whole, environment))
     manifest = wire.receive(Manifest)
     mirror.pull(manifest, source_over(wire))
     mirror.publish(manifest)
@@ -52,19 +56,20 @@ def pull(run: HandedRun, wire: Wire, mirror: Mirror, *, whole: bool = False) -> 
 
 
 def fetch(run: HandedRun, dest: str | None, say: Say, *, whole: bool = False) -> Fetched:
+    standing = None
     try:
         with run.mirror() as mirror:
             try:
                 with run.connect(say) as wire:
                     manifest: Manifest | None = pull(run, wire, mirror, whole=whole)
-                    run.look(wire)
+                    standing = run.look(wire)
             except Unreachable as error:
                 if (manifest := run.recover(mirror, say, whole=True)) is None:
                     raise
                 say(f"{error}\nreading the mirror instead")
             assert manifest is not None
             folder = Path(os.path.expanduser(dest)) if dest else Path("results", run.id)
-            return _unpack(run, mirror, manifest, folder, say)
+            return replace(_unpack(run, mirror, manifest, folder, say), standing=standing)
     except OSError as error:
         raise UsageError(f"cannot write the results: {error}") from None
 

@@ -26,8 +26,9 @@ from saage.remote.handed import HandedRun, Handoff
 from saage.remote.messages import Discard, Job, Push
 from saage.remote.parcel import Parcel, placed
 from saage.remote.secrets import Needs, loopback_urls
+from saage.remote.shutdown import ended_if_refused, outlook, start_watchdog, with_shutdown
 from saage.remote.ssh import connect
-from saage.remote.steering import instance_to_end, order_for, send_order
+from saage.remote.steering import order_for, send_order
 from saage.remote.targets import Target, find_target
 from saage.remote.wire import Say, Unreachable, Wire
 from saage.runs.folder import RunFolder
@@ -48,29 +49,34 @@ class Departure:
     need_gpu: bool = False
     dirty: Dirty = "abort"
     terminate: bool = False
+    idle: float | None = None
 
 
 def hand_off(source: str, departure: Departure, say: Say) -> HandedRun:
     """Returns once the box's engine has the run. A refusal leaves nothing behind."""
     target = find_target(departure.target)
-    run, needs, options = _checked(source, departure, say)
     storage_settings()
-    ends_instance = instance_to_end(target, say) if departure.terminate else None
+    job = Job("", os.urandom(4).hex(), "", None, hourly_usd=target.hourly_usd)
+    job = with_shutdown(job, target, departure.terminate, departure.idle, say)
+    with ended_if_refused(target, job, say):
+        return _hand_off(source, departure, target, job, say)
+
+
+def _hand_off(source: str, departure: Departure, target: Target, job: Job, say: Say) -> HandedRun:
+    run, needs, options = _checked(source, departure, say)
     workspace = Path(run.settings.workspace)
     with tempfile.TemporaryDirectory(prefix="saage-") as scratch, _new_run(departure) as folder:
         parcel = Parcel(run.flow, workspace, Path(scratch), departure.dirty, say)
         parcel.include([*departure.include, *([run.models.script_file] * bool(run.models.script))])
         repository = parcel.repository
-        job = Job(
+        job = replace(
+            job,
             run_id=folder.id,
-            stint=os.urandom(4).hex(),
             workspace=placed(workspace),
             repository=placed(repository.top) if repository else None,
             artifacts=_globs(run.flow, "artifacts"),
             keep=_globs(run.flow, "keep"),
             setup=departure.ws_setup,
-            hourly_usd=target.hourly_usd,
-            ends_instance=ends_instance,
         )
         handoff = Handoff(job, target.name, needs, time.time())
         if repository is not None:
@@ -80,9 +86,10 @@ def hand_off(source: str, departure: Departure, say: Say) -> HandedRun:
         handed = HandedRun(folder, handoff)
         order = order_for(handoff, "run", options)
         with connect(target, say, need_gpu=departure.need_gpu) as wire:
+            start_watchdog(wire, target, order)
             _push(wire, handed, parcel, target, say)
             try:
-                send_order(wire, handed, order)
+                shutdown = send_order(wire, handed, order).shutdown
             except Unreachable:
                 raise
             except KeyboardInterrupt:
@@ -94,6 +101,8 @@ def hand_off(source: str, departure: Departure, say: Say) -> HandedRun:
                     wire.send(Discard((folder.id,)))
                     wire.receive(object)
                 raise
+    if shutdown and not job.ends_instance:
+        say(f"{target.name} has a run with --terminate: {outlook(shutdown, handed.id)}")
     return handed
 
 

@@ -11,6 +11,7 @@ from saage.runs.listing import RunInfo
 Action = Literal["run", "resume", "answer", "cancel"]
 
 TAIL_BYTES = 4096
+IDLE_SECONDS = 30 * 60.0
 OVER = ("completed", "failed", "cancelled")
 
 
@@ -26,6 +27,7 @@ class Job(Struct, frozen=True):
     setup: str | None = None
     hourly_usd: float = 0.0
     ends_instance: str | None = None  # the cloud machine to terminate when the run is safe
+    idle_seconds: float = IDLE_SECONDS  # how long that waits, unless the run completed or failed
 
 
 class Secrets(Struct, frozen=True):
@@ -36,8 +38,6 @@ class Secrets(Struct, frozen=True):
     masked: tuple[str, ...] = ()
     config: str = "{}"  # may hold an MCP server's token, so its file lasts only until it is read
     storage: dict[str, str] = {}
-    cloud_key: str | None = None
-    cloud_url: str | None = None
 
 
 class Request(Struct, frozen=True, tag=True):
@@ -46,6 +46,15 @@ class Request(Struct, frozen=True, tag=True):
 
 class RunRequest(Request, frozen=True):
     job: Job
+
+
+class StartWatchdog(RunRequest, frozen=True):
+    """Sent to a rented box before all else of a start, so that a refused one is covered too."""
+
+    environment: dict[str, str] = {}  # what the output of a command must be masked with
+    storage: dict[str, str] = {}
+    cloud_key: str | None = None  # with it, the box terminates itself
+    cloud_url: str | None = None
 
 
 class Push(RunRequest, frozen=True):
@@ -94,15 +103,39 @@ class Fetch(RunRequest, frozen=True):
     """Answered with a manifest, then with objects for as long as more are asked for."""
 
     whole: bool = False  # with all files that the run made, however large
+    # Given after a `Reserve`, for a run that is to go on elsewhere: the checkpoint is first brought
+    # up to all finished work, whose output is masked with this.
+    environment: dict[str, str] | None = None
 
 
 class Survey(Request, frozen=True):
     pass
 
 
+class Reserve(Request, frozen=True):
+    """No run starts until this connection ends. Answered with whether the box is due to end."""
+
+
+class Terminated(Request, frozen=True):
+    """No run starts on the box ever again."""
+
+
 class Discard(Request, frozen=True):
     run_ids: tuple[str, ...]
     installs: bool = False  # also those of saage that nothing uses
+
+
+class Shutdown(Struct, frozen=True):
+    """When a box ends that has a run with `--terminate`."""
+
+    idle_seconds: float
+    seconds_left: float | None  # None while anything is at work
+    is_automatic: bool  # else it takes a fetch
+    problem: str = ""
+
+    @property
+    def is_due(self) -> bool:
+        return self.seconds_left == 0
 
 
 class Standing(Struct, frozen=True):
@@ -115,6 +148,7 @@ class Standing(Struct, frozen=True):
     checkpoint_at: float | None = None
     mirrored_at: float | None = None
     problem: str = ""
+    shutdown: Shutdown | None = None  # only in the answer to a `Look`
 
     @property
     def status(self) -> str:
@@ -133,4 +167,16 @@ class Standing(Struct, frozen=True):
         return not self.is_safe and (self.is_live or self.info is not None)
 
 
-AnyRequest = Push | Restore | Order | Look | Watch | Fetch | Survey | Discard
+AnyRequest = (
+    StartWatchdog
+    | Push
+    | Restore
+    | Order
+    | Look
+    | Watch
+    | Fetch
+    | Survey
+    | Reserve
+    | Terminated
+    | Discard
+)

@@ -7,8 +7,9 @@ import re
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from saage.errors import UsageError, did_you_mean
@@ -23,10 +24,10 @@ from saage.remote.lambda_cloud import (
     Throttled,
     Unanswered,
 )
-from saage.remote.messages import Standing, Survey
+from saage.remote.messages import Reserve, Standing, Survey, Terminated
 from saage.remote.ssh import connect, own_key, probe
 from saage.remote.targets import Target, all_targets, check_name
-from saage.remote.wire import Say, Unreachable
+from saage.remote.wire import Say, Unreachable, Wire
 
 NAME_PREFIX = "saage-"
 _NO_CAPACITY = "instance-operations/launch/insufficient-capacity"
@@ -167,7 +168,7 @@ def _on_signals(action: Any) -> Iterator[None]:
             signal.signal(number, handler or signal.SIG_DFL)
 
 
-def terminate(name: str, force: bool, say: Say) -> str:
+def terminate(name: str, force: bool, say: Say, *, if_due: bool = False) -> str:
     """`name` is a target's, or a stray instance's name or id. Returns the instance's id."""
     targets = all_targets()
     target = targets.get(name) or next((t for t in targets.values() if t.instance == name), None)
@@ -182,14 +183,28 @@ def terminate(name: str, force: bool, say: Say) -> str:
             return terminate(found[0], force, say)
         cloud.terminate(found[0])
         return found[0]
-    if not force and not has_ended(target, cloud.instances()):
-        _save_runs(target, say)
-    cloud.terminate(target.instance)
+    if force or has_ended(target, cloud.instances()):
+        cloud.terminate(target.instance)
+    else:
+        _save_and_end(target, partial(cloud.terminate, target.instance), say, if_due)
+    _forget(target)
+    return target.instance
+
+
+def forget_if_ended(target: Target) -> bool:
+    """A box may have terminated itself."""
+    with suppress(UsageError):
+        if has_ended(target, Lambda().instances()):
+            _forget(target)
+            return True
+    return False
+
+
+def _forget(target: Target) -> None:
     target.forget()
     for run in HandedRun.all():
         if run.handoff.target == target.name:
             run.mark_live(False)
-    return target.instance
 
 
 def has_ended(target: Target, instances: list[Instance]) -> bool:
@@ -205,23 +220,41 @@ def has_ended(target: Target, instances: list[Instance]) -> bool:
     return True
 
 
-def _save_runs(target: Target, say: Say) -> None:
-    """Copy here whatever would be lost with the box."""
+def _save_and_end(target: Target, end: Callable[[], None], say: Say, if_due: bool) -> None:
+    """Copy here whatever would be lost with the box. No run can start between that and its end."""
     runs = {run.job.stint: run for run in HandedRun.all()}
     try:
         with connect(target, say, patience=10) as wire:
-            wire.send(Survey())
-            for standing in (s for s in wire.receive(list[Standing]) if s.needs_box):
-                if standing.is_busy or (run := runs.get(standing.stint)) is None:
-                    raise UsageError(f"run {standing.run_id} is {standing.status} there")
+            _only_there(wire, runs)  # a refusal need not wait for a start that is under way
+            wire.send(Reserve())
+            if not wire.receive(bool) and if_due:
+                raise UsageError("it is in use again")
+            for run in _only_there(wire, runs):
                 say(f"copying run {run.id} here first")
                 with run.mirror() as mirror:
-                    pull(run, wire, mirror, whole=True)
+                    pull(run, wire, mirror, whole=True, catch_up=True)
+            end()
+            with suppress(UsageError):
+                wire.send(Terminated())
+                wire.receive(object)
     except Unreachable as error:
-        if any(run.handoff.target == target.name for run in runs.values()):
+        is_used = any(run.handoff.target == target.name for run in runs.values())
+        if is_used and not has_ended(target, Lambda().instances()):  # by itself, just now
             raise _not_terminated(target, error) from None
+        end()
+    except (Refused, Throttled, Unanswered):
+        raise
     except UsageError as error:
         raise _not_terminated(target, error) from None
+
+
+def _only_there(wire: Wire, runs: dict[str, HandedRun]) -> list[HandedRun]:
+    wire.send(Survey())
+    standings = [standing for standing in wire.receive(list[Standing]) if standing.needs_box]
+    for standing in standings:
+        if standing.is_busy or standing.stint not in runs:
+            raise UsageError(f"run {standing.run_id} is {standing.status} there")
+    return [runs[standing.stint] for standing in standings]
 
 
 def _not_terminated(target: Target, error: UsageError) -> UsageError:

@@ -15,8 +15,9 @@ from saage.errors import UsageError
 from saage.remote.bucket import storage_settings
 from saage.remote.fetching import pull
 from saage.remote.handed import HandedRun, Handoff
-from saage.remote.messages import OVER, Action, Order, Restore, Standing
+from saage.remote.messages import OVER, Action, Order, Reserve, Restore, Standing
 from saage.remote.mirror import Manifest, Mirror
+from saage.remote.shutdown import ended_if_refused, start_watchdog, with_shutdown
 from saage.remote.ssh import connect
 from saage.remote.targets import Target, find_target
 from saage.remote.wire import Gone, Say, Unreachable, Wire
@@ -24,31 +25,11 @@ from saage.runs.budget import parse_budget
 from saage.runs.narration import duration, listed
 
 
-def instance_to_end(target: Target, say: Say) -> str:
-    """For `--terminate`. The key is tried now, and not at the end of the night."""
-    from saage.remote.lambda_cloud import Lambda
-
-    if target.instance is None:
-        raise UsageError(f"--terminate: {target.name} was not made by `saage remote spawn`")
-    Lambda().instances()
-    if not storage_settings():
-        say(
-            f"warning: with no [storage], results are safe only once they are here, so "
-            f"{target.name} bills until a `saage remote fetch` after the run has ended"
-        )
-    return target.instance
-
-
 def order_for(handoff: Handoff, action: Action, options: Mapping[str, Any]) -> Order:
     """A missing secret never keeps a run from being cancelled."""
     secrets = handoff.needs.gather(insist=action != "cancel")
     with suppress(*((UsageError,) if action == "cancel" else ())):
         secrets = replace(secrets, storage=storage_settings())
-    if handoff.job.ends_instance and secrets.storage and action != "cancel":
-        from saage.remote.lambda_cloud import Lambda
-
-        cloud = Lambda()
-        secrets = replace(secrets, cloud_key=cloud.key, cloud_url=cloud.url)
     return Order(handoff.job, action, secrets, dict(options))
 
 
@@ -73,13 +54,18 @@ def cancel(run: HandedRun, say: Say) -> Standing:
         standing = run.look(wire)
         if standing.status in OVER and not standing.is_busy:
             return standing
-        return send_order(wire, run, order_for(run.handoff, "cancel", {}))
+        order = order_for(run.handoff, "cancel", {})
+        if not (standing.shutdown and standing.shutdown.is_automatic):
+            with suppress(UsageError):  # such as for want of the Lambda key
+                start_watchdog(wire, run.target(), order)
+        return send_order(wire, run, order)
 
 
 def answer(run: HandedRun, options: Mapping[str, Any], say: Say) -> Standing:
     order = order_for(run.handoff, "answer", options)
-    with _or_move(run), run.connect(say) as wire:
+    with _or_move(run, "\nThen answer its gate again."), run.connect(say) as wire:
         run.look(wire)
+        start_watchdog(wire, run.target(), order)
         return send_order(wire, run, order)
 
 
@@ -92,6 +78,7 @@ def resume(
     ws_setup: str | None = None,
     need_gpu: bool = False,
     terminate: bool = False,
+    idle: float | None = None,
     config: str | None = None,
     **options: Any,
 ) -> Standing:
@@ -108,29 +95,31 @@ def resume(
     job = replace(job, setup=job.setup if ws_setup is None else ws_setup)
     with _or_move(run):
         box = find_target(target) if target else run.target()
-    ends = instance_to_end(box, say) if terminate or (job.ends_instance and box.instance) else None
-    job = replace(job, hourly_usd=box.hourly_usd, ends_instance=ends)
+    terminate = terminate or bool(job.ends_instance and box.instance)
+    job = with_shutdown(replace(job, hourly_usd=box.hourly_usd), box, terminate, idle, say)
     handoff = replace(run.handoff, job=job, needs=needs, target=box.name)
     order = order_for(handoff, "resume", options)
     if target is not None and not _is_on(run, box, say):
-        return _move(run, handoff, order, box, need_gpu, say)
+        with ended_if_refused(box, job, say):
+            return _move(run, handoff, order, box, need_gpu, say)
     with _or_move(run), connect(box, say, need_gpu=need_gpu) as wire:
         standing = run.look(wire)
         if standing.status == "preparing" or standing.info is None:
             advice = "it is being set up" if standing.is_live else "hand the flow off again"
             raise UsageError(f"run {run.id} has not begun; {advice}")
+        start_watchdog(wire, box, order)
         standing = send_order(wire, run, replace(order, sets_up_again=bool(ws_setup)))
         run.save(handoff)
         return standing
 
 
 @contextmanager
-def _or_move(run: HandedRun) -> Iterator[None]:
+def _or_move(run: HandedRun, then: str = "") -> Iterator[None]:
     try:
         yield
     except Unreachable as error:
         advice = f"If the box is gone for good: saage remote resume {run.id} --target OTHER"
-        raise Unreachable(f"{error}\n{advice}") from None
+        raise Unreachable(f"{error}\n{advice}{then}") from None
 
 
 def _is_on(run: HandedRun, box: Target, say: Say) -> bool:
@@ -154,11 +143,13 @@ def _move(
         if checkpoint.left_out:
             say(f"not in it, so --ws-setup must make them again: {listed(checkpoint.left_out)}")
         with connect(box, say, need_gpu=need_gpu) as wire:
+            order = replace(order, job=handoff.job)
+            start_watchdog(wire, box, order)
             wire.send(Restore(handoff.job))
             wire.send(replace(manifest, later=None))
             mirror.serve(wire)
             run.save(handoff)
-            return send_order(wire, run, replace(order, job=handoff.job))
+            return send_order(wire, run, order)
 
 
 def _last_checkpoint(run: HandedRun, mirror: Mirror, say: Say) -> Manifest:
@@ -171,7 +162,11 @@ def _last_checkpoint(run: HandedRun, mirror: Mirror, say: Say) -> Manifest:
                     f"stop it first with `saage remote kill {run.id}`"
                 )
             if standing.checkpoint_at is not None:
-                return pull(run, wire, mirror)
+                wire.send(Reserve())
+                wire.receive(bool)
+                # A box that is to be terminated will not keep the large files that the run made.
+                whole = standing.shutdown is not None
+                return pull(run, wire, mirror, whole=whole, catch_up=True)
     except Unreachable as error:
         say(f"{error}\ntaking {run.handoff.target} for gone")
     if (manifest := run.recover(mirror, say, whole=True)) is None:

@@ -1,8 +1,15 @@
+import os
 import signal
+import threading
+import time
+from contextlib import suppress
 
+import psutil
 import pytest
-from support.lambda_standin import NO_CAPACITY
+from support.lambda_standin import KEY, NO_CAPACITY
 from support.project import finish, wait_until
+
+WAIT = "until [ -e go ]; do sleep 0.02; done"
 
 
 def spawn(project, *flags, code=2):
@@ -130,3 +137,155 @@ def test_terminate_copies_what_is_only_on_the_box(laptop, cloud, rented):
     assert laptop.read("results/r/out") == "1\n"
     laptop.remote("fetch", "large")
     assert (laptop.folder / "results/large/changed/big").exists()
+
+
+def kill_pythons(box):
+    """As `pkill -9 python` would there: the engine, and the watchdog with it."""
+    for process in box.processes():
+        with suppress(psutil.NoSuchProcess):
+            if "python" in process.name():
+                process.kill()
+
+
+def finish_on_another_box(laptop, status="completed"):
+    laptop.box("b")
+    assert "a is terminated" in laptop.remote("resume", "r", "--target", "b").stderr
+    laptop.wait(status)
+
+
+def test_a_killed_engine_s_command_is_awaited_and_saved(
+    laptop, cloud, rented, storage, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("TOKEN", "made-up-flow-token")
+    laptop.flow(f"""
+        secrets: [TOKEN]
+        artifacts: [out]
+        workflow:
+          - id: train
+            type: command
+            run: echo ran >> {tmp_path}/trace; {WAIT}; echo model > out; echo $TOKEN score=7
+            set: {{score: 'score=(\\d)'}}
+          - {{id: report, type: command, run: 'echo {{{{ score }}}} >> out'}}
+    """)
+    cloud.on_terminate = rented.destroy
+    assert "idle for 500 ms" in laptop.handoff("--terminate", "--idle", "0.5").stderr
+    wait_until((tmp_path / "trace").exists)
+    for process in rented.processes():
+        with suppress(psutil.NoSuchProcess):
+            assert KEY not in str((process.cmdline(), process.environ()))
+    files = (path for path in rented.home.rglob("*") if path.is_file())
+    assert not [path for path in files if KEY.encode() in path.read_bytes()]
+    kill_pythons(rented)
+    time.sleep(2)
+    assert cloud.billing and laptop.status()["shutdown"]["seconds_left"] is None
+    rented.file(laptop.folder / "go").touch()
+    wait_until(lambda: not rented.home.exists())
+
+    mirrored = b"".join(storage().values())
+    assert b"[masked:TOKEN] score=7" in mirrored and b"made-up" not in mirrored
+    assert laptop.status()["status"] == "interrupted"
+    finish_on_another_box(laptop)
+    laptop.remote("fetch")
+    assert laptop.lines("results/r/out") == ["model", "7"]
+    assert laptop.lines(tmp_path / "trace") == ["ran"]
+
+
+def test_an_approval_keeps_the_box_or_is_refused_whole(laptop, cloud, rented, storage):
+    laptop.write(".gitignore", "many\n")
+    laptop.flow("""
+        workflow:
+          - {id: first, type: gate, prompt: "Go on?"}
+          - {id: make, type: command, run: 'mkdir many; cd many; seq 2001 | xargs touch'}
+          - {id: second, type: gate, prompt: "Sure?"}
+          - {id: use, type: command, run: test -e many/2001}
+    """)
+    assert "idle for 30 min" in laptop.handoff("--terminate").stderr
+    laptop.wait("waiting")
+    wait_until(lambda: "terminates itself in 29 min" in laptop.remote("status").stdout)
+    laptop.saage("approve", "r", code=3)
+
+    is_ending, may_end = threading.Event(), threading.Event()
+    cloud.on_terminate = lambda: (is_ending.set(), may_end.wait(60))
+    laptop.remote("resume", "r", "--idle", "0.5")
+    assert is_ending.wait(60)
+    before = (rented.root / "active").stat().st_mtime_ns
+    late = laptop.spawn("approve", "r")
+    wait_until(lambda: (rented.root / "active").stat().st_mtime_ns > before)
+    may_end.set()
+    said = finish(late).stderr
+    assert "has been terminated" in said and "saage remote resume r --target OTHER" in said
+    rented.destroy()
+    assert "Then answer its gate again" in laptop.saage("approve", "r", code=2).stderr
+
+    finish_on_another_box(laptop, "waiting")
+    laptop.saage("approve", "r", code=0)
+    laptop.remote("fetch", "--all")
+    assert (laptop.folder / "results/r/changed/many/2001").exists()
+
+
+def test_a_cancelled_run_ends_the_box_after_the_last_other_run(
+    laptop, cloud, rented, storage, tmp_path
+):
+    laptop.flow(f"""
+        workflow:
+          - id: both
+            type: parallel
+            body:
+              - {{id: slow, type: command, run: 'case $HOME in *" a") sleep 600;; esac'}}
+              - {{id: quick, type: command, run: 'sleep 0.1; echo quick >> {tmp_path}/trace'}}
+    """)
+    laptop.write(
+        "other.yaml",
+        f"workflow: [{{id: a, type: command, run: '{WAIT}'}}, {{id: b, type: gate, prompt: Go}}]",
+    )
+    cloud.on_terminate = rented.destroy
+    laptop.handoff("--terminate", "--idle", "0.5")
+    assert "terminates itself" in laptop.handoff("--run-id", "other", flow="other.yaml").stderr
+    wait_until(lambda: "quick ok" in laptop.remote("logs", "r").stdout)
+    assert "idle for 500 ms" in laptop.saage("cancel", "r", code=0).stderr
+    time.sleep(1.5)
+    assert cloud.billing
+    rented.file(laptop.folder / "go", "other").touch()
+    wait_until(lambda: not rented.home.exists())
+
+    assert laptop.remote("status", "other", "--json").json["status"] == "waiting"
+    finish_on_another_box(laptop)
+    assert laptop.lines(tmp_path / "trace") == ["quick"]
+
+
+@pytest.mark.parametrize("flags", [("--set", "unknown=1"), ("--ws-setup", "sleep 1; exit 3")])
+def test_a_refused_handoff_ends_the_box(laptop, cloud, rented, storage, flags):
+    laptop.flow("workflow: [{id: a, type: command, run: 'true'}]")
+    assert "not a duration" in laptop.handoff("--terminate", "--idle", "soon", code=2).stderr
+    assert "goes with --terminate" in laptop.handoff("--idle", "1", code=2).stderr
+    said = laptop.handoff("--terminate", "--idle", "0.5", *flags, code=2).stderr
+    assert "unknown" in said or "exited with 3" in said
+    wait_until(lambda: not cloud.billing)
+
+
+def test_without_storage_the_first_fetch_after_the_idle_time_ends_it(laptop, cloud, rented):
+    laptop.flow("""
+        artifacts: [trace]
+        workflow:
+          - {id: done, type: command, run: echo done >> trace}
+          - {id: torn, type: command, run: 'echo begun >> trace; case $HOME in *" a") sleep 600;; esac'}
+    """)
+    said = laptop.handoff("--terminate", "--idle", "1h").stderr
+    assert "cannot terminate itself" in said and "first `saage remote fetch` after" in said
+    trace = rented.file(laptop.folder / "trace")
+    wait_until(lambda: trace.exists() and "begun" in trace.read_text())
+    laptop.remote("kill", "r")
+    assert "`saage remote fetch r` does that" in laptop.remote("fetch").stderr
+    wait_until(lambda: not rented.processes())
+    assert cloud.billing
+    for sign_of_life in ("active", "home/runs/r/heartbeat"):
+        with suppress(FileNotFoundError):
+            os.utime(rented.root / sign_of_life, (0, time.time() - 3600))
+    assert "no longer bills" in laptop.remote("fetch").stderr and not cloud.billing
+    rented.destroy()
+
+    laptop.box("b")
+    laptop.remote("resume", "r", "--target", "b")
+    laptop.wait()
+    laptop.remote("fetch")
+    assert laptop.lines("results/r/trace") == ["done", "begun"]

@@ -89,6 +89,7 @@ def receive_checkpoint(wire: Wire, berth: Berth, job: Job) -> None:
     mirror = berth.mirror()
     mirror.pull(manifest, source_over(wire))
     (berth.path / _RESTORED).write_bytes(msgspec.json.encode(manifest))
+    berth.carried.write_text(json.dumps(list(mirror.listing(manifest.checkpoint))))
     RunFolder.create(job.run_id)
     restore_files(berth)
     berth.run.ledger.write_bytes(_relocator(manifest)(mirror.ledger(manifest.checkpoint)))

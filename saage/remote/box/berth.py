@@ -6,6 +6,7 @@ import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -14,9 +15,13 @@ from saage.config import saage_home
 from saage.errors import UsageError
 from saage.files import remove, write_whole
 from saage.remote.messages import OVER, Job, Standing
-from saage.remote.mirror import Manifest, Mirror
+from saage.remote.mirror import Manifest, Mirror, Snapshot
+from saage.runs import paths
 from saage.runs.folder import RunFolder, runs_root
+from saage.runs.history import GATE, History
+from saage.runs.ledger import LedgerReader
 from saage.runs.listing import read_info
+from saage.runs.records import Effect, Retired, RunOpened, StepFinished
 
 
 def box_root() -> Path:
@@ -31,6 +36,7 @@ class Berth:
         self.config = self.path / "config.json"
         self.setup_log = self.path / "setup.log"
         self.set_up = self.path / "set-up"
+        self.carried = self.path / "carried.json"  # the files that came with it from another box
         self._problem = self.path / "problem"
         self.mirrored = self.path / "mirrored"
         self._safe = self.path / "safe"  # holds the size of the ledger that is safe elsewhere
@@ -71,6 +77,35 @@ class Berth:
             return not is_free
         return False
 
+    def is_at_work(self) -> bool:
+        """It has a keeper, or a command that outlived one."""
+        return self.is_claimed() or bool(self.commands_running())
+
+    def commands_running(self) -> list[str]:
+        if not any(self.run.spool.glob("*")):
+            return []
+        from saage.api.control import commands_running
+
+        return commands_running(self.run)
+
+    def has_begun(self) -> bool:
+        return any(isinstance(record, RunOpened) for record in LedgerReader(self.run))
+
+    def is_ahead_of(self, checkpoint: Snapshot) -> bool:
+        """Whether the run would do finished work again if it went on from there."""
+        history, lines = History(), self.mirror().ledger(checkpoint).count(b"\n")
+        since = []
+        for record in islice(history.follow(LedgerReader(self.run)), lines, None):
+            if isinstance(record, Retired) and record.since is not None:
+                return True  # it would not know of a `--from`
+            if isinstance(record, StepFinished) or (
+                isinstance(record, Effect) and record.kind in ("command", "model", "tool", GATE)
+            ):
+                since.append(record.path)
+        if history.ended and history.ended.status == "cancelled":  # a resume wants no `finally`
+            since = [path for path in since if paths.FINALLY not in path]
+        return bool(since) or any(intent.kind == "command" for intent in history.intents.values())
+
     @contextmanager
     def using_mirror(self) -> Iterator[Mirror]:
         """No object is pruned meanwhile."""
@@ -89,21 +124,21 @@ class Berth:
             write_whole(self._problem, problem.encode(errors="replace"))
 
     def forget_note(self, about: str = "") -> None:
-        if _text(self._problem).startswith(about):
+        if text_of(self._problem).startswith(about):
             self._problem.unlink(missing_ok=True)
 
     def mark_copied(self, manifest: Manifest) -> None:
         """It is now elsewhere, which makes the run safe unless it lacks some of the run's work."""
-        if manifest.later and not manifest.later.unsaved:
-            write_whole(self._safe, str(manifest.later.ledger_size).encode())
+        later, info = manifest.later, read_info(self.run)
+        is_over = info is not None and info.status in OVER
+        if later and not later.unsaved and is_over and not self.is_ahead_of(manifest.checkpoint):
+            write_whole(self._safe, str(later.ledger_size).encode())
 
     def standing(self) -> Standing:
         is_live, job = self.is_claimed() or self.run.is_live(), self.job()
         info, manifest = read_info(self.run), self.mirror().manifest()
-        if info and info.status in ("interrupted", "failed") and any(self.run.spool.glob("*")):
-            from saage.api.control import commands_running
-
-            info.commands_running = commands_running(self.run)
+        if info and info.status in ("interrupted", "failed"):
+            info.commands_running = self.commands_running()
         size = self.run.ledger.stat().st_size if info else 0
         is_over = info is not None and info.status in OVER and not info.commands_running
         return Standing(
@@ -111,11 +146,11 @@ class Berth:
             stint=job.stint if job else "",
             info=info,
             is_live=is_live,
-            is_safe=is_over and _text(self._safe) == str(size),
+            is_safe=is_over and text_of(self._safe) == str(size),
             ledger_size=size,
             checkpoint_at=manifest.checkpoint.at if manifest else None,
-            mirrored_at=float(_text(self.mirrored) or 0) or None,
-            problem=_text(self._problem),
+            mirrored_at=float(text_of(self.mirrored) or 0) or None,
+            problem=text_of(self._problem),
         )
 
     def clear(self) -> None:
@@ -137,7 +172,7 @@ def locked(path: Path, how: int) -> Iterator[bool]:
             yield True
 
 
-def _text(path: Path) -> str:
+def text_of(path: Path) -> str:
     with suppress(FileNotFoundError):
         return path.read_text(errors="replace")
     return ""

@@ -1,4 +1,4 @@
-"""The process that stays on the box: it sets up, is the engine, mirrors, and stops the meter."""
+"""The process that stays on the box: it sets up, is the engine, and mirrors."""
 
 from __future__ import annotations
 
@@ -115,8 +115,6 @@ class _Keeper:
             self._checkpoints.close()
         if self._uploader is not None:
             self._uploader.finish(insist=status != "interrupted")
-            if status in ("completed", "failed") and not is_cancel:
-                self._stop_meter()
 
     def _act(self) -> api.RunResult:
         berth, run_id, options = self._berth, self._job.run_id, dict(self._order.options)
@@ -163,19 +161,6 @@ class _Keeper:
     async def _hold(self) -> None:
         if self._checkpoints is not None:
             await self._checkpoints.hold()
-
-    def _stop_meter(self) -> None:
-        instance, secrets = self._job.ends_instance, self._order.secrets
-        if instance is None or self._bucket is None:
-            return
-        from saage.remote.lambda_cloud import Lambda
-
-        try:
-            if needing := [s.run_id for s in map(Berth.standing, Berth.all()) if s.needs_box]:
-                raise UsageError(f"it holds the only copy of run {', '.join(needing)}")
-            Lambda(secrets.cloud_key, secrets.cloud_url).terminate(instance)
-        except UsageError as error:
-            self._berth.note(f"the box was not terminated, and is still billing: {error}")
 
     def _remove_config(self) -> None:
         with suppress(OSError):

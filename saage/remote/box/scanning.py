@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import stat
 import time
@@ -12,7 +13,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from saage.harness.protect.globs import Globs
-from saage.remote.box.berth import Berth
+from saage.remote.box.berth import Berth, text_of
 from saage.remote.messages import Job
 from saage.remote.mirror import FILES, RUN, Entry, Listing, Snapshot
 from saage.remote.walking import Seen, Walker, is_venv
@@ -36,6 +37,7 @@ class Scanner:
         self._ledger: list[str] = []  # its whole chunks, which never change
         self._listing: Listing = {}
         self._too_large: list[os.DirEntry[str]] = []  # at the last snapshot
+        self._carried = set(json.loads(text_of(berth.carried) or "[]"))
         with suppress(OSError, ValueError):
             if manifest := self._mirror.manifest():
                 self._listing = self._mirror.listing(manifest.checkpoint)
@@ -100,11 +102,16 @@ class Scanner:
             began = self._berth.set_up.stat().st_mtime_ns
             for inner in self._with_contents(entry):
                 with suppress(OSError):
-                    if inner.is_file(follow_symlinks=False) and inner.stat().st_mtime_ns > began:
+                    if inner.is_file(follow_symlinks=False) and (
+                        inner.stat().st_mtime_ns > began or self._name(inner) in self._carried
+                    ):
                         yield inner
 
     def _lacks(self, entry: os.DirEntry[str]) -> bool:
-        return FILES + os.path.relpath(entry, self._berth.files) not in self._listing
+        return self._name(entry) not in self._listing
+
+    def _name(self, entry: os.DirEntry[str]) -> str:
+        return FILES + entry.path.removeprefix(f"{self._berth.files}/")
 
     def _shown(self, paths: Iterable[str]) -> tuple[str, ...]:
         names = (os.fsencode(os.path.relpath(path, self._workspace)) for path in paths)

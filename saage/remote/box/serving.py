@@ -5,48 +5,90 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
+import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from saage.errors import UsageError
 from saage.files import remove
 from saage.remote import messages
 from saage.remote.box.berth import Berth, box_root, locked
+from saage.remote.box.idle import Box
 from saage.remote.wire import BLOCK, Unreachable, Wire
+
+_STARTS = (messages.StartWatchdog, messages.Push, messages.Restore, messages.Order)
+
+
+class _Terminated(UsageError):
+    pass
 
 
 def serve() -> None:
+    if sys.argv[1:] == ["watchdog"]:
+        from saage.remote.box.watchdog import watch
+
+        return watch()
     root = Path.home().resolve() / "saage-remote"
     os.environ["SAAGE_HOME"] = str(root / "home")
     os.environ["GIT_CEILING_DIRECTORIES"] = str(root)  # a home folder may be a repository
     wire = Wire(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # a stray print must not garble the wire
     berths: dict[str, Berth] = {}  # a claim lasts from a push to the order that follows it
-    with suppress(Unreachable):
+    with suppress(Unreachable), ExitStack() as held:  # locks last as long as the connection
         while True:
             asked = wire.receive_bytes(skip_stream=True)
             request = msgspec.json.decode(asked, type=messages.AnyRequest)
             try:
+                if isinstance(request, _STARTS):
+                    held.enter_context(_starting())
                 if isinstance(request, messages.RunRequest):
                     run_id = request.job.run_id
                     _about_run(wire, berths.setdefault(run_id, Berth(run_id)), request)
                 elif isinstance(request, messages.Discard):
                     _discard(request, berths)
                     wire.send(None)
+                elif isinstance(request, messages.Reserve):
+                    held.enter_context(Box().lock(fcntl.LOCK_EX))
+                    wire.send(Box().is_due())
+                elif isinstance(request, messages.Terminated):
+                    Box().terminated.touch()
+                    wire.send(None)
                 else:
                     wire.send([berth.standing() for berth in Berth.all()])
             except Unreachable:
                 raise
             except (UsageError, OSError) as error:
-                wire.refuse(f"on the box: {error}" if isinstance(error, OSError) else str(error))
+                said = f"on the box: {error}" if isinstance(error, OSError) else str(error)
+                wire.refuse(said, is_missing=isinstance(error, _Terminated))
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    """A start either keeps the box from ending, or is refused before it has changed anything."""
+    box = Box()
+    box.mark_active()  # first, so that a watchdog that is still saving the runs gives way
+    with box.lock(fcntl.LOCK_SH):
+        if box.terminated.exists():
+            raise _Terminated("the box has been terminated, and is shutting down")
+        try:
+            yield
+        finally:
+            box.mark_active()
 
 
 def _about_run(wire: Wire, berth: Berth, request: messages.RunRequest) -> None:
     """Each request loads only what it needs, since `status` must be quick."""
+    if isinstance(request, messages.StartWatchdog):
+        from saage.remote.box.watchdog import start_watchdog
+
+        start_watchdog(request)
+        return wire.send(None)
     if isinstance(request, (messages.Push, messages.Restore)):
         from saage.remote.box import arriving
 
@@ -73,7 +115,8 @@ def _about_run(wire: Wire, berth: Berth, request: messages.RunRequest) -> None:
 
 def _look(wire: Wire, berth: Berth, look: messages.Look) -> None:
     standing = berth.standing()
-    wire.send(standing)
+    shutdown = Box().shutdown(may_end_early=look.job.ends_instance is not None)
+    wire.send(replace(standing, shutdown=shutdown))
     if standing.info is None:
         return
     with berth.run.ledger.open("rb") as ledger:
@@ -97,6 +140,11 @@ def _fetch(wire: Wire, berth: Berth, fetch: messages.Fetch) -> None:
         berth.mirror().manifest() is None and berth.run.is_live() and not berth.standing().problem
     ):
         time.sleep(0.05)  # the first checkpoint is being taken
+    if fetch.environment is not None:
+        from saage.remote.box.last_checkpoint import catch_up
+
+        os.environ.update(fetch.environment)
+        catch_up(berth, fetch.job)
     with berth.using_mirror() as mirror:
         if (manifest := up_to_now(berth, fetch.job, mirror, whole=fetch.whole)) is None:
             why = berth.standing().problem or "it has not begun"

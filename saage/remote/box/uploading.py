@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from contextlib import closing
@@ -14,7 +15,7 @@ from saage.remote.box.berth import Berth
 from saage.remote.box.scanning import Scanner
 from saage.remote.bucket import Bucket
 from saage.remote.messages import Job
-from saage.remote.mirror import Manifest, Mirror
+from saage.remote.mirror import FILES, Manifest, Mirror, Snapshot
 
 _GAP_SECONDS = 2.0
 _QUIET_SECONDS = 120.0  # with no checkpoint for this long, what a command has written so far goes
@@ -25,9 +26,36 @@ def up_to_now(berth: Berth, job: Job, mirror: Mirror, *, whole: bool = False) ->
     """The last checkpoint, with the run's present state beside it. Hold the mirror meanwhile."""
     if (manifest := mirror.manifest()) is None:
         return None
-    is_last_chance = job.ends_instance is not None and not berth.run.is_live()
-    with closing(Scanner(berth, job, whole=whole or is_last_chance)) as scanner:
-        return replace(manifest, later=scanner.results())
+    has_stopped = not berth.run.is_live()
+    whole = whole or (has_stopped and job.ends_instance is not None)  # it may be the last chance
+    with closing(Scanner(berth, job, whole=whole)) as scanner:
+        later, checkpoint = scanner.results(), manifest.checkpoint
+    if whole and has_stopped and checkpoint.left_out:
+        checkpoint = _with_large_files(mirror, job, checkpoint, later)
+    return replace(manifest, checkpoint=checkpoint, later=later)
+
+
+def _with_large_files(mirror: Mirror, job: Job, checkpoint: Snapshot, later: Snapshot) -> Snapshot:
+    """Finished steps made them, and would not make them again on another box."""
+    places = (os.path.normpath(os.path.join(job.workspace, path)) for path in checkpoint.left_out)
+    prefixes = tuple(f"{FILES}{place}/" for place in places)
+    large = {n: entry for n, entry in mirror.listing(later).items() if f"{n}/".startswith(prefixes)}
+    shards = mirror.put_listing(large | mirror.listing(checkpoint))
+    left_out = tuple(path for path in checkpoint.left_out if path in later.left_out)
+    return replace(checkpoint, shards=shards, left_out=left_out)
+
+
+def upload(
+    berth: Berth, job: Job, bucket: Bucket, *, rescan: bool = True, whole: bool = False
+) -> Manifest | None:
+    with berth.using_mirror() as mirror:
+        manifest = up_to_now(berth, job, mirror, whole=whole) if rescan else mirror.manifest()
+        if manifest is not None:
+            bucket.upload(mirror, manifest)
+            write_whole(berth.mirrored, str(manifest.checkpoint.at).encode())
+            berth.mark_copied(manifest)
+    berth.forget_note("the upload")
+    return manifest
 
 
 class Uploader:
@@ -71,13 +99,7 @@ class Uploader:
         berth = self._berth
         try:
             if self._bucket is not None:
-                with berth.using_mirror() as mirror:
-                    manifest = up_to_now(berth, self._job, mirror) if rescan else mirror.manifest()
-                    if manifest is not None:
-                        self._bucket.upload(mirror, manifest)
-                        write_whole(berth.mirrored, str(manifest.checkpoint.at).encode())
-                        berth.mark_copied(manifest)
-                berth.forget_note("the upload")
+                upload(berth, self._job, self._bucket, rescan=rescan)
             return True
         except (OSError, UsageError) as error:
             berth.note(f"the upload failed: {error}")
