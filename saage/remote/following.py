@@ -9,9 +9,10 @@ from typing import Any, cast
 import msgspec
 
 from saage.remote.handed import HandedRun
-from saage.remote.messages import OVER, Told, Watch
+from saage.remote.messages import Told, Watch
 from saage.remote.wire import Gone, Say, Unreachable
-from saage.runs.listing import read_info
+from saage.runs.history import History
+from saage.runs.ledger import LedgerReader
 from saage.runs.narration import Line, Tone
 from saage.views.log import Bookmark, RunLog
 from saage.views.tailing import Output
@@ -59,5 +60,6 @@ def _has_ended(run: HandedRun, say: Say) -> bool:
     """By its mirror: a box that has terminated itself is not coming back."""
     with run.mirror() as mirror:
         run.recover(mirror, say, whole=False)
-    info = read_info(run.folder)
-    return info is not None and info.status in OVER
+    history = History()
+    history.catch_up(LedgerReader(run.folder))
+    return history.ended is not None

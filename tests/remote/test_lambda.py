@@ -8,6 +8,9 @@ import psutil
 import pytest
 from support.lambda_standin import KEY, NO_CAPACITY
 from support.project import finish, wait_until
+from support.sshd import Line
+
+from saage.config import credentials_path
 
 WAIT = "until [ -e go ]; do sleep 0.02; done"
 
@@ -215,6 +218,7 @@ def test_an_approval_keeps_the_box_or_is_refused_whole(laptop, cloud, rented, st
     said = finish(late).stderr
     assert "has been terminated" in said and "saage remote resume r --target OTHER" in said
     rented.destroy()
+    assert "is waiting at second" in laptop.remote("logs").stdout
     assert "Then answer its gate again" in laptop.saage("approve", "r", code=2).stderr
 
     finish_on_another_box(laptop, "waiting")
@@ -264,28 +268,27 @@ def test_a_refused_handoff_ends_the_box(laptop, cloud, rented, storage, flags):
 
 
 def test_without_storage_the_first_fetch_after_the_idle_time_ends_it(laptop, cloud, rented):
-    laptop.flow("""
-        artifacts: [trace]
-        workflow:
-          - {id: done, type: command, run: echo done >> trace}
-          - {id: torn, type: command, run: 'echo begun >> trace; case $HOME in *" a") sleep 600;; esac'}
-    """)
+    laptop.flow("workflow: [{id: a, type: command, run: sleep 600}]")
     said = laptop.handoff("--terminate", "--idle", "1h").stderr
     assert "cannot terminate itself" in said and "first `saage remote fetch` after" in said
-    trace = rented.file(laptop.folder / "trace")
-    wait_until(lambda: trace.exists() and "begun" in trace.read_text())
     laptop.remote("kill", "r")
-    assert "`saage remote fetch r` does that" in laptop.remote("fetch").stderr
     wait_until(lambda: not rented.processes())
+    assert "`saage remote fetch r` does that in " in laptop.remote("fetch").stderr
     assert cloud.billing
     for sign_of_life in ("active", "home/runs/r/heartbeat"):
         with suppress(FileNotFoundError):
             os.utime(rented.root / sign_of_life, (0, time.time() - 3600))
     assert "no longer bills" in laptop.remote("fetch").stderr and not cloud.billing
-    rented.destroy()
 
-    laptop.box("b")
-    laptop.remote("resume", "r", "--target", "b")
-    laptop.wait()
-    laptop.remote("fetch")
-    assert laptop.lines("results/r/trace") == ["done", "begun"]
+
+def test_the_box_stays_while_storage_is_down(laptop, cloud, rented, storage, s3_server):
+    line, file = Line(int(s3_server.url.rpartition(":")[2])), credentials_path()
+    file.write_text(file.read_text().replace(s3_server.url, f"http://127.0.0.1:{line.port}"))
+    laptop.flow(f"workflow: [{{id: a, type: command, run: 'touch begun; {WAIT}'}}]")
+    laptop.handoff("--terminate", "--idle", "0.2")
+    wait_until(rented.file(laptop.folder / "begun").exists)
+    line.close()
+    psutil.Process(laptop.ledger()[1]["pid"]).kill()
+    rented.file(laptop.folder / "go").touch()
+    wait_until((rented.root / "problem").exists)
+    assert "is still billing: [storage]" in laptop.remote("status").stdout and cloud.billing

@@ -86,7 +86,7 @@ def watch() -> None:
             with suppress(OSError):
                 said = f"the box was not terminated, and is still billing: {error}"
                 write_whole(box.problem, said.encode(errors="replace"))
-            time.sleep(min(job.idle_seconds, _RETRY_SECONDS))
+            time.sleep(min(max(job.idle_seconds, 1), _RETRY_SECONDS))
 
 
 def _catch_up_own(job: Job) -> bool:
@@ -115,8 +115,7 @@ def _end_box(box: Box, request: StartWatchdog) -> None:
             saved = upload(berth, job, Bucket(request.storage, job), whole=True)
             if saved is None or saved.latest.unsaved:
                 raise UsageError(f"it holds the only copy of some files of run {job.run_id}")
-    if (
-        box.active_at() == active_at and request.job.ends_instance
-    ):  # else a start waits for the lock
+    # A start that came meanwhile is waiting for the lock, and keeps the box.
+    if box.active_at() == active_at and request.job.ends_instance:
         Lambda(request.cloud_key, request.cloud_url).terminate(request.job.ends_instance)
         box.terminated.touch()
