@@ -79,15 +79,21 @@ class Recorder:
         """Make all records durable. Branches that get here in the same tick share one sync."""
         if self.branches > 1 and not self._writer.is_synced:
             await asyncio.sleep(0)
-        self.sync_now()
+        # Later, so that the command which waits for this sync need not wait for them too.
+        for action in self._synced_actions():
+            asyncio.get_running_loop().call_soon(action)
 
     def sync_now(self) -> None:
+        for action in self._synced_actions():
+            action()
+
+    def _synced_actions(self) -> list[Callable[[], object]]:
         try:
             self._writer.sync()
         except OSError as error:
             raise self.storage_halt(error) from None
-        while self._after_sync:
-            self._after_sync.pop()()
+        actions, self._after_sync = self._after_sync, []
+        return actions
 
     def after_sync(self, action: Callable[[], object]) -> None:
         """Do `action` once all that is written so far is durable."""

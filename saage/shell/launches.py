@@ -20,7 +20,7 @@ import msgspec
 
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
-from saage.shell.relay import ERR, EXIT, OUT
+from saage.shell.relay import ERR, EXIT, OUT, SCRIPT
 from saage.shell.system import Launch, this_system
 
 KIND = "command"
@@ -121,7 +121,7 @@ def exit_code(stem: str) -> int | None:
 
 
 def remove_files(stem: str, is_job: bool) -> None:
-    for suffix in (OUT, ERR, EXIT, *_JOB_FILES) if is_job else (OUT, ERR, EXIT):
+    for suffix in (OUT, ERR, EXIT, *_JOB_FILES) if is_job else (OUT, ERR, EXIT, SCRIPT):
         with suppress(OSError):  # Windows keeps one that a background child still has open
             os.unlink(stem + suffix)
 

@@ -18,15 +18,15 @@ from functools import cache
 from saage.errors import UsageError
 from saage.shell import relay
 from saage.shell.detached import let_go
-from saage.shell.script import for_relay, quoted
+from saage.shell.relay import SCRIPT
+from saage.shell.script import quoted
 from saage.shell.system import Launch, Spawned, marker
 
 _LINUX = sys.platform == "linux"
 _MOST_PIDS_TO_CHECK = 200  # beyond this, a new shell is the cheaper way
 _MOST_OPEN_FILES = 65536 if _LINUX else 10240  # macOS refuses more, whatever its hard limit
 _SPARE_FILES = 8
-_LONGEST_ORDER = 2000  # bash reads a socket a byte at a time
-_SCRIPT = ".sh"
+_LONGEST_ORDER = 4000  # so that it fits in any socket
 
 
 @cache
@@ -47,6 +47,7 @@ def _open_file_limit() -> int:
 class Posix:
     def __init__(self) -> None:
         self._relay: _Relay | None = None
+        self._counts_pids = False
 
     def raise_limits(self) -> None:
         _raise_open_file_limit()
@@ -105,11 +106,11 @@ class Posix:
 
     def order(self, text: str, stem: str) -> bytes:
         if len(script := os.fsencode(text)) > _LONGEST_ORDER:
-            with open(stem + _SCRIPT, "wb") as file:
+            with open(stem + SCRIPT, "wb") as file:
                 file.write(script)
-            text = f". {quoted(stem + _SCRIPT)}"
+            text = f". {quoted(stem + SCRIPT)}"
         limit = _raise_open_file_limit()  # commands get the limit that the user had
-        return for_relay(f"ulimit -Sn {limit}; {text}" if limit >= 0 else text, stem)
+        return os.fsencode(f"{stem}\0ulimit -Sn {limit if limit >= 0 else 'unlimited'}; {text}\0")
 
     def close(self) -> None:
         if self._relay is not None:
@@ -139,11 +140,11 @@ class Posix:
             if last is None or not checked < last <= since + _MOST_PIDS_TO_CHECK:
                 return False
             for other in range(checked + 1, last + 1):
-                session = session_of(other)
-                if session == pid or (session is not None and _shares_output(other, pid)):
+                if _is_left_by(other, pid):
                     return False
             checked = last
-        return checked > since  # every command forks, so a count that stands still is a fake
+        self._counts_pids |= checked > since  # a shell's first command forks, so this must move
+        return self._counts_pids
 
     async def end_tree(self, launch: Launch) -> None:
         from saage.shell.posix_tree import Tree
@@ -190,8 +191,12 @@ def _pipe(closing: ExitStack) -> tuple[int, int]:
     return ends
 
 
-def _shares_output(pid: int, shell: int) -> bool:
-    """Whether it holds the shell's pipes, as a daemon may that has left the shell's session."""
+def _is_left_by(pid: int, shell: int) -> bool:
+    """Whether it is in the shell's session or, as a daemon may, still holds the shell's pipes."""
+    if (session := session_of(pid)) is None:
+        return False
+    if session == shell:  # what a command left is an orphan; a child waits for the next command
+        return _stat(pid)[1:2] != [b"%d" % shell]
     with suppress(OSError):
         output = {os.readlink(f"/proc/{shell}/fd/{number}") for number in (1, 2)}
         for number in os.listdir(f"/proc/{pid}/fd"):

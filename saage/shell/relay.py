@@ -14,11 +14,20 @@ import select
 import time
 
 OUT, ERR, EXIT = ".out", ".err", ".exit"
-BEGUN = b"saage-begun"  # from a shell, which later adds a space and the exit code
+SCRIPT = ".sh"  # a command too long to be sent
 DONE = b"saage-done"  # to the engine, once the exit code is written
 FULL = b"saage-full"  # to the engine, when the command can get no further without room
 RELAY_ENDED = "the process that keeps commands' output was killed"
 DESCRIPTORS = 4  # for each shell: the engine's socket, its own socket, its stdout and its stderr
+
+# A shell reports on its stdin, which is a socket. Once signalled, as at a shutdown, it reports no
+# code, but exits with the command's; `!` makes that 1 until there is one.
+_BEGUN = b"saage-begun"
+_FRAME = b'{ ! trap exit HUP INT TERM; (%s); echo " $? $BASH_VERSION" >&0; } 3>&2 2>/dev/null\n'
+_START = b"printf %s >&0; exec </dev/null 2>&3 3>&-; " % _BEGUN
+# bash is slow to fork, and reads its script a byte at a time. So from 4.1 on, which has `read -N`,
+# it forks while the engine is busy, and that subshell reads the next command in one piece.
+_AWAIT = b'read -r _saage && LC_ALL=C read -rN"$_saage" _saage || exit; %seval "$_saage"' % _START
 
 _PIPE_BYTES = 1024 * 1024  # no pipe holds more
 _MOST_HELD = 64 * 1024 * 1024  # of one stream; past this, the command waits for room
@@ -88,6 +97,7 @@ class Shell:
         self._is_busy = False  # that command has no exit file yet
         self._code = b""
         self._has_exit_file = False
+        self._awaits = False  # whether a subshell waits for each command
 
     def read(self, descriptor: int) -> None:
         if descriptor in self._pipes:
@@ -121,6 +131,8 @@ class Shell:
         if self._code:
             self._code, self._is_busy = b"", False
             _send(self._engine, DONE)
+            if self._awaits:
+                _send(self._control, _FRAME % _AWAIT)
             self._hang_up_if_idle()
 
     def _hear_engine(self, data: bytes) -> None:
@@ -140,18 +152,21 @@ class Shell:
                 _send(self._engine, FULL)
                 return
             self._is_busy = True
-            _send(self._control, text)
+            order = b"%d\n%s" % (len(text), text) if self._awaits else _FRAME % (_START + text)
+            _send(self._control, order)
 
     def _hear_shell(self, data: bytes) -> None:
+        if not self._is_busy or self._said + data[:1] == b" ":  # its waiting subshell was killed
+            data = b""
         self._said += data
-        code = self._said.partition(BEGUN + b" ")[2]
-        if data and not code.endswith(b"\n"):
+        code, _, version = self._said.partition(_BEGUN + b" ")[2].partition(b" ")
+        if data and not version.endswith(b"\n"):
             return
         for pipe in list(self._pipes):
             self._take(pipe)
         if data:
-            self._code = code
-        elif self._is_busy and BEGUN not in self._said:
+            self._code, self._awaits = code + b"\n", version >= b"4.1"
+        elif self._is_busy and _BEGUN not in self._said:
             _remove(self._stem + OUT)  # which shows that the command never began
         self._is_busy &= bool(data)
         self.store()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from saage.errors import StepError
-from saage.shell.relay import BEGUN, DONE, ERR, EXIT, OUT
+from saage.shell.relay import DONE, ERR, EXIT, OUT
 from saage.shell.system import Job
 from saage.values import head_and_tail
 
@@ -53,7 +53,8 @@ def check_startable(command: Command) -> None:
 
 def shell_text(command: Command, exports: Mapping[str, str], shell: str, stem: str) -> str:
     """What a subshell runs. `shell` is shell text, for a script that needs one of its own."""
-    exports = {**exports, "SAAGE_STDERR": (stem + ERR).replace(os.sep, "/")}
+    if "SAAGE_STDERR" in command.script:  # see closed_pipe.py
+        exports = {**exports, "SAAGE_STDERR": (stem + ERR).replace(os.sep, "/")}
     assignments = " ".join(f"{name}={quoted(value)}" for name, value in exports.items())
     return (
         f"cd -P {quoted_path(os.path.abspath(command.cwd))} || exit; "
@@ -67,24 +68,12 @@ def node_shell() -> str:
     return quoted(chosen) if chosen else '"$(command -v bash || echo /bin/sh)"'
 
 
-def for_relay(text: str, stem: str) -> bytes:
-    """The relay's order. Its shell reports on stdin, which is a socket.
-
-    Once signalled, as at a shutdown, the shell reports no code, but exits with the command's;
-    `!` makes that 1 until there is one.
-    """
-    return os.fsencode(
-        f"{stem}\0{{ ! trap exit HUP INT TERM; "
-        f"(printf {BEGUN.decode()} >&0; exec </dev/null 2>&3 3>&-; {text}); "
-        'echo " $?" >&0; } 3>&2 2>/dev/null\n\0'
-    )
-
-
 def without_relay(text: str, stem: str) -> bytes:
     """For a shell that writes the files itself, and reports on descriptor 9.
 
     It is one compound command, so that a shell which gets only a part of it runs nothing.
-    `set -C` keeps the outer shell off an exit file that `end` has made.
+    `set -C` keeps the outer shell off an exit file that `end` has made. Once signalled, it writes
+    no code, but exits with the command's; `!` makes that 1 until there is one.
     """
     out, err, code = (quoted_path(stem + suffix) for suffix in (OUT, ERR, EXIT))
     return os.fsencode(

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
+from saage.engine.past_secrets import rebuilt_masker
 from saage.engine.resuming import Opened
 from saage.errors import Halt, UsageError
 from saage.masking import Masker
@@ -20,7 +21,6 @@ from saage.runs.ledger import LedgerWriter
 from saage.runs.recorder import Recorder
 from saage.runs.records import RunEnded
 from saage.shell import commands
-from saage.views.tailing import rebuilt_masker
 
 
 def catch_up(berth: Berth, job: Job) -> None:
@@ -52,7 +52,7 @@ async def _close_ledger(opened: Opened) -> None:
     masker = Masker({})
     if launches:
         try:
-            masker = rebuilt_masker(history.opened.masked.items(), folder.id)
+            masker = rebuilt_masker(history.opened, folder, launches.values())
         except UsageError as error:
             raise UsageError(
                 f"only the box has the output of {', '.join(launches)}, and {error}. "
