@@ -13,6 +13,8 @@ from saage.spec import steps, templates
 _BESIDE_A_PATH = re.compile(
     rf"""[/*?\]]["']*{templates.UNSET}|{templates.UNSET}["']*[/*?\[]""",
 )
+_ASSIGNED = re.compile(rf"""\b(\w+)=["']?({templates.UNSET})["']?(?![^\s;&])""")
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 
 
 class CommandText(NamedTuple):
@@ -23,12 +25,12 @@ class CommandText(NamedTuple):
 
 def command_text(scope: Scope, step: steps.Command) -> CommandText:
     rendered = templates.render_command(step.run, scope.store, scope.warn)
-    unset = {step.run: rendered.unset}
-    env = {}
+    env, unset = {}, rendered.unset
     for name, text in step.env.items():
-        env[name], unset[text] = templates.render_noting(text, scope.store, scope.warn)
-    if any(unset.values()):
-        _refuse_unset(scope, rendered, unset)
+        env[name], lacking = templates.render_noting(text, scope.store, scope.warn)
+        unset += lacking
+    if unset:
+        _refuse_unset(scope, step, rendered, unset[0])
     masker = scope.run.masker
     if mask := masker.mask_in([rendered.inserted, *(env[n] for n in env if env[n] != step.env[n])]):
         raise StepError(
@@ -41,19 +43,20 @@ def command_text(scope: Scope, step: steps.Command) -> CommandText:
 
 
 def _refuse_unset(
-    scope: Scope, command: templates.RenderedCommand, unset: dict[str, tuple[str, ...]]
+    scope: Scope, step: steps.Command, command: templates.RenderedCommand, name: str
 ) -> None:
-    """`unset` has the names that each of the step's templates lacks."""
     from saage.harness.policy import refusal
     from saage.harness.policy.file_changes import file_changer
 
     if command.unset and (reason := refusal(command.shown, scope.run.config.command_policy)):
         message = f"it reads an undefined name ({', '.join(command.unset)}), and would run as"
         raise StepError("expression", f"{message} `{command.shown}`: {reason}")
-    for text in filter(unset.get, unset):
-        refuse_unset_in_path(templates.with_unset_marked(text, scope.store))
+    run = templates.with_unset_marked(step.run, scope.store)
+    env = [f"{k}={templates.with_unset_marked(v, scope.store)}" for k, v in step.env.items()]
+    marked = "\n".join([*env, run])
+    empty = {found[1]: found[2] for found in _ASSIGNED.finditer(marked)}
+    refuse_unset_in_path(_VARIABLE.sub(lambda v: empty.get(v[1] or v[2], v[0]), marked))
     if program := file_changer(command.shown):
-        name = next(name for names in unset.values() for name in names)
         raise _refusal(name, f"the command deletes, moves or copies files ({program})")
 
 

@@ -17,32 +17,55 @@ MENTION = re.compile(
 _WORDS = {"pass": "pass", "running": "running", "complete": "complete"}
 _WORDS |= dict.fromkeys(("fail", "failed"), "fail")
 # Words that fit no step, but that nobody would write to let something pass.
-_OBJECTION = re.compile(r"(?:fail|reject|retry|abort|error|block|revis|unsure).*")
+_OBJECTION = re.compile(
+    r"fail(s|ure)|reject(ed)?|retry|abort(ed)?|error|block(ed)?|revise|needs[_-]work|unsure|no"
+)
 
-_DECORATION = re.compile(rf"{_COLOUR}|[*_`~\"'\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]")
+_DECORATION = re.compile(rf"{_COLOUR}|[*_`~\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]")
 _HEADING = re.compile(r"(?:#+ +)?")
-_LINE_START = re.compile(r"\s*(?:(?:[-+#>=|•(\[]+|\d+\.)\s*)*")
-_CLAUSE_END = re.compile(r"(?:[.!?]|[,;:)}%>|]\s|\s-+\s|[\u2013\u2014])\s*\Z")
-_ENDING = re.compile(r"[ \t)\]|=#]*(?:$|[.!]+(?:\s|$)|[\u2013\u2014(]|(?<=\s)-+\s)")
+_LINE_START = re.compile(r"""\s*(?:(?:[-+#>=|•(\["']|\d+\.)\s*)*""")
+_SENTENCE_END = re.compile(r"(?:[.!?]|[)}]\s|\s-+\s|[\u2013\u2014])\s*\Z")
+_CLAUSE_END = re.compile(r"[,;:%>|]\s+\Z")
+_LINE_END = re.compile(r"""[ \t)\]|=#"'.!]*""")
+_ASIDE = re.compile(r"[.!]+\s|\s*[\u2013\u2014(]|\s+-+\s")
 _FENCED_OR_QUOTED = re.compile(r"^[ \t]*(?:```.*?^[ \t]*```|>[^\n]*)", re.DOTALL | re.MULTILINE)
 _REACH = 200  # how much of a line is looked at, on either side
 
 
-def verdict_of(mention: re.Match[str]) -> str | None:
+def in_output(mention: re.Match[str]) -> str | None:
+    """A command's. Nobody can be asked again, so a script's prefix does not hide its `fail`."""
+    if verdict := _verdict_of(mention):
+        return verdict
+    before, after = _round(mention)
+    word = _WORDS.get(mention[2].lower())
+    if not (is_in_capitals(mention) and _LINE_END.fullmatch(after)) or after[:1] in ("'", '"', "]"):
+        return None
+    return word if word == "fail" or (word != "pass" and _CLAUSE_END.search(before)) else None
+
+
+def _verdict_of(mention: re.Match[str]) -> str | None:
     """Its word, if that is a known one and stands as a verdict."""
-    word, text = mention[2].lower(), mention.string
+    word = mention[2].lower()
     verdict = _WORDS.get(word) or (word if _OBJECTION.fullmatch(word) else None)
     if verdict is None:
         return None
-    before = text[max(mention.start() - _REACH, 0) : mention.start()].rpartition("\n")[2]
-    after = text[mention.end() : mention.end() + _REACH].partition("\n")[0]
-    before, after = _DECORATION.sub("", before), _DECORATION.sub("", after)
+    before, after = _round(mention)
+    is_last = _LINE_END.fullmatch(after)
     if not is_in_capitals(mention):  # logs and YAML have such lines, but indent or prefix them
-        return verdict if _HEADING.fullmatch(before) and _ENDING.match(after) else None
-    is_set_off = _LINE_START.fullmatch(before) or _CLAUSE_END.search(before)
-    # A reason may follow an objection, but words after `pass` may make it a sentence.
-    is_closed = _ENDING.match(after) or verdict not in ("pass", "complete")
+        is_closed = is_last or (verdict == "fail" and _ASIDE.match(after))
+        return verdict if _HEADING.fullmatch(before) and is_closed else None
+    # A reason may follow `fail`, but words after `pass` may make it a sentence.
+    is_closed = is_last or _ASIDE.match(after) or verdict not in ("pass", "complete")
+    is_set_off = _LINE_START.fullmatch(before) or _SENTENCE_END.search(before)
     return verdict if is_set_off and is_closed else None
+
+
+def _round(mention: re.Match[str]) -> tuple[str, str]:
+    """The rest of its line, before and after."""
+    text, start, end = mention.string, mention.start(), mention.end()
+    before = text[max(start - _REACH, 0) : start].rpartition("\n")[2]
+    after = text[end : end + _REACH].partition("\n")[0]
+    return _DECORATION.sub("", before), _DECORATION.sub("", after)
 
 
 def is_in_capitals(mention: re.Match[str]) -> bool:
@@ -57,17 +80,17 @@ def in_answers(answers: Sequence[str]) -> str | None:
 
 
 def _in_answer(answer: str) -> str | None:
-    answer = answer.replace("\r\n", "\n").rstrip()
-    cited = [range(*c.span()) for c in _FENCED_OR_QUOTED.finditer(answer) if c.end() < len(answer)]
+    answer = answer.replace("\r\n", "\n").strip()
+    cited = [range(*c.span()) for c in _FENCED_OR_QUOTED.finditer(answer) if c[0] != answer]
     said: list[str] = []
     is_unclear = False  # since the last verdict
     for mention in MENTION.finditer(answer):
-        verdict = verdict_of(mention)
+        verdict, word = _verdict_of(mention), _WORDS.get(mention[2].lower())
         if verdict and not any(mention.start() in span for span in cited):
             said.append(verdict)
             is_unclear = False
-        elif is_in_capitals(mention):
-            is_unclear |= said[-1:] != [_WORDS.get(mention[2].lower())]
+        elif is_in_capitals(mention) or word == "fail":
+            is_unclear |= said[-1:] != [word]
     if said[-1:] == ["fail"]:
         return "fail"
     return UNCLEAR if is_unclear or len(set(said)) > 1 else next(iter(said), None)

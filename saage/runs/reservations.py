@@ -60,7 +60,7 @@ class Costs:
             dearest, worst = dearest * _SESSION_CALLS, worst * _SESSION_CALLS
             seen *= dearest > 0  # it may tell its cost only at the end
         growth = max(1, input_tokens / calls / self.longest_input) if self.longest_input else 1
-        each = dearest * growth * (2 + 16 / max(seen, 1))  # a margin that narrows with evidence
+        each = dearest * growth * (2 + 1000 / max(seen, 1) ** 2)  # a few cheap ones prove little
         if seen < FIRST_REPLIES:
             each = max(each, limit / (seen + 1))
         return calls * max(dearest, min(each, worst))

@@ -13,7 +13,7 @@ from saage.masking import Masker, is_maskable
 from saage.secrets.env_files import is_env_file, nearest_files, start_of, variables_in
 from saage.secrets.rules import credentials_in
 
-_WORD = re.compile(r"[A-Za-z_-]{1,15}")
+_WORD = re.compile(r"[A-Za-z]{1,15}|[a-z]{2,8}_[a-z]{2,8}")
 _PATH = re.compile(r"""[^\s'"`;&|<>()=,\0]+""")
 _MOST_WATCHED = 8
 _MOST_SOURCE_BYTES = 16 * 1024 * 1024

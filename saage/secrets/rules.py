@@ -18,9 +18,10 @@ _PASSWORD = rf"(PASS(WORD|WD|PHRASE)|(^|_|SSH|DB)PASS|_PWD?){_COPY}"
 _KEY = r"(API|ACCESS|ACCOUNT|APP|AUTH|ENCRYPTION|LICENSE|MASTER|PRIVATE|SECRET|SIGNING)_?KEYS?"
 _SURELY = re.compile(rf"{_PASSWORD}|(TOKEN|SECRET|_PAT|{_KEY}){_COPY}")
 _MAYBE = re.compile(
-    r"PASSW|SECRET|(^|_)(KEYS?|TOKENS?|PAT|AUTH|AUTHORIZATION|CREDENTIALS?|CREDS|COOKIE|SALT)"
+    r"PASSW|_PASS_|SECRET|(^|_)(KEYS?|TOKENS?|PAT|AUTH|AUTHORIZATION|CREDENTIALS?|CREDS|COOKIE|SALT)"
     r"(_|\d*$)"
 )
+_ABOUT_A_PASSWORD = re.compile(r"PASSW|_PASS_|BASIC_AUTH")
 _NOT_ITSELF = re.compile(
     r"_(FILE|PATH|DIR|SOCK|ID|NAME|USER|USERNAME|ARN|HOST|DOMAIN|ENV|CMD|COMMAND|FINGERPRINT)$"
     r"|(^|_)(PUBLIC|PUB|PUBLISHABLE|GIT_CONFIG|(PAD|BOS|EOS|UNK|SEP|CLS|MASK)_TOKEN)(_|$)|^GPG_KEY$"
@@ -32,9 +33,14 @@ _NO_SECRET = re.compile(
 )
 _URL = re.compile(r"[\w+:]+://")
 _PATH = re.compile(r"(~|\.{0,2}|\w:)[/\\]|.*\.(pem|key|json|txt|p12)$")
+_SETTING_VALUE = re.compile(r"[a-z_./-]+\d?|[A-Za-z_.]+|[\d.]+[a-z]?")  # such as `argon2` or `30m`
+_FILE = re.compile(r".+/[\w.-]+\.[a-z]{1,12}")
+_SHORTEST_KEY = 10
 _WORD_OR_NUMBER = re.compile(r"[A-Za-z]{0,15}\d{0,4}|\d+")
 
 _URL_PASSWORD = re.compile(r"://[^\s:/]*:(?!\d+[/?,;])([^\s@]+(?:@[^\s/@?,]*)*)@")
+_GO_PASSWORD = re.compile(r"\A\w+:(\S+)@(?:tcp|unix)\(")
+_IN_JSON = re.compile(r'"([\w.-]+)"\s*:\s*("[^"]*")')
 _SETTING = re.compile(r"""(?:^|[;&?,\s])([\w.-]+)=("[^"]*"|'[^']*'|[^;&\s]+)""")
 _TOKEN = re.compile(
     r"(?:(?<=://)(?=[\w-]{20,}[@:](?:[^\s/]*@|(?<=@)))|(?<=Bearer )|(?<=Basic )|(?<![\w/.-])(?="
@@ -65,7 +71,11 @@ def _is_credential(name: str, value: str) -> bool:
     if _SURELY.search(name):
         is_number = value.isdigit() and not re.search(_PASSWORD, name)
         return not (is_number or _is_plainly_none(value))
-    return bool(_MAYBE.search(name)) and not (_is_wording(value) or _is_plainly_none(value))
+    if _is_plainly_none(value) or not _MAYBE.search(name):
+        return False
+    if _ABOUT_A_PASSWORD.search(name):  # people make these up, so they may look like wording
+        return not (_SETTING_VALUE.fullmatch(value) and _is_wording(value))
+    return len(value) >= _SHORTEST_KEY and not (_is_wording(value) or _FILE.fullmatch(value))
 
 
 def _is_plainly_none(value: str) -> bool:
@@ -80,9 +90,9 @@ def _is_wording(value: str) -> bool:
 
 
 def _parts(value: str) -> Iterator[str]:
-    for password in _URL_PASSWORD.findall(value):
+    for password in (*_URL_PASSWORD.findall(value), *_GO_PASSWORD.findall(value)):
         yield from (password, unquote(password))
-    for key, written in _SETTING.findall(value):
+    for key, written in (*_SETTING.findall(value), *_IN_JSON.findall(value)):
         key, written = _in_words(key), written.strip("'\"")
         key = {"PWD": "PASSWORD", "SIG": "SECRET"}.get(key, key)  # as in ODBC, and Azure's links
         if _is_credential(key, written):

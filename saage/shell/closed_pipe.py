@@ -11,7 +11,7 @@ import sys
 import time
 
 FORGIVEN = b"saage: a closed pipe cut that command off, which is no failure\n"
-_SAID = re.compile(rb"(?i)broken ?pipe|\bEPIPE\b|by signal 13|fail\w+ writing")
+_SAID = re.compile(rb"(?i)broken ?pipe|\bEPIPE\b|by signal 13|fail\w+ writing (body|output)")
 _LAST_EXCEPTION = re.compile(rb"(?s).*Traceback \(most recent call last\):\n.*?(?<=\n)(\w+)")
 _WRITE_ERRORS = ("23", "120")  # curl's and Python's exit codes, for when stderr is closed too
 

@@ -11,19 +11,22 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from saage.shell.script import quoted
-from saage.spec.quoting_scan import producers
+from saage.spec.quoting_scan import Producer, producers
 
 _FAILED = re.compile(r"^saage: `(.*)` exited with (\d+) in a pipeline$", re.MULTILINE)
 _LONGEST_NAME = 100
 # These read what a subshell or its trap would change.
-_NEEDS_THIS_SHELL = re.compile(r"\A(?:jobs|trap)\b|\$\{?(?:\?|PIPESTATUS)")
-_GREP = re.compile(r"(?:git\s+)?(?:[ez]?grep|rg)\s")
-_COUNT = re.compile(r"\|\s*wc\b")
+_NEEDS_THIS_SHELL = re.compile(r"\A(?:jobs|trap)\b|\$\{?(?:\?|_\b|PIPESTATUS)")
+_GREP = r"\s*(?:\w+=\S* +)*(?:git\s+)?(?:[ez]?grep|rg)\s"
+_WORDS = r"""(?:[<>]&|\\.|'[^']*'|"(?:[^"\\]|\\.)*"|[^|;&\n'"()\\])*"""
+_ONWARD = rf"(?:\|&?\s*{_WORDS})*?\|&?(?:\s|\\\n)*"
+_INTO_WC = re.compile(rf"{_ONWARD}wc\b", re.DOTALL)
+_INTO_GREP = re.compile(rf"{_ONWARD}{_GREP}({_WORDS})(&&|[;)\n]|\|\||\Z)", re.DOTALL)
 
 _PIPEFAIL = "command set -o pipefail 2>/dev/null"
 # A shell with no `pipefail` is ended by a signal instead.
 _OR_SIGNAL = """ || { _saage_shell=$(exec /bin/sh -c 'echo $PPID'); trap 'exit 1' USR1; }"""
-# Its arguments are the command's code, its number, and another code that is no failure.
+# Its arguments: the command's code, its number, and a pattern for other codes that are no failure.
 _JUDGE = (
     "_saage_judge() { set +eux; case $1 in 0|$3) exit 0;; "
     "141) (echo) 2>/dev/null || exit 0;; "
@@ -39,19 +42,24 @@ def with_pipefail(script: str, shown: str) -> str:
     spans = _producers(script) if "|" in script else ()
     if not spans:
         return f"{_PIPEFAIL} || :; {script}"
-    names = [shown[start:end] for start, end in _producers(shown)]
+    names = [shown[start:end] for start, end, _ in _producers(shown)]
     if len(names) != len(spans):
-        names = [script[start:end] for start, end in spans]
+        names = [script[start:end] for start, end, _ in spans]
     prelude, insertions = [_PIPEFAIL + _OR_SIGNAL, _judge()], []
-    for number, ((start, end), name) in enumerate(zip(spans, names, strict=True)):
+    no_err_trap = (
+        "trap - ERR; " if "ERR" in script else ""
+    )  # the pipeline's own failure still runs it
+    if "export -f" in script:
+        prelude.append("export -f _saage_judge")
+    for number, (producer, name) in enumerate(zip(spans, names, strict=True)):
+        start, end, _ = producer
         if _NEEDS_THIS_SHELL.search(script[start:end]):
             continue
-        # Finding nothing is an answer, where the next command counts what was found.
-        fine = int(bool(_GREP.match(script, start) and _COUNT.match(script, end)))
+        judge = f"_saage_judge $? {number} {_fine_codes(script, producer)}"
         stderr = " 2>&1" if script.startswith("|&", end) else ""
         prelude.append(f"_saage_name_{number}={quoted(_shortened(name))}")
         insertions += [
-            (start, start, f" ( trap '_saage_judge $? {number} {fine}' EXIT; ( "),
+            (start, start, f" ( trap '{judge}' EXIT; {no_err_trap}( "),
             (end, end + 1 + bool(stderr), f" ){stderr} ) |"),
         ]
     pieces, at = [], 0
@@ -77,8 +85,19 @@ def without_notes(stderr: str) -> str:
     return _FAILED.sub("", stderr).strip("\n")
 
 
+def _fine_codes(script: str, producer: Producer) -> str:
+    """A pattern for the codes that are an answer here, and no failure."""
+    if found := _INTO_GREP.match(script, producer.end):
+        # `if pytest | grep -q FAILED` asks what was printed, and must not turn false on a failure.
+        is_quiet = re.search(r"(?<!\S)(?:-\w*q|--quiet)", found[1])
+        if producer.is_in_a_condition or (is_quiet and found[2] == "&&"):
+            return '"*"'
+    is_a_search = re.compile(_GREP).match(script, producer.start)
+    return "1" if is_a_search and _INTO_WC.match(script, producer.end) else "0"  # none is a count
+
+
 @lru_cache(maxsize=8)
-def _producers(script: str) -> tuple[tuple[int, int], ...]:
+def _producers(script: str) -> tuple[Producer, ...]:
     return tuple(producers(script))
 
 

@@ -112,6 +112,9 @@ class Posix:
         limit = _raise_open_file_limit()  # commands get the limit that the user had
         return os.fsencode(f"{stem}\0ulimit -Sn {limit if limit >= 0 else 'unlimited'}; {text}\0")
 
+    def last_order(self, is_alone: bool) -> bytes:
+        return relay.FLUSH if is_alone else relay.LEAVE
+
     def close(self) -> None:
         if self._relay is not None:
             self._relay.close()
@@ -166,6 +169,7 @@ class _Relay:
                 stdout=theirs.fileno(),
                 stderr=subprocess.DEVNULL,
                 cwd="/",
+                env={name: value for name, value in os.environ.items() if "LD_" in name[:5]},
                 start_new_session=True,
             )
             self._door = socket.socket(fileno=ours.detach())

@@ -16,6 +16,8 @@ import time
 OUT, ERR, EXIT = ".out", ".err", ".exit"
 SCRIPT = ".sh"  # a command too long to be sent
 DONE = b"saage-done"  # to the engine, once the exit code is written
+FLUSH = b"\0flush\0"  # from the engine: store what has been printed since, and say DONE
+LEAVE = b"\0leave\0"  # from the engine: end the shell, and say DONE when nothing holds its pipes
 FULL = b"saage-full"  # to the engine, when the command can get no further without room
 RELAY_ENDED = "the process that keeps commands' output was killed"
 DESCRIPTORS = 4  # for each shell: the engine's socket, its own socket, its stdout and its stderr
@@ -103,6 +105,7 @@ class Shell:
         if descriptor in self._pipes:
             self._take(descriptor)
             self.store()
+            self._report_leaving()
         elif (data := _receive(descriptor, 65536)) is None:
             return
         elif descriptor == self._engine:
@@ -142,6 +145,15 @@ class Shell:
             self._relay.close(self._engine)
             self._engine = -1
             self._hang_up_if_idle()
+        elif self._order == FLUSH:
+            self._order = b""
+            self._take_all()
+            self.store()
+            _send(self._engine, DONE)
+        elif self._order == LEAVE:
+            self._relay.close(self._control)
+            self._control = -1
+            self._report_leaving()
         elif self._order.count(b"\0") == 2:
             stem, text, self._order = self._order.split(b"\0")
             self._stem, self._said, self._has_exit_file = os.fsdecode(stem), b"", False
@@ -162,8 +174,7 @@ class Shell:
         code, _, version = self._said.partition(_BEGUN + b" ")[2].partition(b" ")
         if data and not version.endswith(b"\n"):
             return
-        for pipe in list(self._pipes):
-            self._take(pipe)
+        self._take_all()
         if data:
             self._code, self._awaits = code + b"\n", version >= b"4.1"
         elif self._is_busy and _BEGUN not in self._said:
@@ -172,6 +183,14 @@ class Shell:
         self.store()
         if not data:
             self._hang_up()
+
+    def _report_leaving(self) -> None:
+        if self._order == LEAVE and not self._pipes:
+            _send(self._engine, DONE)
+
+    def _take_all(self) -> None:
+        for pipe in list(self._pipes):
+            self._take(pipe)
 
     def _take(self, pipe: int) -> None:
         if data := _receive(pipe, _PIPE_BYTES):
@@ -245,5 +264,7 @@ def _append(path: str, held: bytearray) -> None:
 if __name__ == "__main__":
     for number in (_signal.SIGHUP, _signal.SIGINT, _signal.SIGTERM):
         _signal.signal(number, _signal.SIG_IGN)  # commands may still print as they are stopped
+    if os.path.exists("/proc/self/comm"):  # so that `pkill -9 python` leaves commands going
+        _append("/proc/self/comm", bytearray(b"output-relay"))
     Relay(_socket.socket(fileno=1)).serve()
     os._exit(0)

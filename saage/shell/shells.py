@@ -27,6 +27,7 @@ _MOST_IDLE = 16
 _TERMINATED = 143
 _BROKEN_PIPE = -13
 _CANNOT_FORK = (2, 254)  # how dash and bash exit then
+_CHILD_SECONDS = 0.5  # the longest that a step waits for a child that holds its output
 _SHORT_SECONDS = 0.25  # too short for pids to come full circle
 
 
@@ -54,26 +55,37 @@ class Shell:
         """Whether the shell lived to say that it has done `text`."""
         system, began = self._system, time.monotonic()
         last_pid = system.last_pid()
-        unsent = memoryview(system.order(text, stem))
+        if not await self._ask(system.order(text, stem)):
+            return False
+        if last_pid is not None and time.monotonic() - began < _SHORT_SECONDS:
+            self.is_clean = system.is_alone(self.process.pid, last_pid)
+            if self.is_clean and (system.last_pid() or 0) <= last_pid + 1:
+                return True  # it started no program
+        # A child may still be passing output on, as in `exec > >(tee log)`.
+        if order := system.last_order(self.is_clean):
+            is_clean, self.is_clean = self.is_clean, False
+            with suppress(asyncio.TimeoutError):
+                self.is_clean = await asyncio.wait_for(self._ask(order), _CHILD_SECONDS) & is_clean
+        return True
+
+    async def _ask(self, order: bytes) -> bool:
+        unsent, said = memoryview(order), b""
         with suppress(OSError):  # it is dead, as the read will show
             while unsent:
                 unsent = unsent[self._input.write(unsent) :]
-        said = b""
         while DONE not in said:
-            more = await system.read(self._output.fileno())
-            if not more:
+            if not (more := await self._system.read(self._output.fileno())):
                 return False
             said = said[-len(DONE) :] + more
             if FULL in said:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        if last_pid is not None and time.monotonic() - began < _SHORT_SECONDS:
-            self.is_clean = system.is_alone(self.process.pid, last_pid)
         return True
 
-    async def hung_up(self) -> None:
-        """Wait until all that a dead shell's command printed is in its files."""
-        while await self._system.read(self._output.fileno()):
-            pass
+    async def flush(self) -> None:
+        """Wait until all that a stopped command printed is in its files."""
+        if order := self._system.last_order(is_alone=False):
+            with suppress(asyncio.TimeoutError, OSError):
+                await asyncio.wait_for(self._ask(order), _CHILD_SECONDS)
 
     def dismiss(self) -> None:
         self._input.close()
@@ -179,7 +191,7 @@ class Local:
     async def stop(self, launch: Launch) -> State:
         await end(launch, self._folder)
         if self._shell is not None and self._shell.process.poll() is not None:
-            await self._shell.hung_up()
+            await self._shell.flush()
         state = inspect(launch, self._folder)
         return state if state.exit is not None else State("lost", state.last_alive)
 

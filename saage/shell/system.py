@@ -60,6 +60,9 @@ class System(Protocol):
     def order(self, text: str, stem: str) -> bytes:
         """What makes such a shell run `text`, fill the files at `stem`, and report."""
 
+    def last_order(self, is_alone: bool) -> bytes:
+        """What makes it report again, once all that the command's children print is stored."""
+
     async def read(self, descriptor: int) -> bytes:
         """The next bytes from a pipe."""
 

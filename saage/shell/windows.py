@@ -100,6 +100,9 @@ class Windows:
         # The command closes descriptor 9, so that the pipe ends when the shell does.
         return b"exec 9>&1 >/dev/null\n" + without_relay(text, stem)
 
+    def last_order(self, is_alone: bool) -> bytes:
+        return b""  # the shell has waited already
+
     def close(self) -> None:
         """Nothing is shared between shells."""
 

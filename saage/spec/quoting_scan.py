@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from saage.spec.quoting_words import Grammar
 
@@ -30,6 +30,7 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _NAME_BEFORE_A_HOLE = re.compile(rf"\$({_NAME.pattern})(?=(?:\\\n)*\0)")
 _PARAMETER = re.compile(r"\$\{[#!]?(?:[A-Za-z0-9_]+|[-@*#?$!])?")
 _ELEMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\[(?=[^\]\n]*\]\+?=)")
+_BEFORE_A_PATTERN = re.compile(r"[?*+@!]\Z")
 _WORD_END = " \t\n;&|<>()"
 
 
@@ -53,6 +54,14 @@ class Delimiter:
     word: str
 
 
+class Producer(NamedTuple):
+    """A command that writes into a pipe. It ends where the `|` stands."""
+
+    start: int
+    end: int
+    is_in_a_condition: bool
+
+
 Piece = str | Hole | Delimiter
 
 
@@ -70,7 +79,7 @@ class Scanner:
     is_document: bool = False
     at: int = 0
     pieces: list[Piece] = field(default_factory=list)
-    producers: list[tuple[int, int]] = field(default_factory=list)  # Each ends at a `|`.
+    producers: list[Producer] = field(default_factory=list)
 
     def commands(self, nested: bool = False) -> None:
         """Read to the end of the text or, if `nested`, past the `)` that closes a `$(`."""
@@ -81,7 +90,7 @@ class Scanner:
             if grammar.start is None:
                 grammar.start = self.at
             elif self._sees("|") and not self._sees("||") and grammar.takes_a_pipe:
-                producers.append((grammar.start, self.at))
+                producers.append(Producer(grammar.start, self.at, grammar.is_in_a_condition))
             if self._sees("#"):
                 self._literally(self._find("\n"), "comment")
             elif self._sees("((") and self._is_arithmetic(self.at):
@@ -104,11 +113,25 @@ class Scanner:
         if self._take(_ELEMENT):
             self._until("]", "arithmetic")
         self._until(_WORD_END, "bare")
+        while self._sees("(") and _BEFORE_A_PATTERN.search(self.text, start, self.at):
+            if self.text[start : self.at] == "!" and grammar.is_at_a_command:
+                break
+            self._patterns()
+            self._until(_WORD_END, "bare")
         word = self.text[start : self.at]
         holes = _holes(self.pieces[first:])
         if word == HOLE:
             holes[0].alone = grammar.takes_many_words
         grammar.word(word, [] if "$(" in word or "`" in word else holes)
+
+    def _patterns(self) -> None:
+        """The brackets of bash's `@(a|b)`, which are part of a word."""
+        self._copy(1)
+        self._until("()", "bare")
+        while self._sees("("):
+            self._patterns()
+            self._until("()", "bare")
+        self._copy(1)
 
     def _until(self, ends: str, quoting: Quoting, quotes: str = "'\"") -> None:
         while self.at < len(self.text) and (char := self.text[self.at]) not in ends:
@@ -211,9 +234,9 @@ class Scanner:
         match = _BACKTICKS.match(self.text, self.at)
         assert match is not None
         if HOLE not in match[0]:
-            if "\\" not in match[1]:  # So that each character keeps its place.
+            if not re.search(r'\\[\\$`"]', match[1]):  # So that each character keeps its place.
                 found, offset = producers(match[1]), match.start(1)
-                self.producers += [(start + offset, end + offset) for start, end in found]
+                self.producers += [Producer(s + offset, e + offset, asked) for s, e, asked in found]
             self._copy(len(match[0]))
             return
         escaped = r'\\([\\$`"])' if outer in ("double", "operand") else r"\\([\\$`])"
@@ -288,8 +311,7 @@ class Scanner:
         self.at = end
 
 
-def producers(script: str) -> list[tuple[int, int]]:
-    """The start and end of each command that writes into a `|`."""
+def producers(script: str) -> list[Producer]:
     scanner = Scanner(script)
     with suppress(RecursionError):
         scanner.commands()

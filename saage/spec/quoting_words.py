@@ -8,6 +8,7 @@ from typing import Protocol
 _BEFORE_A_COMMAND = frozenset(
     ["!", "{", "do", "elif", "else", "if", "then", "time", "until", "while"]
 )
+_BEFORE_A_CONDITION = frozenset(["!", "elif", "if", "until", "while"])
 _OPENERS = frozenset(["{", "case", "for", "if", "select", "until", "while"])
 _CLOSERS = frozenset(["}", "done", "fi"])
 _COMPARISONS = frozenset(["-eq", "-ne", "-lt", "-le", "-gt", "-ge"])
@@ -23,7 +24,10 @@ class Grammar:
         self.start: int | None = None  # Where the current command of a pipeline began.
         self._outer_starts: list[int | None] = []  # Those of the compound commands round it.
         self._closed_too_many = False
-        self._open: list[str] = []  # "(", "[[", and a `case` as its "pattern" or its "branch".
+        self.is_in_a_condition = False
+        self._open: list[
+            str
+        ] = []  # "(", "[[", "array", and a `case` as its "pattern" or its "branch".
         self._words: list[str] = []  # The command so far.
         self._last_holes: Sequence[_Hole] = ()
         self._redirecting = False
@@ -38,6 +42,10 @@ class Grammar:
         return not (self._outer_starts or self._closed_too_many)
 
     @property
+    def is_at_a_command(self) -> bool:
+        return not self._words and self.takes_many_words
+
+    @property
     def takes_a_pipe(self) -> bool:
         return self._inside not in ("pattern", "[[")
 
@@ -49,6 +57,8 @@ class Grammar:
         words = self._words
         if self._redirecting:
             self._redirecting = False
+        elif self._inside == "array":
+            words.append(word)
         elif word == "esac" and not words and self._inside in ("pattern", "branch"):
             self._open.pop()
             self._leave()
@@ -64,10 +74,14 @@ class Grammar:
             if not words:
                 self._keyword(word)
             if words or word not in _BEFORE_A_COMMAND:
+                was_a_test = self._inside == "[["
                 self._argument(word, holes)
                 words.append(word)
+                if was_a_test and self._inside != "[[":  # `then` may follow at once.
+                    words.clear()
 
     def _keyword(self, word: str) -> None:
+        self.is_in_a_condition |= word in _BEFORE_A_CONDITION
         if word in _OPENERS:
             self._enter()
         elif word in _CLOSERS:
@@ -115,6 +129,12 @@ class Grammar:
                 self._open[-1] = "branch"
                 self._words, self.start = [], None
             return True
+        if inside == "array" or (operator == "(" and "".join(self._words[-1:]).endswith("=")):
+            if operator == "(":
+                self._open.append("array")
+            elif operator == ")":
+                self._open.pop()
+            return True
         self._words = []
         if operator == "(":
             self._open.append(operator)
@@ -126,6 +146,7 @@ class Grammar:
             self._leave()
         else:
             self.start = None
+            self.is_in_a_condition &= operator in ("|", "|&", "&&", "||")
             if operator in (";;", ";&", ";;&") and inside == "branch":
                 self._open[-1] = "pattern"
         return True

@@ -80,9 +80,17 @@ def test_a_longer_request_reserves_more(project):
     assert run(provider, fan_out(body=body), usd=1).usage.cost_usd < 1.2
 
 
-def test_far_from_its_budget_a_fan_out_keeps_its_width(project):
+@pytest.mark.parametrize("seed", range(8))
+def test_a_few_cheap_first_replies_do_not_open_the_full_width(project, seed):
+    dice = random.Random(seed)
+    provider = Metered(lambda _: 0.2 if dice.random() < 0.3 else 0.002)
+    assert run(provider, fan_out(), usd=1).usage.cost_usd < 1.5  # of $6 in all
+
+
+@pytest.mark.parametrize(("items", "usd"), [(103, 200), (250, 10)])
+def test_far_from_its_budget_a_fan_out_keeps_its_width(project, items, usd):
     provider = Metered(lambda _: 0.01, lambda _: 0.05)
-    assert run(provider, fan_out(items=110), usd=10).status == "completed"
+    assert run(provider, fan_out(items=items), usd=usd).status == "completed"
     assert provider.widest == 100
 
 

@@ -91,6 +91,13 @@ def test_the_workspace_goes_out_and_kept_files_come_back(project, ray, monkeypat
     assert "made-up" not in json.dumps(ray.jobs())
 
 
+def test_a_job_has_the_same_shell_and_pipelines(project):
+    script = '[[ -d . ]] && echo n=1 && yes | head -1 >/dev/stdout && sh -c "exit 3" | cat'
+    outcome = one_job(project, script).run("--config", "engine.yaml", code=1)
+    assert outcome.shared["results"]["job"]["stdout"] == "n=1\ny\n"
+    assert "exited with 3 in a pipeline" in outcome.error["message"]
+
+
 def test_a_fan_out_outlives_its_engine_and_an_outage(project, ray):
     project.flow("""
         workflow:

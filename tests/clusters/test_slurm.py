@@ -259,6 +259,20 @@ def test_a_timeout_cancels_a_job_that_is_still_queued(project, slurm):
     assert not slurm.jobs()
 
 
+def test_a_job_has_the_same_shell_and_pipelines(project):
+    script = '[[ -d . ]] && echo n=1 && yes | head -1 >/dev/stdout && sh -c "exit 3" | cat'
+    outcome = one_job(project, script).run("--config", "engine.yaml", code=1)
+    assert outcome.shared["results"]["job"]["stdout"] == "n=1\ny\n"
+    assert "exited with 3 in a pipeline" in outcome.error["message"]
+
+
+def test_a_timeout_cancels_a_job_with_no_engine(project, slurm):
+    kill(running(project, more="timeout: 4"))
+    wait_until(lambda: not slurm.jobs(states="running", partitions="main"))
+    assert project.resume(code=1).error["kind"] == "timeout"
+    assert project.lines("count") == ["ran"]
+
+
 def test_a_job_that_someone_else_cancels_has_failed(project, slurm):
     engine = running(project)
     slurm("scancel", *slurm.jobs())

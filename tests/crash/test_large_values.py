@@ -134,7 +134,12 @@ def test_items_that_grow_their_own_at_once(project):
 
 def test_a_climb_that_keeps_notes(project):
     propose = [assign(acc="acc ~ 'x' * 9000"), {"id": "p", "type": "command", "run": "echo >> f"}]
-    evaluate = {"id": "e", "type": "command", "run": "cat f | wc -l", "set": {"score": r"\d+"}}
+    evaluate = {
+        "id": "e",
+        "type": "command",
+        "run": "touch f; cat f | wc -l",
+        "set": {"score": r"\d+"},
+    }
     climb = {"id": "c", "type": "hill_climb", "metric": "score", "repeats": 2, "max_iterations": 6}
     write_flow(project, "", climb | {"propose": propose, "evaluate": evaluate})
     assert project.run().json["outputs"] == {"acc": "x" * 54_000}

@@ -66,7 +66,30 @@ def test_a_command_that_a_closed_pipe_cut_off_is_no_failure(project, any_shell):
 
 
 def test_counting_no_matches_gives_zero(project):
-    assert list(results(project, "grep TODO /dev/null | wc -l").values()) == [(0, ["0"])]
+    counts = results(
+        project, "grep TODO /dev/null | wc -l", "LC_ALL=C grep a /dev/null | grep -v b |\n wc -l"
+    )
+    assert list(counts.values()) == [(0, ["0"])] * 2
+
+
+def test_a_condition_that_ends_in_grep_asks_only_what_was_printed(project, any_shell):
+    tests = "sh -c 'echo FAILED; exit 1' 2>&1"
+    expected = {
+        f"if {tests} | sort | grep -Eq 'FAILED|ERROR'; then echo bad; fi": (0, ["bad"]),
+        f"! {tests} | grep FAILED": (1, ["FAILED"]),
+        f"{tests} | grep -q FAILED && echo bad || echo good": (0, ["bad"]),
+        f"{tests} | grep -q FAILED": (1, []),
+    }
+    assert results(project, *expected) == expected
+
+
+@bash
+def test_output_by_way_of_a_child_arrives(project):
+    late = "exec > >(sleep 0.05; cat); echo 1"
+    assert results(project, late, f"{late}; sleep 0.3") == {
+        late: (0, ["1"]),
+        f"{late}; sleep 0.3": (0, ["1"]),
+    }
 
 
 def test_the_failure_names_the_command_and_its_advice_works(project):
@@ -89,6 +112,9 @@ def test_what_bash_offers_still_works(project):
         "sh -c 'exit 3' | cat; echo ${PIPESTATUS[@]}": (0, ["3", "0"]),
         "sleep 5 & jobs -p | wc -l; kill $!": (0, ["1"]),
         "if [[ -d . ]]; then exit 1; fi": (1, []),
+        "if false | tee log; then echo ships; fi": (0, []),
+        "shopt -s extglob\nmkdir d; cd d; touch a b c; rm !(a|b); ls | cat": (0, ["a", "b"]),
+        "set -E; trap 'echo undone >&9' ERR; exec 9>&1; yes 1 | head -1": (0, ["1"]),
         "echo 'a\\nb'": (0, ["a\\nb"]),
         "true\nnosuch 2>&1 | grep -o 'line [0-9]*'": (127, ["line", "2"]),
     }

@@ -66,8 +66,23 @@ ORDINARY = f"""
     TOKEN_URL=https://id.example/oauth2/token REMOTE=ssh://git@host:22/r.git GIT_SHA={KEY}
     WEBHOOK_URL=http://localhost:3000/hooks/github SECRET_NAME=prod-db-7f3a9 PASSWORD_MIN_LENGTH=12
     GIT_AUTHOR_NAME=Someone HF_CACHE=hf_datasets_cache_folder API_KEY=your-api-key-here
+    METRIC_KEY=f1score S3_KEY=runs/a1b2c3d4/model.pt PASSWORD_HASHER=argon2 ONE_PASS_LIMIT=80
     AUTH_METHOD=oauth2 GIT_ASKPASS=/usr/bin/true BUCKET=https://{KEY}.example:443/x
 """
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "DB_PASS_ADMIN={}",
+        "DB_PASSWORD_ADMIN={}",
+        "BASIC_AUTH={}",
+        "DSN=root:{}@tcp(db:3306)/app",
+        'SETTINGS={{"user": "app", "password": "{}"}}',
+    ],
+)
+def test_a_password_that_a_person_made_up(setting):
+    assert credentials_in(*setting.format("Summer2024!").split("=", 1)) == ["Summer2024!"]
 
 
 @pytest.mark.parametrize("setting", ORDINARY.split())

@@ -79,3 +79,14 @@ def test_a_sub_flow_is_no_way_round(project, passed, at):
     save(project, step("flow", "sub", flow="sub.yaml", with_={"name": passed}), inputs=inputs)
     assert failure(project.run(code=1)) == ("expression", at)
     assert (project.folder / "out/a/kept").exists()
+
+
+@pytest.mark.parametrize(
+    ("run", "env"),
+    [('sh clean.sh "out/$N"', {"N": "{{ name }}"}), ("d={{ name }}; sh clean.sh out/${d}", {})],
+)
+def test_a_shell_variable_is_no_way_round(project, run, env):
+    project.write("clean.sh", "touch ran")
+    save(project, sh("c", run, env=env), inputs={"name": {"type": "string"}})
+    assert failure(project.run(code=1)) == ("expression", "c")
+    assert not (project.folder / "ran").exists()

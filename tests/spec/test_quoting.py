@@ -288,9 +288,11 @@ def test_an_undefined_name_is_reported():
         ('test "$(ls | wc -l)" -gt `a | b`', ["ls", "a"]),
         ("<<EOF cat | a\nb | c\nEOF", ["<<EOF cat"]),
         ("[[ a =~ a|b ]] || c", []),
+        ("rm !(a|@(b|c)) *.+(d|e); case a in @(a|b)) ;; esac", []),
+        ("a=(done\n fi x); if [[ x ]] then b | c; fi", ["b"]),
         ("grep 'a|b' \"c|d\" e\\|f >| out # a | b", []),
         ("if a | b; then", []),
     ],
 )
 def test_the_commands_that_write_into_a_pipe(text, expected):
-    assert [text[start:end].rstrip() for start, end in producers(text)] == expected
+    assert [text[start:end].rstrip() for start, end, _ in producers(text)] == expected

@@ -116,8 +116,8 @@ class Node(StepNode[steps.Command, commands.Command]):
 
 def _verdict(scope: Scope, output: CommandOutput) -> str | None:
     logs = scope.effects.recorder.logs
-    mention = last_match(output.stdout, logs, verdict_text.MENTION, verdict_text.verdict_of)
-    return verdict_text.verdict_of(mention) if mention else None
+    mention = last_match(output.stdout, logs, verdict_text.MENTION, verdict_text.in_output)
+    return verdict_text.in_output(mention) if mention else None
 
 
 def _warn_of_near_verdict(scope: Scope, output: CommandOutput) -> None:
