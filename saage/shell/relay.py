@@ -31,7 +31,8 @@ _START = b"printf %s >&0; exec </dev/null 2>&3 3>&-; " % _BEGUN
 # it forks while the engine is busy, and that subshell reads the next command in one piece.
 _AWAIT = b'read -r _saage && LC_ALL=C read -rN"$_saage" _saage || exit; %seval "$_saage"' % _START
 
-_PIPE_BYTES = 1024 * 1024  # no pipe holds more
+_READ_BYTES = 65536
+_MOST_READS = 16  # no pipe holds more
 _MOST_HELD = 64 * 1024 * 1024  # of one stream; past this, the command waits for room
 _RETRY_SECONDS = 1.0
 
@@ -106,7 +107,7 @@ class Shell:
             self._take(descriptor)
             self.store()
             self._report_leaving()
-        elif (data := _receive(descriptor, 65536)) is None:
+        elif (data := _receive(descriptor)) is None:
             return
         elif descriptor == self._engine:
             self._hear_engine(data)
@@ -134,8 +135,6 @@ class Shell:
         if self._code:
             self._code, self._is_busy = b"", False
             _send(self._engine, DONE)
-            if self._awaits:
-                _send(self._control, _FRAME % _AWAIT)
             self._hang_up_if_idle()
 
     def _hear_engine(self, data: bytes) -> None:
@@ -176,7 +175,10 @@ class Shell:
             return
         self._take_all()
         if data:
-            self._code, self._awaits = code + b"\n", version >= b"4.1"
+            self._code = code + b"\n"
+            if version >= b"4.1" and not self._awaits:
+                self._awaits = True
+                _send(self._control, b"while %sdo :; done\n" % (_FRAME % _AWAIT))
         elif self._is_busy and _BEGUN not in self._said:
             _remove(self._stem + OUT)  # which shows that the command never began
         self._is_busy &= bool(data)
@@ -193,9 +195,12 @@ class Shell:
             self._take(pipe)
 
     def _take(self, pipe: int) -> None:
-        if data := _receive(pipe, _PIPE_BYTES):
-            self._held[self._pipes[pipe]] += data
-        elif data is not None:
+        for _ in range(_MOST_READS):
+            data = _receive(pipe)
+            self._held[self._pipes[pipe]] += data or b""
+            if not data or len(data) < _READ_BYTES:
+                break
+        if data == b"":
             del self._pipes[pipe]
             self._relay.close(pipe)
 
@@ -227,10 +232,10 @@ class Shell:
         self._engine = self._control = -1
 
 
-def _receive(descriptor: int, size: int) -> bytes | None:
+def _receive(descriptor: int) -> bytes | None:
     """None if nothing is there yet."""
     try:
-        return os.read(descriptor, size)
+        return os.read(descriptor, _READ_BYTES)
     except BlockingIOError:
         return None
     except ConnectionError:
