@@ -11,14 +11,14 @@ from saage.api.control import (
     wait_for_run_async,
 )
 from saage.api.flows import FlowInfo, describe_flow, list_flows
-from saage.api.running import (
+from saage.api.start import (
     ResumeOptions,
     RunOptions,
     launch_flow_async,
     resume_run_async,
     run_flow_async,
 )
-from saage.engine.services import Answer, Person
+from saage.engine.run_context import Answer, Person
 from saage.errors import Halt, UsageError
 from saage.providers.base import ContextOverflow, Conversation, Provider
 from saage.runs.messages import Reply, ToolCall, Usage

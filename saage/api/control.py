@@ -11,18 +11,18 @@ import msgspec
 from typing_extensions import Unpack
 
 from saage.api.arguments import checked
-from saage.api.running import Amount, ResumeOptions, hand_over, resume_of, resume_run_async
-from saage.engine.cancelling import cancel
-from saage.engine.resuming import Opened
-from saage.engine.services import Answer
+from saage.api.start import Amount, ResumeOptions, hand_over, resume_of, resume_run_async
+from saage.engine.cancel import cancel
+from saage.engine.resume import Opened
+from saage.engine.run_context import Answer
 from saage.engine.session import CANCEL
 from saage.engine.steps.gate import answer_subject
 from saage.errors import UsageError
 from saage.runs.folder import RunFolder, RunIsLive, runs_root
 from saage.runs.history import GATE, History
 from saage.runs.ledger import LedgerReader
-from saage.runs.listing import RunInfo, list_infos
 from saage.runs.result import RunResult
+from saage.runs.run_info import RunInfo, list_infos
 from saage.shell import commands
 from saage.spec.script import keys_for
 

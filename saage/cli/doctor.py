@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from saage.api.health import Finding, examine
+from saage.api.doctor import Finding, examine
 from saage.cli.output import styled
 from saage.runs.narration import Line, Tone
 

@@ -10,9 +10,9 @@ from typing import Any
 import click
 import msgspec
 
-from saage.api import installing
-from saage.api.asks import asks, visible
+from saage.api import install
 from saage.api.flows import list_flows
+from saage.api.trust import asks, visible
 from saage.cli import completion
 from saage.cli.output import print_json, table, until_pipe_closes
 from saage.errors import UsageError
@@ -85,14 +85,14 @@ def add(source: str, yes: bool, **options: Any) -> None:
       saage flows add ../my-flows --folder release_notes
     """
 
-    def confirm(offer: installing.Offer) -> bool:
+    def confirm(offer: install.Offer) -> bool:
         facts = {"from": offer.source, "replaces" if offer.replaces else "to": offer.target}
         click.echo("\n".join((*_review(offer.flow, facts), *_files(offer.files), "")))
         if not (yes or sys.stdin.isatty()):
             raise UsageError("nothing was installed; with no terminal to ask on, add --yes")
         return yes or click.confirm("Install it? Its commands will run with your rights.")
 
-    folder = installing.add_flow(source, confirm, **options)
+    folder = install.add_flow(source, confirm, **options)
     if folder is None:
         click.echo("Nothing was installed.", err=True)
         sys.exit(1)
@@ -113,10 +113,10 @@ def remove(name: str, yes: bool) -> None:
     Example:
       saage flows remove release_notes
     """
-    entry = installing.installed_entry(name)
+    entry = install.installed_entry(name)
     if not yes and sys.stdin.isatty():
         click.confirm(visible(f"Delete {entry}?"), abort=True)
-    click.echo(visible(f"Removed {installing.remove_flow(name)}"))
+    click.echo(visible(f"Removed {install.remove_flow(name)}"))
 
 
 def _review(flow: Flow, facts: Mapping[str, object]) -> Iterator[str]:

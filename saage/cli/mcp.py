@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from saage.api.health import missing_extra
+from saage.api.doctor import missing_extra
 from saage.errors import UsageError
 
 

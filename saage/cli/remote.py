@@ -12,15 +12,15 @@ from saage.cli.options import mode_option, model_options
 from saage.cli.output import print_json, say
 from saage.cli.remote_targets import seconds_of
 from saage.errors import UsageError
-from saage.remote import watching
-from saage.remote.bundling import Dirty
-from saage.remote.handed import HandedRun
-from saage.remote.messages import Standing
+from saage.remote import status
+from saage.remote.bundle import Dirty
+from saage.remote.connection import Unreachable
+from saage.remote.protocol import Standing
+from saage.remote.remote_run import RemoteRun
 from saage.remote.shutdown import outlook
 from saage.remote.targets import all_targets, find_target
-from saage.remote.wire import Unreachable
-from saage.runs.listing import read_info
 from saage.runs.narration import counted, label, listed
+from saage.runs.run_info import read_info
 
 _env = click.option(
     "--env",
@@ -88,7 +88,7 @@ def handoff(flow: str, prompt: str | None, as_json: bool, **options: Any) -> Non
     Example:
       saage remote handoff flows/tune --target gpu --ws-setup 'python3 -m venv .venv'
     """
-    from saage.remote.handing import Departure, hand_off
+    from saage.remote.handoff import Departure, hand_off
 
     own = {name: options.pop(name) for name in Departure.__annotations__ if name != "options"}
     options["knobs"] = {} if prompt is None else {"prompt": prompt}
@@ -104,7 +104,7 @@ def handoff(flow: str, prompt: str | None, as_json: bool, **options: Any) -> Non
         click.echo(run.id)
 
 
-def _say_going(run: HandedRun) -> None:
+def _say_going(run: RemoteRun) -> None:
     info, name = read_info(run.folder), f"run {run.id} on {run.handoff.target}"
     if info is None or info.status == "running":
         say(f"{name} has not ended yet; follow it: saage remote logs --live {run.id}")
@@ -115,7 +115,7 @@ def _say_going(run: HandedRun) -> None:
 def _say_billing(target: str, standing: Standing | None = None, may_be_gone: bool = False) -> None:
     if (box := all_targets().get(target)) is None or box.instance is None:
         return
-    from saage.remote.renting import forget_if_ended
+    from saage.remote.instances import forget_if_ended
 
     if may_be_gone and forget_if_ended(box):
         say(f"{target} is terminated, and no longer bills")
@@ -135,14 +135,14 @@ def kill(run_id: str, target: str | None) -> None:
     Example:
       saage remote kill 3fa9
     """
-    from saage.remote import steering, tidying
+    from saage.remote import cleanup, control
 
-    is_ours = any((r.id, r.handoff.target) == (run_id, target) for r in HandedRun.all())
+    is_ours = any((r.id, r.handoff.target) == (run_id, target) for r in RemoteRun.all())
     if target is None or is_ours:
-        run = HandedRun.find(run_id)
-        standing, target = steering.cancel(run, say), run.handoff.target
+        run = RemoteRun.find(run_id)
+        standing, target = control.cancel(run, say), run.handoff.target
     else:
-        standing = tidying.stop_orphan(find_target(target), run_id, say)
+        standing = cleanup.stop_orphan(find_target(target), run_id, say)
     has_ended = standing.status in ("completed", "failed")
     say(f"run {standing.run_id} {'had already' if has_ended else 'is'} {standing.status}")
     _say_billing(target, standing)
@@ -159,9 +159,9 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
     Example:
       saage remote fetch 3fa9
     """
-    from saage.remote import fetching
+    from saage.remote import fetch as fetching
 
-    run = HandedRun.find(run_id)
+    run = RemoteRun.find(run_id)
     got = fetching.fetch(run, dest, say, whole=whole)
     for names, what in (
         (got.artifacts, counted(len(got.artifacts), "artifact")),
@@ -200,17 +200,17 @@ def resume(run_id: str, **options: Any) -> None:
     Example:
       saage remote resume 3fa9 --target spare
     """
-    _resume(run := HandedRun.find(run_id), **options)
+    _resume(run := RemoteRun.find(run_id), **options)
     _say_going(run)
 
 
-def _resume(run: HandedRun, script: str | None, **options: Any) -> None:
-    from saage.remote import steering
+def _resume(run: RemoteRun, script: str | None, **options: Any) -> None:
+    from saage.remote import control
 
     if script is not None:
         raise UsageError("--script: a remote run keeps the script that it was handed off with")
     earlier = run.handoff.target
-    steering.resume(run, say, **options)
+    control.resume(run, say, **options)
     if run.handoff.target != earlier:
         _say_billing(earlier, may_be_gone=True)
 
@@ -219,13 +219,13 @@ def go_on(
     run_id: str, as_json: bool, is_answer: bool, detach: bool = False, **options: Any
 ) -> None:
     """`saage resume`, `approve` and `reject`. As with a local run, the exit code is the run's."""
-    from saage.remote import steering
+    from saage.remote import control
     from saage.views.log import Bookmark
 
-    run = HandedRun.find(run_id)
+    run = RemoteRun.find(run_id)
     seen = run.folder.ledger.read_bytes().count(b"\n") if run.folder.ledger.exists() else 0
     if is_answer:
-        steering.answer(run, options, say)
+        control.answer(run, options, say)
     else:
         _resume(run, **options)
     if detach:
@@ -234,7 +234,7 @@ def go_on(
         say(f"following run {run.id} on {run.handoff.target} until it stops; Ctrl-C leaves it be")
         remote_status.print_log(run, None, True, sys.stderr, Bookmark(seen + 1))
     if as_json:
-        watching.refresh(run, say, with_logs=True)
+        status.refresh(run, say, with_logs=True)
     result = run.result()
     if as_json:
         print_json(result.as_json())
@@ -244,6 +244,6 @@ def go_on(
 
 def bring_up_to_date(run_id: str) -> None:
     """For `saage report`."""
-    outcome = watching.refresh(HandedRun.find(run_id), say, with_logs=True)
+    outcome = status.refresh(RemoteRun.find(run_id), say, with_logs=True)
     if isinstance(outcome, Unreachable):
         say(f"warning: this is the run as it was last seen or mirrored: {outcome}")

@@ -11,16 +11,16 @@ import click
 import msgspec
 
 from saage.cli.output import coloured, print_json, say, table, until_pipe_closes
-from saage.remote import watching
-from saage.remote.handed import HandedRun
-from saage.remote.messages import Shutdown, Standing
+from saage.remote import status as watching
+from saage.remote.connection import Unreachable
+from saage.remote.protocol import Shutdown, Standing
+from saage.remote.remote_run import RemoteRun
 from saage.remote.shutdown import outlook
-from saage.remote.wire import Unreachable
 from saage.runs.history import History
-from saage.runs.listing import read_info
 from saage.runs.messages import Usage
 from saage.runs.narration import cost, duration, label, listed, spending
 from saage.runs.result import RunResult
+from saage.runs.run_info import read_info
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
@@ -35,7 +35,7 @@ def status(run_id: str | None, as_json: bool) -> None:
     Example:
       saage remote status 3fa9
     """
-    run = HandedRun.find(run_id)
+    run = RemoteRun.find(run_id)
     facts = _facts(run, watching.refresh(run, say))
     if as_json:
         print_json(facts)
@@ -43,7 +43,7 @@ def status(run_id: str | None, as_json: bool) -> None:
         click.echo(table(list(_rows(facts))))
 
 
-def _facts(run: HandedRun, standing: Standing | Unreachable) -> dict[str, Any]:
+def _facts(run: RemoteRun, standing: Standing | Unreachable) -> dict[str, Any]:
     seen = standing if isinstance(standing, Standing) else None
     info = seen.info if seen else read_info(run.folder)
     status = seen.status if seen else info.status if info else "unknown"
@@ -120,11 +120,11 @@ def logs(run_id: str | None, step: str | None, live: bool) -> None:
       saage remote logs 3fa9 --live
     """
     with until_pipe_closes():
-        print_log(HandedRun.find(run_id), step, live, sys.stdout)
+        print_log(RemoteRun.find(run_id), step, live, sys.stdout)
 
 
-def print_log(run: HandedRun, step: str | None, live: bool, out: TextIO, after: Any = None) -> None:
-    from saage.remote.following import log_entries
+def print_log(run: RemoteRun, step: str | None, live: bool, out: TextIO, after: Any = None) -> None:
+    from saage.remote.logs import log_entries
     from saage.views.log import LogText
 
     text, is_terminal = LogText(), out.isatty()
@@ -145,7 +145,7 @@ def ps(as_json: bool) -> None:
     Example:
       saage remote ps
     """
-    from saage.remote.tidying import sightings
+    from saage.remote.cleanup import sightings
 
     found = list(sightings(say))
     if as_json:

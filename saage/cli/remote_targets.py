@@ -9,7 +9,7 @@ from saage.cli.output import print_json, say, table
 from saage.config import credentials_path
 from saage.errors import UsageError
 from saage.remote import ssh
-from saage.remote.bucket import Bucket, storage_settings
+from saage.remote.s3 import Bucket, storage_settings
 from saage.remote.targets import Target, all_targets, find_target, key_file
 from saage.values import seconds
 
@@ -106,7 +106,7 @@ def cleanup(names: tuple[str, ...], forget: bool, dry_run: bool) -> None:
     Example:
       saage remote cleanup --dry-run
     """
-    from saage.remote.tidying import clean_up
+    from saage.remote.cleanup import clean_up
 
     targets = list(map(find_target, names) if names else all_targets().values())
     if forget:
@@ -133,9 +133,9 @@ def spawn(gpu: str | None, name: str | None, region: str | None, wait: str) -> N
     Example:
       saage remote spawn --gpu a100 --name gpu
     """
-    from saage.remote import renting
+    from saage.remote import instances
 
-    target = renting.spawn(name, gpu, region, seconds_of("--wait", wait), say)
+    target = instances.spawn(name, gpu, region, seconds_of("--wait", wait), say)
     price = f"${target.hourly_usd:.2f} an hour"
     say(f"{target.name} is ready. It bills {price} until: saage remote terminate {target.name}")
     click.echo(target.name)
@@ -162,10 +162,10 @@ def seconds_of(flag: str, text: str) -> float:
 
 
 def end(name: str, force: bool, if_due: bool = False) -> None:
-    from saage.remote import renting
+    from saage.remote import instances
 
     price = f" its ${box.hourly_usd:.2f} an hour" if (box := all_targets().get(name)) else ""
-    instance = renting.terminate(name, force, say, if_due=if_due)
+    instance = instances.terminate(name, force, say, if_due=if_due)
     say(f"{name} (instance {instance}) is terminated, and no longer bills{price}")
 
 

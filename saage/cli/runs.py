@@ -12,8 +12,8 @@ from saage import api
 from saage.cli import completion
 from saage.cli.output import printable, say, table
 from saage.errors import UsageError
-from saage.runs.listing import RunInfo
 from saage.runs.narration import cost, counted, label, listed
+from saage.runs.run_info import RunInfo
 from saage.values import seconds
 
 
@@ -28,7 +28,7 @@ def runs(as_json: bool) -> None:
     """
     infos = api.list_runs()
     if away := [info.run_id for info in infos if info.target and info.status == "running"]:
-        from saage.remote.watching import refresh_running
+        from saage.remote.status import refresh_running
 
         refresh_running(away, say)
         infos = api.list_runs()

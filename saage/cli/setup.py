@@ -11,13 +11,13 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from saage.api.health import missing_extra
+from saage.api.doctor import missing_extra
 from saage.cli.output import printable
 from saage.config import ProviderSpec, credentials_path, load_config, load_credentials
 from saage.errors import UsageError
-from saage.harness.outside.seam import missing_program
+from saage.harness.external.base import missing_program
+from saage.providers.catalog import SERVICES, key_variable_of, name_of, shown, url_of
 from saage.providers.choice import choose
-from saage.providers.services import SERVICES, key_variable_of, name_of, shown, url_of
 from saage.setup import agents, provider, skills
 
 _LOCAL_VARIABLE = "LOCAL_API_KEY"

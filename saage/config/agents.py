@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Annotated, Literal
 
 from saage.config.base import REGEX, Frozen
-from saage.documents.reading import Mark
+from saage.documents.problems import Mark
 
 # The built-in rules for agents' commands, in the order that they are tried: each one's name, and
 # what the model is told. saage.harness.policy has the test for each.

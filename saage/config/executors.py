@@ -8,7 +8,7 @@ import re
 from typing import Annotated
 
 from saage.config.base import Frozen, wait_problem
-from saage.documents.reading import Mark
+from saage.documents.problems import Mark
 
 
 def _time_problem(value: object) -> str | None:

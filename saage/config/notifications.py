@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from saage.config.base import Frozen, matching
 from saage.config.credentials import variable_in
 from saage.documents.nodes import Node
-from saage.documents.reading import Mark
+from saage.documents.problems import Mark
 
 
 def _notify_url_problem(url: str) -> str | None:

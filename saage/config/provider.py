@@ -7,7 +7,7 @@ from __future__ import annotations
 from typing import Annotated, Any, Literal, get_args
 
 from saage.config.base import Frozen, duration_problem, text_under, wait_problem
-from saage.documents.reading import Mark
+from saage.documents.problems import Mark
 
 ProviderType = Literal[
     "anthropic", "openai", "openrouter", "nvidia", "local", "scripted", "claude", "codex"

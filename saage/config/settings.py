@@ -17,7 +17,7 @@ from saage.config.executors import ExecutorSpec
 from saage.config.notifications import NOTIFY, Notify
 from saage.config.provider import PROVIDER, ProviderSpec
 from saage.documents import is_there, load
-from saage.documents.reading import Mark
+from saage.documents.problems import Mark
 
 
 class Config(Frozen, frozen=True):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from saage.documents.parser import parse
-from saage.documents.reading import Reading
+from saage.documents.problems import Reading
 from saage.documents.records import shape_of
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, UsageError

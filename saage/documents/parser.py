@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from saage.documents.nodes import MAX_LEVELS, TOO_DEEP, Node
-from saage.documents.reading import Reading
+from saage.documents.problems import Reading
 from saage.documents.scalars import scalar
 from saage.documents.text import MAX_BYTES, TOO_BIG
 from saage.errors import InvalidFile

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from saage.documents import shapes
 from saage.documents.nodes import MAX_NESTING, TOO_DEEP, Node
-from saage.documents.reading import Mark, Origin, Reading
+from saage.documents.problems import Mark, Origin, Reading
 from saage.documents.shapes import Schema, Shape
 
 

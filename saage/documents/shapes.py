@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from saage.documents.nodes import MAX_NESTING, TOO_DEEP, Node
-from saage.documents.reading import Mark, Reading, Site
+from saage.documents.problems import Mark, Reading, Site
 from saage.documents.scalars import scalar
 
 Schema = dict[str, Any]

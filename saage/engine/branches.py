@@ -17,7 +17,7 @@ class Parked(BaseException):
     """Nothing can go on until a person answers a gate."""
 
 
-class Standstill:
+class GateWaits:
     """The branches of a run that wait: at a gate, or for a branch that may be at one."""
 
     def __init__(self) -> None:

@@ -39,6 +39,6 @@ def on_executor(name: str, scope: Scope, step: steps.Command, command: Command) 
 
 
 def _unignored(workspace: Path) -> Iterator[str]:
-    from saage.harness.tools.walking import walk
+    from saage.workspace.walk import walk
 
     return (name for name, _ in walk(workspace, workspace, saage_home()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any
 
-from saage.engine.nodes import StepNode
+from saage.engine.node import StepNode
 from saage.spec.steps import BaseStep
 
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar, cast
 
 from saage.engine.hydration import hydrate
-from saage.engine.nodes import StepNode
+from saage.engine.node import StepNode
 from saage.engine.scope import Scope
 from saage.errors import FailureKind, StepError
 from saage.runs.records import StepFinished

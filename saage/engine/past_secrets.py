@@ -13,7 +13,7 @@ from saage.config import load_config, load_credentials
 from saage.errors import UsageError
 from saage.masking import LONG_CHECK, check_value, fits
 from saage.notify.addresses import WRITTEN_OUT, secrets_of
-from saage.providers.keyring import Keyring
+from saage.providers.keys import Keyring
 from saage.runs.folder import RunFolder
 from saage.runs.records import RunOpened
 from saage.secrets.env_files import nearest_files, start_of

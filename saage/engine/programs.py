@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING
 from msgspec.structs import asdict, replace
 
 from saage.config import ProviderSpec
-from saage.engine import equipment
+from saage.engine import agent_setup
 from saage.engine.scope import Scope
 from saage.errors import Halt, UsageError
 from saage.harness import delegation
-from saage.harness.outside.seam import Limits, missing_program, program
+from saage.harness.external.base import Limits, missing_program, program
 from saage.harness.tools.mcp import filled
 from saage.spec import steps
 from saage.spec.flow import Flow
 
 if TYPE_CHECKING:
     from saage.engine.models import Use
-    from saage.engine.services import Services
+    from saage.engine.run_context import RunContext
 
 _NOT_ITS_OWN = ("type", "retry", "timeout")  # these carry over from providers of any type
 
 
-def check(run: Services, uses: list[tuple[Use, ProviderSpec]]) -> None:
+def check(run: RunContext, uses: list[tuple[Use, ProviderSpec]]) -> None:
     """Raise with every reason why these steps cannot be left to their programs."""
     problems = [
         f"step {use.step.id} uses {spec.type}, which {problem}"
@@ -39,7 +39,7 @@ def check(run: Services, uses: list[tuple[Use, ProviderSpec]]) -> None:
         raise UsageError("\n".join(dict.fromkeys(problems)))
 
 
-def command(run: Services, step: steps.Agent, spec: ProviderSpec) -> tuple[str, ...]:
+def command(run: RunContext, step: steps.Agent, spec: ProviderSpec) -> tuple[str, ...]:
     """Its first word is a full path, if the program is there."""
     name, path = str(spec.type), os.environ.get("PATH")
     arguments: list[str] = []
@@ -52,8 +52,8 @@ def command(run: Services, step: steps.Agent, spec: ProviderSpec) -> tuple[str, 
     return (os.path.abspath(found) if found else name, *arguments)
 
 
-def limits(run: Services, flow: Flow, step: steps.Agent, variables: Mapping[str, str]) -> Limits:
-    grant = equipment.grant_of(flow, step)
+def limits(run: RunContext, flow: Flow, step: steps.Agent, variables: Mapping[str, str]) -> Limits:
+    grant = agent_setup.grant_of(flow, step)
     servers = {name: filled(name, run.mcp_server(flow, name), variables)[0] for name in step.mcp}
     return Limits(grant, run.settings.mode_of(flow), run.config.command_policy, servers)
 
@@ -63,11 +63,11 @@ def system_prompt(scope: Scope, step: steps.Agent) -> str:
     skills = [scope.flow.skills[name] for name in step.skills]
     title = "Skills that you can use. To use one, read the skill.md or SKILL.md in its folder:"
     offer = delegation.offer(title, {str(skill.folder): skill for skill in skills})
-    own = equipment.system_prompt(scope, replace(step, skills=()))
+    own = agent_setup.system_prompt(scope, replace(step, skills=()))
     return "\n\n".join(filter(None, (own, offer)))
 
 
-def _problems(run: Services, use: Use, spec: ProviderSpec) -> Iterator[str]:
+def _problems(run: RunContext, use: Use, spec: ProviderSpec) -> Iterator[str]:
     step, module = use.step, program(spec.type)
     if advice := missing_program(spec.type, command(run, step, spec)[0]):
         yield f"cannot start: {advice}"
@@ -90,7 +90,7 @@ def _problems(run: Services, use: Use, spec: ProviderSpec) -> Iterator[str]:
     yield from _beyond_any_program(run, step, run.settings.mode_of(use.flow))
 
 
-def _beyond_any_program(run: Services, step: steps.Agent, mode: str) -> Iterator[str]:
+def _beyond_any_program(run: RunContext, step: steps.Agent, mode: str) -> Iterator[str]:
     if run.config.sandbox.mode != "none":
         yield "cannot run in your `sandbox`: it needs its login and the network"
     if step.agents:

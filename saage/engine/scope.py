@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from saage.config import ProviderSpec
-from saage.engine.services import Services
+from saage.engine.run_context import RunContext
 from saage.engine.store import Store
 from saage.errors import StepError
 from saage.runs.effects import Effects
@@ -28,7 +28,7 @@ Role = Literal["check", "status"]
 
 
 class Scope(Struct):
-    run: Services
+    run: RunContext
     flow: Flow
     store: Store
     effects: Effects  # those of the innermost step

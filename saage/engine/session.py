@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from saage.engine.branches import Parked
+from saage.engine.discard import stop_commands, withdraw_gates
 from saage.engine.hydration import hydrate
-from saage.engine.nodes import unforeseen
-from saage.engine.retiring import stop_commands, withdraw_gates
+from saage.engine.node import unforeseen
+from saage.engine.run_context import RunContext
 from saage.engine.scope import Scope
-from saage.engine.services import Services
 from saage.engine.steps.flow import RootNode
 from saage.engine.store import Store
-from saage.engine.written import files_written
 from saage.errors import Halt
 from saage.runs import paths
 from saage.runs.effects import Effects
@@ -26,6 +25,7 @@ from saage.runs.recorder import Recorder
 from saage.runs.records import Failure, RunEnded, RunStatus, StepFinished
 from saage.runs.result import RunResult, provided_names
 from saage.shell import commands
+from saage.workspace.written_files import files_written
 
 CANCEL = "cancel"  # the subject of the message that asks a live run to stop
 _PULSE_SECONDS = 0.1
@@ -36,7 +36,7 @@ def cancellation(history: History) -> Halt:
     return Halt("cancelled", "the run was cancelled", history.position)
 
 
-async def drive(run: Services) -> RunResult:
+async def drive(run: RunContext) -> RunResult:
     """Walk the flow from the top. If this task is cancelled, the run is recorded as interrupted."""
     recorder, history = run.recorder, run.recorder.history
     run.models.pick_up(LedgerReader(recorder.folder))
@@ -75,7 +75,7 @@ async def drive(run: Services) -> RunResult:
     return RunResult.of(history)
 
 
-async def _walk(run: Services) -> StepFinished:
+async def _walk(run: RunContext) -> StepFinished:
     history = run.recorder.history
     store = Store(provided=provided_names(history))
     store.names.update(history.opened.knobs)
@@ -92,7 +92,7 @@ async def _walk(run: Services) -> StepFinished:
     try:
         record = await RootNode(run.flow, hydrate).run_in(scope)
     except Parked:
-        withdraw_gates(run.recorder, paths.ROOT, but=run.standstill.parked)
+        withdraw_gates(run.recorder, paths.ROOT, but=run.gate_waits.parked)
         raise
     withdraw_gates(run.recorder, paths.ROOT)  # such as one that --force has taken out
     return record
@@ -112,7 +112,7 @@ async def _pulse(recorder: Recorder, walk: asyncio.Task[Any]) -> None:
 
 
 def _ending(
-    run: Services, walk: asyncio.Task[StepFinished], interrupted: bool
+    run: RunContext, walk: asyncio.Task[StepFinished], interrupted: bool
 ) -> tuple[RunStatus, Failure | None]:
     halt = run.recorder.halt
     try:
@@ -132,14 +132,14 @@ def _ending(
     return "failed", Failure(halt.kind, halt.step, str(halt))
 
 
-async def _end(run: Services, ended: RunEnded) -> None:
+async def _end(run: RunContext, ended: RunEnded) -> None:
     recorder, settings = run.recorder, run.settings
     # After a halt, a command that no step has adopted yet is still work that a resume wants.
     if ended.error is None or recorder.halt is None:
         await stop_commands(recorder)
         is_paused = ended.status in ("waiting", "interrupted")
         if not is_paused and (recorder.folder.path / "git").exists():
-            from saage.engine.worktrees.sweeping import sweep
+            from saage.engine.worktrees.cleanup import sweep
 
             await sweep(run, resumable=ended.status != "completed")
     since = recorder.history.created.at - _FILE_CLOCK_LAG

@@ -12,7 +12,7 @@ from msgspec import to_builtins
 
 from saage import api, values
 from saage.runs.folder import RunFolder
-from saage.runs.listing import read_info
+from saage.runs.run_info import read_info
 from saage.values import head_and_tail, plain
 from saage.views.log import LogText, RunLog
 

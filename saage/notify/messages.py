@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 
 from saage.masking import Masker
 from saage.runs.history import History
-from saage.runs.listing import RunInfo
 from saage.runs.narration import cost, counted, duration, label, printable, spending
 from saage.runs.records import RunEnded
+from saage.runs.run_info import RunInfo
 from saage.values import head_and_tail
 
 _QUOTED_CHARS = 900

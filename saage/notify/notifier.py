@@ -9,7 +9,7 @@ from saage.config import Notify
 from saage.errors import Halt
 from saage.notify import messages
 from saage.notify.addresses import Addresses, server_url
-from saage.notify.sending import Delivery
+from saage.notify.send import Delivery
 from saage.runs.recorder import Recorder
 from saage.runs.records import RunEnded
 

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from saage.config import ProviderSpec, Retry
 from saage.errors import UsageError
-from saage.providers.services import NOT_SERVICES, SERVICES, shown, url_of
+from saage.providers.catalog import NOT_SERVICES, SERVICES, shown, url_of
 from saage.values import seconds
 
 _ANY_TYPE = ("retry", "timeout")

@@ -13,19 +13,19 @@ from msgspec.structs import replace
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
 
 from saage.config import ProviderSpec, Retry
+from saage.providers.anthropic import Messages
 from saage.providers.base import Conversation
-from saage.providers.chat import Chat
-from saage.providers.faults import Fault
-from saage.providers.messages import Messages
+from saage.providers.errors import Fault
+from saage.providers.openai_chat import Chat
+from saage.providers.openai_responses import Responses
 from saage.providers.prices import Listing, cost_of
+from saage.providers.protocol import Transcript, Wire
 from saage.providers.replies import Draft, counted, finish
-from saage.providers.responses import Responses
-from saage.providers.wire import Transcript, Wire
 from saage.runs.messages import Reply, Usage
 from saage.values import seconds
 
 if TYPE_CHECKING:
-    from saage.providers.endpoint import Endpoint
+    from saage.providers.client import Endpoint
 
 T = TypeVar("T")
 

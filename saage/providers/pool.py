@@ -12,17 +12,17 @@ from msgspec.structs import replace
 from saage.config import Config, Credentials, ProviderSpec
 from saage.masking import Masker
 from saage.providers.base import Provider
+from saage.providers.catalog import KEY_VARIABLES, NOT_SERVICES
 from saage.providers.choice import choose
-from saage.providers.faults import Fault
-from saage.providers.keyring import Keyring
+from saage.providers.errors import Fault
+from saage.providers.keys import Keyring
 from saage.providers.prices import LISTED_TYPES, Listing, cost_of, look_up
-from saage.providers.services import KEY_VARIABLES, NOT_SERVICES
 from saage.runs.messages import Usage
 from saage.runs.reservations import ANY_CALL, Tariff
 from saage.values import head_and_tail
 
 if TYPE_CHECKING:
-    from saage.providers.endpoint import Endpoint
+    from saage.providers.client import Endpoint
 
 __all__ = ["KEY_VARIABLES", "Providers"]
 
@@ -67,7 +67,7 @@ class Providers:
         """The provider for a spec that `choose` gave."""
         name = repr(spec)
         if name not in self._providers:
-            from saage.providers.chain import Chain
+            from saage.providers.fallbacks import Chain
             from saage.providers.model import Model
 
             models = [
@@ -87,7 +87,7 @@ class Providers:
 
     def tariff(self, spec: ProviderSpec) -> Tariff:
         """The worst of a model and its fallbacks."""
-        from saage.providers.messages import DEFAULT_MAX_TOKENS
+        from saage.providers.anthropic import DEFAULT_MAX_TOKENS
 
         read = written = 0
         for each in _models(spec):
@@ -148,7 +148,7 @@ def _models(spec: ProviderSpec) -> tuple[ProviderSpec, ...]:
 
 
 def _open(spec: ProviderSpec, key: str | None) -> Endpoint:
-    from saage.providers.endpoint import Endpoint
+    from saage.providers.client import Endpoint
 
     try:
         return Endpoint(spec, key)

@@ -6,16 +6,16 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from saage.remote.connection import Say
 from saage.remote.git import GitError, git, maybe, refs_of
-from saage.remote.handed import HandedRun
 from saage.remote.mirror import FILES, RUN, Listing, Mirror, files_under
-from saage.remote.wire import Say
+from saage.remote.remote_run import RemoteRun
 
 _GIT_PARTS = ("objects/", "refs/", "packed-refs", "HEAD", "shallow")
 
 
 def bring_commits(
-    run: HandedRun, mirror: Mirror, listing: Listing, bundle: Path, say: Say
+    run: RemoteRun, mirror: Mirror, listing: Listing, bundle: Path, say: Say
 ) -> list[str] | None:
     """Returns the refs that were made in the user's repository, or None if there are no commits."""
     handoff = run.handoff
@@ -41,9 +41,9 @@ def bring_commits(
     return list(_take_in(handoff.repository, bundle, results, say)) if handoff.repository else []
 
 
-def _result_refs(run: HandedRun, scratch: Path) -> dict[str, str]:
+def _result_refs(run: RemoteRun, scratch: Path) -> dict[str, str]:
     """What the run committed, under names that cannot disturb the user's own branches."""
-    from saage.engine.worktrees.publishing import valid_ref
+    from saage.workspace.refs import valid_ref
 
     own, handoff = valid_ref(f"refs/heads/saage/{run.id}"), run.handoff
     sent = {handoff.sent_head, *handoff.refs.values()}

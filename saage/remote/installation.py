@@ -16,7 +16,7 @@ _PACKAGE = Path(__file__).parent.parent
 _PROJECT = _PACKAGE.parent / "pyproject.toml"
 _EXTRAS = ("acp", "mcp", "remote")
 _LEFT_OUT = ("__pycache__", "builtin_flows")  # a flow travels with its run
-_ENTRY = "from saage.remote.box.serving import serve\n\nserve()\n"
+_ENTRY = "from saage.remote.host.rpc import serve\n\nserve()\n"
 
 
 @cache

@@ -22,7 +22,7 @@ from msgspec import Struct
 
 from saage.errors import UsageError
 from saage.files import write_whole
-from saage.remote.wire import Wire
+from saage.remote.connection import Wire
 
 RUN, FILES = "run/", "files/"  # a listing's two roots: the run's folder, and all that it works on
 MANIFEST = "manifest.json"

@@ -17,9 +17,9 @@ from msgspec.structs import replace
 from saage.config import ProviderSpec, credentials_path, load_config, load_credentials
 from saage.errors import UsageError
 from saage.notify.addresses import portable
-from saage.providers.keyring import Keyring
-from saage.providers.services import SERVICES, key_variable_of, service_of, url_of
-from saage.remote.messages import Secrets
+from saage.providers.catalog import SERVICES, key_variable_of, service_of, url_of
+from saage.providers.keys import Keyring
+from saage.remote.protocol import Secrets
 from saage.values import plain
 
 

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from saage.errors import UsageError
-from saage.remote.bucket import storage_settings
-from saage.remote.messages import Job, Order, Secrets, Shutdown, StartWatchdog
+from saage.remote.connection import Say, Unreachable, Wire
+from saage.remote.protocol import Job, Order, Secrets, Shutdown, StartWatchdog
+from saage.remote.s3 import storage_settings
 from saage.remote.ssh import connect
 from saage.remote.targets import Target
-from saage.remote.wire import Say, Unreachable, Wire
 from saage.runs.narration import duration
 
 

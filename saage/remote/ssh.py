@@ -18,8 +18,8 @@ from msgspec import Struct
 
 from saage.errors import UsageError
 from saage.remote import installation
+from saage.remote.connection import Say, Unreachable, Wire
 from saage.remote.targets import Target, remote_home
-from saage.remote.wire import Say, Unreachable, Wire
 
 # The only text that the box's shell ever sees. All else comes over stdin.
 _COMMAND = "python3 -I -c 'import json,sys;exec(json.loads(sys.stdin.buffer.readline()))'"

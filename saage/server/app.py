@@ -18,8 +18,8 @@ from saage.runs.ledger import DamagedLedger
 from saage.server import pages, routes
 from saage.server.access import MAX_REQUEST_BYTES, Guard
 from saage.server.replies import Conflict, NotFound, refusal
-from saage.server.site import Site
-from saage.server.triggers import hooks
+from saage.server.state import Site
+from saage.server.triggers import webhooks
 
 _STATUSES: dict[type, int] = {
     NotFound: 404,
@@ -45,7 +45,7 @@ def create_app(site: Site, token: str) -> FastAPI:
     app.add_middleware(Guard, settings=site.settings, token=token)
     app.include_router(routes.router)
     app.include_router(pages.router)
-    app.include_router(hooks.router)
+    app.include_router(webhooks.router)
     app.mount("/static", StaticFiles(packages=[("saage.server", "static")]))
     for kind in (UsageError, FileNotFoundError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)

@@ -13,12 +13,12 @@ from starlette.exceptions import HTTPException
 from saage import api
 from saage.api.flows import typed_values
 from saage.errors import UsageError, did_you_mean
-from saage.remote import steering
-from saage.remote.handed import HandedRun
-from saage.remote.wire import Unreachable
-from saage.server.duties import log
-from saage.server.listing import Listing
+from saage.remote import control
+from saage.remote.connection import Unreachable
+from saage.remote.remote_run import RemoteRun
+from saage.server.background import log
 from saage.server.replies import Conflict, NotFound
+from saage.server.run_list import Listing
 from saage.server.settings import Settings
 from saage.spec.loader import load_flow
 
@@ -54,14 +54,14 @@ class Jobs:
     def resume(self, run_id: str, **options: Any) -> None:
         with self._steering(run_id) as handed, self._listing.handing_over(run_id):
             if handed:
-                steering.resume(handed, log, **options)
+                control.resume(handed, log, **options)
             else:
                 api.resume_run(run_id, detach=True, **options)
 
     def answer(self, run_id: str, **options: Any) -> None:
         with self._steering(run_id) as handed, self._listing.handing_over(run_id):
             if handed:
-                steering.answer(handed, options, log)
+                control.answer(handed, options, log)
             else:
                 api.answer_gate(run_id, detach=True, **options)
 
@@ -69,7 +69,7 @@ class Jobs:
         """Returns once the run has stopped, which may take as long as its `finally`."""
         with self._steering(run_id) as handed:
             if handed:
-                steering.cancel(handed, log)
+                control.cancel(handed, log)
             else:
                 api.cancel_run(run_id, detach=True)
 
@@ -87,10 +87,10 @@ class Jobs:
         return info
 
     @contextmanager
-    def _steering(self, run_id: str) -> Iterator[HandedRun | None]:
+    def _steering(self, run_id: str) -> Iterator[RemoteRun | None]:
         info = self._listing.info(run_id)  # the whole id, never the start of one
         try:
-            yield HandedRun(self._listing.folder(run_id)) if info.target else None
+            yield RemoteRun(self._listing.folder(run_id)) if info.target else None
         except Unreachable as error:
             raise HTTPException(502, str(error)) from None
         except UsageError as error:

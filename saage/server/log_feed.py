@@ -15,7 +15,7 @@ from msgspec import Struct
 from saage.errors import UsageError
 from saage.runs.folder import RunFolder
 from saage.runs.narration import Line, printable
-from saage.server.listing import Listing
+from saage.server.run_list import Listing
 from saage.views.log import Bookmark, RunLog
 
 _BATCH_CHARS, _KEPT_CHARS = 32 * 1024, 512 * 1024

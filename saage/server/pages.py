@@ -13,11 +13,11 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 
-from saage.server.listing import matching
+from saage.server.jinja import templates
+from saage.server.live_runs import QUICK_BYTES
 from saage.server.replies import NotFound, as_page
-from saage.server.site import ThisSite
-from saage.server.templating import templates
-from saage.server.watching import QUICK_BYTES
+from saage.server.run_list import matching
+from saage.server.state import ThisSite
 from saage.spec.catalog import origin
 from saage.views.climb import climbs
 from saage.views.log import LogText, RunLog

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from saage.errors import UsageError
-from saage.server.templating import templates
+from saage.server.jinja import templates
 
 
 class NotFound(UsageError):

@@ -12,10 +12,10 @@ from msgspec.structs import asdict
 from pydantic import BaseModel, Field, JsonValue
 
 from saage.config import ProviderType
-from saage.server import parsing, streams
-from saage.server.listing import matching
+from saage.server import plain_words, streams
 from saage.server.replies import as_json
-from saage.server.site import ThisSite
+from saage.server.run_list import matching
+from saage.server.state import ThisSite
 from saage.views.climb import climbs
 
 router = APIRouter(prefix="/api")
@@ -58,7 +58,7 @@ def list_flows(site: ThisSite) -> Response:
 
 @router.post("/parse")
 def parse_words(site: ThisSite, body: Words) -> Response:
-    return as_json(parsing.propose(body.text, site.jobs.flows(), site.settings.parser_provider))
+    return as_json(plain_words.propose(body.text, site.jobs.flows(), site.settings.parser_provider))
 
 
 @router.post("/jobs", status_code=201)

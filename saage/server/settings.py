@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from saage import documents
 from saage.config import Frozen, ProviderSpec, saage_home
-from saage.documents.reading import Mark
+from saage.documents.problems import Mark
 from saage.errors import UsageError
 from saage.server.triggers.spec import Trigger
 from saage.spec import catalog

@@ -13,7 +13,7 @@ from starlette.responses import StreamingResponse
 
 from saage.errors import UsageError
 from saage.server.log_feed import Batch, Entry, LogFeed, batches, bookmark_of, id_of
-from saage.server.site import Site
+from saage.server.state import Site
 from saage.views.log import Bookmark, RunLog
 
 _POLL_SECONDS = 0.08

@@ -23,9 +23,9 @@ from saage.config import (
 )
 from saage.errors import Halt, UsageError
 from saage.providers.base import ContextOverflow, Conversation
+from saage.providers.catalog import SERVICES
 from saage.providers.choice import choose
 from saage.providers.pool import Providers
-from saage.providers.services import SERVICES
 from saage.runs.messages import UserMessage
 from saage.setup import config_text, toml_text
 from saage.setup.files import TextFile

@@ -24,7 +24,6 @@ from saage.runs.recorder import Recorder
 from saage.shell import watchdog
 from saage.shell.detached import let_go, start_detached
 from saage.shell.hardware import Sampler
-from saage.shell.keeping import LARGE_BYTES, keep, size_of
 from saage.shell.launches import (
     KIND,
     State,
@@ -34,6 +33,7 @@ from saage.shell.launches import (
     remove_files,
     sweep,
 )
+from saage.shell.output import LARGE_BYTES, keep, size_of
 from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command, check_startable
 from saage.shell.shells import Local, Shells, find_shell

@@ -52,7 +52,7 @@ def raw_files(launch: Launch, folder: RunFolder) -> tuple[Path, Path]:
 
 def inspect(launch: Launch, folder: RunFolder) -> State:
     if launch.job is not None:
-        from saage.shell.clusters.glancing import glance
+        from saage.shell.clusters.job_status import glance
 
         return glance(launch, folder)
     system, stem = this_system(), os.path.join(folder.spool, launch.token)
@@ -75,7 +75,7 @@ def observe(launch: Launch, folder: RunFolder, has_engine: bool) -> State:
     """`inspect`, for a reader of the raw files: it brings them up to date if no engine does."""
     if launch.job is None:
         return inspect(launch, folder)
-    from saage.shell.clusters.glancing import glance
+    from saage.shell.clusters.job_status import glance
 
     return State("running", time.time()) if has_engine else glance(launch, folder, fetch=True)
 

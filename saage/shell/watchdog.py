@@ -55,7 +55,7 @@ async def _watch(path: Path) -> None:
 
 
 async def _stop(launch: Launch, folder: RunFolder) -> None:
-    from saage.shell.clusters.executor import executor_for
+    from saage.shell.clusters.base import executor_for
     from saage.shell.launches import STOPPED, end, inspect
 
     if launch.job is None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from saage.documents.nodes import Node
-from saage.documents.reading import Reading, Site
+from saage.documents.problems import Reading, Site
 from saage.spec import marks
 from saage.spec.flow import FlowFile
 from saage.spec.names import COMPILERS, Names
-from saage.spec.ordering import check_branches
+from saage.spec.needs import check_branches
 from saage.spec.result_schemas import schema_faults
 from saage.spec.skills import SkillFile
 from saage.spec.steps import Agent, HillClimb, Parallel, Step, SubFlow, shared_writes

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from saage.config import Frozen
 from saage.documents.nodes import Node
-from saage.documents.reading import Mark
+from saage.documents.problems import Mark
 from saage.errors import did_you_mean
 from saage.values import number_or_text
 

@@ -14,7 +14,7 @@ from msgspec import structs
 
 from saage.documents.nodes import MAX_NESTING, TOO_DEEP, Node, node_of
 from saage.documents.parser import parse
-from saage.documents.reading import Reading
+from saage.documents.problems import Reading
 from saage.documents.records import record_of
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError

@@ -10,7 +10,7 @@ from typing import Any
 from saage.config.base import duration_problem, text_under
 from saage.config.provider import PROVIDER as PROVIDER
 from saage.documents.nodes import Node
-from saage.documents.reading import Mark
+from saage.documents.problems import Mark
 from saage.spec.template_paths import has_syntax
 from saage.spec.tools import split_tools
 from saage.values import seconds

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from saage.documents.nodes import Node
-from saage.documents.reading import Mark, Reading
+from saage.documents.problems import Mark, Reading
 from saage.spec import templates
 from saage.spec.flow import FlowFile
 from saage.spec.marks import COMMAND, EXPRESSION, TEMPLATE, is_template

@@ -10,7 +10,7 @@ from typing import Any
 
 from saage.documents.nodes import TOO_DEEP, Node, node_of
 from saage.documents.parser import parse
-from saage.documents.reading import Reading
+from saage.documents.problems import Reading
 from saage.documents.records import shape_of
 from saage.values import head_and_tail, plain
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from saage.config import Frozen
 from saage.config.base import REGEX, text_under
 from saage.documents.nodes import Node
-from saage.documents.reading import Mark
+from saage.documents.problems import Mark
 
 SCRIPT_FILE = "script.yaml"
 

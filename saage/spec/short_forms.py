@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import get_args
 
 from saage.documents.nodes import Node
-from saage.documents.reading import Reading
+from saage.documents.problems import Reading
 from saage.documents.records import Field, record_of
 from saage.spec.marks import STEPS
 from saage.spec.steps import Step

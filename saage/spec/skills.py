@@ -12,7 +12,7 @@ from typing import NamedTuple
 from saage.config import Frozen
 from saage.documents.nodes import Node
 from saage.documents.parser import parse
-from saage.documents.reading import Reading
+from saage.documents.problems import Reading
 from saage.documents.records import record_of
 from saage.errors import InvalidFile
 from saage.spec.catalog import WORKFLOW_FILE, list_folder

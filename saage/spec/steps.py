@@ -14,7 +14,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from saage.config import Frozen, ProviderSpec
 from saage.config.base import REGEX
-from saage.documents.reading import Mark
+from saage.documents.problems import Mark
 from saage.documents.records import record_of
 from saage.spec import marks
 from saage.spec.marks import FILLED, SHOWN, STEPS, TEMPLATE, at_least

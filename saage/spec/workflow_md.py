@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from saage.documents.nodes import Node, node_of
-from saage.documents.reading import Reading
+from saage.documents.problems import Reading
 from saage.documents.records import shape_of
 from saage.spec.catalog import WORKFLOW_FILE, list_folder
 from saage.spec.skills import SkillFile, read_frontmatter, skill_file

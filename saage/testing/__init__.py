@@ -1,8 +1,8 @@
 """Tests of flows that need no model: `saage test`, and the same from pytest."""
 
 from saage.api.blocking import blocking
-from saage.testing.checking import FlowTestFailed, check_flow_async
-from saage.testing.recording import Recording, record_script_async
+from saage.testing.check import FlowTestFailed, check_flow_async
+from saage.testing.record import Recording, record_script_async
 
 check_flow = blocking(check_flow_async)
 record_script = blocking(record_script_async)

@@ -15,9 +15,9 @@ from msgspec import structs
 
 from saage.config import saage_home
 from saage.errors import UsageError
-from saage.harness.tools.walking import walk
 from saage.spec import catalog, knobs
 from saage.spec.flow import Flow
+from saage.workspace.walk import walk
 
 MOST_FILES = 50_000
 MOST_BYTES = 1024**3

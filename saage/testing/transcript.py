@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from saage.engine.services import Answer
+from saage.engine.run_context import Answer
 from saage.runs import paths
 from saage.runs.history import GATE
 from saage.runs.ledger import LedgerReader

@@ -22,7 +22,7 @@ from saage.runs.output import CommandOutput, Stream
 from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Record, RunEnded, RunOpened
 from saage.shell import launches
 from saage.shell.system import Launch
-from saage.views.tailing import Output, Tail, abandoned_streams
+from saage.views.command_output import Output, Tail, abandoned_streams
 
 _POLL_SECONDS = 0.1
 _MARGINS = {"stderr": "    ! ", "command": "    $ ", "said": "    : "}

@@ -20,7 +20,7 @@ from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Notice, 
 from saage.shell import launches
 from saage.shell.system import Launch
 from saage.values import plain
-from saage.views.tailing import abandoned_streams, missing_from
+from saage.views.command_output import abandoned_streams, missing_from
 
 EXCERPT_BYTES = 16 * 1024
 _LINE_CHARS = 100

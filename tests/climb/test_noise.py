@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from saage.engine.climb import briefing
-from saage.engine.climb.noise import Judge, _t_tail
+from saage.engine.search import prompts
+from saage.engine.search.noise import Judge, _t_tail
 
 
 def gains(seed, repeats, rounds, candidates, planted=0.0):
@@ -53,5 +53,5 @@ def test_students_t_against_its_table(t, freedom):
 def test_the_briefing_is_bounded():
     one = {"score": 1.0, "reason": "r" * 5000, "summary": "s" * 5000, "metric": "m", "goal": "max"}
     experiments = [{**one, "round": number, "kept": number % 2 == 0} for number in range(2000)]
-    text = briefing.history(experiments, 1.0, [])
+    text = prompts.history(experiments, 1.0, [])
     assert len(text) < 20_000 and "round 1999:" in text

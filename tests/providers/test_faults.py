@@ -10,7 +10,7 @@ import pytest
 from support.standin import Events, Fail, Say, StandIn, call
 
 from saage.errors import Halt
-from saage.providers import chain, endpoint
+from saage.providers import client, fallbacks
 from saage.providers.base import ContextOverflow
 
 ONCE = {"max_attempts": 1}
@@ -112,7 +112,7 @@ def test_a_stream_that_ends_early_is_never_returned(talk, server, kind):
 
 @pytest.mark.parametrize("then", ["drop", "hang", "ping"])
 def test_a_whole_reply_counts_however_the_connection_ends(talk, kind, then, monkeypatch):
-    monkeypatch.setattr(endpoint, "LINGER_SECONDS", 0.01)
+    monkeypatch.setattr(client, "LINGER_SECONDS", 0.01)
     chat = talk(kind, retry=ONCE)
     assert chat.ask(Say("One.", then=then)).text == "One."
     chat.say("More.")
@@ -120,7 +120,7 @@ def test_a_whole_reply_counts_however_the_connection_ends(talk, kind, then, monk
 
 
 def test_a_silent_stream_meets_the_idle_deadline(talk, kind, monkeypatch):
-    monkeypatch.setattr(endpoint, "IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(client, "IDLE_SECONDS", 0.05)
     assert "silent for 0.05 s" in halt_of(talk(kind, retry=ONCE), Say("x", cut=2, then="hang"))
 
 
@@ -237,7 +237,7 @@ def test_a_fallback_takes_over_the_conversation(talk, server, spare, kind, outag
 
 
 def test_the_first_choice_is_tried_again_after_a_rest(talk, server, spare, kind, monkeypatch):
-    monkeypatch.setattr(chain, "REST_SECONDS", 0)
+    monkeypatch.setattr(fallbacks, "REST_SECONDS", 0)
     chat = with_spare(talk, kind, spare)
     spare.queue(call("read_file"))
     assert chat.ask(*[Fail(503)] * 3).model == "spare"

@@ -12,7 +12,7 @@ from support.standin import StandIn, call
 from saage import api
 from saage.config import saage_home
 from saage.errors import UsageError
-from saage.remote.handed import HandedRun
+from saage.remote.remote_run import RemoteRun
 
 KEY, TOKEN, HOOK = "made-up-provider-key", "made-up-flow-token", "made-up-hook"
 
@@ -207,7 +207,7 @@ def test_a_dead_engine_is_found_adopted_and_killed(laptop):
     box.file(laptop.folder / "go").touch()
     wait_until(box.file(laptop.folder / "begun").exists)
     laptop.remote("fetch", "--dest", "early")
-    with HandedRun.find(
+    with RemoteRun.find(
         "r"
     ).mirror() as mirror:  # so the engine is still one that takes checkpoints
         assert b'"path":"long"' in mirror.ledger(mirror.manifest().checkpoint)

@@ -16,17 +16,17 @@ from hypothesis import strategies as st
 from saage import api
 from saage.config import credentials_path
 from saage.errors import UsageError
-from saage.remote.box import checkpoints
-from saage.remote.box.arriving import _check_out
-from saage.remote.box.berth import Berth
-from saage.remote.box.scanning import Scanner
-from saage.remote.bundling import Repository
+from saage.remote.bundle import Repository
+from saage.remote.connection import Unreachable, Wire
 from saage.remote.git import git
-from saage.remote.messages import Job
+from saage.remote.host import checkpoints
+from saage.remote.host.layout import Berth
+from saage.remote.host.scanner import Scanner
+from saage.remote.host.unpack import _check_out
 from saage.remote.mirror import Entry, Manifest, Mirror, files_under
+from saage.remote.protocol import Job
 from saage.remote.ssh import probe
 from saage.remote.targets import Target
-from saage.remote.wire import Unreachable, Wire
 
 JOB = Job("r", "stint", "w", None, artifacts=("*.pt",))
 FLOW = "workflow: [{id: a, type: command, run: 'true'}]"

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from saage.errors import StepError
-from saage.harness.protect import matches, restore, snapshot
+from saage.workspace.protect import matches, restore, snapshot
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs sh, modes and symlinks")
 GLOBS = ["eval.py", "tests/", "conf/*.yaml", "!tests/out.log"]

@@ -9,8 +9,8 @@ from support.standin import Fail, StandIn
 
 from saage import api
 from saage.config import saage_home
-from saage.server import watching
-from saage.server.listing import Listing
+from saage.server import live_runs
+from saage.server.run_list import Listing
 
 
 def test_flows_are_listed_with_their_knobs_or_their_errors(served):
@@ -278,9 +278,9 @@ def test_only_long_ledgers_are_read_ahead_and_within_a_limit(project, monkeypatc
         fan = {"id": "fan", "type": "for_each", "over": f"range({items}) | list", "body": body}
         api.run_flow({"workflow": [fan]}, run_id=name)
     size = (listing := Listing()).ledger_bytes("long")
-    monkeypatch.setattr(watching, "QUICK_BYTES", size // 2)
-    monkeypatch.setattr(watching, "_READ_AHEAD_BYTES", size * 3 // 2)
-    (watches := watching.Watches(listing)).read_ahead()
+    monkeypatch.setattr(live_runs, "QUICK_BYTES", size // 2)
+    monkeypatch.setattr(live_runs, "_READ_AHEAD_BYTES", size * 3 // 2)
+    (watches := live_runs.Watches(listing)).read_ahead()
     assert [name for name in ("old", "long", "short") if watches.get(name).is_folded] == ["long"]
 
 

@@ -9,7 +9,7 @@ from support.standin import Fail, Say, StandIn, call
 import saage
 from saage import documents
 from saage.spec.script import Script
-from saage.testing.writing import as_yaml
+from saage.testing.yaml_writer import as_yaml
 from saage.values import Spelled
 
 AGENT = "workspace: work\nworkflow: [{id: a, type: agent, prompt: Go., set: {n: 'n=(\\d+)'}}]"

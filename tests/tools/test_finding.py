@@ -6,9 +6,10 @@ import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from saage.harness.tools import finding, walking
+from saage.harness.tools import find
 from saage.harness.tools.base import RESULT_CHARS
-from saage.harness.tools.searching import Search
+from saage.harness.tools.grep import Search
+from saage.workspace import walk
 
 
 def files(listing):
@@ -114,8 +115,8 @@ def test_search_agrees_with_matching_each_line(agent, make, text, pattern):
 
 
 def test_a_slow_pattern_cannot_hang_the_run(agent, make, monkeypatch):
-    monkeypatch.setattr(finding, "SECONDS", 0.3)
-    monkeypatch.setattr(walking, "_MATCH_SECONDS", 0.1)
+    monkeypatch.setattr(find, "SECONDS", 0.3)
+    monkeypatch.setattr(walk, "_MATCH_SECONDS", 0.1)
     make({"f": "a" * 80 + "!", "a" * 200: ""})
     assert "ran out of time" in agent("search_files", pattern=r"^(a|aa)+\1$")
     assert "too large" in agent("search_files", pattern="((a{999}){999}){999}")

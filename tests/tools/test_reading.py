@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 
 from saage.harness.tools.base import RESULT_CHARS
-from saage.harness.tools.reading import PAGE_CHARS
+from saage.harness.tools.read import PAGE_CHARS
 from saage.harness.tools.text import CHUNK_BYTES
 
 

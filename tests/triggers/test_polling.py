@@ -9,7 +9,7 @@ from support.receiver import Handler, serving
 
 from saage.errors import UsageError
 from saage.server.triggers import events
-from saage.server.triggers.polling import Poller
+from saage.server.triggers.github_poller import Poller
 
 
 def stamp(seconds_ago=0):

@@ -49,5 +49,5 @@ def test_what_a_timeout_cut_short_is_not_running():
 
 
 def test_rich_waits_until_there_is_an_area_to_draw():
-    code = "import sys, saage.cli.running, saage.cli.person; sys.exit('rich' in sys.modules)"
+    code = "import sys, saage.cli.run, saage.cli.person; sys.exit('rich' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.repos import worktrees_left
 
-from saage.engine.worktrees import landing
-from saage.engine.worktrees.merging import merge
-from saage.engine.worktrees.repository import Repository, files_under
-from saage.engine.worktrees.worktree import remove
+from saage.workspace import apply
+from saage.workspace.merge import merge
+from saage.workspace.snapshots import Repository, files_under
+from saage.workspace.worktree import remove
 
 
 def test_items_run_at_once_and_merge_in_their_order(project, tmp_path):
@@ -176,6 +176,6 @@ def test_a_landing_has_both_sides_changes_and_can_be_repeated(base, theirs, ours
         merged, conflicts = merge(repository, old, now, new)
         assert bool(conflicts) == clashes
         for _ in range(0 if conflicts else 2):
-            plan = landing.Landing(str(top), now, merged, folder, [], folder)
-            assert not landing.apply(repository, plan).blocked
+            plan = apply.Landing(str(top), now, merged, folder, [], folder)
+            assert not apply.apply(repository, plan).blocked
             assert contents(top) == expected

@@ -7,10 +7,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from saage.config import ProviderSpec
-from saage.engine import captures, equipment, verdict_text, verdicts
-from saage.engine.nodes import StepNode, fail
-from saage.engine.protection import protecting
-from saage.engine.retiring import retire
+from saage.engine import agent_setup, captures, verdict_text, verdicts
+from saage.engine.discard import retire
+from saage.engine.node import StepNode, fail
+from saage.engine.protect import protecting
 from saage.engine.scope import Scope
 from saage.harness.loop import Assignment, Brief, Ending, Opening, converse
 from saage.runs.records import Retired
@@ -18,7 +18,7 @@ from saage.spec import steps
 from saage.values import head_and_tail
 
 if TYPE_CHECKING:
-    from saage.harness.outside.conversation import Commission
+    from saage.harness.external.conversation import Commission
 
 
 class _Reading(NamedTuple):
@@ -36,12 +36,12 @@ class Node(StepNode[steps.Agent, Brief]):
         step = self.step
         if spec := scope.run.models.program_for(scope.pin, step):
             return self._commission(scope, spec)
-        system = equipment.system_prompt(scope, step)
+        system = agent_setup.system_prompt(scope, step)
         return Assignment(
             opening=Opening(system, self._task(scope, system)),
             model=scope.run.models.for_step(scope.pin, step),
             tools={},
-            bench=equipment.workbench(scope, step),
+            bench=agent_setup.workbench(scope, step),
             max_steps=scope.count("max_steps", step.max_steps, least=1),
             # A provider that enforces the schema would leave no room for the verdict.
             schema=None if scope.role else step.schema,
@@ -50,13 +50,13 @@ class Node(StepNode[steps.Agent, Brief]):
 
     def _commission(self, scope: Scope, spec: ProviderSpec) -> Commission:
         from saage.engine import programs
-        from saage.harness.outside.conversation import Commission
+        from saage.harness.external.conversation import Commission
 
         step = self.step
         system = programs.system_prompt(scope, step)
         return Commission(
             opening=Opening(system, self._task(scope, system)),
-            bench=equipment.workbench(scope, step),
+            bench=agent_setup.workbench(scope, step),
             max_steps=scope.count("max_steps", step.max_steps, least=1),
             review=partial(self._review, scope),
             spec=spec,
@@ -73,8 +73,10 @@ class Node(StepNode[steps.Agent, Brief]):
 
     async def _converse(self, scope: Scope, brief: Brief) -> Ending:
         if isinstance(brief, Assignment):
-            return await converse(scope.effects, await equipment.equipped(scope, self.step, brief))
-        from saage.harness.outside import conversation
+            return await converse(
+                scope.effects, await agent_setup.equipped(scope, self.step, brief)
+            )
+        from saage.harness.external import conversation
 
         return await conversation.converse(scope.effects, cast("Commission", brief))
 
@@ -84,7 +86,7 @@ class Node(StepNode[steps.Agent, Brief]):
             task = scope.render(step.prompt)
         else:
             described = scope.flow.skills[step.skill or ""].description
-            task = equipment.skill_text(scope, step, described) or step.description
+            task = agent_setup.skill_text(scope, step, described) or step.description
         parts = [task if task.strip() else "Follow your instructions.", *scope.briefing]
         if step.schema is not None:
             parts.append(

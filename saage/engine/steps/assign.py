@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from saage.engine.nodes import StepNode
+from saage.engine.node import StepNode
 from saage.engine.scope import Scope
 from saage.engine.store import Store
 from saage.spec import steps, templates

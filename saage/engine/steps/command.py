@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from saage.engine import captures, verdict_text, verdicts
 from saage.engine.command_text import command_text
-from saage.engine.nodes import StepNode, fail
+from saage.engine.node import StepNode, fail
 from saage.engine.scope import Scope
 from saage.errors import StepError
 from saage.runs.output import DATA_BYTES, CommandOutput, CommandResult
 from saage.shell import commands
-from saage.shell.keeping import LARGE_BYTES
+from saage.shell.output import LARGE_BYTES
 from saage.shell.pipelines import failed_command, with_pipefail, without_notes
 from saage.shell.search import last_match
 from saage.spec import steps

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from saage.engine.nodes import Body, Hydrate, StepNode
+from saage.engine.node import Body, Hydrate, StepNode
 from saage.engine.scope import Scope
 from saage.engine.verdicts import conclude
 from saage.runs.records import StepFinished

@@ -11,8 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from saage.engine.command_text import refuse_unset_in_path
-from saage.engine.nodes import Body, Hydrate, StepNode, fail
-from saage.engine.retiring import withdraw_gates
+from saage.engine.discard import withdraw_gates
+from saage.engine.node import Body, Hydrate, StepNode, fail
 from saage.engine.scope import Scope
 from saage.engine.steps.assign import evaluate_all
 from saage.engine.store import Store

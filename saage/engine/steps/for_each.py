@@ -9,8 +9,8 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from saage.engine.branches import Branch, run_branches
-from saage.engine.nodes import Body, Hydrate, StepNode
-from saage.engine.retiring import retire
+from saage.engine.discard import retire
+from saage.engine.node import Body, Hydrate, StepNode
 from saage.engine.scope import Scope
 from saage.engine.store import Store
 from saage.engine.verdicts import conclude

@@ -7,9 +7,9 @@ import asyncio
 import msgspec
 
 from saage.engine.branches import Parked
-from saage.engine.nodes import StepNode, fail
+from saage.engine.node import StepNode, fail
+from saage.engine.run_context import Answer
 from saage.engine.scope import Scope
-from saage.engine.services import Answer
 from saage.errors import StepError
 from saage.runs.history import GATE
 from saage.runs.records import Intent
@@ -47,12 +47,12 @@ def answer_subject(question: Intent) -> str:
 
 
 async def _wait(scope: Scope, subject: str) -> Answer:
-    run, recorder, standstill = scope.run, scope.effects.recorder, scope.run.standstill
+    run, recorder, gate_waits = scope.run, scope.effects.recorder, scope.run.gate_waits
     person, prompt = run.hooks.person, scope.effects.intent(str) or ""
     asking: asyncio.Future[Answer | None] | None = None
     if run.notifier is not None:
         run.notifier.asked(scope.effects.path, subject)
-    standstill.gates.add(subject)
+    gate_waits.gates.add(subject)
     try:
         while (answer := _left_answer(scope, subject)) is None:
             scope.effects.check(budget=False)
@@ -64,13 +64,13 @@ async def _wait(scope: Scope, subject: str) -> Answer:
                 if not scope.may_park:
                     scope.effects.abandon()
                     raise StepError("rejected", "nobody answered, and a stopping flow cannot wait")
-                if standstill.parked or standstill.is_complete(recorder):
-                    standstill.parked.add(scope.effects.path)
+                if gate_waits.parked or gate_waits.is_complete(recorder):
+                    gate_waits.parked.add(scope.effects.path)
                     raise Parked
             await asyncio.sleep(_POLL_SECONDS)
         return answer
     finally:
-        standstill.gates.remove(subject)
+        gate_waits.gates.remove(subject)
         if asking is not None:
             asking.cancel()
 

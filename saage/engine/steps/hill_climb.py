@@ -8,24 +8,24 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from saage.engine.climb import briefing
-from saage.engine.climb.noise import Judge
-from saage.engine.climb.rounds import Round, Setup
-from saage.engine.climb.trials import Trial, apply, average
-from saage.engine.nodes import Body, Hydrate, StepNode, fail
+from saage.engine.discard import retire
+from saage.engine.node import Body, Hydrate, StepNode, fail
 from saage.engine.parts import result_of_part, run_part
-from saage.engine.retiring import retire
 from saage.engine.scope import Scope
+from saage.engine.search import prompts
+from saage.engine.search.noise import Judge
+from saage.engine.search.rounds import Round, Setup
+from saage.engine.search.trials import Trial, apply, average
 from saage.engine.verdicts import conclude
 from saage.engine.worktrees.isolation import MERGES, conflict_message
-from saage.engine.worktrees.publishing import Published, publish, whereabouts
 from saage.engine.worktrees.site import Site, in_thread, once, tell, tell_dropped
-from saage.engine.worktrees.worktree import Worktree
 from saage.errors import StepError
 from saage.runs.effects import TimeUp
 from saage.runs.records import Retired
 from saage.spec import steps
 from saage.values import head_and_tail
+from saage.workspace.refs import Published, publish, whereabouts
+from saage.workspace.worktree import Worktree
 
 _DIFF_CHARS, _REASON_CHARS = 20_000, 1500
 
@@ -206,7 +206,7 @@ class _Climb:
 
     async def _round(self, number: int, score: float) -> bool:
         scope, base = self._scope, self.best["commit"]
-        told = briefing.history(self._experiments, score, self._plan.protect)
+        told = prompts.history(self._experiments, score, self._plan.protect)
 
         async def work(part: Scope) -> dict[str, Any]:
             trials, judge = await Round(self._setup, part, number, base).play(self._judge, told)
@@ -276,7 +276,7 @@ class _Climb:
         label = f"{effects.step}[{number}]" + f"[{candidate}]" * (
             number > 0 and self._plan.candidates > 1
         )
-        tell(effects.at("told"), f"{label}: {briefing.headline(experiment, where)}")
+        tell(effects.at("told"), f"{label}: {prompts.headline(experiment, where)}")
 
     def _report(self) -> None:
         baseline, *experiments = self._experiments

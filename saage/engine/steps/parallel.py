@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from saage.engine.branches import Branch, run_branches
-from saage.engine.nodes import Hydrate, StepNode
+from saage.engine.node import Hydrate, StepNode
 from saage.engine.scope import Scope
 from saage.engine.store import Store
 from saage.engine.verdicts import conclude

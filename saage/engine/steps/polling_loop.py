@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from saage.engine import verdicts
-from saage.engine.nodes import Body, Hydrate, StepNode, fail
+from saage.engine.node import Body, Hydrate, StepNode, fail
 from saage.engine.scope import Scope
 from saage.runs.effects import TimeLimit, TimeUp
 from saage.runs.records import StepFinished

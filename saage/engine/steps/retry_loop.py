@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from saage.engine import verdicts
-from saage.engine.nodes import Body, Hydrate, StepNode, fail
+from saage.engine.node import Body, Hydrate, StepNode, fail
 from saage.engine.scope import Scope
 from saage.spec import steps
 from saage.values import head_and_tail

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from saage.engine.nodes import Hydrate, StepNode
+from saage.engine.node import Hydrate, StepNode
 from saage.engine.scope import Scope
 from saage.engine.worktrees.isolation import Isolated, Queue
 from saage.engine.worktrees.site import Site, behind_others

@@ -11,11 +11,10 @@ from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from saage.engine import verdicts
-from saage.engine.nodes import Body, Hydrate, StepNode, fail
+from saage.engine.discard import retire
+from saage.engine.node import Body, Hydrate, StepNode, fail
 from saage.engine.parts import run_part
-from saage.engine.retiring import retire
 from saage.engine.scope import Scope
-from saage.engine.worktrees.publishing import Published, publish, whereabouts
 from saage.engine.worktrees.site import (
     Merge,
     Site,
@@ -25,12 +24,13 @@ from saage.engine.worktrees.site import (
     tell_dropped,
     worktree_name,
 )
-from saage.engine.worktrees.worktree import Worktree
 from saage.errors import StepError
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.narration import listed
 from saage.runs.records import Failure, Retired, StepFinished
 from saage.spec import steps
+from saage.workspace.refs import Published, publish, whereabouts
+from saage.workspace.worktree import Worktree
 
 MERGES = 3  # how often to merge again because the files changed in between
 

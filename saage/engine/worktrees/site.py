@@ -19,19 +19,19 @@ import msgspec
 from msgspec.structs import replace
 
 from saage.engine.branches import Parked
+from saage.engine.run_context import RunContext
 from saage.engine.scope import Scope
-from saage.engine.services import Services
-from saage.engine.worktrees import landing
-from saage.engine.worktrees.git import GitError
-from saage.engine.worktrees.landing import Landed, Landing
-from saage.engine.worktrees.merging import merge
-from saage.engine.worktrees.repository import Repository
-from saage.engine.worktrees.worktree import Worktree
 from saage.errors import Halt, StepError
 from saage.runs import paths
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.records import Intent, Notice
 from saage.threads import to_its_end
+from saage.workspace import apply
+from saage.workspace.apply import Landed, Landing
+from saage.workspace.git import GitError
+from saage.workspace.merge import merge
+from saage.workspace.snapshots import Repository
+from saage.workspace.worktree import Worktree
 
 T = TypeVar("T")
 
@@ -67,19 +67,19 @@ def tell(effects: Effects, text: str, warning: bool = False) -> None:
 
 async def behind_others(scope: Scope, is_held_up: Callable[[], bool]) -> None:
     """Wait for another branch. If that one is at a gate, the run can still park."""
-    standstill = scope.run.standstill
+    gate_waits = scope.run.gate_waits
     while is_held_up():
-        if standstill.parked:
+        if gate_waits.parked:
             raise Parked
         scope.effects.check(budget=False)
-        standstill.queued.add(is_held_up)
+        gate_waits.queued.add(is_held_up)
         try:
             await asyncio.sleep(_POLL_SECONDS)
         finally:
-            standstill.queued.remove(is_held_up)
+            gate_waits.queued.remove(is_held_up)
 
 
-def withheld(run: Services) -> dict[str, str]:
+def withheld(run: RunContext) -> dict[str, str]:
     """GitPython passes on this process's whole environment, so provider keys are blanked."""
     return {name: "" for name in os.environ if name not in run.environments.for_step}
 
@@ -198,7 +198,7 @@ class Site:
             old = self._snapshot(links)
             new, conflicts = merge(self.repository, base, old, commit)
             return Merge(
-                old, new, conflicts or landing.obstacles(self.repository, self.top, old, new)
+                old, new, conflicts or apply.obstacles(self.repository, self.top, old, new)
             )
 
         async with self._steady(effects):
@@ -213,7 +213,7 @@ class Site:
         plan = Landing(str(self.top), merged.old, merged.new, str(source), kept, str(aside))
         async with self._steady(effects):
             if (landed := effects.recorded(Landed)) is None:
-                looking = partial(landing.obstacles, self.repository, self.top, plan.old, plan.new)
+                looking = partial(apply.obstacles, self.repository, self.top, plan.old, plan.new)
                 if blocked := await in_thread(effects, looking):
                     landed = effects.record(_LANDING, Landed(blocked))
                 else:
@@ -227,7 +227,7 @@ class Site:
         return (self._own or self.repository).snapshot(list(links))
 
     async def _apply(self, effects: Effects, plan: Landing) -> Landed:
-        return await once(effects, _LANDING, Landed, partial(landing.apply, self.repository, plan))
+        return await once(effects, _LANDING, Landed, partial(apply.apply, self.repository, plan))
 
     @asynccontextmanager
     async def _steady(self, effects: Effects) -> AsyncIterator[None]:

@@ -6,7 +6,7 @@ import socket
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 from saage.harness.tools.base import ToolError
-from saage.harness.tools.calling import in_thread
+from saage.harness.tools.run_once import in_thread
 
 
 def is_public(text: str) -> bool:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from saage.harness.policy import refusal
-from saage.harness.tools import places
+from saage.harness.tools import allowed_paths
 from saage.harness.tools.base import ToolContext, ToolError
 from saage.harness.tools.command import execute, printed
 
@@ -91,10 +91,10 @@ async def git_add(ctx: ToolContext, paths: Annotated[list[str], Meta(min_length=
     workspace = ctx.bench.workspace
     # After `./`, nothing in a name is an option or a pathspec's magic.
     specs = [
-        "./" + places.in_workspace(ctx.bench, path).relative_to(workspace).as_posix()
+        "./" + allowed_paths.in_workspace(ctx.bench, path).relative_to(workspace).as_posix()
         for path in paths
     ]
-    if home := places.hidden_folder(workspace):
+    if home := allowed_paths.hidden_folder(workspace):
         specs.append(f":(exclude,literal){home.relative_to(workspace).as_posix()}")
     script = shlex.join(["git", "add", "--verbose", "--", *specs])
     return await _git(ctx, shlex.join(["git", "add", *paths]), script) or "Nothing new to stage."

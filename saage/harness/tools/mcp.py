@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from saage.config import McpServer
 from saage.errors import Halt, UsageError
 from saage.harness.tools.base import Tool, ToolContext, ToolError
-from saage.harness.tools.calling import at_most_once, in_thread, outcome_unknown
+from saage.harness.tools.run_once import at_most_once, in_thread, outcome_unknown
 from saage.harness.tools.signature import LEGAL_NAME
 from saage.masking import Masker
 from saage.providers.base import ToolSchema

@@ -24,7 +24,7 @@ from mcp.shared.exceptions import MCPError
 from saage.config import McpServer
 from saage.errors import Halt
 from saage.harness.tools.base import ToolError
-from saage.harness.tools.calling import in_thread
+from saage.harness.tools.run_once import in_thread
 from saage.masking import Masker
 
 START_SECONDS = 120.0  # `npx` and `uvx` may first download the server

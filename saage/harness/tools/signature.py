@@ -15,7 +15,7 @@ import msgspec
 
 from saage.errors import UsageError, did_you_mean
 from saage.harness.tools.base import Access, Tool, ToolContext, ToolError
-from saage.harness.tools.calling import at_most_once, in_thread
+from saage.harness.tools.run_once import at_most_once, in_thread
 from saage.providers.base import ToolSchema
 
 LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider accepts

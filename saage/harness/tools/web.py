@@ -13,8 +13,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from saage.harness.tools.base import ToolContext, ToolError
-from saage.harness.tools.calling import in_thread
-from saage.harness.tools.reading import PAGE_CHARS
+from saage.harness.tools.read import PAGE_CHARS
+from saage.harness.tools.run_once import in_thread
 
 if TYPE_CHECKING:
     import httpx2

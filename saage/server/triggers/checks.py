@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from saage.api.flows import typed_values
 from saage.config import load_credentials, saage_home, secret_value, variable_in
 from saage.documents.parser import parse
-from saage.documents.reading import Reading
+from saage.documents.problems import Reading
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
 from saage.server.jobs import Jobs

@@ -12,10 +12,10 @@ from tzlocal import get_localzone
 from saage.config import Notify
 from saage.notify import messages
 from saage.notify.addresses import Addresses, server_url
-from saage.notify.sending import Delivery
-from saage.runs.listing import list_infos
+from saage.notify.send import Delivery
+from saage.runs.run_info import list_infos
 from saage.server.triggers import events
-from saage.server.triggers.dispatching import Dispatcher
+from saage.server.triggers.dispatch import Dispatcher
 from saage.server.triggers.spec import Cron
 from saage.values import seconds
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from saage.server.triggers.dispatching import Dispatcher
+from saage.server.triggers.dispatch import Dispatcher
 from saage.server.triggers.spec import GitHubIssues
 
 _TRUSTED = ("OWNER", "MEMBER", "COLLABORATOR")

@@ -10,7 +10,7 @@ from cronsim import CronSim, CronSimError
 from msgspec import field
 
 from saage.config import Address, Frozen, Zone, matching
-from saage.documents.reading import Mark
+from saage.documents.problems import Mark
 from saage.errors import UsageError, did_you_mean
 from saage.runs.budget import parse_budget
 from saage.spec.marks import CONDITION, FILLED

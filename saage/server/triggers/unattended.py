@@ -14,13 +14,13 @@ from typing import Any
 from saage.config import load_config, load_credentials, secret_value, variable_in
 from saage.errors import UsageError
 from saage.notify.addresses import Addresses, address_file
-from saage.server.duties import Duty, log
+from saage.server.background import Duty, log
 from saage.server.jobs import Jobs
 from saage.server.settings import Settings
 from saage.server.triggers import events
 from saage.server.triggers.checks import check_triggers
 from saage.server.triggers.clock import Digest, Schedule
-from saage.server.triggers.dispatching import Dispatcher
+from saage.server.triggers.dispatch import Dispatcher
 from saage.server.triggers.spec import Cron, GitHubIssues
 from saage.values import seconds
 
@@ -61,7 +61,7 @@ class Unattended:
             if isinstance(trigger, Cron):
                 yield Duty(label, partial(_tick, Schedule(dispatcher, trigger)), _TICK_SECONDS)
             elif isinstance(trigger, GitHubIssues) and trigger.poll:
-                from saage.server.triggers.polling import Poller
+                from saage.server.triggers.github_poller import Poller
 
                 yield Duty(label, Poller(dispatcher, trigger).poll, seconds(trigger.poll))
 

@@ -22,7 +22,7 @@ import msgspec
 from saage.config import RaySpec
 from saage.errors import StepError
 from saage.shell.clusters import ray_files
-from saage.shell.clusters.executor import PREFIX, NoAnswer, Sighting
+from saage.shell.clusters.base import PREFIX, NoAnswer, Sighting
 from saage.shell.launches import RECEIPT
 from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command

@@ -19,7 +19,7 @@ from typing import IO
 
 from saage.config import SLURM_TIME, SlurmSpec
 from saage.errors import StepError
-from saage.shell.clusters.executor import PREFIX, Full, NoAnswer, Sighting, refresh
+from saage.shell.clusters.base import PREFIX, Full, NoAnswer, Sighting, refresh
 from saage.shell.launches import BEGUN, NOTES, RECEIPT, SIZES, TICKET, exit_code
 from saage.shell.relay import ERR, EXIT, OUT
 from saage.shell.script import Command, node_shell, quoted, shell_text, without_relay

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from saage.errors import StepError
 from saage.runs.recorder import Recorder
-from saage.shell.clusters.executor import PREFIX, Full, NoAnswer, Sighting, refresh
-from saage.shell.clusters.glancing import forget_listing, status_of
-from saage.shell.clusters.watching import Watch
+from saage.shell.clusters.base import PREFIX, Full, NoAnswer, Sighting, refresh
+from saage.shell.clusters.job_status import forget_listing, status_of
+from saage.shell.clusters.poller import Watch
 from saage.shell.launches import RECEIPT, STOPPED, State
 from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command

@@ -1,0 +1,183 @@
+"""What the steps of one run share. Making it checks all that can be checked before a run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct
+
+from saage.config import McpServer, load_config, load_credentials
+from saage.engine.branches import GateWaits
+from saage.engine.models import Models
+from saage.errors import UsageError, did_you_mean
+from saage.providers.base import Provider
+from saage.providers.pool import KEY_VARIABLES, Providers
+from saage.runs.history import History
+from saage.runs.recorder import Listener, Recorder
+from saage.runs.records import Settings
+from saage.secrets.masker import WorkspaceMasker
+from saage.shell.environment import Environments, with_venv
+from saage.spec import steps
+from saage.spec.flow import Flow
+from saage.spec.marks import is_template
+
+if TYPE_CHECKING:
+    from saage.engine.worktrees.site import Site
+    from saage.harness.tools.base import Tool
+    from saage.harness.tools.mcp import McpServers
+    from saage.notify.notifier import Notifier
+
+
+class Answer(Struct, frozen=True):
+    approved: bool
+    note: str = ""
+
+
+class Person(Protocol):
+    """Someone who is there while the run goes on."""
+
+    async def ask(self, prompt: str) -> str:
+        """Answer an agent's `ask_user`."""
+        ...
+
+    async def decide(self, gate: str, prompt: str) -> Answer | None:
+        """Answer a gate, or leave it waiting with None."""
+        ...
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What a caller lends to a run. The ledger cannot hold these, so a resume needs them again."""
+
+    on_open: Callable[[History], object] | None = None
+    on_event: Listener | None = None
+    tools: Sequence[Callable[..., Any]] = ()
+    provider: Provider | None = None
+    person: Person | None = None
+    hourly_usd: float = 0.0  # the machine's rent, which a usd budget counts
+    hold: Callable[[], Awaitable[None]] | None = None  # may put off the start of a command
+    is_test: bool = False  # a flow's test tells nobody, and needs no cluster and no GPU
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [getattr(function, "__name__", "") for function in self.tools]
+
+
+class RunContext:
+    recorder: Recorder  # once the ledger is open
+
+    def __init__(
+        self,
+        flow: Flow,
+        settings: Settings,
+        hooks: Hooks,
+        forced: bool = False,
+        elsewhere: bool = False,  # it will run on another machine, so this one's programs may lack
+    ) -> None:
+        self.flow, self.settings, self.hooks = flow, settings, hooks
+        self.forced = forced  # the definition may have changed since the ledger was written
+        self.gate_waits = GateWaits()
+        self.site: Awaitable[Site] | None = None  # the workspace, once a worktree needs it
+        self.definition = frozenset(path.resolve() for path in flow.files)
+        self.config = load_config(Path(settings.config) if settings.config else None)
+        credentials = cache(load_credentials)
+        self._providers = Providers(settings.provider, self.config, credentials, self._warn)
+        self.models = Models(flow, settings, self._providers, hooks.provider)
+        keys = self._providers.keys()
+        self.notifier: Notifier | None = None  # while it is driven, if `notify` is set
+        if self.config.notify:
+            from saage.notify.addresses import secrets_of
+
+            keys = keys | secrets_of(settings.config, self.config.notify, credentials)
+        flows = flow.with_subflows()
+        self.environments_with = cache(
+            partial(Environments, key_names={*KEY_VARIABLES, *keys}, credentials=credentials)
+        )
+        self.environments = self.environments_with(
+            frozenset(name for each in flows for name in each.spec.secrets)
+        )
+        self.masker = WorkspaceMasker(
+            keys | self.environments.secrets, os.environ, settings.workspace, flow.files.values()
+        )
+        self.skill_names = tuple(dict.fromkeys(s.name for f in flows for s in f.skills.values()))
+        self.own_tools = self._own_tools()
+        if not elsewhere:
+            self._check_agents(flows)
+        self._check_executors(flows)
+
+    def venv_variables(self) -> dict[str, str]:
+        return with_venv(self._venv, os.environ.get("PATH", ""))
+
+    @cached_property
+    def _venv(self) -> Path:
+        return Path(self.settings.venv)
+
+    @cached_property
+    def tools(self) -> dict[str, Tool]:
+        from saage.harness.tools.catalog import builtin_tools
+
+        return builtin_tools() | self.own_tools
+
+    @cached_property
+    def mcp(self) -> McpServers:
+        from saage.harness.tools.mcp import McpServers
+
+        return McpServers(self.environments.for_agent, self.masker, self.recorder.logs)
+
+    def mcp_server(self, flow: Flow, name: str) -> McpServer:
+        servers = self.config.mcp_servers | flow.spec.mcp_servers
+        if name not in servers:
+            hint = did_you_mean(name, servers) or "; add it under `mcp_servers`"
+            raise UsageError(f"flow {flow.name} names an unknown MCP server '{name}'{hint}")
+        return servers[name]
+
+    def unknown_executor(self, name: str) -> str | None:
+        if name in self.config.executors:
+            return None
+        hint = (
+            did_you_mean(name, self.config.executors) or "; add it under `executors` in the config"
+        )
+        return f"runs on an unknown executor '{name}'{hint}"
+
+    async def aclose(self) -> None:
+        await self._providers.aclose()
+        if "mcp" in vars(self):
+            await self.mcp.aclose()
+
+    def _warn(self, text: str) -> None:
+        self.recorder.warn(text)
+
+    def _own_tools(self) -> dict[str, Tool]:
+        if not self.hooks.tools:
+            return {}
+        from saage.harness.tools.signature import from_function
+
+        return {tool.schema.name: tool for tool in map(from_function, self.hooks.tools)}
+
+    def _check_executors(self, flows: list[Flow]) -> None:
+        for step in (step for flow in flows for step in flow.steps()):
+            name = (
+                step.runs_on if isinstance(step, steps.Command) and not self.hooks.is_test else None
+            )
+            if name and not is_template(name) and (problem := self.unknown_executor(name)):
+                raise UsageError(f"step {step.id} {problem}")
+
+    def _check_agents(self, flows: list[Flow]) -> None:
+        agents = [(f, step) for f in flows for step in f.steps() if isinstance(step, steps.Agent)]
+        if [self.mcp_server(flow, name) for flow, step in agents for name in step.mcp]:
+            from saage.harness.tools.mcp import require_mcp
+
+            require_mcp()
+        if self.models.programs:
+            from saage.engine import programs
+
+            programs.check(self, self.models.programs)
+        if agents and self.config.sandbox.mode != "none":
+            from saage.harness.sandbox import check_sandbox
+
+            check_sandbox(self.config.sandbox)

@@ -1,0 +1,35 @@
+"""Any program that speaks the Agent Client Protocol, which gives a client little say over it."""
+
+from __future__ import annotations
+
+import asyncio
+import tempfile
+from collections.abc import Iterator
+
+from saage.harness.external.base import Job, Limits
+from saage.harness.external.event_writer import Teller
+from saage.spec.tools import DEFAULT_TOOLS
+
+INSTALL = ""
+KEYS = ()
+SETTINGS = ("model",)
+BUDGETS = dict.fromkeys(
+    ("usd", "tokens"), "ACP programs need not say what they spend. Use a budget in seconds"
+)
+
+
+def unenforceable(limits: Limits) -> Iterator[str]:
+    grant, why = limits.grant, "an ACP program need not ask before it uses a tool"
+    if not grant.tools.issuperset(DEFAULT_TOOLS) or grant.command_patterns or grant.mcp_entries:
+        yield f"`tools`: {why}"
+    if limits.mode != "full":
+        yield f"--mode {limits.mode}: {why}"
+    if limits.policy.deny:
+        yield f"the `deny` rules of your command_policy: {why}"
+
+
+def drive(job: Job, teller: Teller) -> None:
+    from saage.harness.external.acp_client import prompt
+
+    with tempfile.TemporaryFile() as errors:
+        asyncio.run(prompt(job, teller, errors))

@@ -1,0 +1,116 @@
+"""Which paths the file tools may read and write."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from saage.config import saage_home
+from saage.errors import did_you_mean
+from saage.harness.tools.base import ToolError, Workbench
+from saage.workspace.protect import matches
+
+_MOST_NEIGHBOURS = 2000  # names compared for a did-you-mean
+
+
+def readable(bench: Workbench, path: str) -> Path:
+    """The real path of `path`, which need not exist."""
+    return _confined(_real(bench, path), path, (bench.workspace, *bench.readable))
+
+
+def in_workspace(bench: Workbench, path: str) -> Path:
+    """Where the entry `path` itself lies: a link that it ends in is not followed."""
+    folder, name = os.path.split(path.rstrip("/") or path)
+    entry = _real(bench, path) if name in ("", ".", "..") else _real(bench, folder) / _valid(name)
+    return _confined(entry, path, (bench.workspace,))
+
+
+def writable(bench: Workbench, path: str, *, follow: bool = True) -> Path:
+    """The real path to change. With `follow`, a link stands for the file that it leads to."""
+    real = _real(bench, path)
+    target = _confined(real, path, (bench.workspace,)) if follow else in_workspace(bench, path)
+    if any(_within(file, real) for file in bench.definition) and not target.is_dir():
+        raise ToolError(f"{path} is part of the flow's definition, which a run may not change")
+    # A link must not be a way round a rule, whichever of its two names the rule has.
+    for name in {target, Path(os.path.normpath(bench.workspace / path))}:
+        if name.is_relative_to(bench.workspace):
+            _check_name(bench, name.relative_to(bench.workspace), path)
+    return target
+
+
+def hidden_folder(root: Path) -> Path | None:
+    """saage's own home, if `root` takes it in."""
+    home = Path(os.path.realpath(saage_home()))
+    return home if _within(home, root) else None
+
+
+def regular_file(real: Path, path: str) -> os.stat_result:
+    """Checked before any open, since opening a FIFO or a device can block."""
+    try:
+        status = real.stat()
+    except FileNotFoundError:
+        raise missing(real, path) from None
+    if stat.S_ISDIR(status.st_mode):
+        raise ToolError(f"{path} is a folder; list_files shows what it holds")
+    if not stat.S_ISREG(status.st_mode):
+        raise ToolError(f"{path} is not a regular file")
+    return status
+
+
+def missing(real: Path, path: str) -> ToolError:
+    names = os.listdir(real.parent)[:_MOST_NEIGHBOURS] if real.parent.is_dir() else []
+    return ToolError(f"{path} does not exist{did_you_mean(real.name, names)}")
+
+
+@contextmanager
+def blamed_on(path: str) -> Iterator[None]:
+    """Word the system's errors in terms of the model's path, not a real or temporary one."""
+    try:
+        yield
+    except OSError as error:
+        raise ToolError(f"{path}: {error.strerror or error}") from None
+
+
+def _valid(path: str) -> str:
+    try:
+        if b"\0" not in os.fsencode(path):
+            return path
+    except UnicodeError:
+        pass
+    raise ToolError(f"{path!r} is not a valid path")
+
+
+def _real(bench: Workbench, path: str) -> Path:
+    if path == "~" or path.startswith("~/"):
+        path = os.path.expanduser(_valid(path))
+    real = os.path.realpath(bench.workspace / _valid(path))
+    # After a loop of links, realpath drops `..` unresolved, and can return a path through a link.
+    if os.path.realpath(real) != real:
+        raise ToolError(f"{path} leads through a loop of links")
+    return Path(real)
+
+
+def _confined(real: Path, path: str, roots: tuple[Path, ...]) -> Path:
+    inside = [root for root in roots if real.is_relative_to(root)]
+    if not inside:
+        raise ToolError(f"{path} is outside the workspace, {roots[0]}")
+    if all((home := hidden_folder(root)) and _within(real, home) for root in inside):
+        raise ToolError(f"{path} belongs to saage itself, and is not part of the workspace")
+    return real
+
+
+def _check_name(bench: Workbench, relative: Path, path: str) -> None:
+    # Windows ignores trailing dots and spaces, and has stream names and short names.
+    names = {part.casefold().partition(":")[0].rstrip(". ") for part in relative.parts}
+    if names & {".git", "git~1"}:
+        raise ToolError(f"{path} is under .git, which file tools never change; use the git tools")
+    if bench.protect and matches(bench.protect, relative.as_posix()):
+        raise ToolError(f"{path} is protected: this step must do its task without changing it")
+
+
+def _within(path: Path, folder: Path) -> bool:
+    """For refusals, so it ignores case, as some file systems do."""
+    return os.path.join(path, "").casefold().startswith(os.path.join(folder, "").casefold())

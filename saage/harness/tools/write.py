@@ -1,0 +1,137 @@
+"""write_file, append_file, edit_file and delete_file."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from saage.harness.tools import allowed_paths
+from saage.harness.tools import append as appending
+from saage.harness.tools.atomic_write import HEAD_BYTES, Change, has_begun, remove, replace
+from saage.harness.tools.base import ToolContext, ToolError
+from saage.harness.tools.edit_match import locate
+from saage.harness.tools.text import SAMPLE_BYTES, Binary, Document, is_utf8, masked
+from saage.masking import MASK
+
+_REPLACE_IT = "To put a UTF-8 file in its place, use delete_file first."
+
+
+async def write_file(ctx: ToolContext, path: str, content: str) -> str:
+    """Create a file, and any folders that it needs, or replace all of an existing file.
+    To change part of a file, use edit_file."""
+
+    def plan(old: bytes | None) -> Change:
+        try:
+            document = Document.of(old or b"")
+        except Binary:
+            raise ToolError(f"{path} is a binary file, not text. {_REPLACE_IT}") from None
+        if old:
+            _keep_encoding(document, target, path, content)
+        _keep_secrets(ctx, document, content)
+        text = document.adapt(content, document.text)
+        data = document.bom + document.encode(text.removeprefix("\ufeff") if document.bom else text)
+        return Change(data, f"Wrote {path} ({len(data):,} bytes).")
+
+    with _text_file(ctx, path) as target:
+        return await replace(ctx.effects, target, path, plan)
+
+
+async def append_file(ctx: ToolContext, path: str, content: str) -> str:
+    """Add `content` to the end of a file, which is created if need be. No newline is added."""
+
+    def encoded(old: bytes, size: int | None = None) -> bytes:
+        document = Document.of(old[:SAMPLE_BYTES])
+        if old:
+            _keep_encoding(document, target, path, content, size)
+        _keep_secrets(ctx, document, content)
+        return document.encode(document.adapt(content))
+
+    def told(size: int) -> str:
+        return f"Appended {size:,} bytes to {path}."
+
+    def plan(old: bytes | None) -> Change:
+        data = encoded(old or b"")
+        return Change(data, told(len(data)), append=True)
+
+    with _text_file(ctx, path) as target:
+        if not has_begun(ctx.effects, target) and appending.is_in_place(ctx.effects, target):
+            return told(appending.append(ctx.effects, target, encoded))
+        return await replace(ctx.effects, target, path, plan)
+
+
+async def edit_file(ctx: ToolContext, path: str, old: str, new: str) -> str:
+    """Replace the text `old` with `new`. `old` must stand in the file exactly once, with the same
+    indentation: take in nearby lines to make it unique. Line endings need not match."""
+    if not old:
+        raise ToolError("`old` is empty; use append_file or write_file to add text")
+
+    def plan(data: bytes | None) -> Change:
+        if data is None:
+            raise allowed_paths.missing(allowed_paths.readable(ctx.bench, path), path)
+        if len(data) >= HEAD_BYTES:
+            raise ToolError(f"{path} is too large to edit ({HEAD_BYTES >> 20} MiB at most)")
+        document = Document.of(data)
+        is_known = bool(document.bom) or is_utf8(io.BytesIO(data), len(data))
+        if not is_known and not (old + new).isascii():
+            raise _only_ascii(path, "`old` and `new`")
+        _keep_secrets(ctx, document, f"{old}\n{new}")
+        text = document.text
+        start, end = locate(old, text, masked(text, ctx.effects.recorder.masker), path, is_known)
+        edited = text[:start] + document.adapt(new, text[start:end]) + text[end:]
+        line = text.count("\n", 0, start) + 1
+        result = f"Edited {path} at line {line}." if edited != text else f"{path} is unchanged."
+        return Change(document.bom + document.encode(edited), result)
+
+    with _text_file(ctx, path) as target:
+        return await replace(ctx.effects, target, path, plan)
+
+
+async def delete_file(ctx: ToolContext, path: str) -> str:
+    """Delete a file, a link (not what it leads to) or an empty folder."""
+    with allowed_paths.blamed_on(path):
+        entry = allowed_paths.writable(ctx.bench, path, follow=False)
+        if entry == ctx.bench.workspace:
+            raise ToolError("the workspace itself cannot be deleted")
+        return remove(ctx.effects, entry, path)
+
+
+@contextmanager
+def _text_file(ctx: ToolContext, path: str) -> Iterator[Path]:
+    with allowed_paths.blamed_on(path):
+        target = allowed_paths.writable(ctx.bench, path)
+        if path.endswith("/") or target == ctx.bench.workspace:
+            raise ToolError(f"'{path}' is a folder; name a file")
+        try:
+            yield target
+        except Binary:
+            raise ToolError(f"{path} is a binary file, not text") from None
+
+
+def _keep_encoding(
+    document: Document, target: Path, path: str, content: str, size: int | None = None
+) -> None:
+    """All of the file is read, since one byte anywhere shows that it is not UTF-8."""
+    if not document.bom and not content.isascii():
+        with target.open("rb") as file:
+            if not is_utf8(file, size or target.stat().st_size):
+                raise _only_ascii(path, "`content`")
+
+
+def _only_ascii(path: str, what: str) -> ToolError:
+    return ToolError(
+        f"{path} is not UTF-8 and its encoding is unknown, so {what} must be ASCII. Nothing was"
+        " changed. For other text, use a command that knows the file's encoding."
+    )
+
+
+def _keep_secrets(ctx: ToolContext, document: Document, given: str) -> None:
+    if marks := set(MASK.findall(given)):
+        shown = masked(document.text, ctx.effects.recorder.masker)
+        for mark in sorted(marks):
+            if shown.count(mark) > document.text.count(mark):
+                raise ToolError(
+                    f"{mark} stands for a secret that this file holds, and writing the mark would"
+                    " destroy it. Use edit_file on the text around it, and leave the mark out."
+                )

@@ -1,0 +1,177 @@
+"""Anthropic's Messages protocol."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+
+from saage.providers.base import Conversation
+from saage.providers.errors import reported
+from saage.providers.protocol import EMPTY, Wire, encode, filled, identifier, present, split_text
+from saage.providers.replies import Draft, RawCall, Stop, counted
+from saage.runs.messages import Message, Reply, ToolResult
+
+DEFAULT_MAX_TOKENS = 32_000
+_CACHED = {"type": "ephemeral"}
+_STOPS: dict[str, Stop] = {
+    "end_turn": "end",
+    "stop_sequence": "end",
+    "tool_use": "calls",
+    "pause_turn": "pause",
+    "refusal": "refused",
+    "schema_enforcement_failed": "malformed",
+}
+_DELTA_FIELDS = ("text", "thinking", "signature", "partial_json")
+
+
+class Messages(Wire):
+    path = "/v1/messages"
+    tail = b"]}]}"
+    requires_every_property = False
+
+    def settings(self, conversation: Conversation, schema: dict[str, Any] | None) -> dict[str, Any]:
+        spec, system = self.spec, conversation.system
+        room = spec.context_window // 4 if spec.context_window else DEFAULT_MAX_TOKENS
+        shape = schema and {"type": "json_schema", "schema": schema}
+        tools = [
+            {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+            for tool in conversation.tools
+        ]
+        return {
+            "max_tokens": spec.max_tokens or min(room, DEFAULT_MAX_TOKENS),
+            "output_config": present({"effort": spec.effort, "format": shape}) or None,
+            "tools": tools or None,
+            "system": [_text(system) | {"cache_control": _CACHED}] if system.strip() else None,
+        }
+
+    def opening(self, conversation: Conversation) -> bytes:
+        return b'"messages":['
+
+    def piece(self, message: Message, previous: Message | None, native: Any) -> bytes:
+        blocks = encode(_blocks(message, native))[1:-1]
+        if previous is not None and _role(previous) == _role(message):
+            return b"," + blocks  # a turn's tool results must share one message
+        closing = b"" if previous is None else b"]},"
+        return b'%b{"role":"%b","content":[%b' % (closing, _role(message), blocks)
+
+    def cache_after(self, piece: bytes) -> bytes:
+        return piece[:-1] + b',"cache_control":{"type":"ephemeral"}}'
+
+    def reader(self) -> _Reader:
+        return _Reader()
+
+
+def _role(message: Message) -> bytes:
+    return b"assistant" if isinstance(message, Reply) else b"user"
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def _blocks(message: Message, native: Any) -> list[dict[str, Any]]:
+    if isinstance(message, Reply):
+        return _reply_blocks(message, native or _usual_parts(message.text, len(message.calls)))
+    if isinstance(message, ToolResult):
+        result = {
+            "type": "tool_result",
+            "tool_use_id": identifier(message.call_id),
+            "content": filled(message.text),
+            "is_error": message.text.startswith("ERROR:") or None,
+        }
+        return [present(result)]
+    return [_text(filled(message.text))]
+
+
+def _usual_parts(text: str, calls: int) -> list[dict[str, Any]]:
+    said = [{"type": "text", "chars": len(text)}] if text else []
+    return [*said, *[{"type": "tool_use"}] * calls]
+
+
+def _reply_blocks(reply: Reply, parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    texts, calls = split_text(reply.text, parts), iter(reply.calls)
+    blocks = []
+    for part in parts:
+        if part["type"] == "text":
+            if (text := next(texts)).strip():
+                blocks.append(_text(text))
+        elif part["type"] == "tool_use":
+            if call := next(calls, None):
+                names = {"id": identifier(call.id), "name": identifier(call.name)}
+                blocks.append({**part, **names, "input": call.arguments})
+        else:
+            blocks.append(part)
+    if not blocks or blocks[-1]["type"].endswith("thinking"):  # which may not end a message
+        blocks.append(_text(EMPTY))
+    return blocks
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._blocks: dict[int, dict[str, Any]] = {}
+        self._deltas: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
+        self._usage: dict[str, Any] = {}
+        self._stop: str | None = None
+        self._stopped = False
+
+    def feed(self, event: dict[str, Any]) -> bool:
+        kind = event.get("type")
+        if kind == "content_block_delta":
+            for name in _DELTA_FIELDS:
+                if fragment := event["delta"].get(name):
+                    self._deltas[event["index"], name].append(fragment)
+        elif kind == "content_block_start":
+            self._blocks[event["index"]] = event["content_block"]
+        elif kind == "message_start":
+            self._usage = event["message"].get("usage") or {}
+        elif kind == "message_delta":
+            self._usage |= present(event.get("usage") or {})
+            self._stop = event["delta"].get("stop_reason") or self._stop
+        elif kind == "message_stop":
+            self._stopped = True
+        elif kind == "error" or event.get("error"):
+            raise reported(event)
+        return self._stopped
+
+    def whole(self, document: dict[str, Any]) -> None:
+        self.feed(document)  # which may be an error
+        if isinstance(content := document.get("content"), list):
+            self._blocks, self._usage = dict(enumerate(content)), document.get("usage") or {}
+            self._stop, self._stopped = document.get("stop_reason", "end_turn"), True
+
+    def draft(self) -> Draft | None:
+        if not (self._stopped and self._stop):
+            return None
+        for (index, name), fragments in self._deltas.items():
+            block = self._blocks[index]
+            block[name] = (block.get(name) or "") + "".join(fragments)
+        blocks = [block for block in self._blocks.values() if block.get("text") != ""]
+        text = "".join(block["text"] for block in blocks if block["type"] == "text")
+        calls = [
+            RawCall(
+                block.get("id"), block.get("name"), block.get("partial_json", block.get("input"))
+            )
+            for block in blocks
+            if block["type"] == "tool_use"
+        ]
+        stop = _STOPS.get(self._stop, "truncated")
+        parts = [] if stop == "truncated" else [_part(block) for block in blocks]
+        fresh, read, written = (
+            self._usage.get(f"{kind}input_tokens") or 0
+            for kind in ("", "cache_read_", "cache_creation_")
+        )
+        usage = counted(fresh + read + written, self._usage.get("output_tokens"), read, written)
+        return Draft(text, calls, stop, usage, parts != _usual_parts(text, len(calls)) and parts)
+
+
+def _part(block: dict[str, Any]) -> dict[str, Any]:
+    """A block without what the reply itself holds."""
+    if block["type"] == "text":
+        return {"type": "text", "chars": len(block["text"])}
+    if block["type"] == "tool_use":
+        return {"type": "tool_use"}
+    if "partial_json" in block:  # a tool that the server runs itself
+        block["input"] = msgspec.json.decode(block.pop("partial_json"))
+    return block

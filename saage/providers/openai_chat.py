@@ -1,0 +1,235 @@
+"""Chat Completions, as OpenRouter, NVIDIA and local servers speak it."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from saage.config import ProviderSpec
+from saage.providers.base import Conversation
+from saage.providers.errors import Fault, reported
+from saage.providers.protocol import (
+    EMPTY,
+    Wire,
+    arguments_text,
+    encode,
+    filled,
+    identifier,
+    present,
+)
+from saage.providers.replies import Draft, RawCall, Stop, counted, is_json
+from saage.runs.messages import Message, Reply, ToolResult, Usage, UserMessage
+
+_STOPS: dict[str, Stop] = {
+    **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence"), "end"),
+    **dict.fromkeys(("tool_calls", "function_call", "tool_use"), "calls"),
+    **dict.fromkeys(("content_filter", "refusal", "safety"), "refused"),
+    "malformed_function_call": "malformed",
+}
+_BROKEN = ("error", "abort", "insufficient_system_resource")
+_STREAMED = ("content", "refusal", "reasoning_content", "reasoning")
+_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
+
+
+class Chat(Wire):
+    path = "/chat/completions"
+
+    def __init__(self, spec: ProviderSpec) -> None:
+        super().__init__(spec)
+        model = str(spec.model).lower()
+        self._routed = spec.type == "openrouter"
+        self._asks_for_cache = self._routed and "claude" in model
+        self._no_user_after_tool = "stral" in model  # Mistral, Devstral, Codestral...
+
+    def settings(self, conversation: Conversation, schema: dict[str, Any] | None) -> dict[str, Any]:
+        effort = self.spec.effort
+        shape = {"name": "answer", "strict": True, "schema": schema}
+        tools = [{"type": "function", "function": tool._asdict()} for tool in conversation.tools]
+        return {
+            "stream_options": {"include_usage": True},
+            "max_tokens": self.spec.max_tokens,
+            "reasoning": {"effort": effort} if effort and self._routed else None,
+            "reasoning_effort": None if self._routed else effort,
+            "response_format": {"type": "json_schema", "json_schema": shape} if schema else None,
+            "tools": tools or None,
+        }
+
+    def opening(self, conversation: Conversation) -> bytes:
+        if not conversation.system.strip():
+            return b'"messages":['
+        system = encode({"role": "system", "content": self._content(conversation.system)})
+        return b'"messages":[%b,' % self.cache_after(system)
+
+    def piece(self, message: Message, previous: Message | None, native: Any) -> bytes:
+        if isinstance(message, Reply):
+            entries = [_assistant(message, native or {})]
+        elif isinstance(message, ToolResult):
+            content = self._content(message.text)
+            entries = [{"role": "tool", "tool_call_id": message.call_id, "content": content}]
+        else:
+            entries = [{"role": "user", "content": self._content(message.text)}]
+        follows_tool = isinstance(message, UserMessage) and isinstance(previous, ToolResult)
+        if follows_tool and self._no_user_after_tool:
+            entries.insert(0, {"role": "assistant", "content": EMPTY})
+        return (b"" if previous is None else b",") + encode(entries)[1:-1]
+
+    def cache_after(self, piece: bytes) -> bytes:
+        if not self._asks_for_cache:
+            return piece
+        return piece.removesuffix(b"}]}") + b',"cache_control":{"type":"ephemeral"}}]}'
+
+    def reader(self) -> _Reader:
+        return _Reader(states_cost=self._routed)
+
+    def _content(self, text: str) -> Any:
+        """A cache breakpoint can stand only on a part, and not every server takes parts."""
+        return [{"type": "text", "text": filled(text)}] if self._asks_for_cache else filled(text)
+
+
+def _assistant(reply: Reply, native: dict[str, Any]) -> dict[str, Any]:
+    extras = native.get("extra_content", {})
+    calls = [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": identifier(call.name), "arguments": arguments_text(call)},
+            **present({"extra_content": extras.get(str(index))}),
+        }
+        for index, call in enumerate(reply.calls)
+    ]
+    text = native.get("thought", "") + reply.text
+    entry = {"role": "assistant", "content": text if calls else filled(text)}
+    return present({**entry, **native.get("reasoning", {}), "tool_calls": calls or None})
+
+
+@dataclass
+class _Call:
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    extra: Any = None
+
+    def is_followed_by_another(self, call_id: str, name: str, fragment: str) -> bool:
+        """Some servers give every call the same index, and some repeat id and name throughout."""
+        if call_id and self.id and call_id != self.id:
+            return bool(name)
+        if name and self.name and name != self.name:
+            return True
+        return bool(name) and fragment.lstrip().startswith("{") and _is_whole(self.arguments)
+
+
+def _is_whole(fragments: list[str]) -> bool:
+    return bool(fragments) and fragments[-1].rstrip().endswith("}") and is_json("".join(fragments))
+
+
+class _Reader:
+    def __init__(self, states_cost: bool) -> None:
+        self._states_cost = states_cost
+        self._texts: defaultdict[str, list[str]] = defaultdict(list)
+        self._details: list[list[dict[str, Any]]] = []
+        self._calls: list[_Call] = []
+        self._open: dict[Any, _Call] = {}
+        self._usage: dict[str, Any] = {}
+        self._finish = ""
+
+    def feed(self, event: dict[str, Any]) -> bool:
+        if event.get("error") or event.get("object") == "error":
+            raise reported(event)
+        self._usage = event.get("usage") or self._usage
+        for choice in event.get("choices") or ():
+            if choice.get("error"):
+                raise reported(choice)
+            if not choice.get("index"):
+                self._add(choice.get("delta") or choice.get("message") or {})
+                self._end(str(choice.get("finish_reason") or "").lower())
+        return False  # the counts can still follow; only [DONE] closes this stream
+
+    def whole(self, document: dict[str, Any]) -> None:
+        for choice in document.get("choices") or ():
+            if choice.get("message"):
+                choice.setdefault("finish_reason", "stop")
+        self.feed(document)
+
+    def _end(self, reason: str) -> None:
+        if reason in _BROKEN:
+            raise Fault("outage", f"the reply ended with finish reason '{reason}'")
+        if reason and (not self._finish or _STOPS.get(self._finish) in ("end", "calls")):
+            self._finish = reason
+
+    def _add(self, delta: dict[str, Any]) -> None:
+        for name in _STREAMED:
+            if (fragment := delta.get(name)) is not None:
+                self._texts[name].append(fragment)
+        for detail in delta.get("reasoning_details") or ():
+            if self._details and _continues(self._details[-1][0], detail):
+                self._details[-1].append(detail)
+            else:
+                self._details.append([detail])
+        for part in delta.get("tool_calls") or ():
+            self._add_to_call(part)
+
+    def _add_to_call(self, part: dict[str, Any]) -> None:
+        function = part.get("function") or {}
+        call_id, name = part.get("id") or "", function.get("name") or ""
+        fragment = function.get("arguments") or ""
+        if not isinstance(fragment, str):
+            fragment = encode(fragment).decode()
+        index = part.get("index")
+        call = self._open.get((index, call_id)) or self._open.get(index)
+        if call is None or call.is_followed_by_another(call_id, name, fragment):
+            self._calls.append(call := _Call(call_id, name))
+        self._open[index] = call
+        if call_id:
+            self._open[index, call_id] = call
+        call.id, call.name = call.id or call_id, call.name or name
+        call.extra = part.get("extra_content") or call.extra
+        if fragment:
+            call.arguments.append(fragment)
+
+    def draft(self) -> Draft | None:
+        if not self._finish:
+            return None
+        texts: dict[str, Any] = {
+            name: "".join(fragments) for name, fragments in self._texts.items()
+        }
+        text, refusal = texts.pop("content", ""), texts.pop("refusal", "")
+        thought = found[0] if (found := _THOUGHT.match(text)) else ""
+        if self._details:
+            texts = {"reasoning_details": [_merged(each) for each in self._details]}
+        extras = {str(index): call.extra for index, call in enumerate(self._calls) if call.extra}
+        native = {"reasoning": texts, "thought": thought, "extra_content": extras}
+        return Draft(
+            text[len(thought) :] or refusal,
+            [RawCall(call.id, call.name, "".join(call.arguments)) for call in self._calls],
+            "refused" if refusal else _STOPS.get(self._finish, "truncated"),
+            self._counted(),
+            {key: value for key, value in native.items() if value},
+        )
+
+    def _counted(self) -> Usage:
+        usage, cost = self._usage, None
+        cached = usage.get("prompt_tokens_details") or {}
+        if self._states_cost and usage.get("cost") is not None:
+            # With the user's own upstream key, `cost` is only OpenRouter's fee.
+            upstream = (usage.get("cost_details") or {}).get("upstream_inference_cost") or 0
+            cost = float(usage["cost"] + (upstream if usage.get("is_byok") else 0))
+        read = cached.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")
+        total, output = usage.get("prompt_tokens"), usage.get("completion_tokens")
+        return counted(total, output, read, cached.get("cache_write_tokens"), cost)
+
+
+def _continues(first: dict[str, Any], fragment: dict[str, Any]) -> bool:
+    same = all(first.get(key) == fragment.get(key) for key in ("type", "index"))
+    return same and "data" not in fragment  # an encrypted item always comes whole
+
+
+def _merged(fragments: list[dict[str, Any]]) -> dict[str, Any]:
+    detail: dict[str, Any] = {}
+    for fragment in fragments:
+        detail |= {key: value for key, value in fragment.items() if value or key not in detail}
+    for key in ("text", "summary"):
+        if key in detail:
+            detail[key] = "".join(fragment.get(key) or "" for fragment in fragments)
+    return detail

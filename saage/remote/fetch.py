@@ -1,0 +1,125 @@
+"""Brings a run's results here: its mirror, then artifacts, changed files and commits."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import msgspec
+
+from saage.errors import UsageError
+from saage.files import write_whole
+from saage.remote.commits import bring_commits
+from saage.remote.connection import Say, Unreachable, Wire
+from saage.remote.mirror import (
+    FILES,
+    Entry,
+    Listing,
+    Manifest,
+    Mirror,
+    files_under,
+    is_in_place,
+    source_over,
+)
+from saage.remote.protocol import Fetch, Standing
+from saage.remote.remote_run import RemoteRun
+from saage.values import plain
+
+
+@dataclass
+class Fetched:
+    dest: Path
+    artifacts: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    spared: list[str] = field(default_factory=list)  # the user's own files were in the way
+    refs: list[str] | None = None  # made in the user's repository; None if there are no commits
+    unsaved: tuple[str, ...] = ()  # the run made them, and they were too large to come
+    standing: Standing | None = None  # None if the box did not answer
+
+
+def pull(
+    run: RemoteRun, wire: Wire, mirror: Mirror, *, whole: bool = False, catch_up: bool = False
+) -> Manifest:
+    environment = run.handoff.needs.environment(insist=False) if catch_up else None
+    wire.send(Fetch(run.job, whole, environment))
+    manifest = wire.receive(Manifest)
+    mirror.pull(manifest, source_over(wire))
+    mirror.publish(manifest)
+    wire.send([])
+    wire.receive(object)
+    mirror.prune()
+    run.show(mirror, manifest)
+    return manifest
+
+
+def fetch(run: RemoteRun, dest: str | None, say: Say, *, whole: bool = False) -> Fetched:
+    standing = None
+    try:
+        with run.mirror() as mirror:
+            try:
+                with run.connect(say) as wire:
+                    manifest: Manifest | None = pull(run, wire, mirror, whole=whole)
+                    standing = run.look(wire)
+            except Unreachable as error:
+                if (manifest := run.recover(mirror, say, whole=True)) is None:
+                    raise
+                say(f"{error}\nreading the mirror instead")
+            assert manifest is not None
+            folder = Path(os.path.expanduser(dest)) if dest else Path("results", run.id)
+            return replace(_unpack(run, mirror, manifest, folder, say), standing=standing)
+    except OSError as error:
+        raise UsageError(f"cannot write the results: {error}") from None
+
+
+def _unpack(run: RemoteRun, mirror: Mirror, manifest: Manifest, dest: Path, say: Say) -> Fetched:
+    from saage.workspace.protect.globs import Globs
+
+    if not dest.exists():
+        dest.mkdir(parents=True)
+        (dest / ".gitignore").write_text("*\n")  # results must not make the next handoff dirty
+    snapshot, fetched = manifest.latest, Fetched(dest, unsaved=manifest.latest.unsaved)
+    listing, globs = mirror.listing(snapshot), Globs(run.job.artifacts)
+    ledger = Entry(0o600, snapshot.ledger_size, int(snapshot.at) * 10**9, snapshot.ledger)
+    wanted = {"ledger.jsonl": ledger}
+    if outputs := _outputs(run):
+        wanted["outputs.json"] = ledger._replace(size=len(outputs), chunks=[mirror.put(outputs)])
+    for name, entry in sorted(files_under(listing, f"{FILES}{run.job.workspace}/").items()):
+        if ".git" in name.lower().split("/"):
+            continue
+        if globs.match(name) and name not in ("ledger.jsonl", "commits.bundle"):
+            fetched.artifacts.append(name)
+            wanted[name] = entry
+        elif entry.mtime_ns > run.handoff.arrived_ns:
+            fetched.changed.append(name)
+            wanted[f"changed/{name}"] = entry
+    fetched.spared = _write(run, mirror, wanted, dest.resolve())
+    fetched.refs = bring_commits(run, mirror, listing, dest.absolute() / "commits.bundle", say)
+    return fetched
+
+
+def _outputs(run: RemoteRun) -> bytes:
+    outputs = run.result().outputs if run.folder.ledger.exists() else None
+    return msgspec.json.format(msgspec.json.encode(plain(outputs))) + b"\n" if outputs else b""
+
+
+def _write(run: RemoteRun, mirror: Mirror, wanted: Listing, dest: Path) -> list[str]:
+    """A file is replaced only if it is just as an earlier fetch left it. Returns the others."""
+    record, written, spared = run.folder.remote / "fetched.json", {}, []
+    with suppress(FileNotFoundError):
+        written = json.loads(record.read_bytes())
+    try:
+        for name, entry in wanted.items():
+            path = dest / name
+            if not is_in_place(entry, path):
+                earlier = Entry(0, *written.get(str(path), (-1,)))
+                if os.path.lexists(path) and not is_in_place(earlier, path):
+                    spared.append(name)
+                    continue
+                mirror.write_file(entry, path)
+            written[str(path)] = (entry.size, entry.mtime_ns)
+    finally:
+        write_whole(record, json.dumps(written).encode())
+    return spared

@@ -1,0 +1,178 @@
+"""Where a run lies on a box, and how it stands there."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from saage.config import saage_home
+from saage.errors import UsageError
+from saage.files import remove, write_whole
+from saage.remote.mirror import Manifest, Mirror, Snapshot
+from saage.remote.protocol import OVER, Job, Standing
+from saage.runs import paths
+from saage.runs.folder import RunFolder, runs_root
+from saage.runs.history import GATE, History
+from saage.runs.ledger import LedgerReader
+from saage.runs.records import Effect, Retired, RunOpened, StepFinished
+from saage.runs.run_info import read_info
+
+
+def box_root() -> Path:
+    return saage_home().parent
+
+
+class Berth:
+    def __init__(self, run_id: str) -> None:
+        self.path = box_root() / "work" / run_id
+        self.run = RunFolder(runs_root() / run_id)
+        self.files = self.path / "files"
+        self.config = self.path / "config.json"
+        self.setup_log = self.path / "setup.log"
+        self.set_up = self.path / "set-up"
+        self.carried = self.path / "carried.json"  # the files that came with it from another box
+        self._problem = self.path / "problem"
+        self.mirrored = self.path / "mirrored"
+        self._safe = self.path / "safe"  # holds the size of the ledger that is safe elsewhere
+        self._lock: int | None = None
+
+    @classmethod
+    def all(cls) -> list[Berth]:
+        return [cls(file.parent.name) for file in sorted(box_root().glob("work/*/job.json"))]
+
+    def job(self) -> Job | None:
+        with suppress(FileNotFoundError):
+            return msgspec.json.decode((self.path / "job.json").read_bytes(), type=Job)
+        return None
+
+    def save(self, job: Job) -> None:
+        write_whole(self.path / "job.json", msgspec.json.encode(job))
+
+    def mirror(self) -> Mirror:
+        return Mirror(self.path / "mirror")
+
+    def claim(self, *, wait: bool) -> None:
+        """Be the one process that works on this run here. A forked child keeps the claim."""
+        if self._lock is not None:
+            return
+        self.path.mkdir(parents=True, exist_ok=True)
+        if not wait and self.is_claimed():
+            raise UsageError(f"run {self.run.id} is at work on the box")
+        self._lock = os.open(self.path / "keeper", os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def let_go(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def is_claimed(self) -> bool:
+        with suppress(FileNotFoundError), locked(self.path / "keeper", fcntl.LOCK_SH) as is_free:
+            return not is_free
+        return False
+
+    def is_at_work(self) -> bool:
+        """It has a keeper, or a command that outlived one."""
+        return self.is_claimed() or bool(self.commands_running())
+
+    def commands_running(self) -> list[str]:
+        if not any(self.run.spool.glob("*")):
+            return []
+        from saage.api.control import commands_running
+
+        return commands_running(self.run)
+
+    def has_begun(self) -> bool:
+        return any(isinstance(record, RunOpened) for record in LedgerReader(self.run))
+
+    def is_ahead_of(self, checkpoint: Snapshot) -> bool:
+        """Whether the run would do finished work again if it went on from there."""
+        history, lines = History(), self.mirror().ledger(checkpoint).count(b"\n")
+        since = []
+        for record in islice(history.follow(LedgerReader(self.run)), lines, None):
+            if isinstance(record, Retired) and record.since is not None:
+                return True  # it would not know of a `--from`
+            if isinstance(record, StepFinished) or (
+                isinstance(record, Effect) and record.kind in ("command", "model", "tool", GATE)
+            ):
+                since.append(record.path)
+        if history.ended and history.ended.status == "cancelled":  # a resume wants no `finally`
+            since = [path for path in since if paths.FINALLY not in path]
+        return bool(since) or any(intent.kind == "command" for intent in history.intents.values())
+
+    @contextmanager
+    def using_mirror(self) -> Iterator[Mirror]:
+        """No object is pruned meanwhile."""
+        with (self.path / "mirror.lock").open("a+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            yield self.mirror()
+
+    def prune_mirror(self) -> None:
+        with suppress(OSError), locked(self.path / "mirror.lock", fcntl.LOCK_EX) as is_free:
+            if is_free:
+                self.mirror().prune()
+
+    def note(self, problem: str) -> None:
+        """For `status` to show."""
+        with suppress(OSError):
+            write_whole(self._problem, problem.encode(errors="replace"))
+
+    def forget_note(self, about: str = "") -> None:
+        if text_of(self._problem).startswith(about):
+            self._problem.unlink(missing_ok=True)
+
+    def mark_copied(self, manifest: Manifest) -> None:
+        """It is now elsewhere, which makes the run safe unless it lacks some of the run's work."""
+        later, info = manifest.later, read_info(self.run)
+        is_over = info is not None and info.status in OVER
+        if later and not later.unsaved and is_over and not self.is_ahead_of(manifest.checkpoint):
+            write_whole(self._safe, str(later.ledger_size).encode())
+
+    def standing(self) -> Standing:
+        is_live, job = self.is_claimed() or self.run.is_live(), self.job()
+        info, manifest = read_info(self.run), self.mirror().manifest()
+        if info and info.status in ("interrupted", "failed"):
+            info.commands_running = self.commands_running()
+        size = self.run.ledger.stat().st_size if info else 0
+        is_over = info is not None and info.status in OVER and not info.commands_running
+        return Standing(
+            run_id=self.run.id,
+            stint=job.stint if job else "",
+            info=info,
+            is_live=is_live,
+            is_safe=is_over and text_of(self._safe) == str(size),
+            ledger_size=size,
+            checkpoint_at=manifest.checkpoint.at if manifest else None,
+            mirrored_at=float(text_of(self.mirrored) or 0) or None,
+            problem=text_of(self._problem),
+        )
+
+    def clear(self) -> None:
+        """Remove all of the run but the claim on it."""
+        for path in (self.run.path, *self.path.iterdir()):
+            if path.name != "keeper":
+                remove(path, must=True)
+
+
+@contextmanager
+def locked(path: Path, how: int) -> Iterator[bool]:
+    """Whether the lock could be had at once."""
+    with path.open("r+") as file:
+        try:
+            fcntl.flock(file, how | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
+
+
+def text_of(path: Path) -> str:
+    with suppress(FileNotFoundError):
+        return path.read_text(errors="replace")
+    return ""

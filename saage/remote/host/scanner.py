@@ -1,0 +1,173 @@
+"""Takes a snapshot of a run into its mirror, reading only the files that have changed."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from saage.remote.host.layout import Berth, text_of
+from saage.remote.mirror import FILES, RUN, Entry, Listing, Snapshot
+from saage.remote.protocol import Job
+from saage.remote.walking import Seen, Walker, is_venv
+from saage.workspace.protect.globs import Globs
+
+# What git ignores is mostly data and build output, and is mirrored only while it is small.
+IGNORED_BYTES, IGNORED_FILES = 100_000_000, 2000
+_FILE_CHUNK, _LEDGER_CHUNK = 4 * 1024 * 1024, 128 * 1024
+# The spool holds unmasked output. The rest means something on this box only.
+_STAYS = ("spool", "inbox", "lock", "heartbeat", "reserve", "engine.log", "ledger.jsonl")
+
+
+class Scanner:
+    def __init__(self, berth: Berth, job: Job, *, whole: bool = False) -> None:
+        """With `whole`, a snapshot also has the large ignored files that the run made."""
+        self._is_whole = whole
+        self._berth, self._mirror = berth, berth.mirror()
+        self._workspace = str(berth.files / job.workspace)
+        self._top = str(berth.files / (job.repository or job.workspace))
+        self._walker = Walker({self._top, *(str(berth.run.path / name) for name in _STAYS)})
+        self._wanted = [Globs(globs) for globs in (job.artifacts, job.keep) if globs]
+        self._ledger: list[str] = []  # its whole chunks, which never change
+        self._listing: Listing = {}
+        self._too_large: list[os.DirEntry[str]] = []  # at the last snapshot
+        self._carried = set(json.loads(text_of(berth.carried) or "[]"))
+        with suppress(OSError, ValueError):
+            if manifest := self._mirror.manifest():
+                self._listing = self._mirror.listing(manifest.checkpoint)
+
+    def snapshot(self, same_files_as: Snapshot | None = None) -> Snapshot:
+        at = time.time()
+        ledger, size = self._read_ledger()  # first, so that every log that it names is found
+        if same_files_as is not None:
+            return Snapshot(at, ledger, size, same_files_as.shards, same_files_as.left_out)
+        listing: Listing = {}
+        left_out: list[str] = []
+        self._too_large = []
+        for prefix, root, top in self._roots():
+            for found in self._chosen(top, left_out):
+                name = prefix + found.path[len(root) + 1 :]
+                try:
+                    if entry := self._read(found, self._listing.get(name)):
+                        listing[name] = entry
+                except PermissionError:
+                    left_out.append(found.path)
+                except FileNotFoundError:
+                    pass
+        listing[FILES + os.path.relpath(self._top, self._berth.files)] = Entry(stat.S_IFDIR | 0o755)
+        self._listing = listing
+        return Snapshot(at, ledger, size, self._mirror.put_listing(listing), self._shown(left_out))
+
+    def results(self) -> Snapshot:
+        """A snapshot that also says which of the run's own files it lacks."""
+        snapshot = self.snapshot()
+        unsaved = (e.path for e in self._too_large if any(map(self._lacks, self._made_in(e))))
+        return replace(snapshot, unsaved=self._shown(unsaved))
+
+    def close(self) -> None:
+        self._walker.close()
+
+    def _roots(self) -> Iterator[tuple[str, str, str]]:
+        files, run = str(self._berth.files), str(self._berth.run.path)
+        yield FILES, files, self._top  # by itself, since a folder above it may ignore it
+        yield FILES, files, files
+        yield RUN, run, run
+
+    def _chosen(self, top: str, left_out: list[str]) -> Iterator[os.DirEntry[str]]:
+        for seen in self._walker.walk(top, with_git=True):
+            if not seen.is_ignored:
+                yield seen.entry
+            elif is_venv(seen.entry.path):
+                left_out.append(seen.entry.path)
+            elif (small := self._if_small(seen.entry)) is not None:
+                yield from small
+            else:
+                wanted = list(self._wanted_in(seen))
+                if self._is_whole:
+                    wanted += self._made_in(seen.entry)
+                if seen.entry not in wanted:
+                    left_out.append(seen.entry.path)
+                    self._too_large.append(seen.entry)
+                yield from wanted
+
+    def _made_in(self, entry: os.DirEntry[str]) -> Iterator[os.DirEntry[str]]:
+        """Its files that are the run's work: not the set-up's, nor in a spent worktree."""
+        if entry.path.startswith(f"{self._berth.files}/") and self._berth.set_up.exists():
+            began = self._berth.set_up.stat().st_mtime_ns
+            for inner in self._with_contents(entry):
+                with suppress(OSError):
+                    if inner.is_file(follow_symlinks=False) and (
+                        inner.stat().st_mtime_ns > began or self._name(inner) in self._carried
+                    ):
+                        yield inner
+
+    def _lacks(self, entry: os.DirEntry[str]) -> bool:
+        return self._name(entry) not in self._listing
+
+    def _name(self, entry: os.DirEntry[str]) -> str:
+        return FILES + entry.path.removeprefix(f"{self._berth.files}/")
+
+    def _shown(self, paths: Iterable[str]) -> tuple[str, ...]:
+        names = (os.fsencode(os.path.relpath(path, self._workspace)) for path in paths)
+        return tuple(sorted(name.decode(errors="replace") for name in names))
+
+    def _with_contents(self, entry: os.DirEntry[str]) -> Iterator[os.DirEntry[str]]:
+        yield entry
+        if entry.is_dir(follow_symlinks=False):
+            yield from self._walker.everything(entry.path)
+
+    def _if_small(self, entry: os.DirEntry[str]) -> list[os.DirEntry[str]] | None:
+        found, size = [], 0
+        for inner in self._with_contents(entry):
+            with suppress(OSError):
+                size += inner.stat(follow_symlinks=False).st_size
+                found.append(inner)
+            if size > IGNORED_BYTES or len(found) > IGNORED_FILES:
+                return None
+        return found
+
+    def _wanted_in(self, seen: Seen) -> Iterator[os.DirEntry[str]]:
+        inside = os.path.relpath(self._workspace, self._top)  # the same in each worktree
+        base = os.path.join(os.path.normpath(os.path.join(seen.top, inside)), "")
+        if seen.entry.path.startswith(self._workspace + "/"):
+            base = self._workspace + "/"
+        relative = seen.entry.path.removeprefix(base)
+        if any(globs.may_hold(relative) for globs in self._wanted):
+            for entry in self._with_contents(seen.entry):
+                path = entry.path.removeprefix(base) + "/" * entry.is_dir(follow_symlinks=False)
+                if any(globs.match(path) for globs in self._wanted):
+                    yield entry
+
+    def _read(self, found: os.DirEntry[str], known: Entry | None) -> Entry | None:
+        status = found.stat(follow_symlinks=False)
+        mode, size, modified = status.st_mode, status.st_size, status.st_mtime_ns
+        if stat.S_ISDIR(mode):
+            return Entry(mode)
+        if stat.S_ISLNK(mode):
+            return Entry(mode, link=os.readlink(found))
+        if not stat.S_ISREG(mode):
+            return None
+        if known and known[:3] == (mode, size, modified) and known.ctime_ns == status.st_ctime_ns:
+            return known
+        tick = 2 * 10**9 if status.st_ctime_ns % 10**9 == 0 else 2 * 10**7
+        is_settled = time.time_ns() - status.st_ctime_ns > tick
+        with open(found, "rb") as file:
+            chunks = tuple(map(self._mirror.put, iter(partial(file.read, _FILE_CHUNK), b"")))
+            size = file.tell()
+        return Entry(mode, size, modified, chunks, ctime_ns=status.st_ctime_ns * is_settled)
+
+    def _read_ledger(self) -> tuple[tuple[str, ...], int]:
+        with self._berth.run.ledger.open("rb") as file:
+            start = file.seek(len(self._ledger) * _LEDGER_CHUNK)
+            data = file.read()
+        data = data[: data.rfind(b"\n") + 1]
+        cuts = range(0, len(data), _LEDGER_CHUNK)
+        chunks = [*self._ledger, *(self._mirror.put(data[i : i + _LEDGER_CHUNK]) for i in cuts)]
+        self._ledger = chunks[: (start + len(data)) // _LEDGER_CHUNK]
+        return tuple(chunks), start + len(data)

@@ -1,0 +1,65 @@
+"""A handed run's log: from its box, or from its mirror once the box is gone."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any, cast
+
+import msgspec
+
+from saage.remote.connection import Gone, Say, Unreachable
+from saage.remote.protocol import Told, Watch
+from saage.remote.remote_run import RemoteRun
+from saage.runs.history import History
+from saage.runs.ledger import LedgerReader
+from saage.runs.narration import Line, Tone
+from saage.views.command_output import Output
+from saage.views.log import Bookmark, RunLog
+
+_RECONNECT_PAUSES = (0.2, 1, 2, 5, 10, 15, 30, 30, 30)
+
+
+def log_entries(
+    run: RemoteRun, step: str | None, live: bool, say: Say, bookmark: Any = None
+) -> Iterator[Line | Output]:
+    """With `live`, a connection that is cut is made again, and nothing is told twice."""
+    pauses: list[float] = []  # a box that has never answered is not waited for
+    while True:
+        is_connected = False
+        try:
+            with run.connect(say) as wire:
+                is_connected, pauses = True, list(_RECONNECT_PAUSES if live else ())
+                to_mask = run.handoff.needs.environment(insist=False)
+                wire.send(Watch(run.job, step, live, to_mask, bookmark))
+                while (told := wire.receive(Told)) != Told():
+                    bookmark = told.bookmark
+                    if told.line:
+                        yield Line(cast(Tone, told.line[0]), *told.line[1:])
+                    elif told.output:
+                        yield Output(*told.output)
+                run.look(wire)
+            return
+        except Unreachable as error:
+            lost = error
+        if isinstance(lost, Gone) or not pauses or (not is_connected and _has_ended(run, say)):
+            break
+        if is_connected:
+            say("the connection was lost, and the run goes on; connecting again")
+        time.sleep(pauses.pop(0))
+    has_ended = _has_ended(run, say)
+    if not run.folder.ledger.exists():
+        raise lost
+    after = msgspec.convert(bookmark, Bookmark) if isinstance(bookmark, list | Bookmark) else None
+    yield from RunLog(run.folder, step, after).read()
+    if not has_ended:
+        raise Unreachable(f"{lost}\nThe log above ends where the run was last seen.")
+
+
+def _has_ended(run: RemoteRun, say: Say) -> bool:
+    """By its mirror: a box that has terminated itself is not coming back."""
+    with run.mirror() as mirror:
+        run.recover(mirror, say, whole=False)
+    history = History()
+    history.catch_up(LedgerReader(run.folder))
+    return history.ended is not None

@@ -1,0 +1,197 @@
+"""The runs that someone is looking at. Each ledger is folded once, then followed by byte offset."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from heapq import nlargest
+from typing import Any
+from weakref import WeakValueDictionary
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from saage.engine.steps.gate import answer_subject
+from saage.errors import UsageError
+from saage.runs import paths
+from saage.runs.records import Failure, RunStatus
+from saage.runs.result import OpenGate
+from saage.runs.run_info import RunInfo
+from saage.server.graph import Graph
+from saage.server.log_feed import LogFeed
+from saage.server.replies import NotFound
+from saage.server.run_list import Listing
+from saage.views.report import Report, StepDetail
+from saage.views.transcript import excerpted
+
+_MOST_RUNS, _MOST_LINES = 64, 300_000  # kept beyond those that have a stream open
+_MOST_TOLERATED = 100
+_READ_AHEAD_RUNS, _READ_AHEAD_BYTES = 20, 30_000_000  # well within what is kept
+
+QUICK_BYTES = 1_000_000  # a ledger that folds in a tenth of a second
+
+
+class Job(Struct):
+    job_id: str
+    flow: str
+    status: RunStatus
+    position: str
+    started_at: float
+    updated_at: float
+    seconds: float
+    usage: dict[str, Any]
+    rent_usd: float
+    gates: list[OpenGate]
+    error: dict[str, str] | None
+    tolerated: list[dict[str, str]]  # the first hundred
+    tolerated_count: int
+    outputs: dict[str, Any]
+    knobs: dict[str, Any]
+    warnings: list[str]
+    files: tuple[str, ...]
+    models: tuple[str, ...]
+    workspace: str
+    target: str | None
+    lines: int  # in its ledger
+
+
+class Reading:
+    """One run's fold, and its views. Only the thread that holds its `Watch` may use it."""
+
+    def __init__(self, listing: Listing, run_id: str) -> None:
+        self.folder = listing.folder(run_id)
+        self.report = Report(self.folder)
+        self.graph = Graph(self.folder, self.report)
+        self.target: str | None = None
+        self._costly: tuple[int, list[Failure], dict[str, Any]] = (0, [], {})
+
+    def job(self) -> Job:
+        report, history = self.report, self.report.history
+        ended, opened = history.ended, history.opened
+        if self._costly[0] != history.lines:
+            outputs = history.finished(paths.ROOT).result if report.status == "completed" else {}
+            self._costly = history.lines, history.tolerated(), excerpted(outputs)
+        _, tolerated, outputs = self._costly
+        return Job(
+            job_id=self.folder.id,
+            flow=history.created.flow,
+            status=report.status,
+            position=ended.position if ended else history.position,
+            started_at=history.created.at,
+            updated_at=history.at,
+            seconds=report.seconds,
+            usage=asdict(history.usage),
+            rent_usd=report.rent_usd,
+            gates=self._gates(),
+            error=ended.error.as_json() if ended and ended.error else None,
+            tolerated=[failure.as_json() for failure in tolerated[:_MOST_TOLERATED]],
+            tolerated_count=len(tolerated),
+            outputs=outputs,
+            knobs=excerpted(opened.knobs),
+            warnings=history.warnings[:100],
+            files=ended.files if ended else (),
+            models=opened.models,
+            workspace=opened.settings.workspace,
+            target=self.target,
+            lines=history.lines,
+        )
+
+    def step(self, name: str) -> StepDetail:
+        """By path or, failing that, by id for its latest run."""
+        try:
+            return self.report.step(f"/{name}" if name in self.report.history.steps else name)
+        except UsageError as error:
+            raise NotFound(str(error)) from None
+
+    def _gates(self) -> list[OpenGate]:
+        """Those that can be answered: not one whose answer the engine has yet to pick up."""
+        report = self.report
+        return [
+            gate
+            for gate in report.gates
+            if report.status != "running"
+            or self.folder.message(answer_subject(report.history.intents[gate.path])) is None
+        ]
+
+
+class Watch:
+    def __init__(self, listing: Listing, run_id: str) -> None:
+        self._listing, self._run_id = listing, run_id
+        self._lock = threading.Lock()
+        self._reading: Reading | None = None
+        self.log = LogFeed(listing, run_id)
+
+    @property
+    def is_folded(self) -> bool:
+        return self._reading is not None
+
+    @property
+    def lines(self) -> int:
+        reading = self._reading
+        return reading.report.history.lines if reading else self.log.lines
+
+    @contextmanager
+    def reading(self) -> Iterator[Reading]:
+        """Caught up, and this thread's alone."""
+        with self._lock:
+            info = self._listing.info(self._run_id)
+            reading = self._reading = self._reading or Reading(self._listing, self._run_id)
+            try:
+                reading.report.refresh(is_live=info.status == "running")
+                if reading.report.status == "interrupted" and info.status != "interrupted":
+                    # It was resumed between the look at its last line and the fold.
+                    reading.report.refresh(self._listing.info(self._run_id).status == "running")
+            except UsageError:
+                self._reading = None  # or the next look would go on past the damage
+                raise
+            reading.target = info.target
+            yield reading
+
+    def job(self) -> Job:
+        with self.reading() as reading:
+            return reading.job()
+
+
+class Watches:
+    def __init__(self, listing: Listing) -> None:
+        self._listing = listing
+        self._lock = threading.Lock()
+        self._in_use: WeakValueDictionary[object, Watch] = WeakValueDictionary()
+        self._kept: dict[Watch, None] = {}  # the least recently used first
+        self._read_ahead: dict[str, int] = {}  # by run: the size of its ledger then
+
+    def read_ahead(self) -> None:
+        """Fold the long ledgers of the runs that moved last, before anyone has to wait for that."""
+        infos = (info for info in self._listing.scanned() if not info.target)
+        sizes: dict[str, int] = {}
+        for info in nlargest(_READ_AHEAD_RUNS, infos, key=lambda info: info.updated_at):
+            size = self._listing.ledger_bytes(info.run_id)
+            if QUICK_BYTES < size <= _READ_AHEAD_BYTES - sum(sizes.values()):
+                sizes[info.run_id] = size
+        grown = [run_id for run_id, size in sizes.items() if self._read_ahead.get(run_id) != size]
+        self._read_ahead = sizes
+        for run_id in grown:
+            with suppress(UsageError), self.get(run_id).reading() as reading:
+                reading.graph.nodes()
+                reading.job()
+
+    def jobs(self, infos: Iterable[RunInfo]) -> list[Job]:
+        jobs = []
+        for info in infos:
+            with suppress(UsageError):  # damaged or pruned; the history still lists the former
+                jobs.append(self.get(info.run_id).job())
+        return jobs
+
+    def get(self, run_id: str) -> Watch:
+        info = self._listing.info(run_id)
+        # A pruned run's id may come again, and a run that moves goes back to a checkpoint.
+        key = run_id, info.started_at, info.target
+        with self._lock:
+            watch = self._in_use.setdefault(key, Watch(self._listing, run_id))
+            kept = self._kept
+            kept.pop(watch, None)
+            while len(kept) >= _MOST_RUNS or sum(other.lines for other in kept) > _MOST_LINES:
+                del kept[next(iter(kept))]
+            kept[watch] = None
+        return watch

@@ -1,0 +1,132 @@
+"""Takes a trigger's events, and starts their runs in order. Every method blocks."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import filelock
+import msgspec
+
+from saage.api.control import commands_running
+from saage.api.flows import typed_values
+from saage.config import load_config
+from saage.errors import UsageError
+from saage.notify.addresses import Addresses
+from saage.notify.messages import about_trigger
+from saage.notify.send import Delivery
+from saage.runs.folder import RunFolder, runs_root
+from saage.runs.history import History
+from saage.runs.run_info import read_info
+from saage.server.background import log
+from saage.server.jobs import Jobs
+from saage.server.triggers import events
+from saage.server.triggers.run_process import Order
+from saage.server.triggers.spec import Cron, Trigger
+from saage.shell.detached import start_detached
+from saage.spec.templates import holds, render_value
+from saage.values import plain
+
+_RETRY_SECONDS = (30, 60, 300, 900, 3600, 4 * 3600, 18 * 3600)
+_RUNS_WATCHED = 20  # the latest, for an overlap
+
+
+class Dispatcher:
+    def __init__(self, name: str, trigger: Trigger, jobs: Jobs) -> None:
+        self.name, self.trigger, self._jobs = name, trigger, jobs
+
+    def log(self, text: str) -> None:
+        log(f"trigger {self.name}: {text}")
+
+    def offer(self, key: str, event: Any) -> dict[str, str]:
+        """Keep the event durably, unless `key` is known. A template may raise `StepError`."""
+        trigger, names = self.trigger, {"event": event}
+        if trigger.when is not None and not holds(trigger.when, names, self.log):
+            return {"status": "ignored", "reason": "`when` is false"}
+        knobs = json.dumps(plain(render_value(trigger.knobs, names, self.log))).encode()
+        run_id, is_cron = events.run_id_for(self.name, key), isinstance(trigger, Cron)
+        if is_cron and trigger.overlap == "queue" and events.has_waiting(self.name):
+            events.add(self.name, run_id, None)
+            return {"status": "ignored", "reason": "an earlier time is waiting its turn"}
+        is_new = events.add(self.name, run_id, knobs, replaces=is_cron)
+        return {"status": "accepted" if is_new else "duplicate", "job_id": run_id}
+
+    def pass_over(self, key: str) -> None:
+        events.add(self.name, events.run_id_for(self.name, key), None)
+
+    def dispatch_one(self) -> bool:
+        """Whether an event was dealt with."""
+        if events.next_pending(self.name) is None:
+            return False
+        lock = filelock.FileLock(events.triggers_folder() / f"{self.name}.lock", timeout=0)
+        with suppress(filelock.Timeout), lock:
+            # The event comes first: whatever started before it is then sure to be seen.
+            if (event := events.next_pending(self.name)) is None:
+                return False
+            if _has_begun(event.run_id):  # its process died before it could say so
+                events.settle(event.run_id, "started")
+            elif self.trigger.overlap == "allow" or not (busy := self._unfinished(event.run_id)):
+                self._start(event)
+            elif self.trigger.overlap == "skip":
+                events.settle(event.run_id, "skipped")
+                self.log(f"skipped an event, since run {busy} is not over")
+            else:
+                return False
+            return True
+        return False
+
+    def _unfinished(self, own: str) -> str | None:
+        """A run that still has its work in the workspace."""
+        for run_id in events.latest_runs(self.name, _RUNS_WATCHED):
+            folder = RunFolder(runs_root() / run_id)
+            info = read_info(folder) if run_id != own else None
+            if info and (info.status in ("running", "waiting") or commands_running(folder)):
+                return run_id
+        return None
+
+    def _start(self, event: events.Pending) -> None:
+        try:
+            flow = self._jobs.flow(self.trigger.flow)
+            knobs = typed_values(flow, json.loads(event.knobs))
+            _fire(Order(event.run_id, flow.path, plain(knobs), self.trigger.budget))
+        except (UsageError, OSError, ValueError) as error:
+            self._put_off(event, str(error))
+        else:
+            self.log(f"started run {event.run_id}")
+
+    def _put_off(self, event: events.Pending, problem: str) -> None:
+        if is_last := event.failures >= len(_RETRY_SECONDS):
+            events.settle(event.run_id, "dropped")
+        else:
+            events.postpone(event.run_id, _RETRY_SECONDS[event.failures])
+        what_next = "The event is dropped." if is_last else "It will be tried again."
+        self.log(f"run {event.run_id} did not start. {what_next} {problem}")
+        notify = load_config().notify
+        if notify and "failed" in notify.events and (is_last or not event.failures):
+            Delivery(Addresses(notify).urls, about_trigger(self.name, f"{what_next}\n{problem}"))
+
+
+def _has_begun(run_id: str) -> bool:
+    with suppress(UsageError):
+        return History.read(RunFolder(runs_root() / run_id)).is_started
+    return False
+
+
+def _fire(order: Order) -> None:
+    """Return once the run has begun, or raise with the reason why it has not."""
+    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output:
+        given.write(msgspec.json.encode(order))
+        given.seek(0)
+        module = "saage.server.triggers.run_process"
+        process = start_detached(module, stdin=given, stdout=output, stderr=output)
+        threading.Thread(target=process.wait, daemon=True).start()  # leaves no zombie
+        while process.returncode is None and events.is_pending(order.run_id):
+            time.sleep(0.05)
+        if events.is_pending(order.run_id) and not _has_begun(order.run_id):
+            output.seek(0)
+            said = output.read(4000).decode(errors="replace").strip()
+            raise UsageError(said or f"its process ended with {process.returncode}")

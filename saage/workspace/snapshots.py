@@ -1,0 +1,207 @@
+"""The run's own repository, and snapshots of folders into it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import stat
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
+
+from saage.config import saage_home
+from saage.files import write_whole
+from saage.workspace.git import Git, GitError, folders_above
+
+# Tools write these in passing; two copies of one would conflict for nothing.
+BY_PRODUCTS = ("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".DS_Store")
+_IGNORING = tuple(f"--exclude={name}" for name in BY_PRODUCTS)
+_BYTE_FOR_BYTE = b"* -text -eol -filter -ident -working-tree-encoding\n"
+_CONFIG = """\
+[include]
+path = {theirs}
+[core]
+repositoryformatversion = 1
+bare = false
+filemode = {posix}
+autocrlf = false
+ignoreStat = false
+trustctime = true
+checkStat = default
+sparseCheckout = false
+hooksPath = {nowhere}
+[gc]
+auto = 0
+[maintenance]
+auto = false
+[extensions]
+worktreeConfig = true
+objectFormat = {hashing}
+"""
+_MANY_FILES = 200
+
+_UNLISTABLE = (FileNotFoundError, NotADirectoryError, PermissionError)
+
+
+class Repository:
+    def __init__(self, run_folder: Path, workspace: Path, variables: Mapping[str, str]) -> None:
+        run_folder = run_folder.resolve()
+        self.run_folder, self.folder = run_folder, run_folder / "git"
+        self.publishing = threading.Lock()
+        self._bare = Git(workspace, variables)
+        # A `git init` in the middle of a run must not change what its worktrees are copies of.
+        is_made = (self.folder / "config").exists()
+        borrows = (self.folder / "objects/info/alternates").exists()
+        self.user = self._find(workspace) if borrows or not is_made else None
+        self.top = self.user.folder if self.user else workspace
+        self.prefix = workspace.relative_to(self.top)
+        self.git = self._bare.on(self.folder, self.folder)
+        if not is_made:
+            self._create()
+
+    def snapshot(self, apart: Collection[str]) -> str:
+        """A commit of the workspace as it is, less the paths `apart` and what git ignores."""
+        if self.user is None:
+            names = self.unignored(self._bare.on(self.top, self.folder), apart)
+        else:  # round a sub-folder, only what is tracked: the repository may be a whole home
+            names = self.unignored(self.user, apart, self.prefix.as_posix())
+        tree = self.write_tree(self.top, names, self.folder / "workspace-index")
+        head = self.user.resolve("HEAD") if self.user else None
+        return self.git.commit(tree, head, "The workspace as saage found it")
+
+    def unignored(self, git: Git, apart: Collection[str], within: str = ".") -> set[str]:
+        """The files that git would add, and those of submodules and other nested repositories."""
+        home = saage_home().resolve()
+        if home.is_relative_to(git.folder):
+            apart = [*apart, home.relative_to(git.folder).as_posix()]
+        skipped = (f"--exclude={pattern(path)}" for path in apart)
+        options = ("--others", "--exclude-standard", *_IGNORING, *skipped)
+        listed = git.names("ls-files") + git.names("ls-files", *options, "--", within)
+        found: set[str] = set()
+        for name, mode in _present(git.folder, listed, apart):
+            if stat.S_ISDIR(mode):
+                nested = git.folder / name
+                if (nested / ".git").exists():
+                    inside = [p[len(name) + 1 :] for p in apart if p.startswith(f"{name}/")]
+                    files = self.unignored(self._bare.on(nested, self._git_dir(nested)), inside)
+                    found.update(f"{name}/{file}" for file in files)
+            elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+                found.add(name)
+        return found
+
+    # git gives up on a file that changes as it reads, such as another step's log.
+    @retry(retry=retry_if_exception_type(GitError), stop=stop_after_attempt(3), reraise=True)
+    def write_tree(self, top: Path, names: set[str], index: Path) -> str:
+        """`index` remembers the files' times, so that only those that changed are read again."""
+        with self._bare.on(top, self.folder).scratch(self.folder) as (git, scratch):
+            with suppress(FileNotFoundError):
+                shutil.copy2(index, scratch / "index")
+            known = set(git.names("ls-files"))
+            git.feed("update-index", "--force-remove", names=known - names)
+            # One pack is far quicker to write than a file for each object.
+            packed = ("-c", "core.bigFileThreshold=1") * (len(names - known) > _MANY_FILES)
+            git.feed(*packed, "update-index", "--add", "--remove", "--replace", names=sorted(names))
+            tree = git("write-tree")
+            with suppress(FileNotFoundError):
+                os.replace(scratch / "index", index)
+        return tree
+
+    def ignore_rules(self) -> bytes:
+        """Those that the user keeps outside the repository."""
+        settings = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+        file = self.git.maybe("config", "--path", "core.excludesFile") or settings / "git/ignore"
+        try:
+            return (self.top / file).read_bytes()
+        except OSError:
+            return b""
+
+    def _find(self, workspace: Path) -> Git | None:
+        top = self._bare.maybe("rev-parse", "--show-toplevel")
+        if not top or not workspace.is_relative_to(folder := Path(top).resolve()):
+            return None
+        user = self._bare.on(folder, self._git_dir(workspace))
+        # `check-ignore` takes no literal pathspecs, and `./` keeps a name from being magic.
+        asking = Git(folder, {**user.variables, "GIT_LITERAL_PATHSPECS": "0"})
+        inside = f"./{workspace.relative_to(folder).as_posix()}"
+        is_ignored = workspace != folder and asking.maybe("check-ignore", inside) is not None
+        return None if is_ignored else user
+
+    def _git_dir(self, folder: Path) -> Path:
+        return Path(Git(folder, self._bare.variables)("rev-parse", "--absolute-git-dir"))
+
+    def _create(self) -> None:
+        """By hand, so that no template or hook comes in. The config, last, marks it done."""
+        for name in ("objects/info", "refs/heads", "info", "worktrees"):
+            (self.folder / name).mkdir(parents=True, exist_ok=True)
+        (self.folder / "HEAD").write_bytes(b"ref: refs/heads/saage-unborn\n")
+        (self.folder / "info/attributes").write_bytes(_BYTE_FOR_BYTE)
+        theirs, hashing = self.folder / "no-config", "sha1"
+        if (user := self.user) is not None:
+            common = (user.folder / user("rev-parse", "--git-common-dir")).resolve()
+            theirs, hashing = common / "config", user("rev-parse", "--show-object-format")
+            if "\n" in str(common):
+                raise GitError(f"git cannot borrow from a path with a line break: {common!r}")
+            (self.folder / "objects/info/alternates").write_bytes(os.fsencode(common / "objects"))
+            refs = ("--format=%(objectname) %(refname)", "refs/heads", "refs/tags", "refs/remotes")
+            (self.folder / "packed-refs").write_bytes(user.output("for-each-ref", *refs))
+            for name in ("shallow", "info/exclude"):
+                with suppress(FileNotFoundError):
+                    shutil.copyfile(common / name, self.folder / name)
+        config = _CONFIG.format(
+            theirs=quoted(theirs), posix=os.name == "posix", nowhere=os.devnull, hashing=hashing
+        )
+        write_whole(self.folder / "config", os.fsencode(config))
+
+
+def quoted(path: Path) -> str:
+    """For git's config files."""
+    return json.dumps(path.as_posix(), ensure_ascii=False)
+
+
+def pattern(path: str) -> str:
+    """The ignore rule for exactly this path."""
+    return "/" + re.sub(r"([\\*?\[ ])", r"\\\1", path)
+
+
+def is_under(path: str, folders: Collection[str]) -> bool:
+    return path in folders or any(folder in folders for folder in folders_above(path))
+
+
+def _present(top: Path, names: Iterable[str], apart: Iterable[str]) -> Iterator[tuple[str, int]]:
+    """Those that can be read without passing through a link, each with its mode."""
+    start, left_out = os.path.join(top, ""), set(apart)
+
+    @cache
+    def is_open(folder: str) -> bool:
+        if not folder:
+            return True
+        is_plain = folder not in left_out and not os.path.islink(start + folder)
+        return is_plain and is_open(folder.rpartition("/")[0])
+
+    for name in {name.rstrip("/") for name in names} - left_out:
+        if is_open(name.rpartition("/")[0]):
+            with suppress(OSError):
+                mode = os.lstat(start + name).st_mode
+                if stat.S_ISLNK(mode) or os.access(start + name, os.R_OK):
+                    yield name, mode
+
+
+def files_under(top: Path, skipped: Sequence[str] = ()) -> Iterator[str]:
+    """Every file and link, ignored or not, but none in a folder with a name in `skipped`."""
+    waiting = [""]
+    while waiting:
+        folder = waiting.pop()
+        with suppress(*_UNLISTABLE), os.scandir(top / folder) as entries:
+            for entry in entries:
+                if entry.name in skipped:
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    waiting.append(f"{folder}{entry.name}/")
+                else:
+                    yield folder + entry.name
