@@ -15,7 +15,7 @@ from saage.api.doctor import missing_extra
 from saage.cli.output import printable
 from saage.config import ProviderSpec, credentials_path, load_config, load_credentials
 from saage.errors import UsageError
-from saage.harness.external.base import missing_program
+from saage.harness.external.protocol import missing_program
 from saage.providers.catalog import SERVICES, key_variable_of, name_of, shown, url_of
 from saage.providers.choice import choose
 from saage.setup import agents, provider, skills
@@ -108,7 +108,8 @@ def _choose_model(asks: bool, type_: str, model: str | None) -> str | None:
             click.echo(f"Recent models: {', '.join(suggested)}")
         model = click.prompt("Model", model or next(iter(suggested), None))
     if not model:
-        raise UsageError("pass --model" + f", such as {', '.join(suggested)}" * bool(suggested))
+        examples = f", such as {', '.join(suggested)}" if suggested else ""
+        raise UsageError(f"pass --model{examples}")
     return model.strip()
 
 

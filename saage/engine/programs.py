@@ -16,7 +16,7 @@ from saage.engine import agent_setup
 from saage.engine.scope import Scope
 from saage.errors import Halt, UsageError
 from saage.harness import delegation
-from saage.harness.external.base import Limits, missing_program, program
+from saage.harness.external.protocol import Limits, missing_program, program
 from saage.harness.tools.mcp import filled
 from saage.spec import steps
 from saage.spec.flow import Flow

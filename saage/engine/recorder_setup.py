@@ -21,7 +21,7 @@ from saage.runs.recorder import Recorder
 from saage.runs.records import RunOpened
 from saage.shell.launches import launches, raw_files
 from saage.shell.output import size_of
-from saage.shell.system import this_system
+from saage.shell.platforms import this_system
 from saage.spec.flow import Flow
 
 T = TypeVar("T")

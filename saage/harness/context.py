@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from saage.errors import Halt
 from saage.providers.base import ContextOverflow, Conversation, Provider
+from saage.runs.budget import Tariff
 from saage.runs.effects import Effects
 from saage.runs.messages import Message, Reply, UserMessage
-from saage.runs.reservations import Tariff
 from saage.values import head_and_tail
 
 _FULL = 0.8  # of the window; the rest is for the reply and for errors in the estimate
@@ -71,7 +71,8 @@ class Context:
             return summary.text
         # Notes that were cut off or refused must not stand for the whole of the work.
         record = _fitted(list(map(_as_text, self._conversation.messages[1:])), _SHORTEST_TRANSCRIPT)
-        return f"{summary.text * (summary.stop == 'truncated')}\n\nIn brief:\n{record}".lstrip()
+        usable = summary.text if summary.stop == "truncated" else ""
+        return f"{usable}\n\nIn brief:\n{record}".lstrip()
 
     def _is_full(self) -> bool:
         if len(self._conversation.messages) == 1:

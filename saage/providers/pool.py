@@ -17,8 +17,8 @@ from saage.providers.choice import choose
 from saage.providers.errors import Fault
 from saage.providers.keys import Keyring
 from saage.providers.prices import LISTED_TYPES, Listing, cost_of, look_up
+from saage.runs.budget import ANY_CALL, Tariff
 from saage.runs.messages import Usage
-from saage.runs.reservations import ANY_CALL, Tariff
 from saage.values import head_and_tail
 
 if TYPE_CHECKING:

@@ -12,11 +12,10 @@ from msgspec.structs import replace
 
 from saage.errors import Halt
 from saage.runs import paths
-from saage.runs.budget import overspent
+from saage.runs.budget import Call, Reservations, Tariff, overspent
 from saage.runs.messages import Usage
 from saage.runs.recorder import Recorder
 from saage.runs.records import Abandoned, Effect, Intent
-from saage.runs.reservations import Call, Reservations, Tariff
 from saage.spec.flow import Budget
 
 T = TypeVar("T")

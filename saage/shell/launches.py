@@ -20,8 +20,9 @@ import msgspec
 
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
+from saage.shell.platforms import this_system
 from saage.shell.relay import ERR, EXIT, OUT, SCRIPT
-from saage.shell.system import Launch, this_system
+from saage.shell.system import Launch
 
 KIND = "command"
 _JOB_FILES = (".job", ".run", ".sent", ".size", ".log", ".stop", ".seen")

@@ -18,13 +18,13 @@ from functools import cache
 from saage.errors import UsageError
 from saage.shell import relay
 from saage.shell.detached import let_go
+from saage.shell.processes import LINUX, is_left_by, read_proc, stat_fields
 from saage.shell.relay import SCRIPT
 from saage.shell.script import quoted
 from saage.shell.system import Launch, Spawned, marker
 
-_LINUX = sys.platform == "linux"
 _MOST_PIDS_TO_CHECK = 200  # beyond this, a new shell is the cheaper way
-_MOST_OPEN_FILES = 65536 if _LINUX else 10240  # macOS refuses more, whatever its hard limit
+_MOST_OPEN_FILES = 65536 if LINUX else 10240  # macOS refuses more, whatever its hard limit
 _SPARE_FILES = 8
 _LONGEST_ORDER = 4000  # so that it fits in any socket
 
@@ -59,13 +59,13 @@ class Posix:
         return os.path.abspath(found)
 
     def boot(self) -> str:
-        if _LINUX:
-            return _read("/proc/sys/kernel/random/boot_id").decode()[:13]
+        if LINUX:
+            return read_proc("/proc/sys/kernel/random/boot_id").decode()[:13]
         return self.started(1) or ""  # the time of booting moves when the clock is set
 
     def started(self, pid: int) -> str | None:
-        if _LINUX:
-            fields = _stat(pid)
+        if LINUX:
+            fields = stat_fields(pid)
             if not fields or fields[0] in b"ZX":
                 return None
             return f"{self.boot()}+{fields[19].decode()}"  # ticks, which no clock change moves
@@ -133,7 +133,7 @@ class Posix:
         return b""
 
     def last_pid(self) -> int | None:
-        text = _read("/proc/sys/kernel/ns_last_pid")
+        text = read_proc("/proc/sys/kernel/ns_last_pid")
         return int(text) if text else None
 
     def is_alone(self, pid: int, since: int) -> bool:
@@ -143,14 +143,14 @@ class Posix:
             if last is None or not checked < last <= since + _MOST_PIDS_TO_CHECK:
                 return False
             for other in range(checked + 1, last + 1):
-                if _is_left_by(other, pid):
+                if is_left_by(other, pid):
                     return False
             checked = last
         self._counts_pids |= checked > since  # a shell's first command forks, so this must move
         return self._counts_pids
 
     async def end_tree(self, launch: Launch) -> None:
-        from saage.shell.posix_tree import Tree
+        from saage.shell.process_tree import Tree
 
         await Tree(launch, self.started(launch.pid) == launch.started).end()
 
@@ -193,65 +193,6 @@ def _pipe(closing: ExitStack) -> tuple[int, int]:
     for end in ends:
         closing.callback(os.close, end)
     return ends
-
-
-def _is_left_by(pid: int, shell: int) -> bool:
-    """Whether it is in the shell's session or, as a daemon may, still holds the shell's pipes."""
-    if (session := session_of(pid)) is None:
-        return False
-    if session == shell:  # what a command left is an orphan; a child waits for the next command
-        return _stat(pid)[1:2] != [b"%d" % shell]
-    with suppress(OSError):
-        output = {os.readlink(f"/proc/{shell}/fd/{number}") for number in (1, 2)}
-        for number in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(OSError):
-                if os.readlink(f"/proc/{pid}/fd/{number}") in output:
-                    return True
-    return False
-
-
-def session_of(pid: int) -> int | None:
-    try:
-        return os.getsid(pid)
-    except OSError:
-        return None
-
-
-def parent_and_variable(pid: int, name: str) -> tuple[int, str | None]:
-    """What can be seen of them. On Linux psutil would take several times as long."""
-    if _LINUX:
-        fields = _stat(pid)
-        _, is_set, rest = (b"\0" + _read(f"/proc/{pid}/environ")).partition(f"\0{name}=".encode())
-        value = os.fsdecode(rest.partition(b"\0")[0]) if is_set else None
-        return int(fields[1]) if fields else 0, value
-    import psutil
-
-    parent = 0
-    with suppress(psutil.Error, OSError):
-        process = psutil.Process(pid)
-        parent = process.ppid()
-        return parent, process.environ().get(name)
-    return parent, None
-
-
-def _stat(pid: int) -> list[bytes]:
-    """The fields after the program's name, from the state on."""
-    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-
-
-def _read(path: str) -> bytes:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            data = chunk = os.read(descriptor, 4096)
-            while len(chunk) == 4096:
-                chunk = os.read(descriptor, 4096)
-                data += chunk
-            return data
-        finally:
-            os.close(descriptor)
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return b""
 
 
 def _ignored_signals() -> list[int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import subprocess
-import sys
 from collections.abc import Mapping
 from typing import IO, NamedTuple, Protocol
 
@@ -77,16 +76,6 @@ class System(Protocol):
 
     def close(self) -> None:
         """No more shells will be started."""
-
-
-def this_system() -> System:
-    if sys.platform == "win32":
-        from saage.shell.windows import Windows
-
-        return Windows()
-    from saage.shell.posix import Posix
-
-    return Posix()
 
 
 def marker(shell_name: str) -> str:

@@ -4,7 +4,7 @@ import pytest
 
 from saage.config import CommandPolicy, McpServer, saage_home
 from saage.harness.external import guard
-from saage.harness.external.base import Files, Limits
+from saage.harness.external.protocol import Files, Limits
 from saage.spec.loader import load_flow
 from saage.spec.tools import Grant
 

@@ -143,7 +143,7 @@ def test_kills_at_random_instants_repeat_nothing(bench):
 
 
 def test_setting_the_clock_does_not_lose_a_command_where_there_is_no_proc(bench, monkeypatch):
-    monkeypatch.setattr(posix, "_LINUX", False)
+    monkeypatch.setattr(posix, "LINUX", False)
     system, booted = posix.Posix(), psutil.boot_time()
     before = system.started(os.getpid()), system.boot()
     for module in (psutil, psutil._psplatform):

@@ -11,8 +11,8 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from saage.config import Sandbox
-from saage.harness.tools import addresses, web
-from saage.harness.tools.addresses import is_public
+from saage.harness.tools import web
+from saage.harness.tools.web import is_public
 
 HTML = {"Content-Type": "text/html"}
 
@@ -56,7 +56,7 @@ def site(server, monkeypatch):
         return real("127.0.0.1", *args, **kwargs)
 
     monkeypatch.setattr(socket, "getaddrinfo", lookup)
-    monkeypatch.setattr(addresses, "is_public", lambda address: address == "127.0.0.1")
+    monkeypatch.setattr(web, "is_public", lambda address: address == "127.0.0.1")
     return f"http://site.test:{server.server_port}"
 
 
@@ -81,7 +81,7 @@ def test_a_private_address_is_not_fetched(agent, server):
 
 def test_each_redirect_is_checked(agent, server, site, monkeypatch):
     verdicts = iter([True, False])
-    monkeypatch.setattr(addresses, "is_public", lambda address: next(verdicts))
+    monkeypatch.setattr(web, "is_public", lambda address: next(verdicts))
     server.pages["/"] = (302, {"Location": f"http://127.0.0.1:{server.server_port}/inner"}, b"")
     assert "not a public address" in agent("web_fetch", url=site)
     assert len(server.requests) == 1

@@ -6,8 +6,7 @@ import asyncio
 import tempfile
 from collections.abc import Iterator
 
-from saage.harness.external.base import Job, Limits
-from saage.harness.external.event_writer import Teller
+from saage.harness.external.protocol import EventWriter, Limits, Request
 from saage.spec.tools import DEFAULT_TOOLS
 
 INSTALL = ""
@@ -28,8 +27,8 @@ def unenforceable(limits: Limits) -> Iterator[str]:
         yield f"the `deny` rules of your command_policy: {why}"
 
 
-def drive(job: Job, teller: Teller) -> None:
+def drive(request: Request, events: EventWriter) -> None:
     from saage.harness.external.acp_client import prompt
 
     with tempfile.TemporaryFile() as errors:
-        asyncio.run(prompt(job, teller, errors))
+        asyncio.run(prompt(request, events, errors))

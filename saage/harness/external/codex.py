@@ -14,9 +14,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from saage.config import McpServer
-from saage.harness.external.base import How, Job, Limits
-from saage.harness.external.event_writer import Teller, beyond
 from saage.harness.external.process import Process
+from saage.harness.external.protocol import EventWriter, Limits, Request, Stop, beyond
 from saage.runs.messages import ToolCall, Usage
 from saage.secrets.rules import PROXIES
 
@@ -28,7 +27,7 @@ BUDGETS = {
 }
 
 _TOOL_ITEMS = ("command_execution", "file_change", "mcp_tool_call", "web_search")
-_FAILURES: dict[str, How] = {
+_FAILURES: dict[str, Stop] = {
     "max_output_tokens": "truncated",
     "context window": "truncated",
     "content_filter": "refused",
@@ -47,10 +46,10 @@ def unenforceable(limits: Limits) -> Iterator[str]:
         yield "the `deny` rules of your command_policy: it does not show commands before they run"
 
 
-def drive(job: Job, teller: Teller) -> None:
+def drive(request: Request, events: EventWriter) -> None:
     environment = dict(os.environ)
-    argv = _argv(job, environment)
-    process, reader = Process(argv, job.whole_prompt, environment), _Reader(job, teller)
+    argv = _argv(request, environment)
+    process, reader = Process(argv, request.whole_prompt, environment), _Reader(request, events)
     for event in process:
         match event:
             case {"type": "thread.started"}:
@@ -60,48 +59,48 @@ def drive(job: Job, teller: Teller) -> None:
             case {"type": "turn.completed"}:
                 reader.count(event["usage"])
                 complaint = process.complaint()
-                teller.end("fault" if complaint else "end", complaint)
+                events.end("fault" if complaint else "end", complaint)
             case {"type": "turn.failed"}:
                 process.complaint()
                 reader.count_logged()
                 message = event["error"]["message"]
-                teller.end(
+                events.end(
                     next((h for s, h in _FAILURES.items() if s in message), "fault"), message
                 )
     complaint = process.complaint()
     reader.count_logged()
-    is_lost = job.session and "no rollout found" in complaint
-    teller.end("lost" if is_lost else "fault", complaint or "it ended without a result")
+    is_lost = request.session and "no rollout found" in complaint
+    events.end("lost" if is_lost else "fault", complaint or "it ended without a result")
 
 
-def _argv(job: Job, environment: dict[str, str]) -> list[str]:
+def _argv(request: Request, environment: dict[str, str]) -> list[str]:
     """Adds to `environment` what MCP servers need, since anyone can read a process's arguments."""
-    servers: dict[str, Any] = {name: {"enabled": False} for name in _own_servers(job)}
-    for name, server in job.limits.mcp.items():
+    servers: dict[str, Any] = {name: {"enabled": False} for name in _own_servers(request)}
+    for name, server in request.limits.mcp.items():
         servers[f"{name}_saage" if name in servers else name] = _server(server, environment)
-    hidden = (*job.hidden, *(name for name in environment if name not in os.environ))
+    hidden = (*request.hidden, *(name for name in environment if name not in os.environ))
     settings = {
         "approval_policy": "never",
         "allow_login_shell": False,  # a login profile would put the venv off the PATH
         "shell_environment_policy.set": dict.fromkeys(hidden, "") or None,
         "mcp_servers": servers or None,
-        "web_search": None if job.limits.grant.allows("web_search") else "disabled",
+        "web_search": None if request.limits.grant.allows("web_search") else "disabled",
         "agents.enabled": False,
         "features.apps": False,
         "features.plugins": False,
-        "model_reasoning_effort": job.spec.effort,
+        "model_reasoning_effort": request.spec.effort,
     }
-    sandbox = "read-only" if job.limits.mode == "plan" else "workspace-write"
-    argv = [*job.command, "exec", "--json", "--skip-git-repo-check", "-s", sandbox]
+    sandbox = "read-only" if request.limits.mode == "plan" else "workspace-write"
+    argv = [*request.command, "exec", "--json", "--skip-git-repo-check", "-s", sandbox]
     for name, value in settings.items():
         argv += [] if value is None else ["-c", f"{name}={_toml(value)}"]
-    argv += [f"--model={job.spec.model}"] if job.spec.model else []
-    return [*argv, *(("resume", job.session) if job.session else ()), "-"]
+    argv += [f"--model={request.spec.model}"] if request.spec.model else []
+    return [*argv, *(("resume", request.session) if request.session else ()), "-"]
 
 
-def _own_servers(job: Job) -> list[str]:
+def _own_servers(request: Request) -> list[str]:
     """Those of Codex's own settings, which can be switched off only by name."""
-    workspace = Path(job.files.workspace)
+    workspace = Path(request.files.workspace)
     folders = (
         _home(),
         Path("/etc/codex"),
@@ -110,7 +109,7 @@ def _own_servers(job: Job) -> list[str]:
     files = [file for folder in folders for file in folder.glob("*config.toml")]
     if not any(b"mcp_servers" in file.read_bytes() for file in files):
         return []
-    argv = [*job.command, "mcp", "list", "--json", "-c", "features.plugins=false"]
+    argv = [*request.command, "mcp", "list", "--json", "-c", "features.plugins=false"]
     return [server["name"] for server in json.loads(subprocess.check_output(argv))]
 
 
@@ -137,8 +136,8 @@ def _home() -> Path:
 
 
 class _Reader:
-    def __init__(self, job: Job, teller: Teller) -> None:
-        self._job, self._teller = job, teller
+    def __init__(self, request: Request, events: EventWriter) -> None:
+        self._request, self._events = request, events
         self._thread = ""
         self._log: Path | None = None
         self._offset = 0
@@ -147,31 +146,31 @@ class _Reader:
 
     def begin(self, thread: str) -> None:
         self._thread = thread
-        self._teller.session(thread)
+        self._events.session(thread)
 
     def item(self, item: dict[str, Any], is_complete: bool) -> None:
-        teller = self._teller
+        events = self._events
         if item["type"] == "agent_message" and is_complete:
-            teller.text = item["text"]
+            events.text = item["text"]
         elif item["type"] in _TOOL_ITEMS:
             if item["id"] not in self._begun:
                 self._begun.add(item["id"])
                 self.count_logged()
-                teller.call(_call(item))
-                is_same_call = self._log is not None and self._tokens_at_call == teller.total.tokens
-                teller.reply(is_same_call)
-                self._tokens_at_call = teller.total.tokens
+                events.call(_call(item))
+                is_same_call = self._log is not None and self._tokens_at_call == events.total.tokens
+                events.reply(is_same_call)
+                self._tokens_at_call = events.total.tokens
             if is_complete:
-                teller.result(item["id"], *_result(item))
+                events.result(item["id"], *_result(item))
                 self.count_logged()
-                teller.check_steps()
+                events.check_steps()
 
     def count(self, counts: dict[str, int]) -> None:
         """`counts` covers the whole session."""
         names = ("input", "output", "cached_input", "cache_write_input")
         total = Usage(*(counts.get(f"{name}_tokens", 0) for name in names))
-        known = self._job.spent + self._teller.total
-        self._teller.spend(replace(beyond(total, known), cost_usd=None))
+        known = self._request.spent + self._events.total
+        self._events.spend(replace(beyond(total, known), cost_usd=None))
 
     def count_logged(self) -> None:
         """It prints usage only if a turn succeeds, but its session's file has each model call's."""

@@ -1,26 +1,45 @@
-"""A step's conversation with a program: as many starts as it takes to get a usable answer."""
+"""A step's conversation with an agent program: as many starts as it takes to get an answer."""
 
 from __future__ import annotations
 
+import asyncio
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from saage.config import ProviderSpec
 from saage.errors import Halt
-from saage.harness.external.base import Files, Job, Limits, program, python_command
-from saage.harness.external.launch import Launch, Outcome
+from saage.harness.calls import call_paths
+from saage.harness.external.event_reader import Printed
+from saage.harness.external.protocol import (
+    SAME_CALL,
+    Ended,
+    Event,
+    Files,
+    Limits,
+    Request,
+    Session,
+    Stop,
+    program,
+    python_command,
+)
 from saage.harness.loop import Brief, Ending, Opening
+from saage.harness.tools.base import RESULT_CHARS
 from saage.providers.prices import Listing, cost_of
 from saage.runs import paths
+from saage.runs.budget import Tariff
 from saage.runs.effects import Effects
-from saage.runs.messages import Usage, UserMessage
-from saage.runs.reservations import Tariff
+from saage.runs.messages import Reply, ToolResult, Usage, UserMessage
+from saage.runs.output import CommandOutput
 from saage.shell import commands
+from saage.values import head_and_tail
 
 _CARRY_ON = (
     "You were interrupted. Carry on with your task from where you were; a tool call that has no "
@@ -32,6 +51,10 @@ _BEGUN = (
 )
 
 
+_POLL_SECONDS = 0.05
+_MESSAGE_CHARS = 1500
+
+
 @dataclass(frozen=True, kw_only=True)
 class Commission(Brief):
     spec: ProviderSpec
@@ -41,21 +64,21 @@ class Commission(Brief):
 
 async def converse(effects: Effects, commission: Commission) -> Ending:
     opening = effects.at("opening").remember("opening", commission.opening)
-    talk = _Talk(effects, commission, opening)
+    conversation = _Conversation(effects, commission, opening)
     for number in count(1):
         here = effects.at(f"{paths.PROGRAM}{number}]")
         outcome = here.recorded(Outcome)
         if outcome is None:
-            outcome = await talk.start(here)
+            outcome = await conversation.start(here)
             if outcome.how == "fault":  # only when it is news; a resume goes on past it
                 message = f"{commission.spec.type} failed: {outcome.message}"
                 raise effects.halt(Halt("provider", message))
-        if talk.is_over_after(outcome):
+        if conversation.is_over_after(outcome):
             break
-    return talk.ending
+    return conversation.ending
 
 
-class _Talk:
+class _Conversation:
     def __init__(self, effects: Effects, commission: Commission, opening: Opening) -> None:
         self._effects, self._commission, self._opening = effects, commission, opening
         self._program = program(commission.spec.type)
@@ -67,7 +90,7 @@ class _Talk:
         self._has_heard = False  # whether the session shows work on that question
 
     async def start(self, here: Effects) -> Outcome:
-        launch = Launch(self._effects, here, self._turns, self._commission.spec)
+        launch = _Start(self._effects, here, self._turns, self._commission.spec)
         if not launch.is_under_way:
             if launch.session is not None:  # it was stopped while no engine was there
                 return launch.close()
@@ -83,12 +106,12 @@ class _Talk:
 
         return Tariff(price=price if spec.price else None, is_program=True)
 
-    async def _run(self, here: Effects, launch: Launch) -> Outcome:
+    async def _run(self, here: Effects, launch: _Start) -> Outcome:
         bench, recorder = self._commission.bench, here.recorder
         keys = {name: os.environ[name] for name in self._program.KEYS if os.environ.get(name)}
         file = recorder.folder.spool / f"{os.urandom(8).hex()}.job"
         try:
-            file.write_bytes(msgspec.json.encode(self._job(keys)))
+            file.write_bytes(msgspec.json.encode(self._request(keys)))
         except OSError as error:
             raise recorder.storage_halt(error) from None
         command = commands.Command(
@@ -133,9 +156,9 @@ class _Talk:
             parts += [f"Your answer was:\n{self.ending.answers[-1]}", self._asked]
         return "\n\n".join(parts)
 
-    def _job(self, keys: Mapping[str, str]) -> Job:
+    def _request(self, keys: Mapping[str, str]) -> Request:
         commission, bench = self._commission, self._commission.bench
-        return Job(
+        return Request(
             program=str(commission.spec.type),
             spec=msgspec.structs.replace(commission.spec, type=None),
             command=commission.command,
@@ -163,3 +186,116 @@ class _Talk:
             if budget.usd is not None
         )
         return min(left, default=None)
+
+
+class Outcome(Struct, frozen=True):
+    """All that the next start needs, so a replay reads no output."""
+
+    how: Stop
+    message: str
+    session: str | None
+    turns: int  # the replies that it recorded
+    steps: int  # its model calls that called tools
+    answer: str
+    usage: Usage
+
+
+class _Start:
+    def __init__(self, step: Effects, here: Effects, turns: int, spec: ProviderSpec) -> None:
+        """`turns` came before it."""
+        self._step, self._here, self._command = step, here, here.at("command")
+        self._first = self._turn = turns
+        self._spec = spec
+        self._workspace = Path(step.recorder.history.opened.settings.workspace)
+        self._printed = Printed(self._command)
+        self._open: dict[str, Effects] = {}  # the tool calls that have no result yet
+        self._is_between_calls = False
+        self._ended: Ended | None = None
+
+    @property
+    def is_under_way(self) -> bool:
+        command = self._command
+        return bool(command.intent(commands.Launch) or command.recorded(CommandOutput))
+
+    @property
+    def session(self) -> str | None:
+        return self._here.at("session").recorded(str)
+
+    async def run(self, command: commands.Command) -> Outcome:
+        self._workspace = command.cwd
+        task = asyncio.ensure_future(commands.run_command(self._command, command))
+        try:
+            while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
+                self._take(self._printed.so_far())
+                if self._is_between_calls:
+                    self._step.check()
+            output = task.result()
+        except commands.OutcomeUnknown:
+            return self.close()
+        except BaseException:
+            task.cancel()
+            try:
+                self._take(self._printed.so_far())
+                await asyncio.gather(task, return_exceptions=True)
+            finally:
+                if self.session is not None or self._turn > self._first:
+                    self.close()
+            raise
+        errors = output.stderr.tail(self._step.recorder.logs, _MESSAGE_CHARS // 2).strip()
+        return self.close(Ended("fault", f"it died with status {output.exit}\n{errors}"))
+
+    def close(self, otherwise: Ended | None = None) -> Outcome:
+        """Record how it came out. `otherwise` stands if the driver reported no ending."""
+        self._take(self._printed.rest())
+        ended = self._ended or otherwise or Ended("cut")
+        replies: list[Reply] = []
+        while reply := self._turn_at(self._first + len(replies) + 1).recorded(Reply):
+            replies.append(reply)
+        rest = ended.usage
+        if not self._is_cost_known(sum((reply.usage for reply in replies), rest)):
+            rest = replace(rest, cost_usd=None)
+        outcome = Outcome(
+            how=ended.how,
+            message=self._fitted(ended.message.strip(), _MESSAGE_CHARS),
+            session=self.session,
+            turns=len(replies),
+            steps=sum(bool(reply.calls) and reply.native != SAME_CALL for reply in replies),
+            answer=replies[-1].text if replies else "",
+            usage=sum((reply.usage for reply in replies), rest),
+        )
+        return self._here.record("program_ended", outcome, rest)
+
+    def _is_cost_known(self, reported: Usage) -> bool:
+        if self._spec.price:
+            return True
+        if reported.tokens and not reported.cost_usd:  # an unlisted model is priced at the end
+            return False
+        return self._ended is not None or "usd" not in program(self._spec.type).BUDGETS
+
+    def _take(self, events: Iterable[Event]) -> None:
+        """An adopted driver is read from its start, so what is on record is passed over."""
+        masker = self._step.recorder.masker
+        for event in events:
+            masker.refresh()
+            match event:
+                case Session():
+                    self._here.at("session").remember("program_session", event.id)
+                case Reply():
+                    self._turn += 1
+                    masker.watch(" ".join(map(call_paths, event.calls)), self._workspace)
+                    turn = self._turn_at(self._turn)
+                    if turn.recorded(Reply) is None:
+                        turn.record("model", event, event.usage)
+                    self._open |= {c.id: turn.at(f"tool[{i}]") for i, c in enumerate(event.calls)}
+                case ToolResult() if call := self._open.pop(event.call_id, None):
+                    call.remember("tool", self._fitted(event.text, RESULT_CHARS))
+                case Ended():
+                    self._ended = event
+            self._is_between_calls = isinstance(event, ToolResult) and not self._open
+
+    def _turn_at(self, number: int) -> Effects:
+        return self._step.at(f"turn[{number}]")
+
+    def _fitted(self, text: str, limit: int) -> str:
+        # Masked first, since a cut could leave half of a secret.
+        return head_and_tail(self._step.recorder.masker.text(text), limit)

@@ -1,4 +1,4 @@
-"""The process between the engine and a program. It reads a job from the file that it is given."""
+"""The process between the engine and a program. It reads its request from a file."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from saage.harness.external.base import Job, program
-from saage.harness.external.event_writer import Over, Teller
+from saage.harness.external.protocol import EventWriter, Finished, Request, program
 
 _GRACE_SECONDS = 5
 
@@ -20,16 +19,16 @@ _GRACE_SECONDS = 5
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that temporary files go
     file = Path(sys.argv[1])
-    job = msgspec.json.decode(file.read_bytes(), type=Job)
+    request = msgspec.json.decode(file.read_bytes(), type=Request)
     file.unlink()
-    teller = Teller(job)
-    with suppress(Over):
+    events = EventWriter(request)
+    with suppress(Finished):
         try:
-            program(job.program).drive(job, teller)
+            program(request.program).drive(request, events)
         except (OSError, subprocess.SubprocessError) as error:
-            teller.end("fault", str(error))
+            events.end("fault", str(error))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            teller.end("fault", f"saage cannot read what this version of it prints: {error!r}")
+            events.end("fault", f"saage cannot read what this version of it prints: {error!r}")
     _stop_children()
 
 

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from saage.harness.external.base import Event
+from saage.harness.external.protocol import Event
 from saage.runs.effects import Effects
 from saage.runs.output import CommandOutput
 from saage.shell import commands

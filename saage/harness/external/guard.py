@@ -12,9 +12,8 @@ from typing import Any
 import msgspec
 
 from saage.config import Sandbox
-from saage.harness.external.base import Files, Limits
-from saage.harness.external.claude import git_patterns, tool_names
-from saage.harness.external.claude_events import GUARD_SAID
+from saage.harness.external.claude import GUARD_SAID, git_patterns, tool_names
+from saage.harness.external.protocol import Files, Limits
 from saage.harness.tools import allowed_paths
 from saage.harness.tools.base import ToolError, Workbench
 from saage.spec.tools import Grant

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from saage.harness.policy.command import Command, git_subcommand
+from saage.harness.policy.parser import Reader, TooLong
 from saage.harness.policy.programs import inline_code
-from saage.harness.policy.reader import Reader, TooLong
 
 _PROGRAMS = re.compile(
     r"rm|rmdir|unlink|shred|rimraf|trash(-put)?|truncate|mv|rename|cp|rsync|scp|install|ln|dd|ditto"

@@ -102,7 +102,8 @@ def delegated(command: Command) -> Iterator[Launch]:
     name, args = command.name, command.args
     if name in (*_RUNNERS, "bundle", "npm", "pnpm", "yarn") and args[:1] in (("run",), ("exec",)):
         if name in _RUNNERS or args[0] == "exec":
-            yield after_options(args[1:], _RUNNER_VALUED.split()) or ("python",) * ("-" in args)
+            from_stdin = ("python",) if "-" in args else ()
+            yield after_options(args[1:], _RUNNER_VALUED.split()) or from_stdin
     elif name in ("npx", "srun"):
         yield after_options(args, _RUNNER_VALUED.split())
     elif name == "ssh":

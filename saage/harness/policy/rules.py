@@ -6,13 +6,17 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
-from saage.harness.policy import paths
 from saage.harness.policy.command import (
     UNSEEN,
     Command,
     after_options,
     git_subcommand,
     has_option,
+    is_credential,
+    is_device,
+    is_history,
+    is_system,
+    is_vital,
     option_values,
 )
 from saage.harness.policy.programs import SHELLS, WRAPPERS, find_roots, inline_code
@@ -83,8 +87,7 @@ def _wipe(command: Command) -> bool:
         return bool({"now", "all"} & set(option_values(args, "--expire", "--expire-unreachable")))
     destroys = command.name in (*_DELETERS, "mv")
     return any(
-        paths.is_vital(path, command.folder)
-        or (destroys and paths.is_history(path, command.folder))
+        is_vital(path, command.folder) or (destroys and is_history(path, command.folder))
         for path in _removed(command)
     )
 
@@ -100,7 +103,7 @@ def _removed(command: Command) -> Sequence[str]:
         return operands or command.stdin.split()  # PowerShell pipes paths
     if name in ("chmod", "chown", "chgrp"):
         recursive = command.has("R", "recursive")
-        return [p for p in operands if recursive or p == "/" or paths.is_system(p, command.folder)]
+        return [p for p in operands if recursive or p == "/" or is_system(p, command.folder)]
     if name == "mv":
         targets = option_values(command.args, "-t", "--target-directory") or operands[-1:]
         return [operand for operand in operands if operand not in targets]
@@ -136,7 +139,7 @@ def _system_write(command: Command) -> bool:
     if command.name == "crontab":
         return command.has("r")
     return command.name in ("userdel", "deluser", "passwd", "chpasswd", "visudo") or any(
-        paths.is_system(path, command.folder) for path in _written(command)
+        is_system(path, command.folder) for path in _written(command)
     )
 
 
@@ -155,7 +158,7 @@ def _privilege(command: Command) -> bool:
 
 
 def _device_write(command: Command) -> bool:
-    return any(paths.is_device(path, command.folder) for path in _written(command))
+    return any(is_device(path, command.folder) for path in _written(command))
 
 
 def _format(command: Command) -> bool:
@@ -207,7 +210,7 @@ def _unseen_code(command: Command) -> bool:
 def _credentials(command: Command) -> bool:
     quoted = re.findall(r"""(?<=["'])[~/][^"'\s]*(?=["'])""", inline_code(command))
     named = [*command.reads, *command.writes, *_file_arguments(command), *quoted]
-    return any(paths.is_credential(path, command.folder) for path in named)
+    return any(is_credential(path, command.folder) for path in named)
 
 
 def _file_arguments(command: Command) -> Iterator[str]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import re
+import socket
 import ssl
 from collections.abc import Awaitable
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar
 from urllib.parse import urljoin
 
@@ -18,6 +20,7 @@ from saage.harness.tools.run_once import in_thread
 
 if TYPE_CHECKING:
     import httpx2
+
 
 T = TypeVar("T")
 
@@ -149,7 +152,7 @@ async def _get(url: httpx2.URL) -> _Page | str:
     """The page, or where it has moved to."""
     import httpx2
 
-    from saage.harness.tools.addresses import public_addresses
+    from saage.harness.tools.web import public_addresses
 
     secure = url.scheme == "https"
     tls = httpx2.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -220,3 +223,29 @@ def _markdown(page: _Page) -> str:
         return converter.convert_soup(soup).strip()
     except RecursionError:  # tags that are never closed nest ever deeper
         return soup.get_text("\n", strip=True)
+
+
+def is_public(text: str) -> bool:
+    address = ip_address(text)
+    if isinstance(address, IPv6Address):
+        inner = address.ipv4_mapped or address.sixtofour
+        if address in ip_network("64:ff9b::/96"):  # NAT64
+            inner = IPv4Address(address.packed[-4:])
+        if inner is not None:
+            return is_public(str(inner))
+        return address in ip_network("2000::/3") and address.is_global
+    # Older Pythons take most of the first for public. The second is Azure's host agent.
+    special = (ip_network("192.0.0.0/24"), ip_network("168.63.129.16/32"))
+    return address.is_global and not address.is_multicast and not any(address in n for n in special)
+
+
+async def public_addresses(host: str) -> list[str]:
+    """Connect to these, and not to the name, which may mean another address the next time."""
+    try:
+        found = await in_thread(lambda: socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
+    except (OSError, UnicodeError) as error:
+        raise ToolError(f"cannot find the host {host}: {error}") from None
+    addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+    if not all(map(is_public, addresses)):
+        raise ToolError(f"{host} is not a public address, and only those can be fetched")
+    return addresses

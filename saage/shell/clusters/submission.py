@@ -15,9 +15,10 @@ from saage.shell.clusters.base import PREFIX, Full, NoAnswer, Sighting, refresh
 from saage.shell.clusters.job_status import forget_listing, status_of
 from saage.shell.clusters.poller import Watch
 from saage.shell.launches import RECEIPT, STOPPED, State
+from saage.shell.platforms import this_system
 from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command
-from saage.shell.system import Job, Launch, this_system
+from saage.shell.system import Job, Launch
 from saage.threads import to_its_end
 from saage.values import seconds
 

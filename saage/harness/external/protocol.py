@@ -1,4 +1,4 @@
-"""What passes between the engine, the driver, and the module of each program."""
+"""What passes between the engine, the driver, and the module of each agent program."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, cast
+from typing import Literal, NoReturn, Protocol, cast
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from saage.config import CommandPolicy, McpServer, ProviderSpec
-from saage.runs.messages import Reply, ToolResult, Usage
+from saage.providers.prices import Listing, cost_of
+from saage.runs.messages import Reply, ToolCall, ToolResult, Usage
 from saage.runs.records import Mode
 from saage.spec.tools import Grant
 
-if TYPE_CHECKING:
-    from saage.harness.external.event_writer import Teller
-
 # `cut` was stopped part-way and can go on. `lost` could not open its session. `fault` halts.
-How = Literal["end", "truncated", "refused", "max_steps", "cut", "lost", "fault"]
+Stop = Literal["end", "truncated", "refused", "max_steps", "cut", "lost", "fault"]
 
 # The `native` of a reply whose tool call came from the same model call as the one before it.
 SAME_CALL = "same call"
@@ -42,7 +42,7 @@ class Files(Struct, frozen=True):
     protect: tuple[str, ...]
 
 
-class Job(Struct, frozen=True):
+class Request(Struct, frozen=True):
     """One start of a program."""
 
     program: str  # the name of its module
@@ -71,7 +71,7 @@ class Session(Struct, frozen=True, tag="session", tag_field="role"):
 
 
 class Ended(Struct, frozen=True, omit_defaults=True, tag="ended", tag_field="role"):
-    how: How
+    how: Stop
     message: str = ""
     usage: Usage = Usage()  # what no reply has carried
 
@@ -89,8 +89,8 @@ class Program(Protocol):
 
     def unenforceable(self, limits: Limits) -> Iterator[str]: ...
 
-    def drive(self, job: Job, teller: Teller) -> None:
-        """Runs in the driver, and ends by `teller.end`."""
+    def drive(self, request: Request, events: EventWriter) -> None:
+        """Runs in the driver, and ends by `events.end`."""
 
 
 def program(name: str | None) -> Program:
@@ -112,3 +112,73 @@ def python_command(module: str) -> list[str]:
         f"import sys; sys.path[0] = sys.argv.pop(1); import {__package__}.{module} as m; m.main()"
     )
     return [Path(sys.executable).as_posix(), "-c", code, str(Path(__file__).parents[3])]
+
+
+class Finished(BaseException):
+    """The ending has been reported, so the program is to be stopped."""
+
+
+class EventWriter:
+    def __init__(self, request: Request) -> None:
+        self.model = request.spec.model or ""
+        self.text = ""  # said since the last tool call
+        self.total = Usage()  # since the program started
+        self._request = request
+        self._unreported = Usage()
+        self.calls: list[ToolCall] = []
+        self._open: set[str] = set()
+        self._steps = 0
+
+    def session(self, session_id: str) -> None:
+        _print(Session(session_id))
+
+    def call(self, call: ToolCall) -> None:
+        self.calls.append(call)
+
+    def spend(self, usage: Usage) -> None:
+        usage = replace(usage, cost_usd=cost_of(usage, self._request.spec, Listing()))
+        self.total += usage
+        self._unreported += usage
+
+    def reply(self, is_same_call: bool = False) -> None:
+        """Report the calls made so far. Text alone waits, since it may be the final answer."""
+        if self.calls:
+            self._open.update(call.id for call in self.calls)
+            self._steps += not is_same_call
+            _print(replace(self._taken(), native=SAME_CALL if is_same_call else None))
+
+    def result(self, call_id: str, text: str, failed: bool = False) -> None:
+        self.reply()
+        if call_id in self._open:
+            self._open.remove(call_id)
+            _print(ToolResult(call_id, f"ERROR: {text}" if failed else text))
+
+    def check_steps(self) -> None:
+        if not self._open and self._steps >= self._request.max_steps:
+            self.end("max_steps")
+
+    def end(self, how: Stop, message: str = "") -> NoReturn:
+        self.reply()
+        if how in ("end", "truncated", "refused"):
+            _print(replace(self._taken(), stop=how))
+        _print(Ended(how, message, self._unreported))
+        raise Finished
+
+    def _taken(self) -> Reply:
+        reply = Reply(
+            self.text.strip(), tuple(self.calls), usage=self._unreported, model=self.model
+        )
+        self.text, self.calls, self._unreported = "", [], Usage()
+        return reply
+
+
+def beyond(total: Usage, known: Usage) -> Usage:
+    """What a running total adds to what is known of it."""
+    tokens = (max(a - b, 0) for a, b in zip(astuple(total)[:4], astuple(known), strict=False))
+    cost = None if total.cost_usd is None else total.cost_usd - (known.cost_usd or 0)
+    return replace(Usage(*tokens), cost_usd=cost)
+
+
+def _print(event: Event) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(event) + b"\n")
+    sys.stdout.buffer.flush()
