@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
-import platform
+import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -22,6 +22,7 @@ from saage.runs.records import RunOpened
 from saage.shell.launches import launches, raw_files
 from saage.shell.output import size_of
 from saage.shell.platforms import this_system
+from saage.shell.shells import Shells
 from saage.spec.flow import Flow
 
 T = TypeVar("T")
@@ -49,6 +50,8 @@ async def recording(
     run.recorder.hold = run.hooks.hold
     try:
         with run.recorder.closing:
+            if any(step.type == "command" for step in run.flow.steps()):
+                Shells.of(run.recorder).warm()
             yield run.recorder
     except Halt as halt:  # too little room even to open the run
         raise UsageError(str(halt)) from None
@@ -100,7 +103,7 @@ def open_run(
         except OSError as error:
             raise recorder.storage_halt(error) from None
     opened = RunOpened(
-        host=platform.node(),
+        host=socket.gethostname(),
         pid=os.getpid(),
         settings=run.settings,
         definition=definition,

@@ -78,6 +78,9 @@ class Posix:
                 return f"{process._proc.create_time(monotonic=True):.3f}"  # type: ignore[attr-defined]
         return None
 
+    def warm(self) -> None:
+        self._relay = self._relay or _Relay()
+
     def spawn(self, shell: str, name: str, environment: Mapping[str, str]) -> Spawned:
         if self._relay is None or not self._relay.has_room():
             self.close()

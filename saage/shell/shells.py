@@ -107,6 +107,10 @@ class Shells:
     def of(cls, recorder: Recorder) -> Shells:
         return recorder.shared(cls, lambda: cls(recorder))
 
+    def warm(self) -> None:
+        with suppress(OSError):  # the first command meets it again, and reports it
+            self._system.warm()
+
     def prepare(self, command: Command) -> tuple[Shell, Launch, str]:
         """A shell for `command`, the intent to record, and the text to send after that."""
         environment, exports = command.environment, command.variables

@@ -53,6 +53,9 @@ class System(Protocol):
     def started(self, pid: int) -> str | None:
         """Tells a process from any other that has had its pid. None if it is dead."""
 
+    def warm(self) -> None:
+        """Start what shells need, so that it gets ready while the run is being opened."""
+
     def spawn(self, shell: str, name: str, environment: Mapping[str, str]) -> Spawned:
         """Start a shell that outlives this process."""
 

@@ -45,6 +45,9 @@ class Windows:
     def raise_limits(self) -> None:
         """Windows has no soft limit."""
 
+    def warm(self) -> None:
+        """Shells need no other process."""
+
     def find_shell(self) -> str:
         git = shutil.which("git.exe")
         found = git and bash_beside(git)
