@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from abc import abstractmethod
@@ -13,8 +14,11 @@ DECIMAL = re.compile(
     r"[-+]?(?:(?:(?:0|[1-9][0-9]{0,999})(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|nan|inf(?:inity)?)",
     re.IGNORECASE,
 )
-_DURATION = re.compile(r"\s*([0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?)\s*(ms|s|m|h|d|)\s*")
+_JSON_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
+_DURATION = r"\s*([0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?)\s*(ms|s|m|h|d|)\s*"
 _SECONDS_PER = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+_encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 class Spelled(float):
@@ -39,7 +43,7 @@ class Lazy(Mapping[str, Any]):
 
     @abstractmethod
     def printable(self) -> dict[str, Any]:
-        """All its values, with such a one cut instead."""
+        """All its values, with those that are too large cut short."""
 
 
 def entries(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
@@ -59,7 +63,7 @@ def number_or_text(text: str) -> int | float | str:
 
 def seconds(duration: object) -> float:
     """Read `90`, `90s`, `15m` or `2h`."""
-    match = _DURATION.fullmatch(str(duration))
+    match = re.fullmatch(_DURATION, str(duration))
     if match is None:
         raise ValueError(f"{duration!r} is not a duration; write seconds, or 90s, 15m or 2h")
     return float(match[1]) * _SECONDS_PER[match[2]]
@@ -76,6 +80,33 @@ def plain(value: Any) -> Any:
     if isinstance(value, Iterable):
         return [plain(item) for item in value]
     return str(value)
+
+
+def as_text(value: Any) -> str:
+    """How a template prints it."""
+    if isinstance(value, str):
+        return value
+    return as_json(value) if isinstance(value, (list, tuple, Mapping)) else str(value)
+
+
+def as_json(value: Any, indent: int | None = None, depth: int = 0) -> str:
+    """JSON that keeps a number's spelling where JSON allows it, which `json.dumps` cannot."""
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            return f'"{value}"'
+        return repr(value) if re.fullmatch(_JSON_NUMBER, repr(value)) else repr(float(value))
+    if isinstance(value, (list, tuple)):
+        brackets, items = "[]", [as_json(item, indent, depth + 1) for item in value]
+    elif isinstance(value, Mapping):
+        brackets = "{}"
+        items = [f"{_encode(str(k))}: {as_json(v, indent, depth + 1)}" for k, v in value.items()]
+    else:
+        return str(value) if type(value) is int else _encode(value)
+    if indent is None or not items:
+        return brackets[0] + ", ".join(items) + brackets[1]
+    outer = "\n" + " " * indent * depth
+    inner = outer + " " * indent
+    return brackets[0] + inner + f",{inner}".join(items) + outer + brackets[1]
 
 
 def is_shallow(value: Any) -> bool:

@@ -27,6 +27,7 @@ from saage.spec.result_schemas import parse_schema, plain_numbers
 from saage.spec.short_forms import expand_steps, read_defaults
 from saage.spec.skills import SkillFile, find_skill, read_skill, skill_names
 from saage.spec.steps import SubFlow
+from saage.spec.templates import is_template
 
 # Where the skills, schemas and sub-flows of a flow are: by its folder, then by kind and name.
 Found = dict[str, dict[str, str]]
@@ -257,7 +258,7 @@ def _settled(file: Path) -> Path:
 
 
 def _holds_template(node: Node) -> bool:
-    return any(marks.is_template(text.value) for text in texts_in(node))
+    return any(is_template(text.value) for text in texts_in(node))
 
 
 def _first_comment(text: str) -> str:

@@ -11,16 +11,12 @@ from saage.config.base import duration_problem, text_under
 from saage.config.provider import PROVIDER as PROVIDER
 from saage.documents.nodes import Node
 from saage.documents.problems import Mark
-from saage.spec.template_paths import has_syntax
+from saage.spec.templates import is_template
 from saage.spec.tools import split_tools
 from saage.values import seconds
 
 MAX_ITEMS = 1_000_000
 _ID = r"[A-Za-z_][\w-]*"
-
-
-def is_template(value: object) -> bool:
-    return isinstance(value, str) and has_syntax(value)
 
 
 def _spell_boolean(node: Node) -> Node:

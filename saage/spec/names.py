@@ -10,8 +10,9 @@ from saage.documents.nodes import Node
 from saage.documents.problems import Mark, Reading
 from saage.spec import templates
 from saage.spec.flow import FlowFile
-from saage.spec.marks import COMMAND, EXPRESSION, TEMPLATE, is_template
+from saage.spec.marks import COMMAND, EXPRESSION, TEMPLATE
 from saage.spec.steps import shared_writes, walk
+from saage.spec.templates import is_template
 
 BUILT_IN = ("results", "step_metrics", "workspace", "flow_dir", "venv", "python", "run")
 COMPILERS = {

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from saage.errors import StepError
-from saage.spec.quoting_scan import producers
 from saage.spec.templates import TemplateProblem, command_names, render_command
+from saage.spec.templates.shell_scanner import producers
 from saage.values import Spelled
 
 SHELLS = [

@@ -316,29 +316,55 @@ def test_a_spelling_that_json_lacks_is_written_as_json():
     assert render("{{ v }}", {"v": values}, pytest.fail) == '[0.5, 1.0, 1E3, "-inf"]'
 
 
-@given(JSON, st.lists(st.sampled_from(["{{ v }}", "{{v.a}}", "{", "}", " ", "\n", "\r\n", "#"])))
-def test_plain_lookups_agree_with_jinja(value, parts):
-    def outcome(text):
-        try:
-            return render("{{ v }}" + text, {"v": value}, lambda _: None)
-        except StepError:
-            return None
-
-    text = "".join(parts) + " "
-    assert outcome(text) == outcome(text + "{{ '' }}")
+SPECIAL_NAMES = [
+    *("self", "super", "loop", "caller", "varargs", "kwargs", "context", "environment", "missing"),
+    *("range", "dict", "namespace", "len", "lipsum", "cycler", "joiner", "undefined", "if", "in"),
+]
 
 
-def test_plain_lookups_do_not_import_jinja():
-    program = """
-import sys
-from saage.spec.templates import *
-names = {"a": {"b": 1}}
-render("text", names, print), render_command("echo {{ a.b }} | cat", names, print)
-holds("a.b", names, print), render_value(["{{ a }}"], names, print)
-command_names("{{ a }}"), step_ids_read("{{ a }}")
-print("jinja2" in sys.modules)
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+@pytest.mark.parametrize("name", SPECIAL_NAMES)
+def test_a_name_that_jinja_treats_specially_is_read_from_the_store(name):
+    def rendered(text, value="me"):
+        return render(text.replace("NAME", name), {name: value}, pytest.fail)
+
+    assert rendered("{{ NAME }} {{ NAME | upper }} {{ NAME is defined }}") == "me ME True"
+    assert rendered("{{ NAME.a }} {{ NAME['a'] + 1 }}", {"a": 1}) == "1 2"
+    assert rendered("{% for c in NAME %}{{ c }}.{% endfor %}{{ NAME }}") == "m.e.me"
+    assert rendered("{% set NAME = NAME * 2 %}{% set x %}{{ NAME }}{% endset %}{{ x }}") == "meme"
+    assert evaluate(f"{name} ~ '!'", {name: "me"}) == "me!"
+    assert render_command(f"echo {{{{ {name} | upper }}}}", {name: "me"}, print).shown == "echo ME"
+    assert template_names(f"{{{{ {name} | upper }}}}") == {name}
+
+
+@pytest.mark.parametrize("name", SPECIAL_NAMES)
+def test_a_name_that_jinja_treats_specially_can_be_unset(name):
+    warnings = []
+    assert render(f"{{{{ {name} | upper }}}}", {}, warnings.append) == ""
+    assert warnings == [f"'{name}' is undefined, so it renders as \"\""]
+    assert evaluate(f"{name} | default(1)", {}) == 1
+
+
+def test_loops_and_macros_have_their_own_names_only_inside():
+    names = {"self": "s", "loop": "l", "varargs": "v"}
+    text = "{% for c in 'ab' %}{{ loop.index }}{{ self }}{{ varargs }}{% endfor %} {{ loop }}"
+    assert render(text, names, pytest.fail) == "1sv2sv l"
+    text = "{% macro m() %}{{ varargs }}{{ self }}{{ loop }}{% endmacro %}{{ m(1) }} {{ varargs }}"
+    assert render(text, names, pytest.fail) == "[1]sl v"
+
+
+def test_a_flow_with_no_template_does_not_import_jinja(tmp_path):
+    (tmp_path / "flow.yaml").write_text("""
+shared: {n: 1}
+workflow:
+  - id: twice
+    type: counting_loop
+    max_iterations: 2
+    body: [{id: say, type: command, run: 'echo "${A}" | cat', env: {A: b}, set: {said: .+}}]
+""")
+    argv = [sys.executable, "-X", "importtime", "-m", "saage", "run", "."]
+    imports = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert "saage.spec.templates" in imports
+    assert "jinja2" not in imports
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from saage.spec.quoting_scan import (
+from saage.spec.templates.shell_scanner import (
     HOLE,
     Delimiter,
     Hole,
@@ -21,14 +21,14 @@ from saage.spec.quoting_scan import (
     Unquotable,
     escape_backticks,
 )
-from saage.spec.template_text import as_text
-from saage.values import head_and_tail
+from saage.values import as_text, head_and_tail
 
 _is_inert = re.compile(r"[A-Za-z0-9_./-]+").fullmatch  # Means nothing to a shell, inside quotes.
-_is_tame = re.compile(r"[\w ./:=@%+,*-]*").fullmatch  # Reads the same however often it is read.
-_is_integer = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,18})").fullmatch
-_RESERVED = re.compile(
-    "case|coproc|do|done|elif|else|esac|fi|for|function|if|in|select|then|time|until|while"
+_SURVIVES_REREADING = r"[\w ./:=@%+,*-]*"
+_INTEGER = r"[-+]?(?:0|[1-9][0-9]{0,18})"
+_RESERVED = (
+    *("case", "coproc", "do", "done", "elif", "else", "esac", "fi", "for", "function"),
+    *("if", "in", "select", "then", "time", "until", "while"),
 )
 _NEEDS_QUOTES_BEFORE = ("<", ">", "=", "(")  # Or it would be a descriptor or a name.
 _AROUND_A_VARIABLE = {
@@ -90,7 +90,7 @@ def _words(hole: Hole, value: Any) -> list[str]:
 def _checked(hole: Hole, text: str) -> str:
     if HOLE in text:
         raise Unquotable("a value contains a NUL character, which no shell can pass on")
-    if hole.integer and not (_is_integer(text) and abs(int(text)) < 2**63):
+    if hole.integer and not (re.fullmatch(_INTEGER, text) and abs(int(text)) < 2**63):
         raise Unquotable(f"shell arithmetic needs an integer, not {head_and_tail(text, 100)!r}")
     if hole.globs and re.search(r"[*?[\\]", text):
         raise Unquotable("a value with * ? [ or \\ cannot be a ${ } pattern in a here-document")
@@ -151,11 +151,11 @@ def _by_variable(variables: Variables, hole: Hole, word: str | None, following: 
 def _in_place(variables: Variables, hole: Hole, word: str | None, following: str) -> str:
     if word is None:
         return ""
-    if hole.reread and not _is_tame(word):
+    if hole.reread and not re.fullmatch(_SURVIVES_REREADING, word):
         return _by_variable(variables, hole, word, following)
     match hole.quoting:
         case "bare":
-            plain = _is_inert(word) and not _RESERVED.fullmatch(word)
+            plain = _is_inert(word) and word not in _RESERVED
             if plain and not following.startswith(_NEEDS_QUOTES_BEFORE):
                 return word
             return "" if not word and following == "/" else _single(word)

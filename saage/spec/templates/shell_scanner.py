@@ -7,39 +7,50 @@ bash alike, accept anything, and rewrite the few constructs that could not hold 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal, NamedTuple
 
-from saage.spec.quoting_words import Grammar
+from msgspec import Struct, field
 
 HOLE = "\0"  # The one character that no command can contain.
 Quoting = Literal[
     "bare", "single", "double", "ansi", "operand", "document", "arithmetic", "comment"
 ]
 
-_BLANKS = re.compile(r"(?:[ \t]|\\\n)*")
-_OPERATOR = re.compile(r"<<<|<<-?|[<>]&|>[>|]|<>|;;&?|;&|&&|&>>?|\|[|&]?|[;&<>()\n]")
-_DELIMITER = re.compile(r"""(?:[^ \t\n;&|<>()'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*""", re.DOTALL)
-_QUOTED = re.compile(r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)\"""", re.DOTALL)
-_BACKTICKS = re.compile(r"`((?:[^`\\]|\\.)*)(`?)", re.DOTALL)
-_ANSI = re.compile(r"\$'((?:[^'\\]|\\.)*)('?)", re.DOTALL)
-_ORDINARY = re.compile(r"""[^\0\\$`'" \t\n;&|<>()\[\]}]+""")
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_NAME_BEFORE_A_HOLE = re.compile(rf"\$({_NAME.pattern})(?=(?:\\\n)*\0)")
-_PARAMETER = re.compile(r"\$\{[#!]?(?:[A-Za-z0-9_]+|[-@*#?$!])?")
-_ELEMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\[(?=[^\]\n]*\]\+?=)")
-_BEFORE_A_PATTERN = re.compile(r"[?*+@!]\Z")
+# Compiled on first use: most commands need few of these, and start-up would pay for all.
+_BLANKS = r"(?:[ \t]|\\\n)*"
+_OPERATOR = r"<<<|<<-?|[<>]&|>[>|]|<>|;;&?|;&|&&|&>>?|\|[|&]?|[;&<>()\n]"
+_DELIMITER = r"""(?:[^ \t\n;&|<>()'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")*"""
+_QUOTED = r"""\\(.)|'([^']*)'|"((?:[^"\\]|\\.)*)\""""
+_BACKTICKS = r"`((?:[^`\\]|\\.)*)(`?)"
+_ANSI = r"\$'((?:[^'\\]|\\.)*)('?)"
+_ORDINARY = r"""[^\0\\$`'" \t\n;&|<>()\[\]}]+"""
+_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_NAME_BEFORE_A_HOLE = rf"\$({_NAME})(?=(?:\\\n)*\0)"
+_PARAMETER = r"\$\{[#!]?(?:[A-Za-z0-9_]+|[-@*#?$!])?"
+_ELEMENT = r"[A-Za-z_][A-Za-z0-9_]*\[(?=[^\]\n]*\]\+?=)"
+_BEFORE_A_PATTERN = r"[?*+@!]\Z"
 _WORD_END = " \t\n;&|<>()"
+
+_BEFORE_A_COMMAND = frozenset(
+    ["!", "{", "do", "elif", "else", "if", "then", "time", "until", "while"]
+)
+_BEFORE_A_CONDITION = frozenset(["!", "elif", "if", "until", "while"])
+_OPENERS = frozenset(["{", "case", "for", "if", "select", "until", "while"])
+_CLOSERS = frozenset(["}", "done", "fi"])
+_COMPARISONS = frozenset(["-eq", "-ne", "-lt", "-le", "-gt", "-ge"])
+_DECLARATIONS = frozenset(["declare", "local", "typeset"])
 
 
 class Unquotable(Exception):
     """A value, or a place for one, that cannot be kept as data."""
 
 
-@dataclass
-class Hole:
+class Hole(Struct):
+    """The place of one `{{ }}` in a command."""
+
     quoting: Quoting
     alone: bool = False  # It is a whole word, so a list may stand here as several.
     integer: bool = False  # The shell would evaluate the text here.
@@ -47,9 +58,8 @@ class Hole:
     reread: bool = False  # In backticks, `${ }` or the like, where shells differ on quotes.
 
 
-@dataclass(frozen=True)
-class Delimiter:
-    """Opens or ends a here-document with holes, whose values may call for another word."""
+class Delimiter(Struct, frozen=True):
+    """Opens or ends a here-document with holes. The word changes if a value contains it."""
 
     word: str
 
@@ -65,16 +75,148 @@ class Producer(NamedTuple):
 Piece = str | Hole | Delimiter
 
 
-@dataclass
-class _Document:
+class _HereDocument(Struct):
     word: str
     quoted: bool
     strip_tabs: bool
     opener: int  # Where its three pieces start: the operator, blanks, the delimiter.
 
 
-@dataclass
-class Scanner:
+class _Grammar:
+    """Follows words and operators, to know where each stands: `case`, brackets, pipelines."""
+
+    def __init__(self) -> None:
+        self.start: int | None = None  # Where the current command of a pipeline began.
+        self._outer_starts: list[int | None] = []  # Those of the compound commands round it.
+        self._closed_too_many = False
+        self.is_in_a_condition = False
+        # "(", "[[", "array", and a `case` as its "pattern" or its "branch".
+        self._open: list[str] = []
+        self._words: list[str] = []  # The command so far.
+        self._last_holes: Sequence[Hole] = ()
+        self._redirecting = False
+
+    @property
+    def takes_many_words(self) -> bool:
+        in_a_test = self._inside in ("pattern", "[[")
+        return not (self._redirecting or in_a_test or self._words == ["case"])
+
+    @property
+    def is_balanced(self) -> bool:
+        return not (self._outer_starts or self._closed_too_many)
+
+    @property
+    def is_at_a_command(self) -> bool:
+        return not self._words and self.takes_many_words
+
+    @property
+    def takes_a_pipe(self) -> bool:
+        return self._inside not in ("pattern", "[[")
+
+    @property
+    def _inside(self) -> str:
+        return self._open[-1] if self._open else ""
+
+    def word(self, word: str, holes: Sequence[Hole]) -> None:
+        words = self._words
+        if self._redirecting:
+            self._redirecting = False
+        elif self._inside == "array":
+            words.append(word)
+        elif word == "esac" and not words and self._inside in ("pattern", "branch"):
+            self._open.pop()
+            self._leave()
+        elif self._inside == "pattern":
+            words.append(word)
+        elif word == "in" and len(words) == 2 and words[0] == "case":
+            self._open.append("pattern")
+            words.clear()
+        elif (word, *words[:1]) == ("{", "function") or (word, *words[:-1]) == ("do", "for"):
+            words.clear()
+            self._keyword(word)
+        else:
+            if not words:
+                self._keyword(word)
+            if words or word not in _BEFORE_A_COMMAND:
+                was_a_test = self._inside == "[["
+                self._argument(word, holes)
+                words.append(word)
+                if was_a_test and self._inside != "[[":  # `then` may follow at once.
+                    words.clear()
+
+    def _keyword(self, word: str) -> None:
+        self.is_in_a_condition |= word in _BEFORE_A_CONDITION
+        if word in _OPENERS:
+            self._enter()
+        elif word in _CLOSERS:
+            self._leave()
+        elif word in _BEFORE_A_COMMAND and word != "time":
+            self.start = None
+
+    def _enter(self) -> None:
+        self._outer_starts.append(self.start)
+        self.start = None
+
+    def _leave(self) -> None:
+        self._closed_too_many |= not self._outer_starts
+        self.start = self._outer_starts.pop() if self._outer_starts else None
+
+    def _argument(self, word: str, holes: Sequence[Hole]) -> None:
+        command, previous = (self._words[0], self._words[-1]) if self._words else ("", "")
+        # bash evaluates these arguments, however they are quoted, and `a[$(...)]` runs a command.
+        evaluated: Sequence[Hole] = ()
+        if self._inside == "[[":
+            if word == "]]":
+                self._open.pop()
+            elif word in _COMPARISONS:
+                evaluated = self._last_holes
+            elif previous in _COMPARISONS:
+                evaluated = holes
+        elif word == "[[" and not command:
+            self._open.append(word)
+        elif command == "let" or (command in _DECLARATIONS and self._words[1:2] == ["-i"]):
+            evaluated = holes
+        for hole in evaluated:
+            hole.integer = True
+        self._last_holes = holes
+
+    def operator(self, operator: str) -> bool:
+        """Take an operator; false if it is a `)` that closes nothing in here."""
+        inside = self._inside
+        if inside == "[[":
+            return True
+        self._redirecting = operator.startswith(("<", ">", "&>"))
+        if self._redirecting or (operator == "\n" and self._words[:1] == ["case"]):
+            return True
+        if inside == "pattern":
+            if operator == ")":
+                self._open[-1] = "branch"
+                self._words, self.start = [], None
+            return True
+        if inside == "array" or (operator == "(" and "".join(self._words[-1:]).endswith("=")):
+            if operator == "(":
+                self._open.append("array")
+            elif operator == ")":
+                self._open.pop()
+            return True
+        self._words = []
+        if operator == "(":
+            self._open.append(operator)
+            self._enter()
+        elif operator == ")":
+            if not inside:
+                return False
+            self._open.pop()
+            self._leave()
+        else:
+            self.start = None
+            self.is_in_a_condition &= operator in ("|", "|&", "&&", "||")
+            if operator in (";;", ";&", ";;&") and inside == "branch":
+                self._open[-1] = "pattern"
+        return True
+
+
+class Scanner(Struct):
     text: str
     is_document: bool = False
     at: int = 0
@@ -83,8 +225,8 @@ class Scanner:
 
     def commands(self, nested: bool = False) -> None:
         """Read to the end of the text or, if `nested`, past the `)` that closes a `$(`."""
-        grammar = Grammar()
-        documents: list[_Document] = []
+        grammar = _Grammar()
+        documents: list[_HereDocument] = []
         producers = []
         while self._take(_BLANKS) is not None and self.at < len(self.text):
             if grammar.start is None:
@@ -108,12 +250,12 @@ class Scanner:
         if grammar.is_balanced:  # Or else it was misread, or has a syntax error.
             self.producers += producers
 
-    def _word(self, grammar: Grammar) -> None:
+    def _word(self, grammar: _Grammar) -> None:
         start, first = self.at, len(self.pieces)
         if self._take(_ELEMENT):
             self._until("]", "arithmetic")
         self._until(_WORD_END, "bare")
-        while self._sees("(") and _BEFORE_A_PATTERN.search(self.text, start, self.at):
+        while self._sees("(") and _compiled(_BEFORE_A_PATTERN).search(self.text, start, self.at):
             if self.text[start : self.at] == "!" and grammar.is_at_a_command:
                 break
             self._patterns()
@@ -186,11 +328,11 @@ class Scanner:
             first = len(self.pieces)
             self._parameter(quoting)
             _mark_reread(self.pieces[first:])
-        elif "'" in quotes and (match := _ANSI.match(self.text, self.at)):
+        elif "'" in quotes and (match := self._match(_ANSI)):
             body = re.sub(r"\\.", lambda m: m[0].replace(HOLE, "\\" + HOLE), match[1])
             self.pieces += _split(f"$'{body}{match[2]}", "ansi")
             self.at = match.end()
-        elif name := _NAME_BEFORE_A_HOLE.match(self.text, self.at):
+        elif name := self._match(_NAME_BEFORE_A_HOLE):
             self.pieces.append(f"${{{name[1]}}}")
             self.at = name.end()
         else:
@@ -231,12 +373,14 @@ class Scanner:
         return True
 
     def _backticks(self, outer: Quoting) -> None:
-        match = _BACKTICKS.match(self.text, self.at)
+        match = self._match(_BACKTICKS)
         assert match is not None
         if HOLE not in match[0]:
             if not re.search(r'\\[\\$`"]', match[1]):  # So that each character keeps its place.
                 found, offset = producers(match[1]), match.start(1)
-                self.producers += [Producer(s + offset, e + offset, asked) for s, e, asked in found]
+                self.producers += [
+                    Producer(s + offset, e + offset, in_test) for s, e, in_test in found
+                ]
             self._copy(len(match[0]))
             return
         escaped = r'\\([\\$`"])' if outer in ("double", "operand") else r"\\([\\$`])"
@@ -247,22 +391,22 @@ class Scanner:
         self.pieces += ["`", *escape, match[2]]
         self.at = match.end()
 
-    def _open_document(self, operator: str) -> _Document:
+    def _open_document(self, operator: str) -> _HereDocument:
         spelled = f"{self._take(_BLANKS)}{self._take(_DELIMITER)}"
         if HOLE in spelled:
             raise Unquotable("a value cannot be the delimiter of a here-document")
         spelled = spelled.replace("\\\n", "").lstrip(" \t")
-        word = _QUOTED.sub(_unquote, spelled)
-        return _Document(word, word != spelled, operator == "<<-", len(self.pieces) - 3)
+        word = re.sub(_QUOTED, _unquote, spelled, flags=re.DOTALL)
+        return _HereDocument(word, word != spelled, operator == "<<-", len(self.pieces) - 3)
 
-    def _document(self, document: _Document) -> None:
+    def _document(self, document: _HereDocument) -> None:
         """A here-document with holes becomes an unquoted `<<` one that reads the same."""
         start = self.at
         body = self._read_body(document)
         if HOLE not in body:
             self.pieces.append(self.text[start : self.at])
             return
-        plain = _NAME.fullmatch(document.word)
+        plain = re.fullmatch(_NAME, document.word)
         delimiter = Delimiter(document.word if plain else f"_END_{document.opener}")
         self.pieces[document.opener : document.opener + 3] = ["<<", delimiter, ""]
         if document.quoted:
@@ -274,7 +418,7 @@ class Scanner:
             self.pieces += inner.pieces
         self.pieces += [delimiter, "\n"]
 
-    def _read_body(self, document: _Document) -> str:
+    def _read_body(self, document: _HereDocument) -> str:
         lines = []
         continued = False
         while self.at < len(self.text):
@@ -295,8 +439,11 @@ class Scanner:
         found = self.text.find(char, self.at)
         return len(self.text) if found < 0 else found
 
-    def _take(self, pattern: re.Pattern[str]) -> str | None:
-        match = pattern.match(self.text, self.at)
+    def _match(self, pattern: str) -> re.Match[str] | None:
+        return _compiled(pattern).match(self.text, self.at)
+
+    def _take(self, pattern: str) -> str | None:
+        match = self._match(pattern)
         if match is None:
             return None
         self._copy(len(match[0]))
@@ -320,6 +467,11 @@ def producers(script: str) -> list[Producer]:
 
 def escape_backticks(text: str) -> str:
     return text.replace("\\", "\\\\").replace("`", "\\`")
+
+
+@cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.DOTALL)
 
 
 def _holes(pieces: Iterable[Piece]) -> list[Hole]:
