@@ -1,6 +1,5 @@
 """The user's own settings: config.yaml, an engine.yaml given with --config, and credentials."""
 
-from saage.config.agents import DEFAULT_DENY, CommandPolicy, McpServer, Sandbox
 from saage.config.base import Frozen, matching
 from saage.config.credentials import (
     Credentials,
@@ -11,9 +10,18 @@ from saage.config.credentials import (
     variable_in,
 )
 from saage.config.executors import SLURM_TIME, ExecutorSpec, RaySpec, SlurmSpec
-from saage.config.notifications import Address, Notify, Zone
 from saage.config.provider import PROGRAMS, ProviderSpec, ProviderType, Retry
-from saage.config.settings import Config, load_config
+from saage.config.settings import (
+    DEFAULT_DENY,
+    Address,
+    CommandPolicy,
+    Config,
+    McpServer,
+    Notify,
+    Sandbox,
+    Zone,
+    load_config,
+)
 
 __all__ = [
     "DEFAULT_DENY",

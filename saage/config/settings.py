@@ -1,23 +1,120 @@
-"""config.yaml, with an engine.yaml from --config over it."""
+"""The keys of config.yaml, and how an engine.yaml from --config is laid over it."""
 
 # ruff: noqa: RUF012  (msgspec copies an empty default for each instance)
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from types import MappingProxyType
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import structs
 
-from saage.config.agents import MCP_SERVER, CommandPolicy, McpServer, Sandbox
-from saage.config.base import Frozen, text_under
-from saage.config.credentials import saage_home
+from saage.config.base import REGEX, Frozen, matching, text_under
+from saage.config.credentials import saage_home, variable_in
 from saage.config.executors import ExecutorSpec
-from saage.config.notifications import NOTIFY, Notify
 from saage.config.provider import PROVIDER, ProviderSpec
 from saage.documents import is_there, load
+from saage.documents.nodes import Node
 from saage.documents.problems import Mark
+
+# The built-in rules for agents' commands, in the order that they are tried: each one's name, and
+# what the model is told. saage.harness.policy has the test for each.
+_LEAVE_IT = "Leave that to the user: say in your answer what needs doing."
+DEFAULT_DENY: Mapping[str, str] = MappingProxyType(
+    {
+        "wipe": (
+            "would wipe or ruin a root, home or system folder, or a repository's history."
+            " Name paths in the workspace."
+        ),
+        "recursive_delete": (
+            "is a recursive forced delete. Name exactly what should go, without forcing:"
+            " `rm -r FOLDER`, `rm FILE` or the delete_file tool."
+        ),
+        "privilege": "runs as another user. Work as this one, and install into the workspace.",
+        "device_write": "writes to a raw device. Write to a file in the workspace.",
+        "format": f"erases or repartitions a disk. {_LEAVE_IT}",
+        "system_write": f"changes the system's own files or settings. {_LEAVE_IT}",
+        "shutdown": "stops the machine or all its processes. Stop only your own, by their ids.",
+        "fork_bomb": "starts processes without limit. Start a fixed number of them.",
+        "unseen_code": (
+            "runs downloaded or encoded code that nobody has read. Use a package manager, or save"
+            " the code to a file and read it first."
+        ),
+        "credentials": (
+            "touches a credential file. Do without it; a secret that the task needs belongs under"
+            " the flow's `secrets`."
+        ),
+        "forced_push": "overwrites or deletes a remote's history. Push to a new branch, unforced.",
+    }
+)
+
+
+class CommandPolicy(Frozen, frozen=True):
+    use_defaults: bool = True
+    deny: tuple[Annotated[str, REGEX], ...] = ()
+    allow: tuple[Annotated[str, REGEX], ...] = ()
+
+
+class Sandbox(Frozen, frozen=True):
+    mode: Literal["none", "workspace"] = "none"
+    network: bool = False
+
+
+class McpServer(Frozen, frozen=True):
+    command: str | None = None
+    args: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    url: str | None = None
+    headers: dict[str, str] = {}
+
+
+def _server_problem(server: McpServer) -> str | None:
+    return None if bool(server.command) != bool(server.url) else "needs either a command or a url"
+
+
+MCP_SERVER = Mark(check=_server_problem)
+
+
+def _notify_url_problem(url: str) -> str | None:
+    if variable_in(url) or (re.match(r"[A-Za-z0-9]{1,32}://", url) and "${" not in url):
+        return None
+    return "must hold Apprise URLs, each either written out whole or as $NAME"
+
+
+def _zone_problem(name: str) -> str | None:
+    from zoneinfo import ZoneInfo
+
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        return f"must be a time zone such as Europe/Paris or UTC, not {name!r}"
+    return None
+
+
+Zone = Annotated[str, Mark(check=_zone_problem)]
+Address = Annotated[
+    str, matching(r"https?://[^\s/?#@]+(/[^\s?#]*)?", "a URL with no query or password")
+]
+_TimeOfDay = Annotated[str, matching(r"([01]?[0-9]|2[0-3]):[0-5][0-9]", "a time such as 08:00")]
+NotifyEvent = Literal["finished", "failed", "waiting"]
+
+
+class Notify(Frozen, frozen=True):
+    urls: tuple[Annotated[str, Mark(check=_notify_url_problem)], ...] = ()
+    events: tuple[NotifyEvent, ...] = ("finished", "failed", "waiting")
+    server_url: Address | None = None
+    digest: _TimeOfDay | None = None
+    timezone: Zone | None = None
+
+
+def _urls_alone(node: Node) -> Node:
+    return Node({"urls": node}, node.line) if isinstance(node.value, (str, list)) else node
+
+
+NOTIFY = Mark(expand=_urls_alone)
 
 
 class Config(Frozen, frozen=True):

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from saage.documents.parser import parse
-from saage.documents.problems import Reading
-from saage.documents.records import shape_of
+from saage.documents.problems import ParseContext
+from saage.documents.shapes import shape_of
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, UsageError
 
@@ -18,16 +18,16 @@ T = TypeVar("T")
 def load(path: Path, type_: type[T]) -> T:
     """Read a YAML file as `type_`, or raise `InvalidFile`. An empty file is an empty mapping."""
     is_there(path)
-    reading = Reading(str(path))
-    root = parse(decode(read_bytes(path), reading.file), reading)
-    value = shape_of(type_).convert(root, reading)
-    if reading.problems:
-        raise InvalidFile(sorted(reading.problems))
+    context = ParseContext(str(path))
+    root = parse(decode(read_bytes(path), context.file), context)
+    value = shape_of(type_).convert(root, context)
+    if context.problems:
+        raise InvalidFile(sorted(context.problems))
     return cast(T, value)
 
 
 def is_there(path: Path) -> bool:
-    """Refuses a `.yml` in the place of a `.yaml`: a config passed over could mean no sandbox."""
+    """Refuses a `.yml` in place of a `.yaml`: to ignore that config could turn off the sandbox."""
     if os.path.lexists(path):
         return True
     if os.path.lexists(misnamed := str(path).removesuffix(".yaml") + ".yml"):

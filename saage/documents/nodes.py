@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from saage.documents.text import MAX_BYTES, TOO_BIG
 from saage.errors import InvalidFile, Problem
@@ -16,8 +17,7 @@ MAX_LEVELS = 3 * MAX_NESTING + 8  # of YAML, where one step in another takes up 
 TOO_DEEP = f"nesting is deeper than the limit of {MAX_NESTING}"
 
 
-@dataclass(slots=True, eq=False)
-class Node:
+class Node(Struct, eq=False):
     value: Any  # a scalar, a list of nodes, or a dict from text to nodes
     line: int  # in a mapping, the line of the key
     text: str | None = None  # a scalar as it is spelled; None for null, lists and mappings

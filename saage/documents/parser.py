@@ -7,16 +7,17 @@ so deep input would crash it before any limit could be checked.
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import yaml
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from saage.documents.nodes import MAX_LEVELS, TOO_DEEP, Node
-from saage.documents.problems import Reading
-from saage.documents.scalars import scalar
+from saage.documents.problems import ParseContext
 from saage.documents.text import MAX_BYTES, TOO_BIG
 from saage.errors import InvalidFile
+from saage.values import DECIMAL, number_or_text
 
 _CORE = "tag:yaml.org,2002:"
 _TAGS = {None, *(_CORE + name for name in ("str", "int", "float", "bool", "null", "seq", "map"))}
@@ -34,21 +35,45 @@ _CAUSES = (  # a pattern in "the parser's complaint\nthe line", and what to say 
         "put quotes round a whole value that starts with [ or a quote",
     ),
 )
+_WORDS: dict[str, bool | None] = {
+    spelling: value
+    for value, words in ((True, "true yes on"), (False, "false no off"), (None, "null ~"))
+    for word in words.split()
+    for spelling in (word, word.title(), word.upper())
+} | {"": None}
+_BASED = r"[-+]?0(?:x(?:_?[0-9a-fA-F]){1,800}|b(?:_?[01]){1,800})"
+_GROUPED = r"[-+]?[1-9][0-9]*(?:_[0-9]+)+(?:\.[0-9_]*)?"
+_DOTTED = r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)"
 
 
-def parse(text: str, reading: Reading) -> Node:
-    """Raises `InvalidFile` if no tree can be built; lesser problems go to `reading`."""
+def parse(text: str, context: ParseContext) -> Node:
+    """Raises `InvalidFile` if no tree can be built; lesser problems go to `context`."""
     try:
-        return _Builder(reading).build(yaml.CSafeLoader(text))
+        return _Builder(context).build(yaml.CSafeLoader(text))
     except yaml.MarkedYAMLError as error:
         line, complaint = _locate(error)
     except yaml.reader.ReaderError as error:
         line, complaint = text.encode().count(b"\n", 0, error.position) + 1, error.reason
     except UnicodeError:
         line, complaint = 1, "invalid characters"
-    if all(problem.line != line for problem in reading.problems):
-        reading.report(line, f"invalid YAML: {complaint}{_cause(text, line, complaint)}")
-    raise InvalidFile(sorted(reading.problems))
+    if all(problem.line != line for problem in context.problems):
+        context.report(line, f"invalid YAML: {complaint}{_cause(text, line, complaint)}")
+    raise InvalidFile(sorted(context.problems))
+
+
+def scalar(text: str) -> bool | int | float | str | None:
+    """What an unquoted scalar means: PyYAML's rules, without octals, base 60 and dates."""
+    if text in _WORDS:
+        return _WORDS[text]
+    if text[0] not in "+-.0123456789" or DECIMAL.fullmatch(text):
+        return number_or_text(text)
+    if re.fullmatch(_BASED, text):
+        return int(text, 0)
+    if re.fullmatch(_GROUPED, text):
+        return number_or_text(text.replace("_", ""))
+    if re.fullmatch(_DOTTED, text):
+        return float(text.replace(".", ""))
+    return text
 
 
 def _cause(text: str, line: int, complaint: str) -> str:
@@ -70,8 +95,7 @@ def _locate(error: yaml.MarkedYAMLError) -> tuple[int, str]:
     return line, complaint
 
 
-@dataclass(slots=True)
-class _Open:
+class _OpenNode(Struct):
     """A list or mapping whose end has not come yet."""
 
     node: Node
@@ -83,9 +107,9 @@ class _Open:
 
 
 class _Builder:
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
-        self.stack = [_Open(Node([], 1))]
+    def __init__(self, context: ParseContext) -> None:
+        self.context = context
+        self.stack = [_OpenNode(Node([], 1))]
         self.anchors: dict[str, tuple[Node, int, int]] = {}  # with expanded size and height
         self.merge_keys: set[Node] = set()  # each `<<` that has no quotes
         self.size = 0  # with aliases expanded
@@ -104,7 +128,7 @@ class _Builder:
                 handler(event)
         documents: list[Node] = [n for n in self.stack[0].node.value if n.value is not None]
         if len(documents) > 1:
-            self.reading.refuse(
+            self.context.refuse(
                 documents[1].line, "a second YAML document starts here; remove the ---"
             )
         return documents[0] if documents else Node({}, 1)
@@ -127,29 +151,29 @@ class _Builder:
         if event.tag not in _TAGS:
             node.broken = True
             tag = event.tag.replace(_CORE, "!!")
-            self.reading.report(node.line, f"YAML reads {tag} as a tag; put the value in quotes")
+            self.context.report(node.line, f"YAML reads {tag} as a tag; put the value in quotes")
 
     def _alias(self, event: Any) -> None:
         line = event.start_mark.line + 1
         if event.anchor not in self.anchors:
-            self.reading.refuse(
+            self.context.refuse(
                 line, f"no finished anchor &{event.anchor} above; if this is text, quote it"
             )
         node, size, height = self.anchors[event.anchor]
         self.size += size
         if self.size > MAX_BYTES:
-            self.reading.refuse(line, f"{TOO_BIG}, once its aliases are expanded")
+            self.context.refuse(line, f"{TOO_BIG}, once its aliases are expanded")
         if len(self.stack) + height > MAX_LEVELS:
-            self.reading.refuse(line, TOO_DEEP)
+            self.context.refuse(line, TOO_DEEP)
         self.stack[-1].height = max(self.stack[-1].height, height + 1)
         self._add(replace(node, line=line))
 
     def _open(self, event: Any) -> None:
         node = Node({} if type(event) is yaml.MappingStartEvent else [], event.start_mark.line + 1)
         if len(self.stack) > MAX_LEVELS:
-            self.reading.refuse(node.line, TOO_DEEP)
+            self.context.refuse(node.line, TOO_DEEP)
         self._check_tag(event, node)
-        self.stack.append(_Open(node, event.anchor, self.size))
+        self.stack.append(_OpenNode(node, event.anchor, self.size))
         self.size += 2
 
     def _close(self, event: Any) -> None:
@@ -168,7 +192,7 @@ class _Builder:
                 if isinstance(source.value, dict):
                     merged.update(source.value)
                 else:
-                    self.reading.report(merge.line, "<< merges a mapping or a list of mappings")
+                    self.context.report(merge.line, "<< merges a mapping or a list of mappings")
         node.value = merged | node.value
 
     def _add(self, node: Node) -> None:
@@ -184,17 +208,17 @@ class _Builder:
             self._pair(parent, parent.key, node)
             parent.key = None
 
-    def _pair(self, parent: _Open, key: Node, node: Node) -> None:
+    def _pair(self, parent: _OpenNode, key: Node, node: Node) -> None:
         entries = parent.node.value
         if key.text is None:
             parent.node.broken = True
             braces = isinstance(key.value, dict)
-            self.reading.report(key.line, _QUOTE_BRACES if braces else "a key must be text")
+            self.context.report(key.line, _QUOTE_BRACES if braces else "a key must be text")
         elif key in self.merge_keys:
             parent.merges.append(node)
         elif key.text in entries:
             first = entries[key.text].line
-            self.reading.report(
+            self.context.report(
                 key.line, f"duplicate key {key.text!r}; the first is on line {first}"
             )
         else:

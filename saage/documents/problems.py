@@ -1,10 +1,11 @@
-"""What one pass over one file gathers, and the marks that types carry to steer it."""
+"""How a file's problems are found: the checks that types carry, and the list that they add to."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
+
+from msgspec import Struct, field
 
 from saage.documents.nodes import Node
 from saage.errors import InvalidFile, Problem, did_you_mean
@@ -12,9 +13,8 @@ from saage.errors import InvalidFile, Problem, did_you_mean
 MAX_SUGGESTIONS = 50  # each costs a pass over the known names
 
 
-@dataclass(frozen=True, eq=False)
-class Mark:
-    """Goes in `Annotated`, beside any plain string, which describes the key for editors."""
+class Mark(Struct, frozen=True, eq=False):
+    """Goes in `Annotated`, to give a key a short form, a check, or a meaning for later checks."""
 
     expand: Callable[[Node], Node] | None = None  # rewrites a short form as the full one
     short_form: Mapping[str, Any] | None = None  # the JSON Schema of that short form
@@ -22,7 +22,7 @@ class Mark:
     narrow: Mapping[str, Any] | None = None  # what JSON Schema can say of that check
 
 
-class Site(NamedTuple):
+class MarkedValue(NamedTuple):
     """A marked value that passed its check."""
 
     mark: Mark
@@ -32,20 +32,21 @@ class Site(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Where a tagged record was written, and its sites outside other tagged records."""
+    """Where a tagged record was written, and its marked values, less those of records inside."""
 
-    record: Any  # held so that its `id` stays its own
+    record: Any  # kept alive, so that no other object gets its `id`
     node: Node
-    sites: list[Site]
+    marked: list[MarkedValue]
 
 
-@dataclass
-class Reading:
+class ParseContext(Struct):
+    """One file while it is read: where the reader is in it, and what it has found so far."""
+
     file: str
     # Like `Mark.expand`, for short forms whose meaning depends on the file.
     expanders: dict[Mark, Callable[[Node], Node]] = field(default_factory=dict)
     problems: dict[Problem, None] = field(default_factory=dict)  # an ordered set
-    sites: list[Site] = field(default_factory=list)
+    marked: list[MarkedValue] = field(default_factory=list)
     origins: dict[int, Origin] = field(default_factory=dict)  # by `id` of the record
     key: str = ""  # the key being read
     depth: int = 0  # how many tagged records enclose it
@@ -62,7 +63,7 @@ class Reading:
             self.report(node.line, f"{repr(self.key) if self.key else 'the file'} {complaint}")
 
     def refuse(self, line: int, message: str) -> NoReturn:
-        """Report a problem past which nothing can be read."""
+        """Report a problem that ends the reading of the file."""
         self.report(line, message)
         raise InvalidFile(sorted(self.problems)) from None
 

@@ -7,11 +7,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cache, cached_property
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
+
+from msgspec import Struct, structs
 
 from saage.documents.nodes import MAX_NESTING, TOO_DEEP, Node
-from saage.documents.problems import Mark, Reading, Site
-from saage.documents.scalars import scalar
+from saage.documents.parser import scalar
+from saage.documents.problems import Mark, MarkedValue, Origin, ParseContext
 
 Schema = dict[str, Any]
 
@@ -26,31 +30,31 @@ class Shape:
     def blank(self) -> Any:
         return None
 
-    def read(self, node: Node, reading: Reading) -> Any:
+    def read(self, node: Node, context: ParseContext) -> Any:
         """The value of a node that fits."""
         raise NotImplementedError
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
         raise NotImplementedError
 
-    def convert(self, node: Node, reading: Reading) -> Any:
+    def convert(self, node: Node, context: ParseContext) -> Any:
         if not node.broken and self.fits(node):
-            return self.read(node, reading)
-        reading.reject(node, f"must be {self.noun}, not {node}")
+            return self.read(node, context)
+        context.reject(node, f"must be {self.noun}, not {node}")
         return self.blank()
 
 
 class Anything(Shape):
-    def read(self, node: Node, reading: Reading, depth: int = 1) -> Any:
+    def read(self, node: Node, context: ParseContext, depth: int = 1) -> Any:
         value = node.value
         if not isinstance(value, (list, dict)):
             return value
         if depth > MAX_NESTING:
-            reading.report(node.line, TOO_DEEP)
+            context.report(node.line, TOO_DEEP)
             return None
         if isinstance(value, list):
-            return [self.read(item, reading, depth + 1) for item in value]
-        return {key: self.read(item, reading, depth + 1) for key, item in value.items()}
+            return [self.read(item, context, depth + 1) for item in value]
+        return {key: self.read(item, context, depth + 1) for key, item in value.items()}
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
         return {}
@@ -68,7 +72,7 @@ class Text(Shape):
     def blank(self) -> str:
         return ""
 
-    def read(self, node: Node, reading: Reading) -> str | None:
+    def read(self, node: Node, context: ParseContext) -> str | None:
         return node.text
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
@@ -88,7 +92,7 @@ class Scalar(Shape):
     def fits(self, node: Node) -> bool:
         return self._value(node) is not None
 
-    def read(self, node: Node, reading: Reading) -> Any:
+    def read(self, node: Node, context: ParseContext) -> Any:
         return self._value(node)
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
@@ -118,7 +122,7 @@ class Null(Shape):
     def fits(self, node: Node) -> bool:
         return node.value is None
 
-    def read(self, node: Node, reading: Reading) -> None:
+    def read(self, node: Node, context: ParseContext) -> None:
         return None
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
@@ -133,19 +137,19 @@ class Choice(Shape):
     def fits(self, node: Node) -> bool:
         return node.text is not None
 
-    def read(self, node: Node, reading: Reading) -> Any:
+    def read(self, node: Node, context: ParseContext) -> Any:
         text = str(node.text)
         if text not in self.choices:
-            hint = reading.suggest(text.lower(), self.choices)
-            reading.reject(node, f"must be {self.noun}, not {node}{hint}")
+            hint = context.suggest(text.lower(), self.choices)
+            context.reject(node, f"must be {self.noun}, not {node}{hint}")
         return self.choices.get(text)
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
         return {"enum": list(self.choices.values())}
 
 
-class Many(Shape):
-    """A list. One item may stand for a list of it, and nothing for an empty one."""
+class ListOf(Shape):
+    """A single item is read as a list of one, and null as an empty list."""
 
     noun = "a list"
     rank = 2
@@ -161,12 +165,12 @@ class Many(Shape):
     def blank(self) -> Any:
         return self.container()
 
-    def read(self, node: Node, reading: Reading) -> Any:
+    def read(self, node: Node, context: ParseContext) -> Any:
         if node.value is None:
             return self.container()
         values = []
         for part in node.value if isinstance(node.value, list) else [node]:
-            value = self.item.convert(part, reading)
+            value = self.item.convert(part, context)
             if value is not None or (part.value is None and self.item.fits(part)):
                 values.append(value)
         return self.container(values)
@@ -177,7 +181,7 @@ class Many(Shape):
         return {"if": {"type": ["array", "null"]}, "then": {"items": item}, "else": alone}
 
 
-class Table(Shape):
+class MappingOf(Shape):
     """A mapping with keys of the writer's choosing."""
 
     noun = "a mapping"
@@ -191,19 +195,19 @@ class Table(Shape):
     def blank(self) -> dict[str, Any]:
         return {}
 
-    def read(self, node: Node, reading: Reading) -> dict[str, Any]:
-        outer, values = reading.key, {}
+    def read(self, node: Node, context: ParseContext) -> dict[str, Any]:
+        outer, values = context.key, {}
         for key, part in (node.value or {}).items():
-            reading.key = f"{outer}.{key}" if outer else key
-            values[key] = self.item.convert(part, reading)
-        reading.key = outer
+            context.key = f"{outer}.{key}" if outer else key
+            values[key] = self.item.convert(part, context)
+        context.key = outer
         return values
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
         return {"type": ["object", "null"], "additionalProperties": self.item.schema(definitions)}
 
 
-class Either(Shape):
+class OneOf(Shape):
     def __init__(self, options: Sequence[Shape]) -> None:
         self.options = sorted(options, key=lambda option: option.rank)
         self.noun = " or ".join(option.noun for option in self.options if option.noun)
@@ -214,15 +218,17 @@ class Either(Shape):
     def blank(self) -> Any:
         return self.options[0].blank()
 
-    def read(self, node: Node, reading: Reading) -> Any:
+    def read(self, node: Node, context: ParseContext) -> Any:
         option = next(option for option in self.options if option.fits(node))
-        return option.convert(node, reading)
+        return option.convert(node, context)
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
         return {"anyOf": [option.schema(definitions) for option in self.options]}
 
 
 class Marked(Shape):
+    """An `Annotated` type: its marks expand the node before it is read, and check the value."""
+
     def __init__(self, inner: Shape, notes: Sequence[object]) -> None:
         self.inner = inner
         self.marks = [note for note in notes if isinstance(note, Mark)]
@@ -237,19 +243,19 @@ class Marked(Shape):
     def blank(self) -> Any:
         return self.inner.blank()
 
-    def convert(self, node: Node, reading: Reading) -> Any:
+    def convert(self, node: Node, context: ParseContext) -> Any:
         for mark in self.marks:
-            if not node.broken and (expand := reading.expanders.get(mark, mark.expand)):
+            if not node.broken and (expand := context.expanders.get(mark, mark.expand)):
                 node = expand(node)
-        skipped = reading.skipped
-        value = self.inner.convert(node, reading)
+        skipped = context.skipped
+        value = self.inner.convert(node, context)
         for mark in self.marks:
-            if value is None or (reading.skipped > skipped and mark.check):
+            if value is None or (context.skipped > skipped and mark.check):
                 break
             if mark.check and (complaint := mark.check(value)):
-                reading.reject(node, complaint)
+                context.reject(node, complaint)
                 break
-            reading.sites.append(Site(mark, value, node, reading.key))
+            context.marked.append(MarkedValue(mark, value, node, context.key))
         return value
 
     def schema(self, definitions: dict[str, Schema]) -> Schema:
@@ -259,3 +265,182 @@ class Marked(Shape):
             if mark.short_form:
                 schema = {"anyOf": [schema, dict(mark.short_form)]}
         return {**schema, "description": self.descriptions[-1]} if self.descriptions else schema
+
+
+class Field(NamedTuple):
+    name: str
+    shape: Shape
+    required: bool
+    default: Any
+
+    @property
+    def marks(self) -> Sequence[Mark]:
+        return self.shape.marks if isinstance(self.shape, Marked) else ()
+
+
+class Record(Shape):
+    """A msgspec struct."""
+
+    noun = "a mapping"
+
+    def __init__(self, struct: type[Struct]) -> None:
+        self.struct = struct
+        self.tag = struct.__struct_config__.tag
+        self.tag_key = struct.__struct_config__.tag_field
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        """By their key in the file. Worked out on first use, since a struct may hold itself."""
+        return {
+            info.encode_name: Field(info.name, shape_of(info.type), info.required, info.default)
+            for info in structs.fields(self.struct)
+        }
+
+    @cached_property
+    def required(self) -> list[str]:
+        return [key for key, field in self.fields.items() if field.required]
+
+    def fits(self, node: Node) -> bool:
+        return node.value is None or isinstance(node.value, dict)
+
+    def read(self, node: Node, context: ParseContext) -> Struct:
+        outer, values, written = context.key, {}, node.value or {}
+        for key, part in written.items():
+            if (field := self.fields.get(key)) is None:
+                if key != self.tag_key:
+                    self._report_unknown(key, part, context)
+                continue
+            context.key = key
+            if part.value is None and field.required:
+                context.reject(part, "needs a value")
+                values[field.name] = field.shape.blank()
+            elif part.value is not None or field.default != "":
+                values[field.name] = field.shape.convert(part, context)
+            context.key = outer
+        for key in self.required:
+            if key not in written:
+                context.report(node.line, f"missing key {key!r}{self._place(context)}")
+                context.skipped += 1
+                values[self.fields[key].name] = self.fields[key].shape.blank()
+        return self.struct(**values)
+
+    def _place(self, context: ParseContext) -> str:
+        if self.tag:
+            return f" for {self.tag_key} {self.tag}"
+        return f" in {context.key!r}" if context.key else ""
+
+    def _report_unknown(self, key: str, node: Node, context: ParseContext) -> None:
+        hint = context.suggest(key, self.fields) or f"; the keys are {', '.join(self.fields)}"
+        context.report(node.line, f"unknown key {key!r}{self._place(context)}{hint}")
+        context.skipped += 1
+
+    def schema(self, definitions: dict[str, Schema]) -> Schema:
+        name = self.struct.__name__
+        if name not in definitions:
+            definitions[name] = {}  # ends the recursion for a struct that holds itself
+            properties = {key: f.shape.schema(definitions) for key, f in self.fields.items()}
+            required = self.required
+            for key in required:
+                properties[key] = {**properties[key], "not": {"type": "null"}}
+            if self.tag_key:
+                properties = {self.tag_key: {"const": self.tag}, **properties}
+                required = [self.tag_key, *required]
+            definitions[name] = {
+                "type": "object" if required else ["object", "null"],
+                **({"description": self.struct.__doc__} if self.struct.__doc__ else {}),
+                "properties": properties,
+                "required": required,
+                "additionalProperties": False,
+            }
+        return {"$ref": f"#/$defs/{name}"}
+
+
+class TaggedUnion(Shape):
+    """One of several structs, told apart by a key such as `type`."""
+
+    noun = "a mapping"
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.records = {str(record.tag): record for record in records}
+        self.tag_key = str(records[0].tag_key)
+        self.name = records[0].struct.__mro__[1].__name__  # of their common base
+        self.tags = Choice(list(self.records))
+
+    def fits(self, node: Node) -> bool:
+        return isinstance(node.value, dict)
+
+    def read(self, node: Node, context: ParseContext) -> Struct | None:
+        outer_key, context.key = context.key, self.tag_key
+        if written := node.get(self.tag_key):
+            tag = self.tags.convert(written, context)
+        else:
+            context.reject(node, f"is missing; it must be {self.tags.noun}")
+            tag = None
+        context.key = outer_key
+        if tag is None:
+            return None
+        if context.depth >= MAX_NESTING:
+            context.refuse(node.line, TOO_DEEP)
+        outer_marked, context.marked = context.marked, []
+        context.depth += 1
+        value = self.records[tag].read(node, context)
+        context.depth -= 1
+        context.origins[id(value)] = Origin(value, node, context.marked)
+        context.marked = outer_marked
+        return value
+
+    def schema(self, definitions: dict[str, Schema]) -> Schema:
+        # With if/then, and not anyOf, an editor reports the faults of the written type alone.
+        cases = [
+            {
+                "if": {"properties": {self.tag_key: {"const": tag}}, "required": [self.tag_key]},
+                "then": record.schema(definitions),
+            }
+            for tag, record in self.records.items()
+        ]
+        definitions[self.name] = {
+            "type": "object",
+            "properties": {self.tag_key: self.tags.schema(definitions)},
+            "required": [self.tag_key],
+            "allOf": cases,
+        }
+        return {"$ref": f"#/$defs/{self.name}"}
+
+
+def shape_of(annotation: Any) -> Shape:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return Marked(shape_of(arguments[0]), arguments[1:])
+    if origin in (Union, UnionType):
+        return _union([shape_of(argument) for argument in arguments])
+    if origin is Literal:
+        return Choice(arguments)
+    if origin in (tuple, list):
+        return ListOf(shape_of(arguments[0]), origin)
+    if origin is dict:
+        return MappingOf(shape_of(arguments[1]))
+    if isinstance(annotation, type) and issubclass(annotation, Struct):
+        return record_of(annotation)
+    return _SIMPLE[annotation]
+
+
+@cache
+def record_of(struct: type[Struct]) -> Record:
+    return Record(struct)
+
+
+def _union(options: list[Shape]) -> Shape:
+    tagged = [option for option in options if isinstance(option, Record) and option.tag]
+    if tagged:
+        options = [TaggedUnion(tagged), *(option for option in options if option not in tagged)]
+    return OneOf(options) if len(options) > 1 else options[0]
+
+
+_SIMPLE: dict[Any, Shape] = {
+    Any: Anything(),
+    str: Text(),
+    int: INTEGER,
+    float: NUMBER,
+    bool: BOOLEAN,
+    NoneType: Null(),
+}

@@ -42,7 +42,7 @@ def locate(source: str | Path, start: Path = Path()) -> Path:
 
 
 def origin(flow_folder: Path) -> Literal["project", "user", "built-in"]:
-    """Whose a flow is: a matter of where it lies, whether it was given by name or by path."""
+    """Decided by where the flow is, not by whether it was given by name or by path."""
     folder = flow_folder.resolve()
     if is_built_in(folder):
         # In a checkout of saage they are ./flows, like any project's.
@@ -54,7 +54,7 @@ def origin(flow_folder: Path) -> Literal["project", "user", "built-in"]:
 def project_workspace(flow_folder: Path, written: str) -> Path:
     """Where a project's flow works, given its `workspace`, which is `.` if it has none."""
     folder = flow_folder.resolve()
-    # Projects round the current folder may have a link to it; those round the flow hold it.
+    # The project may be above the flow, or above the current folder with a link to the flow.
     projects = {Path.cwd(), *Path.cwd().parents, *folder.parents}
     if Path(written) == Path() and any(_holds(one / _WORKFLOWS, folder) for one in projects):
         return Path()

@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+from msgspec import Struct, field
 
 from saage.documents.nodes import Node
-from saage.documents.problems import Reading, Site
-from saage.spec import marks
+from saage.documents.problems import Mark, MarkedValue, ParseContext
+from saage.spec import marks, templates
 from saage.spec.flow import FlowFile
-from saage.spec.names import COMPILERS, Names
-from saage.spec.needs import check_branches
-from saage.spec.result_schemas import schema_faults
 from saage.spec.skills import SkillFile
-from saage.spec.steps import Agent, HillClimb, Parallel, Step, SubFlow, shared_writes
+from saage.spec.steps import Agent, HillClimb, Parallel, Step, SubFlow, shared_writes, walk
+from saage.spec.templates import is_template
 from saage.spec.tools import check_tool, widens
+from saage.values import head_and_tail
 
-Scope = tuple[Collection[str], ...]
+BUILT_IN = ("results", "step_metrics", "workspace", "flow_dir", "venv", "python", "run")
+_NAME_READERS = {
+    marks.TEMPLATE: templates.template_names,
+    marks.COMMAND: templates.command_names,
+    marks.EXPRESSION: templates.expression_names,
+}
+_CHECKED = frozenset((*_NAME_READERS, marks.TOOL, marks.SCHEMA))
+_SKILL_TEXT = "this skill (a template, unless its step has template: false)"
+
+LocalNames = tuple[Collection[str], ...]  # what each enclosing step adds, such as `iteration`
 
 
-class Links(Protocol):
+class Loader(Protocol):
     """Loads what a flow's steps name, and reports at `node` what it cannot."""
 
     def skill(self, name: str, node: Node) -> SkillFile | None: ...
@@ -28,37 +41,36 @@ class Links(Protocol):
     def subflow(self, step: SubFlow, node: Node, depth: int) -> None: ...
 
 
-@dataclass
-class Checker:
-    reading: Reading
-    names: Names
-    links: Links
+class Checker(Struct):
+    context: ParseContext
+    names: NameChecker
+    loader: Loader
     extra_tools: Collection[str]
     deepest: int = 0
     _id_lines: dict[str, int] = field(default_factory=dict)
     _faults: dict[str, list[tuple[list[Any], str]]] = field(default_factory=dict)
 
     def check(self, spec: FlowFile) -> None:
-        for site in self.reading.sites:
-            self._site(site, ())
+        for marked in self.context.marked:
+            self._value(marked, ())
         self._steps((*spec.workflow, *spec.cleanup), None, (), 1)
 
     def _steps(
-        self, steps: tuple[Step, ...], parent: Step | None, scope: Scope, depth: int
+        self, steps: tuple[Step, ...], parent: Step | None, local: LocalNames, depth: int
     ) -> None:
         self.deepest = max(self.deepest, depth)
         for step in steps:
-            _, node, sites = self.reading.origins[id(step)]
+            _, node, values = self.context.origins[id(step)]
             self._id(step, node)
             if step.needs and not isinstance(parent, Parallel):
-                self.reading.report(node.at("needs").line, "needs works only in a parallel's body")
-            for site in sites:
-                if site.mark in _CHECKED:
-                    self._site(site, (*scope, step.local_names(site.key)))
-            self._own_rules(step, node, scope, depth)
+                self.context.report(node.at("needs").line, "needs works only in a parallel's body")
+            for marked in values:
+                if marked.mark in _CHECKED:
+                    self._value(marked, (*local, step.local_names(marked.key)))
+            self._step_rules(step, node, local, depth)
             for key, part in step.parts().items():
                 private = () if step.shares_writes() else frozenset(shared_writes(part))
-                inner = (*scope, *filter(None, (step.local_names(key), private)))
+                inner = (*local, *filter(None, (step.local_names(key), private)))
                 self._steps(part, step, inner, depth + 1)
 
     def _id(self, step: Step, node: Node) -> None:
@@ -67,66 +79,66 @@ class Checker:
             self._id_lines[step.id] = line
         elif step.id:
             first = self._id_lines[step.id]
-            self.reading.report(
+            self.context.report(
                 line, f"duplicate step id {step.id!r}; the first is on line {first}"
             )
 
-    def _site(self, site: Site, scope: Scope) -> None:
-        mark, value, node, key = site
+    def _value(self, marked: MarkedValue, local: LocalNames) -> None:
+        mark, value, node, key = marked
         if mark is marks.TOOL and (problem := check_tool(value, self.extra_tools)):
-            self.reading.report(node.line, problem)
+            self.context.report(node.line, problem)
         elif mark is marks.SCHEMA:
             self._schema(value, node)
-        elif mark in COMPILERS and isinstance(value, str):
-            self.names.check(mark, node, repr(key), self.reading, scope)
+        elif mark in _NAME_READERS and isinstance(value, str):
+            self.names.check(mark, node, repr(key), self.context, local)
         elif mark is marks.TEMPLATE:
             for text in texts_in(node):
-                self.names.check(mark, text, repr(key), self.reading, scope)
+                self.names.check(mark, text, repr(key), self.context, local)
 
     def _schema(self, schema: dict[str, Any], node: Node) -> None:
         key = repr(schema)
         if key not in self._faults:
-            self._faults[key] = schema_faults(schema)
+            self._faults[key] = _schema_faults(schema)
         for path, message in self._faults[key]:
             place = node
             for part in path:
                 place = place.at(part)
             where = f" at {'.'.join(map(str, path))}" if path else ""
-            self.reading.report(place.line, f"invalid schema{where}: {message}")
+            self.context.report(place.line, f"invalid schema{where}: {message}")
 
-    def _own_rules(self, step: Step, node: Node, scope: Scope, depth: int) -> None:
-        """The rules that tie one key of a step to another, and so fit no mark."""
+    def _step_rules(self, step: Step, node: Node, local: LocalNames, depth: int) -> None:
+        """The rules that involve several keys of a step."""
         match step:
             case Agent():
-                self._agent(step, node, scope)
+                self._agent(step, node, local)
             case Parallel():
-                check_branches(step.body, self.reading)
+                _check_branches(step.body, self.context)
             case SubFlow() if step.flow:
-                self.links.subflow(step, node, depth)
+                self.loader.subflow(step, node, depth)
             case HillClimb() if step.metric and step.evaluate:
                 written = set(shared_writes(step.evaluate))
                 if step.metric not in written:
-                    hint = self.reading.suggest(step.metric, written)
+                    hint = self.context.suggest(step.metric, written)
                     message = f"no step under evaluate sets the metric {step.metric!r}{hint}"
-                    self.reading.report(node.at("metric").line, message)
+                    self.context.report(node.at("metric").line, message)
 
-    def _agent(self, step: Agent, node: Node, scope: Scope) -> None:
+    def _agent(self, step: Agent, node: Node, local: LocalNames) -> None:
         if step.skill is None and not (step.prompt or "").strip():
-            self.reading.report(node.line, f"agent {step.id!r} needs a skill or a prompt")
+            self.context.report(node.line, f"agent {step.id!r} needs a skill or a prompt")
         if step.uses and step.provider and step.provider.type not in (None, step.uses):
             message = "`uses` and the type of `provider` both say who does this step; keep one"
-            self.reading.report(node.at("uses").line, message)
+            self.context.report(node.at("uses").line, message)
         for name in filter(None, step.skills):
-            self.links.skill(name, node.at("skills"))
-        own = self.links.skill(step.skill, node.at("skill")) if step.skill else None
-        delegates = [self.links.skill(name, node.at("agents")) for name in step.agents if name]
+            self.loader.skill(name, node.at("skills"))
+        own = self.loader.skill(step.skill, node.at("skill")) if step.skill else None
+        delegates = [self.loader.skill(name, node.at("agents")) for name in step.agents if name]
         for used in filter(None, [own, *delegates] if step.template else []):
             for text in used.texts:
-                self.names.check(marks.TEMPLATE, text, _SKILL_TEXT, used.reading, scope)
+                self.names.check(marks.TEMPLATE, text, _SKILL_TEXT, used.context, local)
         known = [tool for tool in step.tools or () if not check_tool(tool, self.extra_tools)]
         if own and (wider := widens(known, own.skill.tools)):
             message = f"skill {step.skill!r} does not allow {', '.join(wider)}"
-            self.reading.report(
+            self.context.report(
                 node.at("tools").line, f"{message}; a step can only narrow its tools"
             )
 
@@ -139,5 +151,194 @@ def texts_in(node: Node) -> Iterator[Node]:
             yield from texts_in(part)
 
 
-_CHECKED = frozenset((*COMPILERS, marks.TOOL, marks.SCHEMA))
-_SKILL_TEXT = "this skill (a template, unless its step has template: false)"
+class _ParsedText(Struct):
+    required: dict[str, int]  # each with its line in the text
+    step_ids: dict[str, int]
+    problem: templates.TemplateProblem | None = None
+
+
+class _UndefinedUse(NamedTuple):
+    context: ParseContext
+    line: int
+    is_expression: bool
+
+
+class NameChecker:
+    """Parses a flow's templates and expressions, and finds the names that nothing defines."""
+
+    def __init__(self, spec: FlowFile, root: Node, context: ParseContext) -> None:
+        top = (*spec.workflow, *spec.cleanup)
+        steps = list(walk(top))
+        self.step_ids = {step.id for step in steps}
+        self.written = {name for step in steps for name in step.writes()}
+        self.defined = {*BUILT_IN, *spec.shared, *spec.inputs, *shared_writes(top)}
+        self.mentions = {*spec.shared, *spec.inputs, *self.written}
+        self._undefined: dict[str, dict[tuple[str, int], _UndefinedUse]] = {}
+        self._parsed: dict[tuple[Mark, str], _ParsedText] = {}
+        if context.skipped:
+            self._assume_skipped_steps(root)
+
+    def check(
+        self,
+        mark: Mark,
+        node: Node,
+        what: str,
+        context: ParseContext,
+        local: LocalNames,
+    ) -> None:
+        """Check the text of `node`, where the names in `local` are defined too."""
+        text = node.text or ""
+        if mark is marks.TEMPLATE and not is_template(text):
+            return
+        if (mark, text) not in self._parsed:
+            self._parsed[mark, text] = self._parse(mark, text)
+        parsed = self._parsed[mark, text]
+        if problem := parsed.problem:
+            context.report(
+                node.line_of(problem.line), f"{what} does not compile: {problem.message}"
+            )
+        for name, line in parsed.required.items():
+            if name not in self.defined and not any(name in names for names in local):
+                use = _UndefinedUse(context, node.line_of(line), mark is marks.EXPRESSION)
+                self._undefined.setdefault(name, {})[context.file, use.line] = use
+        for step_id, line in parsed.step_ids.items():
+            if step_id not in self.step_ids:
+                message = f"no step has the id {step_id!r}{self._suggest_id(step_id, context)}"
+                context.report(node.line_of(line), message, warning=mark is not marks.EXPRESSION)
+
+    def report_undefined(self, given: Collection[str]) -> None:
+        """`given` is what one caller gives. A name is reported once, however many omit it."""
+        for name in [name for name in self._undefined if name not in given]:
+            for context, line, is_expression in self._undefined.pop(name).values():
+                if name in self.written:
+                    message = f"{name!r} is set only inside a for_each, whose store is private"
+                    context.report(line, f"{message}; read its results instead", warning=True)
+                else:
+                    hint = context.suggest(name, self.defined) or "; declare it under shared"
+                    message = f"nothing defines {name!r} here{hint}"
+                    context.report(line, message, warning=not is_expression)
+
+    def _parse(self, mark: Mark, text: str) -> _ParsedText:
+        try:
+            required = _NAME_READERS[mark](text)
+        except templates.TemplateProblem as problem:
+            return _ParsedText({}, {}, problem)
+        template = "{{" + text + "}}" if mark is marks.EXPRESSION else text
+        if not is_template(template):
+            return _ParsedText({}, {})
+        mentioned = templates.mentioned_names(template)
+        self.mentions |= mentioned | required
+        reads_steps = "results" in mentioned or "step_metrics" in mentioned
+        step_ids = templates.step_ids_read(template) if reads_steps else ()
+        lines = _first_lines(text) if "\n" in text else {}
+        return _ParsedText(
+            {name: lines.get(name, 1) for name in required},
+            {name: lines.get(name, 1) for name in step_ids},
+        )
+
+    def _suggest_id(self, step_id: str, context: ParseContext) -> str:
+        hint = context.suggest(step_id, self.step_ids)
+        return f"{hint} An id with a - is read as results['a-b']" if "-" in hint else hint
+
+    def _assume_skipped_steps(self, root: Node) -> None:
+        """A step of unknown type is reported once, and not again by each reader of its names."""
+        for step in _mappings(root):
+            self.step_ids.add(step.at("id").text or "")
+            for written in filter(None, (step.get("set"), step.get("values"))):
+                self.defined.update(written.value if isinstance(written.value, dict) else ())
+
+
+def _mappings(node: Node) -> Iterator[Node]:
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if isinstance(node.value, dict):
+            yield node
+            pending.extend(node.value.values())
+        elif isinstance(node.value, list):
+            pending.extend(node.value)
+
+
+def _first_lines(text: str) -> dict[str, int]:
+    lines: dict[str, int] = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        if is_template(line):
+            for word in re.findall(r"\w+", line[line.index("{") :]):
+                lines.setdefault(word, number)
+    return lines
+
+
+def _check_branches(branches: tuple[Step, ...], context: ParseContext) -> None:
+    """`needs` must name siblings, form no cycle, and order any that write the same name."""
+    steps = {step.id: step for step in branches}
+
+    def report(step_id: str, key: str, message: str) -> None:
+        context.report(context.origins[id(steps[step_id])].node.at(key).line, message)
+
+    needs = {name: [n for n in step.needs if n in steps] for name, step in steps.items()}
+    for name, step in steps.items():
+        for unknown in (need for need in step.needs if need not in steps):
+            hint = context.suggest(unknown, steps)
+            report(name, "needs", f"{name!r} needs {unknown!r}, which is not its sibling{hint}")
+    try:
+        order = list(TopologicalSorter(needs).static_order())
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        report(cycle[0], "needs", f"needs form a cycle: {head_and_tail(' -> '.join(cycle), 300)}")
+        return
+    writers = defaultdict(list)
+    for name in order:
+        for written in dict.fromkeys(shared_writes([steps[name]])):
+            writers[written].append(name)
+    for written, first, second in _unordered(writers, order, needs):
+        message = f"{first!r} and {second!r} both write {written!r} in parallel"
+        report(second, "id", f"{message}; order them with needs, or use two names")
+
+
+def _unordered(
+    writers: dict[str, list[str]], order: list[str], needs: dict[str, list[str]]
+) -> Iterator[tuple[str, str, str]]:
+    """A name's writers cannot overlap if each waits for the one before it in `order`."""
+    pairs = [(name, a, b) for name, ids in writers.items() for a, b in pairwise(ids)]
+    doubtful = [(name, a, b) for name, a, b in pairs if a not in needs[b]]
+    bit = {step: i for i, step in enumerate(dict.fromkeys(a for _, a, _ in doubtful))}
+    waits_for: dict[str, int] = {}  # a bit set, so that a long chain stays small
+    for step in order:
+        waits_for[step] = 0
+        for need in needs[step]:
+            waits_for[step] |= waits_for[need] | (1 << bit[need] if need in bit else 0)
+    return ((name, a, b) for name, a, b in doubtful if not waits_for[b] >> bit[a] & 1)
+
+
+def _schema_faults(schema: dict[str, Any]) -> list[tuple[list[Any], str]]:
+    """Each fault, with the keys and indexes that lead to it."""
+    from jsonschema import Draft202012Validator, validators
+    from jsonschema.exceptions import best_match
+    from referencing import Registry, Resource
+    from referencing.jsonschema import DRAFT202012
+
+    if not isinstance(schema.get("$schema", ""), str):
+        return [(["$schema"], "$schema must be text")]
+    try:
+        dialect = validators.validator_for(schema, default=Draft202012Validator)
+        meta = dialect(dialect.META_SCHEMA, format_checker=dialect.FORMAT_CHECKER)
+        errors = [best_match([error]) for error in meta.iter_errors(schema)]
+        if errors:
+            return [(list(e.absolute_path), head_and_tail(e.message, 300)) for e in errors]
+        root = Resource.from_contents(schema, default_specification=DRAFT202012)
+        dangling = _dangling(root, Registry().resolver_with_root(root))
+        return [([], f"$ref {ref!r} points at nothing in this schema") for ref in dangling]
+    except (RecursionError, OverflowError, ValueError) as error:
+        return [([], str(error))]
+
+
+def _dangling(resource: Any, resolver: Any) -> Iterator[str]:
+    from referencing.exceptions import Unresolvable
+
+    if isinstance(resource.contents, dict) and "$ref" in resource.contents:
+        try:
+            resolver.lookup(resource.contents["$ref"])
+        except (Unresolvable, TypeError, AttributeError):  # the last two: a path through a scalar
+            yield resource.contents["$ref"]
+    for inner in resource.subresources():
+        yield from _dangling(inner, resolver.in_subresource(inner))

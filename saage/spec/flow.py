@@ -5,12 +5,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from msgspec import Struct
+
 from saage.config import Frozen, McpServer
-from saage.config.agents import MCP_SERVER
+from saage.config.settings import MCP_SERVER
 from saage.errors import Problem
 from saage.spec.catalog import WORKFLOW_FILE
 from saage.spec.inputs import INPUT
@@ -48,8 +49,7 @@ class FlowFile(Frozen, frozen=True, rename={"cleanup": "finally"}):
     outputs: Annotated[dict[str, Value], "name: expression. The run's result."] = {}
 
 
-@dataclass(frozen=True)
-class Skill:
+class Skill(Struct, frozen=True):
     name: str
     folder: Path
     description: str
@@ -57,8 +57,7 @@ class Skill:
     tools: tuple[str, ...] | None  # None: the default tools
 
 
-@dataclass(frozen=True)
-class Flow:
+class Flow(Struct, frozen=True):
     """A checked flow. It holds all that it needs, so edits to its files cannot reach a live run."""
 
     name: str

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import reprlib
-from dataclasses import replace
 from typing import Annotated, Any, Literal
+
+from msgspec.structs import replace
 
 from saage.config import Frozen
 from saage.documents.nodes import Node

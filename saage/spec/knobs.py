@@ -14,7 +14,7 @@ from saage.spec.flow import Flow
 from saage.spec.inputs import read_as, read_untyped, type_of
 from saage.spec.templates import render
 
-_HOME = re.compile(r"(?:~|\$HOME|\$\{HOME\})(?=/)")
+_HOME = r"(?:~|\$HOME|\$\{HOME\})(?=/)"
 
 
 def parse_sets(flow: Flow, pairs: Sequence[str]) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def with_file_read(pair: str) -> str:
     if not value.startswith("@") or value.startswith("@@"):
         return pair
     text = _read_file(value[1:])
-    return f"{key}={'@' * text.startswith('@')}{text}"
+    return f"{key}=@{text}" if text.startswith("@") else f"{key}={text}"
 
 
 def first_values(flow: Flow, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,6 +130,6 @@ def _expand_home(value: Any) -> Any:
         return [_expand_home(item) for item in value]
     if isinstance(value, dict):
         return {key: _expand_home(item) for key, item in value.items()}
-    if isinstance(value, str) and (match := _HOME.match(value)):
+    if isinstance(value, str) and (match := re.match(_HOME, value)):
         return os.path.expanduser("~").rstrip("/") + value[match.end() :]
     return value

@@ -2,36 +2,37 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar, get_args
 
-from msgspec import structs
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from saage.documents.nodes import MAX_NESTING, TOO_DEEP, Node, node_of
 from saage.documents.parser import parse
-from saage.documents.problems import Reading
-from saage.documents.records import record_of
+from saage.documents.problems import ParseContext
+from saage.documents.shapes import Field, record_of, shape_of
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
-from saage.spec import catalog, marks, workflow_md
-from saage.spec.checks import Checker, texts_in
+from saage.spec import catalog, marks
+from saage.spec.checks import Checker, NameChecker, texts_in
 from saage.spec.flow import Flow, FlowFile
 from saage.spec.knobs import required_inputs, unknown_knob
-from saage.spec.names import Names
-from saage.spec.result_schemas import parse_schema, plain_numbers
-from saage.spec.short_forms import expand_steps, read_defaults
 from saage.spec.skills import SkillFile, find_skill, read_skill, skill_names
-from saage.spec.steps import SubFlow
+from saage.spec.steps import Step, SubFlow
 from saage.spec.templates import is_template
+from saage.values import plain
 
 # Where the skills, schemas and sub-flows of a flow are: by its folder, then by kind and name.
 Found = dict[str, dict[str, str]]
 P = TypeVar("P", bound=Path | None)
+
+_STEP_RECORDS = {record.tag: record for record in map(record_of, get_args(Step))}
 
 
 def load_flow(
@@ -48,76 +49,76 @@ def load_flow(
     tools. What `found` names is not searched for, and what is searched for is added to it.
     Raises `UsageError`; an `InvalidFile` holds every problem, warnings included.
     """
-    load = _Load(extra_tools, found)
+    loader = _Loader(extra_tools, found)
     if isinstance(source, Mapping):
-        reading = load.reading("<flow>")
-        draft = _Draft(load, reading, Path(folder or "."), None)
-        loaded = draft.finish(node_of(source, reading.file), "")
+        context = loader.new_context("<flow>")
+        builder = _FlowBuilder(loader, context, Path(folder or "."), None)
+        loaded = builder.finish(node_of(source, context.file), "")
     else:
-        loaded = load.flow(catalog.locate(source), 0)
+        loaded = loader.flow(catalog.locate(source), 0)
     if loaded:
         loaded.names.report_undefined(given)
-    problems = load.problems()
+    problems = loader.problems()
     if loaded is None or not all(problem.warning for problem in problems):
         raise InvalidFile(problems)
     return replace(loaded.flow, warnings=tuple(problems))
 
 
-class _Loaded(NamedTuple):
+class _Loaded(Struct):
     flow: Flow
-    names: Names
-    height: int  # of its steps, through its sub-flows
+    names: NameChecker
+    height: int  # how deep its steps nest, through its sub-flows
 
 
-@dataclass
-class _Load:
-    """What the flows of one load share."""
+class _Loader(Struct):
+    """Loads a flow and its sub-flows, each file once, and gathers their problems."""
 
     extra_tools: Collection[str]
     found: Found | None
-    readings: list[Reading] = field(default_factory=list)
+    contexts: list[ParseContext] = field(default_factory=list)
     flows: dict[Path, _Loaded | None] = field(default_factory=dict)
-    opening: list[Path] = field(default_factory=list)
+    in_progress: list[Path] = field(default_factory=list)  # outermost first
 
-    def reading(self, file: str | Path) -> Reading:
-        self.readings.append(Reading(str(file)))
-        return self.readings[-1]
+    def new_context(self, file: str | Path) -> ParseContext:
+        self.contexts.append(ParseContext(str(file)))
+        return self.contexts[-1]
 
-    def keep(self, error: InvalidFile) -> None:
-        self.reading("").problems.update(dict.fromkeys(error.problems))
+    def add_problems(self, error: InvalidFile) -> None:
+        self.new_context("").problems.update(dict.fromkeys(error.problems))
 
     def problems(self) -> list[Problem]:
-        found = dict.fromkeys(problem for reading in self.readings for problem in reading.problems)
-        rank = {file: i for i, file in enumerate(dict.fromkeys(r.file for r in self.readings))}
+        found = dict.fromkeys(problem for context in self.contexts for problem in context.problems)
+        rank = {file: i for i, file in enumerate(dict.fromkeys(c.file for c in self.contexts))}
         return sorted(found, key=lambda problem: (rank.get(problem.file, 0), problem))
 
     def flow(self, file: Path, depth: int) -> _Loaded | None:
-        path = _settled(file)
+        path = _absolute(file)
         if path not in self.flows:
-            draft = _Draft(self, self.reading(file), file.parent, path)
-            draft.reading.depth = depth
-            self.opening.append(path)
+            builder = _FlowBuilder(self, self.new_context(file), file.parent, path)
+            builder.context.depth = depth
+            self.in_progress.append(path)
             try:
-                text = draft.read(file)
+                text = builder.read(file)
                 if file.name == catalog.WORKFLOW_FILE:
-                    self.flows[path] = draft.finish(workflow_md.expand(text, draft), "")
+                    from saage.spec import workflow_md
+
+                    self.flows[path] = builder.finish(workflow_md.expand(text, builder), "")
                 else:
-                    root = parse(text, draft.reading)
-                    self.flows[path] = draft.finish(root, _first_comment(text))
+                    root = parse(text, builder.context)
+                    self.flows[path] = builder.finish(root, _first_comment(text))
             except InvalidFile as error:
-                self.keep(error)
+                self.add_problems(error)
                 self.flows[path] = None
             finally:
-                self.opening.pop()
+                self.in_progress.pop()
         return self.flows[path]
 
 
-@dataclass
-class _Draft:
+class _FlowBuilder(Struct):
     """One flow while it is being loaded."""
 
-    load: _Load
-    reading: Reading
+    loader: _Loader
+    context: ParseContext
     folder: Path  # as the user would write it, for messages
     path: Path | None
     files: dict[Path, bytes] = field(default_factory=dict)
@@ -127,25 +128,25 @@ class _Draft:
     height: int = 0
 
     def read(self, file: Path) -> str:
-        data = self.files[_settled(file)] = read_bytes(file)
+        data = self.files[_absolute(file)] = read_bytes(file)
         return decode(data, str(file))
 
     def find(self, what: str, search: Callable[[], P]) -> P | Path:
-        if self.load.found is None:
+        if self.loader.found is None:
             return search()
-        known = self.load.found.setdefault(str(self.folder.resolve()), {})
+        known = self.loader.found.setdefault(str(self.folder.resolve()), {})
         if what in known and os.path.isfile(known[what]):
             return Path(known[what])
         if (file := search()) is not None:
-            known[what] = str(_settled(file))
+            known[what] = str(_absolute(file))
         return file
 
     def finish(self, root: Node, comment: str) -> _Loaded | None:
         spec = self._convert(root)
         if spec is None:
             return None
-        names = Names(spec, root, self.reading)
-        checker = Checker(self.reading, names, self, self.load.extra_tools)
+        names = NameChecker(spec, root, self.context)
+        checker = Checker(self.context, names, self, self.loader.extra_tools)
         checker.check(spec)
         folder = self.folder.resolve()
         is_named = self.path is not None and self.path.name not in catalog.FLOW_FILES
@@ -153,7 +154,7 @@ class _Draft:
             name="flow" if self.path is None else self.path.stem if is_named else folder.name,
             folder=folder,
             path=self.path,
-            spec=structs.replace(spec, description=spec.description.strip() or comment),
+            spec=replace(spec, description=spec.description.strip() or comment),
             skills={name: found.skill for name, found in self.skills.items() if found},
             subflows=self.subflows,
             files=self.files,
@@ -163,73 +164,75 @@ class _Draft:
         return _Loaded(flow, names, max(self.height, checker.deepest))
 
     def _convert(self, root: Node) -> FlowFile | None:
-        expanders = self.reading.expanders
+        expanders = self.context.expanders
         expanders[marks.SCHEMA] = self._schema
-        expanders[marks.STEPS] = partial(expand_steps, defaults=read_defaults(root, self.reading))
+        expanders[marks.STEPS] = partial(_expand_steps, defaults=_read_defaults(root, self.context))
         try:
-            spec: FlowFile | None = record_of(FlowFile).convert(root, self.reading)
+            spec: FlowFile | None = record_of(FlowFile).convert(root, self.context)
         except RecursionError:
-            self.reading.refuse(root.line, TOO_DEEP)
+            self.context.refuse(root.line, TOO_DEEP)
         return spec
 
     def _schema(self, node: Node) -> Node:
         """A path stands for the schema in that file."""
         if not isinstance(node.value, str):
-            return plain_numbers(node)
+            return _plain_numbers(node)
         if node.value not in self.schemas:
             self.schemas[node.value] = self._read_schema(node)
         schema = self.schemas[node.value]
-        return node_of(schema, self.reading.file, node.line) if schema else Node(None, node.line)
+        return node_of(schema, self.context.file, node.line) if schema else Node(None, node.line)
 
     def _read_schema(self, node: Node) -> Any:
         name = node.value
         file = self.find(f"schema {name}", lambda: self.folder / os.path.expanduser(name))
-        reading = self.load.reading(os.path.normpath(file))
+        context = self.loader.new_context(os.path.normpath(file))
         try:
-            return parse_schema(file, self.read(file), reading)
+            return _parse_schema(file, self.read(file), context)
         except InvalidFile as error:
-            self.load.keep(error)
+            self.loader.add_problems(error)
         except UsageError as error:
-            self.reading.report(node.line, f"{error}; a schema is a mapping, or a file with one")
+            self.context.report(node.line, f"{error}; a schema is a mapping, or a file with one")
         return None
 
     def skill(self, name: str, node: Node) -> SkillFile | None:
         if name not in self.skills:
             file = self.find(f"skill {name}", lambda: find_skill(name, self.folder))
             if file is None:
-                hint = self.reading.suggest(name, skill_names(self.folder))
+                hint = self.context.suggest(name, skill_names(self.folder))
                 where = f"; there is no {self.folder / name / 'skill.md'}"
-                self.reading.report(node.line, f"missing skill {name!r}{hint or where}")
+                self.context.report(node.line, f"missing skill {name!r}{hint or where}")
                 return None
             self.skills[name] = self._read_skill(file, node)
         return self.skills[name]
 
     def _read_skill(self, file: Path, node: Node) -> SkillFile | None:
         try:
-            return read_skill(file, self.read(file), self.load.reading(file), self.load.extra_tools)
+            return read_skill(
+                file, self.read(file), self.loader.new_context(file), self.loader.extra_tools
+            )
         except InvalidFile as error:
-            self.load.keep(error)
+            self.loader.add_problems(error)
         except UsageError as error:
-            self.reading.report(node.line, str(error))
+            self.context.report(node.line, str(error))
         return None
 
     def subflow(self, step: SubFlow, node: Node, depth: int) -> None:
         line = node.at("flow").line
         try:
             file = self.find(f"flow {step.flow}", lambda: catalog.locate(step.flow, self.folder))
-            if (path := _settled(file)) in self.load.opening:
-                cycle = [*self.load.opening[self.load.opening.index(path) :], path]
+            if (path := _absolute(file)) in self.loader.in_progress:
+                cycle = [*self.loader.in_progress[self.loader.in_progress.index(path) :], path]
                 shown = (os.path.join(link.parent.name, link.name) for link in cycle)
                 raise UsageError(f"sub-flows form a cycle: {' -> '.join(shown)}")
-            loaded = self.load.flow(file, self.reading.depth + depth)
+            loaded = self.loader.flow(file, self.context.depth + depth)
         except UsageError as error:
-            self.reading.report(line, str(error))
+            self.context.report(line, str(error))
             return
         if loaded is None:
             return
         self.height = max(self.height, depth + loaded.height)
-        if self.reading.depth + depth + loaded.height > MAX_NESTING:
-            self.reading.report(line, f"{TOO_DEEP}, counting sub-flows")
+        if self.context.depth + depth + loaded.height > MAX_NESTING:
+            self.context.report(line, f"{TOO_DEEP}, counting sub-flows")
         if step.flow not in self.subflows:
             self.subflows[step.flow] = loaded.flow
             self.files.update(loaded.flow.files)
@@ -240,20 +243,20 @@ class _Draft:
         for key in required_inputs(flow):
             if key not in step.knobs:
                 message = f"flow {flow.name} requires the input {key!r}; give it under with"
-                self.reading.report(node.at("with").line, message)
+                self.context.report(node.at("with").line, message)
         for key, value in step.knobs.items():
             place = node.at("with").at(key)
             if key not in flow.mentions:
-                self.reading.report(place.line, unknown_knob(flow, key))
+                self.context.report(place.line, unknown_knob(flow, key))
             elif key in flow.spec.inputs and not _holds_template(place):
                 try:
                     flow.spec.inputs[key].accept(value)
                 except ValueError as error:
-                    self.reading.report(place.line, f"input {key!r} {error}")
+                    self.context.report(place.line, f"input {key!r} {error}")
 
 
-def _settled(file: Path) -> Path:
-    """A linked file stays in the folder that links to it."""
+def _absolute(file: Path) -> Path:
+    """Resolves only the folder, so that a linked file belongs to the folder that has the link."""
     return file.parent.resolve() / file.name
 
 
@@ -270,3 +273,113 @@ def _first_comment(text: str) -> str:
         if re.match(r"#(?!!|\s*(yaml-language-server|yamllint|-\*-))\W*\w", line):
             return line.lstrip("#").strip()
     return ""
+
+
+def default_fields() -> dict[str, Field]:
+    """The keys that `defaults` may hold."""
+    fields: dict[str, Field] = {}
+    for record in _STEP_RECORDS.values():
+        for key, each in record.fields.items():
+            # Steps differ on the least `max_iterations`; each checks its own again.
+            if key not in ("id", "needs") and marks.STEPS not in each.marks:
+                fields[key] = each
+    return fields
+
+
+def _read_defaults(root: Node, context: ParseContext) -> dict[str, Node]:
+    """The valid defaults that steps inherit. The engine applies `on_failure`, by its own rules."""
+    written = root.get("defaults")
+    if written is None or not isinstance(written.value, dict):
+        return {}
+    fields, defaults = default_fields(), {}
+    for key, node in written.value.items():
+        if key not in fields:
+            context.report(node.line, f"{key!r} cannot be a default{context.suggest(key, fields)}")
+        elif key == "worktree" and node.get("verify"):
+            context.report(node.line, "a default cannot hold steps; put verify on each step")
+        else:
+            trial = replace(context, key=key, marked=[], skipped=0)
+            fields[key].shape.convert(node, trial)
+            if not trial.skipped and key != "on_failure":
+                defaults[key] = node
+    return defaults
+
+
+def _expand_steps(node: Node, defaults: dict[str, Node]) -> Node:
+    """Fill in `defaults`, and make each nested list a sequence."""
+    if node.value is None:
+        return node
+    items = node.value if isinstance(node.value, list) else [node]
+    return Node([_expand_step(item, defaults) for item in items], node.line)
+
+
+def _expand_step(node: Node, defaults: dict[str, Node]) -> Node:
+    if isinstance(node.value, list):
+        name = _sequence_id(node)
+        entries = {
+            "id": Node(name, node.line, name),
+            "type": Node("sequence", node.line, "sequence"),
+        }
+        return Node(entries | {"body": node}, node.line)
+    if not defaults or not node.get("type") or node.at("type").text not in _STEP_RECORDS:
+        return node
+    fields = _STEP_RECORDS[node.at("type").text].fields
+    inherited = {key: value for key, value in defaults.items() if key in fields}
+    if _overrides_model(node.get("provider"), defaults.get("provider")):
+        inherited.pop("model", None)
+    for key in _inapplicable_defaults(node, defaults):
+        inherited.pop(key, None)
+    return replace(node, value=inherited | node.value)
+
+
+def _inapplicable_defaults(node: Node, defaults: dict[str, Node]) -> tuple[str, ...]:
+    """The defaults to leave out, since the step chooses another program or provider."""
+    uses, provider, default = node.get("uses"), node.get("provider"), defaults.get("uses")
+    if uses and (uses.text is None or uses.text != (default and default.text)):
+        return ("provider", "model") if uses.value or default else ()
+    return ("uses",) if provider and provider.at("type").text else ()
+
+
+def _overrides_model(own: Node | None, default: Node | None) -> bool:
+    """A default model gives way to a step's own, and never carries over to another provider."""
+    if own is None:
+        return False
+    own_type = own.at("type").text
+    return bool(
+        own.get("model") or (own_type and own_type != (default and default.at("type").text))
+    )
+
+
+def _sequence_id(node: Node) -> str:
+    """Named after its first step, so that edits elsewhere leave its path in the ledger alone."""
+    prefix = ""
+    while isinstance(node.value, list) and node.value:
+        prefix, node = prefix + "_seq_", node.value[0]
+    name = node.at("id").text if node.get("id") else None
+    return prefix + (name if name and name.replace("-", "_").isidentifier() else f"_{node.line}")
+
+
+def _parse_schema(file: Path, text: str, context: ParseContext) -> Any:
+    # JSON spells an emoji as two escapes, which libyaml refuses.
+    root = _parse_json(text, context) if file.suffix == ".json" else parse(text, context)
+    if not root.value:
+        context.report(root.line, "the schema is empty")
+    return plain(shape_of(dict[str, Any]).convert(root, context))
+
+
+def _plain_numbers(node: Node) -> Node:
+    """A schema is sent on as JSON, whose encoders take no number that keeps its spelling."""
+    if isinstance(node.value, dict):
+        return replace(node, value={key: _plain_numbers(part) for key, part in node.value.items()})
+    if isinstance(node.value, list):
+        return replace(node, value=list(map(_plain_numbers, node.value)))
+    return replace(node, value=plain(node.value)) if isinstance(node.value, float) else node
+
+
+def _parse_json(text: str, context: ParseContext) -> Node:
+    try:
+        return node_of(json.loads(text), context.file)
+    except RecursionError:
+        context.refuse(1, TOO_DEEP)
+    except ValueError as error:
+        context.refuse(getattr(error, "lineno", 1), f"invalid JSON: {error}")

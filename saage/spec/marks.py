@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from saage.config.base import duration_problem, text_under
 from saage.config.provider import PROVIDER as PROVIDER

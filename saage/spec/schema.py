@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from saage.documents.records import record_of
+from saage.documents.shapes import record_of
 from saage.spec.flow import FlowFile
-from saage.spec.short_forms import default_fields
+from saage.spec.loader import default_fields
 from saage.spec.steps import BaseStep
 
 

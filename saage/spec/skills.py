@@ -12,8 +12,8 @@ from typing import NamedTuple
 from saage.config import Frozen
 from saage.documents.nodes import Node
 from saage.documents.parser import parse
-from saage.documents.problems import Reading
-from saage.documents.records import record_of
+from saage.documents.problems import ParseContext
+from saage.documents.shapes import record_of
 from saage.errors import InvalidFile
 from saage.spec.catalog import WORKFLOW_FILE, list_folder
 from saage.spec.flow import Skill
@@ -22,19 +22,17 @@ from saage.spec.steps import Tools
 from saage.spec.tools import check_tool
 
 SKILL_FILES = ("skill.md", "SKILL.md")
-_SHELVES = (".claude/skills", ".agents/skills")
+_SKILL_FOLDERS = (".claude/skills", ".agents/skills")
 _TOOL_KEYS = {"tools": "tools", "allowedtools": "allowed-tools"}
-# Prose that Claude reads as text though YAML does not: `description: Use when: ...`. Its further
-# lines never take in a misplaced allow-list, which would then restrict nothing.
-_PROSE = re.compile(
-    r"^(?!(?:allowed.?)?tools)([\w-]+:[ \t]+)((?:\{[{%]|(?<=argument-hint: )\[|[^\s\[{'\"|>&#]).*"
-    r"(?:\n[ \t]+(?![ \t]|(?:allowed.?)?tools\s*:).*)*)",
-    re.MULTILINE | re.IGNORECASE,
+# Prose that Claude reads as text though YAML does not: `description: Use when: ...`. An indented
+# `tools:` below it is never taken as more prose, since it would then restrict nothing.
+_PROSE = (
+    r"(?im)^(?!(?:allowed.?)?tools)([\w-]+:[ \t]+)"
+    r"((?:\{[{%]|(?<=argument-hint: )\[|[^\s\[{'\"|>&#]).*"
+    r"(?:\n[ \t]+(?![ \t]|(?:allowed.?)?tools\s*:).*)*)"
 )
 # An allow-list in frontmatter that does not open the file, and so would restrict nothing.
-_STRAY_TOOLS = re.compile(
-    r"^(?:allowed.?[Tt]|t)ools:.*\n(?:.+\n)*?[-\u2013\u2014]+ *$", re.MULTILINE
-)
+_STRAY_TOOLS = r"(?m)^(?:allowed.?[Tt]|t)ools:.*\n(?:.+\n)*?[-\u2013\u2014]+ *$"
 
 
 class Frontmatter(Frozen, frozen=True):
@@ -45,7 +43,7 @@ class Frontmatter(Frozen, frozen=True):
 
 class SkillFile(NamedTuple):
     skill: Skill
-    reading: Reading
+    context: ParseContext
     texts: tuple[Node, ...]  # those that may be templates
 
 
@@ -61,34 +59,36 @@ def skill_names(flow_folder: Path) -> Iterator[str]:
         yield from (name for name in list_folder(place) if skill_file(place / name))
 
 
-def read_skill(path: Path, text: str, reading: Reading, extra_tools: Collection[str]) -> SkillFile:
+def read_skill(
+    path: Path, text: str, context: ParseContext, extra_tools: Collection[str]
+) -> SkillFile:
     if not text.strip():
-        reading.refuse(1, "the skill is empty")
-    header, body = read_frontmatter(text, reading)
-    known = _known_keys(header, reading)
-    front = record_of(Frontmatter).convert(known, reading)
-    for site in reading.sites:
-        if site.mark is TOOL and (problem := check_tool(site.value, extra_tools)):
-            reading.report(site.node.line, problem)
+        context.refuse(1, "the skill is empty")
+    header, body = read_frontmatter(text, context)
+    known = _known_keys(header, context)
+    front = record_of(Frontmatter).convert(known, context)
+    for marked in context.marked:
+        if marked.mark is TOOL and (problem := check_tool(marked.value, extra_tools)):
+            context.report(marked.node.line, problem)
     folder = path.parent.resolve()
     name = front.name or (folder.name if path.name in (*SKILL_FILES, WORKFLOW_FILE) else path.stem)
     skill = Skill(name, folder, front.description.strip(), body.value, front.tools)
-    return SkillFile(skill, reading, (body, *filter(None, [known.get("description")])))
+    return SkillFile(skill, context, (body, *filter(None, [known.get("description")])))
 
 
-def read_frontmatter(text: str, reading: Reading) -> tuple[Node, Node]:
+def read_frontmatter(text: str, context: ParseContext) -> tuple[Node, Node]:
     """The frontmatter, which is a mapping, and the body."""
-    header, body = _split(text, reading)
-    root = _parse_header(header, reading)
+    header, body = _split(text, context)
+    root = _parse_header(header, context)
     if not isinstance(root.value, dict):
-        reading.refuse(root.line, f"the frontmatter must be a mapping, not {root}")
+        context.refuse(root.line, f"the frontmatter must be a mapping, not {root}")
     return root, body
 
 
 def _places(flow_folder: Path) -> Iterator[Path]:
     yield flow_folder
     for root in (*_project(flow_folder.resolve()), *_project(Path.cwd()), Path.home()):
-        yield from (root / shelf for shelf in _SHELVES)
+        yield from (root / folder for folder in _SKILL_FOLDERS)
 
 
 def _project(folder: Path) -> list[Path]:
@@ -102,7 +102,7 @@ def skill_file(folder: Path) -> Path | None:
     return next((folder / name for name in SKILL_FILES if os.path.isfile(folder / name)), None)
 
 
-def _split(text: str, reading: Reading) -> tuple[str, Node]:
+def _split(text: str, context: ParseContext) -> tuple[str, Node]:
     """The frontmatter, padded so that its lines are the file's, and the body."""
     from frontmatter.default_handlers import YAMLHandler
 
@@ -111,13 +111,13 @@ def _split(text: str, reading: Reading) -> tuple[str, Node]:
         try:
             header, body = handler.split(rest)
         except ValueError:
-            reading.refuse(1, "the frontmatter has no closing ---")
+            context.refuse(1, "the frontmatter has no closing ---")
         header = "\n" * text.count("\n", 0, text.index(header)) + header
         rest = body.lstrip("\n")
     elif re.match(r"---|\+\+\+", rest):
-        reading.refuse(1, "frontmatter is YAML between two lines that hold only ---")
-    elif stray := _STRAY_TOOLS.search(text, 0, 10_000):
-        reading.refuse(
+        context.refuse(1, "frontmatter is YAML between two lines that hold only ---")
+    elif stray := re.search(_STRAY_TOOLS, text[:10_000]):
+        context.refuse(
             text.count("\n", 0, stray.start()) + 1,
             "these tools would limit nothing: frontmatter must open the file with ---, with no"
             " title, comment, fence or invisible character before it",
@@ -126,30 +126,30 @@ def _split(text: str, reading: Reading) -> tuple[str, Node]:
     return header, Node(rest.rstrip(), line, rest.rstrip(), line)
 
 
-def _parse_header(header: str, reading: Reading) -> Node:
+def _parse_header(header: str, context: ParseContext) -> Node:
     try:
-        strict = Reading(reading.file)
+        strict = ParseContext(context.file)
         root = parse(header, strict)
         if not strict.problems:
             return root
     except InvalidFile:
         pass
-    quoted = _PROSE.sub(lambda m: m[1] + "'" + m[2].rstrip().replace("'", "''") + "'", header)
-    return parse(quoted, reading)
+    quoted = re.sub(_PROSE, lambda m: m[1] + "'" + m[2].rstrip().replace("'", "''") + "'", header)
+    return parse(quoted, context)
 
 
-def _known_keys(root: Node, reading: Reading) -> Node:
+def _known_keys(root: Node, context: ParseContext) -> Node:
     known = {key: root.value[key] for key in ("name", "description") if key in root.value}
     for key, node in root.value.items():
         bare = re.sub(r"[-_\s]", "", key[:100].lower())
         if bare in _TOOL_KEYS:
             if known.setdefault("tools", node) is not node:
-                reading.report(node.line, "give tools or allowed-tools, not both")
+                context.report(node.line, "give tools or allowed-tools, not both")
         elif bare == "disallowedtools":
             message = f"{key!r} is ignored; only tools or allowed-tools limits the tools"
-            reading.report(node.line, message, warning=True)
+            context.report(node.line, message, warning=True)
         elif near := get_close_matches(bare, _TOOL_KEYS, 1, 0.85):
             # Ignoring a misspelled allow-list would grant every default tool.
             hint = f"did you mean {_TOOL_KEYS[near[0]]!r}?"
-            reading.report(node.line, f"unknown key {key!r}; {hint}")
+            context.report(node.line, f"unknown key {key!r}; {hint}")
     return Node(known, root.line)

@@ -15,7 +15,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from saage.config import Frozen, ProviderSpec
 from saage.config.base import REGEX
 from saage.documents.problems import Mark
-from saage.documents.records import record_of
+from saage.documents.shapes import record_of
 from saage.spec import marks
 from saage.spec.marks import FILLED, SHOWN, STEPS, TEMPLATE, at_least
 
@@ -24,6 +24,7 @@ Bound = Annotated[int | str, marks.number_or_template("a whole number"), at_leas
 Positive = Annotated[int | str, marks.number_or_template("a whole number"), at_least(1), TEMPLATE]
 Number = Annotated[float | str, marks.number_or_template("a number"), TEMPLATE]
 Duration = Annotated[float | str, marks.DURATION, TEMPLATE]  # seconds, `15m`, or a template
+Timeout = Annotated[Duration, marks.TIMEOUT]
 Condition = Annotated[str | None, marks.CONDITION, marks.EXPRESSION]
 Value = Annotated[Any, marks.EXPRESSION]  # text is an expression; anything else is itself
 Tools = Annotated[tuple[Annotated[str, marks.TOOL], ...] | None, marks.TOOLS]
@@ -56,9 +57,7 @@ class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
     id: Annotated[str, marks.ID, "Unique in the flow."]
     description: Annotated[str, "What the step is for."] = ""
     when: Annotated[Condition, "An expression; false skips the step."] = None
-    timeout: Annotated[Annotated[Duration, marks.TIMEOUT] | None, "Seconds, or 90s, 15m or 2h."] = (
-        None
-    )
+    timeout: Annotated[Timeout | None, "Seconds, or 90s, 15m or 2h."] = None
     on_failure: Annotated[
         Literal["stop", "continue"] | None, "continue records a failure and goes on."
     ] = None
