@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from saage.api import download
 from saage.api.trust import visible
-from saage.documents.problems import Reading
+from saage.documents.problems import ParseContext
 from saage.documents.text import decode, read_bytes
 from saage.errors import UsageError, did_you_mean
 from saage.spec import catalog
@@ -126,7 +126,7 @@ def _own_name(file: Path, source: download.Source) -> str:
         return file.stem
     if file.name == catalog.WORKFLOW_FILE and not file.is_symlink():
         try:
-            front, _ = read_frontmatter(decode(read_bytes(file), ""), Reading(""))
+            front, _ = read_frontmatter(decode(read_bytes(file), ""), ParseContext(""))
         except UsageError:
             pass  # validation will say what is wrong, and where
         else:

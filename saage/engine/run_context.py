@@ -24,7 +24,7 @@ from saage.secrets.masker import WorkspaceMasker
 from saage.shell.environment import Environments, with_venv
 from saage.spec import steps
 from saage.spec.flow import Flow
-from saage.spec.marks import is_template
+from saage.spec.templates import is_template
 
 if TYPE_CHECKING:
     from saage.engine.worktrees.site import Site

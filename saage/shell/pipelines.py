@@ -11,7 +11,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from saage.shell.script import quoted
-from saage.spec.quoting_scan import Producer, producers
+from saage.spec.templates.shell_scanner import Producer, producers
 
 _FAILED = re.compile(r"^saage: `(.*)` exited with (\d+) in a pipeline$", re.MULTILINE)
 _LONGEST_NAME = 100

@@ -7,7 +7,7 @@ import shutil
 import stat
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
@@ -87,13 +87,14 @@ class _Mirror:
         if id(flow) not in self._flows:
             # A secret that is not exported is left out, so that a test needs no saved credentials.
             secrets = tuple(filter(os.environ.get, flow.spec.secrets))
-            self._flows[id(flow)] = replace(
+            self._flows[id(flow)] = structs.replace(
                 flow,
                 folder=self.of(flow.folder),
                 path=flow.path and self.of(flow.path),
                 spec=structs.replace(flow.spec, secrets=secrets),
                 skills={
-                    k: replace(s, folder=self._copied(s.folder)) for k, s in flow.skills.items()
+                    k: structs.replace(s, folder=self._copied(s.folder))
+                    for k, s in flow.skills.items()
                 },
                 subflows={name: self.flow(subflow) for name, subflow in flow.subflows.items()},
                 files={self._copied(path): content for path, content in flow.files.items()},

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from saage.documents.scalars import scalar
+from saage.documents.parser import scalar
 
 
 class _Dumper(yaml.SafeDumper):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from saage.api.flows import typed_values
 from saage.config import load_credentials, saage_home, secret_value, variable_in
 from saage.documents.parser import parse
-from saage.documents.problems import Reading
+from saage.documents.problems import ParseContext
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
 from saage.server.jobs import Jobs
@@ -28,7 +28,7 @@ def check_triggers(triggers: Mapping[str, Trigger], jobs: Jobs) -> None:
     if not faults:
         return
     file = saage_home() / "server.yaml"
-    root, problems = parse(decode(read_bytes(file), str(file)), Reading(str(file))), []
+    root, problems = parse(decode(read_bytes(file), str(file)), ParseContext(str(file))), []
     for name, keys, message in faults:
         node = root
         for key in ("triggers", name, *keys):
