@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from saage.config import ProviderType
+from saage.config.provider import ProviderType, provider_types, type_problem
 from saage.runs.records import Mode
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,6 +26,16 @@ def _budget(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) 
     return dict(pair.partition("=")[::2] for pair in pairs)
 
 
+def _provider(ctx: click.Context, param: click.Parameter, name: str | None) -> str | None:
+    if name is not None and (problem := type_problem(name)):
+        raise click.BadParameter(problem)
+    return name
+
+
+def _complete_provider(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    return [name for name in provider_types() if name.startswith(typed)]
+
+
 mode_option: Callable[[Any], Any] = click.option(
     "--mode",
     type=click.Choice(get_args(Mode)),
@@ -33,7 +43,13 @@ mode_option: Callable[[Any], Any] = click.option(
 )
 
 model_options: Callable[[Any], Any] = together(
-    click.option("--provider", type=click.Choice(get_args(ProviderType)), help="Who answers."),
+    click.option(
+        "--provider",
+        metavar="TYPE",
+        callback=_provider,
+        shell_complete=_complete_provider,
+        help=f"Who answers: {', '.join(get_args(ProviderType))}, or a plug-in.",
+    ),
     click.option("--model", metavar="NAME", help="The provider's model."),
     click.option("--base-url", metavar="URL", help="Where the provider is."),
     click.option("--script", metavar="FILE", help="Replies for the scripted provider."),

@@ -5,10 +5,15 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
+from msgspec.structs import force_setattr
+
+from saage import plugins
 from saage.config.base import Frozen, wait_problem
+from saage.documents.nodes import Node
 from saage.documents.problems import Mark
+from saage.values import plain
 
 
 def _time_problem(value: object) -> str | None:
@@ -57,4 +62,42 @@ class RaySpec(_Executor, frozen=True, kw_only=True, tag="ray"):
     resources: dict[str, float] = {}
 
 
-ExecutorSpec = SlurmSpec | RaySpec
+class PluginSpec(_Executor, frozen=True, kw_only=True, tag="plugin"):
+    """`{type: NAME, ...}` for a plug-in. In this form, a ledger can be read without the plug-in."""
+
+    name: str
+    settings: dict[str, Any] = {}  # the keys that saage does not know
+
+    def __post_init__(self) -> None:
+        # The same values as a resume reads from the ledger, which holds only JSON.
+        force_setattr(self, "settings", plain(self.settings))
+
+
+BUILT_IN_EXECUTORS = {
+    "slurm": "saage.shell.clusters.slurm:Slurm",
+    "ray": "saage.shell.clusters.ray:Ray",
+}
+
+
+def _as_plugin(node: Node) -> Node:
+    """Rewrite an executor whose type is not built in as a `PluginSpec`."""
+    type_ = node.get("type")
+    if type_ is None or type_.text in (None, "plugin", *BUILT_IN_EXECUTORS):
+        return node
+    own = {key: value for key, value in node.value.items() if key != "type"}
+    common = {key: own.pop(key) for key in _Executor.__struct_fields__ if key in own}
+    tag = Node("plugin", type_.line, "plugin")
+    return Node({"type": tag, "name": type_, "settings": Node(own, node.line), **common}, node.line)
+
+
+def _type_problem(spec: _Executor) -> str | None:
+    if not isinstance(spec, PluginSpec):
+        return None
+    known = dict.fromkeys((*BUILT_IN_EXECUTORS, *plugins.installed("executor")))
+    problem = plugins.name_problem(spec.name, known)
+    return problem and f"has an unknown type: it {problem}"
+
+
+ExecutorSpec = Annotated[
+    SlurmSpec | RaySpec | PluginSpec, Mark(expand=_as_plugin, check=_type_problem)
+]

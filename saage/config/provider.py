@@ -4,8 +4,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args
 
+from saage import plugins
 from saage.config.base import Frozen, duration_problem, text_under, wait_problem
 from saage.documents.problems import Mark
 
@@ -14,6 +16,33 @@ ProviderType = Literal[
 ]
 PROGRAMS = ("claude", "codex", "acp")  # agent programs; only a step's `uses` can choose the last
 
+
+def provider_types() -> list[str]:
+    """The built-in types, then those of installed plug-ins."""
+    added = (name for name in plugins.installed("provider") if name not in PROGRAMS)
+    return list(dict.fromkeys((*get_args(ProviderType), *added)))
+
+
+def type_problem(name: str) -> str | None:
+    if name in get_args(ProviderType):
+        return None
+    return plugins.name_problem(name, provider_types())
+
+
+class _TypeSchema(Mapping[str, Any]):
+    """The JSON Schema of a type's name. It looks for plug-ins only when it is read."""
+
+    def __getitem__(self, key: str) -> list[str]:
+        return {"enum": provider_types()}[key]
+
+    def __iter__(self) -> Iterator[str]:
+        yield "enum"
+
+    def __len__(self) -> int:
+        return 1
+
+
+_Type = Annotated[str, Mark(check=type_problem, narrow=_TypeSchema())]
 _Delay = Annotated[float | str, Mark(check=duration_problem)]
 
 
@@ -31,7 +60,7 @@ class Price(Frozen, frozen=True):
 
 
 class ProviderSpec(Frozen, frozen=True):
-    type: ProviderType | None = None
+    type: _Type | None = None
     model: str | None = None
     base_url: str | None = None
     api_key_env: str | None = None
@@ -45,4 +74,4 @@ class ProviderSpec(Frozen, frozen=True):
     retry: Retry | None = None
 
 
-PROVIDER = Mark(expand=text_under("type"), short_form={"enum": list(get_args(ProviderType))})
+PROVIDER = Mark(expand=text_under("type"), short_form=_TypeSchema())

@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from saage.config import RaySpec, saage_home
+from saage.config.executors import PluginSpec
 from saage.engine.scope import Scope
-from saage.errors import StepError
+from saage.errors import StepError, UsageError
+from saage.shell.clusters.base import check_plugin
 from saage.shell.commands import Command, Job
 from saage.spec import steps
 
@@ -20,6 +22,11 @@ def on_executor(name: str, scope: Scope, step: steps.Command, command: Command) 
     if command.measure_hw:
         scope.warn("`measure_hw` sees only this machine, so it is off for a job")
     spec = scope.run.config.executors[name]
+    if isinstance(spec, PluginSpec):
+        try:
+            check_plugin(spec)  # a `runs_on` that is a template was not checked before the run
+        except UsageError as error:
+            raise StepError("job_failed", str(error)) from None
     job = Job(name, spec, str(scope.workspace))
     command = replace(command, job=job, gpus=scope.count("gpus", step.gpus), measure_hw=False)
     if not isinstance(spec, RaySpec):

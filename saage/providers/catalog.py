@@ -38,8 +38,13 @@ _UNUSED_KEYS = (
 KEY_VARIABLES = (*(s.key_variable for s in SERVICES.values() if s.key_variable), *_UNUSED_KEYS)
 
 
+def is_plugin(spec: ProviderSpec) -> bool:
+    return spec.type not in (*SERVICES, *NOT_SERVICES)
+
+
 def service_of(spec: ProviderSpec) -> Service:
-    return SERVICES[str(spec.type)]
+    """saage knows no address or key for a plug-in."""
+    return SERVICES.get(str(spec.type), Service("", None))
 
 
 def url_of(spec: ProviderSpec) -> str:
@@ -51,7 +56,7 @@ def key_variable_of(spec: ProviderSpec) -> str | None:
 
 
 def name_of(spec: ProviderSpec) -> str:
-    return f"{spec.type}/{spec.model}"
+    return f"{spec.type}/{spec.model}" if spec.model else str(spec.type)
 
 
 def shown(url: str) -> str:

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from saage.config import ProviderSpec, Retry
 from saage.errors import UsageError
-from saage.providers.catalog import NOT_SERVICES, SERVICES, shown, url_of
+from saage.providers.catalog import NOT_SERVICES, SERVICES, is_plugin, shown, url_of
 from saage.values import seconds
 
 _ANY_TYPE = ("retry", "timeout")
@@ -64,6 +64,15 @@ def _fallbacks(spec: ProviderSpec, config: ProviderSpec | None) -> Iterator[Prov
 
 def _check(spec: ProviderSpec) -> None:
     where = f"provider {spec.type}"
+    if not is_plugin(spec):
+        _check_request(spec, where)
+    # The value is not shown, because the usual mistake is to paste the key itself.
+    if spec.api_key_env and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", spec.api_key_env):
+        raise UsageError(f"{where}: `api_key_env` takes the name of a variable, not the key")
+    _check_numbers(spec, where)
+
+
+def _check_request(spec: ProviderSpec, where: str) -> None:
     if not spec.model:
         raise UsageError(
             f"{where} has no model: pass --model, or set `model` beside `type: {spec.type}` "
@@ -74,12 +83,8 @@ def _check(spec: ProviderSpec) -> None:
             f"{where}: the base URL {shown(url_of(spec))!r} is not a web address; "
             f"write it like {SERVICES[str(spec.type)].url}"
         )
-    # The value is not shown, because the usual mistake is to paste the key itself.
-    if spec.api_key_env and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", spec.api_key_env):
-        raise UsageError(f"{where}: `api_key_env` takes the name of a variable, not the key")
     if reserved := sorted(_RESERVED_OPTIONS.intersection(spec.options)):
         raise UsageError(f"{where}: saage sets `{reserved[0]}` itself; remove it from `options`")
-    _check_numbers(spec, where)
 
 
 def _check_numbers(spec: ProviderSpec, where: str) -> None:

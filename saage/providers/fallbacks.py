@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from saage.config import ProviderSpec
 from saage.errors import Halt
 from saage.providers.base import ContextOverflow, Conversation
-from saage.providers.catalog import key_variable_of, name_of, shown, url_of
+from saage.providers.catalog import is_plugin, key_variable_of, name_of, shown, url_of
 from saage.providers.errors import Fault
 from saage.runs.messages import Reply
 
 if TYPE_CHECKING:
-    from saage.providers.model import Model
+    from saage.providers.model import PluginModel, ServiceModel
 
 # A model that is down goes to the back for this long, so that every turn does not wait for it.
 REST_SECONDS = 300
@@ -22,7 +22,10 @@ REST_SECONDS = 300
 
 class Chain:
     def __init__(
-        self, models: Sequence[Model], warn: Callable[[str], None], safe: Callable[[Fault], str]
+        self,
+        models: Sequence[ServiceModel | PluginModel],
+        warn: Callable[[str], None],
+        safe: Callable[[Fault], str],
     ) -> None:
         self._rests_until = dict.fromkeys(models, 0.0)
         self._warn, self._safe = warn, safe
@@ -37,7 +40,8 @@ class Chain:
                 return await model.complete(conversation)
             except Fault as fault:
                 spec = model.spec
-                failures.append(f"{name_of(spec)} at {shown(url_of(spec))}: {self._safe(fault)}")
+                where = f" at {shown(url)}" if (url := url_of(spec)) else ""
+                failures.append(f"{name_of(spec)}{where}: {self._safe(fault)}")
                 if fault.kind == "overflow":
                     raise ContextOverflow(failures[-1]) from None
                 if fault.kind not in ("outage", "quota") or not waiting:
@@ -48,7 +52,9 @@ class Chain:
 
 
 def _advice(fault: Fault, spec: ProviderSpec) -> str:
-    if fault.kind == "key":
+    if is_plugin(spec):
+        fix = "Check the plug-in and its settings"
+    elif fault.kind == "key":
         variable = key_variable_of(spec)
         fix = f"Check the key in {variable}" if variable else "Name its key with `api_key_env`"
     elif fault.kind == "quota":

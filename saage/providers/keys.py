@@ -54,6 +54,17 @@ class Keyring:
             )
         return key
 
+    def check_plugin(self, spec: ProviderSpec) -> None:
+        """A plug-in reads its own key, so a flow may choose neither the key nor where it goes."""
+        if not self._may_send(spec.api_key_env, spec):
+            key = "base_url" if spec.base_url else "api_key_env"
+            raise UsageError(
+                f"the flow gives provider {spec.type} a `{key}` that your own flags and config do "
+                f"not name. If you trust it, set it for that type in {saage_home() / 'config.yaml'}"
+            )
+        if spec.api_key_env:
+            self._variables.add(spec.api_key_env)
+
     def known(self) -> dict[str, str]:
         keys = dict(self._saved)
         for variable in sorted(self._variables.union(keys)):
@@ -71,7 +82,7 @@ class Keyring:
             variables.get(name, name): key.strip() for name, key in saved.items() if key.strip()
         }
 
-    def _may_send(self, variable: str, spec: ProviderSpec) -> bool:
+    def _may_send(self, variable: str | None, spec: ProviderSpec) -> bool:
         service, url = service_of(spec), url_of(spec)
         named = {own.base_url.strip().rstrip("/") for own in self._own if own.base_url}
         named |= {s.usual_url for s in SERVICES.values() if s.usual_url != s.url}

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
 
 from saage.config import ProviderSpec, Retry
+from saage.errors import Halt
 from saage.providers.anthropic import Messages
-from saage.providers.base import Conversation
+from saage.providers.base import ContextOverflow, Conversation, Provider
 from saage.providers.errors import Fault
 from saage.providers.openai_chat import Chat
 from saage.providers.openai_responses import Responses
@@ -35,7 +36,30 @@ _ABOUT_SCHEMA = re.compile(r"schema|grammar|response_format", re.IGNORECASE)
 _ABOUT_REASONING = re.compile(r"thinking|signature|encrypted|reasoning", re.IGNORECASE)
 
 
-class Model:
+class PluginModel:
+    """A plug-in's provider. Whatever goes wrong in it counts as an outage, so fallbacks apply."""
+
+    def __init__(self, spec: ProviderSpec, provider: Provider) -> None:
+        self.spec, self._provider = spec, provider
+
+    async def complete(self, conversation: Conversation) -> Reply:
+        try:
+            reply = await self._provider.complete(conversation)
+            usage = replace(reply.usage, cost_usd=cost_of(reply.usage, self.spec, Listing()))
+            return replace(reply, usage=usage, model=reply.model or self.spec.model or "")
+        except ContextOverflow:
+            raise
+        except Halt as halt:
+            if halt.kind != "provider":
+                raise
+            raise Fault("outage", str(halt)) from None
+        except Exception as error:
+            raise Fault("outage", repr(error)) from None
+
+
+class ServiceModel:
+    """One model at a built-in service: a call with its retries and its price."""
+
     def __init__(
         self,
         spec: ProviderSpec,

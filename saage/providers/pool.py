@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from saage import plugins
 from saage.config import Config, Credentials, ProviderSpec
+from saage.config.provider import type_problem
+from saage.errors import UsageError
 from saage.masking import Masker
 from saage.providers.base import Provider
-from saage.providers.catalog import KEY_VARIABLES, NOT_SERVICES
+from saage.providers.catalog import KEY_VARIABLES, NOT_SERVICES, is_plugin
 from saage.providers.choice import choose
 from saage.providers.errors import Fault
 from saage.providers.keys import Keyring
@@ -23,6 +26,7 @@ from saage.values import head_and_tail
 
 if TYPE_CHECKING:
     from saage.providers.client import Endpoint
+    from saage.providers.model import PluginModel, ServiceModel
 
 __all__ = ["KEY_VARIABLES", "Providers"]
 
@@ -37,11 +41,13 @@ class Providers:
         credentials: Callable[[], Credentials],
         warn: Callable[[str], None],
     ) -> None:
+        _check_types(flags)
         self._flags, self._config, self._warn = flags, config, warn
         self._keyring = Keyring((flags, config.provider), credentials)
         # One thread, because the SDKs and the price list import the same libraries.
         self._loader = ThreadPoolExecutor(1, "saage-providers")
         self._providers: dict[str, Provider] = {}
+        self._plugins: dict[str, Provider] = {}
         self._listings: dict[object, Future[Listing]] = {}
         self._endpoints: dict[object, Future[Endpoint]] = {}
 
@@ -52,7 +58,10 @@ class Providers:
         step = ProviderSpec(model=step_model)
         spec = choose(self._config.provider, pin, step_provider, step, self._flags)
         for each in _models(spec):
-            self._keyring.key_for(each)
+            if is_plugin(each):
+                self._plugin(each)
+            else:
+                self._keyring.key_for(each)
         return spec
 
     def choose_program(
@@ -68,14 +77,8 @@ class Providers:
         name = repr(spec)
         if name not in self._providers:
             from saage.providers.fallbacks import Chain
-            from saage.providers.model import Model
 
-            models = [
-                Model(
-                    s, partial(self._endpoint, s), partial(self._listing, s), self._warn, self._safe
-                )
-                for s in _models(spec)
-            ]
+            models = [self._model(each) for each in _models(spec)]
             self._providers[name] = Chain(models, self._warn, self._safe)
         return self._providers[name]
 
@@ -109,7 +112,8 @@ class Providers:
             for each in _models(spec):
                 self._listing(each)
         for spec in real:
-            self._endpoint(spec)
+            if not is_plugin(spec):
+                self._endpoint(spec)
 
     def keys(self) -> dict[str, str]:
         """Every provider key that is known, by its variable's name."""
@@ -121,6 +125,23 @@ class Providers:
         for endpoint in self._endpoints.values():
             if endpoint.done() and not endpoint.cancelled() and not endpoint.exception():
                 await endpoint.result().aclose()
+
+    def _model(self, spec: ProviderSpec) -> ServiceModel | PluginModel:
+        from saage.providers.model import PluginModel, ServiceModel
+
+        if is_plugin(spec):
+            return PluginModel(spec, self._plugin(spec))
+        endpoint, listing = partial(self._endpoint, spec), partial(self._listing, spec)
+        return ServiceModel(spec, endpoint, listing, self._warn, self._safe)
+
+    def _plugin(self, spec: ProviderSpec) -> Provider:
+        if (name := repr(spec)) not in self._plugins:
+            self._keyring.check_plugin(spec)
+            provider = plugins.create("provider", str(spec.type), spec)
+            if not hasattr(provider, "complete"):
+                raise UsageError(f"the provider plug-in '{spec.type}' has no `complete` method")
+            self._plugins[name] = provider
+        return self._plugins[name]
 
     def _listing(self, spec: ProviderSpec) -> Future[Listing]:
         name = (spec.type, spec.model, repr(spec.options))
@@ -141,6 +162,14 @@ class Providers:
     def _safe(self, error: Exception) -> str:
         """A server's words, short and without keys. Masked first: a cut could split a key."""
         return " ".join(head_and_tail(Masker(self.keys()).text(str(error)), LONGEST_ERROR).split())
+
+
+def _check_types(flags: ProviderSpec) -> None:
+    """For settings from a Python caller or a ledger. Those in a file are checked as it is read."""
+    if flags.type is not None and (problem := type_problem(flags.type)):
+        raise UsageError(f"the provider {problem}")
+    for fallback in flags.fallback:
+        _check_types(fallback)
 
 
 def _models(spec: ProviderSpec) -> tuple[ProviderSpec, ...]:

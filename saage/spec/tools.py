@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from saage import plugins
 from saage.errors import did_you_mean
 
 DEFAULT_TOOLS = (
@@ -67,10 +68,10 @@ def split_tools(text: str) -> tuple[str, ...]:
 def check_tool(entry: str, extra_tools: Collection[str] = ()) -> str | None:
     """What is wrong with one entry of an allow-list, if anything."""
     name, restriction = _parse(entry)
-    known = (*DEFAULT_TOOLS, *NAMED_ONLY_TOOLS, *extra_tools)
     if _CLAUDE_ONLY.fullmatch(name):
         return None
-    if name not in known and not _MCP.fullmatch(name):
+    if not (_is_built_in(name) or name in extra_tools or name in plugins.installed("tool")):
+        known = (*DEFAULT_TOOLS, *NAMED_ONLY_TOOLS, *extra_tools, *plugins.installed("tool"))
         return f"unknown tool '{entry}'" + did_you_mean(name, (*known, *_CLAUDE_NAMES))
     if restriction is not None and name != "run_command":
         return (
@@ -80,10 +81,18 @@ def check_tool(entry: str, extra_tools: Collection[str] = ()) -> str | None:
     return None
 
 
+def plugin_tools_in(entries: Iterable[str], extra_tools: Collection[str] = ()) -> list[str]:
+    """The names among `entries` of tools that installed packages add."""
+    names = {_parse(entry)[0] for entry in entries}.difference(extra_tools)
+    others = [name for name in names if not _is_built_in(name)]
+    return [name for name in plugins.installed("tool") if name in others] if others else []
+
+
 def widens(step_entries: Sequence[str] | None, skill_entries: Sequence[str] | None) -> list[str]:
     """The step's entries that ask for more than its skill allows."""
     if skill_entries is None:  # the default tools, among them any that a Python caller adds
-        return [entry for entry in step_entries or () if _parse(entry)[0] in NAMED_ONLY_TOOLS]
+        named_only = (*NAMED_ONLY_TOOLS, *plugin_tools_in(step_entries or ()))
+        return [entry for entry in step_entries or () if _parse(entry)[0] in named_only]
     skill = Grant.of(skill_entries)
     return [entry for entry in step_entries or () if not _covers(skill, entry)]
 
@@ -144,6 +153,11 @@ class Grant:
             if named and whole not in entries and not chosen:
                 return False
         return True
+
+
+def _is_built_in(name: str) -> bool:
+    is_ours = name in DEFAULT_TOOLS or name in NAMED_ONLY_TOOLS
+    return is_ours or bool(_CLAUDE_ONLY.fullmatch(name) or _MCP.fullmatch(name))
 
 
 def _parse(entry: str) -> tuple[str, str | None]:

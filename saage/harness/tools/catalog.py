@@ -1,10 +1,13 @@
-"""The tools that saage brings."""
+"""The tools that saage brings, and those that installed packages add."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from saage import plugins
 from saage.harness.tools import ask_user, command, find, git, read, web, write
 from saage.harness.tools.base import Tool
-from saage.harness.tools.signature import builtin
+from saage.harness.tools.signature import builtin, from_function
 
 
 def builtin_tools() -> dict[str, Tool]:
@@ -30,3 +33,7 @@ def builtin_tools() -> dict[str, Tool]:
         builtin(web.web_fetch, "read", concurrent=True),
     )
     return {tool.schema.name: tool for tool in tools}
+
+
+def plugin_tools(names: Iterable[str]) -> dict[str, Tool]:
+    return {name: from_function(plugins.load("tool", name), name) for name in names}

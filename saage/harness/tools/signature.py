@@ -25,7 +25,7 @@ def builtin(
     function: Callable[..., Awaitable[str]], access: Access, *, concurrent: bool = False
 ) -> Tool:
     """`function` takes the ToolContext, then the model's arguments."""
-    signature = _Signature(function, skip=1)
+    signature = _Signature(function, function.__name__, skip=1)
 
     async def call(ctx: ToolContext, arguments: dict[str, Any]) -> str:
         return await function(ctx, **signature.check(arguments))
@@ -33,10 +33,10 @@ def builtin(
     return Tool(signature.schema, access, call, concurrent)
 
 
-def from_function(function: Callable[..., Any]) -> Tool:
+def from_function(function: Callable[..., Any], name: str = "") -> Tool:
     """A caller's own function, sync or async. It is never called twice for one tool call."""
     try:
-        signature = _Signature(function, skip=0)
+        signature = _Signature(function, name or getattr(function, "__name__", ""), skip=0)
     except (TypeError, NameError, ValueError) as error:
         raise UsageError(f"cannot make a tool of {function!r}: {error}") from None
 
@@ -69,8 +69,7 @@ def _as_json(value: Any) -> Any:
 
 
 class _Signature:
-    def __init__(self, function: Callable[..., Any], skip: int) -> None:
-        name = getattr(function, "__name__", "")
+    def __init__(self, function: Callable[..., Any], name: str, skip: int) -> None:
         if not LEGAL_NAME.fullmatch(name):
             raise ValueError("its name must be 1 to 64 letters, digits, `_` or `-`")
         parameters = list(inspect.signature(function).parameters.values())[skip:]

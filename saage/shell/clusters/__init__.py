@@ -1,1 +1,21 @@
-"""Commands as jobs on a cluster. Only a run that has such a job imports this."""
+"""Commands as jobs on a cluster, and the names that an executor plug-in imports.
+
+Only a run that has such a job imports this.
+"""
+
+from saage.config.executors import PluginSpec
+from saage.errors import StepError
+from saage.shell.clusters.base import Executor, JobStatus, NoAnswer, QueueFull
+from saage.shell.script import Command
+from saage.shell.system import Job
+
+__all__ = [
+    "Command",
+    "Executor",
+    "Job",
+    "JobStatus",
+    "NoAnswer",
+    "PluginSpec",
+    "QueueFull",
+    "StepError",
+]

@@ -1,12 +1,15 @@
-"""What running jobs needs of a scheduler. To add one, write such a class and a config type."""
+"""The `Executor` protocol, which Slurm, Ray and plug-ins implement, and how to get one."""
 
 from __future__ import annotations
 
 import os
 from contextlib import suppress
-from typing import Literal, NamedTuple, Protocol
+from pkgutil import resolve_name
+from typing import Literal, NamedTuple, Protocol, cast
 
-from saage.config import SlurmSpec
+from saage import plugins
+from saage.config.executors import BUILT_IN_EXECUTORS, ExecutorSpec, PluginSpec
+from saage.errors import UsageError
 from saage.runs.folder import RunFolder
 from saage.shell.script import Command
 from saage.shell.system import Job
@@ -25,7 +28,7 @@ Phase = Literal[
 ]
 
 
-class Sighting(NamedTuple):
+class JobStatus(NamedTuple):
     phase: Phase
     detail: str = ""  # follows the job's name in a sentence
     at: float = 0.0  # when it ended, if the scheduler says
@@ -39,24 +42,30 @@ class NoAnswer(Exception):
     """Nothing is known: the request may have been carried out, and any job may be running."""
 
 
-class Full(Exception):
+class QueueFull(Exception):
     """The scheduler takes no more jobs for now."""
 
 
 class Executor(Protocol):
-    """Any method may block, and may raise NoAnswer. A job's files in the spool bear its name."""
+    """Made from its spec and the spool: the run's folder for output, with a slash at its end.
+
+    Any method may block, and may raise NoAnswer. A job's files in the spool start with its name.
+    """
 
     def submit(self, name: str, job: Job, command: Command) -> None:
-        """Makes the file RECEIPT before it sends. StepError and Full mean that there is no job."""
+        """Start a job. StepError and QueueFull mean that there is none.
 
-    def jobs(self) -> dict[str, Sighting]:
+        A built-in executor makes the file RECEIPT just before it sends.
+        """
+
+    def jobs(self) -> dict[str, JobStatus]:
         """All of saage's jobs that the scheduler knows, by name, in one query."""
 
-    def trace(self, name: str) -> Sighting | None:
+    def trace(self, name: str) -> JobStatus | None:
         """What can be told of a job that the scheduler does not list."""
 
     def withdraw(self, name: str) -> bool:
-        """See to it that a job can never begin. False if it is too late for that."""
+        """Make sure that a job can never begin. False if it has begun."""
 
     def cancel(self, name: str) -> None:
         """Ask for the job's end. One that is over or unknown is no error."""
@@ -75,11 +84,19 @@ def refresh(folder: str) -> None:
 
 
 def executor_for(job: Job, folder: RunFolder) -> Executor:
-    spool = os.path.join(os.path.abspath(folder.spool), "")
-    if isinstance(job.spec, SlurmSpec):
-        from saage.shell.clusters.slurm import Slurm
+    return _create(job.spec, os.path.join(os.path.abspath(folder.spool), ""))
 
-        return Slurm(job.spec, spool)
-    from saage.shell.clusters.ray import Ray
 
-    return Ray(job.spec, spool)
+def check_plugin(spec: PluginSpec) -> None:
+    """Raises `UsageError` if it does not load, refuses its settings or lacks a method."""
+    executor = _create(spec, spool="")
+    methods = (name for name in vars(Executor) if not name.startswith("_"))
+    if missing := [name for name in methods if not hasattr(executor, name)]:
+        raise UsageError(f"the executor plug-in '{spec.name}' has no `{missing[0]}` method")
+
+
+def _create(spec: ExecutorSpec, spool: str) -> Executor:
+    if isinstance(spec, PluginSpec):
+        return cast(Executor, plugins.create("executor", spec.name, spec, spool))
+    built_in = resolve_name(BUILT_IN_EXECUTORS[str(spec.__struct_config__.tag)])
+    return cast(Executor, built_in(spec, spool))

@@ -14,7 +14,7 @@ from typing import Literal
 import msgspec
 
 from saage.runs.folder import RunFolder
-from saage.shell.clusters.base import NoAnswer, Sighting, executor_for
+from saage.shell.clusters.base import JobStatus, NoAnswer, executor_for
 from saage.shell.launches import FETCHED, NOTES, RECEIPT, STOPPED, State, modified
 from saage.shell.relay import EXIT
 from saage.shell.system import Job, Launch
@@ -23,11 +23,11 @@ from saage.values import seconds
 
 class _Answer(msgspec.Struct):
     at: float
-    jobs: dict[str, Sighting] | None  # None if there was none
+    jobs: dict[str, JobStatus] | None  # None if there was none
 
 
 def status_of(
-    seen: Sighting, is_stopped: bool
+    seen: JobStatus, is_stopped: bool
 ) -> Literal["unstarted", "running", "finished", "lost"]:
     """A job that saage itself cancelled runs again. One that someone else did has failed."""
     if seen.is_active:

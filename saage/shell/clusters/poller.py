@@ -7,14 +7,14 @@ import time
 from contextlib import suppress
 
 from saage.runs.recorder import Recorder
-from saage.shell.clusters.base import NoAnswer, Sighting, executor_for
+from saage.shell.clusters.base import JobStatus, NoAnswer, executor_for
 from saage.shell.system import Job
 from saage.values import seconds
 
 _HURRIED_SECONDS = 0.5
 _SUBMITS_AT_ONCE = 4
 
-Listing = dict[str, Sighting]
+Listing = dict[str, JobStatus]
 
 
 class Watch:

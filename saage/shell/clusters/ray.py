@@ -22,7 +22,7 @@ import msgspec
 from saage.config import RaySpec
 from saage.errors import StepError
 from saage.shell.clusters import ray_files
-from saage.shell.clusters.base import PREFIX, NoAnswer, Sighting
+from saage.shell.clusters.base import PREFIX, JobStatus, NoAnswer
 from saage.shell.launches import RECEIPT
 from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command
@@ -79,16 +79,16 @@ class Ray:
             raise StepError("job_failed", f"Ray refused the job: {_last_line(reply.text)}")
         _checked(reply)
 
-    def jobs(self) -> dict[str, Sighting]:
+    def jobs(self) -> dict[str, JobStatus]:
         reply = _checked(self._call("GET", "jobs/"))
         try:
             jobs = msgspec.json.decode(reply.content, type=list[_Details])
         except msgspec.DecodeError:
             raise NoAnswer(f"what answers at {self._spec.address} is not Ray's dashboard") from None
         ours = ((job.submission_id or "", job) for job in jobs)
-        return {name: _sighting(job) for name, job in ours if name.startswith(PREFIX)}
+        return {name: _job_status(job) for name, job in ours if name.startswith(PREFIX)}
 
-    def trace(self, name: str) -> Sighting | None:
+    def trace(self, name: str) -> JobStatus | None:
         return None
 
     def withdraw(self, name: str) -> bool:
@@ -165,25 +165,25 @@ class Ray:
         return reply
 
 
-def _sighting(job: _Details) -> Sighting:
+def _job_status(job: _Details) -> JobStatus:
     message, error, at = job.message or "", job.error_type or "", (job.end_time or 0) / 1000
     if job.entrypoint == _EMPTY_JOB:
-        return Sighting("unstarted")
+        return JobStatus("unstarted")
     if job.status not in ("STOPPED", "SUCCEEDED", "FAILED"):
-        return Sighting("queued" if job.status == "PENDING" else "running")
+        return JobStatus("queued" if job.status == "PENDING" else "running")
     if job.status == "STOPPED":
-        return Sighting("cancelled", "was stopped from outside saage", at)
+        return JobStatus("cancelled", "was stopped from outside saage", at)
     if job.status == "SUCCEEDED" or job.driver_exit_code is not None:
         why = "Its runner was killed, its node is gone, or the node has no Python"
         code = job.driver_exit_code or 0
-        return Sighting("ended", f"ended with {code}, but its output did not arrive. {why}", at)
+        return JobStatus("ended", f"ended with {code}, but its output did not arrive. {why}", at)
     if "failed to start within" in message:
-        return Sighting("unstarted", "found no free resources in the time that Ray allows", at)
+        return JobStatus("unstarted", "found no free resources in the time that Ray allows", at)
     if _OUT_OF_MEMORY.search(message):
-        return Sighting("failed", "ran out of memory, and Ray killed it", at)
+        return JobStatus("failed", "ran out of memory, and Ray killed it", at)
     if error.endswith(_NOT_DIED):
-        return Sighting("failed", f"could not start: {_last_line(message)}", at)
-    return Sighting("lost", "lost its node or its supervisor", at)
+        return JobStatus("failed", f"could not start: {_last_line(message)}", at)
+    return JobStatus("lost", "lost its node or its supervisor", at)
 
 
 def _checked(reply: httpx2.Response) -> httpx2.Response:

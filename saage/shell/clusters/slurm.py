@@ -19,7 +19,7 @@ from typing import IO
 
 from saage.config import SLURM_TIME, SlurmSpec
 from saage.errors import StepError
-from saage.shell.clusters.base import PREFIX, Full, NoAnswer, Sighting, refresh
+from saage.shell.clusters.base import PREFIX, JobStatus, NoAnswer, QueueFull, refresh
 from saage.shell.launches import BEGUN, NOTES, RECEIPT, SIZES, TICKET, exit_code
 from saage.shell.relay import ERR, EXIT, OUT
 from saage.shell.script import Command, node_shell, quoted, shell_text, without_relay
@@ -32,15 +32,15 @@ _NO_OUTPUT = (
     "or its node cannot write to the run's folder: SAAGE_HOME must be on a shared disk"
 )
 _ENDINGS = {
-    "COMPLETED": Sighting("ended", _NO_OUTPUT),
-    "FAILED": Sighting("ended", _NO_OUTPUT),
-    "TIMEOUT": Sighting("timed_out", "was ended by Slurm at its time limit; raise `time`"),
-    "DEADLINE": Sighting("timed_out", "was ended by Slurm at its deadline"),
-    "OUT_OF_MEMORY": Sighting("failed", "ran out of memory, and Slurm killed it; raise `mem`"),
-    "CANCELLED": Sighting("cancelled", "was cancelled from outside saage"),
-    "PREEMPTED": Sighting("lost", "was pre-empted"),
-    "NODE_FAIL": Sighting("lost", "lost its node"),
-    "BOOT_FAIL": Sighting("lost", "was given a node that failed to boot"),
+    "COMPLETED": JobStatus("ended", _NO_OUTPUT),
+    "FAILED": JobStatus("ended", _NO_OUTPUT),
+    "TIMEOUT": JobStatus("timed_out", "was ended by Slurm at its time limit; raise `time`"),
+    "DEADLINE": JobStatus("timed_out", "was ended by Slurm at its deadline"),
+    "OUT_OF_MEMORY": JobStatus("failed", "ran out of memory, and Slurm killed it; raise `mem`"),
+    "CANCELLED": JobStatus("cancelled", "was cancelled from outside saage"),
+    "PREEMPTED": JobStatus("lost", "was pre-empted"),
+    "NODE_FAIL": JobStatus("lost", "lost its node"),
+    "BOOT_FAIL": JobStatus("lost", "was given a node that failed to boot"),
 }
 # What the node writes to the job's own output, which is all that is left once Slurm forgets it.
 _LAST_WORDS = {
@@ -83,22 +83,22 @@ class Slurm:
             return
         said = _complaint(done)
         if "MaxSubmit" in said:
-            raise Full(said)
+            raise QueueFull(said)
         if done.returncode < 0 or _UNSURE.search(said) or not self.withdraw(name):
             raise NoAnswer(said)
         raise StepError("job_failed", f"Slurm refused the job for {job.executor}: {said}")
 
-    def jobs(self) -> dict[str, Sighting]:
+    def jobs(self) -> dict[str, JobStatus]:
         # By user and not by id, since squeue fails on an id that it has forgotten.
         table = _ask("squeue", "--all", "--noheader", "--states=all", "--format=%T|%j|%r")
         rows = re.findall(rf"^(\w+)\|({PREFIX}\w+)\|(.*)", table, re.MULTILINE)
         return {name: _ENDINGS.get(state) or _active(state, why) for state, name, why in rows}
 
-    def trace(self, name: str) -> Sighting | None:
+    def trace(self, name: str) -> JobStatus | None:
         stem = self._spool + name
         with suppress(FileNotFoundError), open(stem + RECEIPT, "r+b") as receipt:
             if not _try_lock(receipt):
-                return Sighting("queued")
+                return JobStatus("queued")
         with suppress(FileNotFoundError):
             notes = Path(stem + NOTES).read_text(errors="replace")
             for words, state in _LAST_WORDS.items():
@@ -178,11 +178,11 @@ def _time_limit(time: float | str) -> str:
     return str(time if re.fullmatch(SLURM_TIME, str(time)) else math.ceil(seconds(time) / 60))
 
 
-def _active(state: str, why: str) -> Sighting:
+def _active(state: str, why: str) -> JobStatus:
     """Any state that is not known to be an end, so that a new one is waited out."""
     if state != "PENDING":
-        return Sighting("running")
-    return Sighting("queued", f"cannot start as things are: {why}" if _STUCK.search(why) else "")
+        return JobStatus("running")
+    return JobStatus("queued", f"cannot start as things are: {why}" if _STUCK.search(why) else "")
 
 
 def _ask(program: str, *arguments: str) -> str:

@@ -9,9 +9,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from saage.config.executors import PluginSpec
 from saage.errors import StepError
 from saage.runs.recorder import Recorder
-from saage.shell.clusters.base import PREFIX, Full, NoAnswer, Sighting, refresh
+from saage.shell.clusters.base import PREFIX, JobStatus, NoAnswer, QueueFull, refresh
 from saage.shell.clusters.job_status import forget_listing, status_of
 from saage.shell.clusters.poller import Watch
 from saage.shell.launches import RECEIPT, STOPPED, State
@@ -33,7 +34,7 @@ class Submission:
         self._executor = self._watch.executor
         self._unsent: Command | None = None
         # An engine's death is no fault of the job's, and so uses up none of its reruns.
-        self._unlisted = Sighting("unstarted", _UNKNOWN)
+        self._unlisted = JobStatus("unstarted", _UNKNOWN)
         self._lag = seconds(job.spec.lag)
 
     async def prepare(self, command: Command) -> Launch:
@@ -49,18 +50,20 @@ class Submission:
 
     async def run(self, launch: Launch) -> State:
         self._make_raw_files(launch)
-        unlisted = Sighting("lost", _UNKNOWN)
+        unlisted = JobStatus("lost", _UNKNOWN)
         async with self._watch.submitting:
             while command := self._unsent:
+                if isinstance(self._job.spec, PluginSpec):  # it may send at any point from here
+                    self._file(launch, RECEIPT).touch()
                 self._unsent = None
                 try:
                     await to_its_end(self._executor.submit, launch.token, self._job, command)
-                except Full as full:
+                except QueueFull as full:
                     self._unsent = command
                     self._recorder.warn(f"jobs wait for room on {self._job.executor}: {full}")
                     await asyncio.sleep(seconds(self._job.spec.poll))
                 except NoAnswer as silence:
-                    unlisted = Sighting("lost", f"was not accepted ({silence})")
+                    unlisted = JobStatus("lost", f"was not accepted ({silence})")
         forget_listing(self._job, self._recorder.folder)
         self._unlisted = unlisted
         return await self._follow(launch)
@@ -76,7 +79,7 @@ class Submission:
         try:
             return await self._outcome(launch)
         except StepError as error:
-            return await self._state(launch, Sighting("failed", str(error)))
+            return await self._state(launch, JobStatus("failed", str(error)))
         finally:
             del self._watch.followed[launch.token]
 
@@ -105,7 +108,7 @@ class Submission:
         name, over_since = launch.token, None
         while True:
             try:
-                seen = await self._sighting(name)
+                seen = await self._job_status(name)
                 if seen is not None and seen.is_active:
                     over_since = None
                     if seen.detail:
@@ -132,7 +135,7 @@ class Submission:
     async def _cancel(self, launch: Launch) -> State:
         name, give_up = launch.token, time.monotonic() + _DYING_SECONDS
         is_asked = False
-        while (seen := await self._sighting(name, soon=True)) is None or seen.is_active:
+        while (seen := await self._job_status(name, soon=True)) is None or seen.is_active:
             is_running = seen is not None and seen.phase == "running"
             if is_running and is_asked and time.monotonic() < give_up:
                 continue
@@ -147,10 +150,10 @@ class Submission:
             await to_its_end(self._executor.fetch, name)
         return State("lost", 0)
 
-    async def _sighting(self, name: str, soon: bool = False) -> Sighting | None:
+    async def _job_status(self, name: str, soon: bool = False) -> JobStatus | None:
         return (await self._watch.listing(soon)).get(name) or self._executor.trace(name)
 
-    async def _state(self, launch: Launch, seen: Sighting) -> State:
+    async def _state(self, launch: Launch, seen: JobStatus) -> State:
         is_stopped = self._file(launch, STOPPED).exists()
         status = status_of(seen, is_stopped)
         reason = f"job {launch.token} on {self._job.executor} {seen.detail}"
