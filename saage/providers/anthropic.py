@@ -9,12 +9,20 @@ import msgspec
 
 from saage.providers.base import Conversation
 from saage.providers.errors import reported
-from saage.providers.protocol import EMPTY, Wire, encode, filled, identifier, present, split_text
+from saage.providers.protocol import (
+    CACHE_MARK,
+    EMPTY,
+    Json,
+    Wire,
+    filled,
+    identifier,
+    present,
+    split_text,
+)
 from saage.providers.replies import Draft, RawCall, Stop, counted
 from saage.runs.messages import Message, Reply, ToolResult
 
 DEFAULT_MAX_TOKENS = 32_000
-_CACHED = {"type": "ephemeral"}
 _STOPS: dict[str, Stop] = {
     "end_turn": "end",
     "stop_sequence": "end",
@@ -28,10 +36,9 @@ _DELTA_FIELDS = ("text", "thinking", "signature", "partial_json")
 
 class Messages(Wire):
     path = "/v1/messages"
-    tail = b"]}]}"
     requires_every_property = False
 
-    def settings(self, conversation: Conversation, schema: dict[str, Any] | None) -> dict[str, Any]:
+    def settings(self, conversation: Conversation, schema: Json | None) -> Json:
         spec, system = self.spec, conversation.system
         room = spec.context_window // 4 if spec.context_window else DEFAULT_MAX_TOKENS
         shape = schema and {"type": "json_schema", "schema": schema}
@@ -43,35 +50,34 @@ class Messages(Wire):
             "max_tokens": spec.max_tokens or min(room, DEFAULT_MAX_TOKENS),
             "output_config": present({"effort": spec.effort, "format": shape}) or None,
             "tools": tools or None,
-            "system": [_text(system) | {"cache_control": _CACHED}] if system.strip() else None,
+            "system": [_text(system) | CACHE_MARK] if system.strip() else None,
         }
 
-    def opening(self, conversation: Conversation) -> bytes:
-        return b'"messages":['
+    def items(self, message: Message, previous: Message | None, native: Any) -> list[Json]:
+        return _blocks(message, native)
 
-    def piece(self, message: Message, previous: Message | None, native: Any) -> bytes:
-        blocks = encode(_blocks(message, native))[1:-1]
-        if previous is not None and _role(previous) == _role(message):
-            return b"," + blocks  # a turn's tool results must share one message
-        closing = b"" if previous is None else b"]},"
-        return b'%b{"role":"%b","content":[%b' % (closing, _role(message), blocks)
+    def messages(self, conversation: Conversation, items: list[list[Json]]) -> Json:
+        messages: list[Json] = []
+        for message, blocks in zip(conversation.messages, items, strict=True):
+            role = "assistant" if isinstance(message, Reply) else "user"
+            if messages and messages[-1]["role"] == role:  # a turn's results must share one message
+                messages[-1]["content"].extend(blocks)
+            else:
+                messages.append({"role": role, "content": blocks.copy()})
+        return {"messages": messages}
 
-    def cache_after(self, piece: bytes) -> bytes:
-        return piece[:-1] + b',"cache_control":{"type":"ephemeral"}}'
+    def with_cache_mark(self, items: list[Json]) -> list[Json]:
+        return [*items[:-1], items[-1] | CACHE_MARK]
 
     def reader(self) -> _Reader:
         return _Reader()
 
 
-def _role(message: Message) -> bytes:
-    return b"assistant" if isinstance(message, Reply) else b"user"
-
-
-def _text(text: str) -> dict[str, Any]:
+def _text(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def _blocks(message: Message, native: Any) -> list[dict[str, Any]]:
+def _blocks(message: Message, native: Any) -> list[Json]:
     if isinstance(message, Reply):
         return _reply_blocks(message, native or _usual_parts(message.text, len(message.calls)))
     if isinstance(message, ToolResult):
@@ -79,18 +85,18 @@ def _blocks(message: Message, native: Any) -> list[dict[str, Any]]:
             "type": "tool_result",
             "tool_use_id": identifier(message.call_id),
             "content": filled(message.text),
-            "is_error": message.text.startswith("ERROR:") or None,
+            "is_error": message.is_error or None,
         }
         return [present(result)]
     return [_text(filled(message.text))]
 
 
-def _usual_parts(text: str, calls: int) -> list[dict[str, Any]]:
+def _usual_parts(text: str, calls: int) -> list[Json]:
     said = [{"type": "text", "chars": len(text)}] if text else []
     return [*said, *[{"type": "tool_use"}] * calls]
 
 
-def _reply_blocks(reply: Reply, parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _reply_blocks(reply: Reply, parts: list[Json]) -> list[Json]:
     texts, calls = split_text(reply.text, parts), iter(reply.calls)
     blocks = []
     for part in parts:
@@ -110,13 +116,13 @@ def _reply_blocks(reply: Reply, parts: list[dict[str, Any]]) -> list[dict[str, A
 
 class _Reader:
     def __init__(self) -> None:
-        self._blocks: dict[int, dict[str, Any]] = {}
+        self._blocks: dict[int, Json] = {}
         self._deltas: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
-        self._usage: dict[str, Any] = {}
+        self._usage: Json = {}
         self._stop: str | None = None
         self._stopped = False
 
-    def feed(self, event: dict[str, Any]) -> bool:
+    def feed(self, event: Json) -> bool:
         kind = event.get("type")
         if kind == "content_block_delta":
             for name in _DELTA_FIELDS:
@@ -135,7 +141,7 @@ class _Reader:
             raise reported(event)
         return self._stopped
 
-    def whole(self, document: dict[str, Any]) -> None:
+    def whole(self, document: Json) -> None:
         self.feed(document)  # which may be an error
         if isinstance(content := document.get("content"), list):
             self._blocks, self._usage = dict(enumerate(content)), document.get("usage") or {}
@@ -163,10 +169,11 @@ class _Reader:
             for kind in ("", "cache_read_", "cache_creation_")
         )
         usage = counted(fresh + read + written, self._usage.get("output_tokens"), read, written)
-        return Draft(text, calls, stop, usage, parts != _usual_parts(text, len(calls)) and parts)
+        native = None if parts == _usual_parts(text, len(calls)) else parts
+        return Draft(text, calls, stop, usage, native)
 
 
-def _part(block: dict[str, Any]) -> dict[str, Any]:
+def _part(block: Json) -> Json:
     """A block without what the reply itself holds."""
     if block["type"] == "text":
         return {"type": "text", "chars": len(block["text"])}

@@ -13,7 +13,7 @@ import msgspec
 from saage.config import ProviderSpec
 from saage.providers.catalog import service_of, url_of
 from saage.providers.errors import Fault, reported
-from saage.providers.protocol import Reader
+from saage.providers.protocol import Json, Reader, encode
 from saage.providers.replies import Draft
 from saage.values import seconds
 
@@ -65,11 +65,13 @@ class Endpoint:
         self._free = [self._new_client()]
         anyio.run(anyio.sleep, 0)  # imports its asyncio backend here, not on the event loop
 
-    async def stream(self, path: str, body: bytes, reader: Reader) -> Draft:
+    async def stream(self, path: str, body: Json, reader: Reader) -> Draft:
         """Post `body` and read the whole reply. Raises `Fault`."""
+        # The SDK's own encoder is slower, and refuses a file name that is not UTF-8.
+        content = encode(body)
         client = self._free.pop() if self._free else self._new_client()
         try:
-            await self._exchange(client, path, body, reader)
+            await self._exchange(client, path, content, reader)
             if (draft := reader.draft()) is None:
                 raise Fault("outage", "the reply ended early")
             return draft

@@ -20,7 +20,7 @@ from saage.providers.errors import Fault
 from saage.providers.openai_chat import Chat
 from saage.providers.openai_responses import Responses
 from saage.providers.prices import Listing, cost_of
-from saage.providers.protocol import Transcript, Wire
+from saage.providers.protocol import Json, RequestState, Wire, encode
 from saage.providers.replies import Draft, counted, finish
 from saage.runs.messages import Reply, Usage
 from saage.values import seconds
@@ -92,35 +92,39 @@ class ServiceModel:
 
     async def _attempt(self, endpoint: Endpoint, conversation: Conversation) -> Reply:
         if self not in conversation.memo:
-            conversation.memo[self] = Transcript(conversation.schema not in self._rejected_schemas)
-        transcript = conversation.memo[self]
-        body = self._wire.body(conversation, transcript)
+            conversation.memo[self] = RequestState(
+                conversation.schema not in self._rejected_schemas
+            )
+        state = conversation.memo[self]
+        body = self._wire.body(conversation, state)
         try:
             draft = await endpoint.stream(self._wire.path, body, self._wire.reader())
         except Fault as fault:
             if fault.kind == "refused":
                 return Reply(self._safe(fault), stop="refused")
-            conversation.memo[self] = self._plainer(conversation, transcript, fault)
+            conversation.memo[self] = self._plainer(conversation, state, fault)
             return await self._attempt(endpoint, conversation)
         if not draft.usage.tokens:
             draft = draft._replace(usage=_estimated(body, draft))
         elif self.spec.type == "local":
-            _check_nothing_was_dropped(draft.usage, transcript)
-        return finish(draft, conversation, transcript.call_ids, self._wire.name)
+            _check_nothing_was_dropped(draft.usage, state)
+        return finish(draft, conversation, state.call_ids, self._wire.name)
 
-    def _plainer(self, conversation: Conversation, sent: Transcript, fault: Fault) -> Transcript:
+    def _plainer(
+        self, conversation: Conversation, sent: RequestState, fault: Fault
+    ) -> RequestState:
         """The conversation without an extra that the server may have objected to."""
         rejected = fault.kind == "rejected"
         if rejected and sent.has_native and _ABOUT_REASONING.search(str(fault)):
             # Reasoning is signed with what came before it, which masking or --force can change.
             self._tell(fault, "going on without its earlier reasoning")
-            return Transcript(sent.with_schema, native_from=len(conversation.messages))
+            return RequestState(sent.with_schema, native_from=len(conversation.messages))
         named = fault.kind in ("rejected", "outage") and _ABOUT_SCHEMA.search(str(fault))
         if sent.has_schema and (rejected or named):
             self._tell(fault, "asking again without structured output")
             if named and conversation.schema not in self._rejected_schemas:
                 self._rejected_schemas.append(conversation.schema)
-            return Transcript(False, sent.native_from)
+            return RequestState(False, sent.native_from)
         raise fault
 
     def _wait(self, state: RetryCallState) -> float:
@@ -152,17 +156,17 @@ def _fault_in(state: RetryCallState) -> Fault:
     return fault
 
 
-def _estimated(body: bytes, draft: Draft) -> Usage:
+def _estimated(body: Json, draft: Draft) -> Usage:
     """Four characters a token, so that budgets still bite on a server that counts nothing."""
     written = len(draft.text) + sum(len(str(call.arguments)) for call in draft.calls)
-    return counted(len(body) // 4, written // 4 + 1, 0, 0, draft.usage.cost_usd)
+    return counted(len(encode(body)) // 4, written // 4 + 1, 0, 0, draft.usage.cost_usd)
 
 
-def _check_nothing_was_dropped(usage: Usage, transcript: Transcript) -> None:
+def _check_nothing_was_dropped(usage: Usage, state: RequestState) -> None:
     """Ollama cuts a long prompt without a word. Only its token count gives that away."""
-    if 1024 < usage.input_tokens < transcript.words:
+    if 1024 < usage.input_tokens < state.words:
         raise Fault(
             "overflow",
-            f"the server read only {usage.input_tokens:,} tokens of {transcript.words:,} words; "
+            f"the server read only {usage.input_tokens:,} tokens of {state.words:,} words; "
             "raise its context length, and set `context_window` to match",
         )

@@ -5,13 +5,16 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from saage.config import ProviderSpec
 from saage.providers.base import Conversation
 from saage.providers.errors import Fault, reported
 from saage.providers.protocol import (
+    CACHE_MARK,
     EMPTY,
+    Json,
     Wire,
     arguments_text,
     encode,
@@ -43,7 +46,7 @@ class Chat(Wire):
         self._asks_for_cache = self._routed and "claude" in model
         self._no_user_after_tool = "stral" in model  # Mistral, Devstral, Codestral...
 
-    def settings(self, conversation: Conversation, schema: dict[str, Any] | None) -> dict[str, Any]:
+    def settings(self, conversation: Conversation, schema: Json | None) -> Json:
         effort = self.spec.effort
         shape = {"name": "answer", "strict": True, "schema": schema}
         tools = [{"type": "function", "function": tool._asdict()} for tool in conversation.tools]
@@ -56,13 +59,7 @@ class Chat(Wire):
             "tools": tools or None,
         }
 
-    def opening(self, conversation: Conversation) -> bytes:
-        if not conversation.system.strip():
-            return b'"messages":['
-        system = encode({"role": "system", "content": self._content(conversation.system)})
-        return b'"messages":[%b,' % self.cache_after(system)
-
-    def piece(self, message: Message, previous: Message | None, native: Any) -> bytes:
+    def items(self, message: Message, previous: Message | None, native: Any) -> list[Json]:
         if isinstance(message, Reply):
             entries = [_assistant(message, native or {})]
         elif isinstance(message, ToolResult):
@@ -73,12 +70,19 @@ class Chat(Wire):
         follows_tool = isinstance(message, UserMessage) and isinstance(previous, ToolResult)
         if follows_tool and self._no_user_after_tool:
             entries.insert(0, {"role": "assistant", "content": EMPTY})
-        return (b"" if previous is None else b",") + encode(entries)[1:-1]
+        return entries
 
-    def cache_after(self, piece: bytes) -> bytes:
+    def messages(self, conversation: Conversation, items: list[list[Json]]) -> Json:
+        if conversation.system.strip():
+            system = {"role": "system", "content": self._content(conversation.system)}
+            items = [self.with_cache_mark([system]), *items]
+        return {"messages": list(chain.from_iterable(items))}
+
+    def with_cache_mark(self, items: list[Json]) -> list[Json]:
         if not self._asks_for_cache:
-            return piece
-        return piece.removesuffix(b"}]}") + b',"cache_control":{"type":"ephemeral"}}]}'
+            return items
+        (part,) = items[-1]["content"]
+        return [*items[:-1], items[-1] | {"content": [part | CACHE_MARK]}]
 
     def reader(self) -> _Reader:
         return _Reader(states_cost=self._routed)
@@ -88,7 +92,7 @@ class Chat(Wire):
         return [{"type": "text", "text": filled(text)}] if self._asks_for_cache else filled(text)
 
 
-def _assistant(reply: Reply, native: dict[str, Any]) -> dict[str, Any]:
+def _assistant(reply: Reply, native: Json) -> Json:
     extras = native.get("extra_content", {})
     calls = [
         {
@@ -128,13 +132,13 @@ class _Reader:
     def __init__(self, states_cost: bool) -> None:
         self._states_cost = states_cost
         self._texts: defaultdict[str, list[str]] = defaultdict(list)
-        self._details: list[list[dict[str, Any]]] = []
+        self._details: list[list[Json]] = []
         self._calls: list[_Call] = []
         self._open: dict[Any, _Call] = {}
-        self._usage: dict[str, Any] = {}
+        self._usage: Json = {}
         self._finish = ""
 
-    def feed(self, event: dict[str, Any]) -> bool:
+    def feed(self, event: Json) -> bool:
         if event.get("error") or event.get("object") == "error":
             raise reported(event)
         self._usage = event.get("usage") or self._usage
@@ -146,7 +150,7 @@ class _Reader:
                 self._end(str(choice.get("finish_reason") or "").lower())
         return False  # the counts can still follow; only [DONE] closes this stream
 
-    def whole(self, document: dict[str, Any]) -> None:
+    def whole(self, document: Json) -> None:
         for choice in document.get("choices") or ():
             if choice.get("message"):
                 choice.setdefault("finish_reason", "stop")
@@ -158,7 +162,7 @@ class _Reader:
         if reason and (not self._finish or _STOPS.get(self._finish) in ("end", "calls")):
             self._finish = reason
 
-    def _add(self, delta: dict[str, Any]) -> None:
+    def _add(self, delta: Json) -> None:
         for name in _STREAMED:
             if (fragment := delta.get(name)) is not None:
                 self._texts[name].append(fragment)
@@ -170,7 +174,7 @@ class _Reader:
         for part in delta.get("tool_calls") or ():
             self._add_to_call(part)
 
-    def _add_to_call(self, part: dict[str, Any]) -> None:
+    def _add_to_call(self, part: Json) -> None:
         function = part.get("function") or {}
         call_id, name = part.get("id") or "", function.get("name") or ""
         fragment = function.get("arguments") or ""
@@ -191,9 +195,7 @@ class _Reader:
     def draft(self) -> Draft | None:
         if not self._finish:
             return None
-        texts: dict[str, Any] = {
-            name: "".join(fragments) for name, fragments in self._texts.items()
-        }
+        texts: Json = {name: "".join(fragments) for name, fragments in self._texts.items()}
         text, refusal = texts.pop("content", ""), texts.pop("refusal", "")
         thought = found[0] if (found := _THOUGHT.match(text)) else ""
         if self._details:
@@ -220,13 +222,13 @@ class _Reader:
         return counted(total, output, read, cached.get("cache_write_tokens"), cost)
 
 
-def _continues(first: dict[str, Any], fragment: dict[str, Any]) -> bool:
+def _continues(first: Json, fragment: Json) -> bool:
     same = all(first.get(key) == fragment.get(key) for key in ("type", "index"))
     return same and "data" not in fragment  # an encrypted item always comes whole
 
 
-def _merged(fragments: list[dict[str, Any]]) -> dict[str, Any]:
-    detail: dict[str, Any] = {}
+def _merged(fragments: list[Json]) -> Json:
+    detail: Json = {}
     for fragment in fragments:
         detail |= {key: value for key, value in fragment.items() if value or key not in detail}
     for key in ("text", "summary"):

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 from saage.providers.base import Conversation
 from saage.providers.errors import reported
 from saage.providers.protocol import (
     EMPTY,
+    Json,
     Wire,
     arguments_text,
     digest,
-    encode,
     filled,
     identifier,
     present,
@@ -24,7 +25,7 @@ from saage.runs.messages import Message, Reply, ToolResult
 class Responses(Wire):
     path = "/responses"
 
-    def settings(self, conversation: Conversation, schema: dict[str, Any] | None) -> dict[str, Any]:
+    def settings(self, conversation: Conversation, schema: Json | None) -> Json:
         spec = self.spec
         shape = {"type": "json_schema", "name": "answer", "strict": True, "schema": schema}
         # Strict is the default here, and would make every optional argument required.
@@ -40,17 +41,17 @@ class Responses(Wire):
             "instructions": conversation.system or None,
         }
 
-    def opening(self, conversation: Conversation) -> bytes:
-        return b'"input":['
+    def items(self, message: Message, previous: Message | None, native: Any) -> list[Json]:
+        return _items(message, native)
 
-    def piece(self, message: Message, previous: Message | None, native: Any) -> bytes:
-        return (b"" if previous is None else b",") + encode(_items(message, native))[1:-1]
+    def messages(self, conversation: Conversation, items: list[list[Json]]) -> Json:
+        return {"input": list(chain.from_iterable(items))}
 
     def reader(self) -> _Reader:
         return _Reader(self.spec.max_tokens)
 
 
-def _items(message: Message, native: Any) -> list[dict[str, Any]]:
+def _items(message: Message, native: Any) -> list[Json]:
     if isinstance(message, Reply):
         said = [{"type": "message", "chars": len(message.text)}] if message.text.strip() else []
         usual: list[Any] = [*said, *[{"type": "function_call"}] * len(message.calls)]
@@ -63,7 +64,7 @@ def _items(message: Message, native: Any) -> list[dict[str, Any]]:
     return [{"role": "user", "content": filled(message.text)}]
 
 
-def _reply_items(reply: Reply, parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _reply_items(reply: Reply, parts: list[Json]) -> list[Json]:
     texts, calls = split_text(reply.text, parts), iter(reply.calls)
     items = []
     for part in parts:
@@ -79,24 +80,24 @@ def _reply_items(reply: Reply, parts: list[dict[str, Any]]) -> list[dict[str, An
     return items or [_said(EMPTY, {})]
 
 
-def _said(text: str, part: dict[str, Any]) -> dict[str, Any]:
+def _said(text: str, part: Json) -> Json:
     content = [{"type": "output_text", "text": text, "annotations": []}]
     message = {"type": "message", "role": "assistant", "status": "completed", "content": content}
     return message | _labels(part)
 
 
-def _labels(item: dict[str, Any]) -> dict[str, Any]:
+def _labels(item: Json) -> Json:
     return {key: item[key] for key in ("id", "phase") if item.get(key)}
 
 
 class _Reader:
     def __init__(self, max_tokens: int | None) -> None:
         self._max_tokens = max_tokens
-        self._items: list[dict[str, Any]] = []
+        self._items: list[Json] = []
         self._begun = 0
-        self._response: dict[str, Any] | None = None
+        self._response: Json | None = None
 
-    def feed(self, event: dict[str, Any]) -> bool:
+    def feed(self, event: Json) -> bool:
         kind = event.get("type")
         if kind == "response.output_item.added":
             self._begun += 1
@@ -110,7 +111,7 @@ class _Reader:
             raise reported(event)
         return self._response is not None
 
-    def whole(self, document: dict[str, Any]) -> None:
+    def whole(self, document: Json) -> None:
         self.feed(document)  # which may be an error
         status = document.get("status", "completed")
         if "output" in document and status in ("completed", "incomplete", "failed"):
@@ -142,7 +143,7 @@ class _Reader:
             stop = "truncated"  # llama.cpp calls such a reply completed
         return Draft("".join(map(_text, answer)), calls, stop, usage, _parts(items, answer))
 
-    def _stop(self, response: dict[str, Any], items: list[dict[str, Any]]) -> Stop:
+    def _stop(self, response: Json, items: list[Json]) -> Stop:
         reason = (response.get("incomplete_details") or {}).get("reason")
         content = [part for item in items for part in item.get("content") or ()]
         if reason == "content_filter" or any(part["type"] == "refusal" for part in content):
@@ -151,11 +152,11 @@ class _Reader:
         return "truncated" if cut or response["status"] != "completed" else "end"
 
 
-def _text(message: dict[str, Any]) -> str:
+def _text(message: Json) -> str:
     return "".join(part.get("text") or part.get("refusal") or "" for part in message["content"])
 
 
-def _parts(items: list[dict[str, Any]], answer: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _parts(items: list[Json], answer: list[Json]) -> list[Json]:
     """The items without what the reply itself holds; nothing if it holds all that matters."""
     parts = []
     for item in items:

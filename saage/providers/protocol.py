@@ -20,6 +20,9 @@ from saage.providers.structured import closed
 from saage.runs.messages import Message, Reply, ToolCall
 from saage.values import plain
 
+Json = dict[str, Any]
+
+CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 # Servers reject an empty message, and some reject two user messages in a row.
 EMPTY = "(empty)"
 # Other models obey a schema through a grammar, which leaves them no way to call a tool.
@@ -29,11 +32,11 @@ _SCHEMA_BESIDE_TOOLS = re.compile(r"(anthropic|openai|openrouter)/(.*[/.])?(clau
 class Reader(Protocol):
     """Gathers one stream. Its methods raise `Fault` for an error that the stream reports."""
 
-    def feed(self, event: dict[str, Any]) -> bool:
+    def feed(self, event: Json) -> bool:
         """True for the event that closes the stream."""
         ...
 
-    def whole(self, document: dict[str, Any]) -> None:
+    def whole(self, document: Json) -> None:
         """A reply that came in one piece. It is finished unless it says otherwise."""
         ...
 
@@ -43,13 +46,13 @@ class Reader(Protocol):
 
 
 @dataclass
-class Transcript:
-    """One conversation as one model is sent it."""
+class RequestState:
+    """One conversation in one model's wire format, kept so that each message is converted once."""
 
     with_schema: bool = True
     native_from: int = 0  # replies before this index go without their reasoning
-    head: bytes = b""
-    pieces: list[bytes] = field(default_factory=list)  # one for each message
+    settings: Json = field(default_factory=dict)
+    items: list[list[Json]] = field(default_factory=list)  # for each message
     call_ids: set[str] = field(default_factory=set)
     words: int = 0  # fewer than its tokens, with any tokenizer
     has_schema: bool = False
@@ -60,7 +63,6 @@ class Wire(ABC):
     """One wire protocol, set up for one model."""
 
     path: ClassVar[str]
-    tail: ClassVar[bytes] = b"]}"
     requires_every_property: ClassVar[bool] = True
 
     def __init__(self, spec: ProviderSpec) -> None:
@@ -68,63 +70,63 @@ class Wire(ABC):
         self.name = name_of(spec)
 
     @abstractmethod
-    def settings(self, conversation: Conversation, schema: dict[str, Any] | None) -> dict[str, Any]:
+    def settings(self, conversation: Conversation, schema: Json | None) -> Json:
         """The request's fields, apart from the messages. Those that are None are left out."""
 
     @abstractmethod
-    def opening(self, conversation: Conversation) -> bytes:
-        """The start of the field that holds the messages."""
+    def items(self, message: Message, previous: Message | None, native: Any) -> list[Json]:
+        """The blocks or entries that one message becomes."""
 
     @abstractmethod
-    def piece(self, message: Message, previous: Message | None, native: Any) -> bytes:
-        """A message's JSON, with whatever joins it to the one before."""
+    def messages(self, conversation: Conversation, items: list[list[Json]]) -> Json:
+        """The request's field that holds the messages, from the items of each."""
 
     @abstractmethod
     def reader(self) -> Reader: ...
 
-    def cache_after(self, piece: bytes) -> bytes:
-        """`piece` with a cache breakpoint at its end, where caching has to be asked for."""
-        return piece
+    def with_cache_mark(self, items: list[Json]) -> list[Json]:
+        """A copy with a cache breakpoint at its end, where caching has to be asked for."""
+        return items
 
-    def body(self, conversation: Conversation, transcript: Transcript) -> bytes:
-        if not transcript.head:
-            transcript.head = self._head(conversation, transcript)
-        self._catch_up(conversation.messages, transcript)
-        pieces = [transcript.head, *transcript.pieces, self.tail]
+    def body(self, conversation: Conversation, state: RequestState) -> Json:
+        if not state.settings:
+            state.settings = self._settings_with_options(conversation, state)
+        self._convert_new(conversation.messages, state)
+        items = state.items.copy()  # the marks move on with each request
         for index in _breakpoints(conversation.messages):
-            pieces[index + 1] = self.cache_after(pieces[index + 1])
-        return b"".join(pieces)
+            items[index] = self.with_cache_mark(items[index])
+        return state.settings | self.messages(conversation, items)
 
-    def _head(self, conversation: Conversation, transcript: Transcript) -> bytes:
-        schema = self._schema(conversation) if transcript.with_schema else None
-        transcript.has_schema = schema is not None
+    def _settings_with_options(self, conversation: Conversation, state: RequestState) -> Json:
+        schema = self._schema(conversation) if state.with_schema else None
+        state.has_schema = schema is not None
         fields = {"model": self.spec.model, "stream": True, **self.settings(conversation, schema)}
         for key, value in self.spec.options.items():
-            ours = fields.get(key)
-            fields[key] = (
-                ours | value if isinstance(ours, dict) and isinstance(value, dict) else value
-            )
-        return encode(present(fields))[:-1] + b"," + self.opening(conversation)
+            if isinstance(ours := fields.get(key), dict) and isinstance(value, dict):
+                value = ours | value
+            fields[key] = value
+        return present(fields)
 
-    def _schema(self, conversation: Conversation) -> dict[str, Any] | None:
+    def _schema(self, conversation: Conversation) -> Json | None:
         if conversation.tools and not _SCHEMA_BESIDE_TOOLS.match(self.name):
             return None
         return closed(conversation.schema or {}, self.requires_every_property)
 
-    def _catch_up(self, messages: list[Message], transcript: Transcript) -> None:
-        for index in range(len(transcript.pieces), len(messages)):
+    def _convert_new(self, messages: list[Message], state: RequestState) -> None:
+        for index in range(len(state.items), len(messages)):
             message, native = messages[index], None
             if isinstance(message, Reply):
-                transcript.call_ids.update(call.id for call in message.calls)
-                if (
-                    index >= transcript.native_from
-                    and (message.native or {}).get("by") == self.name
-                ):
-                    native, transcript.has_native = message.native["parts"], True
+                state.call_ids.update(call.id for call in message.calls)
+                if index >= state.native_from and self._wrote(message):
+                    native, state.has_native = message.native["parts"], True
             else:
-                transcript.words += len(message.text.split())
+                state.words += len(message.text.split())
             previous = messages[index - 1] if index else None
-            transcript.pieces.append(self.piece(message, previous, native))
+            state.items.append(self.items(message, previous, native))
+
+    def _wrote(self, reply: Reply) -> bool:
+        """Whether its `native` part is this model's. A plug-in's can have any shape."""
+        return isinstance(reply.native, dict) and reply.native.get("by") == self.name
 
 
 def _breakpoints(messages: list[Message]) -> Iterator[int]:
@@ -148,7 +150,7 @@ def encode(value: Any) -> bytes:
         return json.dumps(plain(value), ensure_ascii=False).encode(errors="replace")
 
 
-def present(fields: dict[str, Any]) -> dict[str, Any]:
+def present(fields: Json) -> Json:
     return {key: value for key, value in fields.items() if value is not None}
 
 
@@ -172,7 +174,7 @@ def arguments_text(call: ToolCall) -> str:
     return encode(call.arguments).decode()
 
 
-def split_text(text: str, parts: list[dict[str, Any]]) -> Iterator[str]:
+def split_text(text: str, parts: list[Json]) -> Iterator[str]:
     """Cut a reply's text back into the parts that noted their length as `chars`."""
     lengths = [part["chars"] for part in parts if "chars" in part]
     start = 0

@@ -45,10 +45,10 @@ class Talk:
         self.conversation.messages.append(stored)
         return stored
 
-    def answer(self, text="contents"):
+    def answer(self, text="contents", is_error=False):
         """Give the last reply's calls their results."""
         calls = self.conversation.messages[-1].calls
-        self.conversation.messages.extend(ToolResult(call.id, text) for call in calls)
+        self.conversation.messages.extend(ToolResult(call.id, text, is_error) for call in calls)
 
     def say(self, text):
         self.conversation.messages.append(UserMessage(text))

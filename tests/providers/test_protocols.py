@@ -54,10 +54,18 @@ def test_messages_keeps_the_order_of_blocks(talk):
     ]
     chat = talk("anthropic")
     assert chat.ask(blocks(*content, stop="tool_use")).text == "First. Second."
-    chat.answer("ERROR: no such file")
+    chat.answer("ERROR: no such file", is_error=True)
     chat.ask("Done.")
     assert chat.sent.messages[1]["content"] == content
     assert [result["is_error"] for result in chat.sent.messages[2]["content"]] == [True, True]
+
+
+def test_a_result_that_only_looks_like_an_error_is_not_sent_as_one(talk):
+    chat = talk("anthropic")
+    chat.ask(Say("", [("read_file", {"path": "log"})]))
+    chat.answer("ERROR: the first line of a log")
+    chat.ask("Done.")
+    assert "is_error" not in chat.sent.messages[2]["content"][0]
 
 
 def test_messages_takes_a_base_url_with_or_without_v1(talk, server):
