@@ -20,12 +20,12 @@ from saage.spec.script import SCRIPT_FILE, Script
 
 
 class Use(NamedTuple):
-    """An agent step, as a run comes to it."""
+    """An agent step, with what it inherits from the flows that enclose it."""
 
     flow: Flow
-    pin: ProviderSpec | None  # its own flow's, or else that of a flow round it
+    pin: ProviderSpec | None  # its own flow's, or else that of an enclosing flow
     step: steps.Agent
-    budgets: frozenset[str]  # the kinds that hold there
+    budgets: frozenset[str]  # the kinds of budget that apply to it
 
 
 class Models:

@@ -8,18 +8,21 @@ from typing import Any
 import msgspec
 
 from saage.providers.base import Conversation
-from saage.providers.errors import reported
-from saage.providers.protocol import (
+from saage.providers.errors import error_from
+from saage.providers.wire import (
     CACHE_MARK,
     EMPTY,
     Json,
+    RawCall,
+    RawReply,
+    Stop,
     Wire,
-    filled,
     identifier,
-    present,
+    non_empty,
     split_text,
+    usage_from,
+    without_none,
 )
-from saage.providers.replies import Draft, RawCall, Stop, counted
 from saage.runs.messages import Message, Reply, ToolResult
 
 DEFAULT_MAX_TOKENS = 32_000
@@ -48,7 +51,7 @@ class Messages(Wire):
         ]
         return {
             "max_tokens": spec.max_tokens or min(room, DEFAULT_MAX_TOKENS),
-            "output_config": present({"effort": spec.effort, "format": shape}) or None,
+            "output_config": without_none({"effort": spec.effort, "format": shape}) or None,
             "tools": tools or None,
             "system": [_text(system) | CACHE_MARK] if system.strip() else None,
         }
@@ -84,11 +87,11 @@ def _blocks(message: Message, native: Any) -> list[Json]:
         result = {
             "type": "tool_result",
             "tool_use_id": identifier(message.call_id),
-            "content": filled(message.text),
+            "content": non_empty(message.text),
             "is_error": message.is_error or None,
         }
-        return [present(result)]
-    return [_text(filled(message.text))]
+        return [without_none(result)]
+    return [_text(non_empty(message.text))]
 
 
 def _usual_parts(text: str, calls: int) -> list[Json]:
@@ -133,12 +136,12 @@ class _Reader:
         elif kind == "message_start":
             self._usage = event["message"].get("usage") or {}
         elif kind == "message_delta":
-            self._usage |= present(event.get("usage") or {})
+            self._usage |= without_none(event.get("usage") or {})
             self._stop = event["delta"].get("stop_reason") or self._stop
         elif kind == "message_stop":
             self._stopped = True
         elif kind == "error" or event.get("error"):
-            raise reported(event)
+            raise error_from(event)
         return self._stopped
 
     def whole(self, document: Json) -> None:
@@ -147,7 +150,7 @@ class _Reader:
             self._blocks, self._usage = dict(enumerate(content)), document.get("usage") or {}
             self._stop, self._stopped = document.get("stop_reason", "end_turn"), True
 
-    def draft(self) -> Draft | None:
+    def raw_reply(self) -> RawReply | None:
         if not (self._stopped and self._stop):
             return None
         for (index, name), fragments in self._deltas.items():
@@ -168,9 +171,9 @@ class _Reader:
             self._usage.get(f"{kind}input_tokens") or 0
             for kind in ("", "cache_read_", "cache_creation_")
         )
-        usage = counted(fresh + read + written, self._usage.get("output_tokens"), read, written)
+        usage = usage_from(fresh + read + written, self._usage.get("output_tokens"), read, written)
         native = None if parts == _usual_parts(text, len(calls)) else parts
-        return Draft(text, calls, stop, usage, native)
+        return RawReply(text, calls, stop, usage, native)
 
 
 def _part(block: Json) -> Json:

@@ -1,4 +1,4 @@
-"""The seam between the tool loop and a model."""
+"""What the tool loop asks of a model: the `Provider` protocol."""
 
 from __future__ import annotations
 

@@ -12,9 +12,8 @@ import msgspec
 
 from saage.config import ProviderSpec
 from saage.providers.catalog import service_of, url_of
-from saage.providers.errors import Fault, reported
-from saage.providers.protocol import Json, Reader, encode
-from saage.providers.replies import Draft
+from saage.providers.errors import CallError, error_from
+from saage.providers.wire import Json, RawReply, Reader, encode
 from saage.values import seconds
 
 TOTAL_SECONDS = 3600
@@ -65,22 +64,22 @@ class Endpoint:
         self._free = [self._new_client()]
         anyio.run(anyio.sleep, 0)  # imports its asyncio backend here, not on the event loop
 
-    async def stream(self, path: str, body: Json, reader: Reader) -> Draft:
-        """Post `body` and read the whole reply. Raises `Fault`."""
+    async def stream(self, path: str, body: Json, reader: Reader) -> RawReply:
+        """Post `body` and read the whole reply. Raises `CallError`."""
         # The SDK's own encoder is slower, and refuses a file name that is not UTF-8.
         content = encode(body)
         client = self._free.pop() if self._free else self._new_client()
         try:
             await self._exchange(client, path, content, reader)
-            if (draft := reader.draft()) is None:
-                raise Fault("outage", "the reply ended early")
-            return draft
+            if (raw := reader.raw_reply()) is None:
+                raise CallError("outage", "the reply ended early")
+            return raw
         except self._sdk.APIStatusError as error:
-            raise reported(error.body, error.status_code, error.response.headers) from None
+            raise error_from(error.body, error.status_code, error.response.headers) from None
         except (self._sdk.APIConnectionError, httpx2.RequestError, OSError) as error:
             raise self._lost(error) from None
         except _UNREADABLE as error:
-            raise Fault("outage", f"the reply could not be read ({error!r})") from None
+            raise CallError("outage", f"the reply could not be read ({error!r})") from None
         finally:
             self._free.append(client)
 
@@ -108,13 +107,17 @@ class Endpoint:
             finally:
                 await response.aclose()
         if limit.cancelled_caught and not closed:
-            raise Fault("outage", f"no whole reply within {self._total:g} s (see `timeout`)")
+            raise CallError("outage", f"no whole reply within {self._total:g} s (see `timeout`)")
 
-    def _lost(self, error: BaseException) -> Fault:
+    def _lost(self, error: BaseException) -> CallError:
         cause = error.__cause__ if isinstance(error, self._sdk.APIConnectionError) else error
         if isinstance(cause, httpx2.ReadTimeout):
-            return Fault("outage", f"the server was silent for {self._idle:g} s (see `timeout`)")
-        return Fault("outage", f"{type(cause).__name__}: {str(cause) or 'the connection failed'}")
+            return CallError(
+                "outage", f"the server was silent for {self._idle:g} s (see `timeout`)"
+            )
+        return CallError(
+            "outage", f"{type(cause).__name__}: {str(cause) or 'the connection failed'}"
+        )
 
     def _new_client(self) -> Any:
         # Redirects are not followed: the conversation goes only where the user sent it.
@@ -136,7 +139,7 @@ class Endpoint:
 def _feed(event: httpx2.ServerSentEvent, reader: Reader) -> bool:
     """True for the event that closes the stream."""
     if event.event == "error":
-        raise reported(_parsed(event.data))
+        raise error_from(_parsed(event.data))
     return event.data == "[DONE]" or (
         bool(event.data) and reader.feed(msgspec.json.decode(event.data))
     )
@@ -147,7 +150,7 @@ async def _read_document(response: httpx2.Response, reader: Reader) -> None:
     await response.aread()
     document = _parsed(response.text)
     if not isinstance(document, dict):
-        raise Fault("outage", f"the answer is not a model's reply: {document}")
+        raise CallError("outage", f"the answer is not a model's reply: {document}")
     reader.whole(document)
 
 

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, Literal
 
-FaultKind = Literal["outage", "quota", "key", "overflow", "refused", "rejected"]
+ErrorKind = Literal["outage", "quota", "key", "overflow", "refused", "rejected"]
 
-# Servers share no code for this, only turns of phrase.
+# Servers have no common error code for this, so their wording is matched.
 _OVERFLOW = re.compile(
     r"prompt is too long|input is too long|exceeds? (the )?(available )?context"
     r"|maximum (context|allowed input|prompt|model) length|context[ _](length|size|window)"
@@ -33,18 +33,18 @@ _STATUS_BY_NAME = {
 }
 
 
-class Fault(Exception):
+class CallError(Exception):
     """One attempt that gave no usable reply."""
 
-    def __init__(self, kind: FaultKind, message: str, status: int = 0, wait: float = 0) -> None:
+    def __init__(self, kind: ErrorKind, message: str, status: int = 0, wait: float = 0) -> None:
         super().__init__(message)
         self.kind = kind
         self.status = status
         self.wait = wait  # seconds, from Retry-After
 
 
-def reported(body: Any, status: int = 0, headers: Mapping[str, str] | None = None) -> Fault:
-    """The fault that an error body describes. `status` is 0 for an error inside a 200."""
+def error_from(body: Any, status: int = 0, headers: Mapping[str, str] | None = None) -> CallError:
+    """The failure that an error body describes. `status` is 0 for an error inside a 200."""
     error = _error_in(body)
     names = [str(error.get(key)) for key in ("code", "type")]
     message = " ".join(str(error.get("message") or error.get("detail") or body or "").split())
@@ -53,7 +53,9 @@ def reported(body: Any, status: int = 0, headers: Mapping[str, str] | None = Non
         message += f" ({metadata['raw']})"
     meant = status or _status_named(names)
     kind = _kind(meant, names, str(body))
-    return Fault(kind, f"HTTP {status}: {message}" if status else message, meant, _wait(headers))
+    return CallError(
+        kind, f"HTTP {status}: {message}" if status else message, meant, _wait(headers)
+    )
 
 
 def _error_in(body: Any) -> dict[str, Any]:
@@ -73,7 +75,7 @@ def _status_named(names: list[str]) -> int:
     return 500
 
 
-def _kind(status: int, names: list[str], whole: str) -> FaultKind:
+def _kind(status: int, names: list[str], whole: str) -> ErrorKind:
     if status == 402 or _QUOTA.search(whole):
         return "quota"
     if status == 413 or (status != 429 and _OVERFLOW.search(whole)):

@@ -1,11 +1,12 @@
-"""One model at one provider: a call with its retries and its price."""
+"""Calls to one model, with their retries and price, and the chain of a model's fallbacks."""
 
 from __future__ import annotations
 
 import asyncio
 import random
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
 
@@ -16,12 +17,12 @@ from saage.config import ProviderSpec, Retry
 from saage.errors import Halt
 from saage.providers.anthropic import Messages
 from saage.providers.base import ContextOverflow, Conversation, Provider
-from saage.providers.errors import Fault
+from saage.providers.catalog import is_plugin, key_variable_of, name_of, shown, url_of
+from saage.providers.errors import CallError
 from saage.providers.openai_chat import Chat
 from saage.providers.openai_responses import Responses
 from saage.providers.prices import Listing, cost_of
-from saage.providers.protocol import Json, RequestState, Wire, encode
-from saage.providers.replies import Draft, counted, finish
+from saage.providers.wire import Json, RawReply, RequestState, Wire, encode, finish, usage_from
 from saage.runs.messages import Reply, Usage
 from saage.values import seconds
 
@@ -31,30 +32,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 LONGEST_WAIT = 3600  # a longer Retry-After counts as an outage at once
+# A model that is down goes to the back for this long, so that every turn does not wait for it.
+REST_SECONDS = 300
 _WIRES: dict[str | None, type[Wire]] = {"anthropic": Messages, "openai": Responses}
 _ABOUT_SCHEMA = re.compile(r"schema|grammar|response_format", re.IGNORECASE)
 _ABOUT_REASONING = re.compile(r"thinking|signature|encrypted|reasoning", re.IGNORECASE)
-
-
-class PluginModel:
-    """A plug-in's provider. Whatever goes wrong in it counts as an outage, so fallbacks apply."""
-
-    def __init__(self, spec: ProviderSpec, provider: Provider) -> None:
-        self.spec, self._provider = spec, provider
-
-    async def complete(self, conversation: Conversation) -> Reply:
-        try:
-            reply = await self._provider.complete(conversation)
-            usage = replace(reply.usage, cost_usd=cost_of(reply.usage, self.spec, Listing()))
-            return replace(reply, usage=usage, model=reply.model or self.spec.model or "")
-        except ContextOverflow:
-            raise
-        except Halt as halt:
-            if halt.kind != "provider":
-                raise
-            raise Fault("outage", str(halt)) from None
-        except Exception as error:
-            raise Fault("outage", repr(error)) from None
 
 
 class ServiceModel:
@@ -66,7 +48,7 @@ class ServiceModel:
         endpoint: Callable[[], Future[Endpoint]],
         listing: Callable[[], Future[Listing]],
         warn: Callable[[str], None],
-        safe: Callable[[Fault], str],
+        safe: Callable[[CallError], str],
     ) -> None:
         self.spec = spec
         self._wire = _WIRES.get(spec.type, Chat)(spec)
@@ -76,10 +58,10 @@ class ServiceModel:
         self._rejected_schemas: list[object] = []
 
     async def complete(self, conversation: Conversation) -> Reply:
-        """Raises the last `Fault` once there is nothing more to try."""
+        """Raises the last `CallError` once there is nothing more to try."""
         listing, endpoint = await _loaded(self._listing()), await _loaded(self._endpoint())
         retrying = AsyncRetrying(
-            retry=retry_if_exception(_passes),
+            retry=retry_if_exception(_is_retryable),
             stop=stop_after_attempt(self._retry.max_attempts),
             wait=self._wait,
             sleep=asyncio.sleep,
@@ -98,47 +80,47 @@ class ServiceModel:
         state = conversation.memo[self]
         body = self._wire.body(conversation, state)
         try:
-            draft = await endpoint.stream(self._wire.path, body, self._wire.reader())
-        except Fault as fault:
-            if fault.kind == "refused":
-                return Reply(self._safe(fault), stop="refused")
-            conversation.memo[self] = self._plainer(conversation, state, fault)
+            raw = await endpoint.stream(self._wire.path, body, self._wire.reader())
+        except CallError as error:
+            if error.kind == "refused":
+                return Reply(self._safe(error), stop="refused")
+            conversation.memo[self] = self._simplified(conversation, state, error)
             return await self._attempt(endpoint, conversation)
-        if not draft.usage.tokens:
-            draft = draft._replace(usage=_estimated(body, draft))
+        if not raw.usage.tokens:
+            raw = raw._replace(usage=_estimated(body, raw))
         elif self.spec.type == "local":
-            _check_nothing_was_dropped(draft.usage, state)
-        return finish(draft, conversation, state.call_ids, self._wire.name)
+            _check_nothing_was_dropped(raw.usage, state)
+        return finish(raw, conversation, state.call_ids, self._wire.name)
 
-    def _plainer(
-        self, conversation: Conversation, sent: RequestState, fault: Fault
+    def _simplified(
+        self, conversation: Conversation, sent: RequestState, error: CallError
     ) -> RequestState:
         """The conversation without an extra that the server may have objected to."""
-        rejected = fault.kind == "rejected"
-        if rejected and sent.has_native and _ABOUT_REASONING.search(str(fault)):
+        rejected = error.kind == "rejected"
+        if rejected and sent.has_native and _ABOUT_REASONING.search(str(error)):
             # Reasoning is signed with what came before it, which masking or --force can change.
-            self._tell(fault, "going on without its earlier reasoning")
+            self._warn_of(error, "going on without its earlier reasoning")
             return RequestState(sent.with_schema, native_from=len(conversation.messages))
-        named = fault.kind in ("rejected", "outage") and _ABOUT_SCHEMA.search(str(fault))
+        named = error.kind in ("rejected", "outage") and _ABOUT_SCHEMA.search(str(error))
         if sent.has_schema and (rejected or named):
-            self._tell(fault, "asking again without structured output")
+            self._warn_of(error, "asking again without structured output")
             if named and conversation.schema not in self._rejected_schemas:
                 self._rejected_schemas.append(conversation.schema)
             return RequestState(False, sent.native_from)
-        raise fault
+        raise error
 
     def _wait(self, state: RetryCallState) -> float:
         doubled = seconds(self._retry.base_delay) * 2.0 ** min(state.attempt_number - 1, 60)
         delay = min(doubled, seconds(self._retry.max_delay))
         # Jitter comes on top of Retry-After too, or every waiting branch would return at once.
-        return max(delay / 2, _fault_in(state).wait) + random.uniform(0, delay / 2)
+        return max(delay / 2, _last_error(state).wait) + random.uniform(0, delay / 2)
 
     def _announce(self, state: RetryCallState) -> None:
         attempt = f"attempt {state.attempt_number + 1} of {self._retry.max_attempts}"
-        self._tell(_fault_in(state), f"{attempt} in {state.upcoming_sleep:.1f} s")
+        self._warn_of(_last_error(state), f"{attempt} in {state.upcoming_sleep:.1f} s")
 
-    def _tell(self, fault: Fault, action: str) -> None:
-        self._warn(f"{self._wire.name}: {self._safe(fault)}; {action}")
+    def _warn_of(self, error: CallError, action: str) -> None:
+        self._warn(f"{self._wire.name}: {self._safe(error)}; {action}")
 
 
 async def _loaded(future: Future[T]) -> T:
@@ -146,27 +128,98 @@ async def _loaded(future: Future[T]) -> T:
     return future.result() if future.done() else await asyncio.shield(asyncio.wrap_future(future))
 
 
-def _passes(error: BaseException) -> bool:
-    return isinstance(error, Fault) and error.kind == "outage" and error.wait <= LONGEST_WAIT
+def _is_retryable(error: BaseException) -> bool:
+    return isinstance(error, CallError) and error.kind == "outage" and error.wait <= LONGEST_WAIT
 
 
-def _fault_in(state: RetryCallState) -> Fault:
-    fault = state.outcome and state.outcome.exception()
-    assert isinstance(fault, Fault)
-    return fault
+def _last_error(state: RetryCallState) -> CallError:
+    error = state.outcome and state.outcome.exception()
+    assert isinstance(error, CallError)
+    return error
 
 
-def _estimated(body: Json, draft: Draft) -> Usage:
-    """Four characters a token, so that budgets still bite on a server that counts nothing."""
-    written = len(draft.text) + sum(len(str(call.arguments)) for call in draft.calls)
-    return counted(len(encode(body)) // 4, written // 4 + 1, 0, 0, draft.usage.cost_usd)
+def _estimated(body: Json, raw: RawReply) -> Usage:
+    """Four characters a token, so that budgets also hold on a server that reports no usage."""
+    written = len(raw.text) + sum(len(str(call.arguments)) for call in raw.calls)
+    return usage_from(len(encode(body)) // 4, written // 4 + 1, 0, 0, raw.usage.cost_usd)
 
 
 def _check_nothing_was_dropped(usage: Usage, state: RequestState) -> None:
-    """Ollama cuts a long prompt without a word. Only its token count gives that away."""
+    """Ollama cuts a long prompt silently, which shows only in its token count."""
     if 1024 < usage.input_tokens < state.words:
-        raise Fault(
+        raise CallError(
             "overflow",
             f"the server read only {usage.input_tokens:,} tokens of {state.words:,} words; "
             "raise its context length, and set `context_window` to match",
         )
+
+
+class PluginModel:
+    """A plug-in's provider. Whatever goes wrong in it counts as an outage, so fallbacks apply."""
+
+    def __init__(self, spec: ProviderSpec, provider: Provider) -> None:
+        self.spec, self._provider = spec, provider
+
+    async def complete(self, conversation: Conversation) -> Reply:
+        try:
+            reply = await self._provider.complete(conversation)
+            usage = replace(reply.usage, cost_usd=cost_of(reply.usage, self.spec, Listing()))
+            return replace(reply, usage=usage, model=reply.model or self.spec.model or "")
+        except ContextOverflow:
+            raise
+        except Halt as halt:
+            if halt.kind != "provider":
+                raise
+            raise CallError("outage", str(halt)) from None
+        except Exception as error:
+            raise CallError("outage", repr(error)) from None
+
+
+class FallbackChain:
+    """A model and its fallbacks, as one provider."""
+
+    def __init__(
+        self,
+        models: Sequence[ServiceModel | PluginModel],
+        warn: Callable[[str], None],
+        safe: Callable[[CallError], str],
+    ) -> None:
+        self._rests_until = dict.fromkeys(models, 0.0)
+        self._warn, self._safe = warn, safe
+
+    async def complete(self, conversation: Conversation) -> Reply:
+        now = time.monotonic()
+        waiting = sorted(self._rests_until, key=lambda model: self._rests_until[model] > now)
+        failures = []
+        while True:
+            model = waiting.pop(0)
+            try:
+                return await model.complete(conversation)
+            except CallError as error:
+                spec = model.spec
+                where = f" at {shown(url)}" if (url := url_of(spec)) else ""
+                failures.append(f"{name_of(spec)}{where}: {self._safe(error)}")
+                if error.kind == "overflow":
+                    raise ContextOverflow(failures[-1]) from None
+                if error.kind not in ("outage", "quota") or not waiting:
+                    message = "\n".join([*failures, _advice(error, spec)])
+                    raise Halt("provider", message, conversation.step) from None
+                self._rests_until[model] = time.monotonic() + max(REST_SECONDS, error.wait)
+                self._warn(f"{failures[-1]}; falling back to {name_of(waiting[0].spec)}")
+
+
+def _advice(error: CallError, spec: ProviderSpec) -> str:
+    if is_plugin(spec):
+        fix = "Check the plug-in and its settings"
+    elif error.kind == "key":
+        variable = key_variable_of(spec)
+        fix = f"Check the key in {variable}" if variable else "Name its key with `api_key_env`"
+    elif error.kind == "quota":
+        fix = "Add credit or raise the account's spending limit"
+    elif error.kind == "rejected":
+        fix = "Check the model's name, the base URL and the provider's settings"
+    elif error.wait:
+        fix = f"Wait {error.wait:,.0f} s, as the provider asks"
+    else:
+        fix = "Check that the server is up and can be reached"
+    return f"{fix}, then continue with `saage resume`."

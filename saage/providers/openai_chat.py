@@ -10,19 +10,23 @@ from typing import Any
 
 from saage.config import ProviderSpec
 from saage.providers.base import Conversation
-from saage.providers.errors import Fault, reported
-from saage.providers.protocol import (
+from saage.providers.errors import CallError, error_from
+from saage.providers.wire import (
     CACHE_MARK,
     EMPTY,
     Json,
+    RawCall,
+    RawReply,
+    Stop,
     Wire,
     arguments_text,
     encode,
-    filled,
     identifier,
-    present,
+    is_json,
+    non_empty,
+    usage_from,
+    without_none,
 )
-from saage.providers.replies import Draft, RawCall, Stop, counted, is_json
 from saage.runs.messages import Message, Reply, ToolResult, Usage, UserMessage
 
 _STOPS: dict[str, Stop] = {
@@ -89,7 +93,9 @@ class Chat(Wire):
 
     def _content(self, text: str) -> Any:
         """A cache breakpoint can stand only on a part, and not every server takes parts."""
-        return [{"type": "text", "text": filled(text)}] if self._asks_for_cache else filled(text)
+        return (
+            [{"type": "text", "text": non_empty(text)}] if self._asks_for_cache else non_empty(text)
+        )
 
 
 def _assistant(reply: Reply, native: Json) -> Json:
@@ -99,13 +105,13 @@ def _assistant(reply: Reply, native: Json) -> Json:
             "id": call.id,
             "type": "function",
             "function": {"name": identifier(call.name), "arguments": arguments_text(call)},
-            **present({"extra_content": extras.get(str(index))}),
+            **without_none({"extra_content": extras.get(str(index))}),
         }
         for index, call in enumerate(reply.calls)
     ]
     text = native.get("thought", "") + reply.text
-    entry = {"role": "assistant", "content": text if calls else filled(text)}
-    return present({**entry, **native.get("reasoning", {}), "tool_calls": calls or None})
+    entry = {"role": "assistant", "content": text if calls else non_empty(text)}
+    return without_none({**entry, **native.get("reasoning", {}), "tool_calls": calls or None})
 
 
 @dataclass
@@ -140,11 +146,11 @@ class _Reader:
 
     def feed(self, event: Json) -> bool:
         if event.get("error") or event.get("object") == "error":
-            raise reported(event)
+            raise error_from(event)
         self._usage = event.get("usage") or self._usage
         for choice in event.get("choices") or ():
             if choice.get("error"):
-                raise reported(choice)
+                raise error_from(choice)
             if not choice.get("index"):
                 self._add(choice.get("delta") or choice.get("message") or {})
                 self._end(str(choice.get("finish_reason") or "").lower())
@@ -158,7 +164,7 @@ class _Reader:
 
     def _end(self, reason: str) -> None:
         if reason in _BROKEN:
-            raise Fault("outage", f"the reply ended with finish reason '{reason}'")
+            raise CallError("outage", f"the reply ended with finish reason '{reason}'")
         if reason and (not self._finish or _STOPS.get(self._finish) in ("end", "calls")):
             self._finish = reason
 
@@ -192,7 +198,7 @@ class _Reader:
         if fragment:
             call.arguments.append(fragment)
 
-    def draft(self) -> Draft | None:
+    def raw_reply(self) -> RawReply | None:
         if not self._finish:
             return None
         texts: Json = {name: "".join(fragments) for name, fragments in self._texts.items()}
@@ -202,7 +208,7 @@ class _Reader:
             texts = {"reasoning_details": [_merged(each) for each in self._details]}
         extras = {str(index): call.extra for index, call in enumerate(self._calls) if call.extra}
         native = {"reasoning": texts, "thought": thought, "extra_content": extras}
-        return Draft(
+        return RawReply(
             text[len(thought) :] or refusal,
             [RawCall(call.id, call.name, "".join(call.arguments)) for call in self._calls],
             "refused" if refusal else _STOPS.get(self._finish, "truncated"),
@@ -219,7 +225,7 @@ class _Reader:
             cost = float(usage["cost"] + (upstream if usage.get("is_byok") else 0))
         read = cached.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")
         total, output = usage.get("prompt_tokens"), usage.get("completion_tokens")
-        return counted(total, output, read, cached.get("cache_write_tokens"), cost)
+        return usage_from(total, output, read, cached.get("cache_write_tokens"), cost)
 
 
 def _continues(first: Json, fragment: Json) -> bool:

@@ -6,19 +6,22 @@ from itertools import chain
 from typing import Any
 
 from saage.providers.base import Conversation
-from saage.providers.errors import reported
-from saage.providers.protocol import (
+from saage.providers.errors import error_from
+from saage.providers.wire import (
     EMPTY,
     Json,
+    RawCall,
+    RawReply,
+    Stop,
     Wire,
     arguments_text,
     digest,
-    filled,
     identifier,
-    present,
+    non_empty,
     split_text,
+    usage_from,
+    without_none,
 )
-from saage.providers.replies import Draft, RawCall, Stop, counted
 from saage.runs.messages import Message, Reply, ToolResult
 
 
@@ -59,9 +62,9 @@ def _items(message: Message, native: Any) -> list[Json]:
     if isinstance(message, ToolResult):
         call_id = identifier(message.call_id)
         return [
-            {"type": "function_call_output", "call_id": call_id, "output": filled(message.text)}
+            {"type": "function_call_output", "call_id": call_id, "output": non_empty(message.text)}
         ]
-    return [{"role": "user", "content": filled(message.text)}]
+    return [{"role": "user", "content": non_empty(message.text)}]
 
 
 def _reply_items(reply: Reply, parts: list[Json]) -> list[Json]:
@@ -69,7 +72,7 @@ def _reply_items(reply: Reply, parts: list[Json]) -> list[Json]:
     items = []
     for part in parts:
         if "chars" in part:
-            items.append(_said(next(texts), part))
+            items.append(_assistant_message(next(texts), part))
         elif part["type"] != "function_call":
             items.append(part)
         elif call := next(calls, None):
@@ -77,10 +80,10 @@ def _reply_items(reply: Reply, parts: list[Json]) -> list[Json]:
             items.append({**part, **names, "arguments": arguments_text(call)})
     while items and items[-1]["type"] == "reasoning":  # refused without the item that followed it
         items.pop()
-    return items or [_said(EMPTY, {})]
+    return items or [_assistant_message(EMPTY, {})]
 
 
-def _said(text: str, part: Json) -> Json:
+def _assistant_message(text: str, part: Json) -> Json:
     content = [{"type": "output_text", "text": text, "annotations": []}]
     message = {"type": "message", "role": "assistant", "status": "completed", "content": content}
     return message | _labels(part)
@@ -106,9 +109,9 @@ class _Reader:
         elif kind in ("response.completed", "response.incomplete"):
             self._response = {"status": kind.removeprefix("response."), **event["response"]}
         elif kind == "response.failed":
-            raise reported(event["response"].get("error") or "the response failed")
+            raise error_from(event["response"].get("error") or "the response failed")
         elif kind == "error" or event.get("error"):
-            raise reported(event)
+            raise error_from(event)
         return self._response is not None
 
     def whole(self, document: Json) -> None:
@@ -117,11 +120,11 @@ class _Reader:
         if "output" in document and status in ("completed", "incomplete", "failed"):
             self.feed({"type": f"response.{status}", "response": document})
 
-    def draft(self) -> Draft | None:
+    def raw_reply(self) -> RawReply | None:
         if (response := self._response) is None:
             return None
         if response.get("error"):
-            raise reported(response["error"])
+            raise error_from(response["error"])
         items = max(self._items, response.get("output") or [], key=len)
         messages = [item for item in items if item["type"] == "message"]
         answer = [item for item in messages if item.get("phase") != "commentary"] or messages
@@ -132,7 +135,7 @@ class _Reader:
         ]
         counts = response.get("usage") or {}
         cached = counts.get("input_tokens_details") or {}
-        usage = counted(
+        usage = usage_from(
             counts.get("input_tokens"),
             counts.get("output_tokens"),
             cached.get("cached_tokens"),
@@ -141,7 +144,7 @@ class _Reader:
         stop = self._stop(response, items)
         if stop == "end" and self._max_tokens and usage.output_tokens >= self._max_tokens:
             stop = "truncated"  # llama.cpp calls such a reply completed
-        return Draft("".join(map(_text, answer)), calls, stop, usage, _parts(items, answer))
+        return RawReply("".join(map(_text, answer)), calls, stop, usage, _parts(items, answer))
 
     def _stop(self, response: Json, items: list[Json]) -> Stop:
         reason = (response.get("incomplete_details") or {}).get("reason")
@@ -165,7 +168,7 @@ def _parts(items: list[Json], answer: list[Json]) -> list[Json]:
         elif item["type"] == "function_call":
             parts.append({"type": "function_call", **_labels(item)})
         elif item["type"] != "reasoning" or item.get("encrypted_content") or item.get("content"):
-            parts.append(present(item))
+            parts.append(without_none(item))
         else:
             return []  # a bare id points at storage, which is off; so do the ids after it
     needed = any("phase" in p or p["type"] not in ("message", "function_call") for p in parts)

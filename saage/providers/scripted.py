@@ -60,7 +60,7 @@ def _reply(key: str, number: int, scripted: ScriptedReply) -> Reply:
 
 
 def _spent(records: Iterable[Record]) -> tuple[set[str], set[str]]:
-    """The replies that the run stands on, and those of failed steps that are to run again."""
+    """The replies that the run has used, and those of failed steps that are to run again."""
     used: dict[str, str] = {}  # reply: step
     given_up: set[str] = set()
     for record in records:

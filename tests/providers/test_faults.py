@@ -10,7 +10,7 @@ import pytest
 from support.standin import Events, Fail, Say, StandIn, call
 
 from saage.errors import Halt
-from saage.providers import client, fallbacks
+from saage.providers import client, model
 from saage.providers.base import ContextOverflow
 
 ONCE = {"max_attempts": 1}
@@ -237,7 +237,7 @@ def test_a_fallback_takes_over_the_conversation(talk, server, spare, kind, outag
 
 
 def test_the_first_choice_is_tried_again_after_a_rest(talk, server, spare, kind, monkeypatch):
-    monkeypatch.setattr(fallbacks, "REST_SECONDS", 0)
+    monkeypatch.setattr(model, "REST_SECONDS", 0)
     chat = with_spare(talk, kind, spare)
     spare.queue(call("read_file"))
     assert chat.ask(*[Fail(503)] * 3).model == "spare"

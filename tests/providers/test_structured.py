@@ -3,7 +3,7 @@ import pytest
 from support.standin import Fail
 
 from saage.errors import Halt
-from saage.providers.structured import closed
+from saage.providers.wire import closed
 
 
 def holding(**properties):

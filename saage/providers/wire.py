@@ -1,23 +1,25 @@
-"""What the wire protocols share: a request body built from messages that are encoded once."""
+"""What the wire protocols share: building a request, and turning a stream into a `Reply`.
+
+The last part fits a JSON Schema to the subset that structured output accepts.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import re
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import msgspec
 
 from saage.config import ProviderSpec
 from saage.providers.base import Conversation
 from saage.providers.catalog import name_of
-from saage.providers.replies import Draft
-from saage.providers.structured import closed
-from saage.runs.messages import Message, Reply, ToolCall
+from saage.runs.messages import Message, Reply, ToolCall, Usage
 from saage.values import plain
 
 Json = dict[str, Any]
@@ -27,10 +29,45 @@ CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 EMPTY = "(empty)"
 # Other models obey a schema through a grammar, which leaves them no way to call a tool.
 _SCHEMA_BESIDE_TOOLS = re.compile(r"(anthropic|openai|openrouter)/(.*[/.])?(claude|gpt-\d|o\d)")
+# `calls`: the server says that the model stopped in order to call a tool.
+Stop = Literal["end", "calls", "pause", "truncated", "refused", "malformed"]
+
+_CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
+_CALL_MARKUP = re.compile(
+    r"<(?:tool_call|function_call|toolcall)>\s*(?:[{\[<]|\w+\s*[<{(])|<function=\w|<invoke name="
+    r"|\[TOOL_CALLS\]|<\|python_tag\|>|<.tool.calls?.(?:section.)?begin.>",
+    re.IGNORECASE,
+)
+_CALL_JSON = re.compile(r'"name"\s*:\s*"([\w-]+)"\s*,\s*"(?:arguments|parameters|input)"\s*:')
+
+
+_KEPT_KEYWORDS = ("type", "enum", "const", "description", "title")
+# These shape the answer, so the schema means something else without them. Mere limits
+# (`minimum`, `pattern`...) are left out instead: the answer is checked against them locally.
+_UNSUPPORTED_KEYWORDS = {
+    *("$ref", "$dynamicRef", "oneOf", "allOf", "not", "if", "prefixItems", "contains"),
+    *("patternProperties", "dependentSchemas", "dependentRequired", "minProperties"),
+}
+
+
+class RawCall(NamedTuple):
+    id: str | None
+    name: str | None
+    arguments: Any  # JSON text, though some servers send the object itself
+
+
+class RawReply(NamedTuple):
+    """A finished stream, as one wire protocol reads it."""
+
+    text: str
+    calls: list[RawCall]
+    stop: Stop
+    usage: Usage
+    native: Any = None
 
 
 class Reader(Protocol):
-    """Gathers one stream. Its methods raise `Fault` for an error that the stream reports."""
+    """Gathers one stream. Its methods raise `CallError` for an error that the stream reports."""
 
     def feed(self, event: Json) -> bool:
         """True for the event that closes the stream."""
@@ -40,7 +77,7 @@ class Reader(Protocol):
         """A reply that came in one piece. It is finished unless it says otherwise."""
         ...
 
-    def draft(self) -> Draft | None:
+    def raw_reply(self) -> RawReply | None:
         """None if the stream has not said that it is complete."""
         ...
 
@@ -105,7 +142,7 @@ class Wire(ABC):
             if isinstance(ours := fields.get(key), dict) and isinstance(value, dict):
                 value = ours | value
             fields[key] = value
-        return present(fields)
+        return without_none(fields)
 
     def _schema(self, conversation: Conversation) -> Json | None:
         if conversation.tools and not _SCHEMA_BESIDE_TOOLS.match(self.name):
@@ -150,11 +187,11 @@ def encode(value: Any) -> bytes:
         return json.dumps(plain(value), ensure_ascii=False).encode(errors="replace")
 
 
-def present(fields: Json) -> Json:
+def without_none(fields: Json) -> Json:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def filled(text: str) -> str:
+def non_empty(text: str) -> str:
     return text if text and not text.isspace() else EMPTY
 
 
@@ -182,3 +219,106 @@ def split_text(text: str, parts: list[Json]) -> Iterator[str]:
         yield text[start : start + length]
         start += length
     yield text[start:]  # masking a secret may have changed the length
+
+
+def usage_from(
+    total: Any, output: Any, read: Any, written: Any, cost: float | None = None
+) -> Usage:
+    """Usage from counts that a server may leave null. `total` includes the cached tokens."""
+    read, written = int(read or 0), int(written or 0)
+    return Usage(max(int(total or 0), read + written), int(output or 0), read, written, cost)
+
+
+def finish(raw: RawReply, conversation: Conversation, used_ids: Collection[str], by: str) -> Reply:
+    """`by` names the provider and model, which alone are ever sent this reply's `native` part."""
+    stop = raw.stop
+    if stop == "calls":
+        stop = "end" if raw.calls else "malformed"
+    if stop == "end" and not raw.calls and _is_call_as_text(raw.text, conversation):
+        stop = "malformed"
+    if stop not in ("end", "pause"):
+        # A call that was cut short can look whole with an argument missing.
+        return Reply(raw.text, stop=stop, usage=raw.usage)
+    native = {"by": by, "parts": raw.native} if raw.native else None
+    return Reply(raw.text, tuple(_tool_calls(raw.calls, used_ids)), stop, raw.usage, "", native)
+
+
+def _tool_calls(calls: Iterable[RawCall], used_ids: Collection[str]) -> Iterator[ToolCall]:
+    ids: set[str] = set()
+    for call in calls:
+        call_id = str(call.id or "")
+        while not call_id or call_id in ids or call_id in used_ids:
+            call_id = secrets.token_hex(5)[:9]  # Mistral takes nine letters and digits, only
+        ids.add(call_id)
+        yield ToolCall(call_id, str(call.name or ""), *_arguments(call.arguments))
+
+
+def _arguments(raw: Any) -> tuple[dict[str, Any], str | None]:
+    text = raw if isinstance(raw, str) else msgspec.json.encode(raw).decode()
+    try:
+        return msgspec.json.decode(text.strip() or "{}", type=dict[str, Any] | None) or {}, None
+    except (msgspec.DecodeError, RecursionError):
+        return {}, text
+
+
+def _is_call_as_text(text: str, conversation: Conversation) -> bool:
+    if not conversation.tools:
+        return False
+    # Code that an answer quotes is no call, unless there is nothing else in it.
+    words = _CODE.sub("", text).strip() or text
+    if conversation.schema and is_json(text):
+        return False
+    names = {tool.name for tool in conversation.tools}
+    return bool(_CALL_MARKUP.search(words) or names.intersection(_CALL_JSON.findall(words)))
+
+
+def is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
+
+
+class _Unfit(Exception):
+    pass
+
+
+def closed(schema: dict[str, Any], all_required: bool) -> dict[str, Any] | None:
+    """`schema` with every object closed to other keys, or None if that would change its sense."""
+    try:
+        return _close(schema, all_required) if schema.get("type") == "object" else None
+    except _Unfit:
+        return None
+
+
+def _close(node: Any, all_required: bool) -> dict[str, Any]:
+    if not isinstance(node, dict) or _UNSUPPORTED_KEYWORDS.intersection(node):
+        raise _Unfit
+    fitted = {key: node[key] for key in _KEPT_KEYWORDS if key in node}
+    if ("anyOf" in node) == any(key in node for key in ("type", "enum", "const")):
+        raise _Unfit
+    if "anyOf" in node:
+        fitted["anyOf"] = [_close(option, all_required) for option in node["anyOf"]]
+    types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+    if "array" in types:
+        fitted["items"] = _close(node.get("items"), all_required)
+    if "object" in types:
+        fitted |= _close_object(node, all_required)
+    return fitted
+
+
+def _close_object(node: dict[str, Any], all_required: bool) -> dict[str, Any]:
+    properties, required = node.get("properties", {}), node.get("required", [])
+    if (
+        not properties
+        or node.get("additionalProperties", False) is not False
+        or not set(required) <= set(properties)
+        or (all_required and set(required) != set(properties))
+    ):
+        raise _Unfit
+    return {
+        "properties": {name: _close(each, all_required) for name, each in properties.items()},
+        "required": required,
+        "additionalProperties": False,
+    }
