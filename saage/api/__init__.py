@@ -18,6 +18,7 @@ from saage.api.start import (
     resume_run_async,
     run_flow_async,
 )
+from saage.config import ProviderSpec
 from saage.engine.run_context import Answer, Person
 from saage.errors import Halt, UsageError
 from saage.providers.base import ContextOverflow, Conversation, Provider
@@ -42,6 +43,7 @@ __all__ = [
     "Interrupted",
     "Person",
     "Provider",
+    "ProviderSpec",
     "Record",
     "Reply",
     "ResumeOptions",

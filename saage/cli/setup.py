@@ -17,7 +17,7 @@ from saage.config import ProviderSpec, credentials_path, load_config, load_crede
 from saage.errors import UsageError
 from saage.harness.external.base import missing_program
 from saage.providers.catalog import SERVICES, key_variable_of, name_of, shown, url_of
-from saage.providers.choice import choose
+from saage.providers.pool import choose
 from saage.setup import agents, provider, skills
 
 _LOCAL_VARIABLE = "LOCAL_API_KEY"

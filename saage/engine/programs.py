@@ -97,5 +97,5 @@ def _beyond_any_program(run: RunContext, step: steps.Agent, mode: str) -> Iterat
         yield "cannot delegate to `agents`; make each of them a step"
     if step.mcp and mode != "full":
         yield f"cannot enforce --mode {mode} on MCP tools"
-    if own := [name for name in step.tools or () if name in run.hooks.tool_names]:
+    if own := [name for name in step.tools or () if name in run.own_tools | run.plugin_tools]:
         yield f"cannot call the Python tool {own[0]}"

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec import Struct
 
 from saage.config import McpServer, load_config, load_credentials
+from saage.config.executors import PluginSpec
 from saage.engine.branches import GateWaits
 from saage.engine.models import Models
 from saage.errors import UsageError, did_you_mean
@@ -25,6 +26,7 @@ from saage.shell.environment import Environments, with_venv
 from saage.spec import steps
 from saage.spec.flow import Flow
 from saage.spec.marks import is_template
+from saage.spec.tools import plugin_tools_in
 
 if TYPE_CHECKING:
     from saage.engine.worktrees.site import Site
@@ -106,6 +108,7 @@ class RunContext:
         )
         self.skill_names = tuple(dict.fromkeys(s.name for f in flows for s in f.skills.values()))
         self.own_tools = self._own_tools()
+        self.plugin_tools = self._load_plugin_tools(flows)
         if not elsewhere:
             self._check_agents(flows)
         self._check_executors(flows)
@@ -121,7 +124,7 @@ class RunContext:
     def tools(self) -> dict[str, Tool]:
         from saage.harness.tools.catalog import builtin_tools
 
-        return builtin_tools() | self.own_tools
+        return builtin_tools() | self.plugin_tools | self.own_tools
 
     @cached_property
     def mcp(self) -> McpServers:
@@ -159,6 +162,16 @@ class RunContext:
 
         return {tool.schema.name: tool for tool in map(from_function, self.hooks.tools)}
 
+    def _load_plugin_tools(self, flows: list[Flow]) -> dict[str, Tool]:
+        lists = [step.tools for f in flows for step in f.steps() if isinstance(step, steps.Agent)]
+        lists += [skill.tools for f in flows for skill in f.skills.values()]
+        entries = (entry for tools in lists for entry in tools or ())
+        if not (names := plugin_tools_in(entries, self.own_tools)):
+            return {}
+        from saage.harness.tools.catalog import plugin_tools
+
+        return plugin_tools(names)
+
     def _check_executors(self, flows: list[Flow]) -> None:
         for step in (step for flow in flows for step in flow.steps()):
             name = (
@@ -166,6 +179,10 @@ class RunContext:
             )
             if name and not is_template(name) and (problem := self.unknown_executor(name)):
                 raise UsageError(f"step {step.id} {problem}")
+            if isinstance(spec := self.config.executors.get(name or ""), PluginSpec):
+                from saage.shell.clusters.base import check_plugin
+
+                check_plugin(spec)
 
     def _check_agents(self, flows: list[Flow]) -> None:
         agents = [(f, step) for f in flows for step in f.steps() if isinstance(step, steps.Agent)]

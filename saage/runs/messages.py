@@ -57,6 +57,7 @@ class Reply(Struct, frozen=True, omit_defaults=True, tag="assistant", tag_field=
 class ToolResult(Struct, frozen=True, tag="tool", tag_field="role"):
     call_id: str
     text: str
+    is_error: bool = False
 
 
 Message = UserMessage | Reply | ToolResult

@@ -24,8 +24,7 @@ from saage.config import (
 from saage.errors import Halt, UsageError
 from saage.providers.base import ContextOverflow, Conversation
 from saage.providers.catalog import SERVICES
-from saage.providers.choice import choose
-from saage.providers.pool import Providers
+from saage.providers.pool import Providers, choose
 from saage.runs.messages import UserMessage
 from saage.setup import config_text, toml_text
 from saage.setup.files import TextFile

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from saage.errors import StepError
 from saage.runs.effects import Effects, TimeUp
+from saage.runs.folder import RunFolder
 from saage.runs.output import CommandOutput, Stream
 from saage.runs.recorder import Recorder
 from saage.shell import watchdog
@@ -27,12 +28,12 @@ from saage.shell.hardware import Sampler
 from saage.shell.launches import (
     KIND,
     State,
-    inspect,
     launches,
     raw_files,
     remove_files,
     sweep,
 )
+from saage.shell.launches import inspect as inspect_local
 from saage.shell.output import LARGE_BYTES, keep, size_of
 from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command, check_startable
@@ -50,6 +51,7 @@ __all__ = [
     "find_shell",
     "inspect",
     "launches",
+    "observe",
     "raw_files",
     "run_command",
     "stop",
@@ -100,6 +102,21 @@ async def run_command(effects: Effects, command: Command) -> CommandOutput:
     return output
 
 
+def inspect(launch: Launch, folder: RunFolder, fetch: bool = False) -> State:
+    if launch.job is None:
+        return inspect_local(launch, folder)
+    from saage.shell.clusters.jobs import inspect_job
+
+    return inspect_job(launch, folder, fetch)
+
+
+def observe(launch: Launch, folder: RunFolder, has_engine: bool) -> State:
+    """`inspect`, for a reader of the raw files: it brings them up to date if no engine does."""
+    if launch.job is not None and has_engine:
+        return State("running", time.time())
+    return inspect(launch, folder, fetch=True)
+
+
 async def stop(launch: Launch, effects: Effects) -> bool:
     """End a command or job that an earlier engine left. False if it is out of reach."""
     recorder = effects.recorder
@@ -124,7 +141,7 @@ def _keep_remains(recorder: Recorder, launch: Launch) -> None:
 def _launcher(recorder: Recorder, job: Job | None) -> Launcher:
     if job is None:
         return Local(recorder)
-    from saage.shell.clusters.submission import Submission
+    from saage.shell.clusters.jobs import Submission
 
     return Submission(recorder, job)
 

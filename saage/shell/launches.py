@@ -51,10 +51,7 @@ def raw_files(launch: Launch, folder: RunFolder) -> tuple[Path, Path]:
 
 
 def inspect(launch: Launch, folder: RunFolder) -> State:
-    if launch.job is not None:
-        from saage.shell.clusters.job_status import glance
-
-        return glance(launch, folder)
+    """For a local command. `commands.inspect` also takes a job."""
     system, stem = this_system(), os.path.join(folder.spool, launch.token)
     # The shell first: once that is dead, its files tell the whole story.
     is_alive = system.started(launch.pid) == launch.started
@@ -69,15 +66,6 @@ def inspect(launch: Launch, folder: RunFolder) -> State:
     if launch.boot == system.boot() and not os.path.exists(stem + OUT):
         return State("unstarted", last_alive)
     return State("lost", last_alive)
-
-
-def observe(launch: Launch, folder: RunFolder, has_engine: bool) -> State:
-    """`inspect`, for a reader of the raw files: it brings them up to date if no engine does."""
-    if launch.job is None:
-        return inspect(launch, folder)
-    from saage.shell.clusters.job_status import glance
-
-    return State("running", time.time()) if has_engine else glance(launch, folder, fetch=True)
 
 
 async def settled(launch: Launch, folder: RunFolder) -> State:

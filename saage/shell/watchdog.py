@@ -56,10 +56,11 @@ async def _watch(path: Path) -> None:
 
 async def _stop(launch: Launch, folder: RunFolder) -> None:
     from saage.shell.clusters.base import executor_for
-    from saage.shell.launches import STOPPED, end, inspect
+    from saage.shell.clusters.jobs import inspect_job
+    from saage.shell.launches import STOPPED, end
 
     if launch.job is None:
         await end(launch, folder)
-    elif inspect(launch, folder).status == "running":
+    elif inspect_job(launch, folder).status == "running":
         (folder.spool / (launch.token + STOPPED)).touch()
         executor_for(launch.job, folder).cancel(launch.token)

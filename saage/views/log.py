@@ -20,7 +20,7 @@ from saage.runs.messages import Reply
 from saage.runs.narration import Line, ending, narrate, printable
 from saage.runs.output import CommandOutput, Stream
 from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Record, RunEnded, RunOpened
-from saage.shell import launches
+from saage.shell import commands, launches
 from saage.shell.system import Launch
 from saage.views.command_output import Output, Tail, abandoned_streams
 
@@ -74,7 +74,7 @@ class RunLog:
                 self._has_matched = True
                 yield from filter(self._is_unseen, self._told(record))
         states = {
-            p: launches.observe(t.launch, self._folder, is_live) for p, t in self._tails.items()
+            p: commands.observe(t.launch, self._folder, is_live) for p, t in self._tails.items()
         }
         for path, state in states.items():
             yield from self._so_far(path, state, is_live)
