@@ -14,9 +14,9 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from saage.cli.output import COLOURS, printable
+from saage.cli.output import COLOURS
 from saage.runs.messages import Usage
-from saage.runs.narration import Line, duration, spending
+from saage.runs.narration import Line, duration, printable, spending
 from saage.views.activity import Activity, Count
 
 _MOST_TASKS = 8

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from saage.cli.output import printable, styled
+from saage.cli.output import styled
 from saage.runs.folder import RunFolder
 from saage.runs.history import GATE, History
-from saage.runs.narration import Line, narrate
+from saage.runs.narration import Line, narrate, printable
 from saage.runs.records import Intent, Notice, Record
 
 if TYPE_CHECKING:

@@ -13,10 +13,11 @@ import click
 from saage import api
 from saage.cli import completion
 from saage.cli.options import mode_option, model_options, together
-from saage.cli.output import print_json, printable, until_pipe_closes
+from saage.cli.output import print_json, until_pipe_closes
 from saage.cli.progress import Progress
 from saage.cli.summary import summary
 from saage.runs.history import History
+from saage.runs.narration import printable
 from saage.runs.result import RunResult
 from saage.spec.catalog import WORKFLOW_FILE
 

@@ -10,9 +10,9 @@ import msgspec
 
 from saage import api
 from saage.cli import completion
-from saage.cli.output import printable, say, table
+from saage.cli.output import say, table
 from saage.errors import UsageError
-from saage.runs.narration import cost, counted, label, listed
+from saage.runs.narration import cost, counted, label, listed, printable
 from saage.runs.run_info import RunInfo
 from saage.values import seconds
 

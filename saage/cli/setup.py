@@ -12,12 +12,12 @@ import click
 from msgspec.structs import replace
 
 from saage.api.doctor import missing_extra
-from saage.cli.output import printable
 from saage.config import ProviderSpec, credentials_path, load_config, load_credentials
 from saage.errors import UsageError
 from saage.harness.external.protocol import missing_program
 from saage.providers.catalog import SERVICES, key_variable_of, name_of, shown, url_of
-from saage.providers.choice import choose
+from saage.providers.pool import choose
+from saage.runs.narration import printable
 from saage.setup import agents, provider, skills
 
 _LOCAL_VARIABLE = "LOCAL_API_KEY"

@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 from saage.providers.base import Conversation
-from saage.providers.errors import reported
-from saage.providers.protocol import (
+from saage.providers.errors import error_from
+from saage.providers.wire import (
     EMPTY,
+    Json,
+    RawCall,
+    RawReply,
+    Stop,
     Wire,
     arguments_text,
     digest,
-    encode,
-    filled,
     identifier,
-    present,
+    non_empty,
     split_text,
+    usage_from,
+    without_none,
 )
-from saage.providers.replies import Draft, RawCall, Stop, counted
 from saage.runs.messages import Message, Reply, ToolResult
 
 
 class Responses(Wire):
     path = "/responses"
 
-    def settings(self, conversation: Conversation, schema: dict[str, Any] | None) -> dict[str, Any]:
+    def settings(self, conversation: Conversation, schema: Json | None) -> Json:
         spec = self.spec
         shape = {"type": "json_schema", "name": "answer", "strict": True, "schema": schema}
         # Strict is the default here, and would make every optional argument required.
@@ -40,17 +44,17 @@ class Responses(Wire):
             "instructions": conversation.system or None,
         }
 
-    def opening(self, conversation: Conversation) -> bytes:
-        return b'"input":['
+    def items(self, message: Message, previous: Message | None, native: Any) -> list[Json]:
+        return _items(message, native)
 
-    def piece(self, message: Message, previous: Message | None, native: Any) -> bytes:
-        return (b"" if previous is None else b",") + encode(_items(message, native))[1:-1]
+    def messages(self, conversation: Conversation, items: list[list[Json]]) -> Json:
+        return {"input": list(chain.from_iterable(items))}
 
     def reader(self) -> _Reader:
         return _Reader(self.spec.max_tokens)
 
 
-def _items(message: Message, native: Any) -> list[dict[str, Any]]:
+def _items(message: Message, native: Any) -> list[Json]:
     if isinstance(message, Reply):
         said = [{"type": "message", "chars": len(message.text)}] if message.text.strip() else []
         usual: list[Any] = [*said, *[{"type": "function_call"}] * len(message.calls)]
@@ -58,17 +62,17 @@ def _items(message: Message, native: Any) -> list[dict[str, Any]]:
     if isinstance(message, ToolResult):
         call_id = identifier(message.call_id)
         return [
-            {"type": "function_call_output", "call_id": call_id, "output": filled(message.text)}
+            {"type": "function_call_output", "call_id": call_id, "output": non_empty(message.text)}
         ]
-    return [{"role": "user", "content": filled(message.text)}]
+    return [{"role": "user", "content": non_empty(message.text)}]
 
 
-def _reply_items(reply: Reply, parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _reply_items(reply: Reply, parts: list[Json]) -> list[Json]:
     texts, calls = split_text(reply.text, parts), iter(reply.calls)
     items = []
     for part in parts:
         if "chars" in part:
-            items.append(_said(next(texts), part))
+            items.append(_assistant_message(next(texts), part))
         elif part["type"] != "function_call":
             items.append(part)
         elif call := next(calls, None):
@@ -76,27 +80,27 @@ def _reply_items(reply: Reply, parts: list[dict[str, Any]]) -> list[dict[str, An
             items.append({**part, **names, "arguments": arguments_text(call)})
     while items and items[-1]["type"] == "reasoning":  # refused without the item that followed it
         items.pop()
-    return items or [_said(EMPTY, {})]
+    return items or [_assistant_message(EMPTY, {})]
 
 
-def _said(text: str, part: dict[str, Any]) -> dict[str, Any]:
+def _assistant_message(text: str, part: Json) -> Json:
     content = [{"type": "output_text", "text": text, "annotations": []}]
     message = {"type": "message", "role": "assistant", "status": "completed", "content": content}
     return message | _labels(part)
 
 
-def _labels(item: dict[str, Any]) -> dict[str, Any]:
+def _labels(item: Json) -> Json:
     return {key: item[key] for key in ("id", "phase") if item.get(key)}
 
 
 class _Reader:
     def __init__(self, max_tokens: int | None) -> None:
         self._max_tokens = max_tokens
-        self._items: list[dict[str, Any]] = []
+        self._items: list[Json] = []
         self._begun = 0
-        self._response: dict[str, Any] | None = None
+        self._response: Json | None = None
 
-    def feed(self, event: dict[str, Any]) -> bool:
+    def feed(self, event: Json) -> bool:
         kind = event.get("type")
         if kind == "response.output_item.added":
             self._begun += 1
@@ -105,22 +109,22 @@ class _Reader:
         elif kind in ("response.completed", "response.incomplete"):
             self._response = {"status": kind.removeprefix("response."), **event["response"]}
         elif kind == "response.failed":
-            raise reported(event["response"].get("error") or "the response failed")
+            raise error_from(event["response"].get("error") or "the response failed")
         elif kind == "error" or event.get("error"):
-            raise reported(event)
+            raise error_from(event)
         return self._response is not None
 
-    def whole(self, document: dict[str, Any]) -> None:
+    def whole(self, document: Json) -> None:
         self.feed(document)  # which may be an error
         status = document.get("status", "completed")
         if "output" in document and status in ("completed", "incomplete", "failed"):
             self.feed({"type": f"response.{status}", "response": document})
 
-    def draft(self) -> Draft | None:
+    def raw_reply(self) -> RawReply | None:
         if (response := self._response) is None:
             return None
         if response.get("error"):
-            raise reported(response["error"])
+            raise error_from(response["error"])
         items = max(self._items, response.get("output") or [], key=len)
         messages = [item for item in items if item["type"] == "message"]
         answer = [item for item in messages if item.get("phase") != "commentary"] or messages
@@ -131,7 +135,7 @@ class _Reader:
         ]
         counts = response.get("usage") or {}
         cached = counts.get("input_tokens_details") or {}
-        usage = counted(
+        usage = usage_from(
             counts.get("input_tokens"),
             counts.get("output_tokens"),
             cached.get("cached_tokens"),
@@ -140,9 +144,9 @@ class _Reader:
         stop = self._stop(response, items)
         if stop == "end" and self._max_tokens and usage.output_tokens >= self._max_tokens:
             stop = "truncated"  # llama.cpp calls such a reply completed
-        return Draft("".join(map(_text, answer)), calls, stop, usage, _parts(items, answer))
+        return RawReply("".join(map(_text, answer)), calls, stop, usage, _parts(items, answer))
 
-    def _stop(self, response: dict[str, Any], items: list[dict[str, Any]]) -> Stop:
+    def _stop(self, response: Json, items: list[Json]) -> Stop:
         reason = (response.get("incomplete_details") or {}).get("reason")
         content = [part for item in items for part in item.get("content") or ()]
         if reason == "content_filter" or any(part["type"] == "refusal" for part in content):
@@ -151,11 +155,11 @@ class _Reader:
         return "truncated" if cut or response["status"] != "completed" else "end"
 
 
-def _text(message: dict[str, Any]) -> str:
+def _text(message: Json) -> str:
     return "".join(part.get("text") or part.get("refusal") or "" for part in message["content"])
 
 
-def _parts(items: list[dict[str, Any]], answer: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _parts(items: list[Json], answer: list[Json]) -> list[Json]:
     """The items without what the reply itself holds; nothing if it holds all that matters."""
     parts = []
     for item in items:
@@ -164,7 +168,7 @@ def _parts(items: list[dict[str, Any]], answer: list[dict[str, Any]]) -> list[di
         elif item["type"] == "function_call":
             parts.append({"type": "function_call", **_labels(item)})
         elif item["type"] != "reasoning" or item.get("encrypted_content") or item.get("content"):
-            parts.append(present(item))
+            parts.append(without_none(item))
         else:
             return []  # a bare id points at storage, which is off; so do the ids after it
     needed = any("phase" in p or p["type"] not in ("message", "function_call") for p in parts)

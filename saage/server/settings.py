@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from saage import documents
 from saage.config import Frozen, ProviderSpec, saage_home
+from saage.config.provider import PROVIDER
 from saage.documents.problems import Mark
 from saage.errors import UsageError
 from saage.server.triggers.spec import Trigger
 from saage.spec import catalog
-from saage.spec.marks import FILLED, PROVIDER
+from saage.spec.marks import FILLED
 
 _PORT = Mark(check=lambda port: None if 0 <= port <= 65535 else "must be from 0 to 65535")
 

@@ -1,0 +1,324 @@
+"""What the wire protocols share: building a request, and turning a stream into a `Reply`.
+
+The last part fits a JSON Schema to the subset that structured output accepts.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+
+import msgspec
+
+from saage.config import ProviderSpec
+from saage.providers.base import Conversation
+from saage.providers.catalog import name_of
+from saage.runs.messages import Message, Reply, ToolCall, Usage
+from saage.values import plain
+
+Json = dict[str, Any]
+
+CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
+# Servers reject an empty message, and some reject two user messages in a row.
+EMPTY = "(empty)"
+# Other models obey a schema through a grammar, which leaves them no way to call a tool.
+_SCHEMA_BESIDE_TOOLS = re.compile(r"(anthropic|openai|openrouter)/(.*[/.])?(claude|gpt-\d|o\d)")
+# `calls`: the server says that the model stopped in order to call a tool.
+Stop = Literal["end", "calls", "pause", "truncated", "refused", "malformed"]
+
+_CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
+_CALL_MARKUP = re.compile(
+    r"<(?:tool_call|function_call|toolcall)>\s*(?:[{\[<]|\w+\s*[<{(])|<function=\w|<invoke name="
+    r"|\[TOOL_CALLS\]|<\|python_tag\|>|<.tool.calls?.(?:section.)?begin.>",
+    re.IGNORECASE,
+)
+_CALL_JSON = re.compile(r'"name"\s*:\s*"([\w-]+)"\s*,\s*"(?:arguments|parameters|input)"\s*:')
+
+
+_KEPT_KEYWORDS = ("type", "enum", "const", "description", "title")
+# These shape the answer, so the schema means something else without them. Mere limits
+# (`minimum`, `pattern`...) are left out instead: the answer is checked against them locally.
+_UNSUPPORTED_KEYWORDS = {
+    *("$ref", "$dynamicRef", "oneOf", "allOf", "not", "if", "prefixItems", "contains"),
+    *("patternProperties", "dependentSchemas", "dependentRequired", "minProperties"),
+}
+
+
+class RawCall(NamedTuple):
+    id: str | None
+    name: str | None
+    arguments: Any  # JSON text, though some servers send the object itself
+
+
+class RawReply(NamedTuple):
+    """A finished stream, as one wire protocol reads it."""
+
+    text: str
+    calls: list[RawCall]
+    stop: Stop
+    usage: Usage
+    native: Any = None
+
+
+class Reader(Protocol):
+    """Gathers one stream. Its methods raise `CallError` for an error that the stream reports."""
+
+    def feed(self, event: Json) -> bool:
+        """True for the event that closes the stream."""
+        ...
+
+    def whole(self, document: Json) -> None:
+        """A reply that came in one piece. It is finished unless it says otherwise."""
+        ...
+
+    def raw_reply(self) -> RawReply | None:
+        """None if the stream has not said that it is complete."""
+        ...
+
+
+@dataclass
+class RequestState:
+    """One conversation in one model's wire format, kept so that each message is converted once."""
+
+    with_schema: bool = True
+    native_from: int = 0  # replies before this index go without their reasoning
+    settings: Json = field(default_factory=dict)
+    items: list[list[Json]] = field(default_factory=list)  # for each message
+    call_ids: set[str] = field(default_factory=set)
+    words: int = 0  # fewer than its tokens, with any tokenizer
+    has_schema: bool = False
+    has_native: bool = False
+
+
+class Wire(ABC):
+    """One wire protocol, set up for one model."""
+
+    path: ClassVar[str]
+    requires_every_property: ClassVar[bool] = True
+
+    def __init__(self, spec: ProviderSpec) -> None:
+        self.spec = spec
+        self.name = name_of(spec)
+
+    @abstractmethod
+    def settings(self, conversation: Conversation, schema: Json | None) -> Json:
+        """The request's fields, apart from the messages. Those that are None are left out."""
+
+    @abstractmethod
+    def items(self, message: Message, previous: Message | None, native: Any) -> list[Json]:
+        """The blocks or entries that one message becomes."""
+
+    @abstractmethod
+    def messages(self, conversation: Conversation, items: list[list[Json]]) -> Json:
+        """The request's field that holds the messages, from the items of each."""
+
+    @abstractmethod
+    def reader(self) -> Reader: ...
+
+    def with_cache_mark(self, items: list[Json]) -> list[Json]:
+        """A copy with a cache breakpoint at its end, where caching has to be asked for."""
+        return items
+
+    def body(self, conversation: Conversation, state: RequestState) -> Json:
+        if not state.settings:
+            state.settings = self._settings_with_options(conversation, state)
+        self._convert_new(conversation.messages, state)
+        items = state.items.copy()  # the marks move on with each request
+        for index in _breakpoints(conversation.messages):
+            items[index] = self.with_cache_mark(items[index])
+        return state.settings | self.messages(conversation, items)
+
+    def _settings_with_options(self, conversation: Conversation, state: RequestState) -> Json:
+        schema = self._schema(conversation) if state.with_schema else None
+        state.has_schema = schema is not None
+        fields = {"model": self.spec.model, "stream": True, **self.settings(conversation, schema)}
+        for key, value in self.spec.options.items():
+            if isinstance(ours := fields.get(key), dict) and isinstance(value, dict):
+                value = ours | value
+            fields[key] = value
+        return without_none(fields)
+
+    def _schema(self, conversation: Conversation) -> Json | None:
+        if conversation.tools and not _SCHEMA_BESIDE_TOOLS.match(self.name):
+            return None
+        return closed(conversation.schema or {}, self.requires_every_property)
+
+    def _convert_new(self, messages: list[Message], state: RequestState) -> None:
+        for index in range(len(state.items), len(messages)):
+            message, native = messages[index], None
+            if isinstance(message, Reply):
+                state.call_ids.update(call.id for call in message.calls)
+                if index >= state.native_from and self._wrote(message):
+                    native, state.has_native = message.native["parts"], True
+            else:
+                state.words += len(message.text.split())
+            previous = messages[index - 1] if index else None
+            state.items.append(self.items(message, previous, native))
+
+    def _wrote(self, reply: Reply) -> bool:
+        """Whether its `native` part is this model's. A plug-in's can have any shape."""
+        return isinstance(reply.native, dict) and reply.native.get("by") == self.name
+
+
+def _breakpoints(messages: list[Message]) -> Iterator[int]:
+    """Where this request ends, and where the last one did.
+
+    The cache is searched only 20 blocks back from a breakpoint, which one busy turn can exceed.
+    """
+    found = 0
+    for index in range(len(messages) - 1, -1, -1):
+        ends_request = index + 1 == len(messages) or isinstance(messages[index + 1], Reply)
+        if ends_request and not isinstance(messages[index], Reply):
+            yield index
+            if (found := found + 1) == 2:
+                return
+
+
+def encode(value: Any) -> bytes:
+    try:
+        return msgspec.json.encode(value, enc_hook=plain)
+    except UnicodeEncodeError:  # a file name that is not UTF-8 holds lone surrogates
+        return json.dumps(plain(value), ensure_ascii=False).encode(errors="replace")
+
+
+def without_none(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def non_empty(text: str) -> str:
+    return text if text and not text.isspace() else EMPTY
+
+
+def identifier(text: str) -> str:
+    """A call id or tool name in the form that servers accept, whichever model made it up."""
+    if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", text):
+        return text
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', text)[:24]}_{digest(text)[:12]}"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
+
+
+def arguments_text(call: ToolCall) -> str:
+    """Always valid JSON: garbled arguments, sent back as they came, fail every later request."""
+    return encode(call.arguments).decode()
+
+
+def split_text(text: str, parts: list[Json]) -> Iterator[str]:
+    """Cut a reply's text back into the parts that noted their length as `chars`."""
+    lengths = [part["chars"] for part in parts if "chars" in part]
+    start = 0
+    for length in lengths[:-1]:
+        yield text[start : start + length]
+        start += length
+    yield text[start:]  # masking a secret may have changed the length
+
+
+def usage_from(
+    total: Any, output: Any, read: Any, written: Any, cost: float | None = None
+) -> Usage:
+    """Usage from counts that a server may leave null. `total` includes the cached tokens."""
+    read, written = int(read or 0), int(written or 0)
+    return Usage(max(int(total or 0), read + written), int(output or 0), read, written, cost)
+
+
+def finish(raw: RawReply, conversation: Conversation, used_ids: Collection[str], by: str) -> Reply:
+    """`by` names the provider and model, which alone are ever sent this reply's `native` part."""
+    stop = raw.stop
+    if stop == "calls":
+        stop = "end" if raw.calls else "malformed"
+    if stop == "end" and not raw.calls and _is_call_as_text(raw.text, conversation):
+        stop = "malformed"
+    if stop not in ("end", "pause"):
+        # A call that was cut short can look whole with an argument missing.
+        return Reply(raw.text, stop=stop, usage=raw.usage)
+    native = {"by": by, "parts": raw.native} if raw.native else None
+    return Reply(raw.text, tuple(_tool_calls(raw.calls, used_ids)), stop, raw.usage, "", native)
+
+
+def _tool_calls(calls: Iterable[RawCall], used_ids: Collection[str]) -> Iterator[ToolCall]:
+    ids: set[str] = set()
+    for call in calls:
+        call_id = str(call.id or "")
+        while not call_id or call_id in ids or call_id in used_ids:
+            call_id = secrets.token_hex(5)[:9]  # Mistral takes nine letters and digits, only
+        ids.add(call_id)
+        yield ToolCall(call_id, str(call.name or ""), *_arguments(call.arguments))
+
+
+def _arguments(raw: Any) -> tuple[dict[str, Any], str | None]:
+    text = raw if isinstance(raw, str) else msgspec.json.encode(raw).decode()
+    try:
+        return msgspec.json.decode(text.strip() or "{}", type=dict[str, Any] | None) or {}, None
+    except (msgspec.DecodeError, RecursionError):
+        return {}, text
+
+
+def _is_call_as_text(text: str, conversation: Conversation) -> bool:
+    if not conversation.tools:
+        return False
+    # Code that an answer quotes is no call, unless there is nothing else in it.
+    words = _CODE.sub("", text).strip() or text
+    if conversation.schema and is_json(text):
+        return False
+    names = {tool.name for tool in conversation.tools}
+    return bool(_CALL_MARKUP.search(words) or names.intersection(_CALL_JSON.findall(words)))
+
+
+def is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
+
+
+class _Unfit(Exception):
+    pass
+
+
+def closed(schema: dict[str, Any], all_required: bool) -> dict[str, Any] | None:
+    """`schema` with every object closed to other keys, or None if that would change its sense."""
+    try:
+        return _close(schema, all_required) if schema.get("type") == "object" else None
+    except _Unfit:
+        return None
+
+
+def _close(node: Any, all_required: bool) -> dict[str, Any]:
+    if not isinstance(node, dict) or _UNSUPPORTED_KEYWORDS.intersection(node):
+        raise _Unfit
+    fitted = {key: node[key] for key in _KEPT_KEYWORDS if key in node}
+    if ("anyOf" in node) == any(key in node for key in ("type", "enum", "const")):
+        raise _Unfit
+    if "anyOf" in node:
+        fitted["anyOf"] = [_close(option, all_required) for option in node["anyOf"]]
+    types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+    if "array" in types:
+        fitted["items"] = _close(node.get("items"), all_required)
+    if "object" in types:
+        fitted |= _close_object(node, all_required)
+    return fitted
+
+
+def _close_object(node: dict[str, Any], all_required: bool) -> dict[str, Any]:
+    properties, required = node.get("properties", {}), node.get("required", [])
+    if (
+        not properties
+        or node.get("additionalProperties", False) is not False
+        or not set(required) <= set(properties)
+        or (all_required and set(required) != set(properties))
+    ):
+        raise _Unfit
+    return {
+        "properties": {name: _close(each, all_required) for name, each in properties.items()},
+        "required": required,
+        "additionalProperties": False,
+    }
