@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from saage import __version__
@@ -20,6 +21,7 @@ from saage.harness.sandbox import check_sandbox
 from saage.providers.pool import Providers
 from saage.setup import agents, skills
 from saage.shell.commands import find_shell
+from saage.workspace.git import UserGit
 
 _LOW_DISK_BYTES = 100 * 1024 * 1024
 # extra: a module that it brings
@@ -70,7 +72,7 @@ def _shell() -> str:
 def _git() -> str:
     if shutil.which("git") is None:
         raise UsageError("not on PATH; git tools and worktrees need it, so install it")
-    return subprocess.run(["git", "--version"], capture_output=True, text=True).stdout.strip()
+    return UserGit(Path())("--version")
 
 
 def _home() -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from saage.config import saage_home
 from saage.errors import UsageError
+from saage.workspace.git import UserGit
 from saage.workspace.walk import walk
 
 MOST_FILES = 10_000
@@ -24,7 +24,8 @@ _URL = re.compile(
 )
 # The repository's own .gitattributes could name a filter program of the user's.
 _NO_FILTERS = "* -filter -ident -text -working-tree-encoding\n"
-_OTHER_REPOSITORY = re.compile(r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|.*OBJECT_DIRECTOR.*)")
+_OTHER_REPOSITORY = r"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|\w*OBJECT_DIRECTOR\w*)"
+_NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}", "-c", "maintenance.auto=false")
 
 
 class Source(NamedTuple):
@@ -61,31 +62,20 @@ def check_out(source: Source, scratch: Path) -> tuple[Path, str]:
     """The files of one commit, and its id."""
     if source.ref and not re.fullmatch(r"\w[\w./+@-]*", source.ref):
         raise UsageError(f"{source.ref!r} is not the name of a branch, a tag or a commit")
-    if shutil.which("git") is None:
-        raise UsageError("git is not on PATH; install it")
     repository, files = scratch / "git", scratch / "checkout"
     files.mkdir()
     (repository / "info").mkdir(parents=True)
     (repository / "info/attributes").write_text(_NO_FILTERS)
-    variables = {k: v for k, v in os.environ.items() if not _OTHER_REPOSITORY.fullmatch(k)}
-    if not (sys.stdin and sys.stdin.isatty()):
-        variables["GIT_TERMINAL_PROMPT"] = "0"
+    variables = {} if sys.stdin and sys.stdin.isatty() else {"GIT_TERMINAL_PROMPT": "0"}
+    options = (f"--git-dir={repository}", *_NO_HOOKS)
+    user_git = UserGit(files, variables, options, unset=_OTHER_REPOSITORY)
 
     def git(*arguments: str) -> str:
-        quiet = ("core.hooksPath=" + os.devnull, "core.fsmonitor=false", "maintenance.auto=false")
-        ran = subprocess.run(
-            ["git", f"--git-dir={repository}", *(w for q in quiet for w in ("-c", q)), *arguments],
-            cwd=files,
-            env=variables,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-        )
-        if ran.returncode:
-            why = without_login(ran.stderr.strip()[-1000:])
+        code, stdout, stderr = user_git.attempt(*arguments)
+        if code:
+            why = without_login(stderr.strip()[-1000:])
             raise UsageError(f"cannot fetch {source.shown}: {why}")
-        return ran.stdout.strip()
+        return stdout.decode(errors="replace").strip()
 
     git("init", "--bare", "--template=")
     fetch = ("fetch", "--quiet", "--depth=1", "--no-tags", "--no-recurse-submodules")

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from saage.remote.connection import Say
-from saage.remote.git import GitError, git, maybe, refs_of
 from saage.remote.mirror import FILES, RUN, Listing, Mirror, files_under
 from saage.remote.remote_run import RemoteRun
+from saage.workspace.git import GitError, UserGit, valid_ref
 
 _GIT_PARTS = ("objects/", "refs/", "packed-refs", "HEAD", "shallow")
 
@@ -24,39 +24,38 @@ def bring_commits(
     if not (files := files_under(listing, root)):
         return None
     with tempfile.TemporaryDirectory(prefix="saage-") as folder:
-        scratch = Path(folder)
+        git = UserGit(Path(folder))
         # Only objects and refs: the box's git settings and hooks must not run here.
         is_sha256 = len(handoff.sent_head or "") == 64
-        git(scratch, "init", "-q", "--bare", "--template=", *["--object-format=sha256"] * is_sha256)
+        options = ["--object-format=sha256"] if is_sha256 else []
+        git("init", "-q", "--bare", "--template=", *options)
         for name, entry in files.items():
             if name.startswith(_GIT_PARTS) and not name.startswith("objects/info/"):
-                mirror.write_file(entry, scratch / name)
-        if not (results := _result_refs(run, scratch)):
+                mirror.write_file(entry, git.folder / name)
+        if not (results := _result_refs(run, git)):
             return None
         for ref, commit in results.items():
-            git(scratch, "update-ref", ref, commit)
+            git("update-ref", ref, commit)
         known = "".join(f"^{commit}\n" for commit in set(handoff.refs.values()))
         revisions = "".join(f"{ref}\n" for ref in results) + known
-        git(scratch, "bundle", "create", bundle, "--ignore-missing", "--stdin", stdin=revisions)
-    return list(_take_in(handoff.repository, bundle, results, say)) if handoff.repository else []
+        git("bundle", "create", bundle, "--ignore-missing", "--stdin", stdin=revisions)
+    return list(_fetch_refs(handoff.repository, bundle, results, say)) if handoff.repository else []
 
 
-def _result_refs(run: RemoteRun, scratch: Path) -> dict[str, str]:
+def _result_refs(run: RemoteRun, git: UserGit) -> dict[str, str]:
     """What the run committed, under names that cannot disturb the user's own branches."""
-    from saage.workspace.refs import valid_ref
-
     own, handoff = valid_ref(f"refs/heads/saage/{run.id}"), run.handoff
     sent = {handoff.sent_head, *handoff.refs.values()}
     known = "".join(f"^{commit}\n" for commit in sent if commit)
 
     def is_new(commit: str) -> bool:
         query = ("rev-list", "--max-count=1", "--ignore-missing", "--stdin")
-        return commit not in sent and bool(git(scratch, *query, stdin=f"{commit}\n{known}"))
+        return commit not in sent and bool(git(*query, stdin=f"{commit}\n{known}"))
 
-    refs = refs_of(scratch, "refs/heads", "refs/saage")
+    refs = git.refs("refs/heads", "refs/saage")
     results = {ref: it for ref, it in refs.items() if is_new(it)}
     named = {r: it for r, it in results.items() if r == own or r.startswith("refs/saage/")}
-    head = maybe(scratch, "rev-parse", "--verify", "--quiet", "HEAD")
+    head = git.maybe("rev-parse", "--verify", "--quiet", "HEAD")
     if head and head not in named.values() and is_new(head):
         named[f"{own}-head" if own in named else own] = head
     for ref, commit in results.items():
@@ -65,12 +64,12 @@ def _result_refs(run: RemoteRun, scratch: Path) -> dict[str, str]:
     return named
 
 
-def _take_in(top: str, bundle: Path, refs: Iterable[str], say: Say) -> Iterator[str]:
+def _fetch_refs(top: str, bundle: Path, refs: Iterable[str], say: Say) -> Iterator[str]:
     """Never forced, so commits that the user has added to a branch stay."""
     quietly = ("--quiet", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head")
     for ref in refs:
         try:
-            git(top, "fetch", *quietly, bundle, f"{ref}:{ref}")
+            UserGit(Path(top))("fetch", *quietly, bundle, f"{ref}:{ref}")
             yield ref.removeprefix("refs/heads/")
         except GitError:
             say(f"warning: {ref} in {top} has moved or is checked out; its commits are in {bundle}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from saage.config import saage_home
-from saage.remote.git import GitError, git, ignored
+from saage.workspace.git import GitError, UserGit
 
 CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
 PRIVATE = re.compile(r"\.env(\.(?!example$|sample$|template$).*)?|\.(ssh|aws|netrc|saage)")
@@ -75,15 +75,16 @@ class Walker:
 
     def _ignored(self, folder: str) -> set[str]:
         try:
-            names = ignored(folder)
+            names = UserGit(Path(folder)).ignored()
         except GitError:
             names = ["./"]
         if "./" in names:  # no repository has it, so only its own .gitignore files count
-            names = ignored(folder, "--git-dir", self._scratch.name, "--work-tree", ".")
+            options = ("--git-dir", self._scratch.name, "--work-tree", ".")
+            names = UserGit(Path(folder), options=options).ignored()
         return {os.path.normpath(os.path.join(folder, name)) for name in names}
 
     @cached_property
     def _scratch(self) -> tempfile.TemporaryDirectory[str]:
         scratch = tempfile.TemporaryDirectory(prefix="saage-")
-        git(scratch.name, "init", "--quiet", "--bare", "--template=")
+        UserGit(Path(scratch.name))("init", "--quiet", "--bare", "--template=")
         return scratch

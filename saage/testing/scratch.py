@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import shutil
 import stat
-import subprocess
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -17,6 +16,7 @@ from saage.config import saage_home
 from saage.errors import UsageError
 from saage.spec import catalog, knobs
 from saage.spec.flow import Flow
+from saage.workspace.git import UserGit
 from saage.workspace.walk import walk
 
 MOST_FILES = 50_000
@@ -132,16 +132,12 @@ def _clone_history(repository: Path, copy: Path) -> None:
     """The copy borrows the repository's objects, and has no remote that a push could reach."""
     if not (repository / ".git").exists() or not shutil.which("git"):
         return
-    clean = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-
-    def git(*arguments: str | Path) -> None:
-        subprocess.run(["git", *arguments], cwd=copy, env=clean, capture_output=True)
-
-    git("clone", "--mirror", "--shared", repository, ".git")
+    git = UserGit(copy, unset=r"GIT_\w*")
+    git.attempt("clone", "--mirror", "--shared", repository, ".git")
     if (copy / ".git").is_dir():
-        git("--git-dir=.git", "config", "--remove-section", "remote.origin")
-        git("--git-dir=.git", "config", "core.bare", "false")
-        git("--git-dir=.git", "read-tree", "HEAD")
+        git.attempt("--git-dir=.git", "config", "--remove-section", "remote.origin")
+        git.attempt("--git-dir=.git", "config", "core.bare", "false")
+        git.attempt("--git-dir=.git", "read-tree", "HEAD")
 
 
 def _link_contents(venv: Path, copy: Path) -> None:

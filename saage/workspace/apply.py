@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from saage.files import remove
 from saage.runs.folder import sync_folder
-from saage.workspace.git import LINK, Change, Entry, folders_above
+from saage.workspace.git import LINK, Change, TreeEntry, folders_above
 from saage.workspace.protect.files import copy_durably
 from saage.workspace.snapshots import Repository, files_under
 
@@ -85,7 +85,7 @@ def _is_folder(place: Path) -> bool:
     return place.is_dir() and not place.is_symlink()
 
 
-def _holds(place: Path, entry: Entry | None) -> bool:
+def _holds(place: Path, entry: TreeEntry | None) -> bool:
     if entry is None:
         return not os.path.lexists(place)
     digest = hashlib.sha1() if len(entry.blob) == 40 else hashlib.sha256()
@@ -100,7 +100,7 @@ def _holds(place: Path, entry: Entry | None) -> bool:
     return digest.hexdigest() == entry.blob and place.is_symlink() == (entry.mode == LINK)
 
 
-def _permissions(place: Path, old: Entry | None, new: Entry) -> int | None:
+def _permissions(place: Path, old: TreeEntry | None, new: TreeEntry) -> int | None:
     """A file keeps its own, of which git knows only whether it may be run."""
     if old is None or LINK in (old.mode, new.mode) or not place.is_file():
         return None

@@ -1,14 +1,21 @@
-"""Git's plumbing, on one repository. Every call blocks, so callers are in a thread."""
+"""Runs git for saage's own purposes, through GitPython. Every call blocks.
+
+`Git` is for a run's snapshots and worktrees: it overrides the settings that would get in their way.
+`UserGit` is for work that needs the user's credentials, filters and identity.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
+
+from saage.errors import UsageError
 
 _SETTINGS = (
     f"core.hooksPath={os.devnull}",
@@ -29,27 +36,28 @@ _VARIABLES = {
     "GIT_OPTIONAL_LOCKS": "0",
     "GIT_LITERAL_PATHSPECS": "1",
 }
+_NO_GIT = "git is not on PATH; install it"
 LINK, GITLINK = "120000", "160000"
 
 
-class GitError(Exception):
+class GitError(UsageError):
     pass
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     mode: str
     blob: str
 
 
 class Change(NamedTuple):
-    old: Entry | None
-    new: Entry | None
+    old: TreeEntry | None
+    new: TreeEntry | None
 
 
 @dataclass(frozen=True)
 class Git:
     folder: Path  # the top of the files
-    variables: Mapping[str, str]
+    variables: Mapping[str, str] = field(default_factory=dict)
 
     def on(self, folder: Path, git_dir: Path) -> Git:
         own = {"GIT_DIR": git_dir, "GIT_WORK_TREE": folder, "GIT_INDEX_FILE": git_dir / "index"}
@@ -64,38 +72,23 @@ class Git:
         with tempfile.TemporaryDirectory(dir=parent, prefix="scratch-") as folder:
             yield self.using(Path(folder, "index")), Path(folder)
 
-    def attempt(self, *args: str, stdin: bytes = b"") -> tuple[int, bytes, str]:
-        try:
-            import git
-        except ImportError:  # GitPython looks for the program as it loads
-            raise GitError("git is not on PATH; install it") from None
-
+    def attempt(self, *args: str | Path, stdin: bytes | str = b"") -> tuple[int, bytes, str]:
+        """The exit code, stdout and stderr."""
         settings = (word for setting in _SETTINGS for word in ("-c", setting))
-        with tempfile.TemporaryFile() as given:
-            given.write(stdin)
-            given.seek(0)
-            try:
-                answer: tuple[int, bytes, str] = git.Git(self.folder).execute(
-                    ["git", *settings, *args],
-                    istream=given,
-                    env={**_VARIABLES, **self.variables},
-                    with_extended_output=True,
-                    with_exceptions=False,
-                    stdout_as_string=False,
-                    strip_newline_in_stdout=False,
-                    start_new_session=True,  # Ctrl-C is for the engine, which lets this finish
-                )
-            except git.GitCommandNotFound as error:
-                raise GitError(f"git cannot be started: {error}") from None
-        return answer
+        command = ("-C", self.folder, *settings, *args)
+        # Ctrl-C is for the engine, which lets git finish.
+        return _execute(command, {**_VARIABLES, **self.variables}, stdin, new_session=True)
 
-    def output(self, *args: str, stdin: bytes = b"") -> bytes:
+    def output(self, *args: str | Path, stdin: bytes | str = b"") -> bytes:
         code, stdout, stderr = self.attempt(*args, stdin=stdin)
         if code != 0:
-            raise GitError(f"git {args[0]} failed in {self.folder}: {stderr[-1000:]}")
+            raise GitError(self._failure(str(args[0]), stderr))
         return stdout
 
-    def __call__(self, *args: str, stdin: bytes = b"") -> str:
+    def _failure(self, command: str, stderr: str) -> str:
+        return f"git {command} failed in {self.folder}: {stderr[-1000:]}"
+
+    def __call__(self, *args: str | Path, stdin: bytes | str = b"") -> str:
         return os.fsdecode(self.output(*args, stdin=stdin)).removesuffix("\n")
 
     def maybe(self, *args: str) -> str | None:
@@ -107,10 +100,18 @@ class Git:
 
     def feed(self, *args: str, names: Iterable[str], by: str = "--stdin") -> None:
         if listed := "".join(f"{name}\0" for name in names):
-            self.output(*args, "-z", by, stdin=os.fsencode(listed))
+            self.output(*args, "-z", by, stdin=listed)
 
     def resolve(self, name: str) -> str | None:
         return self.maybe("rev-parse", "-q", "--verify", f"{name}^{{commit}}")
+
+    def refs(self, *patterns: str) -> dict[str, str]:
+        lines = self("for-each-ref", "--format=%(refname) %(objectname)", *patterns)
+        return dict(line.split(" ") for line in lines.splitlines())
+
+    def ignored(self) -> list[str]:
+        """An ignored folder is given once, with a `/` at its end."""
+        return self.names("ls-files", "--others", "--ignored", "--exclude-standard", "--directory")
 
     def commit(self, tree: str, parent: str | None, message: str) -> str:
         parents = ("-p", parent) if parent else ()
@@ -124,8 +125,8 @@ class Git:
         for facts, path in zip(fields[::2], fields[1::2], strict=True):
             old_mode, new_mode, old_blob, new_blob, _ = facts[1:].split()
             changes[path] = Change(
-                Entry(old_mode, old_blob) if int(old_mode) else None,
-                Entry(new_mode, new_blob) if int(new_mode) else None,
+                TreeEntry(old_mode, old_blob) if int(old_mode) else None,
+                TreeEntry(new_mode, new_blob) if int(new_mode) else None,
             )
         return changes
 
@@ -137,6 +138,65 @@ class Git:
         git("read-tree", commit)
         git.feed("checkout-index", f"--prefix={folder.as_posix()}/", names=names)
         return folder
+
+
+@dataclass(frozen=True)
+class UserGit(Git):
+    """Git as the user has set it up, but that it takes no optional locks."""
+
+    options: Sequence[str] = ()  # go before the subcommand
+    # A regex of the variables that are not inherited. These are set when saage runs in a git hook.
+    unset: str = "GIT_(DIR|WORK_TREE|INDEX_FILE)"
+
+    def attempt(self, *args: str | Path, stdin: bytes | str = b"") -> tuple[int, bytes, str]:
+        options = ("--no-optional-locks", "-c", "core.fsmonitor=false", *self.options)
+        command = ("-C", self.folder, *options, *args)
+        # GitPython sets the locale to C.
+        variables = {name: os.environ.get(name, "") for name in ("LC_ALL", "LANGUAGE")}
+        if inherited := {name for name in os.environ if re.fullmatch(self.unset, name, re.ASCII)}:
+            # GitPython cannot remove a variable, so a shell alias does, which git has on Windows
+            # too. The empty GIT_DIR keeps the outer git from looking for a repository.
+            names = " ".join((inherited | {"GIT_DIR"}) - self.variables.keys())
+            command = ("-c", f"alias.without=!unset {names}; git", "without", *command)
+            variables["GIT_DIR"] = ""
+        return _execute(command, {**variables, **self.variables}, stdin, new_session=False)
+
+    def _failure(self, command: str, stderr: str) -> str:
+        return f"git, in {self.folder}: {stderr.strip()}"
+
+
+def _execute(
+    args: Iterable[str | Path], variables: dict[str, str], stdin: bytes | str, *, new_session: bool
+) -> tuple[int, bytes, str]:
+    """Callers name the folder with `-C`: GitPython would swap a missing one for the current one."""
+    try:
+        import git
+    except ImportError:  # GitPython looks for the program as it loads
+        raise GitError(_NO_GIT) from None
+
+    with tempfile.TemporaryFile() as given:
+        given.write(os.fsencode(stdin))
+        given.seek(0)
+        try:
+            code, stdout, stderr = git.Git().execute(
+                ["git", *map(str, args)],
+                istream=given,
+                env=variables,
+                with_extended_output=True,
+                with_exceptions=False,
+                stdout_as_string=False,
+                strip_newline_in_stdout=False,
+                start_new_session=new_session,
+            )
+        except git.GitCommandNotFound:
+            raise GitError(_NO_GIT) from None
+    # GitPython keeps bytes that are not UTF-8 as surrogates, which cannot be printed.
+    return code, stdout, stderr.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def valid_ref(ref: str) -> str:
+    """A run's id may have dots where a ref may not."""
+    return re.sub(r"\.(?=\.|/|$|lock(/|$))", "_", ref)
 
 
 def folders_above(path: str) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from saage.workspace.git import LINK, Entry, Git, folders_above
+from saage.workspace.git import LINK, Git, TreeEntry, folders_above
 from saage.workspace.snapshots import Repository
 
 
@@ -35,14 +35,16 @@ def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[st
         return git.commit(git("write-tree"), ours, "The step's changes, merged"), []
 
 
-def _merge_file(git: Git, scratch: Path, ours: Entry, base: Entry, theirs: Entry) -> Entry | None:
+def _merge_file(
+    git: Git, scratch: Path, ours: TreeEntry, base: TreeEntry, theirs: TreeEntry
+) -> TreeEntry | None:
     if LINK in (ours.mode, base.mode, theirs.mode):
         return None
     mode = theirs.mode if ours.mode == base.mode else ours.mode
     if base.blob in (ours.blob, theirs.blob) or ours.blob == theirs.blob:
-        return Entry(mode, theirs.blob if ours.blob == base.blob else ours.blob)
+        return TreeEntry(mode, theirs.blob if ours.blob == base.blob else ours.blob)
     sides = [scratch / entry.blob for entry in (ours, base, theirs)]
     for side in sides:
         side.write_bytes(git.output("cat-file", "blob", side.name))
     code, text, _ = git.attempt("merge-file", "--stdout", *map(str, sides))
-    return None if code else Entry(mode, git("hash-object", "-w", "--stdin", stdin=text))
+    return None if code else TreeEntry(mode, git("hash-object", "-w", "--stdin", stdin=text))

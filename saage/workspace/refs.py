@@ -6,12 +6,11 @@ rules and filters, so that they compare and merge like any other commit there.
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
 from msgspec import Struct
 
-from saage.workspace.git import GITLINK, Git
+from saage.workspace.git import GITLINK, Git, valid_ref
 from saage.workspace.snapshots import Repository, is_under
 from saage.workspace.worktree import Worktree
 
@@ -65,8 +64,3 @@ def _tree(worktree: Worktree, target: Git, parent: str | None, commit: str) -> s
         git.feed("update-index", "--force-remove", names=changes.keys() - written)
         git.feed("update-index", "--add", "--replace", names=written)
         return git("write-tree")
-
-
-def valid_ref(ref: str) -> str:
-    """A run's id may have dots where a ref may not."""
-    return re.sub(r"\.(?=\.|/|$|lock(/|$))", "_", ref)

@@ -18,7 +18,6 @@ from saage.config import credentials_path
 from saage.errors import UsageError
 from saage.remote.bundle import Repository
 from saage.remote.connection import Unreachable, Wire
-from saage.remote.git import git
 from saage.remote.host import checkpoints
 from saage.remote.host.layout import Berth
 from saage.remote.host.scanner import Scanner
@@ -27,6 +26,7 @@ from saage.remote.mirror import Entry, Manifest, Mirror, files_under
 from saage.remote.protocol import Job
 from saage.remote.ssh import probe
 from saage.remote.targets import Target
+from saage.workspace.git import UserGit
 
 JOB = Job("r", "stint", "w", None, artifacts=("*.pt",))
 FLOW = "workflow: [{id: a, type: command, run: 'true'}]"
@@ -106,6 +106,10 @@ def test_a_local_run_loads_nothing_remote(project):
     )
     project.flow(FLOW)
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def git(folder, *args):
+    return UserGit(folder)(*args)
 
 
 @pytest.mark.parametrize("state", ["shallow", "detached", "unborn", "linked"])

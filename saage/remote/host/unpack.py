@@ -17,11 +17,11 @@ import msgspec
 from saage.errors import UsageError
 from saage.files import remove
 from saage.remote.connection import Wire
-from saage.remote.git import git
 from saage.remote.host.layout import Berth, box_root
 from saage.remote.mirror import FILES, RUN, Manifest, is_in_place, source_over, stays_inside
 from saage.remote.protocol import Job, Push
 from saage.runs.folder import RunFolder
+from saage.workspace.git import UserGit
 
 # The files in which git, and the run's worktrees, keep absolute paths.
 _POINTERS = re.compile(
@@ -65,19 +65,20 @@ def _make_room(berth: Berth, job: Job) -> None:
 
 def _check_out(sent: Path, repository: Path, settings: dict[str, str]) -> None:
     repository.mkdir(parents=True)
-    git(repository, "init", "--quiet", *(sent / "format").read_text().split())
+    git = UserGit(repository, {"GIT_LFS_SKIP_SMUDGE": "1"})
+    git("init", "--quiet", *(sent / "format").read_text().split())
     for key, value in settings.items():
-        git(repository, "config", "--", key, value)
+        git("config", "--", key, value)
     if (sent / "shallow").exists():
         (sent / "shallow").rename(repository / ".git/shallow")
     if (sent / "bundle").exists():
-        heads = git(repository, "bundle", "unbundle", sent / "bundle").splitlines()
+        heads = git("bundle", "unbundle", sent / "bundle").splitlines()
         refs = (line.split(" ", 1) for line in heads)
         updates = "".join(f"update {ref} {id_}\n" for id_, ref in refs if ref != "HEAD")
-        git(repository, "update-ref", "--stdin", stdin=updates)
+        git("update-ref", "--stdin", stdin=updates)
     (sent / "HEAD").replace(repository / ".git/HEAD")
     if (sent / "bundle").exists():
-        git(repository, "read-tree", "--reset", "-u", "HEAD", env={"GIT_LFS_SKIP_SMUDGE": "1"})
+        git("read-tree", "--reset", "-u", "HEAD")
     remove(sent, must=True)
 
 
