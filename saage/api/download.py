@@ -13,7 +13,7 @@ from typing import NamedTuple
 from saage.config import saage_home
 from saage.errors import UsageError
 from saage.workspace.git import UserGit
-from saage.workspace.walk import walk
+from saage.workspace.walk import walk, walk_all
 
 MOST_FILES = 10_000
 MOST_BYTES = 256 * 1024**2
@@ -93,21 +93,14 @@ def check_out(source: Source, scratch: Path) -> tuple[Path, str]:
 
 def copy_files(folder: Path, target: Path, *, committed: bool) -> list[str]:
     """All that was committed, or else all that git would not ignore. Returns their names."""
-    if committed:
-        names = _within_limits(folder, (p.relative_to(folder).as_posix() for p in _all_in(folder)))
-    else:
-        names = _within_limits(folder, (name for name, _ in walk(folder, folder, saage_home())))
+    found = walk_all(folder) if committed else walk(folder, folder, saage_home())
+    names = _within_limits(folder, (name for name, _ in found))
     target.mkdir()
     for name in names:
         _copy(folder, name, target)
     return sorted(
         name for name in names if (target / name).is_symlink() or (target / name).is_file()
     )
-
-
-def _all_in(folder: Path) -> Iterable[Path]:
-    for parent, folders, files in os.walk(folder):
-        yield from (Path(parent, name) for name in (*folders, *files))
 
 
 def _within_limits(folder: Path, names: Iterable[str]) -> list[str]:

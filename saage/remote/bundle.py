@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from saage.config import saage_home
 from saage.errors import UsageError
-from saage.remote.walking import CACHES, is_private
 from saage.runs.narration import listed
 from saage.workspace.git import GITLINK, UserGit
+from saage.workspace.walk import CACHES
 
 Dirty = Literal["abort", "commit", "ship-head"]
 
+PRIVATE = re.compile(r"\.env(\.(?!example$|sample$|template$).*)?|\.(ssh|aws|netrc|saage)")
 _IDENTITY = {"user.name": "saage", "user.email": "saage@localhost"}
 _REFS = ("refs/heads", "refs/tags", "refs/remotes")
+
+
+def is_private(path: Path, top: Path) -> bool:
+    """Whether it is, or lies in, a usual place for credentials below `top`."""
+    is_ours = path.is_relative_to(home := saage_home().resolve()) and not top.is_relative_to(home)
+    return is_ours or any(map(PRIVATE.fullmatch, path.relative_to(top).parts))
 
 
 class Repository:

@@ -14,12 +14,12 @@ from pathlib import Path, PurePosixPath
 
 from saage.config import saage_home
 from saage.errors import UsageError
-from saage.remote.bundle import Dirty, Repository
+from saage.remote.bundle import PRIVATE, Dirty, Repository
 from saage.remote.connection import BLOCK, Outflow, Say, Wire
 from saage.remote.mirror import FILES
-from saage.remote.walking import PRIVATE, Walker, is_venv
 from saage.runs.narration import listed
 from saage.spec.flow import Flow
+from saage.workspace.walk import GitWalker, is_venv
 
 
 def placed(path: str | Path) -> str:
@@ -95,7 +95,7 @@ class Parcel:
         skipped = {str(saage_home().resolve())}
         if self.repository is not None:
             skipped.add(str(self.repository.top))
-        with closing(Walker(skipped)) as walker:
+        with closing(GitWalker(skipped)) as walker:
             if not as_git_sees_it:
                 self._paths |= {Path(entry): False for entry in walker.everything(str(top))}
                 return

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from saage.config import saage_home
+from saage.errors import is_exhaustion
 
 _NAME = re.compile(r"\.env\..+|.*\.env|\.envrc", re.IGNORECASE)
 _SAMPLE = re.compile(r"example|sample|template|\.dist$", re.IGNORECASE)
@@ -36,7 +37,9 @@ def nearest_files(workspace: str) -> Iterator[tuple[str, str]]:
             with os.scandir(folder) as scan:
                 entries = {entry.name: entry for entry in islice(scan, most)}
             folders = {name for name, e in entries.items() if e.is_dir(follow_symlinks=False)}
-        except OSError:
+        except OSError as error:
+            if is_exhaustion(error):  # the folder may hold secrets that must be masked
+                raise
             continue
         left -= len(entries)
         if len(entries) == most:

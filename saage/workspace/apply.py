@@ -13,9 +13,10 @@ from msgspec import Struct
 
 from saage.files import remove
 from saage.runs.folder import sync_folder
-from saage.workspace.git import LINK, Change, TreeEntry, folders_above
+from saage.workspace.git import LINK, Change, TreeEntry
 from saage.workspace.protect.files import copy_durably
-from saage.workspace.snapshots import Repository, files_under
+from saage.workspace.snapshots import Repository
+from saage.workspace.walk import files_under, folders_above
 
 
 class Landing(Struct, frozen=True):

@@ -197,8 +197,3 @@ def _execute(
 def valid_ref(ref: str) -> str:
     """A run's id may have dots where a ref may not."""
     return re.sub(r"\.(?=\.|/|$|lock(/|$))", "_", ref)
-
-
-def folders_above(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path

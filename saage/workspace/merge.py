@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from saage.workspace.git import LINK, Git, TreeEntry, folders_above
+from saage.workspace.git import LINK, Git, TreeEntry
 from saage.workspace.snapshots import Repository
+from saage.workspace.walk import folders_above
 
 
 def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[str, list[str]]:

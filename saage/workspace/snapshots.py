@@ -8,7 +8,7 @@ import re
 import shutil
 import stat
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -17,10 +17,11 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from saage.config import saage_home
 from saage.files import write_whole
-from saage.workspace.git import Git, GitError, folders_above
+from saage.workspace.git import Git, GitError
+from saage.workspace.walk import CACHES, folders_above
 
 # Tools write these in passing; two copies of one would conflict for nothing.
-BY_PRODUCTS = ("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".DS_Store")
+BY_PRODUCTS = (*sorted(CACHES), ".DS_Store")
 _IGNORING = tuple(f"--exclude={name}" for name in BY_PRODUCTS)
 _BYTE_FOR_BYTE = b"* -text -eol -filter -ident -working-tree-encoding\n"
 _CONFIG = """\
@@ -45,8 +46,6 @@ worktreeConfig = true
 objectFormat = {hashing}
 """
 _MANY_FILES = 200
-
-_UNLISTABLE = (FileNotFoundError, NotADirectoryError, PermissionError)
 
 
 class Repository:
@@ -190,18 +189,3 @@ def _present(top: Path, names: Iterable[str], apart: Iterable[str]) -> Iterator[
                 mode = os.lstat(start + name).st_mode
                 if stat.S_ISLNK(mode) or os.access(start + name, os.R_OK):
                     yield name, mode
-
-
-def files_under(top: Path, skipped: Sequence[str] = ()) -> Iterator[str]:
-    """Every file and link, ignored or not, but none in a folder with a name in `skipped`."""
-    waiting = [""]
-    while waiting:
-        folder = waiting.pop()
-        with suppress(*_UNLISTABLE), os.scandir(top / folder) as entries:
-            for entry in entries:
-                if entry.name in skipped:
-                    continue
-                if entry.is_dir(follow_symlinks=False):
-                    waiting.append(f"{folder}{entry.name}/")
-                else:
-                    yield folder + entry.name

@@ -1,21 +1,134 @@
-"""Walks a tree as git would see it, whether or not it is a repository."""
+"""Walks a tree of files: all of it, or what git would not ignore.
+
+Every run imports this file, so what only some walks need is imported where it is used.
+"""
 
 from __future__ import annotations
 
 import os
 import re
+import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
+from saage.config import saage_home
 from saage.errors import is_exhaustion
 
+if TYPE_CHECKING:
+    from tempfile import TemporaryDirectory
+
+CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
 _NEVER_WALKED = frozenset({".git", "__pycache__", "node_modules"})
+_NOT_RESULTS = frozenset({"__pycache__", "node_modules", "site-packages"})
+_MOST_WRITTEN, _WRITTEN_SECONDS = 200, 0.25  # a run's summary is not worth a long wait
 _LARGEST_RULES = 1024 * 1024
 _MATCH_SECONDS = 2.0
 
+T = TypeVar("T")
 _Test = Callable[[str], object]
+
+
+class Walk(Generic[T]):
+    """Gives `top`, and then each folder that the caller enters, shallow ones first.
+
+    Each folder comes with the state that it was entered with, and its entries. One that is gone or
+    forbidden has none; with `lenient`, nor has one with any other fault of its own. Running out of
+    descriptors or memory always raises, since the folder may well hold files.
+    """
+
+    def __init__(self, top: str, state: T, *, lenient: bool = False) -> None:
+        self._waiting = deque([(top, state)])
+        self._lenient = lenient
+
+    def enter(self, folder: str, state: T) -> None:
+        self._waiting.append((folder, state))
+
+    def __iter__(self) -> Iterator[tuple[str, T, Iterator[os.DirEntry[str]]]]:
+        while self._waiting:
+            folder, state = self._waiting.popleft()
+            yield folder, state, self._entries(folder)
+
+    def _entries(self, folder: str) -> Iterator[os.DirEntry[str]]:
+        try:
+            with os.scandir(folder) as entries:
+                yield from entries
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            pass
+        except OSError as error:
+            if is_exhaustion(error) or not self._lenient:
+                raise
+
+
+def walk_all(top: Path, skipped: Collection[str] = ()) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Each entry with its path from `top`, ignored or not, but for the names in `skipped`."""
+    tree = Walk(str(top), "")
+    for _, prefix, entries in tree:
+        for entry in entries:
+            if entry.name not in skipped:
+                yield prefix + entry.name, entry
+                if entry.is_dir(follow_symlinks=False):
+                    tree.enter(entry.path, f"{prefix}{entry.name}/")
+
+
+def files_under(top: Path, skipped: Collection[str] = ()) -> Iterator[str]:
+    """The files and links of `walk_all`."""
+    return (name for name, e in walk_all(top, skipped) if not e.is_dir(follow_symlinks=False))
+
+
+def files_written(workspace: str, since: float, venv: str) -> tuple[tuple[str, ...], bool]:
+    """Files changed since that time, for a run's summary, and whether there may be more."""
+    skipped = {venv, str(saage_home())}
+    found: list[str] = []
+    give_up = time.monotonic() + _WRITTEN_SECONDS
+    tree = Walk(workspace, None, lenient=True)
+    try:
+        for entry in (entry for _, _, entries in tree for entry in entries):
+            if len(found) >= _MOST_WRITTEN or time.monotonic() > give_up:
+                return tuple(sorted(found)), True
+            if entry.is_dir(follow_symlinks=False):
+                hidden = entry.name.startswith(".") and entry.name != ".github"
+                if not (hidden or entry.name in _NOT_RESULTS or entry.path in skipped):
+                    tree.enter(entry.path, None)
+            elif _is_changed(entry, since):
+                found.append(os.path.relpath(entry.path, workspace))
+    except OSError:  # the run must still be able to end
+        return tuple(sorted(found)), True
+    return tuple(sorted(found)), False
+
+
+def _is_changed(entry: os.DirEntry[str], since: float) -> bool:
+    try:
+        return entry.stat(follow_symlinks=False).st_mtime >= since
+    except (FileNotFoundError, PermissionError):
+        return False
+
+
+def walk(
+    start: Path, workspace: Path, hidden: Path | None
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Each entry that no ignore file names, with its path from `start`. It needs no git."""
+    top, skipped = _slashed(start), hidden and _slashed(hidden).casefold()
+    os.scandir(top).close()  # the folder that was asked for must be readable
+    tree = Walk(top, _inherited(start, workspace), lenient=True)
+    for folder, rules, found in tree:
+        entries = {entry.name: entry for entry in found}
+        if "pyvenv.cfg" in entries and folder != top:
+            continue
+        if ".git" in entries or ".gitignore" in entries:
+            rules = _rules_of(folder) + ([] if ".git" in entries else rules)
+        for name in sorted(entries.keys() - _NEVER_WALKED):
+            entry = entries[name]
+            is_folder = entry.is_dir(follow_symlinks=False)
+            last = name + "/" if is_folder else name
+            path = folder + last
+            if _ignored(rules, path, last) or (is_folder and path.casefold() == skipped):
+                continue
+            yield path[len(top) :], entry
+            if is_folder:
+                tree.enter(path, rules)
 
 
 class _Rules:
@@ -92,7 +205,7 @@ def _slashed(folder: Path) -> str:
 
 
 def _inherited(start: Path, workspace: Path) -> list[_Rules]:
-    """The rules of the folders above `start`. Asking for an ignored folder sets them aside."""
+    """The rules of the folders above `start`, but for those that ignore `start` itself."""
     line = [start, *start.parents]
     top = next((f for f in line if os.path.lexists(f / ".git")), workspace)
     rules: list[_Rules] = []
@@ -102,37 +215,6 @@ def _inherited(start: Path, workspace: Path) -> list[_Rules]:
         if _ignored(rules, path, folder.name + "/") or _ignored(rules, path + "\0", "\0"):
             rules = []
     return rules
-
-
-def walk(
-    start: Path, workspace: Path, hidden: Path | None
-) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Each entry with its path from `start`, shallow ones first. Links are not followed."""
-    top, skipped = _slashed(start), hidden and _slashed(hidden).casefold()
-    queue = deque([(top, _inherited(start, workspace))])
-    while queue:
-        folder, rules = queue.popleft()
-        try:
-            with os.scandir(folder) as scan:
-                entries = {entry.name: entry for entry in scan}
-        except OSError as error:
-            if folder == top or is_exhaustion(error):
-                raise
-            continue
-        if "pyvenv.cfg" in entries and folder != top:
-            continue
-        if ".git" in entries or ".gitignore" in entries:
-            rules = _rules_of(folder) + ([] if ".git" in entries else rules)
-        for name in sorted(entries.keys() - _NEVER_WALKED):
-            entry = entries[name]
-            is_folder = entry.is_dir(follow_symlinks=False)
-            last = name + "/" if is_folder else name
-            path = folder + last
-            if _ignored(rules, path, last) or (is_folder and path.casefold() == skipped):
-                continue
-            yield path[len(top) :], entry
-            if is_folder:
-                queue.append((path, rules))
 
 
 class BadGlob(ValueError):
@@ -151,3 +233,82 @@ def glob_test(glob: str | None) -> Callable[[str], bool]:
     if len(rules) < len(globs) or len(globs) > 100:
         raise BadGlob(f"'{glob}' is not a usable glob; write one such as *.py or src/**/*.ts")
     return lambda path: any(bool(rule(path)) == wanted for rule, wanted in rules)
+
+
+class Found(NamedTuple):
+    entry: os.DirEntry[str]
+    is_ignored: bool  # by git, or as a virtual environment; the walk does not enter it
+    top: str  # the folder whose ignore rules hold here
+
+
+class GitWalker:
+    """Asks git what is ignored, so that tracked files and the user's global rules count too.
+
+    It leaves out caches and the paths in `skipped`, which the caller may add to during a walk.
+    """
+
+    def __init__(self, skipped: Collection[str] = ()) -> None:
+        self._skipped = skipped
+
+    def walk(self, top: str, *, with_git: bool) -> Iterator[Found]:
+        tree = Walk(top, (top, self._ignored(top)))
+        for folder, (base, ignored), found in tree:
+            entries = list(filter(self._is_wanted, found))
+            if folder != top and any(entry.name == ".git" for entry in entries):
+                base, ignored = folder, self._ignored(folder)
+            for entry in entries:
+                if entry.name == ".git" and not with_git:
+                    continue
+                is_folder = entry.is_dir(follow_symlinks=False)
+                is_ignored = entry.path in ignored or (is_folder and is_venv(entry.path))
+                yield Found(entry, is_ignored, base)
+                if is_folder and not is_ignored and entry.path not in self._skipped:
+                    tree.enter(entry.path, (base, ignored))
+
+    def everything(self, top: str) -> Iterator[os.DirEntry[str]]:
+        """All under `top`, ignored or not, but for what virtual environments hold."""
+        tree = Walk(top, None)
+        for _, _, entries in tree:
+            for entry in filter(self._is_wanted, entries):
+                yield entry
+                if entry.is_dir(follow_symlinks=False) and not is_venv(entry.path):
+                    tree.enter(entry.path, None)
+
+    def close(self) -> None:
+        if "_empty_repository" in vars(self):
+            self._empty_repository.cleanup()
+
+    def _is_wanted(self, entry: os.DirEntry[str]) -> bool:
+        return entry.name not in CACHES and entry.path not in self._skipped
+
+    def _ignored(self, folder: str) -> set[str]:
+        from saage.workspace.git import GitError, UserGit
+
+        try:
+            names = UserGit(Path(folder)).ignored()
+        except GitError:
+            names = ["./"]
+        if "./" in names:  # no repository has it, so only its own .gitignore files count
+            options = ("--git-dir", self._empty_repository.name, "--work-tree", ".")
+            names = UserGit(Path(folder), options=options).ignored()
+        return {os.path.normpath(os.path.join(folder, name)) for name in names}
+
+    @cached_property
+    def _empty_repository(self) -> TemporaryDirectory[str]:
+        from tempfile import TemporaryDirectory
+
+        from saage.workspace.git import UserGit
+
+        folder = TemporaryDirectory(prefix="saage-")
+        UserGit(Path(folder.name))("init", "--quiet", "--bare", "--template=")
+        return folder
+
+
+def is_venv(path: str) -> bool:
+    return any(os.path.exists(os.path.join(path, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
+
+
+def folders_above(path: str) -> Iterator[str]:
+    """Of a relative path with `/`, the nearest first."""
+    while path := path.rpartition("/")[0]:
+        yield path

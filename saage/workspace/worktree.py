@@ -17,13 +17,8 @@ from msgspec.structs import replace
 
 from saage.files import remove, write_whole
 from saage.workspace.merge import merge
-from saage.workspace.snapshots import (
-    BY_PRODUCTS,
-    Repository,
-    files_under,
-    pattern,
-    quoted,
-)
+from saage.workspace.snapshots import BY_PRODUCTS, Repository, pattern, quoted
+from saage.workspace.walk import files_under
 
 OPEN, SHELF = "worktrees", "shelf"
 _MOST_LISTED = 9

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.repos import worktrees_left
 
+from saage.files import remove
 from saage.workspace import apply
 from saage.workspace.merge import merge
-from saage.workspace.snapshots import Repository, files_under
-from saage.workspace.worktree import remove
+from saage.workspace.snapshots import Repository
+from saage.workspace.walk import files_under
 
 
 def test_items_run_at_once_and_merge_in_their_order(project, tmp_path):

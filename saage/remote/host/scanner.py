@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from saage.remote.host.layout import Berth, text_of
 from saage.remote.mirror import FILES, RUN, Entry, Listing, Snapshot
 from saage.remote.protocol import Job
-from saage.remote.walking import Seen, Walker, is_venv
 from saage.workspace.protect.globs import Globs
+from saage.workspace.walk import Found, GitWalker, is_venv
 
 # What git ignores is mostly data and build output, and is mirrored only while it is small.
 IGNORED_BYTES, IGNORED_FILES = 100_000_000, 2000
@@ -32,7 +32,7 @@ class Scanner:
         self._berth, self._mirror = berth, berth.mirror()
         self._workspace = str(berth.files / job.workspace)
         self._top = str(berth.files / (job.repository or job.workspace))
-        self._walker = Walker({self._top, *(str(berth.run.path / name) for name in _STAYS)})
+        self._walker = GitWalker({self._top, *(str(berth.run.path / name) for name in _STAYS)})
         self._wanted = [Globs(globs) for globs in (job.artifacts, job.keep) if globs]
         self._ledger: list[str] = []  # its whole chunks, which never change
         self._listing: Listing = {}
@@ -80,20 +80,20 @@ class Scanner:
         yield RUN, run, run
 
     def _chosen(self, top: str, left_out: list[str]) -> Iterator[os.DirEntry[str]]:
-        for seen in self._walker.walk(top, with_git=True):
-            if not seen.is_ignored:
-                yield seen.entry
-            elif is_venv(seen.entry.path):
-                left_out.append(seen.entry.path)
-            elif (small := self._if_small(seen.entry)) is not None:
+        for found in self._walker.walk(top, with_git=True):
+            if not found.is_ignored:
+                yield found.entry
+            elif is_venv(found.entry.path):
+                left_out.append(found.entry.path)
+            elif (small := self._if_small(found.entry)) is not None:
                 yield from small
             else:
-                wanted = list(self._wanted_in(seen))
+                wanted = list(self._wanted_in(found))
                 if self._is_whole:
-                    wanted += self._made_in(seen.entry)
-                if seen.entry not in wanted:
-                    left_out.append(seen.entry.path)
-                    self._too_large.append(seen.entry)
+                    wanted += self._made_in(found.entry)
+                if found.entry not in wanted:
+                    left_out.append(found.entry.path)
+                    self._too_large.append(found.entry)
                 yield from wanted
 
     def _made_in(self, entry: os.DirEntry[str]) -> Iterator[os.DirEntry[str]]:
@@ -132,14 +132,14 @@ class Scanner:
                 return None
         return found
 
-    def _wanted_in(self, seen: Seen) -> Iterator[os.DirEntry[str]]:
+    def _wanted_in(self, found: Found) -> Iterator[os.DirEntry[str]]:
         inside = os.path.relpath(self._workspace, self._top)  # the same in each worktree
-        base = os.path.join(os.path.normpath(os.path.join(seen.top, inside)), "")
-        if seen.entry.path.startswith(self._workspace + "/"):
+        base = os.path.join(os.path.normpath(os.path.join(found.top, inside)), "")
+        if found.entry.path.startswith(self._workspace + "/"):
             base = self._workspace + "/"
-        relative = seen.entry.path.removeprefix(base)
+        relative = found.entry.path.removeprefix(base)
         if any(globs.may_hold(relative) for globs in self._wanted):
-            for entry in self._with_contents(seen.entry):
+            for entry in self._with_contents(found.entry):
                 path = entry.path.removeprefix(base) + "/" * entry.is_dir(follow_symlinks=False)
                 if any(globs.match(path) for globs in self._wanted):
                     yield entry

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from saage.config import saage_home
 from saage.workspace.protect.globs import Globs
+from saage.workspace.walk import Walk
 
 
 def walk(
@@ -17,10 +18,9 @@ def walk(
     """The matching files, links and folders, and the links that a glob passes through."""
     ours = {os.path.realpath(path) for path in (*others, saage_home())}
     # With each folder go the real folders that links were followed from, to stop at a circle.
-    waiting: list[tuple[str, str, tuple[str, ...]]] = [("", str(workspace), (str(workspace),))]
-    while waiting:
-        prefix, real_folder, trail = waiting.pop()
-        for entry in _entries(real_folder):
+    tree: Walk[tuple[str, tuple[str, ...]]] = Walk(str(workspace), ("", (str(workspace),)))
+    for real_folder, (prefix, trail), entries in tree:
+        for entry in entries:
             path = prefix + entry.name
             is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
             if not is_folder:
@@ -32,20 +32,13 @@ def walk(
                 if globs.match(f"{path}/"):
                     yield path
                 if globs.may_hold(path):
-                    waiting.append((f"{path}/", entry.path, trail))
+                    tree.enter(entry.path, (f"{path}/", trail))
             elif globs.points_into(path):
                 yield path
                 real = os.path.realpath(entry)
                 circles = any(Path(seen).is_relative_to(real) for seen in (*trail, real_folder))
                 if may_follow(path) and not circles:
-                    waiting.append((f"{path}/", real, (*trail, real_folder)))
-
-
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    try:
-        return list(os.scandir(folder))
-    except (PermissionError, FileNotFoundError):
-        return []
+                    tree.enter(real, (f"{path}/", (*trail, real_folder)))
 
 
 def folders_above(path: str) -> list[str]:
