@@ -1,4 +1,4 @@
-"""Syncing a file, replacing one whole, and deleting a tree whatever its modes."""
+"""Writes files durably and atomically, and deletes trees whatever their modes."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ import os
 import shutil
 import stat
 import sys
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+
+PRIVATE_MODE = 0o600
+_CHUNK_BYTES = 2**20
 
 
 def sync(descriptor: int) -> None:
@@ -25,18 +29,61 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    """Readers see the old content or the new, never a part, even after a power cut."""
-    draft = path.with_name(f".{os.urandom(6).hex()}")
+def write_whole(
+    path: Path,
+    content: bytes | Iterable[bytes],
+    *,
+    mode: int | None = None,
+    owner: tuple[int, int] | None = None,
+    mtime_ns: int | None = None,
+    durable: bool = True,
+    draft_name: str | None = None,
+) -> None:
+    """Readers see the old content or the new, never a part; if `durable`, even after a power cut.
+
+    With a fixed `draft_name`, a second try clears the draft that a killed one left.
+    """
+    draft = path.with_name(draft_name or f".saage-{os.urandom(6).hex()}")
     try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            sync(file.fileno())
-        draft.replace(path)
-    except OSError:
+        if draft_name:
+            draft.unlink(missing_ok=True)
+        write_new(draft, content, mode=mode, owner=owner, durable=durable)
+        if mtime_ns is not None:
+            os.utime(draft, ns=(mtime_ns, mtime_ns))
+        os.replace(draft, path)
+    except BaseException:
         draft.unlink(missing_ok=True)
         raise
+
+
+def write_new(
+    path: Path,
+    content: bytes | Iterable[bytes],
+    *,
+    mode: int | None = None,
+    owner: tuple[int, int] | None = None,
+    durable: bool = True,
+) -> None:
+    """Create a file. With a `mode`, it is private until it is whole. `owner` is a uid and a gid."""
+    first_mode = 0o666 if mode is None else PRIVATE_MODE
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, first_mode)) as file:
+        file.writelines([content] if isinstance(content, bytes) else content)
+        file.flush()
+        if owner and hasattr(os, "chown"):
+            for uid, gid in ((-1, owner[1]), (owner[0], -1)):
+                with suppress(OSError):  # only root may give a file away
+                    os.chown(path, uid, gid)
+        if mode is not None and mode != PRIVATE_MODE:
+            with suppress(PermissionError):  # a file system without modes
+                path.chmod(mode)
+        if durable:
+            sync(file.fileno())
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb", buffering=0) as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk
 
 
 def remove(path: Path, *, must: bool = False) -> None:

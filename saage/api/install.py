@@ -76,7 +76,7 @@ def installed_entry(name: str) -> Path:
 
 
 def remove_flow(name: str) -> Path:
-    """Of a link, only the link goes."""
+    """If the entry is a link, its target is left alone."""
     entry = installed_entry(name)
     with _scratch() as scratch:
         entry.rename(scratch / "old")
@@ -85,7 +85,7 @@ def remove_flow(name: str) -> Path:
 
 @contextmanager
 def _scratch() -> Iterator[Path]:
-    """Beside the installed flows, so that one rename moves a whole flow in or out."""
+    """A folder beside the installed flows, so that one rename moves a whole flow in or out."""
     place = catalog.install_place()
     try:
         place.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -138,7 +138,7 @@ def _own_name(file: Path, source: download.Source) -> str:
 
 
 def _entries(name: str) -> list[Path]:
-    """Whatever stands under that name among the installed flows."""
+    """The installed files and folders that have this name."""
     paths = (catalog.install_place() / f"{name}{suffix}" for suffix in ("", ".yaml", ".yml"))
     return list(filter(os.path.lexists, paths))
 

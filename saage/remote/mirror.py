@@ -6,14 +6,13 @@ lacks and writes the manifest last, so a copy that is cut short leaves the one b
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
 import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ from msgspec import Struct
 from saage.errors import UsageError
 from saage.files import write_whole
 from saage.remote.connection import Wire
+from saage.workspace.store import Store
 
 RUN, FILES = "run/", "files/"  # a listing's two roots: the run's folder, and all that it works on
 MANIFEST = "manifest.json"
@@ -68,8 +68,8 @@ class Manifest(Struct, frozen=True):
 class Mirror:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._objects = os.path.join(path, "objects", "")
-        os.makedirs(self._objects, exist_ok=True)
+        self._store = Store(path / "objects")
+        self._store.folder.mkdir(parents=True, exist_ok=True)
 
     def manifest(self) -> Manifest | None:
         with suppress(FileNotFoundError, msgspec.DecodeError):
@@ -80,17 +80,10 @@ class Mirror:
         write_whole(self.path / MANIFEST, msgspec.json.encode(manifest))
 
     def put(self, data: bytes) -> str:
-        digest = hashlib.sha256(data).hexdigest()
-        with suppress(FileNotFoundError):
-            if os.stat(self._objects + digest).st_size == len(data):
-                return digest
-        with _draft_of(Path(self._objects + digest)) as draft:
-            draft.write_bytes(data)
-        return digest
+        return self._store.put(data)
 
     def get(self, digest: str) -> bytes:
-        with open(self._objects + _checked(digest), "rb", buffering=0) as file:
-            return file.read()
+        return self._store.get(_checked(digest))
 
     def put_listing(self, listing: Listing) -> tuple[str, ...]:
         """In shards, so that one changed file does not resend the names of all the others."""
@@ -119,7 +112,7 @@ class Mirror:
         return size + self._pull(self.needed(manifest, under), source)
 
     def _pull(self, digests: set[str], source: Source) -> int:
-        missing, size = sorted(map(_checked, digests.difference(os.listdir(self._objects)))), 0
+        missing, size = sorted(map(_checked, digests - self._store.digests())), 0
         for digest, data in zip(missing, source(missing) if missing else (), strict=True):
             if self.put(data) != digest:
                 raise UsageError(f"the mirror is damaged: object {digest} has another hash")
@@ -128,20 +121,15 @@ class Mirror:
 
     def prune(self) -> None:
         manifest = self.manifest()
-        needed = self.needed(manifest) if manifest else set()
-        for name in set(os.listdir(self._objects)) - needed:
-            os.unlink(self._objects + name)
+        self._store.keep_only(self.needed(manifest) if manifest else set())
 
     def ledger(self, snapshot: Snapshot) -> bytes:
         return b"".join(map(self.get, snapshot.ledger))
 
     def write_file(self, entry: Entry, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _draft_of(path) as draft:
-            with draft.open("wb") as file:
-                file.writelines(map(self.get, entry.chunks))
-            draft.chmod(entry.mode & 0o777)
-            os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns))
+        content, mode = map(self.get, entry.chunks), entry.mode & 0o777
+        write_whole(path, content, mode=mode, mtime_ns=entry.mtime_ns, durable=False)
 
     def serve(self, wire: Wire) -> None:
         """Answer a `source_over` at the other end, until that asks for nothing."""
@@ -159,7 +147,7 @@ def source_over(wire: Wire) -> Source:
 
 
 def files_under(listing: Mapping[str, Entry], prefix: str) -> Listing:
-    """The regular files, by their paths from `prefix`. A box's word is not trusted with more."""
+    """The regular files, by their paths from `prefix`. A box is not trusted with links or `..`."""
     found = {
         path[len(prefix) :]: entry
         for path, entry in listing.items()
@@ -180,18 +168,6 @@ def is_in_place(entry: Entry, path: Path) -> bool:
         return False
     # Windows keeps times to 100 ns.
     return status.st_size == entry.size and abs(status.st_mtime_ns - entry.mtime_ns) < 100
-
-
-@contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
-    """It takes the place of `path` once written. Not synced, since a mirror has thousands."""
-    draft = path.with_name(f".{os.urandom(6).hex()}")
-    try:
-        yield draft
-        draft.replace(path)
-    except BaseException:
-        draft.unlink(missing_ok=True)
-        raise
 
 
 def _checked(digest: str) -> str:

@@ -31,8 +31,8 @@ def placed(path: str | Path) -> str:
 class Parcel:
     def __init__(self, flow: Flow, workspace: Path, scratch: Path, dirty: Dirty, say: Say) -> None:
         self._definition, self._git, self._say = dict(flow.files), scratch / "git", say
-        self._paths: dict[Path, bool] = {}  # with whether a link stands for what it leads to
-        self._left: dict[str, None] = {}
+        self._paths: dict[Path, bool] = {}  # path: whether to follow it, if it is a link
+        self._left_out: dict[str, None] = {}
         self.repository = repository = Repository.holding(workspace)
         folders = {} if repository else {workspace: None}
         for each in flow.with_subflows():
@@ -41,7 +41,7 @@ class Parcel:
             self._git.mkdir()
             if (changes := repository.pack(self._git, dirty)) and dirty == "ship-head":
                 say(f"uncommitted changes stay here, but for the flow's own: {listed(changes, 5)}")
-            self._left = dict.fromkeys(repository.ignored_in(workspace))
+            self._left_out = dict.fromkeys(repository.ignored_in(workspace))
             folders = {folder: None for folder in folders if not repository.has(folder)}
             folders |= dict.fromkeys(repository.outside_git())
         for folder in folders:
@@ -56,11 +56,11 @@ class Parcel:
             path = path.parent.resolve() / path.name
             self._add_tree(path, as_git_sees_it=False)
             self._paths[path] = True
-            self._left.pop(str(path), None)
+            self._left_out.pop(str(path), None)
 
     def send(self, wire: Wire) -> int:
         """Returns the number of bytes."""
-        outermost = (path for path in self._left if os.path.dirname(path) not in self._left)
+        outermost = (path for path in self._left_out if os.path.dirname(path) not in self._left_out)
         if left := tuple(os.path.basename(path) for path in outermost if not is_venv(path)):
             self._say(f"ignored or private files stay here; --include sends one: {listed(left, 5)}")
         outflow = Outflow(wire)
@@ -101,14 +101,14 @@ class Parcel:
                 return
             for entry, is_ignored, _ in walker.walk(str(top), with_git=False):
                 if is_ignored or PRIVATE.fullmatch(entry.name):
-                    self._left[entry.path] = None
+                    self._left_out[entry.path] = None
                     skipped.add(entry.path)
                 else:
                     # A link that leads out of the folder would lead nowhere on the box.
                     is_away = entry.is_symlink() and not Path(entry).resolve().is_relative_to(top)
                     self._paths[Path(entry)] = is_away and entry.is_file()
                     if is_away and entry.is_dir():
-                        self._left[entry.path] = None
+                        self._left_out[entry.path] = None
 
 
 def _add(

@@ -53,7 +53,7 @@ def nearest_files(workspace: str) -> Iterator[tuple[str, str]]:
 
 
 def start_of(path: str) -> bytes:
-    """Nothing, unless it is a regular file that can be read."""
+    """The first bytes of a file. Empty unless it is a regular file that can be read."""
     try:
         if not os.path.isfile(path):
             return b""
@@ -64,7 +64,7 @@ def start_of(path: str) -> bytes:
 
 
 def variables_in(path: str) -> Iterator[tuple[str, str]]:
-    """Those that are commented out or set twice too: an old key may well be valid."""
+    """Includes those that are commented out or set twice, since an old key may be valid."""
     if not (data := start_of(path)):
         return
     from dotenv.parser import parse_stream

@@ -15,7 +15,7 @@ from typing import Any
 from saage.config import saage_home
 from saage.errors import UsageError
 from saage.setup import json_text, skills, toml_text
-from saage.setup.files import TextFile
+from saage.setup.text_file import TextFile
 
 NAMES = ("claude", "cursor", "codex", "windsurf", "gemini")
 

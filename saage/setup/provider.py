@@ -28,7 +28,7 @@ from saage.providers.choice import choose
 from saage.providers.pool import Providers
 from saage.runs.messages import UserMessage
 from saage.setup import config_text, toml_text
-from saage.setup.files import TextFile
+from saage.setup.text_file import TextFile
 
 TYPES = tuple(name for name in get_args(ProviderType) if name != "scripted")
 
@@ -65,7 +65,7 @@ async def problem_with(spec: ProviderSpec, key: str | None) -> str | None:
     trial = replace(
         spec,
         api_key_env=_TRIAL_VARIABLE if key else None,
-        max_tokens=16,  # the least that OpenAI takes; a reply that is cut short still proves all
+        max_tokens=16,  # the least that OpenAI takes; a cut reply still shows that it works
         timeout=120,  # a local server may have to load the model
         retry=Retry(max_attempts=2),
     )

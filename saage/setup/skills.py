@@ -6,7 +6,7 @@ import hashlib
 from pathlib import Path
 from typing import Literal
 
-from saage.setup.files import TextFile
+from saage.setup.text_file import TextFile
 
 NAMES = ("designing-saage-flows", "building-saage-flows")
 

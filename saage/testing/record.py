@@ -145,7 +145,7 @@ def _written(history: History) -> dict[str, Any]:
 
 
 def _last_lines(history: History) -> Iterator[tuple[str, str]]:
-    """Of each text file that the run wrote."""
+    """What to expect of each text file that the run wrote."""
     for name in history.ended.files[:_MOST_FILES] if history.ended else ():
         with suppress(OSError), Path(history.opened.settings.workspace, name).open("rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST_VALUE, 0))

@@ -31,17 +31,17 @@ class Copy:
 
 
 def copy_flow(flow: Flow, into: Path, fixture: Path | None) -> Copy:
-    """The copies lie to each other as the originals do, so relative paths between them hold."""
+    """The copies keep the originals' layout, so relative paths between them still work."""
     workspace = workspace_of(flow)
     folders = {each.folder for each in flow.with_subflows()}
-    mirror = _Mirror({workspace, *folders}, into)
-    copied = mirror.of(workspace)
+    paths = _PathMap({workspace, *folders}, into)
+    copied = paths.of(workspace)
     is_own = workspace.is_relative_to(flow.folder)  # then it comes along, unless it is ignored
     if fixture is not None:
         copy_tree(fixture, copied)
     for folder in sorted(folders if is_own or fixture else {workspace, *folders}):
         if folder.is_dir():
-            copy_tree(folder, mirror.of(folder), workspace if fixture else None)
+            copy_tree(folder, paths.of(folder), workspace if fixture else None)
     copied.mkdir(parents=True, exist_ok=True)
     if workspace in folders or not is_own or fixture or any(copied.iterdir()):
         _clone_history(fixture or workspace, copied)
@@ -49,7 +49,7 @@ def copy_flow(flow: Flow, into: Path, fixture: Path | None) -> Copy:
     venv, copied_venv = (Path(os.path.abspath(base / name)) for base in (workspace, copied))
     if venv.is_dir() and copied_venv.is_relative_to(into):
         _link_contents(venv, copied_venv)
-    return Copy(mirror.flow(flow), copied, venv if venv.is_dir() else copied_venv)
+    return Copy(paths.flow(flow), copied, venv if venv.is_dir() else copied_venv)
 
 
 def workspace_of(flow: Flow) -> Path:
@@ -71,7 +71,9 @@ def copy_tree(source: Path, target: Path, leave_out: Path | None = None) -> None
         raise UsageError(f"cannot copy {source}: {error}") from None
 
 
-class _Mirror:
+class _PathMap:
+    """Where each original lies in the copy."""
+
     def __init__(self, roots: set[Path], into: Path) -> None:
         self._roots, self._into = roots, into
         levels = zip(*(root.parent.parts for root in roots), strict=False)
@@ -123,7 +125,7 @@ def _copy_entry(entry: os.DirEntry[str], source: Path, target: Path, copy: Path)
         copy.symlink_to(inside, target_is_directory=entry.is_dir())
     elif entry.is_file():
         shutil.copy2(entry, copy)
-        copy.chmod(entry.stat().st_mode | stat.S_IWUSR)  # a read-only original still gives a draft
+        copy.chmod(entry.stat().st_mode | stat.S_IWUSR)  # the test may write to it
     elif entry.is_dir(follow_symlinks=False):
         copy.mkdir()
 

@@ -1,4 +1,4 @@
-"""The model and the person of a test, both speaking from its script."""
+"""Plays the model and the person in a test, from its script."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ _CLOSING = re.compile(rf"(?<={paths.FINALLY})\d+")
 
 
 def transcript(reader: LedgerReader) -> dict[str, Any]:
-    """The `replies`, `gates` and `answers` that the run stands on."""
+    """The `replies`, `gates` and `answers` that a replay of the run needs."""
     replies: dict[str, list[Any]] = {}
     gates: dict[str, list[Any]] = {}
     answers: list[str] = []
@@ -42,7 +42,7 @@ def transcript(reader: LedgerReader) -> dict[str, Any]:
 
 
 def _standing(reader: LedgerReader) -> Iterable[Effect]:
-    """Not the effects of steps that were run again, nor those of an earlier `finally`."""
+    """Leaves out the effects of steps that were run again, and of an earlier `finally`."""
     runs: dict[str, list[Effect]] = {}
     for record in reader:
         if isinstance(record, Effect) and record.kind in ("model", "tool", GATE):

@@ -1,1 +1,1 @@
-"""The files that a run works on: git, snapshots, worktrees, merges and protected files."""
+"""The files that a run works on: git, walks, snapshots, worktrees, merges and protected files."""

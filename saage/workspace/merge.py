@@ -1,16 +1,45 @@
-"""A three-way merge that touches no folder, and needs no recent git."""
+"""Merges a worktree's commit with the workspace's, and writes the result into the workspace."""
 
 from __future__ import annotations
 
+import hashlib
+import os
+import stat
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from saage.workspace.git import LINK, Git, TreeEntry
+from msgspec import Struct
+
+from saage.files import read_chunks, remove, write_whole
+from saage.runs.folder import sync_folder
+from saage.workspace.git import LINK, Change, Git, TreeEntry
 from saage.workspace.snapshots import Repository
-from saage.workspace.walk import folders_above
+from saage.workspace.walk import files_under, folders_above
+
+_DRAFT = ".saage-landing"
+
+
+class Landing(Struct, frozen=True):
+    """The plan for writing a merge into a folder. The ledger holds it as an intent."""
+
+    top: str  # the folder that it changes
+    old: str  # the commit that the folder is at
+    new: str  # the commit that it is to be at
+    source: str  # where the kept files are
+    kept: list[str]  # files that no commit holds, and that `keep` names
+    replaced: str  # where the files that they replace go
+
+
+class Landed(Struct, frozen=True, omit_defaults=True):
+    blocked: list[str]  # paths at which something else was found, and left alone
 
 
 def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[str, list[str]]:
-    """A commit on `ours` with what `theirs` changed since `base`, or else the paths in conflict."""
+    """A commit on `ours` with what `theirs` changed since `base`, or else the paths in conflict.
+
+    It needs no checkout, and no recent git.
+    """
     with repository.git.scratch(repository.folder) as (git, scratch):
         here, there = git.changes(base, ours), git.changes(base, theirs)
         if not here:
@@ -22,7 +51,8 @@ def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[st
             if path in here:
                 if (own := here[path].new) == new:
                     continue
-                if not (new := old and own and new and _merge_file(git, scratch, own, old, new)):
+                new = _merge_file(git, scratch, own, old, new) if old and own and new else None
+                if new is None:
                     conflicts.append(path)
             elif new and (path in folders or not files.isdisjoint(folders_above(path))):
                 conflicts.append(path)  # a file on one side, and a folder on the other
@@ -49,3 +79,121 @@ def _merge_file(
         side.write_bytes(git.output("cat-file", "blob", side.name))
     code, text, _ = git.attempt("merge-file", "--stdout", *map(str, sides))
     return None if code else TreeEntry(mode, git("hash-object", "-w", "--stdin", stdin=text))
+
+
+def obstacles(repository: Repository, top: Path, old: str, new: str) -> list[str]:
+    """The changed paths whose files match neither commit, so that `apply` would leave them."""
+    changes = repository.git.changes(old, new)
+    return [path for path in changes if _is_blocked(top, path, changes)]
+
+
+def apply(repository: Repository, landing: Landing) -> Landed:
+    """Write a merge into the files. After a kill, a second call completes it."""
+    top, blocked = Path(landing.top), []
+    with repository.git.scratch(repository.folder) as (git, scratch):
+        changes = git.changes(landing.old, landing.new)
+        files = git.extract(landing.new, (p for p in changes if changes[p].new), scratch)
+        # Deletions first: a file may be giving way to a folder.
+        for path in sorted(changes, key=lambda path: changes[path].new is not None):
+            old, new = changes[path]
+            if _is_blocked(top, path, changes):
+                blocked.append(path)
+            elif new is not None:
+                if not _holds(top / path, new) or (old and old.mode != new.mode):
+                    _put(files / path, top / path, _permissions(top / path, old, new))
+            elif _holds(top / path, old) and not _obstructed(top, path, {}):
+                _unlink(top, path, repository.prefix)
+    if not blocked:
+        blocked = [path for path in landing.kept if not _move_kept_file(landing, path)]
+    for folder in {(top / path).parent for path in (*changes, *landing.kept)}:
+        with suppress(OSError):
+            sync_folder(folder)
+    return Landed(blocked)
+
+
+def _is_blocked(top: Path, path: str, changes: Mapping[str, Change]) -> bool:
+    (old, new), place = changes[path], top / path
+    if _obstructed(top, path, changes):
+        return new is not None
+    if _is_folder(place):
+        # A folder may give way to a file only if all that it holds is to be deleted.
+        return new is not None and any(f"{path}/{n}" not in changes for n in files_under(place))
+    return not (_holds(place, old) or _holds(place, new))
+
+
+def _obstructed(top: Path, path: str, changes: Mapping[str, Change]) -> bool:
+    """Whether a file or a link that is not about to go stands where a folder must."""
+    for folder in folders_above(path):
+        place = top / folder
+        if place.is_symlink() or place.is_file():
+            change = changes.get(folder)
+            if not (change and change.new is None and _holds(place, change.old)):
+                return True
+    return False
+
+
+def _is_folder(place: Path) -> bool:
+    return place.is_dir() and not place.is_symlink()
+
+
+def _holds(place: Path, entry: TreeEntry | None) -> bool:
+    if entry is None:
+        return not os.path.lexists(place)
+    digest = hashlib.sha1() if len(entry.blob) == 40 else hashlib.sha256()
+    if place.is_symlink():
+        target = os.fsencode(os.readlink(place))
+        digest.update(b"blob %d\0%s" % (len(target), target))
+    elif place.is_file():
+        digest.update(b"blob %d\0" % place.stat().st_size)
+        for chunk in read_chunks(place):
+            digest.update(chunk)
+    return digest.hexdigest() == entry.blob and place.is_symlink() == (entry.mode == LINK)
+
+
+def _permissions(place: Path, old: TreeEntry | None, new: TreeEntry) -> int | None:
+    """A changed file keeps its permissions, but for the executable bit, which git tracks."""
+    if old is None or LINK in (old.mode, new.mode) or not place.is_file():
+        return None
+    mode = stat.S_IMODE(place.stat().st_mode)
+    if old.mode == new.mode:
+        return mode
+    return mode | (mode & 0o444) >> 2 if new.mode == "100755" else mode & ~0o111
+
+
+def _put(source: Path, place: Path, mode: int | None = None) -> None:
+    """Replace `place` with a copy of a file or a link."""
+    place.parent.mkdir(parents=True, exist_ok=True)
+    if _is_folder(place) and next(files_under(place), None) is None:
+        remove(place)
+    if source.is_symlink():
+        draft = place.with_name(_DRAFT)
+        draft.unlink(missing_ok=True)
+        draft.symlink_to(os.readlink(source))
+        draft.replace(place)
+    else:
+        mode = stat.S_IMODE(source.stat().st_mode) if mode is None else mode
+        write_whole(place, read_chunks(source), mode=mode, draft_name=_DRAFT)
+
+
+def _unlink(top: Path, path: str, workspace: Path) -> None:
+    (top / path).unlink()
+    with suppress(OSError):
+        for folder in folders_above(path):
+            if Path(folder) == workspace:
+                break
+            (top / folder).rmdir()
+
+
+def _move_kept_file(landing: Landing, path: str) -> bool:
+    source, place = Path(landing.source, path), Path(landing.top, path)
+    if not (source.is_symlink() or source.is_file()):
+        return True  # an earlier try moved it
+    if _obstructed(Path(landing.top), path, {}):
+        return False
+    if os.path.lexists(place) and not os.path.lexists(aside := Path(landing.replaced, path)):
+        if _is_folder(place):
+            return False
+        _put(place, aside)
+    _put(source, place)
+    source.unlink()
+    return True

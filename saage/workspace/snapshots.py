@@ -20,7 +20,7 @@ from saage.files import write_whole
 from saage.workspace.git import Git, GitError
 from saage.workspace.walk import CACHES, folders_above
 
-# Tools write these in passing; two copies of one would conflict for nothing.
+# Tools write these as they run, and they would cause needless merge conflicts.
 BY_PRODUCTS = (*sorted(CACHES), ".DS_Store")
 _IGNORING = tuple(f"--exclude={name}" for name in BY_PRODUCTS)
 _BYTE_FOR_BYTE = b"* -text -eol -filter -ident -working-tree-encoding\n"
@@ -57,7 +57,7 @@ class Repository:
         # A `git init` in the middle of a run must not change what its worktrees are copies of.
         is_made = (self.folder / "config").exists()
         borrows = (self.folder / "objects/info/alternates").exists()
-        self.user = self._find(workspace) if borrows or not is_made else None
+        self.user = self._users_repository(workspace) if borrows or not is_made else None
         self.top = self.user.folder if self.user else workspace
         self.prefix = workspace.relative_to(self.top)
         self.git = self._bare.on(self.folder, self.folder)
@@ -68,7 +68,7 @@ class Repository:
         """A commit of the workspace as it is, less the paths `apart` and what git ignores."""
         if self.user is None:
             names = self.unignored(self._bare.on(self.top, self.folder), apart)
-        else:  # round a sub-folder, only what is tracked: the repository may be a whole home
+        else:  # outside the workspace, only tracked files: the repository may be a whole home
             names = self.unignored(self.user, apart, self.prefix.as_posix())
         tree = self.write_tree(self.top, names, self.folder / "workspace-index")
         head = self.user.resolve("HEAD") if self.user else None
@@ -83,7 +83,7 @@ class Repository:
         options = ("--others", "--exclude-standard", *_IGNORING, *skipped)
         listed = git.names("ls-files") + git.names("ls-files", *options, "--", within)
         found: set[str] = set()
-        for name, mode in _present(git.folder, listed, apart):
+        for name, mode in _readable(git.folder, listed, apart):
             if stat.S_ISDIR(mode):
                 nested = git.folder / name
                 if (nested / ".git").exists():
@@ -104,7 +104,7 @@ class Repository:
             known = set(git.names("ls-files"))
             git.feed("update-index", "--force-remove", names=known - names)
             # One pack is far quicker to write than a file for each object.
-            packed = ("-c", "core.bigFileThreshold=1") * (len(names - known) > _MANY_FILES)
+            packed = ("-c", "core.bigFileThreshold=1") if len(names - known) > _MANY_FILES else ()
             git.feed(*packed, "update-index", "--add", "--remove", "--replace", names=sorted(names))
             tree = git("write-tree")
             with suppress(FileNotFoundError):
@@ -112,7 +112,7 @@ class Repository:
         return tree
 
     def ignore_rules(self) -> bytes:
-        """Those that the user keeps outside the repository."""
+        """The user's global ignore rules."""
         settings = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
         file = self.git.maybe("config", "--path", "core.excludesFile") or settings / "git/ignore"
         try:
@@ -120,7 +120,7 @@ class Repository:
         except OSError:
             return b""
 
-    def _find(self, workspace: Path) -> Git | None:
+    def _users_repository(self, workspace: Path) -> Git | None:
         top = self._bare.maybe("rev-parse", "--show-toplevel")
         if not top or not workspace.is_relative_to(folder := Path(top).resolve()):
             return None
@@ -172,8 +172,8 @@ def is_under(path: str, folders: Collection[str]) -> bool:
     return path in folders or any(folder in folders for folder in folders_above(path))
 
 
-def _present(top: Path, names: Iterable[str], apart: Iterable[str]) -> Iterator[tuple[str, int]]:
-    """Those that can be read without passing through a link, each with its mode."""
+def _readable(top: Path, names: Iterable[str], apart: Iterable[str]) -> Iterator[tuple[str, int]]:
+    """The names that can be read without passing through a link, each with its mode."""
     start, left_out = os.path.join(top, ""), set(apart)
 
     @cache

@@ -1,7 +1,8 @@
-"""One worktree on disk. Each method can be killed at any instant and then called again.
+"""One worktree on disk, and publishing its commits to the user's repository.
 
-A worktree is whole exactly while its folder is under `worktrees/`. It is built, and taken apart,
-under `shelf/`, where files that no commit holds can wait for a resume or for a landing.
+Each method can be killed at any instant and then called again. A worktree is complete exactly while
+its folder is under `worktrees/`. It is built and taken apart under `shelf/`, which also keeps the
+files that no commit holds until a resume or a merge needs them.
 """
 
 from __future__ import annotations
@@ -16,8 +17,10 @@ import msgspec
 from msgspec.structs import replace
 
 from saage.files import remove, write_whole
+from saage.workspace.git import GITLINK, Git, valid_ref
 from saage.workspace.merge import merge
-from saage.workspace.snapshots import BY_PRODUCTS, Repository, pattern, quoted
+from saage.workspace.protect import Globs
+from saage.workspace.snapshots import BY_PRODUCTS, Repository, is_under, pattern, quoted
 from saage.workspace.walk import files_under
 
 OPEN, SHELF = "worktrees", "shelf"
@@ -26,7 +29,7 @@ _MOST_LISTED = 9
 
 class State(msgspec.Struct, frozen=True):
     base: str  # its changes are those since this commit
-    saved: str  # its files, when they were last looked at
+    saved: str  # the commit of its files at the last `save`
     links: dict[str, str]  # path: the workspace's own file or folder
 
 
@@ -91,7 +94,7 @@ class Worktree:
         self.top.mkdir(exist_ok=True)  # the step may have deleted even this
         git = repository.git.on(self.top, self._own).using(self._index)
         names = repository.unignored(git, [*state.links, *apart])
-        if apart:  # what a step inside this one shares is still part of this one
+        if apart:  # for a nested worktree; its own index keeps the paths `apart` in this one's
             tree = repository.write_tree(self.top, names, self._own / "inner-index")
         else:
             tree = repository.write_tree(
@@ -117,8 +120,6 @@ class Worktree:
 
     def _matching(self, names: Iterable[str], globs: Sequence[str]) -> list[str]:
         """Globs are relative to the workspace, and names to the top of the repository."""
-        from saage.workspace.protect.globs import Globs
-
         if not globs:
             return []
         spec, start = Globs(globs), "".join(f"{part}/" for part in self.repository.prefix.parts)
@@ -180,3 +181,58 @@ def _delete(top: Path, names: Iterable[str]) -> None:
             while folder:
                 (top / folder).rmdir()
                 folder = folder.rpartition("/")[0]
+
+
+class Published(msgspec.Struct, frozen=True, omit_defaults=True):
+    commit: str
+    ref: str
+    problem: str = ""  # why the ref was not moved
+
+
+def publish(worktree: Worktree, old: str, new: str, ref: str, message: str) -> Published:
+    """Add a commit from `old` to `new` to `ref`, which starts from the user's history.
+
+    This is a run's only write to the user's repository. The run's own commits hold files byte for
+    byte, so this one is made anew through the user's line-ending rules and filters.
+    """
+    repository = worktree.repository
+    git, ref = repository.user or repository.git, valid_ref(ref)
+    with repository.publishing:
+        tip = git.resolve(ref)
+        head = git.resolve("HEAD")  # it may have moved on since the snapshot
+        parent = tip or (head and repository.git.maybe("merge-base", head, old))
+        had = git("rev-parse", f"{parent}^{{tree}}") if parent else None
+        after = _filtered_tree(worktree, git, parent, new)
+        if tip and after == had:
+            return Published(tip, ref)  # a killed engine got this far
+        if (before := _filtered_tree(worktree, git, parent, old)) != had:
+            parent = git.commit(before, parent, "The workspace as saage found it")
+        commit = git.commit(after, parent, message)
+        if f"branch {ref}" in git("worktree", "list", "--porcelain").split("\n"):
+            return Published(commit, ref, "it is checked out")
+        code, _, complaint = git.attempt("update-ref", ref, commit, tip or "")
+        return Published(commit, ref, complaint if code else "")
+
+
+def whereabouts(repository: Repository, published: Published) -> str:
+    name = published.commit if published.problem else published.ref.removeprefix("refs/heads/")
+    return name if repository.user else f"{name} in {repository.folder}"
+
+
+def _filtered_tree(worktree: Worktree, target: Git, parent: str | None, commit: str) -> str:
+    repository = worktree.repository
+    # Shared links, submodules and what a sparse checkout leaves out stay as `parent` has them.
+    staged = (line.partition("\t") for line in target.names("ls-files", "-t", "--stage"))
+    as_is = {path for facts, _, path in staged if facts[0] == "S" or facts[2:8] == GITLINK}
+    as_is.update(worktree.state.links)
+    changes = {
+        p: c for p, c in repository.git.changes(parent, commit).items() if not is_under(p, as_is)
+    }
+    with target.scratch(repository.folder) as (_, scratch):
+        written = [path for path, change in changes.items() if change.new]
+        files = repository.git.extract(commit, written, scratch)
+        git = target.on(files, Path(target.variables["GIT_DIR"])).using(scratch / "index")
+        git("read-tree", parent or "--empty")
+        git.feed("update-index", "--force-remove", names=changes.keys() - written)
+        git.feed("update-index", "--add", "--replace", names=written)
+        return git("write-tree")

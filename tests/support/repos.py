@@ -8,7 +8,7 @@ _DYING = """
 import os, sys
 from saage.cli import main
 from saage.runs.ledger import LedgerWriter
-from saage.workspace import apply, git
+from saage.workspace import git, merge
 
 word, left = sys.argv.pop(1), int(sys.argv.pop(1))
 
@@ -23,7 +23,7 @@ def watch(owner, name):
         return result
     setattr(owner, name, watched)
 
-watch(LedgerWriter, "append"), watch(git.Git, "attempt"), watch(apply, "_put")
+watch(LedgerWriter, "append"), watch(git.Git, "attempt"), watch(merge, "_put")
 main()
 """
 

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from support.repos import worktrees_left
 
 from saage.files import remove
-from saage.workspace import apply
-from saage.workspace.merge import merge
+from saage.workspace.merge import Landing, apply, merge
 from saage.workspace.snapshots import Repository
 from saage.workspace.walk import files_under
 
@@ -177,6 +176,6 @@ def test_a_landing_has_both_sides_changes_and_can_be_repeated(base, theirs, ours
         merged, conflicts = merge(repository, old, now, new)
         assert bool(conflicts) == clashes
         for _ in range(0 if conflicts else 2):
-            plan = apply.Landing(str(top), now, merged, folder, [], folder)
-            assert not apply.apply(repository, plan).blocked
+            plan = Landing(str(top), now, merged, folder, [], folder)
+            assert not apply(repository, plan).blocked
             assert contents(top) == expected

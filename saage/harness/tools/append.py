@@ -69,7 +69,7 @@ def append(effects: Effects, target: Path, encode: Callable[[bytes, int], bytes]
 
 
 def settle(effects: Effects, target: Path) -> None:
-    """Put on record how other calls' appends to `target` came out. Call it before an intent."""
+    """Record whether other calls' open appends to `target` arrived. Call it before an intent."""
     for intent in list(effects.recorder.history.intents.values()):
         if intent.kind != _KIND or intent.path == effects.path:
             continue

@@ -10,15 +10,15 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import shutil
 import stat
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from saage.files import sync
+from saage.files import read_chunks, write_new
 from saage.harness.tools import allowed_paths
 from saage.harness.tools import append as appending
 from saage.harness.tools.base import ToolError
@@ -100,7 +100,8 @@ async def _stage_while_unchanged(
     def stage() -> _Planned:
         return _stage(target, staged, path, plan)
 
-    # A large file is copied in a thread. If another branch overtakes it, it is copied at once.
+    # A large file is copied in a thread. If the file changed meanwhile, the next tries block the
+    # event loop, so that no other branch can change it again.
     for may_pause in (True, False, False):
         version = _version(target)
         is_large = version is not None and version[0] > 4 * CHUNK_BYTES
@@ -119,26 +120,13 @@ def _stage(
     if not target.parent.exists():
         _make_folder(target.parent)
     staged.unlink(missing_ok=True)
-    mode = 0o666 if status is None else 0o600
-    with open(staged, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-        if status is not None and change.append:
-            with target.open("rb") as old:
-                shutil.copyfileobj(old, file)
-        file.write(change.data)
-        file.flush()
-        if status is not None:
-            _keep_owner_and_mode(staged, status)
-        sync(file.fileno())
+    if status is None:
+        write_new(staged, change.data)
+    else:
+        content = chain(read_chunks(target) if change.append else (), [change.data])
+        owner = status.st_uid, status.st_gid
+        write_new(staged, content, mode=stat.S_IMODE(status.st_mode), owner=owner)
     return _Planned(_fingerprint(target, head), change.result)
-
-
-def _keep_owner_and_mode(staged: Path, status: os.stat_result) -> None:
-    if hasattr(os, "chown"):
-        for owner in ((-1, status.st_gid), (status.st_uid, -1)):
-            with contextlib.suppress(OSError):  # only root may give a file away
-                os.chown(staged, *owner)
-    with contextlib.suppress(PermissionError):  # a file system without modes
-        staged.chmod(stat.S_IMODE(status.st_mode))
 
 
 def _head(target: Path) -> bytes:

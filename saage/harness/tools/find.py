@@ -20,15 +20,15 @@ MOST_MATCHES = 200
 SECONDS = 30.0
 
 
-class _Allowance:
-    """The time that a walk has left. It has none once nobody waits for it."""
+class _Deadline:
+    """The time that a walk has left. It has none once the tool call is cancelled."""
 
     def __init__(self) -> None:
-        self._deadline = time.monotonic() + SECONDS
+        self._end = time.monotonic() + SECONDS
         self.given_up = threading.Event()
 
     def left(self) -> float:
-        left = self._deadline - time.monotonic()
+        left = self._end - time.monotonic()
         if left <= 0 or self.given_up.is_set():
             raise TimeoutError
         return left
@@ -39,8 +39,8 @@ async def list_files(ctx: ToolContext, path: str = ".", pattern: str | None = No
     `pattern` is a glob, such as `*.py` or `src/**/test_*.{js,ts}`.
     What .gitignore names is left out, unless `path` is such a folder."""
 
-    def entries(allowance: _Allowance) -> Iterator[str]:
-        return (name for name, _ in _tree(ctx, path, pattern, allowance))
+    def entries(deadline: _Deadline) -> Iterator[str]:
+        return (name for name, _ in _tree(ctx, path, pattern, deadline))
 
     names, note = await _gather(path, entries, MOST_ENTRIES, "entries, the shallowest first")
     return "\n".join(sorted(names) + note) or "No files found."
@@ -57,10 +57,10 @@ async def search_files(
     Gives `file:line:text`. `path` is a folder or a file (default: the workspace); `glob`, such as
     `*.py`, picks files. What .gitignore names is left out, unless `path` is such a folder."""
 
-    def matches(allowance: _Allowance) -> Iterator[str]:
-        search = Search(pattern, ignore_case, allowance.left)
+    def matches(deadline: _Deadline) -> Iterator[str]:
+        search = Search(pattern, ignore_case, deadline.left)
         is_named = allowed_paths.readable(ctx.bench, path).is_file()
-        for name, real in _tree(ctx, path, glob, allowance):
+        for name, real in _tree(ctx, path, glob, deadline):
             if real is None:
                 continue
             ctx.effects.recorder.masker.read(real)
@@ -79,16 +79,16 @@ async def search_files(
 
 
 async def _gather(
-    path: str, find: Callable[[_Allowance], Iterable[str]], most: int, what: str
+    path: str, find: Callable[[_Deadline], Iterable[str]], most: int, what: str
 ) -> tuple[list[str], list[str]]:
     """The lines that fit, and a note if there may be more."""
-    allowance = _Allowance()
+    deadline = _Deadline()
 
     def gather() -> tuple[list[str], list[str]]:
         lines: list[str] = []
         size = 0
         try:
-            for line in find(allowance):
+            for line in find(deadline):
                 size += len(line) + 1
                 if len(lines) == most or size > PAGE_CHARS:
                     return lines, [f"[Cut after {len(lines)} {what}. Narrow the path or pattern.]"]
@@ -106,11 +106,11 @@ async def _gather(
         with allowed_paths.blamed_on(path):
             return await in_thread(gather)
     finally:
-        allowance.given_up.set()
+        deadline.given_up.set()
 
 
 def _tree(
-    ctx: ToolContext, path: str, glob: str | None, allowance: _Allowance
+    ctx: ToolContext, path: str, glob: str | None, deadline: _Deadline
 ) -> Iterator[tuple[str, str | None]]:
     """Each entry's name for the model, and its real path if it is a regular file."""
     workspace, start = ctx.bench.workspace, allowed_paths.readable(ctx.bench, path)
@@ -125,7 +125,7 @@ def _tree(
         raise ToolError(str(error)) from None
     prefix = "" if name == "." else name + "/"
     for relative, entry in walk(start, workspace, allowed_paths.hidden_folder(start)):
-        allowance.left()
+        deadline.left()
         if glob and relative.endswith("/"):
             continue
         if wanted(relative) or (prefix and "/" in (glob or "") and wanted(prefix + relative)):

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from saage.remote.host.layout import Berth, text_of
 from saage.remote.mirror import FILES, RUN, Entry, Listing, Snapshot
 from saage.remote.protocol import Job
-from saage.workspace.protect.globs import Globs
+from saage.workspace.protect import Globs
 from saage.workspace.walk import Found, GitWalker, is_venv
 
 # What git ignores is mostly data and build output, and is mirrored only while it is small.
@@ -97,7 +97,7 @@ class Scanner:
                 yield from wanted
 
     def _made_in(self, entry: os.DirEntry[str]) -> Iterator[os.DirEntry[str]]:
-        """Its files that are the run's work: not the set-up's, nor in a spent worktree."""
+        """The files in it that the run wrote. The set-up's and those in worktrees do not count."""
         if entry.path.startswith(f"{self._berth.files}/") and self._berth.set_up.exists():
             began = self._berth.set_up.stat().st_mtime_ns
             for inner in self._with_contents(entry):
@@ -140,7 +140,9 @@ class Scanner:
         relative = found.entry.path.removeprefix(base)
         if any(globs.may_hold(relative) for globs in self._wanted):
             for entry in self._with_contents(found.entry):
-                path = entry.path.removeprefix(base) + "/" * entry.is_dir(follow_symlinks=False)
+                path = entry.path.removeprefix(base)
+                if entry.is_dir(follow_symlinks=False):
+                    path += "/"
                 if any(globs.match(path) for globs in self._wanted):
                     yield entry
 
@@ -160,7 +162,7 @@ class Scanner:
         with open(found, "rb") as file:
             chunks = tuple(map(self._mirror.put, iter(partial(file.read, _FILE_CHUNK), b"")))
             size = file.tell()
-        return Entry(mode, size, modified, chunks, ctime_ns=status.st_ctime_ns * is_settled)
+        return Entry(mode, size, modified, chunks, ctime_ns=status.st_ctime_ns if is_settled else 0)
 
     def _read_ledger(self) -> tuple[tuple[str, ...], int]:
         with self._berth.run.ledger.open("rb") as file:

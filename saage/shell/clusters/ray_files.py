@@ -10,12 +10,12 @@ import re
 import stat
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from saage.errors import StepError
-from saage.files import sync
+from saage.files import write_whole
 from saage.shell.clusters import ray_runner
 from saage.shell.clusters.ray_runner import MOST_BYTES, Rules
 from saage.shell.script import Command, node_shell
@@ -80,29 +80,19 @@ def reported(log: str, kind: str) -> Iterator[Any]:
 def write_kept(log: str, job: Job) -> None:
     """Each file is replaced whole, and is on disk before the job's result is."""
     root, rules = Path(job.cwd).resolve(), _rules(job)
-    with ExitStack() as stack:
-        file: BinaryIO
-        for piece in reported(log, "keep"):
-            if isinstance(piece, dict):
-                target = root / piece["name"]
-                folder, mode = target.parent.resolve(), piece["mode"] & 0o777
-                is_inside = (
-                    folder.is_relative_to(root) and ".git" not in folder.relative_to(root).parts
-                )
-                if not (is_inside and ray_runner.is_kept(piece["name"], rules)) or target.is_dir():
-                    raise StepError("job_failed", f"sent {piece['name']}, which has no place here")
-                folder.mkdir(parents=True, exist_ok=True)
-                draft = folder / f".saage-{os.urandom(4).hex()}"
-                stack.callback(draft.unlink, missing_ok=True)
-                file = stack.enter_context(draft.open("wb"))
-            elif piece:
-                file.write(base64.b64decode(piece))
-            else:
-                file.flush()
-                sync(file.fileno())
-                file.close()
-                draft.chmod(mode)
-                draft.replace(target)
+    chunks: list[str] = []
+    for piece in reported(log, "keep"):  # for each file: a header, its chunks, and an empty end
+        if isinstance(piece, dict):
+            target, mode, chunks = root / piece["name"], piece["mode"] & 0o777, []
+            folder = target.parent.resolve()
+            is_inside = folder.is_relative_to(root) and ".git" not in folder.relative_to(root).parts
+            if not (is_inside and ray_runner.is_kept(piece["name"], rules)) or target.is_dir():
+                raise StepError("job_failed", f"sent {piece['name']}, which has no place here")
+            folder.mkdir(parents=True, exist_ok=True)
+        elif piece:
+            chunks.append(piece)
+        else:
+            write_whole(target, map(base64.b64decode, chunks), mode=mode)
 
 
 def _rules(job: Job) -> Rules:

@@ -5,12 +5,10 @@ from __future__ import annotations
 import json
 import os
 import stat
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from saage.errors import UsageError
-from saage.files import sync
+from saage.files import PRIVATE_MODE, write_whole
 
 
 class TextFile:
@@ -50,21 +48,13 @@ class TextFile:
 
 
 def _replace(target: Path, data: bytes) -> None:
-    """A new file, and every staged one, is private from its first byte."""
+    """A file keeps its mode and owner. A new one is private, since it may hold a key."""
     before = target.stat() if target.exists() else None
     if before and not before.st_mode & stat.S_IWUSR:
         raise PermissionError(0, "it is read-only")
     target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, staged = tempfile.mkstemp(prefix=f".{target.name}.", dir=target.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            sync(descriptor)
-        if before:
-            with suppress(AttributeError, PermissionError):  # Windows, or anyone but root
-                os.chown(staged, before.st_uid, before.st_gid)
-            os.chmod(staged, stat.S_IMODE(before.st_mode))
-        os.replace(staged, target)
-    finally:
-        Path(staged).unlink(missing_ok=True)
+    if before:
+        owner = before.st_uid, before.st_gid
+        write_whole(target, data, mode=stat.S_IMODE(before.st_mode), owner=owner)
+    else:
+        write_whole(target, data, mode=PRIVATE_MODE)

@@ -1,0 +1,345 @@
+"""`protect`: remember the matching files before a step, and put them back after it.
+
+A snapshot maps each path to its state: the matching files and folders, the folders above them, and
+what a protected symlink points at (by its absolute path if that is outside the workspace).
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+import re
+import shutil
+import stat
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from itertools import count
+from pathlib import Path
+
+from saage.config import saage_home
+from saage.errors import StepError, is_exhaustion
+from saage.files import PRIVATE_MODE, sync, write_new
+from saage.runs.folder import sync_folder
+from saage.values import head_and_tail
+from saage.workspace.store import Store, digest_of
+from saage.workspace.walk import CACHES, Walk, folders_above
+
+# Tools write these as they run. They are covered only by a glob that names them.
+_BY_PRODUCTS = {".git", ".hypothesis", *CACHES}
+# `tests/` means the project's, not those of every package that a step installs.
+_INSTALLED = {".venv", "venv", "node_modules"}
+_JOURNAL = ".saage-changed.jsonl"
+_UNREADABLE = "unreadable"  # in a state, in place of the digest
+
+
+class Globs:
+    """Gitignore-style globs. Paths are relative, with forward slashes."""
+
+    def __init__(self, globs: Sequence[str]) -> None:
+        from pathspec import GitIgnoreSpec
+
+        lines = [re.sub(r"^(!?)\./", r"\1/", glob.strip()) for glob in globs]
+        wanted = [line.rstrip("/") for line in lines if not line.startswith("!")]
+        self._named = {part for line in wanted for part in line.split("/")}
+        if ".." in self._named:
+            raise StepError("protected", "a `protect` glob cannot reach outside the workspace")
+        try:
+            self._spec = GitIgnoreSpec.from_lines(lines)
+        except (ValueError, re.error) as error:
+            raise StepError("protected", f"a `protect` glob is malformed: {error}") from None
+        self._anchored = [line.lstrip("/").split("/") for line in wanted if "/" in line]
+        self._anywhere = len(self._anchored) < len(wanted)
+
+    def match(self, path: str) -> bool:
+        """A folder's path ends in a slash. It does not check `skips` for the folders above."""
+        return self._spec.match_file(path)
+
+    def skips(self, folder: str) -> bool:
+        parent, _, name = folder.rpartition("/")
+        if name in self._named:
+            return False
+        inside_protected = name in _INSTALLED and parent and self.match(f"{parent}/")
+        return name in _BY_PRODUCTS or (name in _INSTALLED and not inside_protected)
+
+    def may_hold(self, folder: str) -> bool:
+        return self._anywhere or any(_may_lead_into(glob, folder, True) for glob in self._anchored)
+
+    def points_into(self, folder: str) -> bool:
+        """Whether a glob names this folder or a path in it, and not just through `**`."""
+        named = any(_may_lead_into(glob, folder, False) for glob in self._anchored)
+        return named or self.match(f"{folder}/")
+
+
+def _may_lead_into(glob: Sequence[str], folder: str, at_any_depth: bool) -> bool:
+    for pattern, name in zip(glob, folder.split("/"), strict=False):
+        if pattern == "**":
+            return at_any_depth
+        # Gitignore's escapes and classes differ from fnmatch's; let the full match decide those.
+        if not (re.search(r"[\\\[]", pattern) or fnmatchcase(name, pattern)):
+            return False
+    return True
+
+
+def matches(globs: Sequence[str], relative_path: str | os.PathLike[str]) -> bool:
+    path, spec = posixpath.normpath(Path(relative_path).as_posix()), Globs(globs)
+    return spec.match(path) and not any(map(spec.skips, _parents(path)))
+
+
+def snapshot(workspace: Path, globs: Sequence[str], keep: Path) -> dict[str, str]:
+    """The state of the protected paths. Their contents are durable under `keep` on return."""
+    workspace = workspace.resolve()
+    for glob in globs:
+        if glob.startswith(f"{workspace}/") and not (workspace / glob.split("/")[1]).exists():
+            raise StepError(
+                "protected", f"write the `protect` glob {glob} relative to the workspace"
+            )
+    with _failing_the_step("copied"):
+        before = _states(workspace, Globs(globs), keep)
+        _save_contents(workspace, before, keep)
+    return dict(sorted(before.items()))
+
+
+def _states(workspace: Path, globs: Globs, keep: Path) -> dict[str, str]:
+    before: dict[str, str] = {}
+    waiting = list(_covered_paths(workspace, globs, lambda link: True, [keep]))
+    while waiting:
+        path = waiting.pop()
+        if path in before or not (state := _state(workspace / path)):
+            continue
+        before[path] = state
+        waiting += _parents(path)[:1]
+        if state.startswith("link:") and os.path.exists(workspace / path):
+            waiting += filter(None, [_link_target(workspace, path)])
+    return before
+
+
+def _save_contents(workspace: Path, before: Mapping[str, str], keep: Path) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    sources = {
+        state.rpartition(":")[2]: workspace / path
+        for path, state in before.items()
+        if state.startswith("file:") and not state.endswith(_UNREADABLE)
+    }
+    keep.mkdir(parents=True, exist_ok=True)
+    store = Store(keep)
+    missing = sources.keys() - store.digests()
+    with ThreadPoolExecutor(16) as pool:  # syncs made together share the disk's wait
+        list(pool.map(lambda digest: store.put_file(sources[digest], digest), missing))
+    sync_folder(keep)
+    sync_folder(keep.parent)
+
+
+def restore(
+    workspace: Path, globs: Sequence[str], before: Mapping[str, str], keep: Path, replaced: Path
+) -> list[str]:
+    """Undo every change since `snapshot`, and return the changed paths.
+
+    `replaced` must be this snapshot's own folder: it also remembers what was changed, so that a
+    second call after a crash reports the same. Raises `StepError` if a file cannot be put back.
+    """
+    restorer = _Restorer(workspace.resolve(), before, keep, replaced)
+    with _failing_the_step("checked and restored"):
+        restorer.restore_known()
+        restorer.remove_new(Globs(globs))
+    if restorer.lost:
+        lost = ", ".join(sorted(restorer.lost))
+        raise StepError("protected", f"protected files changed and cannot be restored: {lost}")
+    return restorer.changed()
+
+
+@contextmanager
+def _failing_the_step(done: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_exhaustion(error):
+            raise
+        why = head_and_tail(str(error), 500)
+        raise StepError("protected", f"the protected files cannot be {done}: {why}") from None
+
+
+class _Restorer:
+    """Puts protected paths back, and keeps what had taken their place."""
+
+    def __init__(self, workspace: Path, before: Mapping[str, str], keep: Path, replaced: Path):
+        self.workspace, self.before, self.replaced = workspace, before, replaced
+        self.store = Store(keep)
+        self.links = {path for path, state in before.items() if state.startswith("link:")}
+        self.lost: set[str] = set()
+
+    def restore_known(self) -> None:
+        # Parents first, and a link's target before all that is reached through the link.
+        above = {path: self.links.intersection(_parents(path)) for path in self.before}
+        for path in sorted(self.before, key=lambda path: (len(above[path]), path)):
+            if not all(map(self._leads_where_it_did, above[path])):
+                self.lost.add(path)
+                continue
+            try:
+                if (state := _state(self.workspace / path)) != self.before[path]:
+                    self._log_change(path)
+                    self._put_back(path, state)
+            except OSError as error:
+                if is_exhaustion(error):
+                    raise
+                self.lost.add(path)  # the others can still be put back
+
+    def remove_new(self, globs: Globs) -> None:
+        others = [self.store.folder, self.replaced]
+        found = _covered_paths(self.workspace, globs, self._leads_where_it_did, others)
+        new = [path for path in found if path not in self.before]
+        folders = {path for path in new if stat.S_ISDIR((self.workspace / path).lstat().st_mode)}
+        for path in new:
+            # A file that is also reached through a link may have gone already.
+            if path not in folders and os.path.lexists(self.workspace / path):
+                self._log_change(path)
+                self._move_aside(path)
+        _remove_bytecode(self.workspace / path for path in (*self.before, *new))
+        for folder in sorted(folders, reverse=True):
+            with suppress(OSError):  # it holds files that are not protected
+                (self.workspace / folder).rmdir()
+
+    def changed(self) -> list[str]:
+        journal = self.replaced / _JOURNAL
+        lines = journal.read_text().split("\n") if journal.exists() else []
+        return sorted({json.loads(line)[0] for line in lines if line.endswith('"]')})
+
+    def _leads_where_it_did(self, link: str) -> bool:
+        return link in self.links and _link_target(self.workspace, link) in self.before
+
+    def _log_change(self, path: str) -> None:
+        self.replaced.mkdir(parents=True, exist_ok=True)
+        with (self.replaced / _JOURNAL).open("a") as journal:
+            journal.write("\n" + json.dumps([path]))  # a torn line before it stays on its own
+            journal.flush()
+            sync(journal.fileno())
+        sync_folder(self.replaced)
+
+    def _put_back(self, path: str, state: str) -> None:
+        place = self.workspace / path
+        kind, _, detail = self.before[path].partition(":")
+        mode, _, digest = detail.partition(":")
+        if kind == "special" or (kind == "file" and not self.store.is_intact(digest)):
+            self.lost.add(path)
+            return
+        if state and not (kind == "folder" and state.startswith("folder:")):
+            self._move_aside(path)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with _writable(place.parent):
+            if kind == "link":
+                place.symlink_to(detail)
+            elif kind == "folder":
+                place.mkdir(exist_ok=True)
+            else:
+                write_new(place, self.store.chunks(digest), mode=PRIVATE_MODE)
+            if kind != "link":
+                place.chmod(int(mode, 8))
+            sync_folder(place.parent)
+
+    def _move_aside(self, path: str) -> None:
+        """Move it under `replaced`, never over or through something that is already there."""
+        place, relative = self.workspace / path, Path(path).relative_to(Path(path).anchor)
+        for attempt in count():
+            target = self.replaced.resolve() / (f"again-{attempt}" if attempt else "") / relative
+            if not os.path.lexists(target) and os.path.realpath(target) == str(target):
+                with suppress(FileExistsError, NotADirectoryError):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    break
+        mode = place.lstat().st_mode
+        if stat.S_ISDIR(mode) or (stat.S_ISREG(mode) and not os.access(place, os.R_OK | os.W_OK)):
+            place.chmod(mode | (0o700 if stat.S_ISDIR(mode) else 0o600))
+        with _writable(place.parent):
+            if stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode):
+                shutil.move(place, target)
+            else:  # a pipe or a socket holds nothing, and cannot be copied
+                place.unlink()
+
+
+def _remove_bytecode(paths: Iterable[Path]) -> None:
+    """Python trusts a cached module whose stamp fits, and a stamp is easy to forge."""
+    modules: dict[Path, set[str]] = {}
+    for path in paths:
+        if path.suffix == ".py":
+            modules.setdefault(path.parent / "__pycache__", set()).add(path.name.partition(".")[0])
+    for cache, names in modules.items():
+        if cache.is_symlink():
+            with _writable(cache.parent):
+                cache.unlink()
+        elif cache.is_dir():
+            with _writable(cache):
+                for compiled in cache.glob("*.pyc"):
+                    if compiled.name.partition(".")[0] in names and not compiled.is_dir():
+                        compiled.unlink(missing_ok=True)
+            with suppress(OSError):  # it caches other modules too
+                cache.rmdir()
+
+
+@contextmanager
+def _writable(folder: Path) -> Iterator[None]:
+    if os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        yield
+        return
+    mode = folder.stat().st_mode
+    folder.chmod(mode | 0o700)
+    try:
+        yield
+    finally:
+        folder.chmod(mode)
+
+
+def _covered_paths(
+    workspace: Path, globs: Globs, may_follow: Callable[[str], bool], others: Sequence[Path]
+) -> Iterator[str]:
+    """The matching files, links and folders, and the links that a glob passes through."""
+    ours = {os.path.realpath(path) for path in (*others, saage_home())}
+    # `trail` holds the real folders that links were followed from, so that a loop is not entered.
+    tree: Walk[tuple[str, tuple[str, ...]]] = Walk(str(workspace), ("", (str(workspace),)))
+    for real_folder, (prefix, trail), entries in tree:
+        for entry in entries:
+            path = prefix + entry.name
+            is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+            if not is_folder:
+                if globs.match(path) and entry.name != ".git":
+                    yield path
+            elif globs.skips(path) or entry.path in ours:
+                continue
+            elif not entry.is_symlink():
+                if globs.match(f"{path}/"):
+                    yield path
+                if globs.may_hold(path):
+                    tree.enter(entry.path, (f"{path}/", trail))
+            elif globs.points_into(path):
+                yield path
+                real = os.path.realpath(entry)
+                circles = any(Path(seen).is_relative_to(real) for seen in (*trail, real_folder))
+                if may_follow(path) and not circles:
+                    tree.enter(real, (f"{path}/", (*trail, real_folder)))
+
+
+def _parents(path: str) -> list[str]:
+    """The nearest first. The folders above a target outside the workspace are not protected."""
+    return [] if os.path.isabs(path) else list(folders_above(path))
+
+
+def _link_target(workspace: Path, link: str) -> str:
+    real = Path(os.path.realpath(workspace / link))
+    if real == workspace:
+        return ""
+    return (real.relative_to(workspace) if real.is_relative_to(workspace) else real).as_posix()
+
+
+def _state(path: Path) -> str:
+    """`file:MODE:DIGEST`, `folder:MODE`, `link:TARGET`, `special`, or empty if nothing is there."""
+    try:
+        mode = path.lstat().st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+    if stat.S_ISLNK(mode):
+        return f"link:{os.readlink(path)}"
+    if stat.S_ISDIR(mode):
+        return f"folder:{stat.S_IMODE(mode):o}"
+    if stat.S_ISREG(mode):
+        return f"file:{stat.S_IMODE(mode):o}:{digest_of(path) or _UNREADABLE}"
+    return "special"
