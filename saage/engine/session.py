@@ -25,7 +25,7 @@ from saage.runs.recorder import Recorder
 from saage.runs.records import Failure, RunEnded, RunStatus, StepFinished
 from saage.runs.result import RunResult, provided_names
 from saage.shell import commands
-from saage.workspace.written_files import files_written
+from saage.workspace.walk import files_written
 
 CANCEL = "cancel"  # the subject of the message that asks a live run to stop
 _PULSE_SECONDS = 0.1

@@ -75,7 +75,7 @@ def fetch(run: RemoteRun, dest: str | None, say: Say, *, whole: bool = False) ->
 
 
 def _unpack(run: RemoteRun, mirror: Mirror, manifest: Manifest, dest: Path, say: Say) -> Fetched:
-    from saage.workspace.protect.globs import Globs
+    from saage.workspace.protect import Globs
 
     if not dest.exists():
         dest.mkdir(parents=True)

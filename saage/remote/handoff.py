@@ -186,7 +186,7 @@ def _exported(variables: Mapping[str, str]) -> Iterator[None]:
 
 def _globs(flow: Flow, key: str) -> tuple[str, ...]:
     from saage.errors import StepError
-    from saage.workspace.protect.globs import Globs
+    from saage.workspace.protect import Globs
 
     owners: list[object] = []
     for each in flow.with_subflows():

@@ -24,8 +24,7 @@ from saage.runs.effects import TimeUp
 from saage.runs.records import Retired
 from saage.spec import steps
 from saage.values import head_and_tail
-from saage.workspace.refs import Published, publish, whereabouts
-from saage.workspace.worktree import Worktree
+from saage.workspace.worktree import Published, Worktree, publish, whereabouts
 
 _DIFF_CHARS, _REASON_CHARS = 20_000, 1500
 

@@ -29,8 +29,7 @@ from saage.runs.effects import Effects, TimeUp
 from saage.runs.narration import listed
 from saage.runs.records import Failure, Retired, StepFinished
 from saage.spec import steps
-from saage.workspace.refs import Published, publish, whereabouts
-from saage.workspace.worktree import Worktree
+from saage.workspace.worktree import Published, Worktree, publish, whereabouts
 
 MERGES = 3  # how often to merge again because the files changed in between
 

@@ -26,10 +26,9 @@ from saage.runs import paths
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.records import Intent, Notice
 from saage.threads import to_its_end
-from saage.workspace import apply
-from saage.workspace.apply import Landed, Landing
+from saage.workspace import merge as apply
 from saage.workspace.git import GitError
-from saage.workspace.merge import merge
+from saage.workspace.merge import Landed, Landing, merge
 from saage.workspace.snapshots import Repository
 from saage.workspace.worktree import Worktree
 
