@@ -59,7 +59,9 @@ def start_of(path: str) -> bytes:
             return b""
         with open(path, "rb") as file:
             return file.read(_MOST_BYTES)
-    except OSError:
+    except OSError as error:
+        if is_exhaustion(error):  # the file may hold secrets that must be masked
+            raise
         return b""
 
 
