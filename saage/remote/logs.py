@@ -1,4 +1,4 @@
-"""A handed run's log: from its box, or from its mirror once the box is gone."""
+"""A remote run's log: from its box, or from its mirror once the box is gone."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from saage.remote.remote_run import RemoteRun
 from saage.runs.history import History
 from saage.runs.ledger import LedgerReader
 from saage.runs.narration import Line, Tone
-from saage.views.command_output import Output
-from saage.views.log import Bookmark, RunLog
+from saage.views.log import Bookmark, Output, RunLog
 
 _RECONNECT_PAUSES = (0.2, 1, 2, 5, 10, 15, 30, 30, 30)
 
@@ -23,7 +22,7 @@ _RECONNECT_PAUSES = (0.2, 1, 2, 5, 10, 15, 30, 30, 30)
 def log_entries(
     run: RemoteRun, step: str | None, live: bool, say: Say, bookmark: Any = None
 ) -> Iterator[Line | Output]:
-    """With `live`, a connection that is cut is made again, and nothing is told twice."""
+    """With `live`, a connection that is cut is made again, and no entry is given twice."""
     pauses: list[float] = []  # a box that has never answered is not waited for
     while True:
         is_connected = False

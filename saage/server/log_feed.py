@@ -76,11 +76,7 @@ class Stretch(NamedTuple):
         return next((self.batches[at + 1 :] for at in places if self.batches[at].id == id_), None)
 
     def begins_after(self, id_: str) -> bool:
-        mine, theirs = (
-            (mark.line, mark.entries, sum(map(sum, mark.printed.values())))
-            for mark in map(bookmark_of, (self.batches[0].id, id_))
-        )
-        return mine > theirs
+        return bookmark_of(self.batches[0].id).is_past(bookmark_of(id_))
 
 
 class LogFeed:

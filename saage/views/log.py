@@ -1,16 +1,22 @@
-"""A run's log: its narration, with all that its commands print and its agents say."""
+"""A run's log: its narration, with all that its commands print and its agents say.
+
+`RunLog` is the one follower of a run. The CLI, the server, MCP and both ends of a remote log read
+through it, and a `Bookmark` lets any of them go on where another left off.
+"""
 
 from __future__ import annotations
 
+import codecs
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from saage.engine.past_secrets import rebuilt_masker
-from saage.errors import UsageError, did_you_mean
+from saage.errors import Halt, UsageError, did_you_mean
 from saage.masking import Masker
 from saage.runs import paths
 from saage.runs.folder import RunFolder
@@ -21,19 +27,35 @@ from saage.runs.narration import Line, ending, narrate, printable
 from saage.runs.output import CommandOutput, Stream
 from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Record, RunEnded, RunOpened
 from saage.shell import launches
+from saage.shell.cursor import Cursor, abandoned_streams, missing_output
+from saage.shell.output import size_of
 from saage.shell.system import Launch
-from saage.views.command_output import Output, Tail, abandoned_streams
 
 _POLL_SECONDS = 0.1
 _MARGINS = {"stderr": "    ! ", "command": "    $ ", "said": "    : "}
+_HALF_A_SEQUENCE = re.compile(r"\r\Z|\x1b(?:\[[0-?]*)?\Z")  # of a line end or of a colour
+
+
+class Output(NamedTuple):
+    """A piece of text that may begin or end in the middle of a line."""
+
+    step: str
+    source: str  # command, stdout, stderr, said (by an agent) or result (of a tool)
+    text: str
 
 
 class Bookmark(msgspec.Struct, frozen=True, array_like=True):
     """How far a reader has come. It holds for any `RunLog` of the run, in any process."""
 
     line: int = 0  # of the ledger
-    entries: int = 0  # told of that line, a command's output aside
+    entries: int = 0  # how many that line has given, not counting commands' output
     printed: dict[str, tuple[int, int]] = {}  # by command: characters of stdout and of stderr
+
+    def is_past(self, other: Bookmark) -> bool:
+        return self._order() > other._order()
+
+    def _order(self) -> tuple[int, int, int]:
+        return self.line, self.entries, sum(map(sum, self.printed.values()))
 
 
 class RunLog:
@@ -49,11 +71,11 @@ class RunLog:
         self._has_matched = False
         self._reader, self._history = LedgerReader(folder), History()
         self._tails: dict[str, Tail] = {}  # by path; commands that have no result yet
-        self._with_commands: set[str] = set()  # tool calls whose commands have spoken for them
-        self._openings: dict[str, RunOpened] = {}  # by path: of the engine that began the command
-        self._maskers: dict[float, Masker] = {}  # by the time of such an opening
-        self._held_back: set[str] = set()
-        self._said_dead = False
+        self._with_commands: set[str] = set()  # tool calls whose commands' output was given
+        self._engines: dict[str, RunOpened] = {}  # by path: how the command's engine started
+        self._maskers: dict[float, Masker] = {}  # by the time of that start
+        self._held_back: set[str] = set()  # commands whose output cannot be masked yet
+        self._warned_of_no_engine = False
         self._after, self._entries = after or Bookmark(), 0
         self._opened_line = -1
         self._closing: list[Tail] = []  # the command whose result is the latest line
@@ -69,10 +91,10 @@ class RunLog:
         for record in self._history.follow(self._reader):
             self._entries, self._closing = 0, []
             if isinstance(record, RunOpened):
-                self._said_dead = False
+                self._warned_of_no_engine = False
             if self._wanted.search(getattr(record, "path", "")):
                 self._has_matched = True
-                yield from filter(self._is_unseen, self._told(record))
+                yield from filter(self._is_unseen, self._entries_of(record))
         states = {
             p: launches.observe(t.launch, self._folder, is_live) for p, t in self._tails.items()
         }
@@ -83,13 +105,15 @@ class RunLog:
             self._history.require_started(self._folder)
             yield from self._without_engine()
 
-    def follow(self) -> Iterator[Iterator[Line | Output]]:
+    def follow(
+        self, pause: Callable[[float], object] = time.sleep
+    ) -> Iterator[Iterator[Line | Output]]:
         """One batch after another, until the run has stopped and no command is running."""
         while True:
             yield self.read()
             if self.is_over:
                 return
-            time.sleep(_POLL_SECONDS)
+            pause(_POLL_SECONDS)
 
     def require_step(self) -> None:
         """Raise if the step that was asked for has not run so far."""
@@ -108,15 +132,15 @@ class RunLog:
             self._closing = [tail]
             yield from tail.rest(kept)
 
-    def _told(self, record: Record) -> Iterator[Line | Output]:
+    def _entries_of(self, record: Record) -> Iterator[Line | Output]:
         match record:
             case EffectRecord() if record.part.startswith(paths.PROGRAM):
-                pass  # an agent program's driver, whose output is told as replies and results
+                pass  # an agent program's driver, whose output is given as replies and results
             case Intent(kind=launches.KIND):
                 launch = msgspec.json.decode(record.value, type=Launch)
                 seen = self._after.printed.get(launch.token, (0, 0))
                 self._tails[record.path] = Tail(record.step, launch, self._folder, seen)
-                self._openings[record.path] = self._history.opened
+                self._engines[record.path] = self._history.opened
                 yield _whole(record, "command", launch.shown)
             case Effect(kind=launches.KIND):
                 output = msgspec.json.decode(record.value, type=CommandOutput)
@@ -131,7 +155,8 @@ class RunLog:
                 text = msgspec.json.decode(record.value, type=str)
                 if record.path in self._with_commands:
                     self._with_commands.remove(record.path)
-                    text = text.partition("\n")[0] * text.startswith(("exit code:", "ERROR:"))
+                    has_status = text.startswith(("exit code:", "ERROR:"))
+                    text = text.partition("\n")[0] if has_status else ""
                 yield _whole(record, "result", text)
             case Effect(kind="model"):
                 yield _whole(record, "said", msgspec.json.decode(record.value, type=Reply).text)
@@ -140,14 +165,15 @@ class RunLog:
                 # A detached run is opened twice in a row: by its launcher, then by its engine.
                 is_again = self._opened_line == self._history.lines - 1
                 self._opened_line = self._history.lines
-                yield from () if is_again else narrate(record, self._history)
+                if not is_again:
+                    yield from narrate(record, self._history)
             case RunEnded():
                 yield from ending(self._folder.id, record)
             case _ if self._history.lines >= self._after.line:
                 yield from narrate(record, self._history)
 
     def _so_far(self, path: str, state: launches.State, is_live: bool) -> Iterator[Line | Output]:
-        tail, opened = self._tails[path], self._openings[path]
+        tail, opened = self._tails[path], self._engines[path]
         if not tail.has_printed() or tail.launch.token in self._held_back:
             return
         if opened.at not in self._maskers:
@@ -166,8 +192,8 @@ class RunLog:
 
     def _without_engine(self) -> Iterator[Line]:
         history, run = self._history, self._folder.id
-        if history.ended is None and not self._said_dead and self._has_matched:
-            self._said_dead = True
+        if history.ended is None and not self._warned_of_no_engine and self._has_matched:
+            self._warned_of_no_engine = True
             going_on = "" if self.is_over else ", but a command is still running"
             yield Line(
                 "warning", f"run {run} has no engine{going_on}; go on with: saage resume {run}"
@@ -178,8 +204,69 @@ def _whole(record: EffectRecord, source: str, text: str) -> Output:
     return Output(record.step, source, text.rstrip("\n") + "\n" if text.strip() else "")
 
 
+class Tail:
+    """One command's stdout and stderr as text, while it runs and after."""
+
+    def __init__(
+        self, step: str, launch: Launch, folder: RunFolder, seen: tuple[int, int] = (0, 0)
+    ) -> None:
+        """`seen` is how many characters of stdout and of stderr to leave out."""
+        self.step, self.launch, self._folder = step, launch, folder
+        self._streams = (_Decoded(step, "stdout", seen[0]), _Decoded(step, "stderr", seen[1]))
+
+    @property
+    def seen(self) -> tuple[int, int]:
+        return self._streams[0].seen, self._streams[1].seen
+
+    def has_printed(self) -> bool:
+        return any(size_of(str(raw)) for raw in launches.raw_files(self.launch, self._folder))
+
+    def so_far(self, masker: Masker, has_ended: bool) -> Iterator[Output]:
+        raw_files = launches.raw_files(self.launch, self._folder)
+        for stream, raw in zip(self._streams, raw_files, strict=True):
+            yield from stream.from_spool(raw, masker, has_ended)
+
+    def rest(self, kept: Iterable[Stream]) -> Iterator[Output]:
+        for stream, copy in zip(self._streams, kept, strict=True):
+            yield from stream.from_kept(copy, self._folder.logs)
+
+
+class _Decoded:
+    """A cursor's bytes as text. No piece ends inside a character, a line end or a colour."""
+
+    def __init__(self, step: str, source: str, seen: int) -> None:
+        self._step, self._source, self.seen = step, source, seen
+        self._cursor = Cursor()
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._characters = 0
+        self._held = ""
+
+    def from_spool(self, raw: Path, masker: Masker, has_ended: bool) -> Iterator[Output]:
+        return map(self._decode, self._cursor.read_spool(raw, masker, has_ended))
+
+    def from_kept(self, stream: Stream, logs: Path) -> Iterator[Output]:
+        try:
+            yield from map(self._decode, self._cursor.read_kept(stream, logs))
+        except Halt:
+            yield Output(self._step, self._source, missing_output(logs))
+        if last := self._held + self._decoder.decode(b"", final=True):
+            yield self._unseen(last)
+
+    def _decode(self, chunk: bytes) -> Output:
+        text = self._held + self._decoder.decode(chunk)
+        half = _HALF_A_SEQUENCE.search(text, max(len(text) - 32, 0))
+        self._held = half[0] if half else ""
+        return self._unseen(text.removesuffix(self._held))
+
+    def _unseen(self, text: str) -> Output:
+        start = self.seen - self._characters
+        self._characters += len(text)
+        self.seen = max(self.seen, self._characters)
+        return Output(self._step, self._source, text[start:])
+
+
 class LogText:
-    """Sets a log's entries as text, which is safe to put on a terminal."""
+    """Formats a log's entries as text that is safe to put on a terminal."""
 
     def __init__(self) -> None:
         self._step: str | None = None  # whose output may follow with no heading
@@ -197,7 +284,7 @@ class LogText:
     def end(self) -> str:
         """What finishes the last line."""
         is_open, self._open = self._open is not None, None
-        return "\n" * is_open
+        return "\n" if is_open else ""
 
     def _quoted(self, output: Output) -> str:
         margin, opening = _MARGINS.get(output.source, "    | "), ""
@@ -207,4 +294,5 @@ class LogText:
         text = printable(output.text)
         is_closed = text.endswith("\n")
         self._step, self._open = output.step, None if is_closed else (output.step, output.source)
-        return opening + text.removesuffix("\n").replace("\n", "\n" + margin) + "\n" * is_closed
+        body = text.removesuffix("\n").replace("\n", "\n" + margin)
+        return opening + body + ("\n" if is_closed else "")

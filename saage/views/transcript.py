@@ -18,9 +18,9 @@ from saage.runs.messages import Reply, ToolCall, Usage
 from saage.runs.output import CommandOutput, CommandResult, Stream
 from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Notice, Record
 from saage.shell import launches
+from saage.shell.cursor import abandoned_streams, missing_output
 from saage.shell.system import Launch
 from saage.values import plain
-from saage.views.command_output import abandoned_streams, missing_from
 
 EXCERPT_BYTES = 16 * 1024
 _LINE_CHARS = 100
@@ -58,7 +58,7 @@ def excerpt(stream: Stream, logs: Path) -> str:
     try:
         return stream.excerpt(logs, EXCERPT_BYTES)
     except Halt:
-        return missing_from(logs)
+        return missing_output(logs)
 
 
 def excerpted(value: Any) -> Any:

@@ -14,8 +14,7 @@ from saage.runs.folder import RunFolder
 from saage.runs.narration import printable
 from saage.runs.output import Stream
 from saage.shell.system import Launch
-from saage.views.command_output import Output, Tail
-from saage.views.log import RunLog
+from saage.views.log import Output, RunLog, Tail
 
 SECRET = "made-up-s3cret-value"
 HOLD = "touch started; until test -f go; do sleep 0.02; done"

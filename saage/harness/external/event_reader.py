@@ -1,48 +1,71 @@
-"""Reads a driver's events once each: from the spool while it runs, then from the kept copy."""
+"""Reads the events that a driver prints, one to a line, each of them once."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import BinaryIO
+from itertools import islice
 
 import msgspec
 
 from saage.harness.external.base import Event
+from saage.masking import Masker
 from saage.runs.effects import Effects
 from saage.runs.output import CommandOutput
 from saage.shell import commands
+from saage.shell.cursor import Cursor, abandoned_streams
+
+_UNMASKED = Masker({})  # an event is masked when it is recorded
 
 
-class Printed:
+class EventReader:
     def __init__(self, command: Effects) -> None:
         self._command = command
         self._launch = command.intent(commands.Launch)
         self._decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
-        self._offset = self._lines = 0
+        self._cursor, self._spooled = Cursor(), _Lines()
+        self._lines_read = 0
 
     def so_far(self) -> Iterator[Event]:
         self._launch = self._command.intent(commands.Launch) or self._launch
         if self._launch is not None:
             raw = commands.raw_files(self._launch, self._command.recorder.folder)[0]
-            with suppress(FileNotFoundError), raw.open("rb") as file:
-                file.seek(self._offset)
-                yield from self._events(file, skip=0)
+            chunks = self._cursor.read_spool(raw, _UNMASKED, has_ended=False)
+            yield from self._events(self._spooled.split(chunks))
 
     def rest(self) -> Iterator[Event]:
         """Once the command has a result, or has been given up."""
         recorder = self._command.recorder
         if (output := self._command.recorded(CommandOutput)) is not None:
-            with output.stdout.open(recorder.logs) as file:
-                yield from self._events(file, self._lines)
+            kept = output.stdout
         elif self._launch is not None:
-            kept = recorder.logs / commands.raw_files(self._launch, recorder.folder)[0].name
-            with suppress(FileNotFoundError), kept.open("rb") as file:
-                yield from self._events(file, self._lines)
+            kept = abandoned_streams(self._launch, recorder.folder)[0]
+        else:
+            return
+        # Masking changed the length of the kept lines, so the place is found by counting them.
+        lines = _Lines().split(Cursor().read_kept(kept, recorder.logs))
+        yield from self._events(islice(lines, self._lines_read, None))
 
-    def _events(self, file: BinaryIO, skip: int) -> Iterator[Event]:
-        for number, line in enumerate(file):
-            if number >= skip and line.endswith(b"\n"):
-                self._offset, self._lines = self._offset + len(line), self._lines + 1
-                with suppress(msgspec.DecodeError):  # a stray line; with no ending, it is a fault
-                    yield self._decoder.decode(line)
+    def _events(self, lines: Iterable[bytes]) -> Iterator[Event]:
+        for line in lines:
+            self._lines_read += 1
+            with suppress(msgspec.DecodeError):  # a stray line that is no event
+                yield self._decoder.decode(line)
+
+
+class _Lines:
+    """Cuts chunks into whole lines. Those that a caller did not take come first next time."""
+
+    def __init__(self) -> None:
+        self._whole: deque[bytes] = deque()
+        self._partial = b""
+
+    def split(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        while True:
+            while self._whole:
+                yield self._whole.popleft()
+            if (chunk := next(chunks, None)) is None:
+                return
+            *whole, self._partial = (self._partial + chunk).split(b"\n")
+            self._whole += whole

@@ -19,21 +19,18 @@ def tell_log(wire: Wire, berth: Berth, watch: Watch) -> None:
     os.environ.update(watch.environment)
     after = msgspec.convert(watch.after or 0, Bookmark | int)
     if isinstance(after, int):
-        _tell_setup(wire, berth, watch, after)
+        _send_setup_log(wire, berth, watch, after)
     if berth.run.ledger.exists():
         log = RunLog(berth.run, watch.step, None if isinstance(after, int) else after)
-        while True:
-            for entry in log.read():
+        for batch in log.follow(_pause) if watch.follow else [log.read()]:
+            for entry in batch:
                 line, output = (entry, None) if isinstance(entry, Line) else (None, entry)
                 wire.send(Told(line, output, log.bookmark()))
-            if log.is_over or not watch.follow:
-                break
-            _pause()
         log.require_step()
     wire.send(Told())
 
 
-def _tell_setup(wire: Wire, berth: Berth, watch: Watch, shown: int) -> None:
+def _send_setup_log(wire: Wire, berth: Berth, watch: Watch, shown: int) -> None:
     with berth.setup_log.open("a+", errors="replace") as setup:
         setup.seek(0)
         setup.read(shown)
@@ -48,6 +45,6 @@ def _tell_setup(wire: Wire, berth: Berth, watch: Watch, shown: int) -> None:
             _pause()
 
 
-def _pause() -> None:
-    if select.select([sys.stdin], [], [], 0.1)[0]:  # all that can come meanwhile is the end
+def _pause(seconds: float = 0.1) -> None:
+    if select.select([sys.stdin], [], [], seconds)[0]:  # input here means that the client left
         raise Unreachable
