@@ -17,7 +17,7 @@ from saage.cli.output import is_foreground, styled
 from saage.runs.history import History
 from saage.runs.narration import Line
 from saage.runs.records import Record
-from saage.views.activity import Activity
+from saage.views.tree import Activity
 
 if TYPE_CHECKING:
     from saage.cli.live_area import LiveArea

@@ -17,9 +17,9 @@ from rich.text import Text
 from saage.cli.output import COLOURS, printable
 from saage.runs.messages import Usage
 from saage.runs.narration import Line, duration, spending
-from saage.views.activity import Activity, Count
+from saage.views.tree import Activity, Count
 
-_MOST_TASKS = 8
+_MOST_STEPS = 8
 _MOST_BARS = 3
 
 
@@ -44,20 +44,20 @@ class LiveArea:
         self._console.control(self._render.position_cursor())
 
     def _rows(self, activity: Activity, usage: Usage, now: float) -> Iterator[RenderableType]:
-        frame, tasks = str(self._spinner.render(now)), activity.innermost()
+        frame, steps = str(self._spinner.render(now)), activity.innermost()
         yield Text()
-        for path, task in islice(tasks.items(), _MOST_TASKS):
-            mark = ("?", "yellow") if task.waiting else (frame, "cyan")
-            doing = "waiting for an answer" if task.waiting else _whole(now - task.since)
+        for path, step in islice(steps.items(), _MOST_STEPS):
+            mark = ("?", "yellow") if step.waiting else (frame, "cyan")
+            doing = "waiting for an answer" if step.waiting else _whole(now - step.since)
             yield _row(mark, f" {path}  ", (doing, "dim"))
-        if len(tasks) > _MOST_TASKS:
-            yield _row((f"  and {len(tasks) - _MOST_TASKS:,} more", "dim"))
+        if len(steps) > _MOST_STEPS:
+            yield _row((f"  and {len(steps) - _MOST_STEPS:,} more", "dim"))
         if counts := activity.counts.copy():
             bars = Table.grid(padding=(0, 2))
             for path, count in islice(counts.items(), _MOST_BARS):
                 width = min(30, self._console.width // 4)
                 bar = ProgressBar(count.total, count.done, width, complete_style="cyan")
-                bars.add_row(_row(f"  {path}"), bar, _row(_standing(count, now)))
+                bars.add_row(_row(f"  {path}"), bar, _row(_count_text(count, now)))
             yield bars
         spent = f", {spending(usage)}" if usage.tokens else ""
         yield _row((f"  {_whole(now)} so far{spent}", "dim"))
@@ -67,7 +67,7 @@ def _row(*parts: str | tuple[str, str]) -> Text:
     return Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
 
 
-def _standing(count: Count, now: float) -> str:
+def _count_text(count: Count, now: float) -> str:
     left = 0.0 if count.ends_at is None else count.ends_at - now
     return f"{count.done:,}/{count.total:,}" + (f", about {_whole(left)} left" if left >= 1 else "")
 

@@ -12,8 +12,8 @@ from saage.runs.records import Failure
 from saage.runs.result import RunResult
 from saage.values import head_and_tail
 from saage.views.climb import climbs, text_chart
-from saage.views.totals import Standings
 from saage.views.transcript import as_text, excerpted
+from saage.views.tree import StepTree
 
 _MOST_ROWS = 40
 _MOST_LISTED = 10
@@ -66,7 +66,7 @@ def _rest(number: int, noun: str, result: RunResult) -> Iterator[Line]:
 
 
 def _steps(result: RunResult, history: History) -> Iterator[Line]:
-    totals = Standings(history, result.status, history.clock).totals(history.steps.values())
+    totals = StepTree(history, result.status).totals()
     names = ["  " * total.depth + total.id for total in totals[:_MOST_ROWS]]
     width = max(map(len, names), default=0)
     for name, total in zip(names, totals, strict=False):

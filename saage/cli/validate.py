@@ -60,7 +60,7 @@ def graph(flow: str, format_: Literal["text", "mermaid", "json"], sets: tuple[st
     Example:
       saage graph fix_failing_test --format mermaid
     """
-    from saage.spec.graph import render_graph
+    from saage.views.graph import render_graph
 
     click.echo(render_graph(_load(flow, sets), format_).rstrip("\n"))
 

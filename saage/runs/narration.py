@@ -120,6 +120,12 @@ def listed(names: tuple[str, ...], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
+def one_line(text: str, width: int | None = None) -> str:
+    """Each run of white space becomes one space. Text longer than `width` ends in dots."""
+    line = " ".join(text.split())
+    return line if width is None or len(line) <= width else line[: width - 3] + "..."
+
+
 def loop_outcome(metrics: dict[str, object]) -> str:
     """How a loop or a fan-out went; empty for any other step."""
     if isinstance(items := metrics.get("items"), int):
@@ -188,8 +194,8 @@ def _effect(record: Effect, logs: Path | None) -> Iterator[Line]:
 
 def _call(call: ToolCall) -> str:
     first = next(iter(call.arguments.values()), "")
-    shown = " ".join((first if isinstance(first, str) else json.dumps(first))[:200].split())
-    return f"{call.name}({shown if len(shown) <= 100 else shown[:97] + '...'})"
+    text = first if isinstance(first, str) else json.dumps(first)
+    return f"{call.name}({one_line(text[:200], 100)})"
 
 
 def _first_line(text: str) -> str:

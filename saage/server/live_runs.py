@@ -18,10 +18,10 @@ from saage.runs import paths
 from saage.runs.records import Failure, RunStatus
 from saage.runs.result import OpenGate
 from saage.runs.run_info import RunInfo
-from saage.server.graph import Graph
 from saage.server.log_feed import LogFeed
 from saage.server.replies import NotFound
 from saage.server.run_list import Listing
+from saage.views.graph import RunGraph
 from saage.views.report import Report, StepDetail
 from saage.views.transcript import excerpted
 
@@ -62,7 +62,7 @@ class Reading:
     def __init__(self, listing: Listing, run_id: str) -> None:
         self.folder = listing.folder(run_id)
         self.report = Report(self.folder)
-        self.graph = Graph(self.folder, self.report)
+        self.graph = RunGraph(self.folder, self.report.history, self.report.tree)
         self.target: str | None = None
         self._costly: tuple[int, list[Failure], dict[str, Any]] = (0, [], {})
 

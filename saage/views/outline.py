@@ -11,8 +11,8 @@ from saage.runs.narration import cost, duration, printable
 from saage.runs.records import Failure
 from saage.views.climb import Climb, figure, text_chart
 from saage.views.report import Overview, Report, StepDetail
-from saage.views.totals import StepTotal
 from saage.views.transcript import as_text
+from saage.views.tree import StepTotal
 
 TOTALS_HEADER = ("step", "type", "runs", "time", "tokens in", "tokens out", "cost")
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, BinaryIO
 
@@ -12,17 +12,17 @@ from msgspec import UNSET, Struct
 
 from saage.runs import paths
 from saage.runs.folder import RunFolder
-from saage.runs.history import History, StepState
+from saage.runs.history import History
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
 from saage.runs.narration import cost, counted, duration, label, loop_outcome, spending
-from saage.runs.records import EffectRecord, Failure, Notice, RunStatus, StepFinished, StepStarted
+from saage.runs.records import EffectRecord, Failure, Notice, RunStatus, StepFinished
 from saage.runs.result import OpenGate, RunResult, status_of
 from saage.runs.rewind import find_step
 from saage.runs.versions import LargeRecord, abridged, whole
 from saage.views.climb import Climb, climbs
-from saage.views.totals import Standing, Standings, StepTotal
 from saage.views.transcript import Entry, excerpted, transcript
+from saage.views.tree import Status, StepRun, StepTotal, StepTree
 
 _UNFINISHED = {
     "running": "It is still running, so this report is partial.",
@@ -91,7 +91,7 @@ class StepDetail(Struct, tag="step", tag_field="record"):
     id: str
     type: str
     depth: int
-    status: Standing
+    status: Status
     retired: bool  # a resume ran it again, or dropped it; it is no part of the result
     started_at: float
     seconds: float | None
@@ -107,7 +107,9 @@ class StepDetail(Struct, tag="step", tag_field="record"):
     @property
     def label(self) -> str:
         status = f"failed as {self.failure.kind}" if self.failure else self.status
-        return status + ", tolerated" * self.tolerated + ", retired" * self.retired
+        if self.tolerated:
+            status += ", tolerated"
+        return f"{status}, retired" if self.retired else status
 
     @property
     def facts(self) -> list[str]:
@@ -125,28 +127,14 @@ class StepDetail(Struct, tag="step", tag_field="record"):
         return self.failure if self.failure and self.failure.step == self.path else None
 
 
-@dataclass(slots=True)
-class _Run:
-    state: StepState
-    offsets: list[int] = field(default_factory=list)  # of its own records in the ledger
-    inside: list[_Run] = field(default_factory=list)
-
-    @property
-    def is_shown(self) -> bool:
-        """A fan-out's item is only a wrapper, unless something befell it."""
-        started, finished = self.state.started, self.state.finished
-        failed = finished and finished.failure and finished.failure.step == started.path
-        return bool(started.id or (started.path and (self.offsets or failed)))
-
-
 class Report:
-    """Holds where each step's records lie, and reads one step's at a time."""
+    """Keeps only the offsets of each step's records, and reads them when the step is shown."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._reader = folder, LedgerReader(folder)
         self.history = History()
-        self.states: list[StepState] = []  # the retired ones too
-        self._latest: dict[str, _Run] = {}  # by path
+        self.tree = StepTree(self.history)
+        self._offsets: defaultdict[StepRun, list[int]] = defaultdict(list)  # of its own records
         self._warnings: dict[str, None] = {}
         self.refresh(folder.is_live())
 
@@ -158,7 +146,7 @@ class Report:
         now = history.clock + (time.time() - history.at if self.status == "running" else 0.0)
         self.seconds = round(history.time_used(paths.ROOT, 0.0, now), 3)
         self.rent_usd = round(history.rent(now), 4)
-        self.standings = Standings(history, self.status, now)
+        self.tree.set_status(self.status, now)
         vars(self).pop("overview", None)
 
     @property
@@ -168,12 +156,12 @@ class Report:
         return [OpenGate(*gate) for gate in prompts.items()]
 
     def trace(self) -> Iterator[StepDetail]:
-        """Every run of every step, each before those inside it. A large value is told once."""
-        pending = [(root, 0)] if (root := self._latest.get(paths.ROOT)) else []
+        """Every run of every step, each before those inside it. A large value is shown once."""
+        pending = [(root, 0)] if (root := self.tree.latest.get(paths.ROOT)) else []
         with self._folder.ledger.open("rb") as ledger:
             while pending:
                 run, depth = pending.pop()
-                if run.is_shown:
+                if self._is_shown(run):
                     yield self._detail(run, depth, ledger, abridged)
                     depth += 1
                 pending += ((inner, depth) for inner in reversed(run.inside))
@@ -181,27 +169,29 @@ class Report:
     def step(self, name: str) -> StepDetail:
         """By path, or by id for its latest run. Raises `UsageError` if there is no such step."""
         path = find_step(self.history, name)
-        outers = map(self._latest.get, paths.enclosing(path))
-        depth = sum(outer.is_shown for outer in outers if outer)
+        outers = map(self.tree.latest.get, paths.enclosing(path))
+        depth = sum(self._is_shown(outer) for outer in outers if outer)
         with self._folder.ledger.open("rb") as ledger:
-            return self._detail(self._latest[path], depth, ledger, whole)
+            return self._detail(self.tree.latest[path], depth, ledger, whole)
 
     def _index(self) -> None:
-        history, latest, offset = self.history, self._latest, self._reader.offset
-        for record in history.follow(self._reader):
-            if isinstance(record, StepStarted):
-                run = latest[record.path] = _Run(history.steps[record.path])
-                self.states.append(run.state)
-                if record.path:
-                    latest[history.parent(record.path)].inside.append(run)
-            elif isinstance(record, EffectRecord) and record.step in latest:
-                latest[record.step].offsets.append(offset)
+        latest, offset = self.tree.latest, self._reader.offset
+        for record in self.history.follow(self._reader):
+            self.tree.apply(record)
+            if isinstance(record, EffectRecord) and record.step in latest:
+                self._offsets[latest[record.step]].append(offset)
             elif isinstance(record, Notice):
                 if record.warning:
                     self._warnings[record.text] = None
                 if record.path in latest:
-                    latest[record.path].offsets.append(offset)
+                    self._offsets[latest[record.path]].append(offset)
             offset = self._reader.offset
+
+    def _is_shown(self, run: StepRun) -> bool:
+        """A fan-out's item only wraps its steps, unless it has records or a failure of its own."""
+        finished = run.state.finished
+        failed = finished and finished.failure and finished.failure.step == run.path
+        return bool(run.state.started.id or (run.path and (run in self._offsets or failed)))
 
     @cached_property
     def overview(self) -> Overview:
@@ -225,7 +215,7 @@ class Report:
             seconds=self.seconds,
             usage=result.usage,
             rent_usd=self.rent_usd,
-            totals=self.standings.totals(self.states),
+            totals=self.tree.totals(),
             flow_path=created.flow_path,
             workspace=opened.settings.workspace,
             models=opened.models,
@@ -235,22 +225,26 @@ class Report:
         )
 
     def _detail(
-        self, run: _Run, depth: int, ledger: BinaryIO, show: Callable[[LargeRecord], StepFinished]
+        self,
+        run: StepRun,
+        depth: int,
+        ledger: BinaryIO,
+        show: Callable[[LargeRecord], StepFinished],
     ) -> StepDetail:
-        state, standings, decode = run.state, self.standings, self._reader.codec.decode
+        state, tree, decode = run.state, self.tree, self._reader.codec.decode
         started, finished = state.started, state.finished
         if isinstance(finished, LargeRecord):
             finished = show(finished)
-        records = (decode(_line_at(ledger, offset)) for offset in run.offsets)
+        records = (decode(_line_at(ledger, offset)) for offset in self._offsets.get(run, ()))
         detail = StepDetail(
             path=started.path,
             id=started.id,
             type=started.type,
             depth=depth,
-            status=standings.of(state),
-            retired=standings.is_retired(state),
+            status=tree.status(run),
+            retired=tree.is_retired(run),
             started_at=started.at,
-            seconds=standings.seconds(state),
+            seconds=tree.seconds(run),
             usage=state.usage or Usage(),
             entries=transcript(records, self._folder),
         )
@@ -259,8 +253,12 @@ class Report:
             detail.tolerated, detail.metrics = finished.tolerated, excerpted(finished.metrics)
             if not run.inside:
                 detail.writes = excerpted(finished.writes)
-            is_told = isinstance(finished.result, str) or finished.result_of is not None
-            if started.type in ("agent", "flow") and finished.result is not UNSET and not is_told:
+            is_elsewhere = isinstance(finished.result, str) or finished.result_of is not None
+            if (
+                started.type in ("agent", "flow")
+                and finished.result is not UNSET
+                and not is_elsewhere
+            ):
                 detail.result = excerpted(finished.result)
         return detail
 

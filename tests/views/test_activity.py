@@ -3,7 +3,7 @@ import sys
 
 from saage.runs.history import History
 from saage.runs.records import Failure, Progress, StepFinished, StepStarted
-from saage.views.activity import Activity, Count
+from saage.views.tree import Activity, Count
 
 
 def watched(*records):

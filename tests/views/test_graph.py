@@ -2,8 +2,8 @@ import json
 
 from support.flow_files import command, write, write_every_step
 
-from saage.spec.graph import render_graph
 from saage.spec.loader import load_flow
+from saage.views.graph import render_graph
 
 LOOP = {
     "description": "Fix it.",
