@@ -28,7 +28,7 @@ def serve(flow_paths: tuple[str, ...], host: str | None, port: int | None) -> No
     Example:
       saage serve --flow-path ~/work/flows
     """
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
+    if not all(map(find_spec, ("fastapi", "sse_starlette", "uvicorn"))):
         raise UsageError(
             'saage serve needs the server extra. In the checkout, run: pip install ".[server]"'
         )

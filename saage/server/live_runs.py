@@ -18,9 +18,9 @@ from saage.runs import paths
 from saage.runs.records import Failure, RunStatus
 from saage.runs.result import OpenGate
 from saage.runs.run_info import RunInfo
-from saage.server.log_feed import LogFeed
 from saage.server.replies import NotFound
 from saage.server.run_list import Listing
+from saage.server.streams import LogFeed
 from saage.views.graph import RunGraph
 from saage.views.report import Report, StepDetail
 from saage.views.transcript import excerpted

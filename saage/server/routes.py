@@ -117,14 +117,16 @@ def follow_log(
     tail: bool = False,
     last_event_id: LastEventId = "",
 ) -> Response:
-    return streams.log_stream(site, job_id, last_event_id or after, tail)
+    return streams.log_stream(
+        site.watches.get(job_id).log, last_event_id or after, tail, site.replays
+    )
 
 
 @router.get("/jobs/{job_id}/ledger", response_class=StreamingResponse, responses=_STREAM)
 def follow_ledger(
     site: ThisSite, job_id: str, after: str = "", last_event_id: LastEventId = ""
 ) -> Response:
-    return streams.ledger_stream(site, job_id, last_event_id or after)
+    return streams.ledger_stream(site.listing, job_id, last_event_id or after)
 
 
 @router.post("/jobs/{job_id}/cancel")

@@ -49,21 +49,17 @@ def serve(settings: Settings, say: Callable[[str], None]) -> None:
             site.watches.read_ahead()
             home(site)
         sys.setswitchinterval(0.001)  # a thread that folds a long ledger must let the others in
-        _Server(config, site, partial(say, greeting)).run([listener])
+        _Server(config, partial(say, greeting)).run([listener])
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, site: Site, on_ready: Callable[[], None]) -> None:
+    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None]) -> None:
         super().__init__(config)
-        self._site, self._on_ready = site, on_ready
+        self._on_ready = on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._on_ready()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._site.is_closing = True  # uvicorn waits for every response, streams included
-        await super().shutdown(sockets)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -26,7 +26,6 @@ class Site:
         self.watches = Watches(self.listing)
         self.handed = HandedRuns(self.listing)
         self.replays = CapacityLimiter(1)  # long logs take turns, and leave room for pages
-        self.is_closing = False  # streams end when they see it
 
     def background(self) -> list[Coroutine[Any, Any, None]]:
         """What runs for as long as the server does."""

@@ -1,125 +1,247 @@
-"""A run's ledger and its log as Server-Sent Events. Every id names a place to go on from."""
+"""A run's log and its ledger as Server-Sent Events. A reader can go on from any event's id."""
 
 from __future__ import annotations
 
 import asyncio
+import base64
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
-from anyio import to_thread
-from starlette.responses import StreamingResponse
+from anyio import CapacityLimiter, to_thread
+from msgspec import Struct
+from sse_starlette import EventSourceResponse, ServerSentEvent
 
 from saage.errors import UsageError
-from saage.server.log_feed import Batch, Entry, LogFeed, batches, bookmark_of, id_of
-from saage.server.state import Site
+from saage.runs.folder import RunFolder
+from saage.runs.narration import Line, printable
+from saage.server.run_list import Listing
 from saage.views.log import Bookmark, RunLog
+
+_BATCH_CHARS, _KEPT_CHARS = 32 * 1024, 512 * 1024
+_KEPT_LINES = 2000  # of the ledger, when the log is first opened
+_ENTRY_CHARS = 60  # what an entry takes besides its text
+_FRESH_SECONDS = 0.04
 
 _POLL_SECONDS = 0.08
 _LIVENESS_SECONDS = 1.0
-_PING_SECONDS = 15.0
 _BLOCK_BYTES = 128 * 1024
-_LEFT_OUT = Entry("saage", "[earlier lines are left out]\n", tone="faint")
+_LEFT_OUT = "[earlier lines are left out]\n"
 
 
-def ledger_stream(site: Site, run_id: str, after: str) -> StreamingResponse:
+class LogEntry(Struct, omit_defaults=True):
+    source: str  # saage, command, stdout, stderr, said or result
+    text: str  # with its own line ends: output may stop in the middle of a line
+    step: str = ""
+    tone: str = "plain"
+
+
+class Batch(NamedTuple):
+    id: str  # the bookmark after it
+    entries: list[LogEntry]
+    size: int
+
+
+def _id_of(bookmark: Bookmark) -> str:
+    return base64.urlsafe_b64encode(msgspec.json.encode(bookmark)).decode().rstrip("=")
+
+
+def _bookmark_of(id_: str) -> Bookmark:
+    try:
+        return msgspec.json.decode(base64.urlsafe_b64decode(f"{id_}=="), type=Bookmark)
+    except (ValueError, RecursionError):
+        raise UsageError("that is not the id of an event of this stream") from None
+
+
+def batches(log: RunLog) -> Iterator[Batch]:
+    """What is new. The last batch may be empty."""
+    entries: list[LogEntry] = []
+    size = 0
+    for one in log.read():
+        if isinstance(one, Line):
+            entries.append(LogEntry("saage", printable(one.text) + "\n", one.step or "", one.tone))
+        elif one.text:
+            entries.append(LogEntry(one.source, printable(one.text), one.step))
+        size += len(one.text) + _ENTRY_CHARS
+        if size >= _BATCH_CHARS:
+            yield Batch(_id_of(log.bookmark()), entries, size)
+            entries, size = [], 0
+    yield Batch(_id_of(log.bookmark()), entries, size)
+
+
+class RecentBatches(NamedTuple):
+    """The first batch is only there for its id, which is where the others begin."""
+
+    batches: tuple[Batch, ...] = ()
+    is_over: bool = False
+
+    def after(self, id_: str) -> tuple[Batch, ...] | None:
+        """None if that place is not among them."""
+        places = range(len(self.batches) - 1, -1, -1)
+        return next((self.batches[at + 1 :] for at in places if self.batches[at].id == id_), None)
+
+    def begins_after(self, id_: str) -> bool:
+        return _bookmark_of(self.batches[0].id).is_past(_bookmark_of(id_))
+
+
+class LogFeed:
+    """The end of a run's log, read once however many are following it."""
+
+    def __init__(self, listing: Listing, run_id: str) -> None:
+        self.listing, self.run_id = listing, run_id
+        self._log: RunLog | None = None
+        self._recent = RecentBatches()
+        self._lock = asyncio.Lock()
+        self._read_at = 0.0
+        self.lines = 0
+
+    async def latest(self) -> RecentBatches:
+        async with self._lock:
+            if self.listing.is_handed_over(self.run_id) and self._recent.batches:
+                return self._recent._replace(is_over=False)
+            # An ended run is always read again, since it may just have been resumed.
+            if self._recent.is_over or time.monotonic() - self._read_at > _FRESH_SECONDS:
+                await to_thread.run_sync(self._catch_up)
+                self._read_at = time.monotonic()
+            return self._recent
+
+    def printed_by(self, step: str) -> str:
+        """What a step's commands have printed lately."""
+        entries = (entry for batch in self._recent.batches for entry in batch.entries)
+        return "".join(e.text for e in entries if e.step == step and e.source.startswith("std"))
+
+    def _catch_up(self) -> None:
+        log, self._log = self._log, None  # so that it starts afresh after an error
+        kept = list(self._recent.batches)
+        if log is None:
+            folder = self.listing.folder(self.run_id)
+            start = Bookmark(max(_count_lines(folder) - _KEPT_LINES, 0))
+            log, kept = RunLog(folder, after=start), [Batch(_id_of(start), [], 0)]
+        size = sum(batch.size for batch in kept[1:])
+        for batch in batches(log):
+            if batch.entries or batch.id != kept[-1].id:
+                kept.append(batch._replace(size=batch.size + len(batch.id)))
+                size += kept[-1].size
+            while size > _KEPT_CHARS and len(kept) > 2:
+                del kept[0]
+                size -= kept[0].size
+        self._log, self.lines = log, log.bookmark().line
+        self._recent = RecentBatches(tuple(kept), log.is_over)
+
+
+def _count_lines(folder: RunFolder) -> int:
+    with folder.ledger.open("rb") as file:
+        return sum(block.count(b"\n") for block in iter(lambda: file.read(1 << 20), b""))
+
+
+def log_stream(
+    feed: LogFeed, after: str, tail: bool, replays: CapacityLimiter
+) -> EventSourceResponse:
+    """An event's id is a bookmark."""
+    start = _bookmark_of(after) if after else Bookmark()
+    return _respond(feed.listing, feed.run_id, _log_events(feed, start, tail, replays))
+
+
+def ledger_stream(listing: Listing, run_id: str, after: str) -> EventSourceResponse:
     """An event's id is the byte offset just past its line."""
-    site.listing.info(run_id)
-    ledger = site.listing.folder(run_id).ledger
+    listing.info(run_id)
+    ledger = listing.folder(run_id).ledger
     offset = int(after) if after.isascii() and after.isdigit() and len(after) < 16 else 0
     with ledger.open("rb") as file:
         file.seek(max(offset - 1, 0))
         if after not in ("", "0") and not (offset and file.read(1) == b"\n"):
             raise UsageError("that is not the id of an event of this stream")
-    return _respond(site, run_id, _ledger_events(site, run_id, ledger, offset))
+    return _respond(listing, run_id, _ledger_events(listing, run_id, ledger, offset))
 
 
-def log_stream(site: Site, run_id: str, after: str, tail: bool) -> StreamingResponse:
-    feed, start = site.watches.get(run_id).log, bookmark_of(after) if after else Bookmark()
-    return _respond(site, run_id, _log_events(site, run_id, feed, start, tail))
+def _respond(listing: Listing, run_id: str, events: AsyncIterator[bytes]) -> EventSourceResponse:
+    """When the server stops, the library closes the stream with no `end`, so readers come back."""
+    return EventSourceResponse(_until_the_end(listing, run_id, events), sep="\n")
 
 
-def _respond(site: Site, run_id: str, events: AsyncIterator[bytes]) -> StreamingResponse:
-    headers = {"X-Accel-Buffering": "no"}  # asks a proxy not to hold events back
-    return StreamingResponse(_paced(site, run_id, events), 200, headers, "text/event-stream")
-
-
-async def _paced(site: Site, run_id: str, events: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """`events` gives nothing when there is nothing new, and ends when the run has stopped."""
-    yield b"retry: 1000\n\n"
-    sent_at = time.monotonic()
+async def _until_the_end(
+    listing: Listing, run_id: str, events: AsyncIterator[bytes]
+) -> AsyncIterator[bytes]:
+    """`events` gives many events at a time, for speed, and empty bytes when there are none."""
+    yield _event(retry=1000)
     try:
-        async for event in events:
-            if site.is_closing:
-                return  # with no `end`, so that the reader comes back
-            if event or time.monotonic() - sent_at > _PING_SECONDS:
-                yield event or b": still here\n\n"
-                sent_at = time.monotonic()
-            await asyncio.sleep(0 if event else _POLL_SECONDS)
-        ending = {"status": str((await to_thread.run_sync(site.listing.info, run_id)).status)}
+        async for block in events:
+            if block:
+                yield block
+            await asyncio.sleep(0 if block else _POLL_SECONDS)
+        ending = {"status": str((await to_thread.run_sync(listing.info, run_id)).status)}
     except (UsageError, OSError) as error:  # damaged, or pruned meanwhile
         ending = {"status": "damaged", "detail": str(error)}
-    yield b"event: end\ndata: %b\n\n" % msgspec.json.encode(ending)
+    yield _event(msgspec.json.encode(ending), event="end")
+
+
+def _event(data: bytes | None = None, **fields: Any) -> bytes:
+    text = None if data is None else data.decode(errors="replace")
+    return ServerSentEvent(text, sep="\n", **fields).encode()
 
 
 async def _ledger_events(
-    site: Site, run_id: str, ledger: Path, offset: int
+    listing: Listing, run_id: str, ledger: Path, offset: int
 ) -> AsyncIterator[bytes]:
     is_live, asked_at = True, 0.0
     while True:
-        frames = b""
+        events = b""
         if ledger.stat().st_size > offset:
-            frames, offset = await to_thread.run_sync(_ledger_frames, ledger, offset)
-        if frames:
-            is_live = True  # it is over only if a look at the ledger follows one at the lock
-            asked_at = 0.0 if b'{"t":"ended"' in frames else asked_at
+            events, offset = await to_thread.run_sync(_read_ledger, ledger, offset)
+        if events:
+            is_live = True  # before ending, check the lock again and then the ledger
+            asked_at = 0.0 if b'{"t":"ended"' in events else asked_at
         elif not is_live:
             return
         elif time.monotonic() - asked_at > _LIVENESS_SECONDS:
-            info = await to_thread.run_sync(site.listing.info, run_id)
+            info = await to_thread.run_sync(listing.info, run_id)
             is_live, asked_at = info.status == "running", time.monotonic()
-        yield frames
+        yield events
 
 
-def _ledger_frames(ledger: Path, offset: int) -> tuple[bytes, int]:
-    frames = []
+def _read_ledger(ledger: Path, offset: int) -> tuple[bytes, int]:
+    events = []
     with ledger.open("rb") as file:
         file.seek(offset)
         for line in file.readlines(_BLOCK_BYTES):
             if not line.endswith(b"\n") or b"\0" in line:
                 break  # torn by a crash, or still being written
             offset += len(line)
-            frames.append(b"id: %d\ndata: %b\n" % (offset, line))
-    return b"".join(frames), offset
+            events.append(_event(line.rstrip(b"\r\n"), id=str(offset)))
+    return b"".join(events), offset
 
 
 async def _log_events(
-    site: Site, run_id: str, feed: LogFeed, start: Bookmark, tail: bool
+    feed: LogFeed, start: Bookmark, tail: bool, replays: CapacityLimiter
 ) -> AsyncIterator[bytes]:
-    """From the shared stretch where it can be; else from a log of its own, until they meet."""
-    place, own = id_of(start), None
+    """From the shared batches. A reader that is behind them reads the log itself to catch up."""
+    place, own = _id_of(start), None
     while True:
-        stretch = await feed.latest()
-        new, is_over = stretch.after(place), stretch.is_over
-        if new is None and tail and stretch.begins_after(place):
-            new = (stretch.batches[0]._replace(entries=[_LEFT_OUT]), *stretch.batches[1:])
+        recent = await feed.latest()
+        new, is_over = recent.after(place), recent.is_over
+        if new is None and tail and recent.begins_after(place):
+            new = (
+                recent.batches[0]._replace(entries=[LogEntry("saage", _LEFT_OUT, tone="faint")]),
+                *recent.batches[1:],
+            )
         if new is None:
-            own = own or RunLog(site.listing.folder(run_id), after=bookmark_of(place))
+            own = own or RunLog(feed.listing.folder(feed.run_id), after=_bookmark_of(place))
             pending = batches(own)
-            while batch := await to_thread.run_sync(next, pending, None, limiter=site.replays):
+            while batch := await to_thread.run_sync(next, pending, None, limiter=replays):
                 place = batch.id
                 if batch.entries:
-                    yield _log_frame(batch)
+                    yield _log_event(batch)
             is_over = own.is_over
         else:
             own, place = None, new[-1].id if new else place
-            if frames := b"".join(_log_frame(batch) for batch in new if batch.entries):
-                yield frames
+            if events := b"".join(_log_event(batch) for batch in new if batch.entries):
+                yield events
         if is_over:
             return
         yield b""
 
 
-def _log_frame(batch: Batch) -> bytes:
-    return b"id: %b\ndata: %b\n\n" % (batch.id.encode(), msgspec.json.encode(batch.entries))
+def _log_event(batch: Batch) -> bytes:
+    return _event(msgspec.json.encode(batch.entries), id=batch.id)
