@@ -27,7 +27,7 @@ _AREA_AFTER_SECONDS = 0.5  # a run that is over by then never imports rich
 
 
 class LiveView:
-    """A thread of its own paints, so neither a slow terminal nor a busy engine holds the other."""
+    """Paints on its own thread, so that the terminal and the engine never wait for each other."""
 
     def __init__(self, shown: bool) -> None:
         self._shown = shown and os.environ.get("TERM") not in ("dumb", "unknown")

@@ -25,7 +25,7 @@ def mcp() -> None:
         raise UsageError(advice)
     if sys.stdin.isatty():
         click.echo("Waiting for an MCP client on stdin; see `saage mcp -h`.", err=True)
-    from saage.mcp.server import build_server
+    from saage.mcp import build_server
 
     # As an exception, Ctrl-C would wait for the thread that is reading stdin.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

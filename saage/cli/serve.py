@@ -32,7 +32,7 @@ def serve(flow_paths: tuple[str, ...], host: str | None, port: int | None) -> No
         raise UsageError(
             'saage serve needs the server extra. In the checkout, run: pip install ".[server]"'
         )
-    from saage.server import serve as serving
+    from saage.server import app
     from saage.server.settings import load_settings
 
-    serving.serve(load_settings(flow_paths, host, port), click.echo)
+    app.serve(load_settings(flow_paths, host, port), click.echo)

@@ -18,7 +18,7 @@ from saage.config import (
     variable_in,
 )
 
-WRITTEN_OUT = "NOTIFY_URL_"  # numbered, it names a URL that has no variable
+WRITTEN_OUT = "NOTIFY_URL_"  # with a number, the name of a URL that is not given as a variable
 
 
 class Addresses:
@@ -38,7 +38,7 @@ class Addresses:
 def secrets_of(
     extra: str | None, notify: Notify | None, credentials: Callable[[], Credentials]
 ) -> dict[str, str]:
-    """Every URL to hide, by variable. Those that the file `extra` overrides are secrets still."""
+    """Every URL to mask, by variable, including those that the config file `extra` overrides."""
     overridden = load_config().notify if extra else None
     written = dict.fromkeys(url for each in (notify, overridden) if each for url in each.urls)
     return {

@@ -1,6 +1,6 @@
-"""The process that calls Apprise. It reads an order, and prints each URL's outcome as it comes.
+"""The process that calls Apprise. It reads a request, and prints each URL's outcome as it comes.
 
-A process can be left behind or ended whatever it waits for, and what Apprise logs stays in it.
+As a process, it can outlive the run or exit while a service hangs, and Apprise's logs stay in it.
 """
 
 from __future__ import annotations
@@ -20,16 +20,16 @@ _UNUSABLE = "Apprise cannot use it as a URL"
 
 
 def main() -> None:
-    order = json.load(sys.stdin)
+    request = json.load(sys.stdin)
     asset = apprise.AppriseAsset(app_id="saage", app_desc="saage", image_path_mask=False)
     threads = []
-    for name, url in order["urls"].items():
+    for name, url in request["urls"].items():
         if service := apprise.Apprise.instantiate(url, asset):
-            arguments = (name, service, order["message"])
+            arguments = (name, service, request["message"])
             threads.append(threading.Thread(target=_send, args=arguments))
             threads[-1].start()
         else:
-            _tell(name, _UNUSABLE)
+            _report(name, _UNUSABLE)
     give_up = time.monotonic() + _GIVE_UP_SECONDS
     for thread in threads:
         thread.join(max(give_up - time.monotonic(), 0))
@@ -44,9 +44,9 @@ def _send(name: str, service: apprise.NotifyBase, message: dict[str, str]) -> No
     # Its log can quote parts of the URL, so only a status is passed on.
     status = re.search(r"error=(\d{3})\b", " ".join(entry.message for entry in result.logs()))
     problem = f"it answered {status[1]}" if status else "it was not reached, or it refused"
-    _tell(name, "" if result else problem)
+    _report(name, "" if result else problem)
 
 
-def _tell(name: str, problem: str) -> None:
+def _report(name: str, problem: str) -> None:
     with suppress(OSError):  # the run may be over
         os.write(1, json.dumps([name, problem]).encode() + b"\n")

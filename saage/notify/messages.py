@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from saage.masking import Masker
 from saage.runs.history import History
-from saage.runs.narration import cost, counted, duration, label, printable, spending
+from saage.runs.narration import cost, counted, duration, label, one_line, printable, spending
 from saage.runs.records import RunEnded
 from saage.runs.run_info import RunInfo
 from saage.values import head_and_tail
@@ -24,19 +24,21 @@ _EDGE_UNDERSCORE = re.compile(r"(?<![^\W_])_|_(?![^\W_])")
 _UNSEEN = re.compile("[\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class Message(NamedTuple):
+class Notification(NamedTuple):
     title: str
     body: str
     tone: Literal["info", "success", "warning", "failure"]
 
 
 def inert(text: str) -> str:
-    """Reads the same to a person, and mentions, links and formats nothing."""
+    """Text that looks the same, but that no chat service reads as a mention, link or markup."""
     text = _EDGE_UNDERSCORE.sub("\u02cd", _UNSEEN.sub("", printable(text)))
     return re.sub(r"\](?=[(\[:])", "] ", text.translate(_LOOKALIKES))
 
 
-def about_ending(history: History, ended: RunEnded, masker: Masker, server: str | None) -> Message:
+def about_ending(
+    history: History, ended: RunEnded, masker: Masker, server: str | None
+) -> Notification:
     run_id, usage = history.created.run_id, ended.usage
     facts = [duration(history.clock), *([spending(usage)] if usage.tokens else [])]
     if rent := history.rent(history.clock):
@@ -45,17 +47,18 @@ def about_ending(history: History, ended: RunEnded, masker: Masker, server: str 
         facts.append(f"{counted(ended.tolerated, 'failure')} tolerated")
     lines = [*_link(server, run_id), f"Run {run_id}: {', '.join(facts)}"]
     if (error := ended.error) is None:
-        title = f"{_name(history.created.flow)} finished" + " with failures" * bool(ended.tolerated)
-        return Message(title, "\n".join(lines), "warning" if ended.tolerated else "success")
+        how = "finished with failures" if ended.tolerated else "finished"
+        title = f"{_name(history.created.flow)} {how}"
+        return Notification(title, "\n".join(lines), "warning" if ended.tolerated else "success")
     lines += [
         f"To go on: saage resume {run_id}",
         f"It failed at {error.step[:200] or 'its start'} ({error.kind}):",
         *_quoted(masker.text(error.message), _QUOTED_CHARS),
     ]
-    return Message(f"{_name(history.created.flow)} failed", "\n".join(lines), "failure")
+    return Notification(f"{_name(history.created.flow)} failed", "\n".join(lines), "failure")
 
 
-def about_gates(history: History, prompts: Mapping[str, str], server: str | None) -> Message:
+def about_gates(history: History, prompts: Mapping[str, str], server: str | None) -> Notification:
     """`prompts` come from the ledger, so they are masked."""
     run_id, shown = history.created.run_id, list(prompts)[:_MOST_GATES]
     lines = _link(server, run_id)
@@ -65,15 +68,15 @@ def about_gates(history: History, prompts: Mapping[str, str], server: str | None
     if more := len(prompts) - len(shown):
         lines.append(f"And {counted(more, 'more gate')}: saage report {run_id}")
     title = f"{_name(history.created.flow)} is waiting for you"
-    return Message(title, "\n".join(lines), "warning")
+    return Notification(title, "\n".join(lines), "warning")
 
 
-def about_trigger(name: str, problem: str) -> Message:
+def about_trigger(name: str, problem: str) -> Notification:
     body = "\n".join(_quoted(problem, _QUOTED_CHARS))
-    return Message(f"The trigger {_name(name)} could not start its run", body, "failure")
+    return Notification(f"The trigger {_name(name)} could not start its run", body, "failure")
 
 
-def digest(infos: Sequence[RunInfo], since: float, server: str | None) -> Message:
+def digest(infos: Sequence[RunInfo], since: float, server: str | None) -> Notification:
     """The runs that have moved since then, and all that still run or wait."""
     runs = [i for i in infos if i.updated_at >= since or i.status in ("running", "waiting")]
     counts = Counter(label(info.status, info.tolerated) for info in runs)
@@ -90,7 +93,7 @@ def digest(infos: Sequence[RunInfo], since: float, server: str | None) -> Messag
         lines.append(f"{info.status}: {_name(info.flow)} {place[0]}")
     if stuck[_MOST_RUNS:]:
         lines.append(f"And {len(stuck) - _MOST_RUNS:,} more: saage runs")
-    return Message("saage: the daily digest", "\n".join(lines), "info")
+    return Notification("saage: the daily digest", "\n".join(lines), "info")
 
 
 def _link(server: str | None, run_id: str) -> list[str]:
@@ -98,7 +101,7 @@ def _link(server: str | None, run_id: str) -> list[str]:
 
 
 def _name(name: str) -> str:
-    return inert(" ".join(name.split())[:60])
+    return inert(one_line(name)[:60])
 
 
 def _quoted(text: str, limit: int) -> list[str]:

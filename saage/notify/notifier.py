@@ -1,22 +1,32 @@
-"""One engine's notifications about its run."""
+"""Sends notifications: about a run's gates and its end, and for the server."""
 
 from __future__ import annotations
 
 import asyncio
+import json
+import subprocess
+import threading
+import time
+from collections.abc import Mapping
 from contextlib import suppress
 
 from saage.config import Notify
 from saage.errors import Halt
 from saage.notify import messages
 from saage.notify.addresses import Addresses, server_url
-from saage.notify.send import Delivery
+from saage.notify.messages import Notification
 from saage.runs.recorder import Recorder
 from saage.runs.records import RunEnded
+from saage.shell.detached import start_detached
 
 _GATHER_SECONDS = 0.2  # the gates of a fan-out ask together, and share one message
 
+_PATIENCE_SECONDS = 5
+
 
 class Notifier:
+    """One engine's notifications about its run."""
+
     def __init__(self, notify: Notify, recorder: Recorder) -> None:
         addresses = Addresses(notify)
         self._notify, self._urls, self._recorder = notify, addresses.urls, recorder
@@ -27,14 +37,14 @@ class Notifier:
             self._warn(f"nothing can be sent to a `notify` URL: {problem}")
 
     def asked(self, gate: str, subject: str) -> None:
-        """Called by each engine that waits at the gate; only the first tells of it."""
+        """Called by each engine that waits at the gate; only the first notifies."""
         if (
             "waiting" in self._notify.events
-            and self._recorder.folder.message(_told(subject)) is None
+            and self._recorder.folder.message(_notified(subject)) is None
         ):
             self._asked[gate] = subject
             loop = asyncio.get_running_loop()
-            self._timer = self._timer or loop.call_later(_GATHER_SECONDS, self._tell_gates)
+            self._timer = self._timer or loop.call_later(_GATHER_SECONDS, self._notify_gates)
 
     async def close(self, ended: RunEnded) -> None:
         """Comes before the ledger's last line, so that the ledger can hold its warnings."""
@@ -43,7 +53,7 @@ class Notifier:
             self._timer.cancel()
         event = "finished" if ended.status == "completed" else ended.status
         if event == "waiting":
-            self._tell_gates()
+            self._notify_gates()
         elif event in self._notify.events:
             server = server_url(self._notify)
             self._send(messages.about_ending(recorder.history, ended, recorder.masker, server), [])
@@ -54,7 +64,7 @@ class Notifier:
             for watcher in self._watchers:
                 watcher.cancel()
 
-    def _tell_gates(self) -> None:
+    def _notify_gates(self) -> None:
         history, folder = self._recorder.history, self._recorder.folder
         asked, self._asked, self._timer = self._asked, {}, None
         prompts = {
@@ -64,28 +74,79 @@ class Notifier:
         }
         if prompts:
             message = messages.about_gates(history, prompts, server_url(self._notify))
-            self._send(message, [_told(asked[gate]) for gate in prompts])
+            self._send(message, [_notified(asked[gate]) for gate in prompts])
 
-    def _send(self, message: messages.Message, notes: list[str]) -> None:
+    def _send(self, message: messages.Notification, marks: list[str]) -> None:
         if self._urls:
             delivery = Delivery(self._urls, message)
             with suppress(OSError):
-                for note in notes:
-                    self._recorder.folder.leave_message(note)
-            watcher = asyncio.create_task(self._watch(delivery, notes))
+                for mark in marks:
+                    self._recorder.folder.leave_message(mark)
+            watcher = asyncio.create_task(self._watch(delivery, marks))
             self._watchers.add(watcher)
             watcher.add_done_callback(self._watchers.discard)
 
-    async def _watch(self, delivery: Delivery, notes: list[str]) -> None:
+    async def _watch(self, delivery: Delivery, marks: list[str]) -> None:
         for problem in await delivery.problems():
             self._warn(problem)
-        for note in notes if delivery.is_lost else ():  # so that a resume tries again
-            self._recorder.folder.discard_message(note)
+        for mark in marks if delivery.is_lost else ():  # so that a resume tries again
+            self._recorder.folder.discard_message(mark)
 
     def _warn(self, text: str) -> None:
         with suppress(Halt):  # a full disk has halted the run already
             self._recorder.warn(text)
 
 
-def _told(subject: str) -> str:
+def _notified(subject: str) -> str:
+    """The mark in the run's folder that says a gate's notification was sent."""
     return f"told {subject}"
+
+
+class Delivery:
+    """One notification. A process of its own starts sending it at once, and outlives this one."""
+
+    def __init__(self, urls: Mapping[str, str], message: Notification) -> None:
+        self._outcomes: dict[str, str | None] = dict.fromkeys(urls)  # None until it is known
+        request = json.dumps({"urls": urls, "message": message._asdict()}).encode()
+        try:
+            process = start_detached(
+                "saage.notify.apprise_process",
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+        except OSError as error:
+            self._fail_the_rest(f"its sender could not start: {error.strerror}")
+        else:
+            threading.Thread(target=self._read, args=(process, request), daemon=True).start()
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it is known to have reached nobody."""
+        return all(self._outcomes.values())
+
+    async def problems(self, patience: float = _PATIENCE_SECONDS) -> list[str]:
+        give_up = time.monotonic() + patience
+        while None in self._outcomes.values() and time.monotonic() < give_up:
+            await asyncio.sleep(0.01)
+        slow = f"has had no answer in {patience:g} s; it may still arrive"
+        return [
+            f"the notification to {name} {f'failed: {problem}' if problem else slow}"
+            for name, problem in self._outcomes.items()
+            if problem != ""
+        ]
+
+    def _read(self, process: subprocess.Popen[bytes], request: bytes) -> None:
+        assert process.stdin and process.stdout
+        with suppress(OSError, ValueError), process:
+            process.stdin.write(request)
+            process.stdin.close()
+            for line in process.stdout:
+                name, problem = json.loads(line)
+                self._outcomes[name] = problem
+        self._fail_the_rest("its sender stopped without an answer")
+
+    def _fail_the_rest(self, problem: str) -> None:
+        for name, outcome in self._outcomes.items():
+            if outcome is None:
+                self._outcomes[name] = problem

@@ -53,7 +53,7 @@ def printable(text: str) -> str:
 
 
 def narrate(record: Record, history: History, logs: Path | None = None) -> Iterator[Line]:
-    """`history` has `record` folded in. With `logs`, output and results are told too."""
+    """`history` has `record` folded in. With `logs`, output and results are shown too."""
     match record:
         case StepStarted(path=path) if record.id:
             yield Line("plain", f"> {path} ({record.type})", path)
@@ -154,13 +154,13 @@ def _finished(record: StepFinished, usage: Usage | None) -> Line:
         record.verdict and f"verdict {record.verdict}",
         usage and usage.tokens and spending(usage),
     )
-    told = ", ".join(fact for fact in facts if isinstance(fact, str) and fact)
+    facts_text = ", ".join(fact for fact in facts if isinstance(fact, str) and fact)
     if (failure := record.failure) is None:
-        return Line("good", f"+ {record.path} ok ({told})")
+        return Line("good", f"+ {record.path} ok ({facts_text})")
     own = paths.within(record.path, failure.step)
     why = _first_line(failure.message) if own else f"because {failure.step} did"
     going_on = "; going on" if record.tolerated else ""
-    return Line("bad", f"x {record.path} failed as {failure.kind}: {why} ({told}){going_on}")
+    return Line("bad", f"x {record.path} failed as {failure.kind}: {why} ({facts_text}){going_on}")
 
 
 def _effect(record: Effect, logs: Path | None) -> Iterator[Line]:
@@ -183,7 +183,7 @@ def _effect(record: Effect, logs: Path | None) -> Iterator[Line]:
         yield Line("plain", f"  {record.step}: asked again: {asked[:200]}")
     elif record.kind == GATE:
         answer = msgspec.json.decode(record.value)
-        if answer["approved"]:  # a rejection is told as the step's failure
+        if answer["approved"]:  # a rejection is shown as the step's failure
             note = f": {answer['note']}" if answer.get("note") else ""
             yield Line("plain", f"  {record.step}: approved{note}")
     elif record.kind == "command" and not record.part and logs:

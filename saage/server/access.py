@@ -67,7 +67,7 @@ def saved_token() -> str:
 
 
 class Guard:
-    """Stands before every route, so that a new route is closed unless it is named here."""
+    """Checks every request, so that a new route needs the token unless it is named here."""
 
     def __init__(self, app: ASGIApp, settings: Settings, token: str) -> None:
         self._app, self._token = app, token

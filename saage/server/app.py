@@ -1,13 +1,20 @@
-"""Puts the server together: its routes, its guard, its refusals and its background tasks."""
+"""Puts the server together, and serves until it is stopped."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import os
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from urllib.parse import quote
 
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.staticfiles import StaticFiles
@@ -16,9 +23,16 @@ from saage import __version__
 from saage.errors import UsageError
 from saage.runs.ledger import DamagedLedger
 from saage.server import pages, routes
-from saage.server.access import MAX_REQUEST_BYTES, Guard
+from saage.server.access import (
+    MAX_REQUEST_BYTES,
+    TOKEN_VARIABLE,
+    Guard,
+    saved_token,
+    take_token_from_environment,
+)
 from saage.server.replies import Conflict, NotFound, refusal
-from saage.server.state import Site
+from saage.server.settings import Settings
+from saage.server.state import ServerState
 from saage.server.triggers import webhooks
 
 _STATUSES: dict[type, int] = {
@@ -29,7 +43,60 @@ _STATUSES: dict[type, int] = {
 }
 
 
-def create_app(site: Site, token: str) -> FastAPI:
+def serve(settings: Settings, say: Callable[[str], None]) -> None:
+    with open(os.devnull) as nothing:  # or ssh would ask for a password where nobody is looking
+        os.dup2(nothing.fileno(), 0)
+    chosen = take_token_from_environment()
+    token = chosen or saved_token()
+    with _listen(settings.host, settings.port) as listener:
+        address, port = listener.getsockname()[:2]
+        state = ServerState(replace(settings, port=port))
+        config = uvicorn.Config(
+            create_app(state, token),
+            access_log=False,  # the start-up link holds the token
+            log_level="warning",
+            server_header=False,
+            ws="none",
+            timeout_graceful_shutdown=5,
+        )
+        # A token from the environment is not printed, since a service's output is logged.
+        sign_in = f" with the token in {TOKEN_VARIABLE}" if chosen else f"?token={quote(token)}"
+        greeting = f"saage is serving at {state.settings.address}/{sign_in}"
+        if not address.startswith(("127.", "::1")):
+            greeting += (
+                "\nwarning: other machines can reach it, and plain HTTP does not hide the token"
+            )
+        # Warm up for the first visit. An error will show then, and must not stop triggers.
+        with suppress(Exception):
+            state.runs.read_ahead()
+            pages.home(state)
+        sys.setswitchinterval(0.001)  # a thread that folds a long ledger must let the others in
+        _Server(config, partial(say, greeting)).run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._on_ready = on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(
+            f"cannot listen on {host}, port {port}: {error}. Choose another with --host or --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def create_app(state: ServerState, token: str) -> FastAPI:
     app = FastAPI(
         title="saage",
         version=__version__,
@@ -40,12 +107,12 @@ def create_app(site: Site, token: str) -> FastAPI:
         # A traced address could hold the token.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.site = site
+    app.state.saage = state
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_REQUEST_BYTES)
-    app.add_middleware(Guard, settings=site.settings, token=token)
+    app.add_middleware(Guard, settings=state.settings, token=token)
     app.include_router(routes.router)
     app.include_router(pages.router)
-    app.include_router(webhooks.router)
+    app.include_router(webhooks.router(state.triggers.dispatchers, state.triggers.secrets))
     app.mount("/static", StaticFiles(packages=[("saage.server", "static")]))
     for kind in (UsageError, FileNotFoundError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
@@ -54,7 +121,7 @@ def create_app(site: Site, token: str) -> FastAPI:
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    tasks = [asyncio.create_task(work) for work in app.state.site.background()]
+    tasks = [asyncio.create_task(work) for work in app.state.saage.background()]
     for task in tasks:
         task.add_done_callback(lambda done: done.cancelled() or done.result())  # logs a crash
     yield

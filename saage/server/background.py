@@ -1,4 +1,4 @@
-"""Work that the server repeats for as long as it runs, and the log that tells of it."""
+"""Work that the server repeats for as long as it runs, and the server's log."""
 
 from __future__ import annotations
 
@@ -18,23 +18,25 @@ def log(text: str) -> None:
         print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {printable(text)}", file=sys.stderr, flush=True)
 
 
-class Duty(NamedTuple):
+class PeriodicTask(NamedTuple):
     name: str
     work: Callable[[], Awaitable[object]]
     pause: float
 
     @classmethod
-    def blocking(cls, name: str, work: Callable[[], object], pause: float) -> Duty:
+    def blocking(cls, name: str, work: Callable[[], object], pause: float) -> PeriodicTask:
         return cls(name, partial(asyncio.to_thread, work), pause)
 
     async def repeat(self) -> None:
-        """No fault ends a duty. One that goes on is told once."""
-        told = None
+        """No error ends the task. An error that repeats is logged once."""
+        logged = None
         while True:
             try:
                 await self.work()
-                told = None
+                logged = None
             except Exception as error:
-                if told != (told := str(error) or type(error).__name__):
-                    log(f"{self.name}: {told}; it will be tried again")
+                problem = str(error) or type(error).__name__
+                if problem != logged:
+                    log(f"{self.name}: {problem}; it will be tried again")
+                logged = problem
             await asyncio.sleep(self.pause)

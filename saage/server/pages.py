@@ -13,15 +13,14 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 
-from saage.server.jinja import templates
-from saage.server.live_runs import QUICK_BYTES
-from saage.server.replies import NotFound, as_page
+from saage.server.replies import NotFound, as_page, templates
+from saage.server.run_cache import QUICK_BYTES
 from saage.server.run_list import matching
-from saage.server.state import ThisSite
+from saage.server.state import State
 from saage.spec.catalog import origin
 from saage.views.climb import climbs
+from saage.views.html import report_page
 from saage.views.log import LogText, RunLog
-from saage.views.page import page as report_page
 from saage.views.report import Report
 
 router = APIRouter(include_in_schema=False)
@@ -36,12 +35,12 @@ Have = Annotated[str, Header(alias="Saage-Have")]
 
 
 @router.get("/")
-def home(site: ThisSite, have: Have = "") -> Response:
-    infos = site.listing.newest_first()
+def home(state: State, have: Have = "") -> Response:
+    infos = state.listing.newest_first()
     waiting, running = matching(infos, "waiting"), matching(infos, "running")
-    jobs = site.watches.jobs((*waiting[:_ON_HOME], *running[:_ON_HOME]))
+    jobs = state.runs.summaries((*waiting[:_ON_HOME], *running[:_ON_HOME]))
     ended = (info for info in infos if info.status not in ("waiting", "running"))
-    flows = None if "flows" in have.split() else site.jobs.flows()
+    flows = None if "flows" in have.split() else state.jobs.flows()
     return as_page(
         "home.html",
         asking=[job for job in jobs if job.gates],
@@ -51,19 +50,19 @@ def home(site: ThisSite, have: Have = "") -> Response:
         flows=flows,
         has_built_in=any(origin(Path(flow.path).parent) == "built-in" for flow in flows or ()),
         here_path=Path.cwd(),
-        flow_paths=site.settings.flow_paths,
+        flow_paths=state.settings.flow_paths,
     )
 
 
 @router.get("/history")
 def history(
-    site: ThisSite,
+    state: State,
     status: str = "",
     flow: str = "",
     q: str = "",
     page: Annotated[int, Query(ge=1)] = 1,
 ) -> Response:
-    everything = site.listing.newest_first()
+    everything = state.listing.newest_first()
     of_any_status = matching(everything, "", flow, q)
     infos = matching(of_any_status, status)
     last = max(math.ceil(len(infos) / _PER_PAGE), 1)
@@ -80,21 +79,21 @@ def history(
 
 @router.get("/jobs/{job_id}")
 def run(
-    site: ThisSite,
+    state: State,
     job_id: str,
     step: str = "",
     tab: Literal["", "log", "step", "climb", "details"] = "",
     have: Have = "",
 ) -> Response:
-    watch, detail = site.watches.get(job_id), None
-    size = site.listing.ledger_bytes(job_id)
-    if not (have or watch.is_folded) and size > QUICK_BYTES:  # this page asks again, and waits
-        return as_page("reading.html", info=site.listing.info(job_id), size=size)
-    with watch.reading() as reading:
-        job, nodes = reading.job(), reading.graph.nodes(step)
-        all_climbs = climbs(reading.report.history)
+    cached, detail = state.runs.get(job_id), None
+    size = state.listing.ledger_bytes(job_id)
+    if not (have or cached.is_folded) and size > QUICK_BYTES:  # this page asks again, and waits
+        return as_page("reading.html", info=state.listing.info(job_id), size=size)
+    with cached.view() as view:
+        job, nodes = view.summary(), view.graph.nodes(step)
+        all_climbs = climbs(view.report.history)
         with suppress(NotFound):  # it has yet to start, or is about to be done again
-            detail = reading.step(step) if step else None
+            detail = view.step(step) if step else None
     # A first experiment must not take the log away from someone who is reading it.
     shows_climb = all_climbs and ("log" not in have or "climb-" in have)
     left_out, so_far = 0, ""
@@ -102,13 +101,13 @@ def run(
         left_out = len(detail.entries[2:-_ENTRIES])
         del detail.entries[2:-_ENTRIES]  # the first two are its instructions and its task
         if detail.status == "running" and detail.type == "command":
-            so_far = "\n".join(watch.log.printed_by(detail.path).splitlines()[-_LATEST_LINES:])
+            so_far = "\n".join(cached.log.printed_by(detail.path).splitlines()[-_LATEST_LINES:])
         if so_far:  # in place of the note that there is no result yet
             detail.entries = [entry for entry in detail.entries if entry.kind != "note"]
     return as_page(
         "run.html",
         job=job,
-        out_of_reach=site.handed.problems.get(job_id) if job.status == "running" else None,
+        out_of_reach=state.remote_runs.problems.get(job_id) if job.status == "running" else None,
         nodes=nodes,
         selected=step,
         step=detail,
@@ -121,17 +120,17 @@ def run(
 
 
 @router.get("/jobs/{job_id}/report")
-def report(site: ThisSite, job_id: str) -> Response:
-    site.listing.info(job_id)
-    pieces = report_page(Report(site.listing.folder(job_id)))
+def report(state: State, job_id: str) -> Response:
+    state.listing.info(job_id)
+    pieces = report_page(Report(state.listing.folder(job_id)))
     headers = {"Content-Security-Policy": _REPORT_POLICY}
     return StreamingResponse(_in_blocks(pieces), 200, headers, "text/html")
 
 
 @router.get("/jobs/{job_id}/log.txt")
-def whole_log(site: ThisSite, job_id: str) -> Response:
-    site.watches.get(job_id).job()  # refuses a damaged ledger before the answer has begun
-    lines = LogText().lines(RunLog(site.listing.folder(job_id)).read())
+def whole_log(state: State, job_id: str) -> Response:
+    state.runs.get(job_id).summary()  # refuses a damaged ledger before the answer has begun
+    lines = LogText().lines(RunLog(state.listing.folder(job_id)).read())
     return StreamingResponse(_in_blocks(line.text for line in lines), media_type="text/plain")
 
 
@@ -141,7 +140,7 @@ def report_styles() -> Response:
 
 
 def _in_blocks(pieces: Iterable[str]) -> Iterator[bytes]:
-    """Each block costs a trip to a thread."""
+    """Joined, since each item of a streamed answer costs a switch of threads."""
     block: list[str] = []
     size = 0
     for piece in pieces:

@@ -54,9 +54,11 @@ class Proposal(Struct):
 def propose(text: str, flows: list[api.FlowInfo], provider: ProviderSpec | None) -> Proposal:
     """It blocks, and loads a provider's SDK, so call it on a thread."""
     usable = {flow.name: flow for flow in flows if not flow.errors}
-    told = [{"name": f.name, "about": f.description, "knobs": f.knobs} for f in usable.values()]
+    described = [
+        {"name": f.name, "about": f.description, "knobs": f.knobs} for f in usable.values()
+    ]
     system = _INSTRUCTIONS.format(
-        schema=json.dumps(_SCHEMA), flows=msgspec.json.encode(told).decode()
+        schema=json.dumps(_SCHEMA), flows=msgspec.json.encode(described).decode()
     )
     conversation = Conversation("launcher", system, [UserMessage(text)], schema=_SCHEMA)
     answer, misfit = fitting_json([asyncio.run(_ask(conversation, provider))], _SCHEMA)

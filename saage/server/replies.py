@@ -1,16 +1,26 @@
-"""Answers as JSON or as a page, and refusals as whichever was asked for."""
+"""Answers as JSON or as a page, and errors as whichever was asked for."""
 
 from __future__ import annotations
 
 import json
-from typing import Any
+import time
+from functools import cache
+from typing import Any, get_args
+from urllib.parse import urlencode
 
 import msgspec
+from jinja2 import ChoiceLoader, Environment, PackageLoader
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
+from saage.config import ProviderType
 from saage.errors import UsageError
-from saage.server.jinja import templates
+from saage.runs.narration import cost, counted, duration, label, one_line
+from saage.values import head_and_tail
+from saage.views.html import environment
+from saage.views.transcript import as_text
+
+_SHOWN_CHARS = 40_000  # of one value; the API has the whole
 
 
 class NotFound(UsageError):
@@ -42,3 +52,38 @@ def refusal(request: Request, status: int, message: str) -> Response:
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
+
+
+@cache
+def templates() -> Environment:
+    """They escape everything, and share the report's macros and filters."""
+    shared = environment()
+    shared.loader = ChoiceLoader([PackageLoader("saage.server"), PackageLoader("saage.views")])
+    shared.auto_reload = False
+    whole = shared.filters["text"]
+    shared.filters.update(
+        text=lambda value: head_and_tail(whole(value), _SHOWN_CHARS),
+        brief=lambda value: one_line(whole(as_text(value, indent=None)[:300])),
+        typed=lambda value: "" if value is None else as_text(value, indent=None),
+        number="{:,}".format,
+        duration=duration,
+        cost=cost,
+        counted=counted,
+        label=label,
+        ago=_ago,
+        when=lambda at: time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at)),
+    )
+    shared.globals.update(query=_query, now=time.time, provider_types=get_args(ProviderType))
+    return shared
+
+
+def _ago(at: float) -> str:
+    seconds = time.time() - at
+    if seconds > 7 * 86400:
+        return time.strftime("%Y-%m-%d", time.localtime(at))
+    units = (("d", 86400), ("h", 3600), ("min", 60))
+    return next((f"{seconds // n:.0f} {unit} ago" for unit, n in units if seconds >= n), "just now")
+
+
+def _query(**values: Any) -> str:
+    return "?" + urlencode({key: value for key, value in values.items() if value}, safe="[]/:")

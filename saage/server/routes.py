@@ -15,7 +15,7 @@ from saage.config import ProviderType
 from saage.server import plain_words, streams
 from saage.server.replies import as_json
 from saage.server.run_list import matching
-from saage.server.state import ThisSite
+from saage.server.state import State
 from saage.views.climb import climbs
 
 router = APIRouter(prefix="/api")
@@ -52,31 +52,33 @@ class Answer(BaseModel, extra="forbid"):
 
 
 @router.get("/flows")
-def list_flows(site: ThisSite) -> Response:
-    return as_json(site.jobs.flows())
+def list_flows(state: State) -> Response:
+    return as_json(state.jobs.flows())
 
 
 @router.post("/parse")
-def parse_words(site: ThisSite, body: Words) -> Response:
-    return as_json(plain_words.propose(body.text, site.jobs.flows(), site.settings.parser_provider))
+def parse_words(state: State, body: Words) -> Response:
+    return as_json(
+        plain_words.propose(body.text, state.jobs.flows(), state.settings.parser_provider)
+    )
 
 
 @router.post("/jobs", status_code=201)
-def launch_job(site: ThisSite, body: Launch) -> Response:
+def launch_job(state: State, body: Launch) -> Response:
     options = body.model_dump(include={"provider", "model", "budget"})
-    return as_json({"job_id": site.jobs.launch(body.flow, body.overrides, **options)}, 201)
+    return as_json({"job_id": state.jobs.launch(body.flow, body.overrides, **options)}, 201)
 
 
 @router.get("/jobs")
 def list_jobs(
-    site: ThisSite,
+    state: State,
     status: str = "",
     flow: str = "",
     q: str = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
     offset: Annotated[int, Query(ge=0)] = 0,
 ) -> Response:
-    infos = matching(site.listing.newest_first(), status, flow, q)
+    infos = matching(state.listing.newest_first(), status, flow, q)
     rows = [asdict(info) for info in infos[offset : offset + limit]]
     for row in rows:
         del row["commands_running"]  # the listing does not look for them
@@ -87,68 +89,68 @@ def list_jobs(
 
 
 @router.get("/jobs/{job_id}")
-def get_job(site: ThisSite, job_id: str) -> Response:
-    return as_json(site.watches.get(job_id).job())
+def get_job(state: State, job_id: str) -> Response:
+    return as_json(state.runs.get(job_id).summary())
 
 
 @router.get("/jobs/{job_id}/graph")
-def get_graph(site: ThisSite, job_id: str, step: str = "") -> Response:
-    with site.watches.get(job_id).reading() as run:
+def get_graph(state: State, job_id: str, step: str = "") -> Response:
+    with state.runs.get(job_id).view() as run:
         return as_json(run.graph.nodes(step))
 
 
 @router.get("/jobs/{job_id}/step")
-def get_step(site: ThisSite, job_id: str, path: str) -> Response:
-    with site.watches.get(job_id).reading() as run:
+def get_step(state: State, job_id: str, path: str) -> Response:
+    with state.runs.get(job_id).view() as run:
         return as_json(run.step(path))
 
 
 @router.get("/jobs/{job_id}/climbs")
-def get_climbs(site: ThisSite, job_id: str) -> Response:
-    with site.watches.get(job_id).reading() as run:
+def get_climbs(state: State, job_id: str) -> Response:
+    with state.runs.get(job_id).view() as run:
         return as_json(climbs(run.report.history))
 
 
 @router.get("/jobs/{job_id}/logs", response_class=StreamingResponse, responses=_STREAM)
 def follow_log(
-    site: ThisSite,
+    state: State,
     job_id: str,
     after: str = "",
     tail: bool = False,
     last_event_id: LastEventId = "",
 ) -> Response:
     return streams.log_stream(
-        site.watches.get(job_id).log, last_event_id or after, tail, site.replays
+        state.runs.get(job_id).log, last_event_id or after, tail, state.replays
     )
 
 
 @router.get("/jobs/{job_id}/ledger", response_class=StreamingResponse, responses=_STREAM)
 def follow_ledger(
-    site: ThisSite, job_id: str, after: str = "", last_event_id: LastEventId = ""
+    state: State, job_id: str, after: str = "", last_event_id: LastEventId = ""
 ) -> Response:
-    return streams.ledger_stream(site.listing, job_id, last_event_id or after)
+    return streams.ledger_stream(state.listing, job_id, last_event_id or after)
 
 
 @router.post("/jobs/{job_id}/cancel")
-async def cancel_job(site: ThisSite, job_id: str) -> Response:
+async def cancel_job(state: State, job_id: str) -> Response:
     with anyio.move_on_after(_CANCEL_SECONDS):  # a long `finally` goes on without us
-        await to_thread.run_sync(site.jobs.cancel, job_id, abandon_on_cancel=True)
-    return await to_thread.run_sync(get_job, site, job_id)
+        await to_thread.run_sync(state.jobs.cancel, job_id, abandon_on_cancel=True)
+    return await to_thread.run_sync(get_job, state, job_id)
 
 
 @router.post("/jobs/{job_id}/resume")
-def resume_job(site: ThisSite, job_id: str, body: Resume | None = None) -> Response:
-    site.jobs.resume(job_id, **(body or Resume()).model_dump())
-    return get_job(site, job_id)
+def resume_job(state: State, job_id: str, body: Resume | None = None) -> Response:
+    state.jobs.resume(job_id, **(body or Resume()).model_dump())
+    return get_job(state, job_id)
 
 
 @router.post("/jobs/{job_id}/approve")
-def approve_gate(site: ThisSite, job_id: str, body: Answer | None = None) -> Response:
-    site.jobs.answer(job_id, approved=True, **(body or Answer()).model_dump())
-    return get_job(site, job_id)
+def approve_gate(state: State, job_id: str, body: Answer | None = None) -> Response:
+    state.jobs.answer(job_id, approved=True, **(body or Answer()).model_dump())
+    return get_job(state, job_id)
 
 
 @router.post("/jobs/{job_id}/reject")
-def reject_gate(site: ThisSite, job_id: str, body: Answer | None = None) -> Response:
-    site.jobs.answer(job_id, approved=False, **(body or Answer()).model_dump())
-    return get_job(site, job_id)
+def reject_gate(state: State, job_id: str, body: Answer | None = None) -> Response:
+    state.jobs.answer(job_id, approved=False, **(body or Answer()).model_dump())
+    return get_job(state, job_id)

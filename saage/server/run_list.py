@@ -1,4 +1,4 @@
-"""Every run's one line, kept so that listing ten thousand runs reads only the few that moved."""
+"""The list of runs, cached so that listing ten thousand reads only the few that changed."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from saage.spec.catalog import list_folder
 SWEEP_SECONDS = 2.0
 
 
-class _Entry(NamedTuple):
+class _Row(NamedTuple):
     stamp: tuple[int, int] | None  # of its ledger
     info: RunInfo | None  # None until the run has begun
 
@@ -31,11 +31,11 @@ class _Entry(NamedTuple):
 
 
 class Listing:
-    """Its methods block. Entries are replaced whole, so threads may share it."""
+    """Its methods block. Rows are replaced whole, so threads may share it."""
 
     def __init__(self) -> None:
         self._root = runs_root()
-        self._entries: dict[str, _Entry] = {}
+        self._rows: dict[str, _Row] = {}
         self._handed_over: list[str] = []
         self._scanning = threading.Lock()
         self._is_wanted = False
@@ -58,7 +58,7 @@ class Listing:
         return info
 
     def newest_first(self) -> list[RunInfo]:
-        """New and unfinished runs as they stand now; an ended one that was resumed, in seconds."""
+        """New and unfinished runs are up to date. An ended run's resume shows within seconds."""
         self._is_wanted = True
         infos = self.scanned()
         self._away.update(i.run_id for i in infos if i.target and i.status == "running")
@@ -67,17 +67,17 @@ class Listing:
     def scanned(self) -> list[RunInfo]:
         """The same, for the server's own use: it does not count as someone asking."""
         self._scan()
-        infos = [entry.info for entry in list(self._entries.values()) if entry.info]
+        infos = [row.info for row in list(self._rows.values()) if row.info]
         return sorted(infos, key=lambda info: info.started_at, reverse=True)
 
     def sweep_if_wanted(self) -> None:
-        """Look for ended runs that have moved, for as long as someone is asking."""
+        """Look for ended runs that have changed, for as long as someone is asking."""
         if self._is_wanted:
             self._is_wanted = False
-            self._sweep(list(self._entries))
+            self._sweep(list(self._rows))
 
     def take_away(self) -> set[str]:
-        """The runs at work on other machines that were asked about since the last call."""
+        """The running remote runs that were asked about since the last call."""
         away, self._away = self._away, set()
         return away
 
@@ -86,7 +86,7 @@ class Listing:
 
     @contextmanager
     def handing_over(self, run_id: str) -> Iterator[None]:
-        """Between this process and the job's own, a run has no owner; it is not interrupted."""
+        """Show the run as running while it passes to its own process and has no owner."""
         self._handed_over.append(run_id)
         try:
             yield
@@ -99,18 +99,18 @@ class Listing:
 
     def _scan(self) -> None:
         with self._scanning:
-            names, entries = set(list_folder(self._root)), self._entries
-            for name in set(entries) - names:
-                del entries[name]
+            names, rows = set(list_folder(self._root)), self._rows
+            for name in set(rows) - names:
+                del rows[name]
             if time.monotonic() - self._swept_at > 3 * SWEEP_SECONDS:
                 self._sweep(names)
                 return
             unfinished = [
                 name
-                for name, (_, info) in list(entries.items())
+                for name, (_, info) in list(rows.items())
                 if info is None or info.status in ("running", "waiting")
             ]
-            for name in (*unfinished, *names.difference(entries)):
+            for name in (*unfinished, *names.difference(rows)):
                 self._read(name)
 
     def _sweep(self, names: Iterable[str]) -> None:
@@ -119,14 +119,14 @@ class Listing:
         self._swept_at = time.monotonic()
 
     def _read(self, run_id: str) -> RunInfo | None:
-        entry, stamp = self._entries.get(run_id), self._stamp(run_id)
-        if entry is None or entry.stamp != stamp or entry.may_change:
+        row, stamp = self._rows.get(run_id), self._stamp(run_id)
+        if row is None or row.stamp != stamp or row.may_change:
             is_handed_over = self.is_handed_over(run_id)
             info = read_info(self.folder(run_id)) if stamp else None
             if info and info.status == "interrupted" and is_handed_over:
                 info = replace(info, status="running")
-            entry = self._entries[run_id] = _Entry(stamp, info)
-        return entry.info
+            row = self._rows[run_id] = _Row(stamp, info)
+        return row.info
 
     def _stamp(self, run_id: str) -> tuple[int, int] | None:
         try:

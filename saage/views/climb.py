@@ -92,7 +92,7 @@ class Scale(NamedTuple):
 
     @classmethod
     def of(cls, climb: Climb) -> Scale:
-        """One training that diverged must not flatten all the rest, so it lies off the scale."""
+        """Outliers are left off the scale, or one diverged training would flatten the rest."""
         scores = sorted(e.score for e in climb.experiments if e.score is not None) or [0.0]
         kept = [e.score for e in climb.experiments if e.counts and e.score is not None]
         quarter = (len(scores) + 2) // 4 if len(scores) > 3 else 0

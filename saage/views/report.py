@@ -1,4 +1,4 @@
-"""A run's report, from its ledger. Every format, and any page, renders these types."""
+"""A run's report, from its ledger. Every format and the server's pages render these types."""
 
 from __future__ import annotations
 
@@ -21,8 +21,10 @@ from saage.runs.result import OpenGate, RunResult, status_of
 from saage.runs.rewind import find_step
 from saage.runs.versions import LargeRecord, abridged, whole
 from saage.views.climb import Climb, climbs
-from saage.views.transcript import Entry, excerpted, transcript
+from saage.views.transcript import TranscriptEntry, excerpted, transcript
 from saage.views.tree import Status, StepRun, StepTotal, StepTree
+
+TOTALS_HEADER = ("step", "type", "runs", "time", "tokens in", "tokens out", "cost")
 
 _UNFINISHED = {
     "running": "It is still running, so this report is partial.",
@@ -96,7 +98,7 @@ class StepDetail(Struct, tag="step", tag_field="record"):
     started_at: float
     seconds: float | None
     usage: Usage
-    entries: list[Entry]
+    entries: list[TranscriptEntry]
     verdict: str | None = None
     failure: Failure | None = None
     tolerated: bool = False
@@ -125,6 +127,12 @@ class StepDetail(Struct, tag="step", tag_field="record"):
     @property
     def own_failure(self) -> Failure | None:
         return self.failure if self.failure and self.failure.step == self.path else None
+
+
+def total_cells(total: StepTotal) -> tuple[str, ...]:
+    usage = total.usage
+    spent = (f"{usage.input_tokens:,}", f"{usage.output_tokens:,}", cost(usage.cost_usd))
+    return total.type, total.tally, duration(total.seconds), *(spent if usage.tokens else ("",) * 3)
 
 
 class Report:

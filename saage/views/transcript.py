@@ -37,7 +37,7 @@ _TITLES = {
 }
 
 
-class Entry(Struct, omit_defaults=True):
+class TranscriptEntry(Struct, omit_defaults=True):
     kind: EntryKind
     text: str
     at: float
@@ -84,38 +84,42 @@ def as_text(value: Any, indent: int | None = 2) -> str:
     return json.dumps(value, ensure_ascii=False, indent=indent) if is_long else line
 
 
-def transcript(records: Iterable[Record], folder: RunFolder) -> list[Entry]:
+def transcript(records: Iterable[Record], folder: RunFolder) -> list[TranscriptEntry]:
     return list(_Transcriber(folder).entries(records))
 
 
 class _Transcriber:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._calls: dict[str, Entry] = {}  # by part; each is told just before what came of it
+        self._calls: dict[
+            str, TranscriptEntry
+        ] = {}  # by part; each is shown just before its result
         self._tools: dict[str, str] = {}
         self._launches: dict[str, tuple[Intent, Launch]] = {}
 
-    def entries(self, records: Iterable[Record]) -> Iterator[Entry]:
+    def entries(self, records: Iterable[Record]) -> Iterator[TranscriptEntry]:
         for record in records:
             if isinstance(record, Notice):
-                yield Entry("warning" if record.warning else "note", record.text, record.at)
+                yield TranscriptEntry(
+                    "warning" if record.warning else "note", record.text, record.at
+                )
             elif isinstance(record, EffectRecord):
                 for part in (*paths.enclosing(record.part), record.part):
                     if call := self._calls.pop(part, None):
                         yield call
-                yield from self._told(record)
+                yield from self._entries_of(record)
         for intent, _ in self._launches.values():
             yield _entry(intent, "note", "no result yet; `saage logs` shows what it has printed")
         yield from self._calls.values()
 
-    def _told(self, record: EffectRecord) -> Iterator[Entry]:
+    def _entries_of(self, record: EffectRecord) -> Iterator[TranscriptEntry]:
         match record:
             case EffectRecord() if record.part.startswith(paths.PROGRAM):
-                pass  # an agent program's driver, whose output is told as replies and results
+                pass  # an agent program's driver, whose output is shown as replies and results
             case Intent(kind=launches.KIND):
                 launch = msgspec.json.decode(record.value, type=Launch)
                 self._launches[record.part] = record, launch
-                if record.part.rpartition("/")[0] not in self._tools:  # else its call tells it
+                if record.part.rpartition("/")[0] not in self._tools:  # else its call shows it
                     yield _entry(record, "command", launch.shown)
             case Abandoned() if record.part in self._launches:
                 launch = self._launches.pop(record.part)[1]
@@ -131,7 +135,7 @@ class _Transcriber:
             case Effect():
                 yield from self._said(record)
 
-    def _said(self, record: Effect) -> Iterator[Entry]:
+    def _said(self, record: Effect) -> Iterator[TranscriptEntry]:
         if record.kind in ("model", "summary"):
             yield self._reply(record)
         elif record.kind == "tool":
@@ -141,8 +145,8 @@ class _Transcriber:
             opening = msgspec.json.decode(record.value)
             depth = record.part.count("tool[")
             if opening["system"]:
-                yield Entry("system", opening["system"], record.at, record.part, depth)
-            yield Entry("task", opening["task"], record.at, record.part, depth)
+                yield TranscriptEntry("system", opening["system"], record.at, record.part, depth)
+            yield TranscriptEntry("task", opening["task"], record.at, record.part, depth)
         elif record.kind == "follow_up":
             yield _entry(record, "follow_up", msgspec.json.decode(record.value)["text"])
         elif record.kind == GATE:
@@ -150,7 +154,7 @@ class _Transcriber:
             word = "approved" if answer["approved"] else "rejected"
             yield _entry(record, "answer", f"{word}: {n}" if (n := answer.get("note")) else word)
 
-    def _reply(self, record: Effect) -> Entry:
+    def _reply(self, record: Effect) -> TranscriptEntry:
         reply = msgspec.json.decode(record.value, type=Reply)
         for index, call in enumerate(reply.calls):
             entry = _entry(record, "call", _arguments(call), tool=call.name)
@@ -159,16 +163,18 @@ class _Transcriber:
         kind: EntryKind = "reply" if record.kind == "model" else "summary"
         return _entry(record, kind, reply.text, model=reply.model, usage=record.usage)
 
-    def _streams(self, record: EffectRecord, streams: Iterable[Stream]) -> Iterator[Entry]:
+    def _streams(
+        self, record: EffectRecord, streams: Iterable[Stream]
+    ) -> Iterator[TranscriptEntry]:
         kinds: tuple[EntryKind, ...] = ("stdout", "stderr")
         for kind, stream in zip(kinds, streams, strict=True):
             if stream.text or stream.log:
                 yield _entry(record, kind, excerpt(stream, self._folder.logs))
 
 
-def _entry(record: EffectRecord, kind: EntryKind, text: str, **more: Any) -> Entry:
+def _entry(record: EffectRecord, kind: EntryKind, text: str, **more: Any) -> TranscriptEntry:
     depth = max(record.part.count("turn[") - 1, 0)
-    return Entry(kind, text, record.at, record.part, depth, **more)
+    return TranscriptEntry(kind, text, record.at, record.part, depth, **more)
 
 
 def _arguments(call: ToolCall) -> str:

@@ -41,7 +41,7 @@ def with_agent(test):
     def run(project):
         from mcp import Client
 
-        from saage.mcp.server import build_server
+        from saage.mcp import build_server
 
         async def main():
             async with Client(build_server()) as client:
@@ -210,7 +210,7 @@ async def test_a_refusal_says_why_and_starts_nothing(project):
     )
 )
 def test_any_value_is_cut_to_fit_and_is_json(value):
-    from saage.mcp.results import short
+    from saage.mcp import short
 
     cut = short(value, 1000)
     text = json.dumps(cut, ensure_ascii=False, allow_nan=False)

@@ -15,8 +15,8 @@ from support.receiver import receiving
 
 from saage import api
 from saage.config import saage_home
-from saage.notify import send
 from saage.notify.messages import digest, inert
+from saage.notify.notifier import Delivery
 from saage.remote.secrets import Needs
 
 PASSING = "workflow: [{id: work, type: command, run: 'true'}]"
@@ -155,7 +155,7 @@ def test_gates_share_a_message_that_is_tried_again_if_nobody_got_it(project, rec
 
 
 def test_a_service_that_hangs_neither_holds_nor_fails_the_run(project, receiver, monkeypatch):
-    monkeypatch.setattr(send.Delivery.problems, "__defaults__", (0.1,))
+    monkeypatch.setattr(Delivery.problems, "__defaults__", (0.1,))
     receiver.may_answer.clear()
     configure(receiver.url)
     assert project.flow(PASSING).run().json["status"] == "completed"

@@ -9,7 +9,7 @@ from support.standin import Fail, StandIn
 
 from saage import api
 from saage.config import saage_home
-from saage.server import live_runs
+from saage.server import run_cache
 from saage.server.run_list import Listing
 
 
@@ -278,10 +278,10 @@ def test_only_long_ledgers_are_read_ahead_and_within_a_limit(project, monkeypatc
         fan = {"id": "fan", "type": "for_each", "over": f"range({items}) | list", "body": body}
         api.run_flow({"workflow": [fan]}, run_id=name)
     size = (listing := Listing()).ledger_bytes("long")
-    monkeypatch.setattr(live_runs, "QUICK_BYTES", size // 2)
-    monkeypatch.setattr(live_runs, "_READ_AHEAD_BYTES", size * 3 // 2)
-    (watches := live_runs.Watches(listing)).read_ahead()
-    assert [name for name in ("old", "long", "short") if watches.get(name).is_folded] == ["long"]
+    monkeypatch.setattr(run_cache, "QUICK_BYTES", size // 2)
+    monkeypatch.setattr(run_cache, "_READ_AHEAD_BYTES", size * 3 // 2)
+    (runs := run_cache.RunCache(listing)).read_ahead()
+    assert [name for name in ("old", "long", "short") if runs.get(name).is_folded] == ["long"]
 
 
 def test_plain_words_give_a_proposal_and_launch_nothing(served):

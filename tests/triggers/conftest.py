@@ -63,6 +63,6 @@ def site(tmp_path, monkeypatch):
 def dispatcher(site):
     """Makes a trigger's dispatcher in this process, as a server that starts would."""
     from saage.server.settings import load_settings
-    from saage.server.state import Site as Shared
+    from saage.server.state import ServerState
 
-    return lambda name: Shared(load_settings()).unattended.dispatchers[name]
+    return lambda name: ServerState(load_settings()).triggers.dispatchers[name]

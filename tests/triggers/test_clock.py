@@ -11,7 +11,7 @@ from support.receiver import receiving
 from saage import api
 from saage.config import Notify
 from saage.server.triggers import events
-from saage.server.triggers.clock import Digest, Schedule, latest_due
+from saage.server.triggers.schedule import Digest, Schedule, latest_due
 
 NEW_YORK = ZoneInfo("America/New_York")
 HOUR = 3600

@@ -10,7 +10,7 @@ from support.project import kill, wait_until
 from support.receiver import receiving
 
 from saage import api
-from saage.server.triggers import signatures
+from saage.server.triggers.webhooks import standard_event_key
 
 HOOK = {"type": "webhook", "secret": "$HOOK", "with": {"text": "{{ event.text }}"}}
 
@@ -153,8 +153,7 @@ def test_an_event_whose_run_cannot_start_is_told_and_kept(site, dispatcher, monk
 def test_a_standard_secret_is_base64():
     key = bytes(range(24))
     secret = "whsec_" + base64.b64encode(key).decode()
-    assert signatures.standard(secret, standard(key, "m1", b"{}"), b"{}") == "id m1"
+    assert standard_event_key(secret, standard(key, "m1", b"{}"), b"{}") == "id m1"
     assert (
-        signatures.standard(secret, standard(key, "m1", b"{}") | {"webhook-id": "m2"}, b"{}")
-        is None
+        standard_event_key(secret, standard(key, "m1", b"{}") | {"webhook-id": "m2"}, b"{}") is None
     )

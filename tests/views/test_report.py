@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from saage import api
 from saage.errors import UsageError
 from saage.providers.base import ContextOverflow
-from saage.views import outline
+from saage.views import formats
 from saage.views.formats import render
 from saage.views.report import Report
 
@@ -167,14 +167,14 @@ def test_a_models_text_stays_text(parked):
     st.lists(st.sampled_from([*"`~|\\\n\r *#a", "```", "<b>", "[a](b)"]), max_size=9).map("".join)
 )
 def test_no_text_breaks_out_of_markdown(text):
-    verbatim = outline.Verbatim(text)
+    verbatim = formats.Verbatim(text)
     blocks = [
-        outline.Paragraph((verbatim, ": ok"), 3),
-        outline.Quote(text, (verbatim, " asks")),
-        outline.Table([("step", "type"), (verbatim, "command")]),
-        outline.Paragraph(("End",), 2),
+        formats.Paragraph((verbatim, ": ok"), 3),
+        formats.Quote(text, (verbatim, " asks")),
+        formats.Table([("step", "type"), (verbatim, "command")]),
+        formats.Paragraph(("End",), 2),
     ]
-    markdown = "".join(map(outline.as_markdown, blocks))
+    markdown = "".join(map(formats.as_markdown, blocks))
     html = MarkdownIt("commonmark").enable("table").render(markdown)
     own = {"h2", "h3", "p", "code", "pre", "table", "thead", "tbody", "tr", "th", "td"}
     assert Page(html).tags <= own

@@ -1,1 +1,1 @@
-"""Unattended work: events come from a schedule, a webhook or GitHub, and each starts one run."""
+"""TriggerRunner work: events come from a schedule, a webhook or GitHub, and each starts one run."""

@@ -18,15 +18,15 @@ from saage.config import load_config
 from saage.errors import UsageError
 from saage.notify.addresses import Addresses
 from saage.notify.messages import about_trigger
-from saage.notify.send import Delivery
+from saage.notify.notifier import Delivery
 from saage.runs.folder import RunFolder, runs_root
 from saage.runs.history import History
 from saage.runs.run_info import read_info
 from saage.server.background import log
 from saage.server.jobs import Jobs
+from saage.server.settings import Cron, Trigger
 from saage.server.triggers import events
-from saage.server.triggers.run_process import Order
-from saage.server.triggers.spec import Cron, Trigger
+from saage.server.triggers.run_process import StartRequest
 from saage.shell.detached import start_detached
 from saage.spec.templates import holds, render_value
 from saage.values import plain
@@ -55,7 +55,7 @@ class Dispatcher:
         is_new = events.add(self.name, run_id, knobs, replaces=is_cron)
         return {"status": "accepted" if is_new else "duplicate", "job_id": run_id}
 
-    def pass_over(self, key: str) -> None:
+    def skip(self, key: str) -> None:
         events.add(self.name, events.run_id_for(self.name, key), None)
 
     def dispatch_one(self) -> bool:
@@ -64,7 +64,7 @@ class Dispatcher:
             return False
         lock = filelock.FileLock(events.triggers_folder() / f"{self.name}.lock", timeout=0)
         with suppress(filelock.Timeout), lock:
-            # The event comes first: whatever started before it is then sure to be seen.
+            # Read the event before looking at runs, so that no earlier run is missed.
             if (event := events.next_pending(self.name)) is None:
                 return False
             if _has_begun(event.run_id):  # its process died before it could say so
@@ -80,7 +80,7 @@ class Dispatcher:
         return False
 
     def _unfinished(self, own: str) -> str | None:
-        """A run that still has its work in the workspace."""
+        """Another run of this trigger that is still using the workspace."""
         for run_id in events.latest_runs(self.name, _RUNS_WATCHED):
             folder = RunFolder(runs_root() / run_id)
             info = read_info(folder) if run_id != own else None
@@ -92,13 +92,13 @@ class Dispatcher:
         try:
             flow = self._jobs.flow(self.trigger.flow)
             knobs = typed_values(flow, json.loads(event.knobs))
-            _fire(Order(event.run_id, flow.path, plain(knobs), self.trigger.budget))
+            _start_run(StartRequest(event.run_id, flow.path, plain(knobs), self.trigger.budget))
         except (UsageError, OSError, ValueError) as error:
-            self._put_off(event, str(error))
+            self._retry_later(event, str(error))
         else:
             self.log(f"started run {event.run_id}")
 
-    def _put_off(self, event: events.Pending, problem: str) -> None:
+    def _retry_later(self, event: events.Pending, problem: str) -> None:
         if is_last := event.failures >= len(_RETRY_SECONDS):
             events.settle(event.run_id, "dropped")
         else:
@@ -116,17 +116,17 @@ def _has_begun(run_id: str) -> bool:
     return False
 
 
-def _fire(order: Order) -> None:
+def _start_run(request: StartRequest) -> None:
     """Return once the run has begun, or raise with the reason why it has not."""
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output:
-        given.write(msgspec.json.encode(order))
+        given.write(msgspec.json.encode(request))
         given.seek(0)
         module = "saage.server.triggers.run_process"
         process = start_detached(module, stdin=given, stdout=output, stderr=output)
         threading.Thread(target=process.wait, daemon=True).start()  # leaves no zombie
-        while process.returncode is None and events.is_pending(order.run_id):
+        while process.returncode is None and events.is_pending(request.run_id):
             time.sleep(0.05)
-        if events.is_pending(order.run_id) and not _has_begun(order.run_id):
+        if events.is_pending(request.run_id) and not _has_begun(request.run_id):
             output.seek(0)
             said = output.read(4000).decode(errors="replace").strip()
             raise UsageError(said or f"its process ended with {process.returncode}")

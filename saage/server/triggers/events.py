@@ -89,7 +89,7 @@ def is_pending(run_id: str) -> bool:
 
 
 def settle(run_id: str, state: State) -> None:
-    """Once it has started, that stands."""
+    """An event that has started its run keeps that state."""
     query = "UPDATE events SET state = ?, knobs = NULL WHERE run_id = ? AND state != 'started'"
     _rows(query, state, run_id)
 

@@ -12,10 +12,10 @@ import msgspec
 from saage import __version__
 from saage.config import load_credentials, secret_value
 from saage.errors import StepError, UsageError
+from saage.server.settings import GitHubIssues
 from saage.server.triggers import events
 from saage.server.triggers.dispatch import Dispatcher
-from saage.server.triggers.issues import Issue, offer_issue
-from saage.server.triggers.spec import GitHubIssues
+from saage.server.triggers.github_issues import Issue, offer_issue
 
 _LAG_SECONDS = 300  # a change may be listed after a later one is
 _LONGEST_WAIT = 3600
@@ -45,16 +45,16 @@ class Poller:
             headers=self._headers, follow_redirects=True, timeout=30
         ) as client:
             if not cursor and self._trigger.labels:
-                await self._pass_over_old(client)
+                await self._skip_old(client)
             await self._take_changes(client, max(self._start, cursor - _LAG_SECONDS))
 
-    async def _pass_over_old(self, client: httpx2.AsyncClient) -> None:
+    async def _skip_old(self, client: httpx2.AsyncClient) -> None:
         """Else a comment on an issue that was labelled long ago would look like a new label."""
         query = {"state": "open", "labels": ",".join(self._trigger.labels)}
         async for _, page in self._pages(client, self._listing(query)):
             for issue in page:
                 if issue.updated_at.timestamp() < self._start:
-                    await asyncio.to_thread(self._dispatcher.pass_over, issue.key)
+                    await asyncio.to_thread(self._dispatcher.skip, issue.key)
 
     async def _take_changes(self, client: httpx2.AsyncClient, since: float) -> None:
         # Unfiltered and latest first: a change between two pages then repeats an issue, or moves

@@ -1,7 +1,7 @@
 """The process that an event's run happens in.
 
-It makes the run itself, so no instant lies between a run's making and its hand-over at which a
-server could die. Any number of these may be started for one event: the engine lets in only one.
+It creates the run itself, so a server that dies cannot leave a run that is created and not started.
+Any number of these may be started for one event: the engine lets in only one.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from saage.runs.folder import runs_root
 from saage.server.triggers import events
 
 
-class Order(msgspec.Struct):
+class StartRequest(msgspec.Struct):
     run_id: str
     flow: str
     knobs: dict[str, Any]
@@ -26,15 +26,15 @@ class Order(msgspec.Struct):
 
 
 def main() -> None:
-    order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=StartRequest)
     try:
-        if events.is_pending(order.run_id):
+        if events.is_pending(request.run_id):
             api.run_flow(
-                order.flow,
-                knobs=order.knobs,
-                budget=order.budget,
-                run_id=order.run_id,
-                on_open=lambda _: _has_opened(order.run_id),
+                request.flow,
+                knobs=request.knobs,
+                budget=request.budget,
+                run_id=request.run_id,
+                on_open=lambda _: _has_opened(request.run_id),
             )
     except UsageError as error:
         sys.exit(str(error))

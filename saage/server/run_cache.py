@@ -32,7 +32,9 @@ _READ_AHEAD_RUNS, _READ_AHEAD_BYTES = 20, 30_000_000  # well within what is kept
 QUICK_BYTES = 1_000_000  # a ledger that folds in a tenth of a second
 
 
-class Job(Struct):
+class RunSummary(Struct):
+    """What the API calls a job."""
+
     job_id: str
     flow: str
     status: RunStatus
@@ -56,24 +58,24 @@ class Job(Struct):
     lines: int  # in its ledger
 
 
-class Reading:
-    """One run's fold, and its views. Only the thread that holds its `Watch` may use it."""
+class RunView:
+    """One run's report and graph. Only the thread that has locked its `CachedRun` may use it."""
 
     def __init__(self, listing: Listing, run_id: str) -> None:
         self.folder = listing.folder(run_id)
         self.report = Report(self.folder)
         self.graph = RunGraph(self.folder, self.report.history, self.report.tree)
         self.target: str | None = None
-        self._costly: tuple[int, list[Failure], dict[str, Any]] = (0, [], {})
+        self._slow_parts: tuple[int, list[Failure], dict[str, Any]] = (0, [], {})
 
-    def job(self) -> Job:
+    def summary(self) -> RunSummary:
         report, history = self.report, self.report.history
         ended, opened = history.ended, history.opened
-        if self._costly[0] != history.lines:
+        if self._slow_parts[0] != history.lines:
             outputs = history.finished(paths.ROOT).result if report.status == "completed" else {}
-            self._costly = history.lines, history.tolerated(), excerpted(outputs)
-        _, tolerated, outputs = self._costly
-        return Job(
+            self._slow_parts = history.lines, history.tolerated(), excerpted(outputs)
+        _, tolerated, outputs = self._slow_parts
+        return RunSummary(
             job_id=self.folder.id,
             flow=history.created.flow,
             status=report.status,
@@ -115,54 +117,54 @@ class Reading:
         ]
 
 
-class Watch:
+class CachedRun:
     def __init__(self, listing: Listing, run_id: str) -> None:
         self._listing, self._run_id = listing, run_id
         self._lock = threading.Lock()
-        self._reading: Reading | None = None
+        self._view: RunView | None = None
         self.log = LogFeed(listing, run_id)
 
     @property
     def is_folded(self) -> bool:
-        return self._reading is not None
+        return self._view is not None
 
     @property
     def lines(self) -> int:
-        reading = self._reading
-        return reading.report.history.lines if reading else self.log.lines
+        view = self._view
+        return view.report.history.lines if view else self.log.lines
 
     @contextmanager
-    def reading(self) -> Iterator[Reading]:
-        """Caught up, and this thread's alone."""
+    def view(self) -> Iterator[RunView]:
+        """Up to date, and locked for this thread."""
         with self._lock:
             info = self._listing.info(self._run_id)
-            reading = self._reading = self._reading or Reading(self._listing, self._run_id)
+            view = self._view = self._view or RunView(self._listing, self._run_id)
             try:
-                reading.report.refresh(is_live=info.status == "running")
-                if reading.report.status == "interrupted" and info.status != "interrupted":
-                    # It was resumed between the look at its last line and the fold.
-                    reading.report.refresh(self._listing.info(self._run_id).status == "running")
+                view.report.refresh(is_live=info.status == "running")
+                if view.report.status == "interrupted" and info.status != "interrupted":
+                    # It was resumed after its status was read.
+                    view.report.refresh(self._listing.info(self._run_id).status == "running")
             except UsageError:
-                self._reading = None  # or the next look would go on past the damage
+                self._view = None  # or the next read would skip the damaged line
                 raise
-            reading.target = info.target
-            yield reading
+            view.target = info.target
+            yield view
 
-    def job(self) -> Job:
-        with self.reading() as reading:
-            return reading.job()
+    def summary(self) -> RunSummary:
+        with self.view() as view:
+            return view.summary()
 
 
-class Watches:
+class RunCache:
     def __init__(self, listing: Listing) -> None:
         self._listing = listing
         self._lock = threading.Lock()
-        self._in_use: WeakValueDictionary[object, Watch] = WeakValueDictionary()
-        self._kept: dict[Watch, None] = {}  # the least recently used first
+        self._in_use: WeakValueDictionary[object, CachedRun] = WeakValueDictionary()
+        self._kept: dict[CachedRun, None] = {}  # the least recently used first
         self._read_ahead: dict[str, int] = {}  # by run: the size of its ledger then
 
     def read_ahead(self) -> None:
-        """Fold the long ledgers of the runs that moved last, before anyone has to wait for that."""
+        """Read the long ledgers of the latest runs, so that a first visit does not wait."""
         infos = (info for info in self._listing.scanned() if not info.target)
         sizes: dict[str, int] = {}
         for info in nlargest(_READ_AHEAD_RUNS, infos, key=lambda info: info.updated_at):
@@ -172,26 +174,26 @@ class Watches:
         grown = [run_id for run_id, size in sizes.items() if self._read_ahead.get(run_id) != size]
         self._read_ahead = sizes
         for run_id in grown:
-            with suppress(UsageError), self.get(run_id).reading() as reading:
-                reading.graph.nodes()
-                reading.job()
+            with suppress(UsageError), self.get(run_id).view() as view:
+                view.graph.nodes()
+                view.summary()
 
-    def jobs(self, infos: Iterable[RunInfo]) -> list[Job]:
-        jobs = []
+    def summaries(self, infos: Iterable[RunInfo]) -> list[RunSummary]:
+        summaries = []
         for info in infos:
             with suppress(UsageError):  # damaged or pruned; the history still lists the former
-                jobs.append(self.get(info.run_id).job())
-        return jobs
+                summaries.append(self.get(info.run_id).summary())
+        return summaries
 
-    def get(self, run_id: str) -> Watch:
+    def get(self, run_id: str) -> CachedRun:
         info = self._listing.info(run_id)
-        # A pruned run's id may come again, and a run that moves goes back to a checkpoint.
+        # A pruned run's id may come again, and a run that changes machine loses its last lines.
         key = run_id, info.started_at, info.target
         with self._lock:
-            watch = self._in_use.setdefault(key, Watch(self._listing, run_id))
+            cached = self._in_use.setdefault(key, CachedRun(self._listing, run_id))
             kept = self._kept
-            kept.pop(watch, None)
+            kept.pop(cached, None)
             while len(kept) >= _MOST_RUNS or sum(other.lines for other in kept) > _MOST_LINES:
                 del kept[next(iter(kept))]
-            kept[watch] = None
-        return watch
+            kept[cached] = None
+        return cached

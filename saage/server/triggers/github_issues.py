@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from saage.server.settings import GitHubIssues
 from saage.server.triggers.dispatch import Dispatcher
-from saage.server.triggers.spec import GitHubIssues
 
 _TRUSTED = ("OWNER", "MEMBER", "COLLABORATOR")
 
@@ -65,7 +65,7 @@ class Payload(Struct):
 def offer_payload(
     dispatcher: Dispatcher, trigger: GitHubIssues, payload: Payload
 ) -> dict[str, str]:
-    if not (payload.issue and _is_news(trigger, payload)):
+    if not (payload.issue and _is_new_work(trigger, payload)):
         return {"status": "ignored", "reason": "no issue was opened or given a wanted label"}
     if not payload.repository or payload.repository.full_name.lower() != trigger.repo.lower():
         return {"status": "ignored", "reason": "it is about another repository"}
@@ -93,7 +93,7 @@ def offer_issue(dispatcher: Dispatcher, trigger: GitHubIssues, issue: Issue) -> 
     return dispatcher.offer(issue.key, event)
 
 
-def _is_news(trigger: GitHubIssues, payload: Payload) -> bool:
+def _is_new_work(trigger: GitHubIssues, payload: Payload) -> bool:
     if payload.action == "labeled":
         return payload.label is not None and payload.label.name.lower() in _lower(trigger.labels)
     return payload.action == "opened" or (payload.action == "reopened" and bool(trigger.labels))

@@ -1,13 +1,17 @@
-"""A climb's chart as inline SVG. It takes the page's text colour, and `--good` and `--bad`."""
+"""A report as one HTML page that loads nothing and runs no script, with a climb's chart as SVG."""
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from saage.runs.narration import printable
+from saage.runs.narration import printable, spending
 from saage.views.climb import Climb, Experiment, Scale, figure
+from saage.views.report import TOTALS_HEADER, Report, total_cells
+from saage.views.transcript import as_text
 
 _WIDTH, _HEIGHT = 860, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 84, 844, 16, 216
@@ -29,12 +33,39 @@ _DOT = "M-4.5 0a4.5 4.5 0 1 0 9 0a4.5 4.5 0 1 0-9 0"
 _CROSS, _UP, _DOWN = "M-4-4L4 4M4-4L-4 4", "M-5 4H5L0-5Z", "M-5-4H5L0 5Z"
 
 
+def environment() -> Environment:
+    """The server's pages use it too, with the macros in `parts.html`."""
+    templates = Environment(
+        loader=PackageLoader("saage.views"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(
+        text=lambda value: printable(as_text(value)).rstrip("\n"),
+        figure=figure,
+        spending=spending,
+        chart=svg_chart,
+        cells=total_cells,
+        quoted=shlex.quote,
+    )
+    templates.globals.update(anchor=anchor, totals_header=TOTALS_HEADER)
+    return templates
+
+
+def report_page(report: Report) -> Iterator[str]:
+    template = environment().get_template("report.html")
+    return template.generate(run=report.overview, trace=report.trace())
+
+
 def anchor(climb: Climb, experiment: Experiment) -> str:
     """The id of the element that the experiment's point links to."""
     return f"experiment-{climb.path}-{experiment.number}"
 
 
 def svg_chart(climb: Climb) -> Markup:
+    """It takes the page's text colour, and its `--good` and `--bad`."""
     scale = Scale.of(climb)
     points = (_point(climb, scale, experiment) for experiment in climb.experiments)
     parts = (*_axes(climb, scale), _best_so_far(climb, scale), *points)

@@ -1,4 +1,4 @@
-"""What the clock sets off: cron triggers and the daily digest."""
+"""Work that is due at a time: cron triggers and the daily digest."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from tzlocal import get_localzone
 from saage.config import Notify
 from saage.notify import messages
 from saage.notify.addresses import Addresses, server_url
-from saage.notify.send import Delivery
+from saage.notify.notifier import Delivery
 from saage.runs.run_info import list_infos
+from saage.server.settings import Cron
 from saage.server.triggers import events
 from saage.server.triggers.dispatch import Dispatcher
-from saage.server.triggers.spec import Cron
 from saage.values import seconds
 
 _ON_TIME_SECONDS = 60

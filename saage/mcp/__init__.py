@@ -1,1 +1,0 @@
-"""`saage mcp`: the door through which coding agents run flows."""

@@ -1,0 +1,168 @@
+"""Checks the triggers when the server starts, then runs them and the digest in the background."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import sqlite3
+import time
+from collections.abc import Coroutine, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from saage.api.flows import typed_values
+from saage.config import load_config, load_credentials, saage_home, secret_value, variable_in
+from saage.documents.parser import parse
+from saage.documents.problems import Reading
+from saage.documents.text import decode, read_bytes
+from saage.errors import InvalidFile, Problem, UsageError
+from saage.notify.addresses import Addresses, address_file
+from saage.server.background import PeriodicTask, log
+from saage.server.jobs import Jobs
+from saage.server.settings import Cron, GitHubIssues, Settings, Trigger
+from saage.server.triggers import events
+from saage.server.triggers.dispatch import Dispatcher
+from saage.server.triggers.schedule import Digest, Schedule
+from saage.server.triggers.webhooks import signing_key
+from saage.spec import knobs
+from saage.spec.loader import load_flow
+from saage.values import seconds
+
+_TICK_SECONDS = 0.5
+
+_SHORTEST_SECRET = 16
+_Fault = tuple[tuple[str, ...], str]  # the keys that lead to it, and what is wrong
+
+
+class TriggerRunner:
+    """Making it checks the triggers, so that a mistake stops the server before it serves."""
+
+    def __init__(self, settings: Settings, jobs: Jobs) -> None:
+        _check_triggers(settings.triggers, jobs)
+        self._settings, self._notify = settings, load_config().notify
+        self.dispatchers = {n: Dispatcher(n, one, jobs) for n, one in settings.triggers.items()}
+        written = {n: s for n, t in settings.triggers.items() if (s := getattr(t, "secret", None))}
+        self.secrets = {name: secret_value(s, load_credentials) for name, s in written.items()}
+        try:
+            self._tasks = list(self._plan_tasks())
+        except (OSError, sqlite3.Error) as error:
+            raise UsageError(f"cannot keep events in {events.triggers_folder()}: {error}") from None
+        for variable in filter(None, map(variable_in, written.values())):
+            os.environ.pop(variable, None)  # a run that inherited it could forge events
+
+    def background(self) -> list[Coroutine[Any, Any, None]]:
+        return [self._publish_address(), *(task.repeat() for task in self._tasks)]
+
+    def _plan_tasks(self) -> Iterator[PeriodicTask]:
+        notify = self._notify
+        if self.dispatchers or (notify and notify.digest):
+            events.prepare()
+            events.retry_now()  # the restart may have supplied a key that was missing
+        for problem in Addresses(notify).unset if notify else ():
+            log(f"warning: nothing can be sent to a `notify` URL: {problem}")
+        if notify and notify.digest:
+            yield PeriodicTask("digest", partial(_send_digest, Digest(notify)), _TICK_SECONDS)
+        for name, dispatcher in self.dispatchers.items():
+            label, trigger = f"trigger {name}", dispatcher.trigger
+            yield PeriodicTask(label, partial(_dispatch, dispatcher), _TICK_SECONDS)
+            if isinstance(trigger, Cron):
+                yield PeriodicTask(
+                    label, partial(_tick, Schedule(dispatcher, trigger)), _TICK_SECONDS
+                )
+            elif isinstance(trigger, GitHubIssues) and trigger.poll:
+                from saage.server.triggers.github_poller import Poller
+
+                yield PeriodicTask(label, Poller(dispatcher, trigger).poll, seconds(trigger.poll))
+
+    async def _publish_address(self) -> None:
+        """Keep the server's address in a file, for the links in runs' notifications."""
+        address, file = self._settings.address, address_file()
+        with suppress(OSError):
+            file.write_text(address)
+        try:
+            await asyncio.Future()
+        finally:
+            with suppress(OSError):
+                if file.read_text() == address:
+                    file.unlink()
+
+
+async def _dispatch(dispatcher: Dispatcher) -> None:
+    while await asyncio.to_thread(dispatcher.dispatch_one):
+        pass
+
+
+async def _tick(schedule: Schedule) -> None:
+    await asyncio.to_thread(schedule.tick, time.time())
+
+
+async def _send_digest(digest: Digest) -> None:
+    if delivery := await asyncio.to_thread(digest.tick, time.time()):
+        for problem in await delivery.problems(patience=90):
+            log(f"digest: {problem}")
+
+
+def _check_triggers(triggers: Mapping[str, Trigger], jobs: Jobs) -> None:
+    """What needs the flows and the secrets, and so cannot be checked as the file is read."""
+    faults = [
+        (name, *fault) for name, one in triggers.items() for fault in _faults(name, one, jobs)
+    ]
+    if not faults:
+        return
+    file = saage_home() / "server.yaml"
+    root, problems = parse(decode(read_bytes(file), str(file)), Reading(str(file))), []
+    for name, keys, message in faults:
+        node = root
+        for key in ("triggers", name, *keys):
+            node = node.at(key)
+        problems.append(Problem(str(file), node.line, f"trigger {name!r}: {message}"))
+    raise InvalidFile(sorted(problems))
+
+
+def _faults(name: str, trigger: Trigger, jobs: Jobs) -> Iterator[_Fault]:
+    if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", name, re.ASCII):
+        yield (), "its name must be up to 40 letters, digits, _ and -"
+    if isinstance(trigger, GitHubIssues) and not (trigger.secret or trigger.poll):
+        yield (), "it needs `secret`, to take GitHub's webhook, or `poll`, such as 5m"
+    for key in ("secret", "token"):
+        if (written := getattr(trigger, key, None)) and (problem := _secret_problem(key, written)):
+            yield (key,), problem
+    try:
+        yield from _flow_faults(trigger, jobs)
+    except UsageError as error:
+        yield ("flow",), str(error)
+
+
+def _secret_problem(key: str, written: str) -> str | None:
+    if not (value := secret_value(written, load_credentials)):
+        return f"{variable_in(written) or key} is not set, in the environment or under [secrets]"
+    if not (value.isascii() and value.isprintable()):
+        return f"its {key} holds a line break or a non-ASCII character; copy it anew"
+    try:
+        if key == "secret" and len(signing_key(value)) < _SHORTEST_SECRET:
+            return f"its secret needs {_SHORTEST_SECRET} characters; try: openssl rand -hex 24"
+    except ValueError:
+        return "its secret starts with whsec_, so the rest must be Base64"
+    return None
+
+
+def _flow_faults(trigger: Trigger, jobs: Jobs) -> Iterator[_Fault]:
+    info = jobs.flow(trigger.flow)
+    flow = load_flow(info.path, given=list(trigger.knobs))
+    for key in knobs.required_inputs(flow):
+        if key not in trigger.knobs:
+            yield ("with",), f"flow {flow.name} requires {key!r}; give it under `with`"
+    for key, value in trigger.knobs.items():
+        try:
+            if key not in flow.mentions:
+                yield ("with", key), knobs.unknown_knob(flow, key)
+            elif not re.search(r"\{[{%]", str(value)):
+                typed = typed_values(info, {key: value})[key]
+                if declared := flow.spec.inputs.get(key):
+                    declared.accept(typed)
+        except UsageError as error:
+            yield ("with", key), str(error)
+        except ValueError as error:
+            yield ("with", key), f"input {key!r} {error}"
