@@ -51,17 +51,21 @@ def render_graph(flow: Flow, format: Literal["text", "mermaid", "json"]) -> str:
 
 def _edges(parts: Outline, owner: Step | None = None) -> Iterator[_Edge]:
     in_order: list[FlowStep] = []
-    for part, boxes in parts.items():
+    for part, steps in parts.items():
         if isinstance(owner, Parallel) and part == "body":
-            nodes = {box.step.id: box.key for box in boxes}
-            yield from (_Edge(nodes[n], box.key, "needs") for box in boxes for n in box.step.needs)
+            nodes = {written.step.id: written.key for written in steps}
+            yield from (
+                _Edge(nodes[n], written.key, "needs")
+                for written in steps
+                for n in written.step.needs
+            )
         else:
-            in_order += boxes
-        for box in boxes:
-            yield from _edges(box.parts, box.step)
+            in_order += steps
+        for written in steps:
+            yield from _edges(written.parts, written.step)
     yield from (_Edge(a.key, b.key, "next") for a, b in pairwise(in_order))
     if owner and owner.looped:
-        repeated = [box for part in owner.looped for box in parts.get(part, ())]
+        repeated = [written for part in owner.looped for written in parts.get(part, ())]
         yield _Edge(repeated[-1].key, repeated[0].key, "loop")
 
 
@@ -71,9 +75,9 @@ def _brief(value: object) -> str:
     return one_line("".join(c if c.isprintable() else " " for c in value[:1000]), _WIDTH)
 
 
-def _label(box: FlowStep) -> list[str]:
-    details = (f"{name}: {_brief(value)}" for name, value in box.details.items())
-    return [f"{box.step.id} ({box.step.type})", *details]
+def _label(written: FlowStep) -> list[str]:
+    details = (f"{name}: {_brief(value)}" for name, value in written.details.items())
+    return [f"{written.step.id} ({written.step.type})", *details]
 
 
 def _text(flow: Flow, parts: Outline) -> Iterator[str]:
@@ -84,11 +88,11 @@ def _text(flow: Flow, parts: Outline) -> Iterator[str]:
 
 def _text_parts(parts: Outline, indent: str, loop: tuple[str, ...]) -> Iterator[str]:
     repeated = [part for part in loop if part in parts]
-    for part, boxes in parts.items():
+    for part, steps in parts.items():
         yield f"{indent}{part}:"
-        for box in boxes:
-            yield f"{indent}  - {'  '.join(_label(box))}"
-            yield from _text_parts(box.parts, indent + "    ", box.step.looped)
+        for written in steps:
+            yield f"{indent}  - {'  '.join(_label(written))}"
+            yield from _text_parts(written.parts, indent + "    ", written.step.looped)
         if repeated and part == repeated[-1]:
             yield f"{indent}(loops back to {parts[repeated[0]][0].step.id})"
 
@@ -101,16 +105,16 @@ def _mermaid(parts: Outline) -> Iterator[str]:
 
 
 def _mermaid_nodes(parts: Outline, indent: str) -> Iterator[str]:
-    for part, boxes in parts.items():
+    for part, steps in parts.items():
         role = "" if part in ("workflow", "body") else f"{part}: "
-        for box in boxes:
-            label = role + "<br/>".join(map(_escape, _label(box)))
-            if box.parts:
-                yield f'{indent}subgraph {box.key}["{label}"]'
-                yield from _mermaid_nodes(box.parts, indent + "  ")
+        for written in steps:
+            label = role + "<br/>".join(map(_escape, _label(written)))
+            if written.parts:
+                yield f'{indent}subgraph {written.key}["{label}"]'
+                yield from _mermaid_nodes(written.parts, indent + "  ")
                 yield f"{indent}end"
             else:
-                yield f'{indent}{box.key}["{label}"]'
+                yield f'{indent}{written.key}["{label}"]'
 
 
 def _escape(text: str) -> str:
@@ -128,8 +132,8 @@ def _json(flow: Flow, parts: Outline) -> dict[str, Any]:
 
 
 def _json_nodes(parts: Outline, parent: str | None) -> Iterator[dict[str, Any]]:
-    for part, boxes in parts.items():
-        for step, node, details, inner in boxes:
+    for part, steps in parts.items():
+        for step, node, details, inner in steps:
             place = {"node": node, "id": step.id, "type": step.type, "parent": parent, "part": part}
             yield place | plain(details)
             yield from _json_nodes(inner, node)

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -144,7 +145,7 @@ class StepTree:
     def set_status(self, status: RunStatus, now: float) -> None:
         """What unfinished steps are judged by. `now` is on the run's clock."""
         self._is_live, self._now = status == "running", now
-        gates = {intent.step for intent in self._history.intents.values() if intent.kind == GATE}
+        gates = _open_gates(self._history)
         self._waiting = gates if status in ("running", "waiting", "interrupted") else set()
         if status == "waiting":
             self._waiting |= {outer for gate in gates for outer in paths.enclosing(gate)}
@@ -294,15 +295,22 @@ class Activity:
         self.counts[progress.path] = Count(done, total, ends_at)
 
     def _rebuild(self) -> None:
-        tree, now = StepTree(self._history), self._history.clock
-        runs = [run for run in tree.runs if tree.status(run) in ("running", "waiting")]
-        steps = {}
-        for run in runs:
-            started = run.state.started
-            since = now - self._history.time_used(run.path, started.clock, now)
-            steps[run.path] = OpenStep(started.type, since, tree.status(run) == "waiting")
+        """Not through a `StepTree`, which would make a node for every finished step."""
+        history, now, gates = self._history, self._history.clock, _open_gates(self._history)
+        steps: dict[str, OpenStep] = {}
+        items: Counter[str] = Counter()
+        for path, state in history.steps.items():
+            if state.finished is None:
+                if not path or history.parent(path) in steps:
+                    since = now - history.time_used(path, state.started.clock, now)
+                    steps[path] = OpenStep(state.started.type, since, path in gates)
+            elif state.started.type == "item":
+                items[history.parent(path)] += 1
         self.steps, self.counts = steps, {}
-        for run in runs:
-            if run.state.progress is not None:
-                items = (i.state for i in run.inside if i.state.started.type == "item")
-                self._count(run.state.progress, sum(item.finished is not None for item in items))
+        for path in steps:
+            if (progress := history.steps[path].progress) is not None:
+                self._count(progress, items[path])
+
+
+def _open_gates(history: History) -> set[str]:
+    return {intent.step for intent in history.intents.values() if intent.kind == GATE}
