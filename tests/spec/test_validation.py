@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support.flow_files import EVERY_STEP, command, problems_of, write, write_every_step
 
 from saage.errors import InvalidFile, UsageError
-from saage.spec.graph import render_graph
 from saage.spec.loader import load_flow
+from saage.views.graph import render_graph
 
 BAD = """
 shard: {}                                    # did you mean 'shared'

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from saage.config import ProviderSpec
 from saage.harness.calls import call_paths
 from saage.harness.external.base import SAME_CALL, Ended, Event, How, Session, program
-from saage.harness.external.event_reader import Printed
+from saage.harness.external.event_reader import EventReader
 from saage.harness.tools.base import RESULT_CHARS
 from saage.runs.effects import Effects
 from saage.runs.messages import Reply, ToolResult, Usage
@@ -43,7 +43,7 @@ class Launch:
         self._first = self._turn = turns
         self._spec = spec
         self._workspace = Path(step.recorder.history.opened.settings.workspace)
-        self._printed = Printed(self._command)
+        self._printed = EventReader(self._command)
         self._open: dict[str, Effects] = {}  # the tool calls that have no result yet
         self._is_between_calls = False
         self._ended: Ended | None = None
