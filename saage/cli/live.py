@@ -17,7 +17,7 @@ from saage.cli.output import is_foreground, styled
 from saage.runs.history import History
 from saage.runs.narration import Line
 from saage.runs.records import Record
-from saage.views.activity import Activity
+from saage.views.tree import Activity
 
 if TYPE_CHECKING:
     from saage.cli.live_area import LiveArea
@@ -27,7 +27,7 @@ _AREA_AFTER_SECONDS = 0.5  # a run that is over by then never imports rich
 
 
 class LiveView:
-    """A thread of its own paints, so neither a slow terminal nor a busy engine holds the other."""
+    """Paints on its own thread, so that the terminal and the engine never wait for each other."""
 
     def __init__(self, shown: bool) -> None:
         self._shown = shown and os.environ.get("TERM") not in ("dumb", "unknown")

@@ -28,11 +28,11 @@ def serve(flow_paths: tuple[str, ...], host: str | None, port: int | None) -> No
     Example:
       saage serve --flow-path ~/work/flows
     """
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
+    if not all(map(find_spec, ("fastapi", "sse_starlette", "uvicorn"))):
         raise UsageError(
             'saage serve needs the server extra. In the checkout, run: pip install ".[server]"'
         )
-    from saage.server import serve as serving
+    from saage.server import app
     from saage.server.settings import load_settings
 
-    serving.serve(load_settings(flow_paths, host, port), click.echo)
+    app.serve(load_settings(flow_paths, host, port), click.echo)

@@ -53,7 +53,7 @@ def printable(text: str) -> str:
 
 
 def narrate(record: Record, history: History, logs: Path | None = None) -> Iterator[Line]:
-    """`history` has `record` folded in. With `logs`, output and results are told too."""
+    """`history` has `record` folded in. With `logs`, output and results are shown too."""
     match record:
         case StepStarted(path=path) if record.id:
             yield Line("plain", f"> {path} ({record.type})", path)
@@ -120,6 +120,12 @@ def listed(names: tuple[str, ...], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
+def one_line(text: str, width: int | None = None) -> str:
+    """Each run of white space becomes one space. Text longer than `width` ends in dots."""
+    line = " ".join(text.split())
+    return line if width is None or len(line) <= width else line[: width - 3] + "..."
+
+
 def loop_outcome(metrics: dict[str, object]) -> str:
     """How a loop or a fan-out went; empty for any other step."""
     if isinstance(items := metrics.get("items"), int):
@@ -148,13 +154,13 @@ def _finished(record: StepFinished, usage: Usage | None) -> Line:
         record.verdict and f"verdict {record.verdict}",
         usage and usage.tokens and spending(usage),
     )
-    told = ", ".join(fact for fact in facts if isinstance(fact, str) and fact)
+    facts_text = ", ".join(fact for fact in facts if isinstance(fact, str) and fact)
     if (failure := record.failure) is None:
-        return Line("good", f"+ {record.path} ok ({told})")
+        return Line("good", f"+ {record.path} ok ({facts_text})")
     own = paths.within(record.path, failure.step)
     why = _first_line(failure.message) if own else f"because {failure.step} did"
     going_on = "; going on" if record.tolerated else ""
-    return Line("bad", f"x {record.path} failed as {failure.kind}: {why} ({told}){going_on}")
+    return Line("bad", f"x {record.path} failed as {failure.kind}: {why} ({facts_text}){going_on}")
 
 
 def _effect(record: Effect, logs: Path | None) -> Iterator[Line]:
@@ -177,7 +183,7 @@ def _effect(record: Effect, logs: Path | None) -> Iterator[Line]:
         yield Line("plain", f"  {record.step}: asked again: {asked[:200]}")
     elif record.kind == GATE:
         answer = msgspec.json.decode(record.value)
-        if answer["approved"]:  # a rejection is told as the step's failure
+        if answer["approved"]:  # a rejection is shown as the step's failure
             note = f": {answer['note']}" if answer.get("note") else ""
             yield Line("plain", f"  {record.step}: approved{note}")
     elif record.kind == "command" and not record.part and logs:
@@ -188,8 +194,8 @@ def _effect(record: Effect, logs: Path | None) -> Iterator[Line]:
 
 def _call(call: ToolCall) -> str:
     first = next(iter(call.arguments.values()), "")
-    shown = " ".join((first if isinstance(first, str) else json.dumps(first))[:200].split())
-    return f"{call.name}({shown if len(shown) <= 100 else shown[:97] + '...'})"
+    text = first if isinstance(first, str) else json.dumps(first)
+    return f"{call.name}({one_line(text[:200], 100)})"
 
 
 def _first_line(text: str) -> str:
