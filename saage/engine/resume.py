@@ -1,4 +1,4 @@
-"""Takes a run up again."""
+"""Resumes a run: checks that it may go on, and says which steps must run again."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
         raise UsageError(f"the run's workspace is gone: {settings.workspace}. Put it back first.")
     run = RunContext(flow, settings, hooks, forced=resume.force)
     definition, given, values = _definition(history.opened, flow, resume)
-    retired = _to_retire(history, resume)
+    retired = _to_retire(history, flow, resume)
     cleaned_up = history.ended is not None and any(paths.FINALLY in p for p in history.steps)
     clock, outlived = opened.clock_at_death()
     folder.discard_message(CANCEL)  # meant for an engine that is gone
@@ -171,11 +171,12 @@ def _settings(earlier: Settings, resume: Resume) -> Settings:
     )
 
 
-def _to_retire(history: History, resume: Resume) -> Retired | None:
+def _to_retire(history: History, flow: Flow, resume: Resume) -> Retired | None:
     if resume.from_step is not None:
         return rewind.from_step(history, resume.from_step)
     root = history.steps.get(paths.ROOT)
     # Only a failure that the user has been told of: else a crash would grant a fresh allowance.
-    if history.ended and root and root.finished and root.finished.failure:
-        return rewind.after_failure(history)
-    return None
+    if history.ended is None or root is None:
+        return None
+    has_failed = root.finished.failure if root.finished else history.ended.error
+    return rewind.after_failure(history, flow) if has_failed else None

@@ -8,30 +8,89 @@ from saage.errors import UsageError, did_you_mean
 from saage.runs import paths
 from saage.runs.history import History
 from saage.runs.records import Retired, StepStarted
+from saage.spec.flow import Flow
+from saage.spec.steps import BaseStep, ForEach, SubFlow
+
+# These deal with a failure inside them, so it would not have failed the run.
+_HANDLE_FAILURES = ("retry_loop", "polling_loop", "hill_climb")
 
 
-def after_failure(history: History) -> Retired:
-    """Reopen the steps round a failure, and forget only the innermost ones that failed."""
-    forgotten, reopened = [], []
-    pending = [paths.ROOT]
+def after_failure(history: History, flow: Flow) -> Retired | None:
+    """Reopen the steps round a failure, and forget only the innermost ones that failed.
+
+    A halt or a timeout leaves steps unfinished, and a branch of one may have failed by then.
+    """
+    children = _children(history)
+    forgotten: list[str] = []
+    reopened: dict[str, None] = {}
+    if history.steps[paths.ROOT].finished:
+        pending = [paths.ROOT]
+    else:
+        pending = _failed_branches(history, flow, children, paths.ROOT)
     while pending:
         path = pending.pop()
-        state = history.steps[path]
-        if path == paths.ROOT or state.has_children:
-            reopened.append(path)
-            pending += history.finished(path).causes
-        else:
+        if path != paths.ROOT and not history.steps[path].has_children:
             forgotten.append(path)
-    return Retired(steps=tuple(forgotten), reopened=tuple(reopened))
+        else:
+            reopened[path] = None
+            record = history.finished(path)
+            pending += record.causes
+            if record.failure and (record.failure.kind, record.failure.step) == ("timeout", path):
+                pending += _failed_branches(history, flow, children, path)
+        reopened.update((outer, None) for outer in paths.enclosing(path) if outer in history.steps)
+    return Retired(steps=tuple(forgotten), reopened=tuple(reopened)) if reopened else None
 
 
-def from_step(history: History, name: str) -> Retired:
-    """Forget the step and all that came after it, but not branches that ran beside it."""
-    target = find_step(history, name)
+def _failed_branches(
+    history: History, flow: Flow, children: dict[str, list[StepStarted]], path: str
+) -> list[str]:
+    """Inside a step that was cut short, the branches that would fail it, and those they blocked."""
+    step = _written_step(history, flow, path)
+    if history.steps[path].started.type in _HANDLE_FAILURES:
+        return []
+    failed, blocked, deeper = [], [], []
+    unmet: set[str] = set()  # the ids of those that failed or were blocked
+    for child in children[path]:  # a step starts after those that it needs
+        record = history.steps[child.path].finished
+        if record is None:
+            is_cleanup = paths.FINALLY in child.path[len(path) :]
+            written = _written_step(history, flow, child.path)
+            if not is_cleanup and not (written and written.on_failure == "continue"):
+                deeper += _failed_branches(history, flow, children, child.path)
+        elif child.needs is not None and record.stops:
+            failed.append(child.path)
+            unmet.add(child.id)
+        elif unmet.intersection(child.needs or ()):
+            blocked.append(child.path)
+            unmet.add(child.id)
+    allowed = step.max_failures if isinstance(step, ForEach) else 0
+    if isinstance(allowed, int) and len(failed) <= allowed:
+        return deeper
+    return failed + blocked + deeper
+
+
+def _written_step(history: History, flow: Flow, path: str) -> BaseStep | None:
+    """The step at `path` as the flow has it. An item of a `for_each` has none."""
+    step: BaseStep | None = None
+    for outer in (*paths.enclosing(path), path):
+        if (state := history.steps.get(outer)) is not None:
+            if isinstance(step, SubFlow):
+                flow = flow.subflows.get(step.flow, flow)
+            step = next((each for each in flow.steps() if each.id == state.started.id), None)
+    return step
+
+
+def _children(history: History) -> dict[str, list[StepStarted]]:
     children: defaultdict[str, list[StepStarted]] = defaultdict(list)
     for path, state in history.steps.items():
         if path != paths.ROOT:
             children[history.parent(path)].append(state.started)
+    return children
+
+
+def from_step(history: History, name: str) -> Retired:
+    """Forget the step and all that came after it, but not branches that ran beside it."""
+    target, children = find_step(history, name), _children(history)
     forgotten, reopened = [target], []
     child = target
     while child != paths.ROOT:
