@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+from msgspec import structs
 
 from saage.engine.scope import Scope
 from saage.harness import delegation
 from saage.harness.loop import Assignment, Opening
 from saage.harness.tools.base import Tool, Workbench
 from saage.spec import steps
-from saage.spec.flow import Flow, Skill
+from saage.spec.flow import Skill
 from saage.spec.tools import Grant
 
 _ACCESS = {"plan": ("read",), "edit": ("read", "edit"), "full": ("read", "edit", "full")}
@@ -28,13 +30,17 @@ def system_prompt(scope: Scope, step: steps.Agent) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def program_system_prompt(scope: Scope, step: steps.Agent) -> str:
+    """A program has no load_skill, so it is told where the skills on offer lie."""
+    skills = [scope.flow.skills[name] for name in step.skills]
+    title = "Skills that you can use. To use one, read the skill.md or SKILL.md in its folder:"
+    offer = delegation.offer(title, {str(skill.folder): skill for skill in skills})
+    own = system_prompt(scope, structs.replace(step, skills=()))
+    return "\n\n".join(filter(None, (own, offer)))
+
+
 def skill_text(scope: Scope, step: steps.Agent, text: str) -> str:
     return scope.render(text) if step.template else text
-
-
-def grant_of(flow: Flow, step: steps.Agent, own_tools: Collection[str] = ()) -> Grant:
-    grant = Grant.of(flow.skills[step.skill].tools if step.skill else step.tools, own_tools)
-    return grant if step.tools is None else grant.narrow(Grant.of(step.tools))
 
 
 def workbench(scope: Scope, step: steps.Agent) -> Workbench:
@@ -44,20 +50,20 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
     return Workbench(
         workspace=scope.workspace,
         readable=tuple(skills[n].folder for n in (step.skill, *step.skills, *step.agents) if n)
-        + scope.linked,
-        definition=run.definition.union(scope.definition_copies, config),
+        + scope.isolation.linked,
+        definition=run.definition.union(scope.isolation.definition_copies, config),
         protect=tuple(scope.texts(step.protect)),
-        grant=grant_of(scope.flow, step, run.own_tools),
+        grant=run.grant(scope.flow, step, run.own_tools),
         policy=run.config.command_policy,
         sandbox=run.config.sandbox,
         environment=scope.environments.for_agent,
-        variables=lambda: {**run.venv_variables(), **scope.variables},
+        variables=lambda: {**run.venv_variables(), **scope.isolation.variables},
         ask=run.hooks.person.ask if run.hooks.person else None,
         read_only=config,
     )
 
 
-async def equipped(scope: Scope, step: steps.Agent, bare: Assignment) -> Assignment:
+async def with_tools(scope: Scope, step: steps.Agent, bare: Assignment) -> Assignment:
     """Add the tools. This may start MCP servers, so it is not part of rendering."""
     run, grant = scope.run, bare.bench.grant
     tools = {name: tool for name, tool in run.tools.items() if grant.allows(name)}

@@ -46,7 +46,7 @@ async def run_branches(
     done: asyncio.Queue[asyncio.Task[object]] = asyncio.Queue()
     stops: list[BaseException] = []
     may_start = True
-    extra = 0  # how many more lines of work there are than the caller's one
+    extra = 0  # what has been added to `recorder.branches`, which counts the caller already
     try:
         while True:
             while may_start and len(running) < limit and (branch := next_branch()):
@@ -74,6 +74,6 @@ async def run_branches(
 
 
 def _urgency(stop: BaseException) -> int:
-    if isinstance(stop, TimeUp):
-        return 2
-    return 3 if isinstance(stop, Parked) else 1 if isinstance(stop, Halt) else 0
+    """Lower is more urgent, and anything unforeseen is the most."""
+    kinds = (Halt, TimeUp, Parked)
+    return next((rank for rank, kind in enumerate(kinds, 1) if isinstance(stop, kind)), 0)

@@ -1,7 +1,7 @@
 """`gpus`: one command to a GPU, among all of this user's runs on this machine.
 
 A lock marks a GPU while an engine holds it. A command outlives its engine and that lock, so a
-claim beside the lock names the command, and stands for as long as that is running.
+claim beside the lock names the command, and keeps the GPU for as long as that runs.
 """
 
 from __future__ import annotations
@@ -70,20 +70,22 @@ async def _visible(count: int, environment: Mapping[str, str]) -> list[str]:
     if (listed := environment.get(VARIABLE)) is not None:
         source = f"{VARIABLE}={listed} names"
     elif program := shutil.which("nvidia-smi", path=environment.get("PATH")):
-        source, listed = "nvidia-smi lists", await asyncio.to_thread(_ask, program, environment)
+        source, listed = (
+            "nvidia-smi lists",
+            await asyncio.to_thread(_query_gpus, program, environment),
+        )
     else:
         raise StepError("exit", f"it needs a GPU, but there is no nvidia-smi and no {VARIABLE}")
     # CUDA stops at the first name that is not valid, such as -1.
     is_valid = re.compile(r"\d+|(GPU|MIG)-\S+").fullmatch
     devices = list(dict.fromkeys(takewhile(is_valid, map(str.strip, listed.split(",")))))
     if len(devices) < count:
-        raise StepError(
-            "exit", f"it needs {count} GPU{'s' * (count > 1)}, but {source} {len(devices)}"
-        )
+        wanted = "1 GPU" if count == 1 else f"{count} GPUs"
+        raise StepError("exit", f"it needs {wanted}, but {source} {len(devices)}")
     return devices
 
 
-def _ask(program: str, environment: Mapping[str, str]) -> str:
+def _query_gpus(program: str, environment: Mapping[str, str]) -> str:
     query = [program, "--query-gpu=index", "--format=csv,noheader"]
     try:
         answer = subprocess.run(query, env=environment, input=b"", capture_output=True, timeout=60)
@@ -141,14 +143,14 @@ class _Pool:
             return False
         with suppress(FileNotFoundError, msgspec.DecodeError):
             claim = msgspec.json.decode(file.read_bytes(), type=Claim)
-            if claim != self._claim and self._stands(claim):
+            if claim != self._claim and self._is_still_running(claim):
                 lock.release()
                 return False
         self._held[device] = lock
         file.write_bytes(msgspec.json.encode(self._claim))
         return True
 
-    def _stands(self, claim: Claim) -> bool:
+    def _is_still_running(self, claim: Claim) -> bool:
         folder = RunFolder(Path(claim.run))
         if claim not in self._orphans:
             self._orphans[claim] = None

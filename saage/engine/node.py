@@ -1,4 +1,4 @@
-"""The seam that every step type stands on.
+"""Steps as PocketFlow nodes: one step, a body of steps, a stage of a loop, a part of a step.
 
 `prep` finds the step's place in the ledger and renders what it needs from the store. `exec` gives
 the step's record: the one in the ledger, or else a new one from doing the work. `post` writes that
@@ -8,46 +8,56 @@ record to the store and picks the next edge. So a resume is the same walk as a f
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import chain, pairwise
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
-from msgspec import UNSET
 from msgspec.structs import replace
 from pocketflow import AsyncFlow, AsyncNode
 
 from saage.engine.discard import retire, stop_commands, withdraw_gates
+from saage.engine.outcome import Outcome, failed, timed_out
 from saage.engine.run_context import RunContext
 from saage.engine.scope import Scope
 from saage.engine.store import Store
 from saage.errors import FailureKind, Halt, StepError, system_message
 from saage.runs import paths
-from saage.runs.effects import TimeLimit, TimeUp
+from saage.runs.effects import TimeUp
 from saage.runs.history import History, StepState
 from saage.runs.records import Failure, Retired, StepFinished, StepStarted
 from saage.spec.steps import BaseStep
 
 S = TypeVar("S", bound=BaseStep)
+T = TypeVar("T")
 Plan = TypeVar("Plan")
 Hydrate = Callable[[BaseStep], "StepNode[Any, Any]"]
 
-FIRST_WORKTREE = "attempt[1]"  # the effect with which a step in a worktree begins
 _GO_ON, _STOP = "go_on", "stop"
+_FIRST_WORKTREE = "attempt[1]"  # the effect with which a step in a worktree begins
+
+
+class _Shared(NamedTuple):
+    """What PocketFlow passes from step to step."""
+
+    scope: Scope
+    records: list[StepFinished]  # of the steps that have finished
+    is_blocked: bool = False  # a step that this one needs has failed
 
 
 class _Visit(NamedTuple):
     outer: Scope
     scope: Scope
-    plan: Any
+    plan: Any = None
+    outcome: Outcome | None = None  # if it is known with no work done
 
 
 class StepNode(AsyncNode, Generic[S, Plan]):
     """A step type gives `render` and `perform`, and need not know that resume exists."""
 
-    # Whether the step's failures are beyond `defaults: {on_failure: continue}`.
-    firm: ClassVar[bool] = False
+    never_tolerated: bool = False  # by `defaults: {on_failure: continue}`
+    makes_worktree: ClassVar[bool] = False
 
-    def __init__(self, step: S, hydrate: Hydrate) -> None:
+    def __init__(self, step: S, hydrate: Hydrate | None = None) -> None:
         super().__init__()
         self.step = step
         self.concurrent = False
@@ -60,83 +70,83 @@ class StepNode(AsyncNode, Generic[S, Plan]):
         """Read the store. Runs again on resume, so it touches nothing."""
         raise NotImplementedError
 
-    async def perform(self, scope: Scope, plan: Plan) -> None:
-        """Do the work through `scope.effects`, and fill in `scope.outcome`."""
+    async def perform(self, scope: Scope, plan: Plan) -> Outcome:
+        """Do the work through `scope.effects`. Return the outcome, or raise a `StepError`."""
         raise NotImplementedError
 
     def path_in(self, outer: Scope) -> str:
         return paths.join(outer.prefix, self.step.id)
 
-    async def run_in(self, outer: Scope) -> StepFinished:
+    async def run_in(self, outer: Scope, *, is_blocked: bool = False) -> StepFinished:
         """Run this node alone, outside a body."""
-        outer = replace(outer, trail=[])
-        await self.run_async(outer)
-        return outer.trail[0]
+        shared = _Shared(outer, [], is_blocked)
+        await self.run_async(shared)
+        return shared.records[0]
 
-    async def prep_async(self, outer: Scope) -> _Visit | StepFinished:
-        path = self.path_in(outer)
-        state = outer.history.steps.get(path)
+    async def prep_async(self, shared: _Shared) -> _Visit | StepFinished:
+        outer, step = shared.scope, self.step
+        path, recorder = self.path_in(outer), outer.effects.recorder
+        state = recorder.history.steps.get(path)
         if state is not None and self._is_another(state):
-            await retire(outer.effects.recorder, Retired(steps=(path,)))  # changed under --force
+            await retire(recorder, Retired(steps=(path,)))  # changed under --force
         elif state is not None and state.finished is not None:
             return state.finished
         scope = await self._enter(outer, path)
         try:
-            if outer.blocked or (self.step.when is not None and not scope.holds(self.step.when)):
-                skip(scope)
-                return _Visit(outer, scope, UNSET)
-            if self.step.timeout is not None:
-                limit = scope.duration("timeout", self.step.timeout)
-                scope.effects = scope.effects.limited(
-                    TimeLimit(path, limit, scope.state.clock_from)
-                )
+            if shared.is_blocked or (step.when is not None and not scope.holds(step.when)):
+                earlier = scope.store.latest_run(step.id)
+                skipped = Outcome(is_skipped=True, result_of=earlier.path if earlier else None)
+                return _Visit(outer, scope, outcome=skipped)
+            if step.timeout is not None:
+                limit = scope.time_limit(scope.duration("timeout", step.timeout))
+                scope.effects = scope.effects.limited(limit)
             return _Visit(outer, scope, self.render(scope))
         except StepError as error:
-            fail(scope, error.kind, str(error))
-            return _Visit(outer, scope, UNSET)
+            return _Visit(outer, scope, outcome=failed(path, error))
         except Exception as error:
             raise scope.effects.halt(unforeseen(scope.run, error)) from error
 
     async def exec_async(self, visit: _Visit | StepFinished) -> StepFinished:
         if isinstance(visit, StepFinished):
             return visit
-        outer, scope, plan = visit
+        outer, scope, plan, outcome = visit
         try:
-            if plan is not UNSET:
-                await self.perform(scope, plan)
+            if outcome is None:
+                outcome = await self.perform(scope, plan)
         except StepError as error:
-            fail(scope, error.kind, str(error))
+            outcome = failed(scope.path, error)
         except Exception as error:
             outer.store.absorb(scope.store)
             raise scope.effects.halt(unforeseen(scope.run, error)) from error
         except BaseException as stop:
-            if not isinstance(stop, TimeUp) or stop.limit.path != scope.effects.step:
+            if not isinstance(stop, TimeUp) or stop.limit.path != scope.path:
                 outer.store.absorb(scope.store)  # `finally` must see what had been captured
                 raise
-            await stop_commands(scope.effects.recorder, [scope.effects.step])
-            self.time_out(scope, stop.limit)
-        if scope.outcome.failure is not None:
-            withdraw_gates(scope.effects.recorder, scope.effects.step)
-        return self._record(scope)
+            await stop_commands(scope.effects.recorder, [scope.path])
+            outcome = timed_out(stop)
+        if outcome.failure is not None:
+            withdraw_gates(scope.effects.recorder, scope.path)
+        return self._record(scope, outcome)
 
-    async def post_async(self, outer: Scope, _: object, record: StepFinished) -> str:
-        outer.store.apply(record, outer.history)
-        outer.trail.append(record)
+    async def post_async(self, shared: _Shared, _: object, record: StepFinished) -> str:
+        shared.scope.store.apply(record, shared.scope.effects.recorder.history)
+        shared.records.append(record)
         return _STOP if record.stops else _GO_ON
 
-    def time_out(self, scope: Scope, limit: TimeLimit) -> None:
-        if "iterations" in scope.outcome.metrics:
-            scope.outcome.metrics["exit_reason"] = "timeout"
-        fail(scope, "timeout", f"it ran past its timeout of {limit.seconds:g} s")
-
     def _is_another(self, state: StepState) -> bool:
-        """Whether the ledger's step had another type, or a worktree that this one lacks."""
-        is_stranded = state.finished is None and FIRST_WORKTREE in state.effects
-        return state.started.type != self.step.type or (is_stranded and not self.step.worktree)
+        """Whether the ledger's step had another type, or did its work in another place."""
+        if state.started.type != self.step.type:
+            return True
+        if state.finished is not None:
+            return False
+        if _FIRST_WORKTREE in state.effects:
+            return not self.step.worktree
+        # Work that was done outside a worktree would be missing from the one made now.
+        return self.makes_worktree and any(not p.startswith("attempt[") for p in state.effects)
 
     async def _enter(self, outer: Scope, path: str) -> Scope:
         effects = replace(outer.effects, step=path)
-        if path not in outer.history.steps:
+        if path not in effects.recorder.history.steps:
             await asyncio.sleep(0)  # a long stretch of instant steps must not starve Ctrl-C
             effects.check(budget=False)
             needs = self.step.needs if self.concurrent else None
@@ -146,43 +156,57 @@ class StepNode(AsyncNode, Generic[S, Plan]):
             outer,
             store=Store(outer.store),
             effects=effects,
-            outcome=StepFinished(path=path, id=self.step.id),
             prefix=path,
             role=outer.role if self.gives_verdict else None,
         )
 
-    def _record(self, scope: Scope) -> StepFinished:
-        outcome, state, recorder = scope.outcome, scope.state, scope.effects.recorder
-        used = scope.history.time_used(outcome.path, state.started.clock, recorder.clock())
-        outcome.seconds = round(used, 3)
+    def _record(self, scope: Scope, outcome: Outcome) -> StepFinished:
+        path, recorder = scope.path, scope.effects.recorder
+        history = recorder.history
+        state = history.steps[path]
+        record = StepFinished(
+            path=path,
+            id=self.step.id,
+            status="skipped" if outcome.is_skipped else "ok",
+            seconds=round(history.time_used(path, state.started.clock, recorder.clock()), 3),
+            result=outcome.result,
+            result_of=outcome.result_of,
+            writes=scope.store.names,
+            inner={step_id: run.path for step_id, run in scope.store.latest.items()},
+            metrics=outcome.metrics,
+            verdict=outcome.verdict,
+            passes=outcome.passes,
+            feedback=outcome.feedback,
+            tolerated_failures=outcome.tolerated_failures,
+            causes=outcome.causes,
+        )
         if usage := state.usage:
-            outcome.metrics.update(
+            record.metrics.update(
                 input_tokens=usage.input_tokens,
                 output_tokens=usage.output_tokens,
                 cost_usd=usage.cost_usd,
             )
-        outcome.writes = scope.store.names
-        outcome.inner = {step_id: run.path for step_id, run in scope.store.latest.items()}
-        if outcome.failure is not None:
-            if self.firm:
-                outcome.failure = replace(outcome.failure, firm=True)
-            if self._tolerates(scope, outcome.failure):
-                outcome.tolerated = True
-                outcome.receipts += _failures_behind(outcome, scope.history)
-        versions = recorder.history.versions
-        return recorder.append(versions.shortened(outcome, recorder.masker, recorder.codec))
+        if (failure := outcome.failure) is not None:
+            if self.never_tolerated:
+                failure = replace(failure, never_tolerated=True)
+            record.status, record.failure = "failed", failure
+            if self._tolerates(scope, failure):
+                record.tolerated = True
+                record.tolerated_failures += _failures_behind(record, history)
+        return recorder.append(history.versions.shortened(record, recorder.masker, recorder.codec))
 
     def _tolerates(self, scope: Scope, failure: Failure) -> bool:
         if self.step.on_failure is not None:
             return self.step.on_failure == "continue"
         by_default = scope.flow.spec.defaults.get("on_failure") == "continue"
-        return by_default and not scope.strict and not failure.firm
+        return by_default and not scope.strict and not failure.never_tolerated
 
 
 class Body:
     """Steps in order: a PocketFlow flow in which a failure takes the edge to the end."""
 
     def __init__(self, steps: Sequence[BaseStep], hydrate: Hydrate) -> None:
+        self.steps = steps
         nodes = [hydrate(step) for step in steps]
         end = AsyncNode()
         for node, following in pairwise(nodes):
@@ -193,24 +217,88 @@ class Body:
 
     async def run(self, scope: Scope) -> list[StepFinished]:
         """The records of the steps that ran; if one stopped the body, it is the last."""
-        scope = replace(scope, trail=[])
-        await self._flow.run_async(scope)
-        return scope.trail
+        shared = _Shared(scope, [])
+        await self._flow.run_async(shared)
+        return shared.records
 
 
-def fail(scope: Scope, kind: FailureKind, message: str, firm: bool = False) -> None:
-    """Fail the step of `scope` for a reason of its own."""
-    outcome = scope.outcome
-    outcome.failure = Failure(kind, outcome.path, message, firm or kind == "protected")
-    outcome.status, outcome.passes = "failed", False
-    if outcome.result is UNSET and outcome.result_of is None:
-        outcome.result = None  # an earlier success must not pass for this run's result
+class Stage(AsyncNode, Generic[T]):
+    """A node in a loop's cycle. `work` is given the loop's state, and names the edge to take."""
+
+    def __init__(self, work: Callable[[T], Awaitable[str]]) -> None:
+        super().__init__()
+        self._work = work
+
+    def __copy__(self) -> Stage[T]:
+        return self
+
+    async def post_async(self, state: T, _prepared: None, _done: None) -> str:
+        return await self._work(state)
+
+
+class Cycle:
+    """A loop's stages, from the first."""
+
+    def __init__(self, start: Stage[Any]) -> None:
+        self._flow = AsyncFlow(start=start)
+
+    async def run(self, state: object) -> None:
+        # A task has a stack of its own, so loops nested 64 deep stay under the recursion limit.
+        await asyncio.create_task(self._flow.run_async(state))
+
+
+class Part(BaseStep, frozen=True, kw_only=True, tag="part"):
+    """A stretch of a step that is a step to the ledger, so that it resumes and rewinds like one."""
+
+    kind: str
+
+    @property
+    def type(self) -> str:
+        return self.kind
+
+
+class _PartNode(StepNode[Part, None]):
+    work: Callable[[Scope], Awaitable[Outcome]]
+
+    def render(self, scope: Scope) -> None:
+        return None
+
+    async def perform(self, scope: Scope, plan: None) -> Outcome:
+        return await self.work(scope)
+
+
+async def run_part(
+    scope: Scope,
+    type_: str,
+    work: Callable[[Scope], Awaitable[Outcome]],
+    *,
+    id: str = "",
+    concurrent: bool = False,
+) -> StepFinished:
+    """Its path is the scope's prefix, followed by `id` if it has one."""
+    node = _PartNode(Part(id=id, kind=type_, on_failure="stop"))
+    node.work, node.concurrent = work, concurrent
+    return await node.run_in(scope)
+
+
+async def result_of_part(
+    scope: Scope, type_: str, work: Callable[[Scope], Awaitable[T]], *, concurrent: bool = False
+) -> T:
+    """What `work` gives, as the ledger has it. If the part fails, so does the step round it."""
+
+    async def perform(part: Scope) -> Outcome:
+        return Outcome(result=await work(part))
+
+    record = await run_part(scope, type_, perform, concurrent=concurrent)
+    if record.failure:
+        raise StepError(cast(FailureKind, record.failure.kind), record.failure.message)
+    return cast(T, record.result)
 
 
 def unforeseen(run: RunContext, error: Exception) -> Halt:
-    """No flow can know what such an error has left undone, so none may handle it."""
+    """An unexpected error halts the run: a flow cannot know what it left undone."""
     if run.hooks.provider is not None:
-        raise error  # it may be that provider's, whose errors are for the program that lent it
+        raise error  # it may come from the caller's own provider, so the caller must see it
     if isinstance(error, OSError):
         return Halt("storage", system_message(error))
     from traceback import extract_tb
@@ -224,9 +312,3 @@ def _failures_behind(record: StepFinished, history: History) -> tuple[Failure, .
     inner = (_failures_behind(history.finished(path), history) for path in record.causes)
     failures = filter(None, chain(chain.from_iterable(inner), [record.failure]))
     return tuple({failure.step: failure for failure in failures}.values())
-
-
-def skip(scope: Scope) -> None:
-    scope.outcome.status = "skipped"
-    earlier = scope.store.latest_run(scope.outcome.id)
-    scope.outcome.result_of = earlier.path if earlier else None

@@ -7,28 +7,40 @@ import shutil
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
-from saage.config import ProviderSpec
-from saage.engine import agent_setup
-from saage.engine.scope import Scope
+from saage.config import Config, McpServer, ProviderSpec
+from saage.engine.models import Use
 from saage.errors import Halt, UsageError
-from saage.harness import delegation
 from saage.harness.external.base import Limits, missing_program, program
 from saage.harness.tools.mcp import filled
+from saage.runs.records import Settings
+from saage.shell.environment import Environments
 from saage.spec import steps
 from saage.spec.flow import Flow
-
-if TYPE_CHECKING:
-    from saage.engine.models import Use
-    from saage.engine.run_context import RunContext
+from saage.spec.tools import Grant
 
 _NOT_ITS_OWN = ("type", "retry", "timeout")  # these carry over from providers of any type
 
 
-def check(run: RunContext, uses: list[tuple[Use, ProviderSpec]]) -> None:
+class Run(Protocol):
+    """What is needed here of a `RunContext`, which calls `check` while it is being made."""
+
+    config: Config
+    settings: Settings
+    environments: Environments
+    own_tool_names: list[str]
+
+    def venv_variables(self) -> dict[str, str]: ...
+
+    def mcp_server(self, flow: Flow, name: str) -> McpServer: ...
+
+    def grant(self, flow: Flow, step: steps.Agent) -> Grant: ...
+
+
+def check(run: Run, uses: list[tuple[Use, ProviderSpec]]) -> None:
     """Raise with every reason why these steps cannot be left to their programs."""
     problems = [
         f"step {use.step.id} uses {spec.type}, which {problem}"
@@ -39,7 +51,7 @@ def check(run: RunContext, uses: list[tuple[Use, ProviderSpec]]) -> None:
         raise UsageError("\n".join(dict.fromkeys(problems)))
 
 
-def command(run: RunContext, step: steps.Agent, spec: ProviderSpec) -> tuple[str, ...]:
+def command(run: Run, step: steps.Agent, spec: ProviderSpec) -> tuple[str, ...]:
     """Its first word is a full path, if the program is there."""
     name, path = str(spec.type), os.environ.get("PATH")
     arguments: list[str] = []
@@ -52,22 +64,13 @@ def command(run: RunContext, step: steps.Agent, spec: ProviderSpec) -> tuple[str
     return (os.path.abspath(found) if found else name, *arguments)
 
 
-def limits(run: RunContext, flow: Flow, step: steps.Agent, variables: Mapping[str, str]) -> Limits:
-    grant = agent_setup.grant_of(flow, step)
+def limits(run: Run, flow: Flow, step: steps.Agent, variables: Mapping[str, str]) -> Limits:
+    grant = run.grant(flow, step)
     servers = {name: filled(name, run.mcp_server(flow, name), variables)[0] for name in step.mcp}
     return Limits(grant, run.settings.mode_of(flow), run.config.command_policy, servers)
 
 
-def system_prompt(scope: Scope, step: steps.Agent) -> str:
-    """A program has no load_skill, so it is told where the skills on offer lie."""
-    skills = [scope.flow.skills[name] for name in step.skills]
-    title = "Skills that you can use. To use one, read the skill.md or SKILL.md in its folder:"
-    offer = delegation.offer(title, {str(skill.folder): skill for skill in skills})
-    own = agent_setup.system_prompt(scope, replace(step, skills=()))
-    return "\n\n".join(filter(None, (own, offer)))
-
-
-def _problems(run: RunContext, use: Use, spec: ProviderSpec) -> Iterator[str]:
+def _problems(run: Run, use: Use, spec: ProviderSpec) -> Iterator[str]:
     step, module = use.step, program(spec.type)
     if advice := missing_program(spec.type, command(run, step, spec)[0]):
         yield f"cannot start: {advice}"
@@ -90,12 +93,12 @@ def _problems(run: RunContext, use: Use, spec: ProviderSpec) -> Iterator[str]:
     yield from _beyond_any_program(run, step, run.settings.mode_of(use.flow))
 
 
-def _beyond_any_program(run: RunContext, step: steps.Agent, mode: str) -> Iterator[str]:
+def _beyond_any_program(run: Run, step: steps.Agent, mode: str) -> Iterator[str]:
     if run.config.sandbox.mode != "none":
         yield "cannot run in your `sandbox`: it needs its login and the network"
     if step.agents:
         yield "cannot delegate to `agents`; make each of them a step"
     if step.mcp and mode != "full":
         yield f"cannot enforce --mode {mode} on MCP tools"
-    if own := [name for name in step.tools or () if name in run.hooks.tool_names]:
+    if own := [name for name in step.tools or () if name in run.own_tool_names]:
         yield f"cannot call the Python tool {own[0]}"

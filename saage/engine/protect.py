@@ -22,8 +22,8 @@ async def protecting(scope: Scope, globs: Sequence[str]) -> AsyncIterator[None]:
 
     effects, folder = scope.effects, scope.effects.recorder.folder
     originals = folder.protected
-    visit = hashlib.sha256(f"{effects.step} {scope.state.line}".encode()).hexdigest()[:8]
-    replaced = folder.path / "replaced" / f"{scope.outcome.id}-{visit}"
+    visit = hashlib.sha256(f"{effects.step} {scope.start_line}".encode()).hexdigest()[:8]
+    replaced = folder.path / "replaced" / f"{scope.step_id}-{visit}"
     before = await effects.at("protect").once(
         "protect",
         dict,

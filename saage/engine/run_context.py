@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -25,9 +25,9 @@ from saage.shell.environment import Environments, with_venv
 from saage.spec import steps
 from saage.spec.flow import Flow
 from saage.spec.marks import is_template
+from saage.spec.tools import Grant
 
 if TYPE_CHECKING:
-    from saage.engine.worktrees.site import Site
     from saage.harness.tools.base import Tool
     from saage.harness.tools.mcp import McpServers
     from saage.notify.notifier import Notifier
@@ -82,7 +82,6 @@ class RunContext:
         self.flow, self.settings, self.hooks = flow, settings, hooks
         self.forced = forced  # the definition may have changed since the ledger was written
         self.gate_waits = GateWaits()
-        self.site: Awaitable[Site] | None = None  # the workspace, once a worktree needs it
         self.definition = frozenset(path.resolve() for path in flow.files)
         self.config = load_config(Path(settings.config) if settings.config else None)
         credentials = cache(load_credentials)
@@ -105,10 +104,19 @@ class RunContext:
             keys | self.environments.secrets, os.environ, settings.workspace, flow.files.values()
         )
         self.skill_names = tuple(dict.fromkeys(s.name for f in flows for s in f.skills.values()))
-        self.own_tools = self._own_tools()
+        self.own_tools, self.own_tool_names = self._own_tools(), hooks.tool_names
         if not elsewhere:
             self._check_agents(flows)
         self._check_executors(flows)
+
+    @property
+    def run_id(self) -> str:
+        return self.recorder.history.created.run_id
+
+    def grant(self, flow: Flow, step: steps.Agent, own_tools: Collection[str] = ()) -> Grant:
+        """The tools that an agent step may use."""
+        grant = Grant.of(flow.skills[step.skill].tools if step.skill else step.tools, own_tools)
+        return grant if step.tools is None else grant.narrow(Grant.of(step.tools))
 
     def venv_variables(self) -> dict[str, str]:
         return with_venv(self._venv, os.environ.get("PATH", ""))

@@ -1,30 +1,70 @@
-"""What a step can see and reach where it stands. PocketFlow passes it round as `shared`."""
+"""What a step can see and reach where it stands.
+
+A step is not given the run's history. It says how long each of its effects holds, and the scope
+works out what that means after a resume:
+
+    scope.effects            holds for good
+    scope.this_try()         holds until a resume reopens the step
+    scope.while_unchanged()  holds, with the steps that rest on it, until its input changes
+    scope.allowance()        a count that each try gets afresh; `time_limit` is the same for time
+
+A step's first try begins when it starts, and another whenever a resume reopens it: after a failure
+in it, or for `--from`. A resume after a crash goes on with the same try.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from saage.config import ProviderSpec
+from saage.engine.discard import retire
 from saage.engine.run_context import RunContext
 from saage.engine.store import Store
 from saage.errors import StepError
-from saage.runs.effects import Effects
+from saage.runs import paths
+from saage.runs.effects import Effects, TimeLimit
 from saage.runs.history import History, StepState
-from saage.runs.records import Progress, StepFinished
+from saage.runs.records import Intent, Progress, Retired, StepFinished, StepStarted
 from saage.shell.environment import Environments
 from saage.spec import templates
 from saage.spec.flow import Flow
+from saage.spec.steps import BaseStep
 from saage.values import number_or_text, seconds
 
 if TYPE_CHECKING:
-    from saage.engine.worktrees.site import Site
+    from saage.workspace.worktree import Worktree
 
+T = TypeVar("T")
 Role = Literal["check", "status"]
+
+
+class Isolation(Struct, frozen=True):
+    """What is different for a step inside a worktree."""
+
+    worktrees: tuple[Worktree, ...] = ()  # the innermost first
+    variables: Mapping[str, str] = {}  # added to the environment of every command
+    definition_copies: frozenset[Path] = frozenset()  # the worktree's copies of the flow's files
+    linked: tuple[Path, ...] = ()  # what the worktree shares with the workspace
+
+
+class Allowance(NamedTuple):
+    """How many of something a step may use. What its earlier tries used does not count."""
+
+    used_earlier: int
+    size: int
+
+    @property
+    def cap(self) -> int:
+        return self.used_earlier + self.size
+
+    def is_spent(self, used: int) -> bool:
+        """`used` counts from the step's start."""
+        return used >= self.cap
 
 
 class Scope(Struct):
@@ -32,39 +72,35 @@ class Scope(Struct):
     flow: Flow
     store: Store
     effects: Effects  # those of the innermost step
-    outcome: StepFinished  # that step's record, as far as it is known
     prefix: str  # what the paths of steps that start here begin with
     workspace: Path
-    variables: Mapping[str, str] = {}  # added to the environment of every command here
-    site: Site | None = None  # inside a worktree: that worktree
-    definition_copies: frozenset[Path] = frozenset()  # the flow's own files, in that worktree
-    linked: tuple[Path, ...] = ()  # what that worktree shares with the workspace
+    isolation: Isolation = Isolation()
     keep: tuple[str, ...] = ()  # globs of the files that a job here brings back
     pin: ProviderSpec | None = None
     secrets: frozenset[str] = frozenset()  # those listed by this flow and the flows round it
-    trail: list[StepFinished] = []  # the steps of the current body that have finished
     role: Role | None = None  # whose verdict the last step here gives
     judged: bool = False  # anywhere under a check, so what goes wrong becomes feedback
     strict: bool = False  # `defaults: {on_failure: continue}` does not reach here
     may_park: bool = True  # not in a `finally` that a resume would begin afresh
-    blocked: bool = False  # a step that this one needs has failed
     briefing: tuple[str, ...] = ()  # appended to the task of every agent here
 
     @property
-    def history(self) -> History:
-        return self.effects.recorder.history
+    def path(self) -> str:
+        return self.effects.step
 
     @property
-    def state(self) -> StepState:
-        return self.history.steps[self.effects.step]
+    def step_id(self) -> str:
+        return self._state.started.id
 
     @property
     def environments(self) -> Environments:
         return self.run.environments_with(self.secrets)
 
     def warn(self, text: str) -> None:
-        step_id = self.outcome.id
-        self.effects.recorder.warn(f"{step_id}: {text}" if step_id else text, self.effects.step)
+        step_id = self.step_id
+        self.effects.recorder.warn(f"{step_id}: {text}" if step_id else text, self.path)
+
+    # Reading the store
 
     def render(self, text: str) -> str:
         return templates.render(text, self.store, self.warn)
@@ -100,20 +136,137 @@ class Scope(Struct):
         except ValueError as error:
             raise StepError("expression", f"{key}: {error}") from None
 
+    # Scopes for the steps inside
+
     def layered(self, **provided: Any) -> Scope:
         return replace(self, store=Store(self.store, provided))
 
     def iteration(self, number: int, total: int | None = None) -> Scope:
         """The scope of one pass of a loop. It writes to the loop's own layer."""
-        path, progress = self.effects.step, self.state.progress
-        if progress is None or number > (progress.iteration or 0):
-            self.effects.recorder.append(Progress(path=path, iteration=number, total=total))
-        self.outcome.metrics["iterations"] = number
+        if number > self.iterations_begun:
+            self.effects.recorder.append(Progress(path=self.path, iteration=number, total=total))
         self.store.provided = {**self.store.provided, "iteration": number}
-        return replace(self, prefix=f"{path}[{number}]")
+        return replace(self, prefix=f"{self.path}[{number}]")
 
     def asked_for(self, role: Role | None) -> Scope:
         """The scope of a `check` or a `status`, or with None of a body that gives no verdict."""
         if role is None:
             return replace(self, role=None)
         return replace(self, role=role, strict=True, judged=self.judged or role == "check")
+
+    def segment(
+        self, name: str, number: int, first: BaseStep, siblings: Iterable[BaseStep] = ()
+    ) -> str:
+        """A prefix of the engine's own, such as `rework[1]`, for work that begins with `first`.
+
+        Beside a step with the id `name`, that would be the path of one of the step's passes or
+        items. There it is `rework:1`, since no id has a colon. `siblings` may yet start here.
+        """
+        named = paths.join(self.prefix, name)
+        plain = f"{named}[{number}]"
+        if not (self.started(named) or any(step.id == name for step in siblings)):
+            return plain
+        begun = self.started(paths.join(plain, first.id))  # by 0.1.0, which had only this form
+        return plain if begun and begun.type == first.type else f"{named}:{number}"
+
+    # How long effects hold
+
+    def this_try(self, name: str = "try") -> Effects:
+        """Where to record what must be found out again once a resume has reopened the step."""
+        return self.effects.at(f"{name}[{self.try_number}]")
+
+    def latest_try(self, name: str) -> Effects:
+        """`this_try`, as of the latest try that recorded something there."""
+        places = (self.effects.at(f"{name}[{n}]") for n in range(self.try_number, -1, -1))
+        return next((at for at in places if at.part in self._state.effects), self.this_try(name))
+
+    def is_from_earlier_try(self, effects: Effects) -> bool:
+        recorded = self._state.effects.get(effects.part)
+        return recorded is not None and recorded[0] < self._state.reopened_on
+
+    async def while_unchanged(
+        self, effects: Effects, kind: str, value: T, outdated: Callable[[T], list[str] | None]
+    ) -> T:
+        """Record an input that work rests on, and return the one that holds.
+
+        If one is on record, `outdated` is asked about it. None says that it stands. Otherwise
+        `value` takes its place, and the steps at the paths given start over; this one may be one.
+        """
+        recorded = effects.recorded(type(value))
+        if recorded is not None:
+            if (stale := outdated(recorded)) is None:
+                return recorded
+            started = self._state.started
+            await retire(effects.recorder, Retired(steps=tuple(stale)))
+            if self.path in stale:
+                effects.recorder.append(started)
+        return effects.record(kind, value)
+
+    def allowance(self, size: int, of: str | None = None) -> Allowance:
+        """Of a loop's passes, or else of what `spend` has been called for under the name `of`."""
+        state = self._state
+        if of is None:
+            return Allowance(state.spent_iterations, size)
+        earlier = (effect for line, effect in state.effects.values() if line < state.reopened_on)
+        return Allowance(sum(effect.kind == of for effect in earlier), size)
+
+    def spend(self, name: str, on: Effects) -> None:
+        """Charge the work at `on` to this try's allowance, unless an earlier try paid for it."""
+        on.at(name).remember(name, self.try_number)
+
+    def time_limit(self, seconds: float) -> TimeLimit:
+        """A resume after this step has failed gives it the time again."""
+        return TimeLimit(self.path, seconds, self._state.clock_from)
+
+    # What is on record
+
+    def started(self, path: str) -> StepStarted | None:
+        state = self._history.steps.get(path)
+        return state.started if state else None
+
+    def finished(self, path: str) -> StepFinished | None:
+        state = self._history.steps.get(path)
+        return state.finished if state else None
+
+    def restore(self, writes: Mapping[str, Any], runs: Mapping[str, str]) -> None:
+        """Give the store what steps elsewhere wrote. `runs` has the path of each, by id."""
+        self.store.names.update(writes)
+        self.store.latest.update({id_: self._history.finished(p) for id_, p in runs.items()})
+
+    async def question(self, kind: str, prompt: str) -> Intent:
+        """The question at which this step waits, put on record if it is new."""
+        if self.effects.intent(str) is None:
+            await self.effects.intend(kind, prompt)
+        return self._history.intents[self.effects.path]
+
+    def announce_items(self, total: int) -> None:
+        progress = self._state.progress
+        if progress is None or progress.total != total:
+            self.effects.recorder.append(Progress(path=self.path, total=total))
+
+    @property
+    def iterations_begun(self) -> int:
+        progress = self._state.progress
+        return (progress and progress.iteration) or 0
+
+    # Numbers that keep the names of folders and records apart
+
+    @property
+    def try_number(self) -> int:
+        return self._state.reopenings
+
+    @property
+    def start_line(self) -> int:
+        return self._state.line
+
+    @property
+    def last_line(self) -> int:
+        return self._history.lines
+
+    @property
+    def _history(self) -> History:
+        return self.effects.recorder.history
+
+    @property
+    def _state(self) -> StepState:
+        return self._history.steps[self.effects.step]

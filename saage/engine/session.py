@@ -1,4 +1,4 @@
-"""One engine's time with an open run: from walking its flow to recording how it ended."""
+"""Drives an open run: walks its flow, watches for a cancel, and records how it ended."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from saage.shell import commands
 from saage.workspace.written_files import files_written
 
 CANCEL = "cancel"  # the subject of the message that asks a live run to stop
-_PULSE_SECONDS = 0.1
+_HEARTBEAT_SECONDS = 0.1
 _FILE_CLOCK_LAG = 0.005  # file times come from a coarser clock
 
 
@@ -45,7 +45,7 @@ async def drive(run: RunContext) -> RunResult:
 
         run.notifier = Notifier(run.config.notify, recorder)
     walk = asyncio.create_task(_walk(run))
-    pulse = asyncio.create_task(_pulse(recorder, walk))
+    heartbeat = asyncio.create_task(_heartbeat(recorder, walk))
     interruption = None
     while not walk.done():
         try:
@@ -53,7 +53,7 @@ async def drive(run: RunContext) -> RunResult:
         except asyncio.CancelledError as cancelled:
             interruption = cancelled
             walk.cancel()  # a second time, this cuts the commands' grace short
-    pulse.cancel()
+    heartbeat.cancel()
     status, error = _ending(run, walk, interruption is not None)
     ended = RunEnded(status=status, error=error, usage=history.usage, position=history.position)
     ended.tolerated = len(history.tolerated())
@@ -84,7 +84,6 @@ async def _walk(run: RunContext) -> StepFinished:
         flow=run.flow,
         store=store,
         effects=Effects(run.recorder, paths.ROOT),
-        outcome=StepFinished(),
         prefix=paths.ROOT,
         workspace=Path(run.settings.workspace),
         pin=run.flow.spec.provider,
@@ -98,11 +97,11 @@ async def _walk(run: RunContext) -> StepFinished:
     return record
 
 
-async def _pulse(recorder: Recorder, walk: asyncio.Task[Any]) -> None:
+async def _heartbeat(recorder: Recorder, walk: asyncio.Task[Any]) -> None:
     """Show that the engine is alive, and watch for a request to cancel."""
     folder = recorder.folder
     while True:
-        await asyncio.sleep(_PULSE_SECONDS)
+        await asyncio.sleep(_HEARTBEAT_SECONDS)
         with suppress(OSError):
             folder.heartbeat.touch()
             if folder.message(CANCEL) is not None:

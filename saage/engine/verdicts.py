@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from saage.engine.outcome import Outcome
 from saage.engine.scope import Role, Scope
 from saage.runs.records import StepFinished
 from saage.values import head_and_tail
@@ -39,11 +40,11 @@ def feedback(records: Sequence[StepFinished], deciding: Sequence[StepFinished]) 
     return head_and_tail("\n\n".join(map(_complaint, against)), FEEDBACK_CHARS)
 
 
-def conclude(
+def outcome_of(
     scope: Scope, records: Sequence[StepFinished], deciding: Sequence[StepFinished] | None = None
-) -> None:
-    """Give a step the outcome of the steps inside it. By default, the last of them decides."""
-    outcome = scope.outcome
+) -> Outcome:
+    """A step's outcome, from those of the steps inside it. By default, the last of them decides."""
+    outcome = Outcome()
     deciding = records[-1:] if deciding is None else deciding
     said = verdict(records)
     # A poll of several jobs is complete only when all of them are.
@@ -55,12 +56,13 @@ def conclude(
     if ran := [record for record in records if record.status != "skipped"]:
         outcome.result_of = ran[-1].path
     if stopped := [record for record in records if record.stops]:
-        outcome.status, outcome.passes = "failed", False
+        outcome.passes = False
         failures = [record.failure for record in stopped if record.failure]
-        outcome.failure = next((failure for failure in failures if failure.firm), failures[0])
+        outcome.failure = next((f for f in failures if f.never_tolerated), failures[0])
         outcome.causes = tuple(record.path for record in stopped)
     if stopped or (scope.judged and not outcome.passes):
         outcome.feedback = feedback(records, deciding)
+    return outcome
 
 
 def _complaint(record: StepFinished) -> str:

@@ -45,7 +45,8 @@ class StepState:
     waiting_children: int = 0
     waits: tuple[float, ...] = ()  # when all its work began and ceased to wait at gates, in turn
     progress: Progress | None = None
-    reopenings: int = 0
+    reopenings: int = 0  # how often a resume has reopened it
+    reopened_on: int = 0  # the line of the ledger at which its latest try began, if not its first
     spent_iterations: int = 0  # those it had made when it last failed and was resumed
     usage: Usage | None = None  # with all inside it; money spent by retired steps stays spent
     priced_usd: float = 0.0  # the part of its cost that is known
@@ -200,6 +201,7 @@ class History:
             state = self.steps[path]
             earlier, state.finished = state.finished, None
             state.reopenings += 1
+            state.reopened_on = self.lines
             if path and earlier is not None:
                 self._count_child(path, opened=1)
             if record.since is not None:
@@ -258,8 +260,9 @@ class History:
 
     def tolerated(self) -> list[Failure]:
         """Every failure that was let pass, in an order that does not depend on timing."""
-        receipts = [r for s in self.steps.values() if s.finished for r in s.finished.receipts]
-        return sorted(receipts, key=lambda failure: paths.natural_order(failure.step))
+        records = (state.finished for state in self.steps.values() if state.finished)
+        failures = [failure for record in records for failure in record.tolerated_failures]
+        return sorted(failures, key=lambda failure: paths.natural_order(failure.step))
 
     def gate_prompts(self) -> dict[str, str]:
         """The gates that wait for an answer, by path."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
 
-from msgspec import UNSET, Raw, Struct
+from msgspec import UNSET, Raw, Struct, field
 
 from saage.config import ProviderSpec
 from saage.runs import paths
@@ -22,7 +22,8 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     kind: str
     step: str
     message: str
-    firm: bool = False  # `defaults: {on_failure: continue}` does not cover it, at any depth
+    # `defaults: {on_failure: continue}` does not cover it, at any depth.
+    never_tolerated: bool = field(default=False, name="firm")
 
     def as_json(self) -> dict[str, str]:
         return {"kind": self.kind, "step": self.step, "message": self.message}
@@ -105,7 +106,7 @@ class StepFinished(BaseRecord, kw_only=True, tag="finished"):
     feedback: str = ""
     failure: Failure | None = None
     tolerated: bool = False
-    receipts: tuple[Failure, ...] = ()  # failures that this step let pass
+    tolerated_failures: tuple[Failure, ...] = field(default=(), name="receipts")
     causes: tuple[str, ...] = ()  # the steps to run again when this failed one is resumed
     changes: dict[str, Any] | None = None  # its large writes and result; see versions.py
 

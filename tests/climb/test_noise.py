@@ -53,5 +53,5 @@ def test_students_t_against_its_table(t, freedom):
 def test_the_briefing_is_bounded():
     one = {"score": 1.0, "reason": "r" * 5000, "summary": "s" * 5000, "metric": "m", "goal": "max"}
     experiments = [{**one, "round": number, "kept": number % 2 == 0} for number in range(2000)]
-    text = prompts.history(experiments, 1.0, [])
+    text = prompts.tried_so_far(experiments, 1.0, [])
     assert len(text) < 20_000 and "round 1999:" in text

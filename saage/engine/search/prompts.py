@@ -21,7 +21,9 @@ _ANGLES = (
 )
 
 
-def history(experiments: Sequence[Mapping[str, Any]], best: float, protect: Sequence[str]) -> str:
+def tried_so_far(
+    experiments: Sequence[Mapping[str, Any]], best: float, protect: Sequence[str]
+) -> str:
     """The first experiment is the baseline. The text is bounded, however long the climb."""
     baseline, *tried = experiments
     way = "raise" if baseline["goal"] == "max" else "lower"

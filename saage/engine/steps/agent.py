@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from saage.config import ProviderSpec
 from saage.engine import agent_setup, captures, verdict_text, verdicts
-from saage.engine.discard import retire
-from saage.engine.node import StepNode, fail
+from saage.engine.node import StepNode
+from saage.engine.outcome import Outcome, StepFailed
 from saage.engine.protect import protecting
 from saage.engine.scope import Scope
+from saage.errors import FailureKind
 from saage.harness.loop import Assignment, Brief, Ending, Opening, converse
-from saage.runs.records import Retired
 from saage.spec import steps
 from saage.values import head_and_tail
 
@@ -53,7 +53,7 @@ class Node(StepNode[steps.Agent, Brief]):
         from saage.harness.external.conversation import Commission
 
         step = self.step
-        system = programs.system_prompt(scope, step)
+        system = agent_setup.program_system_prompt(scope, step)
         return Commission(
             opening=Opening(system, self._task(scope, system)),
             bench=agent_setup.workbench(scope, step),
@@ -64,17 +64,17 @@ class Node(StepNode[steps.Agent, Brief]):
             limits=programs.limits(scope.run, scope.flow, step, scope.environments.for_agent),
         )
 
-    async def perform(self, scope: Scope, brief: Brief) -> None:
+    async def perform(self, scope: Scope, brief: Brief) -> Outcome:
         spec = scope.run.models.program_for(scope.pin, self.step)
-        await _start_over_if_changed(scope, brief.opening, spec.type if spec else None)
+        await _record_opening(scope, brief.opening, spec.type if spec else None)
         async with protecting(scope, brief.bench.protect):
             ending = await self._converse(scope, brief)
-        self._conclude(scope, ending)
+        return self._outcome(scope, ending)
 
     async def _converse(self, scope: Scope, brief: Brief) -> Ending:
         if isinstance(brief, Assignment):
             return await converse(
-                scope.effects, await agent_setup.equipped(scope, self.step, brief)
+                scope.effects, await agent_setup.with_tools(scope, self.step, brief)
             )
         from saage.harness.external import conversation
 
@@ -120,23 +120,31 @@ class Node(StepNode[steps.Agent, Brief]):
             )
         return "\n".join([*faults, "Give your final answer again."]) if faults else ""
 
-    def _conclude(self, scope: Scope, ending: Ending) -> None:
-        outcome, reading = scope.outcome, self._read(ending.answers)
+    def _outcome(self, scope: Scope, ending: Ending) -> Outcome:
+        reading = self._read(ending.answers)
         scope.store.names.update(reading.values)
-        outcome.result = reading.result
-        # Words said on the way are no verdict.
+        outcome = Outcome(result=reading.result)
         verdict = "fail" if _is_in_doubt(scope, reading) else reading.verdict
+        # An agent that did not finish has given no verdict, whatever it said on the way.
         outcome.verdict = None if ending.failure or verdict == verdict_text.UNCLEAR else verdict
         outcome.passes = outcome.verdict == "pass"
-        said = head_and_tail(ending.answers[-1], 500) if ending.answers else ""
-        if ending.failure:
-            fail(scope, *ending.failure)
-        elif reading.misfit:
-            fail(scope, "schema", f"its answer does not fit the schema: {reading.misfit}\n{said}")
-        elif reading.unmatched:
-            fail(scope, "no_match", f"nothing in its answer matches {reading.unmatched}\n{said}")
-        if outcome.failure or (scope.judged and not outcome.passes):
+        problem = _problem(ending, reading)
+        if problem or (scope.judged and not outcome.passes):
             outcome.feedback = head_and_tail("\n\n".join(ending.answers), verdicts.FEEDBACK_CHARS)
+        if problem:
+            raise StepFailed(*problem, outcome)
+        return outcome
+
+
+def _problem(ending: Ending, reading: _Reading) -> tuple[FailureKind, str] | None:
+    said = head_and_tail(ending.answers[-1], 500) if ending.answers else ""
+    if ending.failure:
+        return ending.failure
+    if reading.misfit:
+        return "schema", f"its answer does not fit the schema: {reading.misfit}\n{said}"
+    if reading.unmatched:
+        return "no_match", f"nothing in its answer matches {reading.unmatched}\n{said}"
+    return None
 
 
 def _is_in_doubt(scope: Scope, reading: _Reading) -> bool:
@@ -148,17 +156,15 @@ def _names_a_verdict(instructions: str) -> bool:
     return any(map(verdict_text.is_in_capitals, verdict_text.MENTION.finditer(instructions)))
 
 
-async def _start_over_if_changed(scope: Scope, opening: Opening, program: str | None) -> None:
+async def _record_opening(scope: Scope, opening: Opening, program: str | None) -> None:
     """A half-finished conversation goes on only with the program that began it and, after
     --force, only if it was asked the same thing."""
-    recorder, started = scope.effects.recorder, scope.state.started
-    begun, whose = scope.effects.at("opening").recorded(Opening), scope.effects.at("uses")
-    mask = recorder.masker.text
-    if begun is not None and (
-        whose.recorded(str) != program
-        or (scope.run.forced and begun != Opening(mask(opening.system), mask(opening.task)))
-    ):
-        await retire(recorder, Retired(steps=(started.path,)))
-        recorder.append(started)
-    if program is not None and whose.recorded(str) != program:
-        whose.record("uses", program)
+    uses, mask = scope.effects.at("uses"), scope.run.masker.text
+
+    def outdated(begun: Opening) -> list[str] | None:
+        is_edited = scope.run.forced and begun != Opening(mask(opening.system), mask(opening.task))
+        return [scope.path] if is_edited or uses.recorded(str) != program else None
+
+    await scope.while_unchanged(scope.effects.at("opening"), "opening", opening, outdated)
+    if program is not None and uses.recorded(str) != program:
+        uses.record("uses", program)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from saage.engine.node import StepNode
+from saage.engine.outcome import Outcome
 from saage.engine.scope import Scope
 from saage.engine.store import Store
 from saage.spec import steps, templates
@@ -14,9 +15,9 @@ class Node(StepNode[steps.Assign, dict[str, Any]]):
     def render(self, scope: Scope) -> dict[str, Any]:
         return evaluate_all(self.step.values, scope)
 
-    async def perform(self, scope: Scope, values: dict[str, Any]) -> None:
+    async def perform(self, scope: Scope, values: dict[str, Any]) -> Outcome:
         scope.store.names.update(values)
-        scope.outcome.passes = True
+        return Outcome(passes=True)
 
 
 def evaluate_all(expressions: dict[str, Any], scope: Scope) -> dict[str, Any]:

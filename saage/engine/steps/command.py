@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from saage.engine import captures, verdict_text, verdicts
 from saage.engine.command_text import command_text
-from saage.engine.node import StepNode, fail
+from saage.engine.node import StepNode
+from saage.engine.outcome import Outcome, StepFailed, failed
 from saage.engine.scope import Scope
 from saage.errors import StepError
 from saage.runs.output import DATA_BYTES, CommandOutput, CommandResult
@@ -31,7 +32,7 @@ class Node(StepNode[steps.Command, commands.Command]):
             shown=text.shown,
             cwd=scope.workspace,
             environment=scope.environments.for_step,
-            variables={**scope.run.venv_variables(), **scope.variables, **text.env},
+            variables={**scope.run.venv_variables(), **scope.isolation.variables, **text.env},
             measure_hw=step.measure_hw,
         )
         executor = step.runs_on and scope.render(step.runs_on).strip()
@@ -41,14 +42,16 @@ class Node(StepNode[steps.Command, commands.Command]):
             return on_executor(executor, scope, step, command)
         return command
 
-    async def perform(self, scope: Scope, command: commands.Command) -> None:
+    async def perform(self, scope: Scope, command: commands.Command) -> Outcome:
         output = await self._run(scope, command)
         if output.stdout.size > LARGE_BYTES:
-            await asyncio.to_thread(self._judge, scope, output)  # a long log is a long search
+            # Searching a long log would hold up the other branches.
+            outcome = await asyncio.to_thread(self._judge, scope, output)
         else:
-            self._judge(scope, output)
-        if (scope.role or scope.judged) and scope.outcome.verdict is None:
+            outcome = self._judge(scope, output)
+        if (scope.role or scope.judged) and outcome.verdict is None:
             _warn_of_near_verdict(scope, output)
+        return outcome
 
     async def _run(self, scope: Scope, command: commands.Command) -> CommandOutput:
         count = self.step.gpus and scope.count("gpus", self.step.gpus)
@@ -61,25 +64,30 @@ class Node(StepNode[steps.Command, commands.Command]):
             variables = {**command.variables, gpus.VARIABLE: devices}
             return await commands.run_command(effects, replace(command, variables=variables))
 
-    def _judge(self, scope: Scope, output: CommandOutput) -> None:
-        outcome, logs = scope.outcome, scope.effects.recorder.logs
-        outcome.result = CommandResult(output, logs)
-        outcome.metrics = {"exit": output.exit, **output.hardware}
+    def _judge(self, scope: Scope, output: CommandOutput) -> Outcome:
+        logs = scope.effects.recorder.logs
+        metrics = {"exit": output.exit, **output.hardware}
+        outcome = Outcome(result=CommandResult(output, logs), metrics=metrics)
+        if not output.timed_out and (scope.role is not None or scope.judged):
+            outcome.verdict = _verdict(scope, output)
         try:
-            self._read(scope, output)
+            outcome.result = self._read(scope, output)
             outcome.passes = outcome.verdict in (None, "pass")
         except StepError as error:
             outcome.metrics["stderr_tail"] = stderr = output.stderr.tail(logs, _TAIL_BYTES)
             shown = without_notes(stderr) if error.kind == "exit" else ""
             if not shown.strip():
                 shown = output.stdout.tail(logs, _TAIL_BYTES) or without_notes(stderr)
-            fail(scope, error.kind, "\n".join([str(error), *shown.splitlines()[-10:]]))
+            message = "\n".join([str(error), *shown.splitlines()[-10:]])
+            outcome = failed(scope.path, StepFailed(error.kind, message, outcome))
         if outcome.failure or (scope.judged and not outcome.passes):
             streams = [s for s in (output.stdout, output.stderr) if s.text or s.log]
             share = verdicts.FEEDBACK_CHARS // max(len(streams), 1) - 200
             outcome.feedback = "\n".join(s.excerpt(logs, share).rstrip() for s in streams)
+        return outcome
 
-    def _read(self, scope: Scope, output: CommandOutput) -> None:
+    def _read(self, scope: Scope, output: CommandOutput) -> CommandResult:
+        """Put its captures in the store, and give its result; or raise why it has failed."""
         logs = scope.effects.recorder.logs
 
         def search(pattern: re.Pattern[str]) -> re.Match[str] | None:
@@ -92,8 +100,6 @@ class Node(StepNode[steps.Command, commands.Command]):
             raise StepError("timeout", f"it ran past its timeout of {limit:g} s, and was stopped")
         values, missing = captures.capture(self.step.set, search)
         scope.store.names.update(values)
-        if scope.role is not None or scope.judged:
-            scope.outcome.verdict = _verdict(scope, output)
         if output.reason:
             raise StepError("job_failed", output.reason)
         if output.exit != 0:
@@ -101,8 +107,8 @@ class Node(StepNode[steps.Command, commands.Command]):
             raise StepError("exit", piped or f"the command exited with {output.exit}")
         if missing:
             raise StepError("no_match", f"nothing that it printed on stdout matches {missing}")
+        result = CommandResult(output, logs, has_json=self.step.schema is not None)
         if self.step.schema is not None:
-            result = CommandResult(output, logs, has_json=True)
             if output.stdout.size > DATA_BYTES:
                 raise StepError("schema", "its stdout is over the limit of 64 MiB for JSON")
             try:
@@ -111,7 +117,7 @@ class Node(StepNode[steps.Command, commands.Command]):
                 raise StepError("schema", f"its stdout is not JSON: {error}") from None
             if problems:
                 raise StepError("schema", f"its stdout does not fit the schema: {problems}")
-            scope.outcome.result = result
+        return result
 
 
 def _verdict(scope: Scope, output: CommandOutput) -> str | None:

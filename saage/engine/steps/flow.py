@@ -7,16 +7,17 @@ import re
 from itertools import count
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from saage.engine.command_text import refuse_unset_in_path
 from saage.engine.discard import withdraw_gates
-from saage.engine.node import Body, Hydrate, StepNode, fail
+from saage.engine.node import Body, Hydrate, StepNode
+from saage.engine.outcome import Outcome, StepFailed, failed
 from saage.engine.scope import Scope
 from saage.engine.steps.assign import evaluate_all
 from saage.engine.store import Store
-from saage.engine.verdicts import conclude
+from saage.engine.verdicts import outcome_of
 from saage.errors import Halt, StepError, UsageError
 from saage.runs import paths
 from saage.runs.budget import overridden
@@ -30,62 +31,62 @@ class Closing(Struct, frozen=True):
     """Why `finally` began. A resume carries on with it only if the flow ends the same way."""
 
     status: str
-    reopenings: int
+    try_number: int = field(name="reopenings")
     cut_short: bool
 
 
-class Program:
-    """A flow's nodes."""
+class FlowRunner:
+    """Runs a flow's workflow, then its outputs and its `finally`."""
 
     def __init__(self, flow: Flow, hydrate: Hydrate) -> None:
         self._flow = flow
         self._workflow = Body(flow.spec.workflow, hydrate)
         self._cleanup = [hydrate(step) for step in flow.spec.cleanup]
 
-    async def run(self, scope: Scope) -> None:
+    async def run(self, scope: Scope) -> Outcome:
         scope = replace(scope, secrets=scope.secrets.union(self._flow.spec.secrets))
         budget = self._flow.spec.budget
-        if budget != Budget() or scope.effects.step == paths.ROOT:
-            budget = overridden(budget, scope.history.opened.settings.budget)
+        if budget != Budget() or scope.path == paths.ROOT:
+            budget = overridden(budget, scope.run.settings.budget)
             if budget.seconds is not None:
                 budget = replace(budget, seconds=scope.duration("budget.seconds", budget.seconds))
-            budgets = (*scope.effects.budgets, (scope.effects.step, budget))
+            budgets = (*scope.effects.budgets, (scope.path, budget))
             scope = replace(scope, effects=replace(scope.effects, budgets=budgets))
         try:
-            await self._to_the_end(scope)
+            return await self._to_the_end(scope)
         except (Halt, TimeUp, asyncio.CancelledError):
             if _cancellation(scope):
-                # In a task of its own, which libraries do not take for one that is being cancelled.
+                # In a new task: libraries would abort their calls in one that is being cancelled.
                 await asyncio.create_task(self._clean_up(scope, "cancelled", cut_short=True))
             raise
 
-    async def _to_the_end(self, scope: Scope) -> None:
+    async def _to_the_end(self, scope: Scope) -> Outcome:
         try:
-            conclude(scope, await self._workflow.run(scope))
+            outcome = outcome_of(scope, await self._workflow.run(scope))
         except (Halt, TimeUp):
             if not _cancellation(scope):
                 await self._clean_up(scope, "failed", cut_short=True)
             raise
         if self._cleanup and not scope.effects.cleanup and (halt := _cancellation(scope)):
             raise halt  # it came while `finally` ran, or waited at a gate
-        outcome = scope.outcome
         outcome.result, outcome.result_of = {}, None
         try:
             if outcome.failure is None:
                 outcome.result = evaluate_all(self._flow.spec.outputs, scope)
         except StepError as error:
-            fail(scope, error.kind, f"outputs: {error}")
+            outcome = failed(scope.path, StepFailed(error.kind, f"outputs: {error}", outcome))
         stopper = await self._clean_up(scope, "failed" if outcome.failure else "completed")
         if stopper is not None and outcome.failure is not None:
-            outcome.receipts += (stopper,)  # the first failure stays the flow's error
+            outcome.tolerated_failures += (stopper,)  # the first failure stays the flow's error
         elif stopper is not None:
-            outcome.status, outcome.passes, outcome.failure = "failed", False, stopper
+            outcome.passes, outcome.failure = False, stopper
+        return outcome
 
     async def _clean_up(self, scope: Scope, status: str, cut_short: bool = False) -> Failure | None:
         """Run `finally`; returns the failure that stopped it, if one did."""
         if not self._cleanup:
             return None
-        number = _closing_number(scope, Closing(status, scope.state.reopenings, cut_short))
+        number = _closing_number(scope, Closing(status, scope.try_number, cut_short))
         for earlier in range(1, number):
             withdraw_gates(scope.effects.recorder, _closing_path(scope, earlier))
         store = scope.store
@@ -137,7 +138,7 @@ class Node(StepNode[steps.SubFlow, dict[str, Any]]):
     def __init__(self, step: steps.SubFlow, hydrate: Hydrate) -> None:
         super().__init__(step, hydrate)
         self._hydrate = hydrate
-        self._program: Program | None = None  # hydrated on first use
+        self._runner: FlowRunner | None = None  # hydrated on first use
 
     def render(self, scope: Scope) -> dict[str, Any]:
         try:
@@ -148,16 +149,16 @@ class Node(StepNode[steps.SubFlow, dict[str, Any]]):
         except UsageError as error:
             raise StepError("expression", f"with: {error}") from None
 
-    async def perform(self, scope: Scope, values: dict[str, Any]) -> None:
+    async def perform(self, scope: Scope, values: dict[str, Any]) -> Outcome:
         flow = scope.flow.subflows[self.step.flow]
-        self._program = self._program or Program(flow, self._hydrate)
+        self._runner = self._runner or FlowRunner(flow, self._hydrate)
         provided = {
             k: v for k, v in scope.store.provided.items() if k not in ("iteration", "index")
         }
         store = Store(provided={**provided, "flow_dir": str(flow.folder)})
         store.names.update(values)
         pin = flow.spec.provider or scope.pin
-        await self._program.run(replace(scope, flow=flow, store=store, pin=pin))
+        return await self._runner.run(replace(scope, flow=flow, store=store, pin=pin))
 
 
 def _is_set(scope: Scope, written: object) -> bool:
@@ -175,10 +176,10 @@ def _is_set(scope: Scope, written: object) -> bool:
 class RootNode(StepNode[steps.SubFlow, None]):
     def __init__(self, flow: Flow, hydrate: Hydrate) -> None:
         super().__init__(steps.SubFlow(id=paths.ROOT, flow=flow.name, on_failure="stop"), hydrate)
-        self._program = Program(flow, hydrate)
+        self._runner = FlowRunner(flow, hydrate)
 
     def render(self, scope: Scope) -> None:
         return None
 
-    async def perform(self, scope: Scope, plan: None) -> None:
-        await self._program.run(scope)
+    async def perform(self, scope: Scope, plan: None) -> Outcome:
+        return await self._runner.run(scope)

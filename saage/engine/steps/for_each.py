@@ -9,13 +9,13 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from saage.engine.branches import Branch, run_branches
-from saage.engine.discard import retire
 from saage.engine.node import Body, Hydrate, StepNode
+from saage.engine.outcome import Outcome
 from saage.engine.scope import Scope
 from saage.engine.store import Store
-from saage.engine.verdicts import conclude
+from saage.engine.verdicts import outcome_of
 from saage.errors import StepError
-from saage.runs.records import Progress, Retired, StepFinished
+from saage.runs.records import StepFinished
 from saage.spec import steps, templates
 from saage.spec.marks import MAX_ITEMS
 from saage.values import head_and_tail, plain
@@ -52,15 +52,15 @@ class Node(StepNode[steps.ForEach, FanOut]):
             scope.count("max_failures", step.max_failures),
         )
 
-    async def perform(self, scope: Scope, plan: FanOut) -> None:
+    async def perform(self, scope: Scope, plan: FanOut) -> Outcome:
         items = await _pinned(scope, plan.items)
         records: dict[int, StepFinished] = {}
         failures = 0
-        line = None
+        queue = None
         if self.step.worktree is not None:
-            from saage.engine.worktrees.fan_out import Line
+            from saage.engine.worktrees.isolation import MergeQueue
 
-            line = await Line.of(scope, self._item, self._hydrate, plan.max_concurrency)
+            queue = await MergeQueue.of(scope, self._item, self._hydrate, plan.max_concurrency)
 
         async def run_item(index: int) -> None:
             nonlocal failures
@@ -68,26 +68,28 @@ class Node(StepNode[steps.ForEach, FanOut]):
             own.names[self.step.name] = items[index]
             prefix = f"{scope.prefix}[{index}]"
             inside = replace(scope, store=own, prefix=prefix, strict=True)
-            record = await (line or self._item).run_in(inside)
+            record = await (queue or self._item).run_in(inside)
             records[index] = record
             failures += record.stops
 
         def branches() -> Iterator[Branch]:
             nonlocal failures
-            states = [scope.history.steps.get(f"{scope.prefix}[{i}]") for i in range(len(items))]
-            records.update((i, s.finished) for i, s in enumerate(states) if s and s.finished)
+            paths = [f"{scope.prefix}[{index}]" for index in range(len(items))]
+            records.update((i, done) for i, p in enumerate(paths) if (done := scope.finished(p)))
             failures = sum(record.stops for record in records.values())
+            started = [index for index, path in enumerate(paths) if scope.started(path)]
+            unstarted = [index for index, path in enumerate(paths) if not scope.started(path)]
             # What had started is always seen to its end, however many have failed since.
-            yield from (run_item(i) for i, s in enumerate(states) if s and not s.finished)
-            for index, state in enumerate(states):
-                if state is None and failures <= plan.max_failures:
+            yield from (run_item(index) for index in started if index not in records)
+            for index in unstarted:
+                if failures <= plan.max_failures:
                     yield run_item(index)
 
         pending = branches()
         await run_branches(
             scope.effects.recorder, lambda: next(pending, None), plan.max_concurrency
         )
-        _conclude(scope, items, records, plan.max_failures)
+        return _outcome(scope, items, records, plan.max_failures)
 
 
 class Item(steps.BaseStep, frozen=True, kw_only=True, tag="item"):
@@ -105,42 +107,43 @@ class ItemNode(StepNode[Item, None]):
     def render(self, scope: Scope) -> None:
         return None
 
-    async def perform(self, scope: Scope, plan: None) -> None:
-        conclude(scope, await self._body.run(scope.layered()))
+    async def perform(self, scope: Scope, plan: None) -> Outcome:
+        return outcome_of(scope, await self._body.run(scope.layered()))
 
 
 async def _pinned(scope: Scope, items: list[Any]) -> list[Any]:
     """The list that this fan-out began with. After --force, results stay only with their items."""
-    effects = scope.effects.at("items")
-    pinned = effects.recorded(list)
-    if pinned is not None and not scope.run.forced:
-        return pinned
-    if pinned is not None:
-        stale = (i for i, old in enumerate(pinned) if plain(items[i : i + 1]) != plain([old]))
-        await retire(effects.recorder, Retired(steps=tuple(f"{scope.prefix}[{i}]" for i in stale)))
-    effects.recorder.append(Progress(path=effects.step, total=len(items)))
-    return effects.record("items", items)
+
+    def outdated(pinned: list[Any]) -> list[str] | None:
+        if not scope.run.forced:
+            return None
+        changed = (i for i, old in enumerate(pinned) if plain(items[i : i + 1]) != plain([old]))
+        return [f"{scope.prefix}[{index}]" for index in changed]
+
+    pinned = await scope.while_unchanged(scope.effects.at("items"), "items", items, outdated)
+    scope.announce_items(len(pinned))
+    return pinned
 
 
-def _conclude(
+def _outcome(
     scope: Scope, items: list[Any], records: dict[int, StepFinished], max_failures: int
-) -> None:
-    outcome = scope.outcome
+) -> Outcome:
     ordered = [records[index] for index in sorted(records)]
     failures = [record.failure for record in ordered if record.failure]
-    conclude(scope, ordered, ordered)
+    outcome = outcome_of(scope, ordered, ordered)
     outcome.passes = outcome.passes or not items
     outcome.result_of = None
     outcome.result = [_entry(item, records.get(index)) for index, item in enumerate(items)]
     outcome.metrics = {"items": len(items), "failures": len(failures)}
     if len(failures) <= max_failures:
-        outcome.status, outcome.failure, outcome.causes = "ok", None, ()
-        outcome.receipts = tuple(failures)
+        outcome.failure, outcome.causes = None, ()
+        outcome.tolerated_failures = tuple(failures)
     elif outcome.failure and len(items) > 1:
         counts = f"{len(failures)} of {len(items)} items failed; max_failures is {max_failures}"
         if unstarted := len(items) - len(records):
             counts += f"; {unstarted} did not start"
         outcome.failure = replace(outcome.failure, message=f"{outcome.failure.message}\n({counts})")
+    return outcome
 
 
 def _entry(item: Any, record: StepFinished | None) -> dict[str, Any]:

@@ -7,7 +7,8 @@ import asyncio
 import msgspec
 
 from saage.engine.branches import Parked
-from saage.engine.node import StepNode, fail
+from saage.engine.node import StepNode
+from saage.engine.outcome import Outcome, StepFailed
 from saage.engine.run_context import Answer
 from saage.engine.scope import Scope
 from saage.errors import StepError
@@ -19,26 +20,24 @@ _POLL_SECONDS = 0.05
 
 
 class Node(StepNode[steps.Gate, str]):
-    firm = True
+    never_tolerated = True
 
     def render(self, scope: Scope) -> str:
         return scope.render(self.step.prompt)
 
-    async def perform(self, scope: Scope, prompt: str) -> None:
-        effects, outcome = scope.effects, scope.outcome
+    async def perform(self, scope: Scope, prompt: str) -> Outcome:
+        effects = scope.effects
         answer = effects.recorded(Answer)
         if answer is None:
-            if effects.intent(str) is None:
-                await effects.intend(GATE, prompt)
-            subject = answer_subject(scope.history.intents[effects.path])
+            subject = answer_subject(await scope.question(GATE, prompt))
             answer = effects.record(GATE, await _wait(scope, subject))
             await effects.recorder.sync()
             effects.recorder.folder.discard_message(subject)
-        outcome.result = {"approved": answer.approved, "note": answer.note}
-        outcome.passes = answer.approved
-        if not answer.approved:
-            outcome.verdict = "fail"
-            fail(scope, "rejected", "it was rejected" + f": {answer.note}" * bool(answer.note))
+        result = {"approved": answer.approved, "note": answer.note}
+        if answer.approved:
+            return Outcome(result=result, passes=True)
+        message = f"it was rejected: {answer.note}" if answer.note else "it was rejected"
+        raise StepFailed("rejected", message, Outcome(result=result, verdict="fail"))
 
 
 def answer_subject(question: Intent) -> str:

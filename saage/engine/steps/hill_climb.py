@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from saage.engine.discard import retire
-from saage.engine.node import Body, Hydrate, StepNode, fail
-from saage.engine.parts import result_of_part, run_part
+from saage.engine.node import Body, Hydrate, StepNode, result_of_part, run_part
+from saage.engine.outcome import Outcome, kept_on_failure
 from saage.engine.scope import Scope
 from saage.engine.search import prompts
-from saage.engine.search.noise import Judge
-from saage.engine.search.rounds import Round, Setup
-from saage.engine.search.trials import Trial, apply, average
-from saage.engine.verdicts import conclude
-from saage.engine.worktrees.isolation import MERGES, conflict_message
-from saage.engine.worktrees.site import Site, in_thread, once, tell, tell_dropped
+from saage.engine.search.experiment import Experimenter, Setup, Trial, average
+from saage.engine.search.policy import Policy, Rules
+from saage.engine.search.rounds import play_round
+from saage.engine.verdicts import outcome_of
+from saage.engine.worktrees.merge_target import (
+    MERGES,
+    MergeTarget,
+    conflict_message,
+    in_thread,
+    once,
+    tell,
+    tell_dropped,
+)
 from saage.errors import StepError
 from saage.runs.effects import TimeUp
-from saage.runs.records import Retired
+from saage.runs.records import StepFinished
 from saage.spec import steps
 from saage.values import head_and_tail
 from saage.workspace.refs import Published, publish, whereabouts
@@ -31,13 +36,8 @@ _DIFF_CHARS, _REASON_CHARS = 20_000, 1500
 
 
 class Plan(NamedTuple):
-    goal: str
-    rounds: int
-    candidates: int
+    rules: Rules
     repeats: int
-    min_delta: float
-    target: float | None
-    patience: int | None
     protect: list[str]
     keep: list[str]
 
@@ -56,175 +56,174 @@ class Node(StepNode[steps.HillClimb, Plan]):
         if (min_delta := scope.number("min_delta", step.min_delta)) < 0:
             raise StepError("expression", f"min_delta cannot be negative, but is {min_delta}")
         has_target = step.target is not None and scope.value(step.target) is not None
-        return Plan(
+        rules = Rules(
             goal=goal,
             rounds=scope.count("max_iterations", step.max_iterations),
             candidates=scope.count("candidates", step.candidates, least=1),
-            repeats=scope.count("repeats", step.repeats, least=1),
             min_delta=min_delta,
             target=scope.number("target", step.target or 0) if has_target else None,
             patience=scope.count("patience", step.patience, least=1) if step.patience else None,
-            protect=scope.texts(step.protect),
-            keep=scope.texts(step.keep),
         )
+        repeats = scope.count("repeats", step.repeats, least=1)
+        return Plan(rules, repeats, scope.texts(step.protect), scope.texts(step.keep))
 
-    async def perform(self, scope: Scope, plan: Plan) -> None:
-        scope.outcome.metrics.update(iterations=0, exit_reason="failed")
+    async def perform(self, scope: Scope, plan: Plan) -> Outcome:
+        outcome = Outcome(metrics={"iterations": 0, "exit_reason": "failed"})
         scope = replace(scope, keep=(*scope.keep, *plan.keep))
-        climb = _Climb(self, scope, plan, await Site.of(scope))
-        if not await climb.score_baseline():
-            return
-        aim = f"the {plan.goal} of {self.step.metric}"
-        if (earlier := scope.effects.at("aim").remember("aim", aim)) != aim:  # under --force
-            message = f"it was climbing to {earlier}, so its rounds do not count for {aim}"
-            raise StepError("expression", f"{message}; resume with --from {scope.effects.step}")
-        try:
-            scope.outcome.metrics["exit_reason"] = await climb.go()
-        except TimeUp as stop:
-            if stop.limit.path == scope.effects.step:
-                await climb.land()  # the night's gains must not go down with its last round
-            raise
-        if await climb.land():
-            await climb.hold_out()
+        with kept_on_failure(scope.path, outcome):
+            return await _Climb(self, scope, plan, await MergeTarget.of(scope), outcome).run()
 
 
 class _Climb:
-    best: Trial
-    _judge: Judge
+    _policy: Policy  # once the baseline is scored
 
-    def __init__(self, node: Node, scope: Scope, plan: Plan, site: Site) -> None:
+    def __init__(
+        self, node: Node, scope: Scope, plan: Plan, target: MergeTarget, outcome: Outcome
+    ) -> None:
         step = node.step
-        self._node, self._scope, self._plan, self._site = node, scope, plan, site
-        self._sign = 1 if plan.goal == "max" else -1
+        self._node, self._scope, self._rules, self._target = node, scope, plan.rules, target
+        self._outcome = outcome
         self._setup = Setup(
-            site=site,
+            target=target,
             propose=node.propose,
             evaluate=node.evaluate,
             metric=step.metric,
-            sign=self._sign,
             repeats=plan.repeats,
-            candidates=plan.candidates,
             protect=plan.protect,
             keep=plan.keep,
-            links=site.links(scope, step.link),
+            links=target.links(scope, step.link),
             evaluation_edits=any(s.type in ("agent", "flow") for s in steps.walk(step.evaluate)),
         )
         self._experiments: list[dict[str, Any]] = []
         self._published: Published | None = None
 
-    async def score_baseline(self) -> bool:
+    async def run(self) -> Outcome:
+        scope, outcome = self._scope, self._outcome
+        if (baseline := await self._score_baseline()).failure:
+            return self._failed_with([baseline], result=None)
+        self._refuse_another_aim()
+        try:
+            outcome.metrics["exit_reason"] = await self._climb()
+        except TimeUp as stop:
+            if stop.limit.path == scope.path:
+                await self._land()  # the gains so far must not be lost with the last round
+            raise
+        if conflict := await self._land():
+            raise StepError("conflict", conflict)
+        holdout = await self._hold_out()
+        if holdout and holdout[-1].stops:
+            return self._failed_with(holdout, result=outcome.result)
+        return replace(outcome, passes=True)
+
+    def _failed_with(self, records: list[StepFinished], result: Any) -> Outcome:
+        outcome = outcome_of(self._scope, records)
+        return replace(outcome, result=result, result_of=None, metrics=self._outcome.metrics)
+
+    async def _score_baseline(self) -> StepFinished:
         scope, base = self._scope, await self._base()
+
+        async def work(part: Scope) -> Outcome:
+            # Each try reads the protected files anew, so as not to undo what the user has mended.
+            return await Experimenter(self._setup, base, part.this_try()).score_base(part)
+
         own = replace(scope.layered(iteration=0), prefix=f"{scope.prefix}[0]")
-        record = await run_part(
-            own, "round", lambda part: Round(self._setup, part, 0, base).baseline()
-        )
-        if record.failure:
-            conclude(scope, [record])
-            scope.outcome.result, scope.outcome.result_of = None, None
-            return False
-        self._start, self.best = base, record.result
-        self._ledger = self._worktree(self.best)  # its base is what has landed, from first to last
-        self._judge = Judge(self._plan.min_delta)
-        self._judge.crown(self._setup.signed(self.best))
-        await self._close([self.best], self.best)
-        await self._note(0, 1, self.best, base, kept=True)
-        apply(self.best, scope)
-        return True
+        record = await run_part(own, "round", work)
+        if record.failure is None:
+            baseline: Trial = record.result
+            self._start, self._policy = base, Policy(self._rules, baseline)
+            # This worktree's `base` is moved to each commit that lands, so the next merges from it.
+            self._landed = self._worktree(baseline)
+            await self._close([baseline], baseline)
+            await self._note(0, 1, baseline, base, kept=True)
+            scope.restore(baseline["writes"], baseline["inner"])
+        return record
 
-    async def go(self) -> str:
+    async def _base(self) -> str:
+        """Until the baseline is scored, each try takes in what the user has mended meanwhile."""
+        scope, git = self._scope, self._target.repository.git
+        baseline, effects = f"{scope.prefix}[0]", scope.latest_try("base")
+        earlier = effects.recorded(str)
+        if earlier and scope.finished(baseline):
+            return earlier
+        now = await self._target.snapshot(scope.this_try("base").at("look"), self._setup.links)
+        outdated = None
+        if earlier and await in_thread(effects, partial(git.changes, earlier, now)):
+            outdated = [baseline]
+        return await scope.while_unchanged(effects, "snapshot", now, lambda _: outdated)
+
+    def _refuse_another_aim(self) -> None:
+        """--force may have changed the goal or the metric."""
+        scope, aim = self._scope, f"the {self._rules.goal} of {self._setup.metric}"
+        if (earlier := scope.effects.at("aim").remember("aim", aim)) != aim:
+            message = f"it was climbing to {earlier}, so its rounds do not count for {aim}"
+            raise StepError("expression", f"{message}; resume with --from {scope.path}")
+
+    async def _climb(self) -> str:
         """Returns why it stopped."""
-        plan, last_gain = self._plan, 0
-        for number in range(1, plan.rounds + 2):
-            score = average(self.best["scores"])
-            if plan.target is not None and self._sign * score >= self._sign * plan.target:
-                return "target"
-            if plan.patience is not None and number - last_gain > plan.patience:
-                return "patience"
-            if number <= plan.rounds and await self._round(number, score):
-                last_gain = number
-        return "max_iterations"
+        number = 1
+        while (reason := self._policy.reason_to_stop(number)) is None:
+            self._outcome.metrics["iterations"] = number
+            await self._round(number)
+            number += 1
+        return reason
 
-    async def land(self) -> bool:
-        self._report()
-        scope, site, winner = self._scope, self._site, self._worktree(self.best)
-        effects = scope.effects.at(f"try[{scope.state.reopenings}]/{winner.name}")
-        landed = await once(effects.at("landed"), "commit", str, lambda: self._ledger.state.base)
-        if self.best["kept"] and landed != self.best["commit"] and not winner.shelf.exists():
+    async def _round(self, number: int) -> None:
+        scope, policy, base = self._scope, self._policy, self._policy.base
+        advice = policy.advice(number, self._experiments, self._setup.protect)
+        play = partial(play_round, self._setup, policy, advice)
+        result = await result_of_part(scope.iteration(number, self._rules.rounds), "round", play)
+        winner = policy.accept(number, result)
+        await self._close(result["trials"], winner)
+        if winner is not None:
+            await self._publish(number, winner, base)
+        for candidate, trial in enumerate(result["trials"], 1):
+            await self._note(number, candidate, trial, base, kept=trial is winner)
+        if winner is not None:
+            scope.restore(winner["writes"], winner["inner"])
+
+    async def _land(self) -> str:
+        """Merge the best into the workspace. Returns what stood in the way, if anything did."""
+        scope, target, best = self._scope, self._target, self._policy.best
+        self._outcome.result = self._result()
+        winner = self._worktree(best)
+        effects = scope.this_try().at(winner.name)
+        landed = await once(effects.at("landed"), "commit", str, lambda: self._landed.state.base)
+        if best["kept"] and landed != best["commit"] and not winner.shelf.exists():
             scope.warn("the winner's `keep` files are gone: those in the workspace are another's")
         unlimited = replace(scope, effects=replace(scope.effects, limits=()))
-        async with site.turn(unlimited):
+        async with target.lock(unlimited):
             for number in range(1, MERGES + 1):
                 at = effects.at(f"merge[{number}]")
-                merged = await site.merge(at, landed, self.best["commit"], self._setup.links)
-                conflicts = merged.conflicts or await site.land(
-                    at.at("landing"), merged, winner.shelf, self.best["kept"]
+                merged = await target.merge(at, landed, best["commit"], self._setup.links)
+                conflicts = merged.conflicts or await target.land(
+                    at.at("landing"), merged, winner.shelf, best["kept"]
                 )
                 if merged.conflicts or not conflicts:
                     break
         if conflicts:
-            where = self._published and whereabouts(site.repository, self._published)
+            where = self._published and whereabouts(target.repository, self._published)
             hint = f"\n(the winner is on {where}; settle those files, then resume)" if where else ""
-            fail(scope, "conflict", conflict_message(conflicts) + hint)
-            return False
-        await in_thread(effects, partial(self._ledger.note, base=self.best["commit"]))
-        tell_dropped(effects, self.best["dropped"])
-        scope.outcome.passes = True
-        return True
+            return conflict_message(conflicts) + hint
+        await in_thread(effects, partial(self._landed.note, base=best["commit"]))
+        tell_dropped(effects, best["dropped"])
+        return ""
 
-    async def hold_out(self) -> None:
-        scope = self._scope
-        if holdout := self._node.step.holdout:
-            effects, winner = scope.effects.at("held_out"), self.best["commit"]
-            if effects.remember("commit", winner) != winner:  # a resume has climbed higher
-                stale = tuple(f"{scope.prefix}/{step.id}" for step in holdout)
-                await retire(effects.recorder, Retired(steps=stale))
-                effects.record("commit", winner)
-            own = replace(scope.layered(repeat=1), role=None, strict=True)
-            own.store.provided = {"iteration": 0, **own.store.provided}
-            trail = await self._node.holdout.run(own)
-            scope.store.absorb(own.store)
-            if trail[-1].stops:
-                conclude(scope, trail)
-                scope.outcome.result_of = None
-
-    async def _base(self) -> str:
-        """Until the baseline is scored, a resume takes in what the user has mended meanwhile."""
-        scope, effects = self._scope, self._scope.effects
-        path, reopenings = f"{scope.prefix}[0]", scope.state.reopenings
-        earlier = (effects.at(f"base[{n}]").recorded(str) for n in range(reopenings, -1, -1))
-        base, here = next(filter(None, earlier), None), effects.at(f"base[{reopenings}]")
-        state = scope.history.steps.get(path)
-        if base and (here.recorded(str) or (state and state.finished)):
-            return base
-        now = await self._site.snapshot(here.at("look"), self._setup.links)
-        git = self._site.repository.git
-        if base is None or await in_thread(effects, lambda: bool(git.changes(base, now))):
-            base = now
-            if state is not None:
-                await retire(effects.recorder, Retired(steps=(path,)))
-        return here.record("snapshot", base)
-
-    async def _round(self, number: int, score: float) -> bool:
-        scope, base = self._scope, self.best["commit"]
-        told = prompts.history(self._experiments, score, self._plan.protect)
-
-        async def work(part: Scope) -> dict[str, Any]:
-            trials, judge = await Round(self._setup, part, number, base).play(self._judge, told)
-            return {"trials": trials, "judge": asdict(judge)}
-
-        result = await result_of_part(scope.iteration(number, self._plan.rounds), "round", work)
-        trials: list[Trial] = result["trials"]
-        self._judge = Judge(**result["judge"] | {"min_delta": self._plan.min_delta})
-        winner = next((trial for trial in trials if not trial["reason"]), None)
-        await self._close(trials, winner)
-        if winner is not None:
-            await self._publish(number, winner, base)
-        for candidate, trial in enumerate(trials, 1):
-            await self._note(number, candidate, trial, base, kept=trial is winner)
-        if winner is not None:
-            self.best = winner
-            apply(winner, scope)
-        return winner is not None
+    async def _hold_out(self) -> list[StepFinished]:
+        scope, winner = self._scope, self._policy.best["commit"]
+        holdout = [f"{scope.prefix}/{step.id}" for step in self._node.step.holdout]
+        if not holdout:
+            return []
+        await scope.while_unchanged(
+            scope.effects.at("held_out"),
+            "commit",
+            winner,
+            lambda tested: None if tested == winner else holdout,
+        )
+        own = replace(scope.layered(repeat=1), role=None, strict=True)
+        own.store.provided = {"iteration": 0, **own.store.provided}
+        records = await self._node.holdout.run(own)
+        scope.store.absorb(own.store)
+        return records
 
     async def _close(self, trials: list[Trial], winner: Trial | None) -> None:
         def close() -> None:
@@ -236,7 +235,7 @@ class _Climb:
 
     async def _publish(self, number: int, winner: Trial, base: str) -> None:
         effects = self._scope.effects.at(f"commit[{number}]")
-        ref = f"refs/heads/saage/{self._scope.history.created.run_id}"
+        ref = f"refs/heads/saage/{self._scope.run.run_id}"
         score = average(winner["scores"])
         title = f"{self._setup.metric} {score:.6g} in round {number} of {effects.step}"
         # The first gain carries whatever evaluating the baseline changed.
@@ -250,7 +249,7 @@ class _Climb:
 
     async def _note(self, number: int, candidate: int, trial: Trial, base: str, kept: bool) -> None:
         effects = self._scope.effects.at(f"experiment[{number}][{candidate}]")
-        git, mask = self._site.repository.git, effects.recorder.masker.text
+        git, mask = self._target.repository.git, effects.recorder.masker.text
         published = self._published if kept else None
 
         def describe() -> dict[str, Any]:
@@ -267,24 +266,24 @@ class _Climb:
                 "commit": published.commit if published else trial["commit"],
                 "diff": head_and_tail(mask(diff.decode(errors="replace")), _DIFF_CHARS),
                 "metric": self._setup.metric,
-                "goal": self._plan.goal,
+                "goal": self._rules.goal,
             }
 
         experiment = await once(effects, "experiment", dict, describe)
         self._experiments.append(experiment)
-        where = f" on {whereabouts(self._site.repository, published)}" if published else ""
-        label = f"{effects.step}[{number}]" + f"[{candidate}]" * (
-            number > 0 and self._plan.candidates > 1
-        )
+        where = f" on {whereabouts(self._target.repository, published)}" if published else ""
+        label = f"{effects.step}[{number}]"
+        if number > 0 and self._rules.candidates > 1:
+            label += f"[{candidate}]"
         tell(effects.at("told"), f"{label}: {prompts.headline(experiment, where)}")
 
-    def _report(self) -> None:
+    def _result(self) -> dict[str, Any]:
         baseline, *experiments = self._experiments
-        self._scope.outcome.result = {
+        return {
             "metric": self._setup.metric,
-            "goal": self._plan.goal,
+            "goal": self._rules.goal,
             "baseline": baseline["score"],
-            "best": average(self.best["scores"]),
+            "best": self._policy.best_score,
             "commit": self._published.commit if self._published else None,
             "experiments": [
                 {key: value for key, value in each.items() if key not in ("metric", "goal")}
@@ -293,4 +292,4 @@ class _Climb:
         }
 
     def _worktree(self, trial: Trial) -> Worktree:
-        return Worktree(self._site.repository, trial["worktree"])
+        return Worktree(self._target.repository, trial["worktree"])

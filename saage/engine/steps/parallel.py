@@ -11,9 +11,10 @@ from msgspec.structs import replace
 
 from saage.engine.branches import Branch, run_branches
 from saage.engine.node import Hydrate, StepNode
+from saage.engine.outcome import Outcome
 from saage.engine.scope import Scope
 from saage.engine.store import Store
-from saage.engine.verdicts import conclude
+from saage.engine.verdicts import outcome_of
 from saage.runs.records import StepFinished
 from saage.spec import steps
 
@@ -30,7 +31,7 @@ class Node(StepNode[steps.Parallel, int]):
     def render(self, scope: Scope) -> int:
         return scope.count("max_concurrency", self.step.max_concurrency, least=1)
 
-    async def perform(self, scope: Scope, limit: int) -> None:
+    async def perform(self, scope: Scope, limit: int) -> Outcome:
         graph = _Graph(scope, self._nodes)
         try:
             await run_branches(scope.effects.recorder, graph.next_branch, limit, past_gates=True)
@@ -39,8 +40,10 @@ class Node(StepNode[steps.Parallel, int]):
                 scope.store.absorb(graph.layers[step_id])
         records = [graph.records[step_id] for step_id in self._nodes]
         ran = [record for record in records if record.status != "skipped"]
-        conclude(scope, records, [r for r in ran if self._nodes[r.id].gives_verdict or r.stops])
-        scope.outcome.causes += tuple(graph.records[step_id].path for step_id in graph.blocked)
+        deciding = [r for r in ran if self._nodes[r.id].gives_verdict or r.stops]
+        outcome = outcome_of(scope, records, deciding)
+        outcome.causes += tuple(graph.records[step_id].path for step_id in graph.blocked)
+        return outcome
 
 
 class _Graph:
@@ -60,7 +63,7 @@ class _Graph:
     def next_branch(self) -> Branch | None:
         for step_id in self._sorter.get_ready():
             # On resume, branches that were under way get their slots back first.
-            is_new = self._nodes[step_id].path_in(self._scope) not in self._scope.history.steps
+            is_new = self._scope.started(self._nodes[step_id].path_in(self._scope)) is None
             heapq.heappush(self._ready, (is_new, self._place[step_id], step_id))
         return self._run(heapq.heappop(self._ready)[2]) if self._ready else None
 
@@ -73,8 +76,8 @@ class _Graph:
         self.layers[step_id] = Store(seen)
         if any(self.records[need].stops or need in self.blocked for need in needs):
             self.blocked[step_id] = None
-        scope = replace(self._scope, store=self.layers[step_id], blocked=step_id in self.blocked)
-        self.records[step_id] = await node.run_in(scope)
+        scope = replace(self._scope, store=self.layers[step_id])
+        self.records[step_id] = await node.run_in(scope, is_blocked=step_id in self.blocked)
         self._sorter.done(step_id)
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from itertools import count
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
+from pocketflow import AsyncNode
 
 from saage.engine import verdicts
-from saage.engine.node import Body, Hydrate, StepNode, fail
+from saage.engine.node import Body, Cycle, Hydrate, Stage, StepNode
+from saage.engine.outcome import Outcome, StepFailed, kept_on_failure
 from saage.engine.scope import Scope
-from saage.runs.effects import TimeLimit, TimeUp
+from saage.runs.effects import TimeUp
 from saage.runs.records import StepFinished
 from saage.spec import steps
 
@@ -20,13 +22,28 @@ class Timing(NamedTuple):
     max_wait: float
 
 
+@dataclass
+class _Loop:
+    scope: Scope
+    interval: float
+    outcome: Outcome
+    earlier_polls: int  # those of tries that failed; what they said must not end this one too
+    number: int = 0  # of the latest poll
+    records: list[StepFinished] = field(default_factory=list)  # of the steps that gave its verdict
+
+
 class Node(StepNode[steps.PollingLoop, Timing]):
-    firm = True
+    never_tolerated = True
 
     def __init__(self, step: steps.PollingLoop, hydrate: Hydrate) -> None:
         super().__init__(step, hydrate)
         self._poll = Body(step.poll, hydrate)
         self._status = Body(step.status, hydrate) if step.status else None
+        poll, wait, end = Stage(self._run_poll), Stage(self._wait), AsyncNode()
+        poll - "running" >> wait
+        wait - "again" >> poll
+        poll - "over" >> end
+        self._cycle = Cycle(start=poll)
 
     def render(self, scope: Scope) -> Timing:
         return Timing(
@@ -34,50 +51,57 @@ class Node(StepNode[steps.PollingLoop, Timing]):
             scope.duration("max_wait_seconds", self.step.max_wait_seconds),
         )
 
-    async def perform(self, scope: Scope, timing: Timing) -> None:
-        cap = TimeLimit(scope.effects.step, timing.max_wait, scope.state.clock_from)
-        scope.outcome.metrics["iterations"] = 0
+    async def perform(self, scope: Scope, timing: Timing) -> Outcome:
+        cap, outcome = scope.time_limit(timing.max_wait), Outcome(metrics={"iterations": 0})
+        limited = replace(scope, effects=scope.effects.limited(cap))
+        loop = _Loop(limited, timing.interval, outcome, scope.allowance(0).used_earlier)
         try:
-            await self._watch(replace(scope, effects=scope.effects.limited(cap)), timing.interval)
+            with kept_on_failure(scope.path, outcome):
+                await self._cycle.run(loop)
         except TimeUp as stop:
             if stop.limit is not cap:
                 raise
-            scope.outcome.metrics["exit_reason"] = "timeout"
+            outcome.metrics["exit_reason"] = "timeout"
             message = f"the job was not complete after max_wait_seconds ({cap.seconds:g} s)"
-            fail(scope, "timeout", message)
+            raise StepFailed("timeout", message, outcome) from None
+        return _ending(scope, loop.records, outcome)
 
-    async def _watch(self, scope: Scope, interval: float) -> None:
-        for number in count(1):
-            trail = await self._look(scope.iteration(number))
-            # Polls from before a resume of this failed step must not end it the same way again.
-            if number > scope.state.spent_iterations and self._is_over(scope, trail):
-                return
-            progress = scope.state.progress
-            if progress is not None and progress.iteration == number:  # else: a replay
-                waited = scope.effects.recorder.clock() - trail[-1].clock
-                await scope.effects.pause(interval - waited)
-
-    async def _look(self, scope: Scope) -> list[StepFinished]:
+    async def _run_poll(self, loop: _Loop) -> str:
+        loop.number += 1
+        loop.outcome.metrics["iterations"] = loop.number
+        scope = loop.scope.iteration(loop.number)
         if self._status is None:
-            return await self._poll.run(scope.asked_for("status"))
-        await self._poll.run(replace(scope, role=None, strict=True))
-        return await self._status.run(scope.asked_for("status"))
-
-    def _is_over(self, scope: Scope, trail: list[StepFinished]) -> bool:
-        outcome, last = scope.outcome, trail[-1]
-        verdict = verdicts.verdict(trail)
-        outcome.result_of = last.path
-        if verdict == "fail":
-            outcome.metrics["exit_reason"] = "job_failed"
-            fail(scope, "job_failed", f"step {last.id} says that the job has failed")
-        elif last.stops and self._status is not None:
-            outcome.metrics["exit_reason"] = "failed"
-            verdicts.conclude(scope, trail)
-        elif verdict == "complete" and last.status == "ok":
-            outcome.metrics["exit_reason"] = "complete"
-            outcome.passes, outcome.verdict = True, verdict
+            loop.records = await self._poll.run(scope.asked_for("status"))
         else:
-            if verdict not in (None, *verdicts.FITTING["status"]):
-                scope.warn(f"'{verdict}' counts as running; say {verdicts.choices('status')}")
-            return False
-        return True
+            await self._poll.run(replace(scope, role=None, strict=True))
+            loop.records = await self._status.run(scope.asked_for("status"))
+        if loop.number <= loop.earlier_polls:
+            return "running"
+        last, verdict = loop.records[-1], verdicts.verdict(loop.records)
+        loop.outcome.result_of = last.path
+        is_complete = verdict == "complete" and last.status == "ok"
+        if is_complete or verdict == "fail" or (last.stops and self._status is not None):
+            return "over"
+        if verdict not in (None, *verdicts.FITTING["status"]):
+            scope.warn(f"'{verdict}' counts as running; say {verdicts.choices('status')}")
+        return "running"
+
+    async def _wait(self, loop: _Loop) -> str:
+        effects = loop.scope.effects
+        if loop.scope.iterations_begun == loop.number:  # else the next poll is on record already
+            waited = effects.recorder.clock() - loop.records[-1].clock
+            await effects.pause(loop.interval - waited)
+        return "again"
+
+
+def _ending(scope: Scope, records: list[StepFinished], outcome: Outcome) -> Outcome:
+    """What the last poll makes of the loop."""
+    last, metrics = records[-1], outcome.metrics
+    if verdicts.verdict(records) == "fail":
+        metrics["exit_reason"] = "job_failed"
+        raise StepFailed("job_failed", f"step {last.id} says that the job has failed", outcome)
+    if last.stops:
+        metrics["exit_reason"] = "failed"
+        return replace(verdicts.outcome_of(scope, records), metrics=metrics)
+    metrics["exit_reason"] = "complete"
+    return replace(outcome, passes=True, verdict="complete")

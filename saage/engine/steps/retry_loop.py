@@ -2,13 +2,36 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from msgspec.structs import replace
+from pocketflow import AsyncNode
 
 from saage.engine import verdicts
-from saage.engine.node import Body, Hydrate, StepNode, fail
-from saage.engine.scope import Scope
+from saage.engine.node import Body, Cycle, Hydrate, Stage, StepNode
+from saage.engine.outcome import Outcome, StepFailed, kept_on_failure
+from saage.engine.scope import Allowance, Scope
+from saage.runs.records import StepFinished
 from saage.spec import steps
 from saage.values import head_and_tail
+
+
+@dataclass
+class _Loop:
+    scope: Scope
+    allowance: Allowance
+    outcome: Outcome
+    number: int = 0  # of the latest attempt
+    feedback: str = ""  # on the latest attempt
+    never_tolerated: bool = False  # a failure in the latest attempt
+
+    def attempt(self) -> Scope:
+        return self.scope.iteration(self.number, self.allowance.cap)
+
+    def after_miss(self, records: list[StepFinished]) -> str:
+        self.feedback = verdicts.feedback(records, records[-1:])
+        self.never_tolerated = any(r.failure and r.failure.never_tolerated for r in records)
+        return "exhausted" if self.allowance.is_spent(self.number) else "retry"
 
 
 class Node(StepNode[steps.RetryLoop, int]):
@@ -16,32 +39,46 @@ class Node(StepNode[steps.RetryLoop, int]):
         super().__init__(step, hydrate)
         self._action = Body(step.action, hydrate)
         self._check = Body(step.check, hydrate)
+        action, check, end = Stage(self._run_action), Stage(self._run_check), AsyncNode()
+        action - "check" >> check
+        action - "retry" >> action
+        action - "exhausted" >> end
+        check - "retry" >> action
+        check - "exhausted" >> end
+        check - "passed" >> end
+        self._cycle = Cycle(start=action)
 
     def render(self, scope: Scope) -> int:
         return scope.count("max_iterations", self.step.max_iterations)
 
-    async def perform(self, scope: Scope, allowance: int) -> None:
-        outcome = scope.outcome
-        outcome.metrics["iterations"] = 0
-        cap = scope.state.spent_iterations + allowance
-        feedback, firm = "", False
-        for number in range(1, cap + 1):
-            attempt = scope.iteration(number, cap)
-            briefing = (f"The previous attempt did not pass. Feedback:\n\n{feedback}",)
-            acting = replace(attempt, role=None, briefing=scope.briefing + briefing * (number > 1))
-            action = await self._action.run(acting)
-            outcome.result_of = action[-1].path
-            deciding = action[-1:]
-            if not action[-1].stops:
-                deciding = await self._check.run(attempt.asked_for("check"))
-                if verdicts.passes(deciding):
-                    outcome.passes, outcome.verdict = True, verdicts.verdict(deciding)
-                    outcome.metrics["exit_reason"] = "passed"
-                    return
-            feedback = verdicts.feedback(deciding, deciding[-1:])
-            firm = any(record.failure and record.failure.firm for record in deciding)
-        outcome.metrics["exit_reason"] = "exhausted"
-        attempts = "1 attempt" if cap == 1 else f"{cap} attempts"
-        last = f". The last one:\n{head_and_tail(feedback, 1500)}" if feedback else ""
-        fail(scope, "exhausted", f"its check did not pass in {attempts}{last}", firm=firm)
-        outcome.feedback = feedback
+    async def perform(self, scope: Scope, attempts: int) -> Outcome:
+        outcome = Outcome(metrics={"iterations": 0})
+        loop = _Loop(scope, scope.allowance(attempts), outcome)
+        if not loop.allowance.is_spent(0):
+            with kept_on_failure(scope.path, outcome):
+                await self._cycle.run(loop)
+        if outcome.passes:
+            outcome.metrics["exit_reason"] = "passed"
+            return outcome
+        outcome.metrics["exit_reason"], outcome.feedback = "exhausted", loop.feedback
+        made = "1 attempt" if loop.number == 1 else f"{loop.number} attempts"
+        last = f". The last one:\n{head_and_tail(loop.feedback, 1500)}" if loop.feedback else ""
+        message = f"its check did not pass in {made}{last}"
+        raise StepFailed("exhausted", message, outcome, loop.never_tolerated)
+
+    async def _run_action(self, loop: _Loop) -> str:
+        loop.number += 1
+        loop.outcome.metrics["iterations"] = loop.number
+        scope = replace(loop.attempt(), role=None)
+        if loop.number > 1:
+            scope.briefing += (f"The previous attempt did not pass. Feedback:\n\n{loop.feedback}",)
+        last = (await self._action.run(scope))[-1]
+        loop.outcome.result_of = last.path
+        return loop.after_miss([last]) if last.stops else "check"
+
+    async def _run_check(self, loop: _Loop) -> str:
+        records = await self._check.run(loop.attempt().asked_for("check"))
+        if not verdicts.passes(records):
+            return loop.after_miss(records)
+        loop.outcome.passes, loop.outcome.verdict = True, verdicts.verdict(records)
+        return "passed"

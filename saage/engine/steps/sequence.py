@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from saage.engine.node import Body, Hydrate, StepNode
+from saage.engine.outcome import Outcome
 from saage.engine.scope import Scope
-from saage.engine.verdicts import conclude
+from saage.engine.verdicts import outcome_of
 from saage.spec import steps
 
 
@@ -16,5 +17,5 @@ class Node(StepNode[steps.Sequence, None]):
     def render(self, scope: Scope) -> None:
         return None
 
-    async def perform(self, scope: Scope, plan: None) -> None:
-        conclude(scope, await self._body.run(scope))
+    async def perform(self, scope: Scope, plan: None) -> Outcome:
+        return outcome_of(scope, await self._body.run(scope))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from saage.engine.run_context import RunContext
-from saage.engine.worktrees.site import withheld
+from saage.engine.worktrees.merge_target import withheld
 from saage.files import remove
 from saage.workspace.git import GitError
 from saage.workspace.snapshots import Repository

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any, NamedTuple, cast
 
-from msgspec import UNSET, Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from saage.engine import verdicts
-from saage.engine.discard import retire
-from saage.engine.node import Body, Hydrate, StepNode, fail
-from saage.engine.parts import run_part
+from saage.engine.node import Body, Hydrate, StepNode, run_part
+from saage.engine.outcome import Outcome, StepFailed, failed, kept_on_failure
 from saage.engine.scope import Scope
-from saage.engine.worktrees.site import (
+from saage.engine.worktrees.merge_target import (
+    MERGES,
     Merge,
-    Site,
+    MergeTarget,
+    behind_others,
+    conflict_message,
     in_thread,
     once,
     tell,
@@ -26,27 +27,18 @@ from saage.engine.worktrees.site import (
 )
 from saage.errors import StepError
 from saage.runs.effects import Effects, TimeUp
-from saage.runs.narration import listed
-from saage.runs.records import Failure, Retired, StepFinished
+from saage.runs.records import Failure, StepFinished
 from saage.spec import steps
 from saage.workspace.refs import Published, publish, whereabouts
 from saage.workspace.worktree import Worktree
 
-MERGES = 3  # how often to merge again because the files changed in between
-
-
-class Queue(NamedTuple):
-    """How an item of a fan-out stands to the others."""
-
-    base: str | None  # the snapshot that all start from
-    links: dict[str, str]
-    wait: Callable[[Scope], Awaitable[None]]  # for the earlier items, which merge first
-
 
 class Attempt(Struct, frozen=True):
+    """The step's first run or one of its reworks, each in a worktree of its own."""
+
     name: str  # of its worktree
     base: str
-    reopenings: int  # of the step, when this began
+    try_number: int = field(name="reopenings")
     feedback: str
 
 
@@ -57,22 +49,68 @@ class Saved(Struct, frozen=True):
     dropped: list[str]
 
 
-class Setback(NamedTuple):
+class Refusal(NamedTuple):
+    """Why an attempt did not land: a conflict, or a `verify` that did not pass."""
+
     failure: Failure
     feedback: str
+
+
+class MergeQueue:
+    """`for_each` with `worktree`. Items start from one snapshot and merge in their order, so the
+    result does not depend on which of them finishes first."""
+
+    def __init__(
+        self, item: StepNode[Any, Any], hydrate: Hydrate, base: str | None, links: dict[str, str]
+    ) -> None:
+        self.base, self.links = base, links
+        self._node = Isolated(item, hydrate, self)
+        self._under_way: dict[str, None] = {}  # paths, in the order that they began
+        self._stops: list[BaseException] = []
+
+    @classmethod
+    async def of(
+        cls, scope: Scope, item: StepNode[Any, Any], hydrate: Hydrate, at_once: int
+    ) -> MergeQueue:
+        target = await MergeTarget.of(scope)
+        links = target.links(scope, item.step.worktree.link)
+        if at_once == 1:  # one at a time, each starts from what the last one left
+            return cls(item, hydrate, None, links)
+        return cls(item, hydrate, await target.snapshot(scope.this_try("base"), links), links)
+
+    async def run_in(self, scope: Scope) -> StepFinished:
+        self._under_way[scope.prefix] = None
+        try:
+            record = await self._node.run_in(scope)
+        except BaseException as stop:
+            self._stops.append(stop)  # it keeps its place, for when the run is resumed
+            raise
+        del self._under_way[scope.prefix]
+        return record
+
+    async def wait_for_earlier_items(self, scope: Scope) -> None:
+        def is_behind() -> bool:
+            return next(iter(self._under_way)) != scope.prefix
+
+        await behind_others(scope, lambda: is_behind() and not self._stops)
+        if is_behind():
+            raise self._stops[0]
 
 
 class Isolated(StepNode[steps.BaseStep, int]):
     """Stands in the place of the node that it wraps, so that a first attempt adds no path."""
 
+    makes_worktree = True
+
     def __init__(
-        self, inner: StepNode[Any, Any], hydrate: Hydrate, queue: Queue | None = None
+        self, inner: StepNode[Any, Any], hydrate: Hydrate, queue: MergeQueue | None = None
     ) -> None:
         super().__init__(inner.step, hydrate)
         self.inner, self.queue, self.concurrent = inner, queue, inner.concurrent
-        self.firm = inner.firm  # type: ignore[misc]
+        self.never_tolerated = inner.never_tolerated
         self.options = options = cast(steps.Worktree, inner.step.worktree)
-        if isinstance(climb := inner.step, steps.HillClimb):  # its own must reach through this one
+        if isinstance(climb := inner.step, steps.HillClimb):
+            # The climb's worktrees are made from this one, so it needs their links and kept files.
             self.options = replace(
                 options, link=options.link + climb.link, keep=options.keep + climb.keep
             )
@@ -82,22 +120,24 @@ class Isolated(StepNode[steps.BaseStep, int]):
     def render(self, scope: Scope) -> int:
         return scope.count("rework", self.options.rework)
 
-    async def perform(self, scope: Scope, reworks: int) -> None:
-        visit = _Visit(self, scope, await Site.of(scope))
+    async def perform(self, scope: Scope, reworks: int) -> Outcome:
+        visit = _Visit(self, scope, await MergeTarget.of(scope))
         try:
-            await visit.run(reworks)
-        except (StepError, TimeUp):
+            outcome = await visit.run(reworks)
+        except StepError as error:
+            outcome = failed(scope.path, error)
+        except TimeUp:
             await visit.leave_on_ref()
             raise
         finally:
             if visit.worktree is not None:
-                self._to_close[scope.effects.step] = visit.worktree
-        if failure := scope.outcome.failure:
-            message = failure.message + await visit.leave_on_ref()
-            scope.outcome.failure = replace(failure, message=message)
+                self._to_close[scope.path] = visit.worktree
+        if failure := outcome.failure:
+            outcome.failure = replace(failure, message=failure.message + await visit.leave_on_ref())
+        return outcome
 
     async def exec_async(self, visit: Any) -> StepFinished:
-        """The worktree outlasts the step's record, since a replay up to there may look at it."""
+        """Close the worktree once the step's record is durable: until then a resume needs it."""
         record = await super().exec_async(visit)
         if worktree := self._to_close.pop(record.path, None):
             effects = visit.scope.effects
@@ -107,54 +147,46 @@ class Isolated(StepNode[steps.BaseStep, int]):
 
 
 class _Visit:
-    def __init__(self, node: Isolated, scope: Scope, site: Site) -> None:
+    def __init__(self, node: Isolated, scope: Scope, target: MergeTarget) -> None:
         self._keep = scope.texts(node.options.keep)
         scope = replace(scope, keep=(*scope.keep, *self._keep))
-        self._node, self._scope, self._site = node, scope, site
-        self._links = node.queue.links if node.queue else site.links(scope, node.options.link)
-        self._reopenings = scope.state.reopenings
+        self._node, self._scope, self._target = node, scope, target
+        self._links = node.queue.links if node.queue else target.links(scope, node.options.link)
         self._common_base = node.queue.base if node.queue else None
         self._attempts: list[Attempt] = []
         self.worktree: Worktree | None = None
         while known := self._at(len(self._attempts) + 1).recorded(Attempt):
             self._attempts.append(known)
 
-    async def run(self, reworks: int) -> None:
+    async def run(self, reworks: int) -> Outcome:
         scope = self._scope
         if not self._attempts:
-            if any(not part.startswith("attempt[") for part in scope.state.effects):
-                # --force left turns on record whose worktree is not, so their edits are gone.
-                started = scope.state.started
-                await retire(scope.effects.recorder, Retired(steps=(started.path,)))
-                scope.effects.recorder.append(started)
             await self._begin("", self._common_base)
-        while True:
-            worktree = await self._work()
-            if scope.outcome.failure or not (setback := await self._deliver(worktree)):
-                return
-            # A resume gives a fresh allowance, of which work that was refused before uses none.
-            refused = (
-                self._at(len(self._attempts)).at("refused").remember("refused", self._reopenings)
-            )
-            is_fresh = [attempt.reopenings == self._reopenings for attempt in self._attempts]
-            if sum(is_fresh) + (not is_fresh[-1] and refused == self._reopenings) > reworks:
-                fail(scope, "conflict", "")
-                scope.outcome.failure, scope.outcome.feedback = setback
-                return
-            await self._begin(setback.feedback, None)
-            await in_thread(scope.effects, worktree.close)
-            scope.store.names.clear()
-            scope.store.latest.clear()
+        outcome = await self._work(worktree := await self._prepare())
+        while outcome.failure is None:
+            with kept_on_failure(scope.path, outcome):
+                if (refusal := await self._deliver(worktree)) is None:
+                    break
+                scope.spend("refused", on=self._at(len(self._attempts)))
+                if scope.allowance(1 + reworks, of="refused").is_spent(len(self._attempts)):
+                    outcome = failed(scope.path, StepFailed("conflict", "", outcome))
+                    return replace(outcome, failure=refusal.failure, feedback=refusal.feedback)
+                await self._begin(refusal.feedback, None)
+                await in_thread(scope.effects, worktree.close)
+                scope.store.names.clear()
+                scope.store.latest.clear()
+                outcome = await self._work(worktree := await self._prepare())
+        return outcome
 
     async def leave_on_ref(self) -> str:
         """Keep a failed step's changes; returns a line that says where."""
         if (worktree := self.worktree) is None:
             return ""
-        ref = f"refs/saage/{self._scope.history.created.run_id}/{worktree.name}"
+        ref = f"refs/saage/{self._scope.run.run_id}/{worktree.name}"
 
         def keep() -> Published:
             commit, base = worktree.save(), worktree.state.base
-            message = f"What {self._scope.effects.step} had done when it failed"
+            message = f"What {self._scope.path} had done when it failed"
             return (
                 Published("", "")
                 if commit == base
@@ -167,61 +199,64 @@ class _Visit:
         if not published.commit:
             return ""
         line = f"its changes are kept on {whereabouts(worktree.repository, published)}"
-        tell(effects.at("told"), f"{self._scope.effects.step}: {line}")
+        tell(effects.at("told"), f"{self._scope.path}: {line}")
         return f"\n({line})"
 
     def _at(self, attempt: int) -> Effects:
         return self._scope.effects.at(f"attempt[{attempt}]")
 
     def _now(self) -> Effects:
-        """For what the latest attempt does anew each time that the step is reopened."""
-        return self._at(len(self._attempts)).at(f"try[{self._reopenings}]")
+        """For what the latest attempt does anew in each try."""
+        return self._scope.this_try(f"attempt[{len(self._attempts)}]/try")
 
     async def _begin(self, feedback: str, base: str | None) -> None:
-        effects = self._at(len(self._attempts) + 1)
-        base = base or await self._site.snapshot(effects.at("base"), self._links)
-        name = worktree_name(effects.step, self._scope.history.lines)
-        attempt = Attempt(name, base, self._reopenings, feedback)
+        scope, effects = self._scope, self._at(len(self._attempts) + 1)
+        base = base or await self._target.snapshot(effects.at("base"), self._links)
+        name = worktree_name(scope.path, scope.last_line)
+        attempt = Attempt(name, base, scope.try_number, feedback)
         self._attempts.append(effects.record("worktree", attempt))
 
-    async def _work(self) -> Worktree:
-        scope, site, inner = self._scope, self._site, self._node.inner
+    async def _prepare(self) -> Worktree:
+        """The latest attempt's worktree, with whatever the user has mended since it failed."""
         attempt, now = self._attempts[-1], self._now()
-        worktree = Worktree(site.repository, attempt.name)
+        worktree = Worktree(self._target.repository, attempt.name)
         await in_thread(now, partial(worktree.create, attempt.base, self._links))
-        if attempt.reopenings != self._reopenings:  # the user may have mended something
-            base = self._common_base or await site.snapshot(now.at("base"), self._links)
+        if self._scope.is_from_earlier_try(self._at(len(self._attempts))):
+            base = self._common_base or await self._target.snapshot(now.at("base"), self._links)
             await once(now.at("caught_up"), "worktree", bool, partial(worktree.catch_up, base))
-        inside = await site.enter(scope, worktree, attempt.base, self._links)
+        return worktree
+
+    async def _work(self, worktree: Worktree) -> Outcome:
+        scope, inner, attempt = self._scope, self._node.inner, self._attempts[-1]
+        inside = await self._target.enter(scope, worktree, attempt.base, self._links)
         self.worktree = worktree
 
-        async def work(scope: Scope) -> None:
-            await inner.perform(scope, inner.render(scope))
+        async def work(scope: Scope) -> Outcome:
+            return await inner.perform(scope, inner.render(scope))
 
-        if len(self._attempts) == 1:
-            await work(inside)
-            return worktree
+        reworks = len(self._attempts) - 1
+        if reworks == 0:
+            return await work(inside)
         briefing = (
             "This step was done once, but could not be merged. Do it again, on the files as they "
             f"are now. What stood in the way:\n\n{attempt.feedback}"
         )
-        prefix = f"{scope.prefix}/rework[{len(self._attempts) - 1}]"
+        prefix = scope.segment("rework", reworks, inner.step, self._node.options.verify)
         again = replace(inside, prefix=prefix, briefing=(*scope.briefing, briefing))
         record = await run_part(again, inner.step.type, work, id=inner.step.id)
-        verdicts.conclude(scope, [record])
-        scope.outcome.result, scope.outcome.receipts = UNSET, ()
-        scope.outcome.metrics = {**record.metrics, "reworks": len(self._attempts) - 1}
-        return worktree
+        outcome = verdicts.outcome_of(scope, [record])
+        outcome.metrics = {**record.metrics, "reworks": reworks}
+        return outcome
 
-    async def _deliver(self, worktree: Worktree) -> Setback | None:
-        scope, site, now = self._scope, self._site, self._now()
+    async def _deliver(self, worktree: Worktree) -> Refusal | None:
+        scope, target, now = self._scope, self._target, self._now()
         saved = await once(now.at("saved"), "commit", Saved, partial(self._save, worktree))
         if saved.commit != saved.base or saved.kept or self._node.verify:
             if self._node.queue:
-                await self._node.queue.wait(scope)
-            async with site.turn(scope):
-                if setback := await self._merge(worktree, saved):
-                    return setback
+                await self._node.queue.wait_for_earlier_items(scope)
+            async with target.lock(scope):
+                if refusal := await self._merge(worktree, saved):
+                    return refusal
             await in_thread(now, partial(worktree.note, base=saved.commit))
         tell_dropped(now, saved.dropped)
         return None
@@ -230,43 +265,46 @@ class _Visit:
         commit = worktree.save()
         return Saved(worktree.state.base, commit, *worktree.leftovers(self._keep))
 
-    async def _merge(self, worktree: Worktree, saved: Saved) -> Setback | None:
+    async def _merge(self, worktree: Worktree, saved: Saved) -> Refusal | None:
         for number in range(1, MERGES + 1):
             effects = self._now().at(f"merge[{number}]")
-            merged = await self._site.merge(effects, saved.base, saved.commit, self._links)
+            merged = await self._target.merge(effects, saved.base, saved.commit, self._links)
             if conflicts := merged.conflicts:
                 break
-            if setback := await self._verify(effects, merged):
-                return setback
-            conflicts = await self._site.land(
+            if refusal := await self._verify(effects, merged):
+                return refusal
+            conflicts = await self._target.land(
                 effects.at("landing"), merged, worktree.top, saved.kept
             )
             if not conflicts:
                 return None
         message = conflict_message(conflicts)
-        return Setback(Failure("conflict", self._scope.effects.step, message), message)
+        return Refusal(Failure("conflict", self._scope.path, message), message)
 
-    async def _verify(self, effects: Effects, merged: Merge) -> Setback | None:
+    async def _verify(self, effects: Effects, merged: Merge) -> Refusal | None:
         scope, body = self._scope, self._node.verify
         if body is None:
             return None
-        first = self._node.options.verify[0].id
-        prefixes = (scope.prefix + f"/merge[{n}]" * (n > 1) for n in count(1))
-        free = next(prefix for prefix in prefixes if f"{prefix}/{first}" not in scope.history.steps)
-        name = worktree_name(f"{scope.prefix}/verify", scope.history.lines)
+        checks = self._node.options.verify
+        later = (scope.segment("merge", number, checks[0], checks) for number in count(2))
+        # Each `verify` needs paths of its own, and a sub-flow's steps may have the same ids.
+        free = next(
+            prefix
+            for prefix in chain([scope.prefix], later)
+            if not any(scope.started(f"{prefix}/{check.id}") for check in checks)
+        )
+        name = worktree_name(f"{scope.prefix}/verify", scope.last_line)
         prefix, name = effects.at("verify").remember("worktree", [free, name])
-        worktree = Worktree(self._site.repository, name)
+        worktree = Worktree(self._target.repository, name)
         checking = replace(scope.layered(), prefix=prefix).asked_for("check")
-        trail = await body.run(await self._site.enter(checking, worktree, merged.new, self._links))
+        trail = await body.run(
+            await self._target.enter(checking, worktree, merged.new, self._links)
+        )
         scope.store.absorb(checking.store)
         await in_thread(effects, worktree.close)
         if verdicts.passes(trail):
             return None
         feedback = verdicts.feedback(trail, trail[-1:])
         message = f"`verify` did not pass on the merged result:\n{feedback[-1500:]}"
-        own = Failure("conflict", scope.effects.step, message)
-        return Setback(trail[-1].failure or own, f"The merged result did not pass:\n{feedback}")
-
-
-def conflict_message(paths: list[str]) -> str:
-    return f"its changes conflict with what is now in the workspace: {listed(tuple(paths))}"
+        own = Failure("conflict", scope.path, message)
+        return Refusal(trail[-1].failure or own, f"The merged result did not pass:\n{feedback}")

@@ -1,6 +1,6 @@
 """A folder that worktrees start from and land in: the workspace, or a worktree round them.
 
-This is where git work becomes effects.
+Snapshots, merges and landings are recorded here as effects, so that a resume does not redo them.
 """
 
 from __future__ import annotations
@@ -20,10 +20,11 @@ from msgspec.structs import replace
 
 from saage.engine.branches import Parked
 from saage.engine.run_context import RunContext
-from saage.engine.scope import Scope
+from saage.engine.scope import Isolation, Scope
 from saage.errors import Halt, StepError
 from saage.runs import paths
 from saage.runs.effects import Effects, TimeUp
+from saage.runs.narration import listed
 from saage.runs.records import Intent, Notice
 from saage.threads import to_its_end
 from saage.workspace import apply
@@ -35,18 +36,20 @@ from saage.workspace.worktree import Worktree
 
 T = TypeVar("T")
 
-_LANDING, _MERGING = "landing", "merging"
+_LANDING, _MERGING = "landing", "merging"  # kinds of intent
+_LOCK = "merging:lock"  # no id has a colon, so no step's intent can have this path
+MERGES = 3  # how often to merge again because the files changed in between
 _POLL_SECONDS = 0.02
 
 
 class Merge(msgspec.Struct, frozen=True):
-    old: str  # the site as it was
+    old: str  # the target as it was
     new: str
     conflicts: list[str]
 
 
 async def in_thread(effects: Effects, work: Callable[[], T]) -> T:
-    """Git work is never cut short, and its trouble is no fault of a step's."""
+    """Run git work to its end, even on Ctrl-C. An error halts the run: no step is to blame."""
     try:
         return await to_its_end(work)
     except (GitError, OSError) as error:
@@ -59,7 +62,7 @@ async def once(effects: Effects, kind: str, type_: type[T], work: Callable[[], T
 
 
 def tell(effects: Effects, text: str, warning: bool = False) -> None:
-    """Once, however often a resume comes by."""
+    """Give a notice once, however often the run is resumed."""
     if effects.recorded(bool) is None:
         effects.recorder.append(Notice(path=effects.step, text=text, warning=warning))
         effects.record("told", True)
@@ -89,28 +92,31 @@ def worktree_name(path: str, line: int) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', path).strip('-')[-40:].lstrip('-')}-{line}"
 
 
-class Site:
-    def __init__(self, repository: Repository, own: Worktree | None, outer: Sequence[Path]) -> None:
+class MergeTarget:
+    def __init__(self, repository: Repository, own: Worktree | None = None) -> None:
         self.repository, self._own = repository, own
         self.top = own.top if own else repository.top
-        self._tops = (self.top, *outer)
         self._files = asyncio.Lock()
 
     @staticmethod
-    async def of(scope: Scope) -> Site:
-        run = scope.run
+    async def of(scope: Scope) -> MergeTarget:
+        """The one for the folder that `scope` works in, shared by all branches there."""
+        run, recorder = scope.run, scope.effects.recorder
 
-        async def find() -> Site:
-            making = partial(Repository, run.recorder.folder.path, scope.workspace, withheld(run))
-            return Site(await in_thread(scope.effects, making), None, ())
+        async def open_workspace() -> MergeTarget:
+            making = partial(Repository, recorder.folder.path, scope.workspace, withheld(run))
+            return MergeTarget(await in_thread(scope.effects, making))
 
-        if scope.site is not None:
-            return scope.site
-        run.site = run.site or asyncio.ensure_future(find())
-        return await asyncio.shield(run.site)
+        if scope.isolation.worktrees:
+            own = scope.isolation.worktrees[0]
+            return recorder.shared(
+                (MergeTarget, own.name), lambda: MergeTarget(own.repository, own)
+            )
+        opening = recorder.shared(MergeTarget, lambda: asyncio.ensure_future(open_workspace()))
+        return await asyncio.shield(opening)
 
     def links(self, scope: Scope, wanted: Sequence[str]) -> dict[str, str]:
-        """What a worktree shares with this site, by path from the top."""
+        """What a worktree shares with this target, by path from the top."""
         links = dict(self._own.state.links) if self._own else {}
         for written in scope.texts(wanted):
             path = posixpath.normpath(Path(written).as_posix())
@@ -136,7 +142,7 @@ class Site:
         if (known := effects.recorded(str)) is not None:
             return known
         effects.check(budget=False)
-        async with self._steady(effects):
+        async with self._files_held(effects):
             return await once(effects, "snapshot", str, partial(self._snapshot, links))
 
     async def enter(
@@ -158,32 +164,39 @@ class Site:
             if file.is_relative_to(self.repository.top)
         )
         hook = str(Path(__file__).with_name("python"))
+        worktrees = (worktree, *scope.isolation.worktrees)
+        tops = (*(each.top for each in worktrees), self.repository.top)
         variables = {
-            "SAAGE_WORKTREE": os.pathsep.join(map(str, (worktree.top, *self._tops))),
+            "SAAGE_WORKTREE": os.pathsep.join(map(str, tops)),
             "PYTHONPATH": os.pathsep.join(filter(None, (hook, os.environ.get("PYTHONPATH")))),
         }
         if scope.run.settings.venv in links.values():
             variables["UV_NO_SYNC"] = "1"  # else `uv run` points the shared venv at this worktree
         scope.store.provided = {**scope.store.provided, "workspace": str(worktree.workspace)}
-        return replace(
-            scope,
-            workspace=worktree.workspace,
-            variables={**scope.variables, **variables},
-            site=Site(self.repository, worktree, self._tops),
+        isolation = Isolation(
+            worktrees=worktrees,
+            variables={**scope.isolation.variables, **variables},
             definition_copies=frozenset(copies),
             linked=tuple(Path(target).resolve() for target in links.values()),
         )
+        return replace(scope, workspace=worktree.workspace, isolation=isolation)
 
     @asynccontextmanager
-    async def turn(self, scope: Scope) -> AsyncIterator[None]:
+    async def lock(self, scope: Scope) -> AsyncIterator[None]:
         """One step merges at a time. The lock is an intent, so its holder has it after a crash."""
-        effects = scope.effects.at(_MERGING)
+        effects = scope.effects.at(_LOCK)
+        as_released = scope.effects.at(_MERGING)  # where 0.1.0 kept the lock
+        earlier = effects.recorder.history.intents.get(as_released.path)
+        held_there = earlier is not None and earlier.kind == _MERGING
         if effects.intent(str) is None:
-            await behind_others(scope, lambda: self._is_taken(effects))
+            if not held_there:
+                await behind_others(scope, lambda: self._is_taken(effects))
             top = effects.recorder.codec.encode_value(str(self.top))
             effects.recorder.append(
                 Intent(step=effects.step, part=effects.part, kind=_MERGING, value=top)
             )
+        if held_there:
+            as_released.abandon()
         try:
             yield
         except (Exception, TimeUp):
@@ -192,7 +205,7 @@ class Site:
         effects.abandon()
 
     async def merge(self, effects: Effects, base: str, commit: str, links: dict[str, str]) -> Merge:
-        """What this site would become with the changes from `base` to `commit`."""
+        """What this target would become with the changes from `base` to `commit`."""
 
         def work() -> Merge:
             old = self._snapshot(links)
@@ -201,7 +214,7 @@ class Site:
                 old, new, conflicts or apply.obstacles(self.repository, self.top, old, new)
             )
 
-        async with self._steady(effects):
+        async with self._files_held(effects):
             return await once(effects, "merge", Merge, work)
 
     async def land(
@@ -211,7 +224,7 @@ class Site:
         name = worktree_name(source.name, effects.recorder.history.steps[effects.step].reopenings)
         aside = self.repository.run_folder / "replaced" / name
         plan = Landing(str(self.top), merged.old, merged.new, str(source), kept, str(aside))
-        async with self._steady(effects):
+        async with self._files_held(effects):
             if (landed := effects.recorded(Landed)) is None:
                 looking = partial(apply.obstacles, self.repository, self.top, plan.old, plan.new)
                 if blocked := await in_thread(effects, looking):
@@ -230,7 +243,7 @@ class Site:
         return await once(effects, _LANDING, Landed, partial(apply.apply, self.repository, plan))
 
     @asynccontextmanager
-    async def _steady(self, effects: Effects) -> AsyncIterator[None]:
+    async def _files_held(self, effects: Effects) -> AsyncIterator[None]:
         """Hold the files still, with no landing half done: not even one of a killed engine's."""
         async with self._files:
             for intent in list(effects.recorder.history.intents.values()):
@@ -255,8 +268,12 @@ class Site:
         )
 
 
+def conflict_message(files: list[str]) -> str:
+    return f"its changes conflict with what is now in the workspace: {listed(tuple(files))}"
+
+
 def tell_dropped(effects: Effects, names: Sequence[str]) -> None:
     if names:
-        shown = ", ".join(names[:8]) + (" and more" if names[8:] else "")
+        shown = ", ".join(names[:8]) + (" and more" if len(names) > 8 else "")
         text = f"{effects.step}: dropped with its worktree, since `keep` names none of: {shown}"
         tell(effects.at("dropped"), text)
