@@ -21,7 +21,7 @@ from saage.engine.run_context import Hooks, RunContext
 from saage.engine.session import CANCEL
 from saage.engine.start import DICT_FLOW, Place, absolute
 from saage.errors import UsageError
-from saage.runs import paths, rewind
+from saage.runs import paths
 from saage.runs.budget import overridden
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
@@ -172,6 +172,8 @@ def _settings(earlier: Settings, resume: Resume) -> Settings:
 
 
 def _to_retire(history: History, flow: Flow, resume: Resume) -> Retired | None:
+    from saage.runs import rewind  # `saage run` loads this file too, and needs none of it
+
     if resume.from_step is not None:
         return rewind.from_step(history, resume.from_step)
     root = history.steps.get(paths.ROOT)

@@ -1,6 +1,7 @@
 """A step may have any id, even a word that the engine uses in its own paths."""
 
 import pytest
+from support.repos import run_until_killed
 from support.steps import gate, save, sh, step
 
 
@@ -61,3 +62,31 @@ def test_verify_does_not_take_a_sub_flows_step_for_its_own(project):
     verify = [sh("lint", "true"), sh("tests", "false")]
     save(project, step("flow", "sub", flow="sub", worktree={"verify": verify})).run(code=1)
     assert not (project.folder / "f").exists()
+
+
+def as_released(project, now, then):
+    """Make the ledger say what version 0.1.0 would have written."""
+    ledger = project.run_folder() / "ledger.jsonl"
+    assert now in ledger.read_text()
+    ledger.write_text(ledger.read_text().replace(now, then))
+
+
+def test_a_released_run_that_held_the_merge_lock_resumes(project):
+    save(project, sh("edit", "echo new >> f", worktree={"verify": sh("merging", "test -e f")}))
+    assert run_until_killed(project, '"kind":"merge"', 1)
+    as_released(project, "merging:lock", "merging")
+    project.resume()
+    assert project.lines("f") == ["new"]
+
+
+def test_a_released_run_keeps_the_paths_that_it_began_with(project):
+    score = "echo . >> {{ flow_dir }}/../notes; echo score=1"
+    evaluate = sh("repeat", score, set={"score": r"score=(\S+)"})
+    keys = {"metric": "score", "max_iterations": 0, "repeats": 3}
+    save(
+        project, step("hill_climb", "climb", propose=sh("idea", "true"), evaluate=evaluate, **keys)
+    )
+    assert run_until_killed(project, '"part":"tidy[3]"', 1)
+    as_released(project, "repeat:2", "repeat[2]")
+    project.resume()
+    assert notes(project) == "..."

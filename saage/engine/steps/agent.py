@@ -159,12 +159,15 @@ def _names_a_verdict(instructions: str) -> bool:
 async def _record_opening(scope: Scope, opening: Opening, program: str | None) -> None:
     """A half-finished conversation goes on only with the program that began it and, after
     --force, only if it was asked the same thing."""
-    uses, mask = scope.effects.at("uses"), scope.run.masker.text
+    effects, uses = scope.effects.at("opening"), scope.effects.at("uses")
+    mask = scope.run.masker.text
 
     def outdated(begun: Opening) -> list[str] | None:
         is_edited = scope.run.forced and begun != Opening(mask(opening.system), mask(opening.task))
         return [scope.path] if is_edited or uses.recorded(str) != program else None
 
-    await scope.while_unchanged(scope.effects.at("opening"), "opening", opening, outdated)
-    if program is not None and uses.recorded(str) != program:
-        uses.record("uses", program)
+    if program is not None and effects.recorded(Opening) is None:
+        uses.record("uses", program)  # first, or a crash would leave an opening with no program
+    await scope.while_unchanged(effects, "opening", opening, outdated)
+    if program is not None:
+        uses.remember("uses", program)  # again, if the step has started over

@@ -146,9 +146,8 @@ class _Climb:
         if earlier and scope.finished(baseline):
             return earlier
         now = await self._target.snapshot(scope.this_try("base").at("look"), self._setup.links)
-        outdated = None
-        if earlier and await in_thread(effects, partial(git.changes, earlier, now)):
-            outdated = [baseline]
+        changes = await in_thread(effects, partial(git.changes, earlier, now)) if earlier else {}
+        outdated = [baseline] if changes else None
         return await scope.while_unchanged(effects, "snapshot", now, lambda _: outdated)
 
     def _refuse_another_aim(self) -> None:
