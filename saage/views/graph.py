@@ -210,7 +210,7 @@ class RunGraph:
             node.cost_usd = usage.cost_usd if usage else 0.0
             if finished is not None:
                 node.outcome, node.verdict = loop_outcome(finished.metrics), finished.verdict
-                went_on = bool(finished.receipts) and not finished.stops
+                went_on = bool(finished.tolerated_failures) and not finished.stops
                 node.tolerated = finished.tolerated or went_on
             inside = list(self._shown_inside(run, selected, node.passes))
         node.inside = self._nodes(inside, parts, selected)
