@@ -1,23 +1,20 @@
 """What every door and every Python caller uses. Each call has a blocking and an async form."""
 
-from saage.api.blocking import Interrupted, blocking
-from saage.api.control import (
+from saage.api.flows import FlowInfo, describe_flow, list_flows
+from saage.api.runs import (
     answer_gate_async,
     cancel_run_async,
     find_run,
     get_run,
+    launch_flow_async,
     list_runs,
     prune_runs,
-    wait_for_run_async,
-)
-from saage.api.flows import FlowInfo, describe_flow, list_flows
-from saage.api.start import (
-    ResumeOptions,
-    RunOptions,
-    launch_flow_async,
     resume_run_async,
     run_flow_async,
+    wait_for_run_async,
 )
+from saage.blocking import Interrupted, blocking
+from saage.engine.options import ResumeOptions, RunOptions
 from saage.engine.run_context import Answer, Person
 from saage.errors import Halt, UsageError
 from saage.providers.base import ContextOverflow, Conversation, Provider

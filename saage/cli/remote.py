@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, get_args
 
 import click
@@ -15,10 +17,8 @@ from saage.errors import UsageError
 from saage.remote import status
 from saage.remote.bundle import Dirty
 from saage.remote.connection import Unreachable
-from saage.remote.protocol import Standing
 from saage.remote.remote_run import RemoteRun
-from saage.remote.shutdown import outlook
-from saage.remote.targets import all_targets, find_target
+from saage.remote.targets import find_target
 from saage.runs.narration import counted, label, listed
 from saage.runs.run_info import read_info
 
@@ -88,6 +88,7 @@ def handoff(flow: str, prompt: str | None, as_json: bool, **options: Any) -> Non
     Example:
       saage remote handoff flows/tune --target gpu --ws-setup 'python3 -m venv .venv'
     """
+    from saage.remote import control
     from saage.remote.handoff import Departure, hand_off
 
     own = {name: options.pop(name) for name in Departure.__annotations__ if name != "options"}
@@ -95,34 +96,21 @@ def handoff(flow: str, prompt: str | None, as_json: bool, **options: Any) -> Non
     try:
         run = hand_off(flow, Departure(options=options, **own), say)  # type: ignore[arg-type]
     except UsageError as error:
-        _say_billing(own["target"], may_be_gone=isinstance(error, Unreachable))
+        control.say_billing(own["target"], say, may_be_gone=isinstance(error, Unreachable))
         raise
-    _say_going(run)
+    _say_outcome(run)
     if as_json:
         print_json({"run_id": run.id, "target": run.handoff.target})
     else:
         click.echo(run.id)
 
 
-def _say_going(run: RemoteRun) -> None:
+def _say_outcome(run: RemoteRun) -> None:
     info, name = read_info(run.folder), f"run {run.id} on {run.handoff.target}"
     if info is None or info.status == "running":
         say(f"{name} has not ended yet; follow it: saage remote logs --live {run.id}")
     else:
         say(f"{name}: {label(info.status, info.tolerated)}; see: saage remote status {run.id}")
-
-
-def _say_billing(target: str, standing: Standing | None = None, may_be_gone: bool = False) -> None:
-    if (box := all_targets().get(target)) is None or box.instance is None:
-        return
-    from saage.remote.instances import forget_if_ended
-
-    if may_be_gone and forget_if_ended(box):
-        say(f"{target} is terminated, and no longer bills")
-        return
-    say(f"{target} still bills ${box.hourly_usd:.2f} an hour: saage remote terminate {target}")
-    if standing and standing.shutdown:
-        say(outlook(standing.shutdown, standing.run_id))
 
 
 @remote.command()
@@ -145,7 +133,7 @@ def kill(run_id: str, target: str | None) -> None:
         standing = cleanup.stop_orphan(find_target(target), run_id, say)
     has_ended = standing.status in ("completed", "failed")
     say(f"run {standing.run_id} {'had already' if has_ended else 'is'} {standing.status}")
-    _say_billing(target, standing)
+    control.say_billing(target, say, standing)
 
 
 @remote.command()
@@ -159,6 +147,7 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
     Example:
       saage remote fetch 3fa9
     """
+    from saage.remote import control
     from saage.remote import fetch as fetching
 
     run = RemoteRun.find(run_id)
@@ -179,7 +168,7 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
     if got.standing and got.standing.shutdown and got.standing.shutdown.is_due:
         remote_targets.end(run.handoff.target, force=False, if_due=True)
     elif got.standing is None or not run.folder.is_live():
-        _say_billing(run.handoff.target, got.standing, may_be_gone=got.standing is None)
+        control.say_billing(run.handoff.target, say, got.standing, may_be_gone=got.standing is None)
 
 
 @remote.command()
@@ -200,46 +189,25 @@ def resume(run_id: str, **options: Any) -> None:
     Example:
       saage remote resume 3fa9 --target spare
     """
-    _resume(run := RemoteRun.find(run_id), **options)
-    _say_going(run)
-
-
-def _resume(run: RemoteRun, script: str | None, **options: Any) -> None:
     from saage.remote import control
 
-    if script is not None:
-        raise UsageError("--script: a remote run keeps the script that it was handed off with")
-    earlier = run.handoff.target
-    control.resume(run, say, **options)
-    if run.handoff.target != earlier:
-        _say_billing(earlier, may_be_gone=True)
+    control.resume(run := RemoteRun.find(run_id), say, **options)
+    _say_outcome(run)
 
 
-def go_on(
-    run_id: str, as_json: bool, is_answer: bool, detach: bool = False, **options: Any
-) -> None:
-    """`saage resume`, `approve` and `reject`. As with a local run, the exit code is the run's."""
-    from saage.remote import control
+@contextmanager
+def showing_progress(run_id: str, *, follow: bool) -> Iterator[None]:
+    """For `saage resume`, `approve` and `reject`: prints what the run does after this block."""
     from saage.views.log import Bookmark
 
     run = RemoteRun.find(run_id)
     seen = run.folder.ledger.read_bytes().count(b"\n") if run.folder.ledger.exists() else 0
-    if is_answer:
-        control.answer(run, options, say)
-    else:
-        _resume(run, **options)
-    if detach:
-        _say_going(run)
-    else:
+    yield
+    if follow:
         say(f"following run {run.id} on {run.handoff.target} until it stops; Ctrl-C leaves it be")
-        remote_status.print_log(run, None, True, sys.stderr, Bookmark(seen + 1))
-    if as_json:
-        status.refresh(run, say, with_logs=True)
-    result = run.result()
-    if as_json:
-        print_json(result.as_json())
-    if not detach:
-        sys.exit({"completed": 0, "waiting": 3}.get(result.status, 1))
+        remote_status.print_log(RemoteRun(run.folder), None, True, sys.stderr, Bookmark(seen + 1))
+    else:
+        _say_outcome(run)
 
 
 def bring_up_to_date(run_id: str) -> None:

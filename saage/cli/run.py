@@ -6,16 +6,20 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import click
 
 from saage import api
+from saage.api.runs import remote_progress
 from saage.cli import completion
 from saage.cli.options import mode_option, model_options, together
-from saage.cli.output import print_json, printable, until_pipe_closes
+from saage.cli.output import print_json, printable, say, until_pipe_closes
 from saage.cli.progress import Progress
 from saage.cli.summary import summary
+from saage.engine.control import read_result
+from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.result import RunResult
 from saage.spec.catalog import WORKFLOW_FILE
@@ -52,7 +56,7 @@ def run(flow: str, prompt: str | None, detach: bool, **options: Any) -> None:
     """
     options["knobs"] = {} if prompt is None else {"prompt": prompt}
     if not detach:
-        _drive(lambda **given: api.run_flow(flow, **given), **options)
+        _drive(partial(api.run_flow, flow), **options)
         return
     as_json, quiet, _ = options.pop("as_json"), options.pop("quiet"), options.pop("verbose")
     run_id = api.launch_flow(flow, **options)
@@ -78,8 +82,7 @@ def resume(run_id: str | None, **options: Any) -> None:
     Example:
       saage resume 3fa9 --budget usd=10
     """
-    if not _went_remote(run_id, False, **options):
-        _drive(lambda **given: api.resume_run(run_id, **given), **options)
+    _continue(run_id, partial(api.resume_run, run_id), **options)
 
 
 def _answer_command(name: str, approved: bool, example: str) -> click.Command:
@@ -94,9 +97,7 @@ def _answer_command(name: str, approved: bool, example: str) -> click.Command:
     @click.option("--force", is_flag=True, help="Go on though the flow has changed.")
     @_display_options
     def command(run_id: str, gate: str | None, note: str, **options: Any) -> None:
-        if _went_remote(run_id, True, approved=approved, gate=gate, note=note, **options):
-            return
-        _drive(lambda **given: api.answer_gate(run_id, approved, gate, note, **given), **options)
+        _continue(run_id, partial(api.answer_gate, run_id, approved, gate, note), **options)
 
     return command
 
@@ -105,15 +106,33 @@ approve = _answer_command("approve", True, "looks right")
 reject = _answer_command("reject", False, "use the staging bucket")
 
 
-def _went_remote(
-    run_id: str | None, is_answer: bool, verbose: bool, quiet: bool, **options: Any
-) -> bool:
-    if run_id is None or not api.find_run(run_id).is_remote:
-        return False
-    from saage.cli.remote import go_on
+def _continue(run_id: str | None, action: Callable[..., RunResult], **options: Any) -> None:
+    if run_id is not None and (folder := api.find_run(run_id)).is_remote:
+        _follow(folder, action, **options)
+    else:
+        _drive(action, **options)
 
-    go_on(run_id, is_answer=is_answer, **options)
-    return True
+
+def _follow(
+    folder: RunFolder,
+    action: Callable[..., RunResult],
+    as_json: bool,
+    verbose: bool,
+    quiet: bool,
+    detach: bool = False,
+    **options: Any,
+) -> None:
+    """A remote run sends no events to this process, so its log is shown in their place."""
+    from saage.cli.remote import showing_progress
+
+    remote_progress.set(say)
+    with showing_progress(folder.id, follow=not detach):
+        action(detach=True, **options)
+    result = api.get_run(folder.id) if as_json else read_result(folder)
+    if as_json:
+        print_json(result.as_json())
+    if not detach:
+        sys.exit({"completed": 0, "waiting": 3}.get(result.status, 1))
 
 
 def _drive(
@@ -132,8 +151,8 @@ def _drive(
         result, code = RunResult.of(progress.history), 128 + interrupt.signal_number
     # The answer of a WORKFLOW.md is what it is run for, so it goes to stdout whole.
     answer = None if as_json else _answer(result, progress.history)
-    told = result if answer is None else replace(result, outputs={})
-    progress.finish(summary(told, progress.history, brief=quiet))
+    shown = result if answer is None else replace(result, outputs={})
+    progress.finish(summary(shown, progress.history, brief=quiet))
     if as_json:
         print_json(result.as_json())
     elif answer is not None:

@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from saage import api
+from saage.api.runs import remote_progress
 from saage.cli import completion
 from saage.cli.output import printable, say, table
 from saage.errors import UsageError
@@ -62,11 +63,7 @@ def cancel(run_id: str) -> None:
     Example:
       saage cancel 3fa9
     """
-    if api.find_run(run_id).is_remote:
-        from saage.cli.remote import kill
-
-        click.get_current_context().invoke(kill, run_id=run_id)
-        return
+    remote_progress.set(say)
     result = api.cancel_run(run_id)
     for warning in result.warnings:
         click.echo(printable(f"warning: {warning}"), err=True)

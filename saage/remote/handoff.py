@@ -16,7 +16,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from saage.api.start import RunOptions, start_of
+from saage.engine.options import RunOptions, start_of
 from saage.engine.run_context import Hooks, RunContext
 from saage.engine.start import checked
 from saage.errors import UsageError

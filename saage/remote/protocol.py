@@ -72,7 +72,7 @@ class Order(RunRequest, frozen=True):
 
     action: Action
     secrets: Secrets
-    options: dict[str, Any] = {}  # of that call in saage.api
+    options: dict[str, Any] = {}  # as the function in saage.api takes them
     sets_up_again: bool = False
 
 
@@ -82,6 +82,12 @@ class Look(RunRequest, frozen=True):
     size: int
     tail: str  # a digest of the copy's end, which shows whether it is a prefix
     logs: dict[str, int] | None = None  # the sizes of those already here; None wants none
+
+
+class Wait(RunRequest, frozen=True):
+    """Answered within a second, with whether the run has stopped."""
+
+    or_gate: bool  # a live run also counts, once a gate of its needs an answer
 
 
 class Watch(RunRequest, frozen=True):
@@ -173,6 +179,7 @@ AnyRequest = (
     | Restore
     | Order
     | Look
+    | Wait
     | Watch
     | Fetch
     | Survey

@@ -12,10 +12,9 @@ from starlette.exceptions import HTTPException
 
 from saage import api
 from saage.api.flows import typed_values
+from saage.api.runs import remote_progress
 from saage.errors import UsageError, did_you_mean
-from saage.remote import control
 from saage.remote.connection import Unreachable
-from saage.remote.remote_run import RemoteRun
 from saage.server.background import log
 from saage.server.replies import Conflict, NotFound
 from saage.server.run_list import Listing
@@ -52,26 +51,17 @@ class Jobs:
             return api.launch_flow(flow.path, **options)
 
     def resume(self, run_id: str, **options: Any) -> None:
-        with self._steering(run_id) as handed, self._listing.handing_over(run_id):
-            if handed:
-                control.resume(handed, log, **options)
-            else:
-                api.resume_run(run_id, detach=True, **options)
+        with self._steering(run_id), self._listing.handing_over(run_id):
+            api.resume_run(run_id, detach=True, **options)
 
     def answer(self, run_id: str, **options: Any) -> None:
-        with self._steering(run_id) as handed, self._listing.handing_over(run_id):
-            if handed:
-                control.answer(handed, options, log)
-            else:
-                api.answer_gate(run_id, detach=True, **options)
+        with self._steering(run_id), self._listing.handing_over(run_id):
+            api.answer_gate(run_id, detach=True, **options)
 
     def cancel(self, run_id: str) -> None:
         """Returns once the run has stopped, which may take as long as its `finally`."""
-        with self._steering(run_id) as handed:
-            if handed:
-                control.cancel(handed, log)
-            else:
-                api.cancel_run(run_id, detach=True)
+        with self._steering(run_id):
+            api.cancel_run(run_id, detach=True)
 
     def _described(self, name: str, file: Path) -> api.FlowInfo:
         """A sound flow is loaded again only when one of its files has changed."""
@@ -87,10 +77,11 @@ class Jobs:
         return info
 
     @contextmanager
-    def _steering(self, run_id: str) -> Iterator[RemoteRun | None]:
-        info = self._listing.info(run_id)  # the whole id, never the start of one
+    def _steering(self, run_id: str) -> Iterator[None]:
+        self._listing.info(run_id)  # the whole id, never the start of one
+        remote_progress.set(log)
         try:
-            yield RemoteRun(self._listing.folder(run_id)) if info.target else None
+            yield
         except Unreachable as error:
             raise HTTPException(502, str(error)) from None
         except UsageError as error:

@@ -4,14 +4,11 @@ import json
 import os
 
 import psutil
-import pytest
 from support.project import finish, wait_until
 from support.sshd import free_port
 from support.standin import StandIn, call
 
-from saage import api
 from saage.config import saage_home
-from saage.errors import UsageError
 from saage.remote.remote_run import RemoteRun
 
 KEY, TOKEN, HOOK = "made-up-provider-key", "made-up-flow-token", "made-up-hook"
@@ -211,10 +208,6 @@ def test_a_dead_engine_is_found_adopted_and_killed(laptop):
         "r"
     ).mirror() as mirror:  # so the engine is still one that takes checkpoints
         assert b'"path":"long"' in mirror.ledger(mirror.manifest().checkpoint)
-    with pytest.raises(UsageError, match="saage remote logs --live r"):
-        api.wait_for_run("r")
-    with pytest.raises(UsageError, match="saage approve r"):
-        api.answer_gate("r", True)
     assert "is cancelled" in laptop.remote("kill", "r").stderr
     assert trace.read_text() == "ran\ncancelled\n"
     wait_until(lambda: not box.processes())

@@ -13,8 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from saage import api
 from saage.config import credentials_path
+from saage.engine.control import run_flow
+from saage.engine.run_context import Hooks
+from saage.engine.start import Start
 from saage.errors import UsageError
 from saage.remote.bundle import Repository
 from saage.remote.connection import Unreachable, Wire
@@ -213,14 +215,13 @@ def test_branches_that_always_overlap_still_get_consistent_checkpoints(berth, mo
         done = sum(record["t"] == "effect" and record["kind"] == "command" for record in records)
         counts.add((done, len(files_under(mirror.listing(snapshot), "files/w/")) / 2))
 
-    work = api.run_flow_async(
-        {"workflow": [each | {"body": body}]},
-        workspace=berth.files / "w",
-        run_id="r",
+    flow = {"workflow": [each | {"body": body}]}
+    hooks = Hooks(
         on_open=lambda history: taker.append(checkpoints.Checkpoints(berth, JOB, history, check)),
         on_event=lambda record: taker[0].after(record),
         hold=lambda: taker[0].hold(),
     )
+    work = run_flow(Start(flow, workspace=berth.files / "w", run_id="r"), hooks)
     assert asyncio.run(work).status == "completed"
     taker[0].close()
     assert all(done == files for done, files in counts)

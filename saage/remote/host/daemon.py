@@ -7,9 +7,14 @@ import select
 import sys
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NoReturn
 
-from saage import api
+from saage.blocking import Interrupted, blocking
+from saage.engine import control
+from saage.engine.options import resume_of, start_of
+from saage.engine.run_context import Answer, Hooks
+from saage.engine.start import Start
 from saage.errors import UsageError
 from saage.files import write_whole
 from saage.remote.connection import Wire
@@ -21,6 +26,7 @@ from saage.remote.protocol import Order
 from saage.remote.s3 import Bucket
 from saage.runs.history import History
 from saage.runs.records import Record
+from saage.runs.result import RunResult
 
 _ACCEPTED = b"\0"
 
@@ -105,8 +111,8 @@ class _Keeper:
         write_whole(self._berth.config, order.secrets.config.encode())
         self._config = self._berth.config.stat().st_ino
         status = "interrupted"
-        with suppress(api.Interrupted):
-            status = self._act().status
+        with suppress(Interrupted):
+            status = blocking(self._act)().status
         self._remove_config()
         self._tell(_ACCEPTED)
         if is_cancel:
@@ -116,29 +122,40 @@ class _Keeper:
         if self._uploader is not None:
             self._uploader.finish(insist=status != "interrupted")
 
-    def _act(self) -> api.RunResult:
-        berth, run_id, options = self._berth, self._job.run_id, dict(self._order.options)
-        if self._order.action == "cancel":
-            return api.cancel_run(run_id)
-        options |= {"on_open": self._opened, "on_event": self._recorded, "hold": self._hold}
-        options |= {"hourly_usd": self._job.hourly_usd, "config": berth.config}
+    async def _act(self) -> RunResult:
+        berth, action = self._berth, self._order.action
+        if action == "cancel":
+            return await control.cancel_run(berth.run)
+        hooks = Hooks(
+            on_open=self._opened,
+            on_event=self._recorded,
+            hourly_usd=self._job.hourly_usd,
+            hold=self._hold,
+        )
+        options: Any = self._order.options | {"config": berth.config}
         os.chdir(berth.files / self._job.workspace)
-        if self._order.action == "resume":
-            return api.resume_run(run_id, **options)
-        if self._order.action == "answer":
-            return api.answer_gate(run_id, **options)
-        return api.run_flow(run_id=run_id, workspace=".", **options | self._placed(options))
+        if action == "run":
+            return await control.run_flow(self._start(options), hooks)
+        resume, _ = resume_of(options)
+        if action == "resume":
+            return await control.resume_run(berth.run, resume, hooks)
+        answer = Answer(options["approved"], options["note"])
+        return await control.answer_gate(berth.run, answer, options["gate"], resume, hooks)
 
-    def _placed(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _start(self, options: Any) -> Start:
+        """The paths in a handoff's options are relative to the run's files."""
+
         def place(path: str) -> str:
             return str(self._berth.files / path)
 
+        flow = place(options.pop("flow"))
         found = {
             place(folder): {name: place(path) for name, path in names.items()}
-            for folder, names in options["found"].items()
+            for folder, names in options.pop("found").items()
         }
         script = options["script"] and place(options["script"])
-        return {"flow": place(options["flow"]), "script": script, "found": found}
+        options |= {"run_id": self._job.run_id, "workspace": ".", "script": script}
+        return replace(start_of(flow, options), found=found)
 
     def _take_over(self) -> None:
         self._berth.claim(wait=True)  # the last keeper may still be uploading

@@ -84,7 +84,7 @@ class Berth:
     def commands_running(self) -> list[str]:
         if not any(self.run.spool.glob("*")):
             return []
-        from saage.api.control import commands_running
+        from saage.engine.control import commands_running
 
         return commands_running(self.run)
 

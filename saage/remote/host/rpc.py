@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import msgspec
@@ -104,6 +104,8 @@ def _about_run(wire: Wire, berth: Berth, request: protocol.RunRequest) -> None:
             carry_out(wire, berth, request)
         case protocol.Look():
             _look(wire, berth, request)
+        case protocol.Wait():
+            wire.send(_wait(berth, request))
         case protocol.Watch():
             from saage.remote.host.log import tell_log
 
@@ -131,6 +133,29 @@ def _look(wire: Wire, berth: Berth, look: protocol.Look) -> None:
                 wire.send(log.name)
                 wire.send_all(iter(partial(file.read, BLOCK), b""))
     wire.send("")
+
+
+def _wait(berth: Berth, wait: protocol.Wait) -> bool:
+    give_up = time.monotonic() + 1
+    while time.monotonic() < give_up:
+        if not berth.has_begun():
+            is_over = not (berth.is_claimed() or berth.has_begun())
+        elif wait.or_gate:
+            is_over = next(_polls(berth)) is not None
+        else:
+            is_over = not berth.run.is_live()
+        if is_over:
+            return True
+        time.sleep(0.1)
+    return False
+
+
+@cache
+def _polls(berth: Berth) -> Iterator[object]:
+    """One for the whole connection, so that each poll reads only the ledger's new records."""
+    from saage.engine.control import poll_run
+
+    return poll_run(berth.run)
 
 
 def _fetch(wire: Wire, berth: Berth, fetch: protocol.Fetch) -> None:

@@ -1,0 +1,105 @@
+"""The calls of api/runs.py for a run that was handed off. It loads only for such a run."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from saage.engine.control import read_result
+from saage.engine.options import ResumeOptions
+from saage.engine.run_context import Answer
+from saage.errors import UsageError
+from saage.remote import control
+from saage.remote.connection import Say, Unreachable
+from saage.remote.remote_run import RemoteRun
+from saage.remote.status import refresh
+from saage.runs.folder import RunFolder
+from saage.runs.messages import Usage
+from saage.runs.result import RunResult
+from saage.values import plain
+
+T = TypeVar("T")
+
+
+class RemoteControl:
+    def __init__(self, folder: RunFolder, say: Say) -> None:
+        self._run, self._say = RemoteRun(folder), say
+
+    def get(self) -> RunResult:
+        outcome = refresh(self._run, self._say, with_logs=True)
+        result = self._last_seen()
+        if isinstance(outcome, Unreachable):
+            warning = f"this is the run as it was last seen or mirrored: {outcome}"
+            return replace(result, warnings=[*result.warnings, warning])
+        return result
+
+    async def resume(self, options: ResumeOptions) -> RunResult:
+        sent = self._sendable(options)
+        await _on_thread(lambda: control.resume(self._run, self._say, **sent))
+        return self._last_seen() if options.get("detach") else await self.wait(or_gate=False)
+
+    async def answer(self, answer: Answer, gate: str | None, options: ResumeOptions) -> RunResult:
+        sent = self._sendable(options)
+        sent |= {"approved": answer.approved, "note": answer.note, "gate": gate}
+        was_live = await _on_thread(lambda: control.answer(self._run, sent, self._say))
+        if options.get("detach"):
+            return self._last_seen()
+        return await (_on_thread(self.get) if was_live else self.wait(or_gate=False))
+
+    async def cancel(self) -> RunResult:
+        standing = await _on_thread(lambda: control.cancel(self._run, self._say))
+        control.say_billing(self._run.handoff.target, self._say, standing)
+        if standing.info is None:  # it was stopped in its --ws-setup
+            return replace(self._not_begun(), status="cancelled")
+        return await _on_thread(self.get)
+
+    async def wait(self, *, or_gate: bool) -> RunResult:
+        stop = threading.Event()
+        try:
+            await _on_thread(lambda: control.wait(self._run, self._say, stop, or_gate=or_gate))
+        finally:
+            stop.set()
+        return self._last_seen()
+
+    def _last_seen(self) -> RunResult:
+        folder = self._run.folder
+        is_setting_up = folder.is_live() and not folder.ledger.exists()
+        return self._not_begun() if is_setting_up else read_result(folder)
+
+    def _not_begun(self) -> RunResult:
+        return RunResult(self._run.id, "running", {}, {}, Usage(), [], None, [], [])
+
+    def _sendable(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        given = {name: value for name, value in options.items() if value not in (None, (), [])}
+        local = [name for name in ("tools", "person", "on_event", "on_open") if name in given]
+        if not isinstance(given.get("provider", ""), (str, Mapping)):
+            local.append("provider")
+        if local:
+            raise UsageError(
+                f"run {self._run.id} is on {self._run.handoff.target}, which cannot use this "
+                f"process's Python objects; leave out {', '.join(local)}"
+            )
+        return {
+            name: plain(value) if isinstance(value, Mapping) else value
+            for name, value in given.items()
+            if name != "detach"
+        }
+
+
+async def _on_thread(work: Callable[[], T]) -> T:
+    """Unlike with `asyncio.to_thread`, Ctrl-C does not wait for a box that is slow to answer."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    outcome.set_running_or_notify_cancel()
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -1,0 +1,161 @@
+"""Starts, steers and lists runs, whether they are on this machine or were handed to another."""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+from typing_extensions import Unpack
+
+from saage.api.arguments import checked
+from saage.engine import control
+from saage.engine.options import ResumeOptions, RunOptions, hooks_of, resume_of, start_of
+from saage.engine.run_context import Answer
+from saage.engine.start import Source
+from saage.errors import UsageError
+from saage.runs.folder import RunFolder, RunIsLive, runs_root
+from saage.runs.result import RunResult
+from saage.runs.run_info import RunInfo, list_infos
+
+if TYPE_CHECKING:
+    from saage.api.remote_runs import RemoteControl
+
+Amount = Annotated[float, msgspec.Meta(ge=0)]
+
+# Where lines about a remote run go, such as an install on its box. Python callers see none.
+remote_progress: ContextVar[Callable[[str], object]] = ContextVar("remote_progress")
+
+
+@checked
+async def run_flow_async(flow: Source, **options: Unpack[RunOptions]) -> RunResult:
+    """Run a flow, given as a file, a folder, a name or a dict, until it ends or waits at a gate.
+
+    A failed run is a result. `UsageError` means that nothing was run.
+    """
+    return await control.run_flow(start_of(flow, options), hooks_of(options))
+
+
+@checked
+async def launch_flow_async(flow: Source, **options: Unpack[RunOptions]) -> str:
+    """Check a flow and start it in a process that outlives this one. Returns the run's id."""
+    return await control.launch_flow(start_of(flow, options), hooks_of(options, detached=True))
+
+
+@checked
+async def resume_run_async(run: str | None = None, **options: Unpack[ResumeOptions]) -> RunResult:
+    """Continue a run: by default, the latest unfinished one on this machine that is not live."""
+    if run is not None and (folder := RunFolder.find(run)).is_remote:
+        return await _remote(folder).resume(options)
+    resume, hooks = resume_of(options)
+    folder = RunFolder.find(_latest_unfinished() if run is None else run)
+    return await control.resume_run(folder, resume, hooks, detach=options.get("detach", False))
+
+
+@checked
+async def answer_gate_async(
+    run: str,
+    approved: bool,
+    gate: str | None = None,
+    note: str = "",
+    **options: Unpack[ResumeOptions],
+) -> RunResult:
+    """Answer a gate. A parked run is resumed; a live one is left a message."""
+    try:
+        note.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"the note is not valid text: {error}") from None
+    folder, answer = RunFolder.find(run), Answer(approved, note)
+    if folder.is_remote:
+        return await _remote(folder).answer(answer, gate, options)
+    resume, hooks = resume_of(options)
+    detach = options.get("detach", False)
+    return await control.answer_gate(folder, answer, gate, resume, hooks, detach=detach)
+
+
+@checked
+async def cancel_run_async(run: str, *, detach: bool = False) -> RunResult:
+    """Stop a run and all its commands, also if its engine is gone, and run its `finally`.
+
+    With `detach`, that `finally` runs in a process that outlives this one.
+    """
+    if (folder := RunFolder.find(run)).is_remote:
+        return await _remote(folder).cancel()
+    return await control.cancel_run(folder, detach=detach)
+
+
+@checked
+async def wait_for_run_async(run: str) -> RunResult:
+    """Return once the run has stopped, or has a gate that waits for an answer."""
+    if (folder := RunFolder.find(run)).is_remote:
+        return await _remote(folder).wait(or_gate=True)
+    polls = control.poll_run(folder)
+    while (result := next(polls)) is None:
+        await asyncio.sleep(control.POLL_SECONDS)
+    return result.plain()
+
+
+@checked
+def get_run(run: str) -> RunResult:
+    folder = RunFolder.find(run)
+    return _remote(folder).get() if folder.is_remote else control.read_result(folder)
+
+
+@checked
+def find_run(run: str | None = None) -> RunFolder:
+    """A run's folder, by its id or the start of it. By default, the latest run's."""
+    if run is None:
+        if not (infos := list_infos()):
+            raise UsageError("there are no runs yet")
+        run = infos[0].run_id
+    return RunFolder.find(run)
+
+
+def list_runs() -> list[RunInfo]:
+    """Newest first."""
+    infos = list_infos()
+    for info in infos:
+        if info.status in ("interrupted", "failed"):
+            info.commands_running = control.commands_running(RunFolder(runs_root() / info.run_id))
+    return infos
+
+
+@checked
+def prune_runs(older_than: Amount, *, unfinished: bool = False, dry_run: bool = False) -> list[str]:
+    """Delete completed and cancelled runs that last moved over `older_than` seconds ago.
+
+    With `unfinished`, also those that could be resumed. Never one with anything still running.
+    """
+    pruned = []
+    for info in list_runs():
+        is_over = info.status in ("completed", "cancelled") or (unfinished and not info.target)
+        if is_over and not info.commands_running and time.time() - info.updated_at > older_than:
+            folder = RunFolder(runs_root() / info.run_id)
+            if info.target and not (folder.remote / "fetched.json").exists():
+                continue  # it is the only way to results that are still elsewhere
+            with suppress(RunIsLive):
+                with folder.owned(patience=0):
+                    if not dry_run:
+                        folder.ledger.unlink()  # from here on there is no run, whatever is left
+                if not dry_run:
+                    shutil.rmtree(folder.path, ignore_errors=True)
+                pruned.append(info.run_id)
+    return pruned
+
+
+def _latest_unfinished() -> str:
+    for info in list_infos():
+        if info.status not in ("completed", "running", "damaged") and not info.target:
+            return info.run_id
+    raise UsageError("there is no unfinished run to resume; `saage runs` lists them all")
+
+
+def _remote(folder: RunFolder) -> RemoteControl:
+    from saage.api.remote_runs import RemoteControl
+
+    return RemoteControl(folder, remote_progress.get(lambda line: None))

@@ -1,0 +1,160 @@
+"""Runs, resumes, answers, cancels and waits for a run that is on this machine.
+
+The API calls these for a local run, and a box calls them for a run that was handed to it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from saage.engine.resume import Opened, Resume, resumed
+from saage.engine.run_context import Answer, Hooks
+from saage.engine.session import CANCEL, drive
+from saage.engine.start import Start, started
+from saage.engine.steps.gate import answer_subject
+from saage.errors import UsageError
+from saage.runs.folder import RunFolder, RunIsLive
+from saage.runs.history import GATE, History
+from saage.runs.ledger import LedgerReader
+from saage.runs.records import RunOpened
+from saage.runs.result import RunResult
+from saage.shell import commands
+from saage.shell.detached import start_detached
+from saage.spec.script import keys_for
+
+POLL_SECONDS = 0.05
+
+
+async def run_flow(start: Start, hooks: Hooks) -> RunResult:
+    async with started(start, hooks) as run:
+        return (await drive(run)).plain()
+
+
+async def launch_flow(start: Start, hooks: Hooks) -> str:
+    async with started(start, hooks) as run:
+        folder = run.recorder.folder
+    await _in_background(folder, "resume", "--quiet")
+    return folder.id
+
+
+async def resume_run(
+    folder: RunFolder, resume: Resume, hooks: Hooks, *, detach: bool = False
+) -> RunResult:
+    with folder.owned():
+        opened = Opened(folder)
+        ended = opened.history.ended
+        if ended and ended.status == "completed" and resume.from_step is None:
+            return RunResult.of(opened.history).plain()
+        async with resumed(opened, resume, hooks) as run:
+            if not detach:
+                return (await drive(run)).plain()
+    await _in_background(folder, "resume", "--quiet", *(["--force"] if resume.force else []))
+    return RunResult.of(opened.history, live=True).plain()
+
+
+async def answer_gate(
+    folder: RunFolder,
+    answer: Answer,
+    gate: str | None,
+    resume: Resume,
+    hooks: Hooks,
+    *,
+    detach: bool = False,
+) -> RunResult:
+    history = History.read(folder)
+    subject = answer_subject(history.intents[_choose_gate(history, gate)])
+    folder.leave_message(subject, msgspec.json.encode(answer))
+    try:
+        # A live run may park before it reads the message; then it is ours to resume.
+        while folder.message(subject) is not None:
+            if not folder.is_live():
+                with suppress(RunIsLive):
+                    return await resume_run(folder, resume, hooks, detach=detach)
+            await asyncio.sleep(POLL_SECONDS)
+    except UsageError:
+        folder.discard_message(subject)  # an answer that was refused must not act later
+        raise
+    return read_result(folder)
+
+
+async def cancel_run(folder: RunFolder, *, detach: bool = False) -> RunResult:
+    from saage.engine.cancel import cancel
+
+    has_asked = detach and not folder.is_live()
+    if has_asked:
+        await _in_background(folder, "cancel")
+    while True:
+        with suppress(RunIsLive), folder.owned(patience=0):
+            result = await cancel(Opened(folder))
+            if left := commands_running(folder):
+                raise UsageError(
+                    f"run {folder.id} is cancelled, but the jobs of {', '.join(left)} may still be "
+                    "running, since their executor does not answer. Cancel it again later."
+                )
+            return result.plain()
+        if not has_asked:
+            folder.leave_message(CANCEL)
+            has_asked = True
+        await asyncio.sleep(POLL_SECONDS)
+
+
+def read_result(folder: RunFolder) -> RunResult:
+    is_live = folder.is_live()  # before the ledger, or a run that ends meanwhile looks interrupted
+    return RunResult.of(History.read(folder), live=is_live).plain()
+
+
+def poll_run(folder: RunFolder) -> Iterator[RunResult | None]:
+    """Yields None while the run is busy, and its result once it stops or a gate needs an answer."""
+    history, reader = History(), LedgerReader(folder)
+    while True:
+        is_live = folder.is_live()
+        history.catch_up(reader)
+        questions = (intent for intent in history.intents.values() if intent.kind == GATE)
+        if not is_live or any(folder.message(answer_subject(q)) is None for q in questions):
+            yield RunResult.of(history.require_started(folder), live=is_live)
+        else:
+            yield None
+
+
+def commands_running(folder: RunFolder) -> list[str]:
+    if not any(folder.spool.glob("*")):  # the usual case, which needs no reading of the ledger
+        return []
+    try:
+        launches = commands.launches(History.read(folder), folder)
+    except UsageError:
+        return []
+    return [p for p, one in launches.items() if commands.inspect(one, folder).status == "running"]
+
+
+def _choose_gate(history: History, gate: str | None) -> str:
+    waiting, run_id = list(history.gate_prompts()), history.created.run_id
+    if not waiting or (history.ended and history.ended.status == "cancelled"):
+        raise UsageError(f"run {run_id} is not waiting at a gate")
+    fitting = [gate] if gate in waiting else [p for p in waiting if gate in (None, *keys_for(p))]
+    if len(fitting) != 1:
+        raise UsageError(f"name one of the gates that run {run_id} waits at: {', '.join(waiting)}")
+    return fitting[0]
+
+
+async def _in_background(folder: RunFolder, *command: str) -> None:
+    """Run a saage command on the run in the background, and return once that process has it."""
+    reader, log = LedgerReader(folder), folder.path / "engine.log"
+    reader.skip_to_end()
+    with log.open("wb") as output:
+        process = start_detached(
+            "saage.cli", *command, folder.id, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        )
+    while True:
+        has_exited = process.poll() is not None
+        if process.returncode == 0 or any(isinstance(record, RunOpened) for record in reader):
+            threading.Thread(target=process.wait, daemon=True).start()  # leaves no zombie
+            return
+        if has_exited:
+            raise UsageError(f"run {folder.id} did not start: {log.read_text(errors='replace')}")
+        await asyncio.sleep(0.02)
