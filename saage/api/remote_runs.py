@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from saage.engine.control import read_result
@@ -14,15 +15,16 @@ from saage.engine.options import ResumeOptions
 from saage.engine.run_context import Answer
 from saage.errors import UsageError
 from saage.remote import control
-from saage.remote.connection import Say, Unreachable
-from saage.remote.remote_run import RemoteRun
-from saage.remote.status import refresh
+from saage.remote.protocol import Say, Unreachable
+from saage.remote.remote_run import RemoteRun, refresh
 from saage.runs.folder import RunFolder
 from saage.runs.messages import Usage
 from saage.runs.result import RunResult
 from saage.values import plain
 
 T = TypeVar("T")
+
+_PYTHON_OBJECTS: tuple[str, ...] = ("tools", "person", "on_event", "on_open")
 
 
 class RemoteControl:
@@ -38,29 +40,30 @@ class RemoteControl:
         return result
 
     async def resume(self, options: ResumeOptions) -> RunResult:
-        sent = self._sendable(options)
+        sent, size = self._sendable(options), self._run.ledger_size()
         await _on_thread(lambda: control.resume(self._run, self._say, **sent))
-        return self._last_seen() if options.get("detach") else await self.wait(or_gate=False)
+        return self._last_seen() if options.get("detach") else await self.wait(after=size)
 
     async def answer(self, answer: Answer, gate: str | None, options: ResumeOptions) -> RunResult:
-        sent = self._sendable(options)
+        sent, size = self._sendable(options), self._run.ledger_size()
         sent |= {"approved": answer.approved, "note": answer.note, "gate": gate}
         was_live = await _on_thread(lambda: control.answer(self._run, sent, self._say))
         if options.get("detach"):
             return self._last_seen()
-        return await (_on_thread(self.get) if was_live else self.wait(or_gate=False))
+        return await (_on_thread(self.get) if was_live else self.wait(after=size))
 
     async def cancel(self) -> RunResult:
-        standing = await _on_thread(lambda: control.cancel(self._run, self._say))
-        control.say_billing(self._run.handoff.target, self._say, standing)
-        if standing.info is None:  # it was stopped in its --ws-setup
+        state = await _on_thread(lambda: control.cancel(self._run, self._say))
+        control.say_billing(self._run.handoff.target, self._say, state)
+        if state.info is None:  # it was stopped in its --ws-setup
             return replace(self._not_begun(), status="cancelled")
         return await _on_thread(self.get)
 
-    async def wait(self, *, or_gate: bool) -> RunResult:
+    async def wait(self, *, or_gate: bool = False, after: int = 0) -> RunResult:
         stop = threading.Event()
+        wait = partial(control.wait, self._run, self._say, stop, or_gate=or_gate, after=after)
         try:
-            await _on_thread(lambda: control.wait(self._run, self._say, stop, or_gate=or_gate))
+            await _on_thread(wait)
         finally:
             stop.set()
         return self._last_seen()
@@ -75,7 +78,7 @@ class RemoteControl:
 
     def _sendable(self, options: Mapping[str, Any]) -> dict[str, Any]:
         given = {name: value for name, value in options.items() if value not in (None, (), [])}
-        local = [name for name in ("tools", "person", "on_event", "on_open") if name in given]
+        local = [name for name in _PYTHON_OBJECTS if name in given]
         if not isinstance(given.get("provider", ""), (str, Mapping)):
             local.append("provider")
         if local:

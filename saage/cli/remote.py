@@ -1,26 +1,46 @@
-"""`saage remote`: the commands that hand a run off, watch it and bring it back."""
+"""`saage remote`: the commands for targets, for handing a run off, and for watching it."""
 
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, get_args
+from typing import Any, TextIO, get_args
 
 import click
+import msgspec
 
-from saage.cli import remote_status, remote_targets
 from saage.cli.options import mode_option, model_options
-from saage.cli.output import print_json, say
-from saage.cli.remote_targets import seconds_of
+from saage.cli.output import coloured, print_json, say, table, until_pipe_closes
+from saage.config import credentials_path
 from saage.errors import UsageError
-from saage.remote import status
+from saage.remote import control, ssh
 from saage.remote.bundle import Dirty
-from saage.remote.connection import Unreachable
-from saage.remote.remote_run import RemoteRun
-from saage.remote.targets import find_target
-from saage.runs.narration import counted, label, listed
+from saage.remote.control import describe_shutdown
+from saage.remote.fetch import fetch_results
+from saage.remote.protocol import RunState, Shutdown, Unreachable
+from saage.remote.remote_run import RemoteRun, refresh
+from saage.remote.s3 import Bucket, storage_settings
+from saage.remote.targets import Target, all_targets, find_target, key_file
+from saage.runs.history import History
+from saage.runs.messages import Usage
+from saage.runs.narration import cost, counted, duration, label, listed, spending
+from saage.runs.result import RunResult
 from saage.runs.run_info import read_info
+from saage.values import seconds
+
+_FOREVER_SECONDS = 1e9  # JSON has no infinity
+_NO_STORAGE = """\
+storage: none, so a run can move to another box only from its last `saage remote fetch`.
+To mirror runs as they go, add this to {file} (mode 600):
+
+  [storage]
+  endpoint = "https://..."   # leave it out for Amazon S3
+  bucket = "..."
+  access_key = "..."
+  secret_key = "..."
+"""
 
 _env = click.option(
     "--env",
@@ -35,10 +55,12 @@ _terminate = click.option(
 )
 _idle = click.option(
     "--idle",
-    callback=lambda _, __, text: None if text is None else seconds_of("--idle", text),
+    callback=lambda _, __, text: None if text is None else _seconds_of("--idle", text),
     metavar="TIME",
     help="How long --terminate keeps the box of a run that has stopped; by default, 30m.",
 )
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 @click.group()
@@ -52,8 +74,147 @@ def remote() -> None:
     """
 
 
-for _command in (*remote_targets.COMMANDS, *remote_status.COMMANDS):
-    remote.add_command(_command)
+@remote.command()
+def init() -> None:
+    """Make saage's ssh key, and check ssh and the storage for mirrors.
+
+    \b
+    Example:
+      saage remote init
+    """
+    click.echo(f"ssh: {ssh.program('ssh')}")
+    click.echo(f"key for spawned boxes: {ssh.own_key()}")
+    if settings := storage_settings():
+        Bucket(settings).check()
+        click.echo(f"storage: bucket {settings['bucket']} works")
+    else:
+        click.echo(_NO_STORAGE.format(file=credentials_path()))
+    click.echo("Next: saage remote add-target NAME --host HOST, or saage remote spawn")
+
+
+@remote.command("add-target")
+@click.argument("name")
+@click.option("--host", required=True, help="A name, an address, or an alias from ~/.ssh/config.")
+@click.option("--user", help="Whom to log in as.")
+@click.option("--port", type=click.IntRange(1, 65535), help="The port of its sshd.")
+@click.option("--key", metavar="FILE", help="A private key; by default, ssh chooses.")
+@click.option("--hourly-usd", type=float, default=0.0, help="Its rent, which a usd budget counts.")
+def add_target(
+    name: str, host: str, user: str | None, port: int | None, key: str | None, hourly_usd: float
+) -> None:
+    """Name a box that runs can be handed to, and try it. Giving a name again changes it.
+
+    \b
+    Example:
+      saage remote add-target gpu --host gpu.example.org --user me --hourly-usd 1.29
+    """
+    if user is None and "@" in host:
+        user, _, host = host.rpartition("@")
+    if (earlier := all_targets().get(name)) and earlier.instance:
+        raise UsageError(f"{name} is a rented machine; `saage remote terminate {name}` ends it")
+    target = Target(name, host, user, port, key and key_file(key), hourly_usd)
+    target.save()
+    try:
+        box = ssh.probe(target)
+        say(f"added {name}: {box.python}, {', '.join(box.gpus) or 'no GPU'}")
+    except UsageError as error:
+        say(f"added {name}, but it cannot take a run yet: {error}")
+
+
+@remote.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+def list_(as_json: bool) -> None:
+    """List the targets.
+
+    \b
+    Example:
+      saage remote list
+    """
+    targets = all_targets().values()
+    if as_json:
+        print_json([msgspec.structs.asdict(target) for target in targets])
+    elif not targets:
+        say("There are no targets yet; add one with `saage remote add-target`.")
+    else:
+        rows = (
+            (t.name, t.address, f"${t.hourly_usd:.2f}" if t.hourly_usd else "-", t.instance or "")
+            for t in targets
+        )
+        click.echo(table([("TARGET", "ADDRESS", "PER HOUR", "LAMBDA INSTANCE"), *rows]))
+
+
+@remote.command()
+@click.argument("names", metavar="[TARGET]...", nargs=-1)
+@click.option("--forget", is_flag=True, help="Only take these targets off the list.")
+@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+def cleanup(names: tuple[str, ...], forget: bool, dry_run: bool) -> None:
+    """Delete fetched runs and unused installs from the boxes, and forget terminated boxes.
+
+    \b
+    Example:
+      saage remote cleanup --dry-run
+    """
+    from saage.remote.cleanup import clean_up
+
+    targets = list(map(find_target, names) if names else all_targets().values())
+    if forget:
+        if not names or any(target.instance for target in targets):
+            raise UsageError("--forget takes names of targets; a spawned one needs `terminate`")
+        for target in () if dry_run else targets:
+            target.forget()
+    gone = [f"target {name}" for name in names] if forget else list(clean_up(targets, dry_run, say))
+    for what in gone:
+        click.echo(f"{'would remove' if dry_run else 'removed'} {what}")
+    if not gone:
+        say("There is no run or target to remove.")
+
+
+@remote.command()
+@click.option("--gpu", metavar="TYPE", help="Such as a100 or gpu_8x_h100_sxm5; else the cheapest.")
+@click.option("--name", metavar="NAME", help="The target's name.")
+@click.option("--region", metavar="NAME", help="Such as us-east-1; by default, any.")
+@click.option("--wait", default="20m", show_default=True, metavar="TIME", help="For the boot.")
+def spawn(gpu: str | None, name: str | None, region: str | None, wait: str) -> None:
+    """Rent a Lambda Cloud machine as a target, and print the target's name.
+
+    \b
+    Example:
+      saage remote spawn --gpu a100 --name gpu
+    """
+    from saage.remote import instances
+
+    target = instances.spawn(name, gpu, region, _seconds_of("--wait", wait), say)
+    price = f"${target.hourly_usd:.2f} an hour"
+    say(f"{target.name} is ready. It bills {price} until: saage remote terminate {target.name}")
+    click.echo(target.name)
+
+
+@remote.command()
+@click.argument("name", metavar="TARGET")
+@click.option("--force", is_flag=True, help="Even with a run at work, and without copying any.")
+def terminate(name: str, force: bool) -> None:
+    """End a spawned machine and its billing. Runs that are only there are copied here first.
+
+    \b
+    Example:
+      saage remote terminate gpu
+    """
+    _terminate_target(name, force)
+
+
+def _seconds_of(flag: str, text: str) -> float:
+    try:
+        return min(seconds(text), _FOREVER_SECONDS)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def _terminate_target(name: str, force: bool, if_due: bool = False) -> None:
+    from saage.remote import instances
+
+    price = f" its ${box.hourly_usd:.2f} an hour" if (box := all_targets().get(name)) else ""
+    instance = instances.terminate(name, force, say, if_due=if_due)
+    say(f"{name} (instance {instance}) is terminated, and no longer bills{price}")
 
 
 @remote.command()
@@ -80,7 +241,7 @@ for _command in (*remote_targets.COMMANDS, *remote_status.COMMANDS):
 @model_options
 @mode_option
 @click.option("--run-id", metavar="ID", help="Name the run.")
-@remote_status.json_option
+@_json
 def handoff(flow: str, prompt: str | None, as_json: bool, **options: Any) -> None:
     """Start FLOW on a target, and print the run's id. The run needs no connection after that.
 
@@ -88,13 +249,12 @@ def handoff(flow: str, prompt: str | None, as_json: bool, **options: Any) -> Non
     Example:
       saage remote handoff flows/tune --target gpu --ws-setup 'python3 -m venv .venv'
     """
-    from saage.remote import control
-    from saage.remote.handoff import Departure, hand_off
+    from saage.remote.handoff import HandoffFlags, hand_off
 
-    own = {name: options.pop(name) for name in Departure.__annotations__ if name != "options"}
+    own = {name: options.pop(name) for name in HandoffFlags.__annotations__ if name != "options"}
     options["knobs"] = {} if prompt is None else {"prompt": prompt}
     try:
-        run = hand_off(flow, Departure(options=options, **own), say)  # type: ignore[arg-type]
+        run = hand_off(flow, HandoffFlags(options=options, **own), say)  # type: ignore[arg-type]
     except UsageError as error:
         control.say_billing(own["target"], say, may_be_gone=isinstance(error, Unreachable))
         raise
@@ -123,17 +283,17 @@ def kill(run_id: str, target: str | None) -> None:
     Example:
       saage remote kill 3fa9
     """
-    from saage.remote import cleanup, control
+    from saage.remote.cleanup import stop_orphan
 
     is_ours = any((r.id, r.handoff.target) == (run_id, target) for r in RemoteRun.all())
     if target is None or is_ours:
         run = RemoteRun.find(run_id)
-        standing, target = control.cancel(run, say), run.handoff.target
+        state, target = control.cancel(run, say), run.handoff.target
     else:
-        standing = cleanup.stop_orphan(find_target(target), run_id, say)
-    has_ended = standing.status in ("completed", "failed")
-    say(f"run {standing.run_id} {'had already' if has_ended else 'is'} {standing.status}")
-    control.say_billing(target, say, standing)
+        state = stop_orphan(find_target(target), run_id, say)
+    has_ended = state.status in ("completed", "failed")
+    say(f"run {state.run_id} {'had already' if has_ended else 'is'} {state.status}")
+    control.say_billing(target, say, state)
 
 
 @remote.command()
@@ -147,16 +307,13 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
     Example:
       saage remote fetch 3fa9
     """
-    from saage.remote import control
-    from saage.remote import fetch as fetching
-
     run = RemoteRun.find(run_id)
-    got = fetching.fetch(run, dest, say, whole=whole)
+    got = fetch_results(run, dest, say, whole=whole)
     for names, what in (
         (got.artifacts, counted(len(got.artifacts), "artifact")),
         (got.changed, f"{counted(len(got.changed), 'other changed file')}, in changed/"),
         (got.refs, f"commits, in {run.handoff.repository}"),
-        (["commits.bundle"] * (got.refs == []), "commits"),
+        (["commits.bundle"] if got.refs == [] else [], "commits"),
         (got.unsaved, "warning: large and ignored by git, so only --all fetches"),
         (got.spared, "warning: not written, since your own files have their names"),
     ):
@@ -165,10 +322,10 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
     info = read_info(run.folder)
     say(f"run {run.id}: {label(info.status, info.tolerated) if info else 'not started'}")
     click.echo(got.dest)
-    if got.standing and got.standing.shutdown and got.standing.shutdown.is_due:
-        remote_targets.end(run.handoff.target, force=False, if_due=True)
-    elif got.standing is None or not run.folder.is_live():
-        control.say_billing(run.handoff.target, say, got.standing, may_be_gone=got.standing is None)
+    if got.state and got.state.shutdown and got.state.shutdown.is_due:
+        _terminate_target(run.handoff.target, force=False, if_due=True)
+    elif got.state is None or not run.folder.is_live():
+        control.say_billing(run.handoff.target, say, got.state, may_be_gone=got.state is None)
 
 
 @remote.command()
@@ -189,8 +346,6 @@ def resume(run_id: str, **options: Any) -> None:
     Example:
       saage remote resume 3fa9 --target spare
     """
-    from saage.remote import control
-
     control.resume(run := RemoteRun.find(run_id), say, **options)
     _say_outcome(run)
 
@@ -205,13 +360,146 @@ def showing_progress(run_id: str, *, follow: bool) -> Iterator[None]:
     yield
     if follow:
         say(f"following run {run.id} on {run.handoff.target} until it stops; Ctrl-C leaves it be")
-        remote_status.print_log(RemoteRun(run.folder), None, True, sys.stderr, Bookmark(seen + 1))
+        _print_log(RemoteRun(run.folder), None, True, sys.stderr, Bookmark(seen + 1))
     else:
         _say_outcome(run)
 
 
 def bring_up_to_date(run_id: str) -> None:
     """For `saage report`."""
-    outcome = status.refresh(RemoteRun.find(run_id), say, with_logs=True)
+    outcome = refresh(RemoteRun.find(run_id), say, with_logs=True)
     if isinstance(outcome, Unreachable):
         say(f"warning: this is the run as it was last seen or mirrored: {outcome}")
+
+
+@remote.command()
+@click.argument("run_id", metavar="[RUN]", required=False)
+@_json
+def status(run_id: str | None, as_json: bool) -> None:
+    """Show how RUN stands. By default, the latest that was handed off.
+
+    \b
+    Example:
+      saage remote status 3fa9
+    """
+    run = RemoteRun.find(run_id)
+    facts = _facts(run, refresh(run, say))
+    if as_json:
+        print_json(facts)
+    else:
+        click.echo(table(list(_rows(facts))))
+
+
+def _facts(run: RemoteRun, state: RunState | Unreachable) -> dict[str, Any]:
+    seen = state if isinstance(state, RunState) else None
+    info = seen.info if seen else read_info(run.folder)
+    status = seen.status if seen else info.status if info else "unknown"
+    facts: dict[str, Any] = {
+        "run_id": run.id,
+        "status": "unknown" if not seen and status == "running" else status,
+        "target": run.handoff.target,
+        "reachable": seen is not None,
+        "problem": (seen.problem if seen else str(state)) or None,
+        "flow": info and info.flow,
+        "position": info and info.position,
+        "commands_running": info.commands_running if info else [],
+        "checkpoint_at": seen and seen.checkpoint_at,
+        "mirrored_at": seen and seen.mirrored_at,
+        "shutdown": msgspec.to_builtins(seen and seen.shutdown),
+    }
+    if info and info.status != "damaged":
+        history = History.read(run.folder)
+        result = RunResult.of(history).as_json()
+        facts |= {key: result[key] for key in ("usage", "tolerated", "error", "gates")}
+        # The ledger's clock stands still during a long command.
+        clock = history.clock + (max(time.time() - history.at, 0) if status == "running" else 0)
+        facts |= {"seconds": round(clock, 3), "rent_usd": round(history.rent(clock), 4)}
+    return facts
+
+
+def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    run, state = facts["run_id"], facts["status"]
+    yield "run", f"{run} ({facts['flow']})" if facts["flow"] else run
+    yield "target", facts["target"] + ("" if facts["reachable"] else ", out of reach")
+    shown = label(state, len(facts.get("tolerated", ())))
+    yield "status", shown + (f" at {facts['position']}" if facts["position"] else "")
+    if "usage" in facts:
+        yield "time", duration(facts["seconds"])
+        if (usage := Usage(**facts["usage"])).tokens:
+            yield "usage", spending(usage)
+        if facts["rent_usd"]:
+            yield "rent", cost(facts["rent_usd"])
+        if error := facts["error"]:
+            yield "error", f"{error['kind']}: {error['message']}".splitlines()[0]
+        for gate in facts["gates"] if state != "cancelled" else ():
+            yield "gate", f"{gate['path']} asks: {gate['prompt'].strip()[:500]}"
+    for name, key in (("checkpoint", "checkpoint_at"), ("in storage", "mirrored_at")):
+        if facts[key]:
+            yield name, f"as of {duration(max(time.time() - facts[key], 0))} ago"
+    if facts["commands_running"]:
+        yield "no engine", f"still running: {listed(facts['commands_running'])}"
+    if facts["shutdown"]:
+        shutdown = Shutdown(**facts["shutdown"])
+        yield "box", shutdown.problem or describe_shutdown(shutdown, run)
+    if facts["problem"]:
+        yield "problem", facts["problem"]
+    moved = "" if facts["reachable"] else " --target OTHER"
+    steps = {
+        "running": f"saage remote logs --live {run}",
+        "preparing": f"saage remote logs --live {run}",
+        "completed": f"saage remote fetch {run}",
+        "not started": "hand the flow off again",
+        "unknown": f"if the box is gone for good: saage remote resume {run}{moved}",
+        **({} if moved else {"waiting": f"saage approve {run}"}),
+    }
+    yield "next", steps.get(state, f"saage remote resume {run}{moved}")
+
+
+@remote.command()
+@click.argument("run_id", metavar="[RUN]", required=False)
+@click.argument("step", required=False)
+@click.option("-f", "--live", is_flag=True, help="Go on until the run stops. Ctrl-C leaves it be.")
+def logs(run_id: str | None, step: str | None, live: bool) -> None:
+    """Print what RUN did. By default, the latest that was handed off.
+
+    \b
+    Example:
+      saage remote logs 3fa9 --live
+    """
+    with until_pipe_closes():
+        _print_log(RemoteRun.find(run_id), step, live, sys.stdout)
+
+
+def _print_log(
+    run: RemoteRun, step: str | None, live: bool, out: TextIO, after: Any = None
+) -> None:
+    from saage.remote.logs import log_entries
+    from saage.views.log import LogText
+
+    text, is_terminal = LogText(), out.isatty()
+    try:
+        for line in text.lines(log_entries(run, step, live, say, after)):
+            out.write(coloured(line.text, line.tone) if is_terminal else line.text)
+            out.flush()
+    finally:
+        out.write(text.end())
+
+
+@remote.command()
+@_json
+def ps(as_json: bool) -> None:
+    """List what the targets really hold, with orphans and machines that bill for nothing.
+
+    \b
+    Example:
+      saage remote ps
+    """
+    from saage.remote.cleanup import ps_rows
+
+    found = list(ps_rows(say))
+    if as_json:
+        print_json([row._asdict() for row in found])
+    elif found:
+        click.echo(table([("TARGET", "RUN", "STATUS", "NOTE"), *(row[:4] for row in found)]))
+    else:
+        say("There are no targets yet; add one with `saage remote add-target`.")

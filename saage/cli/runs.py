@@ -29,7 +29,7 @@ def runs(as_json: bool) -> None:
     """
     infos = api.list_runs()
     if away := [info.run_id for info in infos if info.target and info.status == "running"]:
-        from saage.remote.status import refresh_running
+        from saage.remote.remote_run import refresh_running
 
         refresh_running(away, say)
         infos = api.list_runs()

@@ -1,4 +1,4 @@
-"""Starts an engine on a box: to resume a run, answer its gate, cancel it, or move it there."""
+"""Resumes, answers, cancels, waits for or moves a handed-off run, and arranges `--terminate`."""
 
 from __future__ import annotations
 
@@ -12,16 +12,29 @@ from typing import Any, cast
 from msgspec.structs import replace
 
 from saage.config import ProviderSpec, load_config
-from saage.engine.options import ResumeOptions, resume_of
 from saage.errors import UsageError
-from saage.remote.connection import Gone, Say, Unreachable, Wire
 from saage.remote.fetch import pull
 from saage.remote.mirror import Manifest, Mirror
-from saage.remote.protocol import OVER, Action, Order, Reserve, Restore, Standing, Wait
+from saage.remote.protocol import (
+    OVER,
+    Action,
+    Connection,
+    Gone,
+    Placement,
+    Reserve,
+    Restore,
+    RunState,
+    Say,
+    Secrets,
+    Shutdown,
+    StartEngine,
+    StartWatchdog,
+    Unreachable,
+    Wait,
+)
 from saage.remote.remote_run import Handoff, RemoteRun
 from saage.remote.s3 import storage_settings
 from saage.remote.secrets import Needs
-from saage.remote.shutdown import ended_if_refused, outlook, start_watchdog, with_shutdown
 from saage.remote.ssh import connect
 from saage.remote.targets import Target, all_targets, find_target
 from saage.runs.narration import duration, listed
@@ -30,72 +43,79 @@ from saage.runs.run_info import read_info
 _RECONNECT_PAUSES = (0.2, 1, 2, 5, 10, 15, 30, 30, 30)
 
 
-def order_for(handoff: Handoff, action: Action, options: Mapping[str, Any]) -> Order:
+def engine_request(handoff: Handoff, action: Action, options: Mapping[str, Any]) -> StartEngine:
     """A missing secret never keeps a run from being cancelled."""
     secrets = handoff.needs.gather(insist=action != "cancel")
-    with suppress(*((UsageError,) if action == "cancel" else ())):
+    try:
         secrets = replace(secrets, storage=storage_settings())
-    return Order(handoff.job, action, secrets, dict(options))
+    except UsageError:
+        if action != "cancel":
+            raise
+    return StartEngine(handoff.placement, action, secrets, dict(options))
 
 
-def send_order(wire: Wire, run: RemoteRun, order: Order) -> Standing:
+def start_engine(connection: Connection, run: RemoteRun, request: StartEngine) -> RunState:
     run.mark_live(True)
     try:
-        wire.send(order)
-        wire.receive(object)
+        connection.send(request)
+        connection.receive(object)
     except Unreachable as error:
         unknown = f"The box may have got the request; `saage remote status {run.id}` tells."
         raise Unreachable(f"{error}\n{unknown}") from None
     except UsageError:
-        run.look(wire)
+        run.sync(connection)
         raise
     with suppress(Unreachable):  # a short run may have terminated its box already
-        return run.look(wire)
-    return Standing(run.id, run.job.stint, None, True, False, 0)
+        return run.sync(connection)
+    return RunState(run.id, run.placement.placement_id, None, True, False, 0)
 
 
-def cancel(run: RemoteRun, say: Say) -> Standing:
-    with run.connect(say) as wire:
-        standing = run.look(wire)
-        if standing.status in OVER and not standing.is_busy:
-            return standing
-        order = order_for(run.handoff, "cancel", {})
-        if not (standing.shutdown and standing.shutdown.is_automatic):
+def cancel(run: RemoteRun, say: Say) -> RunState:
+    with run.connect(say) as connection:
+        state = run.sync(connection)
+        if state.status in OVER and not state.is_busy:
+            return state
+        request = engine_request(run.handoff, "cancel", {})
+        if not (state.shutdown and state.shutdown.is_automatic):
             with suppress(UsageError):  # such as for want of the Lambda key
-                start_watchdog(wire, run.target(), order)
-        return send_order(wire, run, order)
+                start_watchdog(connection, run.target(), request)
+        return start_engine(connection, run, request)
 
 
 def answer(run: RemoteRun, options: Mapping[str, Any], say: Say) -> bool:
     """`options` are `answer_gate`'s. Returns whether a live engine took the answer."""
     needs, options = _with_options(run.handoff.needs, options)
     handoff = replace(run.handoff, needs=needs)
-    order = order_for(handoff, "answer", options)
-    with _or_move(run, "\nThen answer its gate again."), run.connect(say) as wire:
-        was_live = run.look(wire).status == "running"
-        start_watchdog(wire, run.target(), order)
-        send_order(wire, run, order)
+    request = engine_request(handoff, "answer", options)
+    with _or_move(run, "\nThen answer its gate again."), run.connect(say) as connection:
+        was_live = run.sync(connection).status == "running"
+        start_watchdog(connection, run.target(), request)
+        start_engine(connection, run, request)
     if not was_live:  # a live engine keeps the settings that it has
         run.save(handoff)
     return was_live
 
 
-def wait(run: RemoteRun, say: Say, stop: threading.Event, *, or_gate: bool) -> None:
-    """Keep the copy of the ledger up to date until the run has stopped, or `stop` is set."""
+def wait(run: RemoteRun, say: Say, stop: threading.Event, *, or_gate: bool, after: int = 0) -> None:
+    """Keep the copy of the ledger up to date until the run has stopped, or `stop` is set.
+
+    `after` is the ledger's size before a resume, whose outcome is not the end recorded there.
+    """
     pauses: list[float] = []  # a box that has never answered is not waited for
     while not stop.is_set():
         try:
-            with run.connect(say) as wire:
+            with run.connect(say) as connection:
                 is_over = False
                 while not (is_over or stop.is_set()):
-                    wire.send(Wait(run.job, or_gate))
-                    is_over, pauses = wire.receive(bool), list(_RECONNECT_PAUSES)
-                    run.look(wire, with_logs=is_over)
+                    connection.send(Wait(run.placement, or_gate))
+                    is_over, pauses = connection.receive(bool), list(_RECONNECT_PAUSES)
+                    run.sync(connection, with_logs=is_over)
             return
         except Unreachable as error:
             with run.mirror() as mirror:  # the box may have terminated itself
                 run.recover(mirror, say, whole=False)
-            if (info := read_info(run.folder)) and info.status in (*OVER, "waiting"):
+            info = read_info(run.folder)
+            if info and info.status in (*OVER, "waiting") and run.ledger_size() > after:
                 return
             if isinstance(error, Gone) or not pauses:
                 raise
@@ -113,36 +133,40 @@ def resume(
     terminate: bool = False,
     idle: float | None = None,
     **options: Any,
-) -> Standing:
+) -> RunState:
     """In place, or on `target` from the run's last checkpoint. `options` are `resume_run`'s."""
     needs, options = _with_options(run.handoff.needs.with_env(env), options)
-    job, earlier = run.job, run.handoff.target
-    job = replace(job, setup=job.setup if ws_setup is None else ws_setup)
+    placement, earlier = run.placement, run.handoff.target
+    placement = replace(placement, setup=placement.setup if ws_setup is None else ws_setup)
     with _or_move(run):
         box = find_target(target) if target else run.target()
-    terminate = terminate or bool(job.ends_instance and box.instance)
-    job = with_shutdown(replace(job, hourly_usd=box.hourly_usd), box, terminate, idle, say)
-    handoff = replace(run.handoff, job=job, needs=needs, target=box.name)
-    order = order_for(handoff, "resume", options)
+    terminate = terminate or bool(placement.ends_instance and box.instance)
+    placement = with_shutdown(
+        replace(placement, hourly_usd=box.hourly_usd), box, terminate, idle, say
+    )
+    handoff = replace(run.handoff, placement=placement, needs=needs, target=box.name)
+    request = engine_request(handoff, "resume", options)
     if target is not None and not _is_on(run, box, say):
-        with ended_if_refused(box, job, say):
-            standing = _move(run, handoff, order, box, need_gpu, say)
+        with ended_if_refused(box, placement, say):
+            state = _move(run, handoff, request, box, need_gpu, say)
         if box.name != earlier:
             say_billing(earlier, say, may_be_gone=True)
-        return standing
-    with _or_move(run), connect(box, say, need_gpu=need_gpu) as wire:
-        standing = run.look(wire)
-        if standing.status == "preparing" or standing.info is None:
-            advice = "it is being set up" if standing.is_live else "hand the flow off again"
+        return state
+    with _or_move(run), connect(box, say, need_gpu=need_gpu) as connection:
+        state = run.sync(connection)
+        if state.status == "preparing" or state.info is None:
+            advice = "it is being set up" if state.is_live else "hand the flow off again"
             raise UsageError(f"run {run.id} has not begun; {advice}")
-        start_watchdog(wire, box, order)
-        standing = send_order(wire, run, replace(order, sets_up_again=bool(ws_setup)))
+        start_watchdog(connection, box, request)
+        state = start_engine(connection, run, replace(request, sets_up_again=bool(ws_setup)))
         run.save(handoff)
-        return standing
+        return state
 
 
 def _with_options(needs: Needs, given: Mapping[str, Any]) -> tuple[Needs, dict[str, Any]]:
     """Check a resume's options. Returns what the run then needs, and the options for the box."""
+    from saage.engine.options import ResumeOptions, resume_of
+
     options = dict(given)
     if options.get("script") is not None:
         raise UsageError("--script: a remote run keeps the script that it was handed off with")
@@ -158,7 +182,7 @@ def _with_options(needs: Needs, given: Mapping[str, Any]) -> tuple[Needs, dict[s
 
 
 def say_billing(
-    target: str, say: Say, standing: Standing | None = None, *, may_be_gone: bool = False
+    target: str, say: Say, state: RunState | None = None, *, may_be_gone: bool = False
 ) -> None:
     """Remind the user of a rented box that goes on billing."""
     if (box := all_targets().get(target)) is None or box.instance is None:
@@ -169,8 +193,8 @@ def say_billing(
         say(f"{target} is terminated, and no longer bills")
         return
     say(f"{target} still bills ${box.hourly_usd:.2f} an hour: saage remote terminate {target}")
-    if standing and standing.shutdown:
-        say(outlook(standing.shutdown, standing.run_id))
+    if state and state.shutdown:
+        say(describe_shutdown(state.shutdown, state.run_id))
 
 
 @contextmanager
@@ -186,47 +210,49 @@ def _is_on(run: RemoteRun, box: Target, say: Say) -> bool:
     """False for a box that was rebuilt under the same name."""
     if box.name != run.handoff.target:
         return False
-    with connect(box, say) as wire, suppress(Gone):
-        run.look(wire)
+    with connect(box, say) as connection, suppress(Gone):
+        run.sync(connection)
         return True
     return False
 
 
 def _move(
-    run: RemoteRun, handoff: Handoff, order: Order, box: Target, need_gpu: bool, say: Say
-) -> Standing:
-    handoff = replace(handoff, job=replace(handoff.job, stint=os.urandom(4).hex()))
+    run: RemoteRun, handoff: Handoff, request: StartEngine, box: Target, need_gpu: bool, say: Say
+) -> RunState:
+    handoff = replace(
+        handoff, placement=replace(handoff.placement, placement_id=os.urandom(4).hex())
+    )
     with run.mirror() as mirror:
         manifest = _last_checkpoint(run, mirror, say)
         checkpoint = manifest.checkpoint
         say(f"going on from the checkpoint of {duration(max(time.time() - checkpoint.at, 0))} ago")
         if checkpoint.left_out:
             say(f"not in it, so --ws-setup must make them again: {listed(checkpoint.left_out)}")
-        with connect(box, say, need_gpu=need_gpu) as wire:
-            order = replace(order, job=handoff.job)
-            start_watchdog(wire, box, order)
-            wire.send(Restore(handoff.job))
-            wire.send(replace(manifest, later=None))
-            mirror.serve(wire)
+        with connect(box, say, need_gpu=need_gpu) as connection:
+            request = replace(request, placement=handoff.placement)
+            start_watchdog(connection, box, request)
+            connection.send(Restore(handoff.placement))
+            connection.send(replace(manifest, later=None))
+            mirror.serve(connection)
             run.save(handoff)
-            return send_order(wire, run, order)
+            return start_engine(connection, run, request)
 
 
 def _last_checkpoint(run: RemoteRun, mirror: Mirror, say: Say) -> Manifest:
     try:
-        with run.connect(say, patience=10) as wire:
-            standing = run.look(wire)
-            if standing.is_busy:
+        with run.connect(say, patience=10) as connection:
+            state = run.sync(connection)
+            if state.is_busy:
                 raise UsageError(
                     f"run {run.id} is still at work on {run.handoff.target}; "
                     f"stop it first with `saage remote kill {run.id}`"
                 )
-            if standing.checkpoint_at is not None:
-                wire.send(Reserve())
-                wire.receive(bool)
+            if state.checkpoint_at is not None:
+                connection.send(Reserve())
+                connection.receive(bool)
                 # A box that is to be terminated will not keep the large files that the run made.
-                whole = standing.shutdown is not None
-                return pull(run, wire, mirror, whole=whole, catch_up=True)
+                whole = state.shutdown is not None
+                return pull(run, connection, mirror, whole=whole, catch_up=True)
     except Unreachable as error:
         say(f"{error}\ntaking {run.handoff.target} for gone")
     if (manifest := run.recover(mirror, say, whole=True)) is None:
@@ -234,3 +260,76 @@ def _last_checkpoint(run: RemoteRun, mirror: Mirror, say: Say) -> Manifest:
             f"run {run.id} has no checkpoint here or in [storage], so it cannot be moved"
         )
     return manifest
+
+
+def with_shutdown(
+    placement: Placement, target: Target, terminate: bool, idle: float | None, say: Say
+) -> Placement:
+    """Apply `--terminate`. The Lambda key is tried now, so that a bad one is found at once."""
+    if not terminate:
+        if idle is not None:
+            raise UsageError("--idle goes with --terminate")
+        return replace(placement, ends_instance=None)
+    from saage.remote.lambda_cloud import Lambda
+
+    if target.instance is None:
+        raise UsageError(f"--terminate: {target.name} was not made by `saage remote spawn`")
+    Lambda().instances()
+    idle = placement.idle_seconds if idle is None else idle
+    when = f"the run has completed or failed, or the box has been idle for {duration(idle)}"
+    if storage_settings():
+        say(f"{target.name} terminates itself once {when}; --idle sets that time")
+    else:
+        say(
+            f"warning: with no [storage], {target.name} holds the only copy of the run, and cannot "
+            f"terminate itself. It bills until the first `saage remote fetch` after {when}"
+        )
+    return replace(placement, ends_instance=target.instance, idle_seconds=idle)
+
+
+def start_watchdog(connection: Connection, target: Target, request: StartEngine) -> None:
+    """A run without `--terminate` needs one too, since another run's watchdog may end the box."""
+    if target.instance is None:
+        return
+    watchdog = StartWatchdog(request.placement, request.secrets.environment)
+    if request.placement.ends_instance and (storage := request.secrets.storage):
+        from saage.remote.lambda_cloud import Lambda
+
+        cloud = Lambda()
+        watchdog = replace(watchdog, storage=storage, cloud_key=cloud.key, cloud_url=cloud.url)
+    connection.send(watchdog)
+    connection.receive(object)
+
+
+@contextmanager
+def ended_if_refused(target: Target, placement: Placement, say: Say) -> Iterator[None]:
+    """Start the watchdog even if the start is refused, or the box would bill for ever."""
+    try:
+        yield
+    except Unreachable:
+        raise
+    except UsageError:
+        try:
+            if placement.ends_instance and (storage := storage_settings()):
+                placement = replace(placement, placement_id=os.urandom(4).hex())
+                with connect(target, say, patience=10) as connection:
+                    start_watchdog(
+                        connection, target, StartEngine(placement, "run", Secrets(storage=storage))
+                    )
+        except UsageError as error:
+            say(f"warning: {target.name} may not terminate itself: {error}")
+        raise
+
+
+def describe_shutdown(shutdown: Shutdown, run_id: str) -> str:
+    """When the box ends, in words."""
+    idle = duration(shutdown.idle_seconds)
+    if shutdown.seconds_left is None:
+        when = f"once it has been idle for {idle}"
+    elif shutdown.is_due:
+        when = "now"
+    else:
+        when = f"in {duration(shutdown.seconds_left)}, when it has been idle for {idle}"
+    if shutdown.is_automatic:
+        return f"it terminates itself {when}"
+    return f"it cannot terminate itself; `saage remote fetch {run_id}` does that {when}"

@@ -13,7 +13,6 @@ import msgspec
 from saage.errors import UsageError
 from saage.files import write_whole
 from saage.remote.commits import bring_commits
-from saage.remote.connection import Say, Unreachable, Wire
 from saage.remote.mirror import (
     FILES,
     Entry,
@@ -24,7 +23,7 @@ from saage.remote.mirror import (
     is_in_place,
     source_over,
 )
-from saage.remote.protocol import Fetch, Standing
+from saage.remote.protocol import Connection, Fetch, RunState, Say, Unreachable
 from saage.remote.remote_run import RemoteRun
 from saage.values import plain
 
@@ -37,39 +36,44 @@ class Fetched:
     spared: list[str] = field(default_factory=list)  # the user's own files were in the way
     refs: list[str] | None = None  # made in the user's repository; None if there are no commits
     unsaved: tuple[str, ...] = ()  # the run made them, and they were too large to come
-    standing: Standing | None = None  # None if the box did not answer
+    state: RunState | None = None  # None if the box did not answer
 
 
 def pull(
-    run: RemoteRun, wire: Wire, mirror: Mirror, *, whole: bool = False, catch_up: bool = False
+    run: RemoteRun,
+    connection: Connection,
+    mirror: Mirror,
+    *,
+    whole: bool = False,
+    catch_up: bool = False,
 ) -> Manifest:
     environment = run.handoff.needs.environment(insist=False) if catch_up else None
-    wire.send(Fetch(run.job, whole, environment))
-    manifest = wire.receive(Manifest)
-    mirror.pull(manifest, source_over(wire))
+    connection.send(Fetch(run.placement, whole, environment))
+    manifest = connection.receive(Manifest)
+    mirror.pull(manifest, source_over(connection))
     mirror.publish(manifest)
-    wire.send([])
-    wire.receive(object)
+    connection.send([])
+    connection.receive(object)
     mirror.prune()
-    run.show(mirror, manifest)
+    run.copy_from(mirror, manifest)
     return manifest
 
 
-def fetch(run: RemoteRun, dest: str | None, say: Say, *, whole: bool = False) -> Fetched:
-    standing = None
+def fetch_results(run: RemoteRun, dest: str | None, say: Say, *, whole: bool = False) -> Fetched:
+    state = None
     try:
         with run.mirror() as mirror:
             try:
-                with run.connect(say) as wire:
-                    manifest: Manifest | None = pull(run, wire, mirror, whole=whole)
-                    standing = run.look(wire)
+                with run.connect(say) as connection:
+                    manifest: Manifest | None = pull(run, connection, mirror, whole=whole)
+                    state = run.sync(connection)
             except Unreachable as error:
                 if (manifest := run.recover(mirror, say, whole=True)) is None:
                     raise
                 say(f"{error}\nreading the mirror instead")
             assert manifest is not None
             folder = Path(os.path.expanduser(dest)) if dest else Path("results", run.id)
-            return replace(_unpack(run, mirror, manifest, folder, say), standing=standing)
+            return replace(_unpack(run, mirror, manifest, folder, say), state=state)
     except OSError as error:
         raise UsageError(f"cannot write the results: {error}") from None
 
@@ -81,12 +85,12 @@ def _unpack(run: RemoteRun, mirror: Mirror, manifest: Manifest, dest: Path, say:
         dest.mkdir(parents=True)
         (dest / ".gitignore").write_text("*\n")  # results must not make the next handoff dirty
     snapshot, fetched = manifest.latest, Fetched(dest, unsaved=manifest.latest.unsaved)
-    listing, globs = mirror.listing(snapshot), Globs(run.job.artifacts)
+    listing, globs = mirror.listing(snapshot), Globs(run.placement.artifacts)
     ledger = Entry(0o600, snapshot.ledger_size, int(snapshot.at) * 10**9, snapshot.ledger)
     wanted = {"ledger.jsonl": ledger}
     if outputs := _outputs(run):
         wanted["outputs.json"] = ledger._replace(size=len(outputs), chunks=[mirror.put(outputs)])
-    for name, entry in sorted(files_under(listing, f"{FILES}{run.job.workspace}/").items()):
+    for name, entry in sorted(files_under(listing, f"{FILES}{run.placement.workspace}/").items()):
         if ".git" in name.lower().split("/"):
             continue
         if globs.match(name) and name not in ("ledger.jsonl", "commits.bundle"):

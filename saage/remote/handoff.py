@@ -21,14 +21,19 @@ from saage.engine.run_context import Hooks, RunContext
 from saage.engine.start import checked
 from saage.errors import UsageError
 from saage.remote.bundle import Dirty
-from saage.remote.connection import Say, Unreachable, Wire
-from saage.remote.control import order_for, send_order
-from saage.remote.pack import Parcel, placed
-from saage.remote.protocol import Discard, Job, Push
+from saage.remote.control import (
+    describe_shutdown,
+    ended_if_refused,
+    engine_request,
+    start_engine,
+    start_watchdog,
+    with_shutdown,
+)
+from saage.remote.pack import Pack, placed
+from saage.remote.protocol import Connection, Discard, Placement, Push, Say, Unreachable
 from saage.remote.remote_run import Handoff, RemoteRun
 from saage.remote.s3 import storage_settings
 from saage.remote.secrets import Needs, loopback_urls
-from saage.remote.shutdown import ended_if_refused, outlook, start_watchdog, with_shutdown
 from saage.remote.ssh import connect
 from saage.remote.targets import Target, find_target
 from saage.runs.folder import RunFolder
@@ -40,7 +45,7 @@ _PASSED_ON = ("knobs", "venv", "provider", "model", "base_url", "budget", "mode"
 
 
 @dataclass(frozen=True)
-class Departure:
+class HandoffFlags:
     target: str
     options: RunOptions = field(default_factory=lambda: RunOptions())
     env: Sequence[str] = ()
@@ -52,44 +57,48 @@ class Departure:
     idle: float | None = None
 
 
-def hand_off(source: str, departure: Departure, say: Say) -> RemoteRun:
+def hand_off(source: str, flags: HandoffFlags, say: Say) -> RemoteRun:
     """Returns once the box's engine has the run. A refusal leaves nothing behind."""
-    target = find_target(departure.target)
+    target = find_target(flags.target)
     storage_settings()
-    job = Job("", os.urandom(4).hex(), "", None, hourly_usd=target.hourly_usd)
-    job = with_shutdown(job, target, departure.terminate, departure.idle, say)
-    with ended_if_refused(target, job, say):
-        return _hand_off(source, departure, target, job, say)
+    placement = Placement("", os.urandom(4).hex(), "", None, hourly_usd=target.hourly_usd)
+    placement = with_shutdown(placement, target, flags.terminate, flags.idle, say)
+    with ended_if_refused(target, placement, say):
+        return _hand_off(source, flags, target, placement, say)
 
 
-def _hand_off(source: str, departure: Departure, target: Target, job: Job, say: Say) -> RemoteRun:
-    run, needs, options = _checked(source, departure, say)
+def _hand_off(
+    source: str, flags: HandoffFlags, target: Target, placement: Placement, say: Say
+) -> RemoteRun:
+    run, needs, options = _checked(source, flags, say)
     workspace = Path(run.settings.workspace)
-    with tempfile.TemporaryDirectory(prefix="saage-") as scratch, _new_run(departure) as folder:
-        parcel = Parcel(run.flow, workspace, Path(scratch), departure.dirty, say)
-        parcel.include([*departure.include, *([run.models.script_file] * bool(run.models.script))])
-        repository = parcel.repository
-        job = replace(
-            job,
+    with tempfile.TemporaryDirectory(prefix="saage-") as scratch, _new_run(flags) as folder:
+        pack = Pack(run.flow, workspace, Path(scratch), flags.dirty, say)
+        pack.include(flags.include)
+        if run.models.script:
+            pack.include([run.models.script_file])
+        repository = pack.repository
+        placement = replace(
+            placement,
             run_id=folder.id,
             workspace=placed(workspace),
             repository=placed(repository.top) if repository else None,
             artifacts=_globs(run.flow, "artifacts"),
             keep=_globs(run.flow, "keep"),
-            setup=departure.ws_setup,
+            setup=flags.ws_setup,
         )
-        handoff = Handoff(job, target.name, needs, time.time())
+        handoff = Handoff(placement, target.name, needs, time.time())
         if repository is not None:
             refs = repository.refs | ({"HEAD": repository.head} if repository.head else {})
             top, head = str(repository.top), repository.sent_head
             handoff = replace(handoff, repository=top, refs=refs, sent_head=head)
-        handed = RemoteRun(folder, handoff)
-        order = order_for(handoff, "run", options)
-        with connect(target, say, need_gpu=departure.need_gpu) as wire:
-            start_watchdog(wire, target, order)
-            _push(wire, handed, parcel, target, say)
+        remote_run = RemoteRun(folder, handoff)
+        request = engine_request(handoff, "run", options)
+        with connect(target, say, need_gpu=flags.need_gpu) as connection:
+            start_watchdog(connection, target, request)
+            _push(connection, remote_run, pack, target, say)
             try:
-                shutdown = send_order(wire, handed, order).shutdown
+                shutdown = start_engine(connection, remote_run, request).shutdown
             except Unreachable:
                 raise
             except KeyboardInterrupt:
@@ -98,18 +107,19 @@ def _hand_off(source: str, departure: Departure, target: Target, job: Job, say: 
             except UsageError:
                 shutil.rmtree(folder.remote)
                 with suppress(UsageError):
-                    wire.send(Discard((folder.id,)))
-                    wire.receive(object)
+                    connection.send(Discard((folder.id,)))
+                    connection.receive(object)
                 raise
-    if shutdown and not job.ends_instance:
-        say(f"{target.name} has a run with --terminate: {outlook(shutdown, handed.id)}")
-    return handed
+    if shutdown and not placement.ends_instance:
+        when = describe_shutdown(shutdown, remote_run.id)
+        say(f"{target.name} has a run with --terminate: {when}")
+    return remote_run
 
 
 @contextmanager
-def _new_run(departure: Departure) -> Iterator[RunFolder]:
-    """It is kept only once the box may have started it."""
-    folder = RunFolder.create(departure.options.get("run_id"))
+def _new_run(flags: HandoffFlags) -> Iterator[RunFolder]:
+    """A new run's folder, which is removed again unless the run reached the box."""
+    folder = RunFolder.create(flags.options.get("run_id"))
     taken = f"run {folder.id} exists already; choose another --run-id"
     if folder.is_remote or folder.ledger.exists():
         raise UsageError(taken)
@@ -121,20 +131,22 @@ def _new_run(departure: Departure) -> Iterator[RunFolder]:
                 shutil.rmtree(folder.path, ignore_errors=True)
 
 
-def _push(wire: Wire, handed: RemoteRun, parcel: Parcel, target: Target, say: Say) -> None:
-    wire.send(Push(handed.job, parcel.repository.settings if parcel.repository else {}))
-    wire.receive(object)
-    size = parcel.send(wire)
-    handed.save(replace(handed.handoff, arrived_ns=wire.receive(int)))
+def _push(
+    connection: Connection, remote_run: RemoteRun, pack: Pack, target: Target, say: Say
+) -> None:
+    connection.send(Push(remote_run.placement, pack.repository.settings if pack.repository else {}))
+    connection.receive(object)
+    size = pack.send(connection)
+    remote_run.save(replace(remote_run.handoff, arrived_ns=connection.receive(int)))
     shown = f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"
     say(f"sent {shown} to {target.name}")
 
 
 def _checked(
-    source: str, departure: Departure, say: Say
+    source: str, flags: HandoffFlags, say: Say
 ) -> tuple[RunContext, Needs, dict[str, Any]]:
     """All that `saage run` would refuse is refused here, before the box is touched."""
-    start, needs = start_of(source, departure.options), Needs().with_env(departure.env)
+    start, needs = start_of(source, flags.options), Needs().with_env(flags.env)
     found: Found = {}
     start = dataclasses.replace(start, sets=list(map(knobs.with_file_read, start.sets)))
     flow = load_flow(source, given=start.names, found=found)
@@ -154,7 +166,7 @@ def _checked(
         mcp_servers=tuple({name for step in agents for name in step.mcp}),
         config=run.settings.config,
     )
-    options = {k: v for k, v in departure.options.items() if k in _PASSED_ON and v is not None}
+    options = {k: v for k, v in flags.options.items() if k in _PASSED_ON and v is not None}
     options |= {
         "flow": placed(flow.path or ""),
         "sets": start.sets,

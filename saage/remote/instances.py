@@ -1,4 +1,4 @@
-"""Rents a Lambda Cloud machine as a target, and gives it back."""
+"""Rents a Lambda Cloud machine as a target, and terminates it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 from saage.errors import UsageError, did_you_mean
-from saage.remote.connection import Say, Unreachable, Wire
 from saage.remote.fetch import pull
 from saage.remote.lambda_cloud import (
     KEY_VARIABLE,
@@ -24,7 +23,15 @@ from saage.remote.lambda_cloud import (
     Throttled,
     Unanswered,
 )
-from saage.remote.protocol import Reserve, Standing, Survey, Terminated
+from saage.remote.protocol import (
+    Connection,
+    ListRuns,
+    Reserve,
+    RunState,
+    Say,
+    Terminated,
+    Unreachable,
+)
 from saage.remote.remote_run import RemoteRun
 from saage.remote.ssh import connect, own_key, probe
 from saage.remote.targets import Target, all_targets, check_name
@@ -35,7 +42,7 @@ _SEARCH_SECONDS = 30  # for a machine whose launch went unanswered to show in th
 
 
 def spawn(name: str | None, gpu: str | None, region: str | None, wait: float, say: Say) -> Target:
-    """However this ends without a target, the machine is terminated."""
+    """If this fails or is interrupted after the launch, the machine is terminated."""
     name = name or f"lambda-{os.urandom(2).hex()}"
     check_name(name)
     if name in all_targets():
@@ -61,7 +68,7 @@ def spawn(name: str | None, gpu: str | None, region: str | None, wait: float, sa
         except BaseException as error:
             if instance or not isinstance(error, (Refused, Throttled)):
                 with _on_signals(signal.SIG_IGN):  # a closed terminal hangs up twice
-                    _give_back(cloud, instance, label, say)
+                    _terminate_unready(cloud, instance, label, say)
             raise
 
 
@@ -134,7 +141,7 @@ def _await_ssh(target: Target, give_up: float) -> None:
     probe(target, patience=10)
 
 
-def _give_back(cloud: Lambda, instance: str | None, label: str, say: Say) -> None:
+def _terminate_unready(cloud: Lambda, instance: str | None, label: str, say: Say) -> None:
     instances = [instance] if instance else []
     try:
         for _ in _polling(time.monotonic() + _SEARCH_SECONDS):
@@ -208,7 +215,7 @@ def _forget(target: Target) -> None:
 
 
 def has_ended(target: Target, instances: list[Instance]) -> bool:
-    """A machine that is not listed may only be another account's, so it is asked too."""
+    """A machine that Lambda does not list may be another account's, so ssh is tried too."""
     for listed in (one for one in instances if one.id == target.instance):
         return listed.is_gone
     with suppress(Unreachable):
@@ -222,21 +229,21 @@ def has_ended(target: Target, instances: list[Instance]) -> bool:
 
 def _save_and_end(target: Target, end: Callable[[], None], say: Say, if_due: bool) -> None:
     """Copy here whatever would be lost with the box. No run can start between that and its end."""
-    runs = {run.job.stint: run for run in RemoteRun.all()}
+    runs = {run.placement.placement_id: run for run in RemoteRun.all()}
     try:
-        with connect(target, say, patience=10) as wire:
-            _only_there(wire, runs)  # a refusal need not wait for a start that is under way
-            wire.send(Reserve())
-            if not wire.receive(bool) and if_due:
+        with connect(target, say, patience=10) as connection:
+            _only_there(connection, runs)  # a refusal need not wait for a start that is under way
+            connection.send(Reserve())
+            if not connection.receive(bool) and if_due:
                 raise UsageError("it is in use again")
-            for run in _only_there(wire, runs):
+            for run in _only_there(connection, runs):
                 say(f"copying run {run.id} here first")
                 with run.mirror() as mirror:
-                    pull(run, wire, mirror, whole=True, catch_up=True)
+                    pull(run, connection, mirror, whole=True, catch_up=True)
             end()
             with suppress(UsageError):
-                wire.send(Terminated())
-                wire.receive(object)
+                connection.send(Terminated())
+                connection.receive(object)
     except Unreachable as error:
         is_used = any(run.handoff.target == target.name for run in runs.values())
         if is_used and not has_ended(target, Lambda().instances()):  # by itself, just now
@@ -248,13 +255,13 @@ def _save_and_end(target: Target, end: Callable[[], None], say: Say, if_due: boo
         raise _not_terminated(target, error) from None
 
 
-def _only_there(wire: Wire, runs: dict[str, RemoteRun]) -> list[RemoteRun]:
-    wire.send(Survey())
-    standings = [standing for standing in wire.receive(list[Standing]) if standing.needs_box]
-    for standing in standings:
-        if standing.is_busy or standing.stint not in runs:
-            raise UsageError(f"run {standing.run_id} is {standing.status} there")
-    return [runs[standing.stint] for standing in standings]
+def _only_there(connection: Connection, runs: dict[str, RemoteRun]) -> list[RemoteRun]:
+    connection.send(ListRuns())
+    states = [state for state in connection.receive(list[RunState]) if state.needs_box]
+    for state in states:
+        if state.is_busy or state.placement_id not in runs:
+            raise UsageError(f"run {state.run_id} is {state.status} there")
+    return [runs[state.placement_id] for state in states]
 
 
 def _not_terminated(target: Target, error: UsageError) -> UsageError:

@@ -1,12 +1,30 @@
-"""What this machine asks of a box, and what it hears back. Both ends run the same code."""
+"""How this machine and a box talk: the frames on an ssh connection, and the messages in them.
+
+Both ends run the same code, so a message may change freely. `Placement` is also stored.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Literal
+import io
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import IO, Any, Literal, TypeVar
 
+import msgspec
 from msgspec import Struct
 
+from saage.errors import UsageError
 from saage.runs.run_info import RunInfo
+
+T = TypeVar("T")
+Say = Callable[[str], object]
+
+# The bootstrap script cannot import this module, and writes the same frames itself.
+_HEADER = struct.Struct("!cI")
+_KINDS = _VALUE, _BYTES, _SAY, _ERROR, _MISSING = b"v", b"b", b"s", b"e", b"m"
+_GARBLED = "something on the box, such as a login script, garbles replies"
+BLOCK = 256 * 1024
 
 Action = Literal["run", "resume", "answer", "cancel"]
 
@@ -15,11 +33,105 @@ IDLE_SECONDS = 30 * 60.0
 OVER = ("completed", "failed", "cancelled")
 
 
-class Job(Struct, frozen=True):
-    """A run on one box. It holds no secret. Paths are relative to the run's files there."""
+class Unreachable(UsageError):
+    """The box could not be reached, the connection was lost, or the box has lost the run."""
+
+
+class Gone(Unreachable):
+    """Trying again will not help."""
+
+
+class Connection:
+    def __init__(self, reader: IO[bytes], writer: IO[bytes], on_say: Say = print) -> None:
+        self._reader, self._writer, self._on_say = reader, writer, on_say
+
+    def send(self, value: object) -> None:
+        self._write(_VALUE, msgspec.json.encode(value))
+
+    def say(self, text: str) -> None:
+        """Progress, for the person at the other end."""
+        self._write(_SAY, text.encode(errors="replace"))
+
+    def refuse(self, text: str, *, is_missing: bool = False) -> None:
+        """Makes the other end's next read raise `UsageError`."""
+        self._write(_MISSING if is_missing else _ERROR, text.encode(errors="replace"))
+
+    def send_bytes(self, data: bytes) -> None:
+        self._write(_BYTES, data)
+
+    def receive(self, type_: type[T]) -> T:
+        try:
+            return msgspec.json.decode(self.receive_bytes(), type=type_)
+        except msgspec.DecodeError:
+            raise Unreachable(_GARBLED) from None
+
+    def receive_bytes(self, *, skip_stream: bool = False) -> bytes:
+        """`skip_stream` drops the rest of a transfer that was refused half-way."""
+        while True:
+            kind, size = _HEADER.unpack(self._read(_HEADER.size))
+            if kind not in _KINDS:
+                raise Unreachable(_GARBLED)
+            payload = self._read(size)
+            if kind in (_ERROR, _MISSING):
+                raise (UsageError if kind == _ERROR else Gone)(payload.decode(errors="replace"))
+            if kind == _SAY:
+                self._on_say(payload.decode(errors="replace"))
+            elif not (skip_stream and kind == _BYTES):
+                return payload
+
+    def send_stream(self, blocks: Iterable[bytes]) -> None:
+        for block in blocks:
+            self.send_bytes(block)
+        self.send_bytes(b"")
+
+    def receive_stream(self) -> Iterator[bytes]:
+        """What `send_stream` or a `StreamWriter` sends. Raises if it is cut short."""
+        return iter(self.receive_bytes, b"")
+
+    def close(self) -> None:
+        for pipe in (self._writer, self._reader):
+            with suppress(OSError):
+                pipe.close()
+
+    def lost(self) -> Unreachable:
+        return Unreachable("the connection was lost")
+
+    def _write(self, kind: bytes, payload: bytes) -> None:
+        try:
+            self._writer.write(_HEADER.pack(kind, len(payload)) + payload)
+            self._writer.flush()
+        except (OSError, ValueError):  # the latter if it is known to be lost, and closed
+            raise self.lost() from None
+
+    def _read(self, size: int) -> bytes:
+        data = self._reader.read(size)
+        if len(data) < size:
+            raise self.lost()
+        return data
+
+
+class StreamWriter(io.RawIOBase):
+    """A file to write to, whose bytes go over the connection. `finish` marks their end."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.size = 0
+
+    def write(self, data: Any) -> int:
+        if data:
+            self._connection.send_bytes(bytes(data))
+            self.size += len(data)
+        return len(data)
+
+    def finish(self) -> None:
+        self._connection.send_bytes(b"")
+
+
+class Placement(Struct, frozen=True):
+    """A run as it was put on one box. It holds no secret. Paths are relative to its files."""
 
     run_id: str
-    stint: str  # new each time that the run is put on a box
+    placement_id: str = msgspec.field(name="stint")  # new each time that the run is put on a box
     workspace: str
     repository: str | None
     artifacts: tuple[str, ...] = ()
@@ -45,11 +157,11 @@ class Request(Struct, frozen=True, tag=True):
 
 
 class RunRequest(Request, frozen=True):
-    job: Job
+    placement: Placement
 
 
 class StartWatchdog(RunRequest, frozen=True):
-    """Sent to a rented box before all else of a start, so that a refused one is covered too."""
+    """Sent to a rented box first, so that it also terminates after a start that is refused."""
 
     environment: dict[str, str] = {}  # what the output of a command must be masked with
     storage: dict[str, str] = {}
@@ -67,7 +179,7 @@ class Restore(RunRequest, frozen=True):
     """A manifest follows, and then the objects that the box asks for."""
 
 
-class Order(RunRequest, frozen=True):
+class StartEngine(RunRequest, frozen=True):
     """Start an engine. Answered once it has the run, or has done what was asked."""
 
     action: Action
@@ -76,8 +188,8 @@ class Order(RunRequest, frozen=True):
     sets_up_again: bool = False
 
 
-class Look(RunRequest, frozen=True):
-    """Answered with a `Standing`, then the ledger's new bytes, then the kept logs asked for."""
+class Sync(RunRequest, frozen=True):
+    """Answered with a `RunState`, then the ledger's new bytes, then the kept logs asked for."""
 
     size: int
     tail: str  # a digest of the copy's end, which shows whether it is a prefix
@@ -87,7 +199,7 @@ class Look(RunRequest, frozen=True):
 class Wait(RunRequest, frozen=True):
     """Answered within a second, with whether the run has stopped."""
 
-    or_gate: bool  # a live run also counts, once a gate of its needs an answer
+    or_gate: bool  # a live run also counts, once one of its gates needs an answer
 
 
 class Watch(RunRequest, frozen=True):
@@ -114,7 +226,7 @@ class Fetch(RunRequest, frozen=True):
     environment: dict[str, str] | None = None
 
 
-class Survey(Request, frozen=True):
+class ListRuns(Request, frozen=True):
     pass
 
 
@@ -132,7 +244,7 @@ class Discard(Request, frozen=True):
 
 
 class Shutdown(Struct, frozen=True):
-    """When a box ends that has a run with `--terminate`."""
+    """When a box will end, if one of its runs has `--terminate`."""
 
     idle_seconds: float
     seconds_left: float | None  # None while anything is at work
@@ -144,9 +256,9 @@ class Shutdown(Struct, frozen=True):
         return self.seconds_left == 0
 
 
-class Standing(Struct, frozen=True):
+class RunState(Struct, frozen=True):
     run_id: str
-    stint: str
+    placement_id: str
     info: RunInfo | None  # None until the run has begun
     is_live: bool
     is_safe: bool  # it is over, and its results are elsewhere
@@ -154,7 +266,7 @@ class Standing(Struct, frozen=True):
     checkpoint_at: float | None = None
     mirrored_at: float | None = None
     problem: str = ""
-    shutdown: Shutdown | None = None  # only in the answer to a `Look`
+    shutdown: Shutdown | None = None  # only in the answer to a `Sync`
 
     @property
     def status(self) -> str:
@@ -177,12 +289,12 @@ AnyRequest = (
     StartWatchdog
     | Push
     | Restore
-    | Order
-    | Look
+    | StartEngine
+    | Sync
     | Wait
     | Watch
     | Fetch
-    | Survey
+    | ListRuns
     | Reserve
     | Terminated
     | Discard

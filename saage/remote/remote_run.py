@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import filelock
 import msgspec
@@ -14,9 +16,18 @@ from msgspec import Struct
 
 from saage.errors import UsageError
 from saage.files import write_whole
-from saage.remote.connection import Gone, Say, Wire
 from saage.remote.mirror import RUN, Manifest, Mirror, files_under, is_in_place, stays_inside
-from saage.remote.protocol import TAIL_BYTES, Job, Look, Standing
+from saage.remote.protocol import (
+    TAIL_BYTES,
+    Connection,
+    Gone,
+    ListRuns,
+    Placement,
+    RunState,
+    Say,
+    Sync,
+    Unreachable,
+)
 from saage.remote.s3 import Bucket, StorageError, storage_settings
 from saage.remote.secrets import Needs
 from saage.remote.ssh import connect
@@ -24,12 +35,18 @@ from saage.remote.targets import Target, all_targets
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.result import RunResult
+from saage.runs.run_info import read_info
 
-_STATE = "handoff.json"
+_HANDOFF_FILE = "handoff.json"
+
+A = TypeVar("A")
+T = TypeVar("T")
+
+QUICK_SECONDS = 5
 
 
 class Handoff(Struct, frozen=True):
-    job: Job
+    placement: Placement = msgspec.field(name="job")
     target: str
     needs: Needs
     at: float
@@ -43,8 +60,8 @@ class RemoteRun:
     def __init__(self, folder: RunFolder, handoff: Handoff | None = None) -> None:
         self.folder, self.id = folder, folder.id
         try:
-            state = folder.remote / _STATE
-            self.handoff = handoff or msgspec.json.decode(state.read_bytes(), type=Handoff)
+            file = folder.remote / _HANDOFF_FILE
+            self.handoff = handoff or msgspec.json.decode(file.read_bytes(), type=Handoff)
         except (OSError, msgspec.DecodeError) as error:
             raise UsageError(f"the record of run {self.id}'s handoff is damaged: {error}") from None
 
@@ -65,15 +82,15 @@ class RemoteRun:
         return cls(folder)
 
     @property
-    def job(self) -> Job:
-        return self.handoff.job
+    def placement(self) -> Placement:
+        return self.handoff.placement
 
     def save(self, handoff: Handoff) -> None:
         self.handoff = handoff
         is_new = not self.folder.is_remote
         place = self.folder.path / "remote-draft" if is_new else self.folder.remote
         place.mkdir(exist_ok=True)
-        write_whole(place / _STATE, msgspec.json.encode(handoff))
+        write_whole(place / _HANDOFF_FILE, msgspec.json.encode(handoff))
         write_whole(place / "target", handoff.target.encode())
         if is_new:
             place.rename(self.folder.remote)
@@ -88,13 +105,16 @@ class RemoteRun:
         """As it was last seen."""
         return RunResult.of(History.read(self.folder), live=self.folder.is_live())
 
+    def ledger_size(self) -> int:
+        return _end_of(self.folder.ledger)[0]
+
     def target(self) -> Target:
         if (target := all_targets().get(self.handoff.target)) is None:
             self.mark_live(False)
             raise Gone(f"its target, {self.handoff.target}, is gone")
         return target
 
-    def connect(self, say: Say, patience: int | None = None) -> AbstractContextManager[Wire]:
+    def connect(self, say: Say, patience: int | None = None) -> AbstractContextManager[Connection]:
         return connect(self.target(), say, patience=patience)
 
     @contextmanager
@@ -102,42 +122,44 @@ class RemoteRun:
         with filelock.FileLock(self.folder.remote / "mirror.lock"):
             yield Mirror(self.folder.remote / "mirror")
 
-    def look(self, wire: Wire, *, with_logs: bool = False) -> Standing:
+    def sync(self, connection: Connection, *, with_logs: bool = False) -> RunState:
         """Bring the copy of the ledger up to date."""
         logs = {f.name: f.stat().st_size for f in self.folder.logs.iterdir()} if with_logs else None
         with filelock.FileLock(self.folder.remote / "ledger.lock"):
             size, tail = _end_of(self.folder.ledger)
-            wire.send(Look(self.job, size, hashlib.sha256(tail).hexdigest(), logs))
+            connection.send(Sync(self.placement, size, hashlib.sha256(tail).hexdigest(), logs))
             try:
-                standing = wire.receive(Standing)
+                state = connection.receive(RunState)
             except Gone:
                 self.mark_live(False)
                 raise
-            if standing.info is not None:
+            if state.info is not None:
                 with self.folder.ledger.open("ab") as ledger:
-                    ledger.truncate(wire.receive(int))
-                    ledger.writelines(wire.inflow())
-                while name := wire.receive(str):
+                    ledger.truncate(connection.receive(int))
+                    ledger.writelines(connection.receive_stream())
+                while name := connection.receive(str):
                     if "/" in name or not stays_inside(name):
                         raise UsageError(f"the box sent a log with the name {name!r}")
                     with (self.folder.logs / name).open("wb") as log:
-                        log.writelines(wire.inflow())
-        self.mark_live(standing.status in ("running", "preparing"))
-        return standing
+                        log.writelines(connection.receive_stream())
+        self.mark_live(state.status in ("running", "preparing"))
+        return state
 
     def recover(self, mirror: Mirror, say: Say, *, whole: bool) -> Manifest | None:
         """With no box to ask: the newer of the bucket's mirror and the last fetch."""
         manifest = mirror.manifest()
         if settings := storage_settings():
-            manifest = self._download(Bucket(settings, self.job), mirror, say, whole) or manifest
+            manifest = (
+                self._download(Bucket(settings, self.placement), mirror, say, whole) or manifest
+            )
         if manifest is not None:
-            self.show(mirror, manifest)
+            self.copy_from(mirror, manifest)
         return manifest
 
     def _download(self, bucket: Bucket, mirror: Mirror, say: Say, whole: bool) -> Manifest | None:
         here = mirror.manifest()
         while (manifest := bucket.manifest()) is not None:
-            if here and here.stint == manifest.stint and _age(here) >= _age(manifest):
+            if here and here.placement_id == manifest.placement_id and _age(here) >= _age(manifest):
                 break
             try:
                 mirror.pull(manifest, bucket.objects, "" if whole else f"{RUN}logs/")
@@ -152,11 +174,11 @@ class RemoteRun:
             return manifest
         return None
 
-    def show(self, mirror: Mirror, manifest: Manifest) -> None:
-        """Let `runs` and `report` see a mirror's ledger, unless they know a later one."""
+    def copy_from(self, mirror: Mirror, manifest: Manifest) -> None:
+        """Copy a mirror's ledger and logs into the run's folder, unless its ledger is later."""
         with filelock.FileLock(self.folder.remote / "ledger.lock"):
-            is_later = manifest.latest.ledger_size > _end_of(self.folder.ledger)[0]
-            if is_later and manifest.stint == self.job.stint:
+            is_later = manifest.latest.ledger_size > self.ledger_size()
+            if is_later and manifest.placement_id == self.placement.placement_id:
                 write_whole(self.folder.ledger, mirror.ledger(manifest.latest))
             for name, entry in files_under(mirror.listing(manifest.latest), f"{RUN}logs/").items():
                 if not is_in_place(entry, self.folder.logs / name):
@@ -173,3 +195,46 @@ def _end_of(ledger: Path) -> tuple[int, bytes]:
         file.seek(max(size - TAIL_BYTES, 0))
         return size, file.read()
     return 0, b""
+
+
+def in_parallel(work: Callable[[A], T], items: Sequence[A]) -> list[T]:
+    with ThreadPoolExecutor(8) as pool:  # sshd drops logins beyond ten at a time
+        return list(pool.map(work, items))
+
+
+def refresh(
+    run: RemoteRun, say: Say, *, with_logs: bool = False, patience: int | None = None
+) -> RunState | Unreachable:
+    """Update the copy of the ledger: from the box, or else from the mirror."""
+    try:
+        with run.connect(say, patience) as connection:
+            return run.sync(connection, with_logs=with_logs)
+    except Unreachable as error:
+        with run.mirror() as mirror:
+            run.recover(mirror, say, whole=False)
+        return error
+
+
+def refresh_running(run_ids: Iterable[str], say: Say) -> None:
+    """For `saage runs`. A box that is down gives a warning, after a short timeout."""
+
+    def update(run_id: str) -> None:
+        try:
+            run = RemoteRun.find(run_id)
+            outcome = refresh(run, say, patience=QUICK_SECONDS)
+            info = read_info(run.folder)
+            if isinstance(outcome, Unreachable) and info and info.status == "running":
+                raise outcome
+        except UsageError as error:
+            say(f"warning: run {run_id} is shown as it was last seen: {error}")
+
+    in_parallel(update, list(run_ids))
+
+
+def runs_on(target: Target, say: Say) -> list[RunState] | UsageError:
+    try:
+        with connect(target, say, patience=2 * QUICK_SECONDS) as connection:
+            connection.send(ListRuns())
+            return connection.receive(list[RunState])
+    except UsageError as error:
+        return error

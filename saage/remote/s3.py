@@ -12,7 +12,7 @@ import msgspec
 from saage.config import credentials_path, load_credentials
 from saage.errors import UsageError, did_you_mean
 from saage.remote.mirror import MANIFEST, Manifest, Mirror
-from saage.remote.protocol import Job
+from saage.remote.protocol import Placement
 
 _REQUIRED = ("bucket", "access_key", "secret_key")
 _KEYS = (*_REQUIRED, "endpoint", "region", "prefix")
@@ -38,13 +38,16 @@ def storage_settings() -> dict[str, str]:
 
 
 class Bucket:
-    def __init__(self, settings: Mapping[str, str], job: Job | None = None) -> None:
+    def __init__(self, settings: Mapping[str, str], placement: Placement | None = None) -> None:
         from botocore.config import Config
         from botocore.session import Session
 
         self._name = settings["bucket"]
-        # A box that was given up for dead may still be writing, so each stint has its own place.
-        parts = (settings.get("prefix", "saage").strip("/"), job and f"{job.run_id}/{job.stint}")
+        # A box that was given up for dead may still be writing, so each placement has a prefix.
+        parts = (
+            settings.get("prefix", "saage").strip("/"),
+            placement and f"{placement.run_id}/{placement.placement_id}",
+        )
         self._prefix = "".join(f"{part}/" for part in parts if part)
         self._held: set[str] | None = None
         config = Config(
@@ -55,7 +58,7 @@ class Bucket:
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
         )
-        with self._blamed():
+        with self._as_storage_error():
             self._client = Session().create_client(
                 "s3",
                 endpoint_url=settings.get("endpoint") or None,
@@ -66,20 +69,20 @@ class Bucket:
             )
 
     def check(self) -> None:
-        with self._blamed():
+        with self._as_storage_error():
             self._put("probe", b"")
             self._list("probe")
             self._delete("probe")
 
     def manifest(self) -> Manifest | None:
-        with self._blamed():
+        with self._as_storage_error():
             try:
                 return msgspec.json.decode(self._get(MANIFEST), type=Manifest)
             except self._client.exceptions.NoSuchKey:
                 return None
 
     def objects(self, digests: Sequence[str]) -> Iterator[bytes]:
-        with self._blamed(), ThreadPoolExecutor(_AT_ONCE) as pool:
+        with self._as_storage_error(), ThreadPoolExecutor(_AT_ONCE) as pool:
             for start in range(0, len(digests), 2 * _AT_ONCE):  # which bounds the memory
                 batch = digests[start : start + 2 * _AT_ONCE]
                 yield from pool.map(self._get, (f"objects/{digest}" for digest in batch))
@@ -87,7 +90,7 @@ class Bucket:
     def upload(self, mirror: Mirror, manifest: Manifest) -> None:
         needed = mirror.needed(manifest)
         held, self._held = self._held, None  # after a failure, ask again what is there
-        with self._blamed():
+        with self._as_storage_error():
             held = self._list("objects/") if held is None else held
             pool = ThreadPoolExecutor(_AT_ONCE)
             try:
@@ -114,7 +117,7 @@ class Bucket:
         return {item["Key"].rpartition("/")[2] for p in pages for item in p.get("Contents", ())}
 
     @contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _as_storage_error(self) -> Iterator[None]:
         from botocore.exceptions import BotoCoreError, ClientError
 
         try:

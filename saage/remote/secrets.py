@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -24,7 +24,7 @@ from saage.values import plain
 
 
 class Needs(Struct, frozen=True):
-    """Kept on this machine. Of values, it holds only those of `--env NAME=value`."""
+    """The stored names of a run's secrets. Its only values are those of `--env NAME=value`."""
 
     keys: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
@@ -76,7 +76,7 @@ class Needs(Struct, frozen=True):
     def gather(self, *, insist: bool = True) -> Secrets:
         environment = self.environment(insist=insist)
         settings, urls = "{}", dict[str, str]()
-        with suppress(*(() if insist else (UsageError,))):
+        with nullcontext() if insist else suppress(UsageError):
             config = load_config(Path(self.config) if self.config else None)
             notify, urls = portable(config.notify)
             config = replace(config, notify=notify)

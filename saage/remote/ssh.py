@@ -1,24 +1,28 @@
-"""A connection to saage on a box, through the system's OpenSSH."""
+"""A connection to saage on a box, through the system's OpenSSH, and the code that it installs."""
 
 from __future__ import annotations
 
+import hashlib
+import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import threading
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO
 
 from msgspec import Struct
 
 from saage.errors import UsageError
-from saage.remote import installation
-from saage.remote.connection import Say, Unreachable, Wire
+from saage.remote.protocol import Connection, Say, Unreachable
 from saage.remote.targets import Target, remote_home
 
 # The only text that the box's shell ever sees. All else comes over stdin.
@@ -33,6 +37,12 @@ _OPTIONS = (
 )
 _CONNECT_SECONDS = 20
 
+_PACKAGE = Path(__file__).parent.parent
+_PROJECT = _PACKAGE.parent / "pyproject.toml"
+_EXTRAS = ("acp", "mcp", "remote")
+_LEFT_OUT = ("__pycache__", "builtin_flows")  # a flow travels with its run
+_ENTRY = "from saage.remote.host.rpc import serve\n\nserve()\n"
+
 
 class Greeting(Struct):
     wants: str | None = None
@@ -40,7 +50,7 @@ class Greeting(Struct):
     gpus: tuple[str, ...] = ()
 
 
-class _Connection(Wire):
+class _SshConnection(Connection):
     def __init__(self, target: Target, say: Say, errors: IO[bytes], patience: int | None) -> None:
         self._target, self._errors = target, errors
         # ssh's own limit ends at the key exchange, and a login can hang after that.
@@ -54,13 +64,13 @@ class _Connection(Wire):
     def greet(self, code: str | None, need_gpu: bool) -> Greeting:
         source = Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8")
         mark = os.urandom(8).hex()
-        with suppress(OSError):  # the next write tells
+        with suppress(OSError):  # the next write raises if the connection is lost
             self._writer.write(json.dumps(source).encode() + b"\n")
         self.send({"mark": mark, "code": code, "need_gpu": need_gpu})
         self._await_login(mark.encode())
         while (greeting := self.receive(Greeting)).wants:
             is_code = greeting.wants == "code"
-            self.send_bytes(installation.archive() if is_code else installation.pip_wheel())
+            self.send_bytes(_code_archive() if is_code else _pip_wheel())
         return greeting
 
     def _await_login(self, mark: bytes) -> None:
@@ -102,10 +112,10 @@ class _Connection(Wire):
 @contextmanager
 def connect(
     target: Target, say: Say, *, need_gpu: bool = False, patience: int | None = None
-) -> Iterator[Wire]:
+) -> Iterator[Connection]:
     """Installs this saage on the box if it is not there. With `patience`, ssh asks nothing."""
     with _opened(target, say, patience) as connection:
-        connection.greet(installation.identity(), need_gpu)
+        connection.greet(_code_hash(), need_gpu)
         yield connection
 
 
@@ -116,9 +126,9 @@ def probe(target: Target, patience: int | None = None) -> Greeting:
 
 
 @contextmanager
-def _opened(target: Target, say: Say, patience: int | None) -> Iterator[_Connection]:
+def _opened(target: Target, say: Say, patience: int | None) -> Iterator[_SshConnection]:
     with tempfile.TemporaryFile() as errors:  # a pipe would be held open by ControlPersist
-        connection = _Connection(target, say, errors, patience)
+        connection = _SshConnection(target, say, errors, patience)
         try:
             yield connection
         finally:
@@ -163,3 +173,65 @@ def _arguments(target: Target, patience: int | None) -> Iterator[str]:
         yield from ("-p", str(target.port))
     yield "-T"
     yield from (f"-o{option}" for option in options)
+
+
+@cache
+def _sources() -> dict[str, bytes]:
+    sources = {}
+    for folder, folders, names in os.walk(_PACKAGE):
+        folders[:] = sorted(name for name in folders if name not in _LEFT_OUT)
+        inside = Path(folder).relative_to(_PACKAGE.parent).as_posix()
+        for name in sorted(names):
+            if not name.startswith("."):
+                sources[f"{inside}/{name}"] = Path(folder, name).read_bytes()
+    return sources
+
+
+@cache
+def _code_hash() -> str:
+    """A hash of the code and of what it requires."""
+    digest = hashlib.sha256(_PROJECT.read_bytes() if _is_checkout() else _requirements().encode())
+    for name, data in _sources().items():
+        digest.update(f"{name} {len(data)}\n".encode() + data)
+    return digest.hexdigest()[:16]
+
+
+def _code_archive() -> bytes:
+    """The running saage, from a checkout or from an installed wheel."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as packed:
+        for name, data in _sources().items():
+            packed.writestr(name, data)
+        packed.writestr("__main__.py", _ENTRY)
+        packed.writestr("requirements.txt", _requirements())
+    return buffer.getvalue()
+
+
+def _pip_wheel() -> bytes:
+    """For a box whose Python has no pip of its own."""
+    import sysconfig
+
+    bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
+    for folder in (bundled, Path(sysconfig.get_config_var("WHEEL_PKG_DIR") or bundled)):
+        for wheel in folder.glob("pip-*.whl"):
+            return wheel.read_bytes()
+    raise UsageError("the box's Python has no pip; install python3-venv there")
+
+
+def _is_checkout() -> bool:
+    return _PROJECT.is_file() and 'name = "saage"' in _PROJECT.read_text(encoding="utf-8")
+
+
+def _requirements() -> str:
+    if _is_checkout():  # its installed metadata may be older than its pyproject.toml
+        import tomlkit
+
+        project = tomlkit.parse(_PROJECT.read_text(encoding="utf-8")).unwrap()["project"]
+        optional = project["optional-dependencies"]
+        extras = (line for extra in _EXTRAS for line in optional.get(extra, ()))
+        return "\n".join(sorted([*project["dependencies"], *extras]))
+    from importlib.metadata import requires
+
+    wanted = re.compile(rf"""(;| and) extra == ['"](?:{"|".join(_EXTRAS)})['"]$""")
+    lines = (wanted.sub("", line) for line in requires("saage") or ())
+    return "\n".join(sorted(line for line in lines if "extra ==" not in line))

@@ -38,9 +38,8 @@ class Target(Struct, frozen=True, omit_defaults=True):
 
     @property
     def address(self) -> str:
-        return f"{self.user + '@' if self.user else ''}{self.host}" + (
-            f":{self.port}" if self.port else ""
-        )
+        login = f"{self.user}@{self.host}" if self.user else self.host
+        return f"{login}:{self.port}" if self.port else login
 
     def save(self) -> None:
         write_whole(_file(self.name), msgspec.json.encode(self))

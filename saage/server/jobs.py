@@ -14,7 +14,7 @@ from saage import api
 from saage.api.flows import typed_values
 from saage.api.runs import remote_progress
 from saage.errors import UsageError, did_you_mean
-from saage.remote.connection import Unreachable
+from saage.remote.protocol import Unreachable
 from saage.server.background import log
 from saage.server.replies import Conflict, NotFound
 from saage.server.run_list import Listing

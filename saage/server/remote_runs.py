@@ -6,32 +6,31 @@ import math
 import time
 
 from saage.errors import UsageError
-from saage.remote import status
-from saage.remote.connection import Unreachable
-from saage.remote.remote_run import RemoteRun
+from saage.remote.protocol import Unreachable
+from saage.remote.remote_run import QUICK_SECONDS, RemoteRun, in_parallel, refresh
 from saage.server.background import log
 from saage.server.run_list import Listing
 
-_REST_SECONDS = 5  # each look is an ssh login
+_REST_SECONDS = 5  # each refresh is an ssh login
 
 
 class HandedRuns:
     def __init__(self, listing: Listing) -> None:
         self._listing = listing
-        self._looked_at = -math.inf
-        self.problems: dict[str, str] = {}  # by run: why the last look at it failed
+        self._refreshed_at = -math.inf
+        self.problems: dict[str, str] = {}  # by run: why the last refresh of it failed
 
     def refresh(self) -> None:
-        if time.monotonic() - self._looked_at > _REST_SECONDS and (
+        if time.monotonic() - self._refreshed_at > _REST_SECONDS and (
             ids := self._listing.take_away()
         ):
-            status.at_once(self._look, list(ids))
-            self._looked_at = time.monotonic()
+            in_parallel(self._refresh_one, list(ids))
+            self._refreshed_at = time.monotonic()
 
-    def _look(self, run_id: str) -> None:
+    def _refresh_one(self, run_id: str) -> None:
         try:
             run = RemoteRun(self._listing.folder(run_id))
-            seen = status.refresh(run, log, patience=status.QUICK_SECONDS)
+            seen = refresh(run, log, patience=QUICK_SECONDS)
             if isinstance(seen, Unreachable):
                 raise seen
         except UsageError as error:

@@ -11,7 +11,7 @@ from support.project import wait_until
 from saage import UsageError, api
 from saage.mcp.server import build_server
 
-LONG_OUTPUT = "\n".join(map(str, range(1, 100000)))
+LONG_OUTPUT = "".join(f"{number}\n" for number in range(1, 100000))
 
 
 def test_python_steers_a_remote_run(laptop):

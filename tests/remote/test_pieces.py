@@ -19,27 +19,28 @@ from saage.engine.run_context import Hooks
 from saage.engine.start import Start
 from saage.errors import UsageError
 from saage.remote.bundle import Repository
-from saage.remote.connection import Unreachable, Wire
 from saage.remote.git import git
 from saage.remote.host import checkpoints
-from saage.remote.host.layout import Berth
+from saage.remote.host.layout import HostedRun
 from saage.remote.host.scanner import Scanner
 from saage.remote.host.unpack import _check_out
 from saage.remote.mirror import Entry, Manifest, Mirror, files_under
-from saage.remote.protocol import Job
+from saage.remote.protocol import Connection, Placement, Unreachable
+from saage.remote.remote_run import RemoteRun
 from saage.remote.ssh import probe
 from saage.remote.targets import Target
+from saage.runs.folder import RunFolder
 
-JOB = Job("r", "stint", "w", None, artifacts=("*.pt",))
+PLACEMENT = Placement("r", "stint", "w", None, artifacts=("*.pt",))
 FLOW = "workflow: [{id: a, type: command, run: 'true'}]"
 
 
 @pytest.fixture
-def berth():
-    berth = Berth("r")
-    (berth.files / "w").mkdir(parents=True)
-    berth.run.path.mkdir(parents=True)
-    return berth
+def hosted():
+    hosted = HostedRun("r")
+    (hosted.files / "w").mkdir(parents=True)
+    hosted.run.path.mkdir(parents=True)
+    return hosted
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def test_a_login_that_hangs_is_given_up(client):
 @pytest.mark.parametrize("reply", [b"Welcome to the box", b"v\0\0\0\1{", b"v\0\0\0\2[]"])
 def test_a_garbled_reply_is_named(reply):
     with pytest.raises(Unreachable, match="garbles"):
-        Wire(io.BytesIO(reply), io.BytesIO()).receive(int)
+        Connection(io.BytesIO(reply), io.BytesIO()).receive(int)
 
 
 def test_a_local_run_loads_nothing_remote(project):
@@ -145,17 +146,17 @@ def test_any_checkout_arrives_as_it_is(tmp_path, state):
         max_size=3,
     )
 )
-def test_a_copy_of_the_mirror_is_the_files_as_they_were(berth, states):
-    scanner = Scanner(berth, JOB)
+def test_a_copy_of_the_mirror_is_the_files_as_they_were(hosted, states):
+    scanner = Scanner(hosted, PLACEMENT)
     with tempfile.TemporaryDirectory() as folder:
-        here, there = Mirror(Path(folder)), berth.mirror()
+        here, there = Mirror(Path(folder)), hosted.mirror()
         for files in states:
-            for old in (berth.files / "w").iterdir():
+            for old in (hosted.files / "w").iterdir():
                 if old.name not in files:
                     old.unlink()
             for name, data in files.items():
-                (berth.files / "w" / name).write_bytes(data)
-            with berth.run.ledger.open("ab") as ledger:
+                (hosted.files / "w" / name).write_bytes(data)
+            with hosted.run.ledger.open("ab") as ledger:
                 ledger.write(b"whole" * 9000 + b"\ntorn")
             manifest = Manifest("s", "", "", scanner.snapshot())
             here.pull(manifest, lambda digests: map(there.get, digests))
@@ -163,18 +164,18 @@ def test_a_copy_of_the_mirror_is_the_files_as_they_were(berth, states):
             here.prune()
             listed = files_under(here.listing(manifest.latest), "files/w/")
             assert {n: b"".join(map(here.get, e.chunks)) for n, e in listed.items()} == files
-            assert here.ledger(manifest.latest) + b"torn" == berth.run.ledger.read_bytes()
+            assert here.ledger(manifest.latest) + b"torn" == hosted.run.ledger.read_bytes()
     scanner.close()
 
 
-def test_only_changed_parts_are_copied(berth, tmp_path):
-    (berth.files / "w/.gitignore").write_text("out/\n")
-    (berth.files / "w/out").mkdir()
-    with (berth.files / "w/out/data").open("wb") as sparse:
+def test_only_changed_parts_are_copied(hosted, tmp_path):
+    (hosted.files / "w/.gitignore").write_text("out/\n")
+    (hosted.files / "w/out").mkdir()
+    with (hosted.files / "w/out/data").open("wb") as sparse:
         sparse.truncate(200_000_000)
-    (berth.files / "w/out/model.pt").write_bytes(os.urandom(9_000_000))
-    berth.run.ledger.write_bytes(os.urandom(1_000_000) + b"\n")
-    scanner, here, there = Scanner(berth, JOB), Mirror(tmp_path), berth.mirror()
+    (hosted.files / "w/out/model.pt").write_bytes(os.urandom(9_000_000))
+    hosted.run.ledger.write_bytes(os.urandom(1_000_000) + b"\n")
+    scanner, here, there = Scanner(hosted, PLACEMENT), Mirror(tmp_path), hosted.mirror()
 
     def copied():
         manifest = Manifest("s", "", "", scanner.snapshot())
@@ -182,7 +183,7 @@ def test_only_changed_parts_are_copied(berth, tmp_path):
         return here.pull(manifest, lambda digests: map(there.get, digests))
 
     assert 10_000_000 < copied() < 10_100_000
-    for path in (berth.files / "w/out/model.pt", berth.run.ledger):
+    for path in (hosted.files / "w/out/model.pt", hosted.run.ledger):
         with path.open("ab") as file:
             file.write(b"more\n")
     assert copied() < 1_000_000
@@ -200,7 +201,19 @@ def test_a_damaged_mirror_is_refused(tmp_path):
         Mirror(tmp_path / "here").pull(manifest, lambda digests: [b"other"])
 
 
-def test_branches_that_always_overlap_still_get_consistent_checkpoints(berth, monkeypatch):
+def test_stored_files_keep_their_keys(tmp_path):
+    (folder := RunFolder.create("r")).remote.mkdir()
+    stored = {"run_id": "r", "stint": "ab", "workspace": "w", "repository": None}
+    handoff = {"job": stored, "target": "a", "needs": {}, "at": 1.0}
+    (folder.remote / "handoff.json").write_text(json.dumps(handoff))
+    assert RemoteRun(folder).placement.placement_id == "ab"
+    checkpoint = {"at": 1.0, "ledger": [], "ledger_size": 0, "shards": []}
+    manifest = {"stint": "ab", "root": "/r", "home": "/h", "checkpoint": checkpoint}
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    assert Mirror(tmp_path).manifest().placement_id == "ab"
+
+
+def test_branches_that_always_overlap_still_get_consistent_checkpoints(hosted, monkeypatch):
     monkeypatch.setattr(checkpoints, "_OVERDUE_SECONDS", 0)
     monkeypatch.setattr(checkpoints, "_HOLD_SHARE", 1000)
     run = "echo > {{ item }}.begun; sleep 0.0{{ item }}; echo > {{ item }}.done"
@@ -209,7 +222,7 @@ def test_branches_that_always_overlap_still_get_consistent_checkpoints(berth, mo
     taker, counts = [], set()
 
     def check():
-        mirror = berth.mirror()
+        mirror = hosted.mirror()
         snapshot = mirror.manifest().checkpoint
         records = map(json.loads, mirror.ledger(snapshot).splitlines())
         done = sum(record["t"] == "effect" and record["kind"] == "command" for record in records)
@@ -217,11 +230,13 @@ def test_branches_that_always_overlap_still_get_consistent_checkpoints(berth, mo
 
     flow = {"workflow": [each | {"body": body}]}
     hooks = Hooks(
-        on_open=lambda history: taker.append(checkpoints.Checkpoints(berth, JOB, history, check)),
+        on_open=lambda history: taker.append(
+            checkpoints.Checkpoints(hosted, PLACEMENT, history, check)
+        ),
         on_event=lambda record: taker[0].after(record),
         hold=lambda: taker[0].hold(),
     )
-    work = run_flow(Start(flow, workspace=berth.files / "w", run_id="r"), hooks)
+    work = run_flow(Start(flow, workspace=hosted.files / "w", run_id="r"), hooks)
     assert asyncio.run(work).status == "completed"
     taker[0].close()
     assert all(done == files for done, files in counts)

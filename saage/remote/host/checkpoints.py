@@ -1,7 +1,7 @@
-"""Decides when a live run's ledger and files agree, and takes a checkpoint then.
+"""Takes checkpoints of a run on the box: while it is live, and once more after it has stopped.
 
-They agree when no effect is in flight. The engine calls `after` with each record that it has
-written and waits for it, so nothing can start while the files are being read.
+A checkpoint needs the ledger and the files to agree, which they do when no effect is in flight.
+The engine calls `after` with each record and waits for it, so nothing starts while files are read.
 """
 
 from __future__ import annotations
@@ -11,15 +11,24 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
-from saage.errors import UsageError
-from saage.remote.host.layout import Berth, box_root
+from msgspec.structs import replace
+
+from saage.engine.past_secrets import rebuilt_masker
+from saage.engine.resume import Opened
+from saage.errors import Halt, UsageError
+from saage.masking import Masker
+from saage.remote.host.layout import HostedRun, box_root
 from saage.remote.host.scanner import Scanner
 from saage.remote.mirror import Manifest, Snapshot
-from saage.remote.protocol import Job
+from saage.remote.protocol import Placement
 from saage.runs import paths
+from saage.runs.effects import Effects
 from saage.runs.history import GATE, History
+from saage.runs.ledger import LedgerWriter
+from saage.runs.recorder import Recorder
 from saage.runs.records import (
     Abandoned,
     Effect,
@@ -30,6 +39,7 @@ from saage.runs.records import (
     RunOpened,
     StepFinished,
 )
+from saage.shell import commands
 
 T = TypeVar("T")
 
@@ -40,7 +50,7 @@ _HOLD_SHARE = 0.1  # of the time since the last checkpoint that commands may be 
 
 
 class _Threads(ThreadPoolExecutor):
-    """The engine's threads, in which it works on files with no intent: git work, above all."""
+    """The engine's thread pool. Work here, such as git's, changes files with no intent recorded."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,9 +67,20 @@ class _Threads(ThreadPoolExecutor):
 
 
 class Checkpoints:
-    def __init__(self, berth: Berth, job: Job, history: History, on_taken: Callable[[], None]):
-        self._berth, self._job, self._history, self._on_taken = berth, job, history, on_taken
-        self._scanner, self._threads = Scanner(berth, job), _Threads()
+    def __init__(
+        self,
+        hosted: HostedRun,
+        placement: Placement,
+        history: History,
+        on_taken: Callable[[], None],
+    ):
+        self._hosted, self._placement, self._history, self._on_taken = (
+            hosted,
+            placement,
+            history,
+            on_taken,
+        )
+        self._scanner, self._threads = Scanner(hosted, placement), _Threads()
         asyncio.get_running_loop().set_default_executor(self._threads)
         self._is_behind = False  # work has finished since the last checkpoint
         self._same_files: Snapshot | None = None  # the last checkpoint, while no file has changed
@@ -79,10 +100,11 @@ class Checkpoints:
             self._is_torn = False
         elif isinstance(record, RunOpened):
             # The last engine may have left a command half done.
-            self._is_torn = self._berth.mirror().manifest() is not None
+            self._is_torn = self._hosted.mirror().manifest() is not None
         elif isinstance(record, RunEnded):
             self._same_files = None
-            self._is_torn &= record.status != "waiting"
+            if record.status == "waiting":
+                self._is_torn = False
         if is_progress:
             self._is_behind = True
             self._take_if_due()
@@ -128,18 +150,85 @@ class Checkpoints:
     def _take(self) -> None:
         began, self._is_behind = time.monotonic(), False
         try:
-            with self._berth.using_mirror() as mirror:
+            with self._hosted.using_mirror() as mirror:
                 self._same_files = snapshot = self._scanner.snapshot(self._same_files)
                 home = os.path.expanduser("~")
-                mirror.publish(Manifest(self._job.stint, str(box_root()), home, snapshot))
-            self._berth.forget_note("a checkpoint")
+                mirror.publish(
+                    Manifest(self._placement.placement_id, str(box_root()), home, snapshot)
+                )
+            self._hosted.forget_note("a checkpoint")
         except (OSError, UsageError) as error:
             self._scanner.close()
-            self._scanner, self._same_files = Scanner(self._berth, self._job), None
-            self._berth.prune_mirror()  # on a full disk, the run needs the room more
-            self._berth.note(f"a checkpoint failed: {error}")
+            self._scanner, self._same_files = Scanner(self._hosted, self._placement), None
+            self._hosted.prune_mirror()  # on a full disk, the run needs the room more
+            self._hosted.note(f"a checkpoint failed: {error}")
         self._taken_at = now = time.monotonic()
         earliest = began - _ALLOWANCE_SECONDS / _SHARE
         self._next_at = min(max(self._next_at, earliest) + (now - began) / _SHARE, now + 600)
         self._hold_from, self._hold_until = now + max(_OVERDUE_SECONDS, self._next_at - now), 0.0
         self._on_taken()
+
+
+def catch_up(hosted: HostedRun, placement: Placement) -> None:
+    """Bring a stopped run's checkpoint up to all the work that it has finished.
+
+    The caller holds the box's lock, and has the run's secrets in the environment.
+    """
+    if not hosted.has_begun():
+        return
+    with hosted.run.owned():
+        opened = Opened(hosted.run)
+        try:
+            asyncio.run(_close_ledger(opened))
+        except Halt as halt:
+            raise UsageError(str(halt)) from None
+        with hosted.using_mirror() as mirror:
+            manifest = mirror.manifest()
+            # An older one is better if it lacks nothing, since it has no half-done writes.
+            if manifest is None or hosted.is_ahead_of(manifest.checkpoint):
+                with closing(Scanner(hosted, placement)) as scanner:
+                    snapshot = scanner.snapshot()
+                home = os.path.expanduser("~")
+                mirror.publish(Manifest(placement.placement_id, str(box_root()), home, snapshot))
+
+
+async def _close_ledger(opened: Opened) -> None:
+    """Record what became of the commands that outlived the engine: no other box could find out."""
+    folder, history = opened.folder, opened.history
+    ended, launches = history.ended, commands.launches(history, folder)
+    if ended and not launches:
+        return
+    masker = Masker({})
+    if launches:
+        try:
+            masker = rebuilt_masker(history.opened, folder, launches.values())
+        except UsageError as error:
+            raise UsageError(
+                f"only the box has the output of {', '.join(launches)}, and {error}. "
+                f"Go on there: saage remote resume {folder.id}"
+            ) from None
+    clock, outlived = opened.clock_at_death()
+    with closing(LedgerWriter(folder, opened.size)) as writer:
+        recorder = Recorder(folder, history, writer, masker, clock)
+        recorder.halt = Halt("internal", f"a job of run {folder.id} has no result yet")
+        if outlived:  # their time counts towards the limits round them
+            recorder.append(replace(history.opened, outlived=outlived))
+        with recorder.closing:
+            for path, launch in launches.items():
+                intent = history.intents[path]
+                await _settle(launch, Effects(recorder, intent.step, intent.part))
+        interrupted = RunEnded(status="interrupted", position=history.position, usage=history.usage)
+        recorder.append(ended or interrupted)
+        recorder.sync_now()
+
+
+async def _settle(launch: commands.Launch, effects: Effects) -> None:
+    folder = effects.recorder.folder
+    if commands.inspect(launch, folder).status in ("running", "elsewhere"):
+        raise UsageError(f"the command of {effects.path} may still be running")
+    await commands.stop(launch, effects)  # gives it up if it is simply to run again
+    if effects.intent(commands.Launch) is not None:
+        # This only adopts: the recorder's halt lets nothing start.
+        nothing = commands.Command("", "", folder.path, {}, rerun_if_lost=False)
+        with suppress(commands.OutcomeUnknown):
+            await commands.run_command(effects, nothing)

@@ -1,11 +1,15 @@
-"""The process that stays on the box: it sets up, is the engine, and mirrors."""
+"""The process that stays on the box: it runs `--ws-setup`, then the engine, and uploads."""
 
 from __future__ import annotations
 
 import os
 import select
+import signal
+import subprocess
 import sys
+import tempfile
 import traceback
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -17,70 +21,73 @@ from saage.engine.run_context import Answer, Hooks
 from saage.engine.start import Start
 from saage.errors import UsageError
 from saage.files import write_whole
-from saage.remote.connection import Wire
+from saage.providers.catalog import KEY_VARIABLES
 from saage.remote.host.checkpoints import Checkpoints
-from saage.remote.host.layout import Berth
-from saage.remote.host.setup import run_setup, set_up, stop_setup
+from saage.remote.host.layout import HostedRun
+from saage.remote.host.unpack import restore_files
 from saage.remote.host.upload import Uploader
-from saage.remote.protocol import Order
+from saage.remote.protocol import Connection, StartEngine
 from saage.remote.s3 import Bucket
 from saage.runs.history import History
 from saage.runs.records import Record
 from saage.runs.result import RunResult
+from saage.secrets.masker import WorkspaceMasker
+from saage.shell.pipelines import with_pipefail
+from saage.shell.shells import find_shell
 
 _ACCEPTED = b"\0"
 
 
-def carry_out(wire: Wire, berth: Berth, order: Order) -> None:
-    """Fork the keeper, which outlives the connection, and relay what it says until it has begun."""
-    if order.action == "cancel" and not berth.set_up.exists():
-        stop_setup(berth)
-        wire.send(None)
+def start_daemon(connection: Connection, hosted: HostedRun, request: StartEngine) -> None:
+    """Fork the daemon, which outlives the connection, and relay its output until it replies."""
+    if request.action == "cancel" and not hosted.set_up.exists():
+        _stop_setup(hosted)
+        connection.send(None)
         return
-    shown = berth.setup_log.stat().st_size if berth.setup_log.exists() else 0
-    verdict, telling = os.pipe()
+    shown = hosted.setup_log.stat().st_size if hosted.setup_log.exists() else 0
+    read_end, write_end = os.pipe()
     if os.fork() == 0:
-        os.close(verdict)
-        wire.close()
-        _Keeper(berth, order, telling).live()
-    os.close(telling)
-    berth.let_go()
-    with berth.setup_log.open("a+b") as log, open(verdict, "rb") as pipe:
+        os.close(read_end)
+        connection.close()
+        _Daemon(hosted, request, write_end).main()
+    os.close(write_end)
+    hosted.release()
+    with hosted.setup_log.open("a+b") as log, open(read_end, "rb") as pipe:
         log.seek(shown)
         is_decided = False
         while not is_decided:
             is_decided = bool(select.select([pipe], [], [], 0.2)[0])
             for line in log:
-                wire.say(f"    | {line.decode(errors='replace').rstrip()}")
+                connection.say(f"    | {line.decode(errors='replace').rstrip()}")
         said = pipe.read()
     if said != _ACCEPTED:
         raise UsageError(
-            said.decode() or f"the engine died on the box; see {berth.path}/engine.log"
+            said.decode() or f"the engine died on the box; see {hosted.path}/engine.log"
         )
-    wire.send(None)
+    connection.send(None)
 
 
-class _Keeper:
-    def __init__(self, berth: Berth, order: Order, telling: int) -> None:
-        self._berth, self._order, self._job = berth, order, order.job
-        self._telling: int | None = telling
+class _Daemon:
+    def __init__(self, hosted: HostedRun, request: StartEngine, write_end: int) -> None:
+        self._hosted, self._request, self._placement = hosted, request, request.placement
+        self._reply_pipe: int | None = write_end
         self._bucket: Bucket | None = None
         self._uploader: Uploader | None = None
         self._checkpoints: Checkpoints | None = None
         self._config: int | None = None  # the inode of the settings file that this process wrote
 
-    def live(self) -> NoReturn:
+    def main(self) -> NoReturn:
         try:
             self._detach()
-            self._work()
+            self._set_up_and_run()
         except (UsageError, OSError) as error:
-            if not self._berth.set_up.exists() or self._order.action == "run":
-                self._berth.note(str(error))  # the connection may be gone
-            self._berth.let_go()
-            self._tell(str(error).encode(errors="replace"))
+            if not self._hosted.set_up.exists() or self._request.action == "run":
+                self._hosted.note(str(error))  # the connection may be gone
+            self._hosted.release()
+            self._reply(str(error).encode(errors="replace"))
         except BaseException:
             traceback.print_exc()
-            self._berth.note(f"saage crashed; see {self._berth.path}/engine.log")
+            self._hosted.note(f"saage crashed; see {self._hosted.path}/engine.log")
         finally:
             self._remove_config()
             sys.stderr.flush()
@@ -88,33 +95,33 @@ class _Keeper:
 
     def _detach(self) -> None:
         os.setsid()
-        log = os.open(self._berth.path / "engine.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        log = os.open(self._hosted.path / "engine.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         for number, source in enumerate((os.open(os.devnull, os.O_RDONLY), log, log)):
             os.dup2(source, number)
         for name in ("SSH_AUTH_SOCK", "SSH_TTY"):
             os.environ.pop(name, None)
-        os.environ.update(self._order.secrets.environment)
+        os.environ.update(self._request.secrets.environment)
 
-    def _work(self) -> None:
-        order, is_cancel = self._order, self._order.action == "cancel"
-        if order.secrets.storage:
-            self._bucket = Bucket(order.secrets.storage, self._job)
-        if not self._berth.set_up.exists():
-            self._berth.claim(wait=False)
+    def _set_up_and_run(self) -> None:
+        request, is_cancel = self._request, self._request.action == "cancel"
+        if request.secrets.storage:
+            self._bucket = Bucket(request.secrets.storage, self._placement)
+        if not self._hosted.set_up.exists():
+            self._hosted.claim(wait=False)
             if self._bucket is not None:
                 self._bucket.check()
-            set_up(self._berth, order)
-        elif order.sets_up_again:
-            with self._berth.run.owned():  # which also tells the last keeper to make way
-                self._berth.claim(wait=True)
-            run_setup(self._berth, order)
-        write_whole(self._berth.config, order.secrets.config.encode())
-        self._config = self._berth.config.stat().st_ino
+            _set_up(self._hosted, request)
+        elif request.sets_up_again:
+            with self._hosted.run.owned():  # a live run makes the last daemon stop uploading
+                self._hosted.claim(wait=True)
+            _run_setup(self._hosted, request)
+        write_whole(self._hosted.config, request.secrets.config.encode())
+        self._config = self._hosted.config.stat().st_ino
         status = "interrupted"
         with suppress(Interrupted):
-            status = blocking(self._act)().status
+            status = blocking(self._run_engine)().status
         self._remove_config()
-        self._tell(_ACCEPTED)
+        self._reply(_ACCEPTED)
         if is_cancel:
             self._take_over()
         if self._checkpoints is not None:
@@ -122,31 +129,31 @@ class _Keeper:
         if self._uploader is not None:
             self._uploader.finish(insist=status != "interrupted")
 
-    async def _act(self) -> RunResult:
-        berth, action = self._berth, self._order.action
+    async def _run_engine(self) -> RunResult:
+        hosted, action = self._hosted, self._request.action
         if action == "cancel":
-            return await control.cancel_run(berth.run)
+            return await control.cancel_run(hosted.run)
         hooks = Hooks(
             on_open=self._opened,
             on_event=self._recorded,
-            hourly_usd=self._job.hourly_usd,
+            hourly_usd=self._placement.hourly_usd,
             hold=self._hold,
         )
-        options: Any = self._order.options | {"config": berth.config}
-        os.chdir(berth.files / self._job.workspace)
+        options: Any = self._request.options | {"config": hosted.config}
+        os.chdir(hosted.files / self._placement.workspace)
         if action == "run":
             return await control.run_flow(self._start(options), hooks)
         resume, _ = resume_of(options)
         if action == "resume":
-            return await control.resume_run(berth.run, resume, hooks)
+            return await control.resume_run(hosted.run, resume, hooks)
         answer = Answer(options["approved"], options["note"])
-        return await control.answer_gate(berth.run, answer, options["gate"], resume, hooks)
+        return await control.answer_gate(hosted.run, answer, options["gate"], resume, hooks)
 
     def _start(self, options: Any) -> Start:
         """The paths in a handoff's options are relative to the run's files."""
 
         def place(path: str) -> str:
-            return str(self._berth.files / path)
+            return str(self._hosted.files / path)
 
         flow = place(options.pop("flow"))
         found = {
@@ -154,21 +161,21 @@ class _Keeper:
             for folder, names in options.pop("found").items()
         }
         script = options["script"] and place(options["script"])
-        options |= {"run_id": self._job.run_id, "workspace": ".", "script": script}
+        options |= {"run_id": self._placement.run_id, "workspace": ".", "script": script}
         return replace(start_of(flow, options), found=found)
 
     def _take_over(self) -> None:
-        self._berth.claim(wait=True)  # the last keeper may still be uploading
-        self._uploader = Uploader(self._berth, self._job, self._bucket)
+        self._hosted.claim(wait=True)  # the last daemon may still be uploading
+        self._uploader = Uploader(self._hosted, self._placement, self._bucket)
 
     def _opened(self, history: History) -> None:
         self._remove_config()
         self._take_over()
         assert self._uploader is not None
-        self._berth.forget_note()
-        self._berth.save(self._job)
-        self._checkpoints = Checkpoints(self._berth, self._job, history, self._uploader.wake)
-        self._tell(_ACCEPTED)
+        self._hosted.forget_note()
+        self._hosted.save(self._placement)
+        self._checkpoints = Checkpoints(self._hosted, self._placement, history, self._uploader.wake)
+        self._reply(_ACCEPTED)
         self._uploader.wake()
 
     def _recorded(self, record: Record) -> None:
@@ -181,12 +188,63 @@ class _Keeper:
 
     def _remove_config(self) -> None:
         with suppress(OSError):
-            if self._berth.config.stat().st_ino == self._config:
-                self._berth.config.unlink()
+            if self._hosted.config.stat().st_ino == self._config:
+                self._hosted.config.unlink()
         self._config = None
 
-    def _tell(self, verdict: bytes) -> None:
-        if self._telling is not None:
-            with suppress(OSError), open(self._telling, "wb") as pipe:
-                pipe.write(verdict)
-            self._telling = None
+    def _reply(self, reply: bytes) -> None:
+        if self._reply_pipe is not None:
+            with suppress(OSError), open(self._reply_pipe, "wb") as pipe:
+                pipe.write(reply)
+            self._reply_pipe = None
+
+
+def _set_up(hosted: HostedRun, request: StartEngine) -> None:
+    if request.placement.setup:
+        (hosted.path / "setup.pid").write_text(str(os.getpid()))
+        _run_setup(hosted, request)
+        restore_files(hosted)  # after a move, the checkpoint wins over whatever the command reset
+    hosted.set_up.touch()
+
+
+def _stop_setup(hosted: HostedRun) -> None:
+    if hosted.is_claimed():
+        with suppress(OSError, ValueError):
+            os.killpg(int((hosted.path / "setup.pid").read_text()), signal.SIGKILL)
+            hosted.note("it was killed during its --ws-setup")
+    hosted.claim(wait=True)
+    hosted.release()
+
+
+def _run_setup(hosted: HostedRun, request: StartEngine) -> None:
+    """Ends when its shell does, even if a server that it started holds its output open."""
+    secrets, script = request.secrets, request.placement.setup or ""
+    workspace = hosted.files / request.placement.workspace
+    listed = {name: secrets.environment[name] for name in secrets.masked}
+    masker = WorkspaceMasker(listed, os.environ, str(workspace))
+    masker.watch(script, workspace)
+    keys = {*KEY_VARIABLES, *secrets.key_names}
+    with tempfile.TemporaryFile(dir=hosted.path) as raw:  # unmasked, so it must have no name
+        process = subprocess.Popen(
+            [find_shell(), "-ec", with_pipefail(script, script)],
+            cwd=workspace,
+            env={name: value for name, value in os.environ.items() if name not in keys}
+            | {"SAAGE_PYTHON": sys.executable, "SAAGE_STDERR": str(hosted.setup_log)},
+            stdout=raw,
+            stderr=raw,
+        )
+
+        def output() -> Iterator[bytes]:
+            offset = 0
+            while process.returncode is None:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.2)
+                data = os.pread(raw.fileno(), os.fstat(raw.fileno()).st_size - offset, offset)
+                offset += len(data)
+                masker.refresh()
+                yield data
+
+        with hosted.setup_log.open("ab", buffering=0) as log:
+            log.writelines(masker.chunks(output()))
+    if process.returncode:
+        raise UsageError(f"--ws-setup exited with {process.returncode}")

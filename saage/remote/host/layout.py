@@ -1,4 +1,4 @@
-"""Where a run lies on a box, and how it stands there."""
+"""Where a run's files are on a box, and what state the run is in."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from saage.config import saage_home
 from saage.errors import UsageError
 from saage.files import remove, write_whole
 from saage.remote.mirror import Manifest, Mirror, Snapshot
-from saage.remote.protocol import OVER, Job, Standing
+from saage.remote.protocol import OVER, Placement, RunState
 from saage.runs import paths
 from saage.runs.folder import RunFolder, runs_root
 from saage.runs.history import GATE, History
@@ -28,7 +28,9 @@ def box_root() -> Path:
     return saage_home().parent
 
 
-class Berth:
+class HostedRun:
+    """A run as the box has it: its files, its mirror, and the lock that its daemon holds."""
+
     def __init__(self, run_id: str) -> None:
         self.path = box_root() / "work" / run_id
         self.run = RunFolder(runs_root() / run_id)
@@ -40,19 +42,20 @@ class Berth:
         self._problem = self.path / "problem"
         self.mirrored = self.path / "mirrored"
         self._safe = self.path / "safe"  # holds the size of the ledger that is safe elsewhere
+        self._lock_file = self.path / "keeper"  # locked by the daemon
         self._lock: int | None = None
 
     @classmethod
-    def all(cls) -> list[Berth]:
+    def all(cls) -> list[HostedRun]:
         return [cls(file.parent.name) for file in sorted(box_root().glob("work/*/job.json"))]
 
-    def job(self) -> Job | None:
+    def placement(self) -> Placement | None:
         with suppress(FileNotFoundError):
-            return msgspec.json.decode((self.path / "job.json").read_bytes(), type=Job)
+            return msgspec.json.decode((self.path / "job.json").read_bytes(), type=Placement)
         return None
 
-    def save(self, job: Job) -> None:
-        write_whole(self.path / "job.json", msgspec.json.encode(job))
+    def save(self, placement: Placement) -> None:
+        write_whole(self.path / "job.json", msgspec.json.encode(placement))
 
     def mirror(self) -> Mirror:
         return Mirror(self.path / "mirror")
@@ -64,21 +67,24 @@ class Berth:
         self.path.mkdir(parents=True, exist_ok=True)
         if not wait and self.is_claimed():
             raise UsageError(f"run {self.run.id} is at work on the box")
-        self._lock = os.open(self.path / "keeper", os.O_RDWR | os.O_CREAT, 0o600)
+        self._lock = os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
 
     def is_claimed(self) -> bool:
-        with suppress(FileNotFoundError), locked(self.path / "keeper", fcntl.LOCK_SH) as is_free:
+        with (
+            suppress(FileNotFoundError),
+            locked(self._lock_file, fcntl.LOCK_SH) as is_free,
+        ):
             return not is_free
         return False
 
     def is_at_work(self) -> bool:
-        """It has a keeper, or a command that outlived one."""
+        """It has a daemon, or a command that outlived one."""
         return self.is_claimed() or bool(self.commands_running())
 
     def commands_running(self) -> list[str]:
@@ -128,22 +134,22 @@ class Berth:
             self._problem.unlink(missing_ok=True)
 
     def mark_copied(self, manifest: Manifest) -> None:
-        """It is now elsewhere, which makes the run safe unless it lacks some of the run's work."""
+        """A copy of `manifest` is off the box. If it has all the run's work, the run is safe."""
         later, info = manifest.later, read_info(self.run)
         is_over = info is not None and info.status in OVER
         if later and not later.unsaved and is_over and not self.is_ahead_of(manifest.checkpoint):
             write_whole(self._safe, str(later.ledger_size).encode())
 
-    def standing(self) -> Standing:
-        is_live, job = self.is_claimed() or self.run.is_live(), self.job()
+    def state(self) -> RunState:
+        is_live, placement = self.is_claimed() or self.run.is_live(), self.placement()
         info, manifest = read_info(self.run), self.mirror().manifest()
         if info and info.status in ("interrupted", "failed"):
             info.commands_running = self.commands_running()
         size = self.run.ledger.stat().st_size if info else 0
         is_over = info is not None and info.status in OVER and not info.commands_running
-        return Standing(
+        return RunState(
             run_id=self.run.id,
-            stint=job.stint if job else "",
+            placement_id=placement.placement_id if placement else "",
             info=info,
             is_live=is_live,
             is_safe=is_over and text_of(self._safe) == str(size),
@@ -156,7 +162,7 @@ class Berth:
     def clear(self) -> None:
         """Remove all of the run but the claim on it."""
         for path in (self.run.path, *self.path.iterdir()):
-            if path.name != "keeper":
+            if path != self._lock_file:
                 remove(path, must=True)
 
 

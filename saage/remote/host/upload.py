@@ -1,4 +1,4 @@
-"""Carries checkpoints to the bucket, beside the run and at its own pace."""
+"""Uploads checkpoints to the bucket, on a thread so that the run never waits for it."""
 
 from __future__ import annotations
 
@@ -11,33 +11,41 @@ from msgspec.structs import replace
 
 from saage.errors import UsageError
 from saage.files import write_whole
-from saage.remote.host.layout import Berth
+from saage.remote.host.layout import HostedRun
 from saage.remote.host.scanner import Scanner
 from saage.remote.mirror import FILES, Manifest, Mirror, Snapshot
-from saage.remote.protocol import Job
+from saage.remote.protocol import Placement
 from saage.remote.s3 import Bucket
 
 _GAP_SECONDS = 2.0
-_QUIET_SECONDS = 120.0  # with no checkpoint for this long, what a command has written so far goes
+_QUIET_SECONDS = 120.0  # with no checkpoint for this long, upload the files as they are
 _LAST_TRIES = (1, 5, 30, 120, 300, 600, 0)  # the pause after each
 
 
-def up_to_now(berth: Berth, job: Job, mirror: Mirror, *, whole: bool = False) -> Manifest | None:
+def current_manifest(
+    hosted: HostedRun, placement: Placement, mirror: Mirror, *, whole: bool = False
+) -> Manifest | None:
     """The last checkpoint, with the run's present state beside it. Hold the mirror meanwhile."""
     if (manifest := mirror.manifest()) is None:
         return None
-    has_stopped = not berth.run.is_live()
-    whole = whole or (has_stopped and job.ends_instance is not None)  # it may be the last chance
-    with closing(Scanner(berth, job, whole=whole)) as scanner:
+    has_stopped = not hosted.run.is_live()
+    whole = whole or (
+        has_stopped and placement.ends_instance is not None
+    )  # it may be the last chance
+    with closing(Scanner(hosted, placement, whole=whole)) as scanner:
         later, checkpoint = scanner.results(), manifest.checkpoint
     if whole and has_stopped and checkpoint.left_out:
-        checkpoint = _with_large_files(mirror, job, checkpoint, later)
+        checkpoint = _with_large_files(mirror, placement, checkpoint, later)
     return replace(manifest, checkpoint=checkpoint, later=later)
 
 
-def _with_large_files(mirror: Mirror, job: Job, checkpoint: Snapshot, later: Snapshot) -> Snapshot:
+def _with_large_files(
+    mirror: Mirror, placement: Placement, checkpoint: Snapshot, later: Snapshot
+) -> Snapshot:
     """Finished steps made them, and would not make them again on another box."""
-    places = (os.path.normpath(os.path.join(job.workspace, path)) for path in checkpoint.left_out)
+    places = (
+        os.path.normpath(os.path.join(placement.workspace, path)) for path in checkpoint.left_out
+    )
     prefixes = tuple(f"{FILES}{place}/" for place in places)
     large = {n: entry for n, entry in mirror.listing(later).items() if f"{n}/".startswith(prefixes)}
     shards = mirror.put_listing(large | mirror.listing(checkpoint))
@@ -46,21 +54,30 @@ def _with_large_files(mirror: Mirror, job: Job, checkpoint: Snapshot, later: Sna
 
 
 def upload(
-    berth: Berth, job: Job, bucket: Bucket, *, rescan: bool = True, whole: bool = False
+    hosted: HostedRun,
+    placement: Placement,
+    bucket: Bucket,
+    *,
+    rescan: bool = True,
+    whole: bool = False,
 ) -> Manifest | None:
-    with berth.using_mirror() as mirror:
-        manifest = up_to_now(berth, job, mirror, whole=whole) if rescan else mirror.manifest()
+    with hosted.using_mirror() as mirror:
+        manifest = (
+            current_manifest(hosted, placement, mirror, whole=whole)
+            if rescan
+            else mirror.manifest()
+        )
         if manifest is not None:
             bucket.upload(mirror, manifest)
-            write_whole(berth.mirrored, str(manifest.checkpoint.at).encode())
-            berth.mark_copied(manifest)
-    berth.forget_note("the upload")
+            write_whole(hosted.mirrored, str(manifest.checkpoint.at).encode())
+            hosted.mark_copied(manifest)
+    hosted.forget_note("the upload")
     return manifest
 
 
 class Uploader:
-    def __init__(self, berth: Berth, job: Job, bucket: Bucket | None) -> None:
-        self._berth, self._job, self._bucket = berth, job, bucket
+    def __init__(self, hosted: HostedRun, placement: Placement, bucket: Bucket | None) -> None:
+        self._hosted, self._placement, self._bucket = hosted, placement, bucket
         self._has_news, self._is_ending = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
@@ -69,7 +86,7 @@ class Uploader:
         self._has_news.set()
 
     def finish(self, *, insist: bool) -> None:
-        """Upload the final state. With `insist`, outlast an outage."""
+        """Upload the final state. With `insist`, keep trying through an outage."""
         self._is_ending.set()
         self._has_news.set()
         self._thread.join()
@@ -78,7 +95,7 @@ class Uploader:
                 break
             until = time.monotonic() + pause
             while time.monotonic() < until:
-                if self._berth.run.is_live():
+                if self._hosted.run.is_live():
                     return  # a new engine is waiting for the claim, and will upload in its turn
                 time.sleep(0.5)
 
@@ -96,13 +113,13 @@ class Uploader:
             self._is_ending.wait(_GAP_SECONDS)
 
     def _upload(self, *, rescan: bool) -> bool:
-        berth = self._berth
+        hosted = self._hosted
         try:
             if self._bucket is not None:
-                upload(berth, self._job, self._bucket, rescan=rescan)
+                upload(hosted, self._placement, self._bucket, rescan=rescan)
             return True
         except (OSError, UsageError) as error:
-            berth.note(f"the upload failed: {error}")
+            hosted.note(f"the upload failed: {error}")
             return False
         finally:
-            berth.prune_mirror()
+            hosted.prune_mirror()
