@@ -28,7 +28,7 @@ def logs(run_id: str | None, step: str | None, follow: bool) -> None:
       saage logs 3fa9 train -f
     """
     if (folder := api.find_run(run_id)).is_remote:
-        from saage.cli.remote_status import logs as remote_logs
+        from saage.cli.remote import logs as remote_logs
 
         click.get_current_context().invoke(remote_logs, run_id=folder.id, step=step, live=follow)
         return

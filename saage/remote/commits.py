@@ -6,9 +6,9 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from saage.remote.connection import Say
 from saage.remote.git import GitError, git, maybe, refs_of
 from saage.remote.mirror import FILES, RUN, Listing, Mirror, files_under
+from saage.remote.protocol import Say
 from saage.remote.remote_run import RemoteRun
 
 _GIT_PARTS = ("objects/", "refs/", "packed-refs", "HEAD", "shallow")
@@ -20,7 +20,7 @@ def bring_commits(
     """Returns the refs that were made in the user's repository, or None if there are no commits."""
     handoff = run.handoff
     # A climb in a workspace that is no repository keeps its commits in the run's own.
-    root = f"{FILES}{run.job.repository}/.git/" if run.job.repository else f"{RUN}git/"
+    root = f"{FILES}{run.placement.repository}/.git/" if run.placement.repository else f"{RUN}git/"
     if not (files := files_under(listing, root)):
         return None
     with tempfile.TemporaryDirectory(prefix="saage-") as folder:

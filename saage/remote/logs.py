@@ -8,8 +8,7 @@ from typing import Any, cast
 
 import msgspec
 
-from saage.remote.connection import Gone, Say, Unreachable
-from saage.remote.protocol import Told, Watch
+from saage.remote.protocol import Gone, Say, Told, Unreachable, Watch
 from saage.remote.remote_run import RemoteRun
 from saage.runs.history import History
 from saage.runs.ledger import LedgerReader
@@ -28,17 +27,17 @@ def log_entries(
     while True:
         is_connected = False
         try:
-            with run.connect(say) as wire:
+            with run.connect(say) as connection:
                 is_connected, pauses = True, list(_RECONNECT_PAUSES if live else ())
                 to_mask = run.handoff.needs.environment(insist=False)
-                wire.send(Watch(run.job, step, live, to_mask, bookmark))
-                while (told := wire.receive(Told)) != Told():
+                connection.send(Watch(run.placement, step, live, to_mask, bookmark))
+                while (told := connection.receive(Told)) != Told():
                     bookmark = told.bookmark
                     if told.line:
                         yield Line(cast(Tone, told.line[0]), *told.line[1:])
                     elif told.output:
                         yield Output(*told.output)
-                run.look(wire)
+                run.sync(connection)
             return
         except Unreachable as error:
             lost = error

@@ -22,7 +22,7 @@ from msgspec import Struct
 
 from saage.errors import UsageError
 from saage.files import write_whole
-from saage.remote.connection import Wire
+from saage.remote.protocol import Connection
 
 RUN, FILES = "run/", "files/"  # a listing's two roots: the run's folder, and all that it works on
 MANIFEST = "manifest.json"
@@ -54,7 +54,7 @@ class Snapshot(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True):
-    stint: str
+    placement_id: str = msgspec.field(name="stint")
     root: str  # saage's folder on the box, which paths in the ledger start with
     home: str
     checkpoint: Snapshot  # taken while nothing was in flight: what a run can go on from
@@ -143,17 +143,17 @@ class Mirror:
             draft.chmod(entry.mode & 0o777)
             os.utime(draft, ns=(entry.mtime_ns, entry.mtime_ns))
 
-    def serve(self, wire: Wire) -> None:
+    def serve(self, connection: Connection) -> None:
         """Answer a `source_over` at the other end, until that asks for nothing."""
-        while digests := wire.receive(list[str]):
+        while digests := connection.receive(list[str]):
             for digest in digests:
-                wire.send_bytes(self.get(digest))
+                connection.send_bytes(self.get(digest))
 
 
-def source_over(wire: Wire) -> Source:
+def source_over(connection: Connection) -> Source:
     def source(digests: Sequence[str]) -> Iterator[bytes]:
-        wire.send(digests)
-        return (wire.receive_bytes() for _ in digests)
+        connection.send(digests)
+        return (connection.receive_bytes() for _ in digests)
 
     return source
 

@@ -15,8 +15,8 @@ from pathlib import Path, PurePosixPath
 from saage.config import saage_home
 from saage.errors import UsageError
 from saage.remote.bundle import Dirty, Repository
-from saage.remote.connection import BLOCK, Outflow, Say, Wire
 from saage.remote.mirror import FILES
+from saage.remote.protocol import BLOCK, Connection, Say, StreamWriter
 from saage.remote.walking import PRIVATE, Walker, is_venv
 from saage.runs.narration import listed
 from saage.spec.flow import Flow
@@ -28,7 +28,7 @@ def placed(path: str | Path) -> str:
     return str(PurePosixPath(re.sub(r"\W", "", anchor), *parts))
 
 
-class Parcel:
+class Pack:
     def __init__(self, flow: Flow, workspace: Path, scratch: Path, dirty: Dirty, say: Say) -> None:
         self._definition, self._git, self._say = dict(flow.files), scratch / "git", say
         self._paths: dict[Path, bool] = {}  # with whether a link stands for what it leads to
@@ -58,13 +58,13 @@ class Parcel:
             self._paths[path] = True
             self._left.pop(str(path), None)
 
-    def send(self, wire: Wire) -> int:
+    def send(self, connection: Connection) -> int:
         """Returns the number of bytes."""
         outermost = (path for path in self._left if os.path.dirname(path) not in self._left)
         if left := tuple(os.path.basename(path) for path in outermost if not is_venv(path)):
             self._say(f"ignored or private files stay here; --include sends one: {listed(left, 5)}")
-        outflow = Outflow(wire)
-        with tarfile.open(fileobj=outflow, mode="w|", bufsize=BLOCK) as archive:
+        writer = StreamWriter(connection)
+        with tarfile.open(fileobj=writer, mode="w|", bufsize=BLOCK) as archive:
             for file in self._git.glob("*"):
                 _add(archive, file, f"git/{file.name}", False, self._is_sent)
             for path in sorted(self._paths.keys() - self._definition.keys()):
@@ -74,8 +74,8 @@ class Parcel:
                 member.size, member.mtime = len(content), int(time.time())
                 member.mode = path.stat().st_mode & 0o755 if os.name == "posix" else 0o644
                 archive.addfile(member, io.BytesIO(content))
-        outflow.finish()
-        return outflow.size
+        writer.finish()
+        return writer.size
 
     def _is_sent(self, path: Path) -> bool:
         in_repository = self.repository is not None and path.is_relative_to(self.repository.top)

@@ -8,41 +8,40 @@ import sys
 
 import msgspec
 
-from saage.remote.connection import Unreachable, Wire
-from saage.remote.host.layout import Berth
-from saage.remote.protocol import Told, Watch
+from saage.remote.host.layout import HostedRun
+from saage.remote.protocol import Connection, Told, Unreachable, Watch
 from saage.runs.narration import Line
 from saage.views.log import Bookmark, RunLog
 
 
-def tell_log(wire: Wire, berth: Berth, watch: Watch) -> None:
+def tell_log(connection: Connection, hosted: HostedRun, watch: Watch) -> None:
     os.environ.update(watch.environment)
     after = msgspec.convert(watch.after or 0, Bookmark | int)
     if isinstance(after, int):
-        _tell_setup(wire, berth, watch, after)
-    if berth.run.ledger.exists():
-        log = RunLog(berth.run, watch.step, None if isinstance(after, int) else after)
+        _tell_setup(connection, hosted, watch, after)
+    if hosted.run.ledger.exists():
+        log = RunLog(hosted.run, watch.step, None if isinstance(after, int) else after)
         while True:
             for entry in log.read():
                 line, output = (entry, None) if isinstance(entry, Line) else (None, entry)
-                wire.send(Told(line, output, log.bookmark()))
+                connection.send(Told(line, output, log.bookmark()))
             if log.is_over or not watch.follow:
                 break
             _pause()
         log.require_step()
-    wire.send(Told())
+    connection.send(Told())
 
 
-def _tell_setup(wire: Wire, berth: Berth, watch: Watch, shown: int) -> None:
-    with berth.setup_log.open("a+", errors="replace") as setup:
+def _tell_setup(connection: Connection, hosted: HostedRun, watch: Watch, shown: int) -> None:
+    with hosted.setup_log.open("a+", errors="replace") as setup:
         setup.seek(0)
         setup.read(shown)
         while True:
-            has_begun = berth.set_up.exists() and berth.standing().status != "preparing"
-            is_preparing = berth.is_claimed() and not has_begun
+            has_begun = hosted.set_up.exists() and hosted.state().status != "preparing"
+            is_preparing = hosted.is_claimed() and not has_begun
             if (text := setup.read()) and watch.step is None:
                 shown += len(text)
-                wire.send(Told(None, ("--ws-setup", "stdout", text), shown))
+                connection.send(Told(None, ("--ws-setup", "stdout", text), shown))
             if not (watch.follow and is_preparing):
                 return
             _pause()

@@ -12,9 +12,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from saage.remote.host.layout import Berth, text_of
+from saage.remote.host.layout import HostedRun, text_of
 from saage.remote.mirror import FILES, RUN, Entry, Listing, Snapshot
-from saage.remote.protocol import Job
+from saage.remote.protocol import Placement
 from saage.remote.walking import Seen, Walker, is_venv
 from saage.workspace.protect.globs import Globs
 
@@ -26,18 +26,18 @@ _STAYS = ("spool", "inbox", "lock", "heartbeat", "reserve", "engine.log", "ledge
 
 
 class Scanner:
-    def __init__(self, berth: Berth, job: Job, *, whole: bool = False) -> None:
+    def __init__(self, hosted: HostedRun, placement: Placement, *, whole: bool = False) -> None:
         """With `whole`, a snapshot also has the large ignored files that the run made."""
         self._is_whole = whole
-        self._berth, self._mirror = berth, berth.mirror()
-        self._workspace = str(berth.files / job.workspace)
-        self._top = str(berth.files / (job.repository or job.workspace))
-        self._walker = Walker({self._top, *(str(berth.run.path / name) for name in _STAYS)})
-        self._wanted = [Globs(globs) for globs in (job.artifacts, job.keep) if globs]
+        self._hosted, self._mirror = hosted, hosted.mirror()
+        self._workspace = str(hosted.files / placement.workspace)
+        self._top = str(hosted.files / (placement.repository or placement.workspace))
+        self._walker = Walker({self._top, *(str(hosted.run.path / name) for name in _STAYS)})
+        self._wanted = [Globs(globs) for globs in (placement.artifacts, placement.keep) if globs]
         self._ledger: list[str] = []  # its whole chunks, which never change
         self._listing: Listing = {}
         self._too_large: list[os.DirEntry[str]] = []  # at the last snapshot
-        self._carried = set(json.loads(text_of(berth.carried) or "[]"))
+        self._carried = set(json.loads(text_of(hosted.carried) or "[]"))
         with suppress(OSError, ValueError):
             if manifest := self._mirror.manifest():
                 self._listing = self._mirror.listing(manifest.checkpoint)
@@ -60,7 +60,9 @@ class Scanner:
                     left_out.append(found.path)
                 except FileNotFoundError:
                     pass
-        listing[FILES + os.path.relpath(self._top, self._berth.files)] = Entry(stat.S_IFDIR | 0o755)
+        listing[FILES + os.path.relpath(self._top, self._hosted.files)] = Entry(
+            stat.S_IFDIR | 0o755
+        )
         self._listing = listing
         return Snapshot(at, ledger, size, self._mirror.put_listing(listing), self._shown(left_out))
 
@@ -74,7 +76,7 @@ class Scanner:
         self._walker.close()
 
     def _roots(self) -> Iterator[tuple[str, str, str]]:
-        files, run = str(self._berth.files), str(self._berth.run.path)
+        files, run = str(self._hosted.files), str(self._hosted.run.path)
         yield FILES, files, self._top  # by itself, since a folder above it may ignore it
         yield FILES, files, files
         yield RUN, run, run
@@ -98,8 +100,8 @@ class Scanner:
 
     def _made_in(self, entry: os.DirEntry[str]) -> Iterator[os.DirEntry[str]]:
         """Its files that are the run's work: not the set-up's, nor in a spent worktree."""
-        if entry.path.startswith(f"{self._berth.files}/") and self._berth.set_up.exists():
-            began = self._berth.set_up.stat().st_mtime_ns
+        if entry.path.startswith(f"{self._hosted.files}/") and self._hosted.set_up.exists():
+            began = self._hosted.set_up.stat().st_mtime_ns
             for inner in self._with_contents(entry):
                 with suppress(OSError):
                     if inner.is_file(follow_symlinks=False) and (
@@ -111,7 +113,7 @@ class Scanner:
         return self._name(entry) not in self._listing
 
     def _name(self, entry: os.DirEntry[str]) -> str:
-        return FILES + entry.path.removeprefix(f"{self._berth.files}/")
+        return FILES + entry.path.removeprefix(f"{self._hosted.files}/")
 
     def _shown(self, paths: Iterable[str]) -> tuple[str, ...]:
         names = (os.fsencode(os.path.relpath(path, self._workspace)) for path in paths)
@@ -163,7 +165,7 @@ class Scanner:
         return Entry(mode, size, modified, chunks, ctime_ns=status.st_ctime_ns * is_settled)
 
     def _read_ledger(self) -> tuple[tuple[str, ...], int]:
-        with self._berth.run.ledger.open("rb") as file:
+        with self._hosted.run.ledger.open("rb") as file:
             start = file.seek(len(self._ledger) * _LEDGER_CHUNK)
             data = file.read()
         data = data[: data.rfind(b"\n") + 1]

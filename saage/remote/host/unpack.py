@@ -16,11 +16,10 @@ import msgspec
 
 from saage.errors import UsageError
 from saage.files import remove
-from saage.remote.connection import Wire
 from saage.remote.git import git
-from saage.remote.host.layout import Berth, box_root
+from saage.remote.host.layout import HostedRun, box_root
 from saage.remote.mirror import FILES, RUN, Manifest, is_in_place, source_over, stays_inside
-from saage.remote.protocol import Job, Push
+from saage.remote.protocol import Connection, Placement, Push
 from saage.runs.folder import RunFolder
 
 # The files in which git, and the run's worktrees, keep absolute paths.
@@ -30,37 +29,37 @@ _POINTERS = re.compile(
 _RESTORED = "restored.json"
 
 
-def receive_push(wire: Wire, berth: Berth, push: Push) -> None:
-    if berth.run.ledger.exists():
-        raise UsageError(f"the box has a run {berth.run.id} already; choose another --run-id")
-    _make_room(berth, push.job)
-    wire.send(None)
-    with tempfile.TemporaryFile(dir=berth.path) as parcel:
-        parcel.writelines(wire.inflow())
-        parcel.seek(0)
-        with tarfile.open(fileobj=parcel) as archive:
+def receive_push(connection: Connection, hosted: HostedRun, push: Push) -> None:
+    if hosted.run.ledger.exists():
+        raise UsageError(f"the box has a run {hosted.run.id} already; choose another --run-id")
+    _make_room(hosted, push.placement)
+    connection.send(None)
+    with tempfile.TemporaryFile(dir=hosted.path) as pack:
+        pack.writelines(connection.receive_stream())
+        pack.seek(0)
+        with tarfile.open(fileobj=pack) as archive:
             # It comes from the user who owns this account, and links must stay as they are.
             archive.extraction_filter = lambda member, path: member
             members = archive.getmembers()
-            archive.extractall(berth.path, [m for m in members if not m.name.startswith(FILES)])
-            if push.job.repository is not None:
-                _check_out(berth.path / "git", berth.files / push.job.repository, push.git)
+            archive.extractall(hosted.path, [m for m in members if not m.name.startswith(FILES)])
+            if push.placement.repository is not None:
+                _check_out(hosted.path / "git", hosted.files / push.placement.repository, push.git)
             now = time.time()
             for member in members:
                 if member.name.startswith(FILES):
                     member.mtime = min(member.mtime, now - 1)  # the two clocks may differ
                     if not member.isdir():
-                        remove(berth.path / member.name, must=True)
-                    archive.extract(member, berth.path)
-    (berth.files / push.job.workspace).mkdir(parents=True, exist_ok=True)
-    berth.save(push.job)
-    wire.send((berth.path / "job.json").stat().st_mtime_ns)
+                        remove(hosted.path / member.name, must=True)
+                    archive.extract(member, hosted.path)
+    (hosted.files / push.placement.workspace).mkdir(parents=True, exist_ok=True)
+    hosted.save(push.placement)
+    connection.send((hosted.path / "job.json").stat().st_mtime_ns)
 
 
-def _make_room(berth: Berth, job: Job) -> None:
-    berth.claim(wait=False)
-    berth.clear()
-    berth.save(job)
+def _make_room(hosted: HostedRun, placement: Placement) -> None:
+    hosted.claim(wait=False)
+    hosted.clear()
+    hosted.save(placement)
 
 
 def _check_out(sent: Path, repository: Path, settings: dict[str, str]) -> None:
@@ -81,32 +80,32 @@ def _check_out(sent: Path, repository: Path, settings: dict[str, str]) -> None:
     remove(sent, must=True)
 
 
-def receive_checkpoint(wire: Wire, berth: Berth, job: Job) -> None:
-    manifest = wire.receive(Manifest)
-    if berth.job() and berth.standing().is_busy:
-        raise UsageError(f"run {job.run_id} is still at work on this box")
-    _make_room(berth, job)
-    mirror = berth.mirror()
-    mirror.pull(manifest, source_over(wire))
-    (berth.path / _RESTORED).write_bytes(msgspec.json.encode(manifest))
-    berth.carried.write_text(json.dumps(list(mirror.listing(manifest.checkpoint))))
-    RunFolder.create(job.run_id)
-    restore_files(berth)
-    berth.run.ledger.write_bytes(_relocator(manifest)(mirror.ledger(manifest.checkpoint)))
-    mirror.publish(msgspec.structs.replace(manifest, stint=job.stint))
-    wire.send([])
+def receive_checkpoint(connection: Connection, hosted: HostedRun, placement: Placement) -> None:
+    manifest = connection.receive(Manifest)
+    if hosted.placement() and hosted.state().is_busy:
+        raise UsageError(f"run {placement.run_id} is still at work on this box")
+    _make_room(hosted, placement)
+    mirror = hosted.mirror()
+    mirror.pull(manifest, source_over(connection))
+    (hosted.path / _RESTORED).write_bytes(msgspec.json.encode(manifest))
+    hosted.carried.write_text(json.dumps(list(mirror.listing(manifest.checkpoint))))
+    RunFolder.create(placement.run_id)
+    restore_files(hosted)
+    hosted.run.ledger.write_bytes(_relocator(manifest)(mirror.ledger(manifest.checkpoint)))
+    mirror.publish(msgspec.structs.replace(manifest, placement_id=placement.placement_id))
+    connection.send([])
 
 
-def restore_files(berth: Berth) -> None:
+def restore_files(hosted: HostedRun) -> None:
     """Make each file what it was at the checkpoint that the run came here with, if it did."""
-    if not (berth.path / _RESTORED).exists():
+    if not (hosted.path / _RESTORED).exists():
         return
-    manifest = msgspec.json.decode((berth.path / _RESTORED).read_bytes(), type=Manifest)
-    mirror, relocate = berth.mirror(), _relocator(manifest)
+    manifest = msgspec.json.decode((hosted.path / _RESTORED).read_bytes(), type=Manifest)
+    mirror, relocate = hosted.mirror(), _relocator(manifest)
     for name, entry in sorted(mirror.listing(manifest.checkpoint).items()):
         if not stays_inside(name):
             raise UsageError(f"the mirror is damaged: it holds the path {name!r}")
-        path = berth.run.path / name[len(RUN) :] if name.startswith(RUN) else berth.path / name
+        path = hosted.run.path / name[len(RUN) :] if name.startswith(RUN) else hosted.path / name
         if stat.S_ISDIR(entry.mode):
             path.mkdir(entry.mode & 0o777 | 0o700, parents=True, exist_ok=True)
         elif stat.S_ISLNK(entry.mode):
