@@ -16,9 +16,10 @@ from saage.api.runs import (
 from saage.blocking import Interrupted, blocking
 from saage.config import ProviderSpec
 from saage.engine.options import ResumeOptions, RunOptions
-from saage.engine.run_context import Answer, Person
+from saage.engine.run_context import Person
 from saage.errors import Halt, UsageError
 from saage.providers.base import ContextOverflow, Conversation, Provider
+from saage.runs.inbox import Answer
 from saage.runs.messages import Reply, ToolCall, Usage
 from saage.runs.records import Failure, Record
 from saage.runs.result import RunResult

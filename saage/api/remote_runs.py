@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 from saage.engine.control import read_result
 from saage.engine.options import ResumeOptions
-from saage.engine.run_context import Answer
 from saage.errors import UsageError
 from saage.remote import control
 from saage.remote.protocol import Say, Unreachable
 from saage.remote.remote_run import RemoteRun, refresh
 from saage.runs.folder import RunFolder
+from saage.runs.inbox import Answer
 from saage.runs.messages import Usage
 from saage.runs.result import RunResult
 from saage.values import plain

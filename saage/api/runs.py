@@ -16,10 +16,10 @@ from typing_extensions import Unpack
 from saage.api.arguments import checked
 from saage.engine import control
 from saage.engine.options import ResumeOptions, RunOptions, hooks_of, resume_of, start_of
-from saage.engine.run_context import Answer
 from saage.engine.start import Source
 from saage.errors import UsageError
 from saage.runs.folder import RunFolder, RunIsLive, runs_root
+from saage.runs.inbox import Answer
 from saage.runs.result import RunResult
 from saage.runs.run_info import RunInfo, list_infos
 

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 import click
 
 from saage.cli.output import styled
+from saage.runs import effect_kinds
 from saage.runs.folder import RunFolder
-from saage.runs.history import GATE, History
+from saage.runs.history import History
 from saage.runs.narration import Line, narrate, printable
 from saage.runs.records import Intent, Notice, Record
 
@@ -56,7 +57,7 @@ class Progress:
         if self._quiet:
             lines = (line for line in lines if line.tone == "warning")
         if self._live is not None:
-            if self.person and isinstance(record, Intent) and record.kind == GATE:
+            if self.person and isinstance(record, Intent) and record.kind == effect_kinds.QUESTION:
                 lines = ()  # the question is put when its turn comes
             self._live.show(record, lines)
         elif text := "".join([f"{line.text}\n" for line in lines]):

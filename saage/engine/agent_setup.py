@@ -11,8 +11,9 @@ from msgspec import structs
 
 from saage.engine.scope import Scope
 from saage.harness import delegation
-from saage.harness.loop import Assignment, Opening
+from saage.harness.loop import ModelTask
 from saage.harness.tools.base import Tool, Workbench
+from saage.runs.messages import Prompt
 from saage.spec import steps
 from saage.spec.flow import Skill
 from saage.spec.tools import Grant
@@ -63,7 +64,7 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
     )
 
 
-async def with_tools(scope: Scope, step: steps.Agent, bare: Assignment) -> Assignment:
+async def with_tools(scope: Scope, step: steps.Agent, bare: ModelTask) -> ModelTask:
     """Add the tools. This may start MCP servers, so it is not part of rendering."""
     run, grant = scope.run, bare.bench.grant
     tools = {name: tool for name, tool in run.tools.items() if grant.allows(name)}
@@ -80,7 +81,7 @@ async def with_tools(scope: Scope, step: steps.Agent, bare: Assignment) -> Assig
     if step.skills:
         extras.append(delegation.load_skill_tool(_named(scope, step.skills)))
     if step.agents:
-        helpers: dict[str, Callable[[], Assignment]] = {
+        helpers: dict[str, Callable[[], ModelTask]] = {
             name: partial(_helper, scope, step, own, skill, servers)
             for name, skill in _named(scope, step.agents).items()
         }
@@ -89,8 +90,8 @@ async def with_tools(scope: Scope, step: steps.Agent, bare: Assignment) -> Assig
 
 
 def _helper(
-    scope: Scope, step: steps.Agent, parent: Assignment, skill: Skill, servers: Mapping[str, str]
-) -> Assignment:
+    scope: Scope, step: steps.Agent, parent: ModelTask, skill: Skill, servers: Mapping[str, str]
+) -> ModelTask:
     """A sub-agent has no more tools than the agent that it works for."""
     grant = parent.bench.grant.narrow(Grant.of(skill.tools, scope.run.own_tools))
 
@@ -102,8 +103,8 @@ def _helper(
         named = skill.tools is None or any(f"{t}__".startswith(whole) for t in skill.tools)
         return named and grant.allows_mcp(servers[name], tool.mcp_name or "")
 
-    return Assignment(
-        opening=Opening(_instructions(scope, step, skill), ""),
+    return ModelTask(
+        prompt=Prompt(_instructions(scope, step, skill), ""),
         model=parent.model,
         tools={name: tool for name, tool in parent.tools.items() if allowed(name, tool)},
         bench=replace(parent.bench, grant=grant),

@@ -8,6 +8,7 @@ from typing import Any
 
 from saage.errors import Halt
 from saage.runs.effects import TimeUp
+from saage.runs.inbox import Subject
 from saage.runs.recorder import Recorder
 
 Branch = Coroutine[Any, Any, object]
@@ -22,14 +23,14 @@ class GateWaits:
 
     def __init__(self) -> None:
         self.parked: set[str] = set()  # the gates that have given up waiting, by path
-        self.gates: set[str] = set()  # the subjects of the answers that they wait for
+        self.gates: set[Subject] = set()  # the answers that they wait for
         self.queued: set[Callable[[], bool]] = set()  # each says if its branch is still held up
 
     def is_complete(self, recorder: Recorder) -> bool:
         """Whether every branch waits, and none of them has an answer to pick up."""
         stuck = len(self.gates) + sum(is_held_up() for is_held_up in self.queued)
-        answers = map(recorder.folder.message, self.gates)
-        return stuck == recorder.branches and all(answer is None for answer in answers)
+        inbox = recorder.folder.inbox
+        return stuck == recorder.branches and not any(answer in inbox for answer in self.gates)
 
 
 async def run_branches(

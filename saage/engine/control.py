@@ -14,13 +14,14 @@ from contextlib import suppress
 import msgspec
 
 from saage.engine.resume import Opened, Resume, resumed
-from saage.engine.run_context import Answer, Hooks
-from saage.engine.session import CANCEL, drive
+from saage.engine.run_context import Hooks
+from saage.engine.session import drive
 from saage.engine.start import Start, started
-from saage.engine.steps.gate import answer_subject
 from saage.errors import UsageError
+from saage.runs import effect_kinds
 from saage.runs.folder import RunFolder, RunIsLive
-from saage.runs.history import GATE, History
+from saage.runs.history import History
+from saage.runs.inbox import CANCEL, Answer, answer_to
 from saage.runs.ledger import LedgerReader
 from saage.runs.records import RunOpened
 from saage.runs.result import RunResult
@@ -68,17 +69,17 @@ async def answer_gate(
     detach: bool = False,
 ) -> RunResult:
     history = History.read(folder)
-    subject = answer_subject(history.intents[_choose_gate(history, gate)])
-    folder.leave_message(subject, msgspec.json.encode(answer))
+    subject = answer_to(history.intents[_choose_gate(history, gate)])
+    folder.inbox.send(subject, msgspec.json.encode(answer))
     try:
         # A live run may park before it reads the message; then it is ours to resume.
-        while folder.message(subject) is not None:
+        while subject in folder.inbox:
             if not folder.is_live():
                 with suppress(RunIsLive):
                     return await resume_run(folder, resume, hooks, detach=detach)
             await asyncio.sleep(POLL_SECONDS)
     except UsageError:
-        folder.discard_message(subject)  # an answer that was refused must not act later
+        folder.inbox.remove(subject)  # an answer that was refused must not act later
         raise
     return read_result(folder)
 
@@ -99,7 +100,7 @@ async def cancel_run(folder: RunFolder, *, detach: bool = False) -> RunResult:
                 )
             return result.plain()
         if not has_asked:
-            folder.leave_message(CANCEL)
+            folder.inbox.send(CANCEL)
             has_asked = True
         await asyncio.sleep(POLL_SECONDS)
 
@@ -115,8 +116,10 @@ def poll_run(folder: RunFolder) -> Iterator[RunResult | None]:
     while True:
         is_live = folder.is_live()
         history.catch_up(reader)
-        questions = (intent for intent in history.intents.values() if intent.kind == GATE)
-        if not is_live or any(folder.message(answer_subject(q)) is None for q in questions):
+        questions = (
+            intent for intent in history.intents.values() if intent.kind == effect_kinds.QUESTION
+        )
+        if not is_live or any(answer_to(q) not in folder.inbox for q in questions):
             yield RunResult.of(history.require_started(folder), live=is_live)
         else:
             yield None

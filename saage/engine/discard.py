@@ -6,9 +6,8 @@ import asyncio
 from collections.abc import Container, Iterable
 
 from saage.errors import Halt
-from saage.runs import paths
+from saage.runs import effect_kinds, paths
 from saage.runs.effects import Effects
-from saage.runs.history import GATE
 from saage.runs.recorder import Recorder
 from saage.runs.records import Retired
 from saage.shell import commands
@@ -23,7 +22,7 @@ async def retire(recorder: Recorder, record: Retired) -> None:
 def withdraw_gates(recorder: Recorder, step: str, but: Container[str] = ()) -> None:
     """Take back the questions within `step`, since nothing waits for their answers."""
     for path, intent in list(recorder.history.intents.items()):
-        if intent.kind == GATE and paths.within(path, step) and path not in but:
+        if intent.kind == effect_kinds.QUESTION and paths.within(path, step) and path not in but:
             Effects(recorder, intent.step, intent.part).abandon()
 
 

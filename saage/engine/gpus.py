@@ -23,6 +23,7 @@ from msgspec.structs import replace
 
 from saage.config import saage_home
 from saage.errors import StepError, UsageError, is_exhaustion
+from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
@@ -43,13 +44,16 @@ class Slots(msgspec.Struct, frozen=True):
     since: float  # on the run's clock
 
 
+_SLOTS = Kind("gpus", Slots)
+
+
 @asynccontextmanager
 async def reserved(
     effects: Effects, count: int, environment: Mapping[str, str]
 ) -> AsyncIterator[tuple[Effects, str]]:
     """Gives the command's effects, with its own timeout begun afresh, and the GPUs' names."""
     folder, pool = effects.recorder.folder, _Pool(effects)
-    launch, slots = effects.intent(commands.Launch), effects.at("gpus").recorded(Slots)
+    launch, slots = effects.intent(commands.LAUNCH), effects.at("gpus").recorded(_SLOTS)
     outer = replace(effects, limits=tuple(t for t in effects.limits if t.path != effects.step))
     is_over = effects.part in effects.recorder.history.steps[effects.step].effects or (
         launch is not None and commands.inspect(launch, folder).status == "finished"
@@ -57,7 +61,7 @@ async def reserved(
     try:
         if slots is None or not (launch or is_over):
             devices = await pool.take(outer, await _visible(count, environment), count)
-            slots = effects.at("gpus").record("gpus", Slots(devices, effects.recorder.clock()))
+            slots = effects.at("gpus").record(_SLOTS, Slots(devices, effects.recorder.clock()))
         elif not is_over:
             await pool.take(outer, slots.devices, len(slots.devices))
         own = (t._replace(since=slots.since) for t in effects.limits if t.path == effects.step)

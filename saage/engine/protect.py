@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 
 from saage.engine.scope import Scope
 from saage.errors import StepError
+from saage.runs import effect_kinds
 from saage.runs.effects import TimeUp
 from saage.threads import to_its_end
 
@@ -25,8 +26,7 @@ async def protecting(scope: Scope, globs: Sequence[str]) -> AsyncIterator[None]:
     visit = hashlib.sha256(f"{effects.step} {scope.start_line}".encode()).hexdigest()[:8]
     replaced = folder.path / "replaced" / f"{scope.step_id}-{visit}"
     before = await effects.at("protect").once(
-        "protect",
-        dict,
+        effect_kinds.PROTECTED,
         lambda: asyncio.to_thread(protect.snapshot, scope.workspace, globs, originals),
     )
     await effects.recorder.sync()

@@ -120,8 +120,9 @@ def open_run(
     if hooks.on_open is not None:
         _harmless(hooks.on_open)(recorder.history)
     if hooks.on_event is not None:
-        recorder.listener = _harmless(hooks.on_event)
-        recorder.listener(opened)
+        recorder.listeners.append(_harmless(hooks.on_event))
+    for listener in recorder.listeners:
+        listener(opened)
     for problem in flow.warnings:
         recorder.warn(f"{problem.file}:{problem.line}: {problem.message}")
 

@@ -18,13 +18,13 @@ from saage.config import ProviderSpec
 from saage.engine.discard import retire
 from saage.engine.recorder_setup import fingerprint, open_run, recording
 from saage.engine.run_context import Hooks, RunContext
-from saage.engine.session import CANCEL
 from saage.engine.start import DICT_FLOW, Place, absolute
 from saage.errors import UsageError
 from saage.runs import paths
 from saage.runs.budget import overridden
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
+from saage.runs.inbox import CANCEL
 from saage.runs.ledger import LedgerReader
 from saage.runs.records import Retired, RunOpened, Settings
 from saage.shell import commands
@@ -95,7 +95,7 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
     retired = _to_retire(history, flow, resume)
     cleaned_up = history.ended is not None and any(paths.FINALLY in p for p in history.steps)
     clock, outlived = opened.clock_at_death()
-    folder.discard_message(CANCEL)  # meant for an engine that is gone
+    folder.inbox.remove(CANCEL)  # meant for an engine that is gone
     async with recording(run, folder, history, opened.size, clock) as recorder:
         if retired is not None:
             await retire(recorder, retired)

@@ -9,8 +9,6 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from msgspec import Struct
-
 from saage.config import McpServer, load_config, load_credentials
 from saage.config.executors import PluginSpec
 from saage.engine.branches import GateWaits
@@ -19,6 +17,7 @@ from saage.errors import UsageError, did_you_mean
 from saage.providers.base import Provider
 from saage.providers.pool import KEY_VARIABLES, Providers
 from saage.runs.history import History
+from saage.runs.inbox import Answer
 from saage.runs.recorder import Listener, Recorder
 from saage.runs.records import Settings
 from saage.secrets.masker import WorkspaceMasker
@@ -32,11 +31,6 @@ if TYPE_CHECKING:
     from saage.harness.tools.base import Tool
     from saage.harness.tools.mcp import McpServers
     from saage.notify.notifier import Notifier
-
-
-class Answer(Struct, frozen=True):
-    approved: bool
-    note: str = ""
 
 
 class Person(Protocol):

@@ -26,7 +26,8 @@ from saage.engine.discard import retire
 from saage.engine.run_context import RunContext
 from saage.engine.store import Store
 from saage.errors import StepError
-from saage.runs import paths
+from saage.runs import effect_kinds, paths
+from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects, TimeLimit
 from saage.runs.history import History, StepState
 from saage.runs.records import Intent, Progress, Retired, StepFinished, StepStarted
@@ -185,14 +186,14 @@ class Scope(Struct):
         return recorded is not None and recorded[0] < self._state.reopened_on
 
     async def while_unchanged(
-        self, effects: Effects, kind: str, value: T, outdated: Callable[[T], list[str] | None]
+        self, effects: Effects, kind: Kind[T], value: T, outdated: Callable[[T], list[str] | None]
     ) -> T:
         """Record an input that work rests on, and return the one that holds.
 
         If one is on record, `outdated` is asked about it. None says that it stands. Otherwise
         `value` takes its place, and the steps at the paths given start over; this one may be one.
         """
-        recorded = effects.recorded(type(value))
+        recorded = effects.recorded(kind)
         if recorded is not None:
             if (stale := outdated(recorded)) is None:
                 return recorded
@@ -202,17 +203,17 @@ class Scope(Struct):
                 effects.recorder.append(started)
         return effects.record(kind, value)
 
-    def allowance(self, size: int, of: str | None = None) -> Allowance:
-        """Of a loop's passes, or else of what `spend` has been called for under the name `of`."""
+    def allowance(self, size: int, of: Kind[int] | None = None) -> Allowance:
+        """Of a loop's passes, or else of what `spend` has been called for with `of`."""
         state = self._state
         if of is None:
             return Allowance(state.spent_iterations, size)
         earlier = (effect for line, effect in state.effects.values() if line < state.reopened_on)
         return Allowance(sum(effect.kind == of for effect in earlier), size)
 
-    def spend(self, name: str, on: Effects) -> None:
+    def spend(self, kind: Kind[int], on: Effects) -> None:
         """Charge the work at `on` to this try's allowance, unless an earlier try paid for it."""
-        on.at(name).remember(name, self.try_number)
+        on.at(kind.tag).remember(kind, self.try_number)
 
     def time_limit(self, seconds: float) -> TimeLimit:
         """A resume after this step has failed gives it the time again."""
@@ -233,10 +234,10 @@ class Scope(Struct):
         self.store.names.update(writes)
         self.store.latest.update({id_: self._history.finished(p) for id_, p in runs.items()})
 
-    async def question(self, kind: str, prompt: str) -> Intent:
+    async def question(self, prompt: str) -> Intent:
         """The question at which this step waits, put on record if it is new."""
-        if self.effects.intent(str) is None:
-            await self.effects.intend(kind, prompt)
+        if self.effects.intent(effect_kinds.QUESTION) is None:
+            await self.effects.intend(effect_kinds.QUESTION, prompt)
         return self._history.intents[self.effects.path]
 
     def announce_items(self, total: int) -> None:

@@ -17,9 +17,10 @@ from saage.engine.scope import Scope
 from saage.engine.steps.flow import RootNode
 from saage.engine.store import Store
 from saage.errors import Halt
-from saage.runs import paths
+from saage.runs import effect_kinds, paths
 from saage.runs.effects import Effects
 from saage.runs.history import History
+from saage.runs.inbox import CANCEL
 from saage.runs.ledger import LedgerReader
 from saage.runs.recorder import Recorder
 from saage.runs.records import Failure, RunEnded, RunStatus, StepFinished
@@ -27,7 +28,6 @@ from saage.runs.result import RunResult, provided_names
 from saage.shell import commands
 from saage.workspace.walk import files_written
 
-CANCEL = "cancel"  # the subject of the message that asks a live run to stop
 _HEARTBEAT_SECONDS = 0.1
 _FILE_CLOCK_LAG = 0.005  # file times come from a coarser clock
 
@@ -104,8 +104,8 @@ async def _heartbeat(recorder: Recorder, walk: asyncio.Task[Any]) -> None:
         await asyncio.sleep(_HEARTBEAT_SECONDS)
         with suppress(OSError):
             folder.heartbeat.touch()
-            if folder.message(CANCEL) is not None:
-                folder.discard_message(CANCEL)
+            if CANCEL in folder.inbox:
+                folder.inbox.remove(CANCEL)
                 recorder.halt = cancellation(recorder.history)
                 walk.cancel()
 
@@ -153,4 +153,4 @@ async def _end(run: RunContext, ended: RunEnded) -> None:
 def _is_protecting(history: History) -> bool:
     """Whether a resume may yet have to restore a protected file."""
     effects = (effect for state in history.steps.values() for _, effect in state.effects.values())
-    return any(effect.kind == "protect" for effect in effects)
+    return any(effect.kind == effect_kinds.PROTECTED for effect in effects)

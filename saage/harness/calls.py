@@ -11,6 +11,7 @@ from saage.errors import Halt, did_you_mean, is_exhaustion
 from saage.harness.tools.base import Tool, ToolContext, ToolError, Workbench
 from saage.masking import Masker
 from saage.runs import paths
+from saage.runs.effect_kinds import TOOL, is_failed_call
 from saage.runs.effects import Effects
 from saage.runs.messages import ToolCall, ToolResult
 from saage.values import head_and_tail
@@ -30,7 +31,7 @@ class Caller:
         self, turn: Effects, calls: Sequence[ToolCall], limit: int
     ) -> list[ToolResult]:
         """In order, except that neighbours that only read run at once."""
-        texts: list[str] = []
+        results: list[ToolResult] = []
         for at_once, group in groupby(enumerate(calls), lambda pair: self._is_concurrent(pair[1])):
             places = [(turn.at(f"tool[{index}]"), call) for index, call in group]
             if at_once and len(places) > 1:
@@ -38,18 +39,17 @@ class Caller:
                 for outcome in await asyncio.gather(*work, return_exceptions=True):
                     if isinstance(outcome, BaseException):
                         raise outcome
-                    texts.append(outcome)
+                    results.append(outcome)
             else:
-                texts += [await self._call(*place, limit) for place in places]
-        return [self._result(call, text) for call, text in zip(calls, texts, strict=True)]
+                results += [await self._call(*place, limit) for place in places]
+        return [self._noting_repeats(*pair) for pair in zip(calls, results, strict=True)]
 
     def _is_concurrent(self, call: ToolCall) -> bool:
         return call.name in self._tools and self._tools[call.name].concurrent
 
-    async def _call(self, effects: Effects, call: ToolCall, limit: int) -> str:
-        known = effects.recorded(str)
-        if known is not None:
-            return known
+    async def _call(self, effects: Effects, call: ToolCall, limit: int) -> ToolResult:
+        if (known := effects.effect) is not None:
+            return ToolResult(call.id, TOOL.read(known), is_failed_call(known))
         # A call that is under way is seen to its end, even if the budget has run out since.
         intents, masker = effects.recorder.history.intents, effects.recorder.masker
         is_new = not any(paths.within(path, effects.path) for path in intents)
@@ -63,14 +63,16 @@ class Caller:
             context = ToolContext(self._bench, effects)
             text = await effects.in_time(tool.call(context, call.arguments))
             masker.refresh()
+            is_error = False
         except (ToolError, OSError) as error:
             if is_exhaustion(error):  # which the model can do nothing about
                 raise
-            text = f"ERROR: {error}"
+            text, is_error = f"ERROR: {error}", True
         except Halt as halt:
             raise effects.halt(halt) from None
         # Masked first, since a cut could leave half of a secret.
-        return effects.record("tool", head_and_tail(masker.text(text), limit))
+        text = effects.record(TOOL, head_and_tail(masker.text(text), limit), is_error=is_error)
+        return ToolResult(call.id, text, is_error)
 
     def _tool_for(self, call: ToolCall) -> Tool:
         if call.name not in self._tools:
@@ -82,15 +84,20 @@ class Caller:
             raise ToolError(f"the arguments are not a JSON object, so nothing was run: {shown}")
         return self._tools[call.name]
 
-    def _result(self, call: ToolCall, text: str) -> ToolResult:
-        if text.startswith(("ERROR:", "exit code: ")) and not text.startswith("exit code: 0"):
+    def _noting_repeats(self, call: ToolCall, result: ToolResult) -> ToolResult:
+        text = result.text
+        if result.is_error or _is_failed_command(text):
             failure = hash((call.name, repr(call.arguments), text))
             self._failures[failure] += 1
             if self._failures[failure] > 1:
                 text += _REPEATED.format(self._failures[failure])
         elif not self._is_concurrent(call):
             self._failures.clear()  # something has changed, so trying again makes sense
-        return ToolResult(call.id, text)
+        return ToolResult(call.id, text, result.is_error)
+
+
+def _is_failed_command(text: str) -> bool:
+    return text.startswith("exit code: ") and not text.startswith("exit code: 0")
 
 
 def call_paths(call: ToolCall) -> str:

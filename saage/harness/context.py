@@ -10,6 +10,7 @@ from typing import NamedTuple
 from saage.errors import Halt
 from saage.providers.base import ContextOverflow, Conversation, Provider
 from saage.runs.budget import Tariff
+from saage.runs.effect_kinds import MODEL, SUMMARY, Kind
 from saage.runs.effects import Effects
 from saage.runs.messages import Message, Reply, UserMessage
 from saage.values import head_and_tail
@@ -50,16 +51,16 @@ class Context:
 
     async def next_reply(self, turn: Effects) -> Reply:
         summarising = turn.at("summary")
-        summary, reply = summarising.recorded(Reply), turn.recorded(Reply)
+        summary, reply = summarising.recorded(SUMMARY), turn.recorded(MODEL)
         if summary is None and reply is None:
-            reply = None if self._is_full() else await self._ask(turn, "model", self._conversation)
+            reply = None if self._is_full() else await self._ask(turn, MODEL, self._conversation)
             if reply is None:
                 summary = await self._summarise(summarising)
         if summary is not None:
             # A fresh conversation, because reasoning is bound to the history before it.
             opening = UserMessage(self._task + _CARRY_ON + self._notes(summary))
             self._conversation = replace(self._conversation, messages=[opening], memo={})
-            reply = reply or await self._ask(turn, "model", self._conversation)
+            reply = reply or await self._ask(turn, MODEL, self._conversation)
         if reply is None:
             raise TooLarge("its task and a summary of its work do not fit the model's context")
         self.add(reply)
@@ -90,12 +91,14 @@ class Context:
         room = max(room, _SHORTEST_TRANSCRIPT)
         while room >= _SHORTEST_TRANSCRIPT:
             request = Conversation(effects.step, _SUMMARISE, [UserMessage(_fitted(parts, room))])
-            if summary := await self._ask(effects, "summary", request):
+            if summary := await self._ask(effects, SUMMARY, request):
                 return summary
             room //= 2
         raise TooLarge("the conversation does not fit the model's context, even to be summarised")
 
-    async def _ask(self, effects: Effects, kind: str, conversation: Conversation) -> Reply | None:
+    async def _ask(
+        self, effects: Effects, kind: Kind[Reply], conversation: Conversation
+    ) -> Reply | None:
         """None if the conversation is too long for the model."""
         await effects.recorder.sync()  # what this call is paid to build on must be safe
         effects.check()

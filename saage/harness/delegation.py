@@ -7,9 +7,10 @@ from dataclasses import replace
 from itertools import islice
 
 from saage.errors import did_you_mean
-from saage.harness.loop import Assignment, Opening, converse
+from saage.harness.loop import ModelTask, converse
 from saage.harness.tools.base import Tool, ToolContext, ToolError
 from saage.harness.tools.signature import builtin
+from saage.runs.messages import Prompt
 from saage.spec.flow import Skill
 
 
@@ -34,15 +35,15 @@ def load_skill_tool(skills: Mapping[str, Skill]) -> Tool:
     return builtin(load_skill, "read", concurrent=True)
 
 
-def delegate_tool(helpers: Mapping[str, Callable[[], Assignment]]) -> Tool:
+def delegate_tool(helpers: Mapping[str, Callable[[], ModelTask]]) -> Tool:
     async def delegate(ctx: ToolContext, agent: str, task: str) -> str:
         """Hand a task to one of the agents on offer, and get its final answer.
         It sees nothing of this conversation, so put all that it needs in `task`."""
-        assignment = helpers[_known(agent, helpers)]()
+        helper = helpers[_known(agent, helpers)]()
         if not task.strip():
             raise ToolError("the task is empty")
-        opening = Opening(assignment.opening.system, task)
-        ending = await converse(ctx.effects, replace(assignment, opening=opening))
+        prompt = Prompt(helper.prompt.system, task)
+        ending = await converse(ctx.effects, replace(helper, prompt=prompt))
         if ending.failure is not None:
             raise ToolError(f"{agent} failed: {ending.failure[1]}")
         return ending.answers[-1]

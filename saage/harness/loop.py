@@ -6,15 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import Struct
-
 from saage.errors import FailureKind
 from saage.harness.calls import Caller
 from saage.harness.context import Context, Model, TooLarge
 from saage.harness.tools.base import RESULT_CHARS, Tool, Workbench
 from saage.providers.base import Conversation
+from saage.runs import effect_kinds
 from saage.runs.effects import Effects
-from saage.runs.messages import Reply, UserMessage
+from saage.runs.messages import Prompt, Reply, UserMessage
 
 REASKS = 2
 _GARBLED = (
@@ -23,16 +22,11 @@ _GARBLED = (
 )
 
 
-class Opening(Struct, frozen=True):
-    system: str
-    task: str
-
-
 @dataclass(frozen=True, kw_only=True)
-class Brief:
+class Task:
     """What an agent is asked, whether this loop or an agent program does the work."""
 
-    opening: Opening
+    prompt: Prompt
     bench: Workbench
     max_steps: int
     # Given all the answers so far, says what is wrong with them; nothing if they will do.
@@ -47,7 +41,7 @@ class Brief:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Assignment(Brief):
+class ModelTask(Task):
     model: Model
     tools: Mapping[str, Tool]
     schema: dict[str, Any] | None = None
@@ -59,14 +53,14 @@ class Ending:
     failure: tuple[FailureKind, str] | None = None
 
 
-async def converse(effects: Effects, assignment: Assignment) -> Ending:
+async def converse(effects: Effects, task: ModelTask) -> Ending:
     """Every message is an effect, so a resume rebuilds the conversation and carries on."""
-    opening = effects.at("opening").remember("opening", assignment.opening)
-    schemas = tuple(tool.schema for tool in assignment.tools.values())
-    task = UserMessage(opening.task)
-    conversation = Conversation(effects.step, opening.system, [task], schemas, assignment.schema)
-    context = Context(assignment.model, conversation)
-    caller = Caller(assignment.tools, assignment.bench)
+    prompt = effects.at("opening").remember(effect_kinds.PROMPT, task.prompt)
+    schemas = tuple(tool.schema for tool in task.tools.values())
+    first = UserMessage(prompt.text)
+    conversation = Conversation(effects.step, prompt.system, [first], schemas, task.schema)
+    context = Context(task.model, conversation)
+    caller = Caller(task.tools, task.bench)
     ending = Ending()
     turn = 0
     while True:
@@ -80,16 +74,18 @@ async def converse(effects: Effects, assignment: Assignment) -> Ending:
             return Ending([*ending.answers, reply.text], failure)
         follow_up = _GARBLED if reply.stop == "malformed" else ""
         if reply.calls:
-            limit = min(RESULT_CHARS, assignment.model.context_window() or RESULT_CHARS)
+            limit = min(RESULT_CHARS, task.model.context_window() or RESULT_CHARS)
             context.add(*await caller.call_all(here, reply.calls, limit))
         elif reply.stop == "end":
             ending.answers.append(reply.text)
-            if not (follow_up := assignment.follow_up(ending.answers)):
+            if not (follow_up := task.follow_up(ending.answers)):
                 return ending
-        if turn - len(ending.answers) >= assignment.max_steps:
-            return Ending([*ending.answers, reply.text], assignment.out_of_steps())
+        if turn - len(ending.answers) >= task.max_steps:
+            return Ending([*ending.answers, reply.text], task.out_of_steps())
         if follow_up:
-            context.add(here.at("follow_up").remember("follow_up", UserMessage(follow_up)))
+            context.add(
+                here.at("follow_up").remember(effect_kinds.FOLLOW_UP, UserMessage(follow_up))
+            )
 
 
 def _cut_short(reply: Reply) -> tuple[FailureKind, str] | None:

@@ -15,8 +15,9 @@ from saage.errors import Halt
 from saage.notify import messages
 from saage.notify.addresses import Addresses, server_url
 from saage.notify.messages import Notification
+from saage.runs.inbox import Subject, answer_to, notified_of
 from saage.runs.recorder import Recorder
-from saage.runs.records import RunEnded
+from saage.runs.records import Intent, RunEnded
 from saage.shell.detached import start_detached
 
 _GATHER_SECONDS = 0.2  # the gates of a fan-out ask together, and share one message
@@ -30,19 +31,17 @@ class Notifier:
     def __init__(self, notify: Notify, recorder: Recorder) -> None:
         addresses = Addresses(notify)
         self._notify, self._urls, self._recorder = notify, addresses.urls, recorder
-        self._asked: dict[str, str] = {}  # gate: the subject of its answer
+        self._inbox = recorder.folder.inbox
+        self._asked: dict[str, Intent] = {}  # by gate
         self._timer: asyncio.TimerHandle | None = None
         self._watchers: set[asyncio.Task[None]] = set()
         for problem in addresses.unset:
             self._warn(f"nothing can be sent to a `notify` URL: {problem}")
 
-    def asked(self, gate: str, subject: str) -> None:
+    def asked(self, question: Intent) -> None:
         """Called by each engine that waits at the gate; only the first notifies."""
-        if (
-            "waiting" in self._notify.events
-            and self._recorder.folder.message(_notified(subject)) is None
-        ):
-            self._asked[gate] = subject
+        if "waiting" in self._notify.events and notified_of(question) not in self._inbox:
+            self._asked[question.path] = question
             loop = asyncio.get_running_loop()
             self._timer = self._timer or loop.call_later(_GATHER_SECONDS, self._notify_gates)
 
@@ -65,41 +64,36 @@ class Notifier:
                 watcher.cancel()
 
     def _notify_gates(self) -> None:
-        history, folder = self._recorder.history, self._recorder.folder
+        history = self._recorder.history
         asked, self._asked, self._timer = self._asked, {}, None
         prompts = {
             gate: prompt
             for gate, prompt in history.gate_prompts().items()
-            if gate in asked and folder.message(asked[gate]) is None
+            if gate in asked and answer_to(asked[gate]) not in self._inbox
         }
         if prompts:
             message = messages.about_gates(history, prompts, server_url(self._notify))
-            self._send(message, [_notified(asked[gate]) for gate in prompts])
+            self._send(message, [notified_of(asked[gate]) for gate in prompts])
 
-    def _send(self, message: messages.Notification, marks: list[str]) -> None:
+    def _send(self, message: messages.Notification, marks: list[Subject]) -> None:
         if self._urls:
             delivery = Delivery(self._urls, message)
             with suppress(OSError):
                 for mark in marks:
-                    self._recorder.folder.leave_message(mark)
+                    self._inbox.send(mark)
             watcher = asyncio.create_task(self._watch(delivery, marks))
             self._watchers.add(watcher)
             watcher.add_done_callback(self._watchers.discard)
 
-    async def _watch(self, delivery: Delivery, marks: list[str]) -> None:
+    async def _watch(self, delivery: Delivery, marks: list[Subject]) -> None:
         for problem in await delivery.problems():
             self._warn(problem)
         for mark in marks if delivery.is_lost else ():  # so that a resume tries again
-            self._recorder.folder.discard_message(mark)
+            self._inbox.remove(mark)
 
     def _warn(self, text: str) -> None:
         with suppress(Halt):  # a full disk has halted the run already
             self._recorder.warn(text)
-
-
-def _notified(subject: str) -> str:
-    """The mark in the run's folder that says a gate's notification was sent."""
-    return f"told {subject}"
 
 
 class Delivery:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from saage.errors import Halt
 from saage.runs import paths
 from saage.runs.budget import Call, Reservations, Tariff, overspent
+from saage.runs.effect_kinds import Kind
 from saage.runs.messages import Usage
 from saage.runs.recorder import Recorder
 from saage.runs.records import Abandoned, Effect, Intent
@@ -32,6 +33,9 @@ class _Waited(Struct, frozen=True):
 
     seconds: float
     since: float | None = None  # when a wait began that has not ended
+
+
+_WAITED = Kind("waited", _Waited)
 
 
 class TimeUp(BaseException):
@@ -66,49 +70,73 @@ class Effects(Struct, frozen=True):
     def limited(self, limit: TimeLimit) -> Effects:
         return replace(self, limits=(*self.limits, limit))
 
-    def recorded(self, type_: type[T]) -> T | None:
-        """The result in the ledger, if there is one. `type_` is a Struct or a store value's."""
+    @property
+    def effect(self) -> Effect | None:
         found = self.recorder.history.steps[self.step].effects.get(self.part)
-        return None if found is None else self.recorder.codec.decode_value(found[1].value, type_)
+        return None if found is None else found[1]
 
-    def record(self, kind: str, value: T, usage: Usage | None = None) -> T:
+    def recorded(self, kind: Kind[T]) -> T | None:
+        """The result in the ledger, if there is one."""
+        effect = self.effect
+        return (
+            None
+            if effect is None
+            else self.recorder.codec.decode_value(effect.value, kind.value_type)
+        )
+
+    def record(
+        self, kind: Kind[T], value: T, usage: Usage | None = None, is_error: bool | None = None
+    ) -> T:
         """Write the result, and return it as a replay would read it, secrets masked."""
         codec = self.recorder.codec
         raw = codec.encode_value(value)
-        effect = Effect(step=self.step, part=self.part, kind=kind, value=raw, usage=usage)
+        effect = Effect(
+            step=self.step, part=self.part, kind=kind.tag, value=raw, usage=usage, is_error=is_error
+        )
         effect = self.recorder.append(effect)
         if usage is not None and self.has_spending_limit:
             reservations = Reservations.of(self.recorder)
             reservations.learn(effect)
             for path, _ in self.budgets:
                 reservations.advance(path)
-        return codec.decode_value(effect.value, type(value))
+        return codec.decode_value(effect.value, kind.value_type)
 
-    def remember(self, kind: str, value: T) -> T:
+    def remember(self, kind: Kind[T], value: T) -> T:
         """The recorded value, or else this one: for what is decided once and must then stand."""
-        known = self.recorded(type(value))
+        known = self.recorded(kind)
         return self.record(kind, value) if known is None else known
 
-    async def once(self, kind: str, type_: type[T], perform: Callable[[], Awaitable[T]]) -> T:
+    async def once(self, kind: Kind[T], perform: Callable[[], Awaitable[T]]) -> T:
         """The recorded result, or else that of `perform`, which must be safe to cut short."""
-        known = self.recorded(type_)
+        known = self.recorded(kind)
         if known is not None:
             return known
         self.check()
         return self.record(kind, await self.in_time(perform()))
 
-    def intent(self, type_: type[T]) -> T | None:
+    def intent(self, kind: Kind[T]) -> T | None:
         """What an earlier engine was about to do here, if it left no result."""
         found = self.recorder.history.intents.get(self.path)
-        return None if found is None else self.recorder.codec.decode_value(found.value, type_)
+        if found is None or found.kind != kind:
+            return None
+        return self.recorder.codec.decode_value(found.value, kind.value_type)
 
-    async def intend(self, kind: str, value: object) -> None:
+    async def intend(self, kind: Kind[T], value: T) -> None:
         """Say durably what is about to be done."""
         if self.recorder.hold is not None and not self.limits:  # waiting must not cause a timeout
             await self.recorder.hold()
-        raw = self.recorder.codec.encode_value(value)
-        self.recorder.append(Intent(step=self.step, part=self.part, kind=kind, value=raw))
+        self.write_intent(kind, value)
         await self.recorder.sync()
+
+    def intend_now(self, kind: Kind[T], value: T) -> None:
+        """`intend` without its pause, in which another branch could change the same file."""
+        self.write_intent(kind, value)
+        self.recorder.sync_now()
+
+    def write_intent(self, kind: Kind[T], value: T) -> None:
+        """It is durable only after the next sync."""
+        raw = self.recorder.codec.encode_value(value)
+        self.recorder.append(Intent(step=self.step, part=self.part, kind=kind.tag, value=raw))
 
     def abandon(self) -> None:
         """Give up the intent, if there is one, so that a resume starts this effect afresh."""
@@ -206,7 +234,7 @@ class Effects(Struct, frozen=True):
             now = self.recorder.clock()
             for limit in idle:
                 waited = _Waited(self._waited(limit, now), now if is_waiting else None)
-                self._waits_of(limit).record("waited", waited)
+                self._waits_of(limit).record(_WAITED, waited)
 
         note(True)
         try:
@@ -217,7 +245,7 @@ class Effects(Struct, frozen=True):
 
     def _waited(self, limit: TimeLimit, now: float) -> float:
         is_step = limit.path in self.recorder.history.steps  # a tool call has a limit too
-        waited = self._waits_of(limit).recorded(_Waited) if is_step else None
+        waited = self._waits_of(limit).recorded(_WAITED) if is_step else None
         if waited is None or waited.since is None:
             return waited.seconds if waited else 0.0
         opened = self.recorder.history.opened.clock  # a wait ends with its engine

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,8 @@ import filelock
 
 from saage.config import saage_home
 from saage.errors import UsageError, did_you_mean
-from saage.files import sync, write_whole
+from saage.files import sync
+from saage.runs.inbox import Inbox
 
 _RUN_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 # Long enough to outlast another process that is only looking at the lock.
@@ -45,8 +45,8 @@ class RunFolder:
         return self.path / "protected"
 
     @property
-    def inbox(self) -> Path:
-        return self.path / "inbox"
+    def inbox(self) -> Inbox:
+        return Inbox(self.path / "inbox")
 
     @property
     def definition(self) -> Path:
@@ -84,7 +84,7 @@ class RunFolder:
 
     def furnish(self) -> None:
         """Make the folders that are missing, as empty ones are after many a copy."""
-        for path in (self.path, self.logs, self.spool, self.inbox):
+        for path in (self.path, self.logs, self.spool, self.inbox.path):
             path.mkdir(mode=0o700, exist_ok=True)
 
     @classmethod
@@ -133,23 +133,6 @@ class RunFolder:
                 return False
         except RunIsLive:
             return True
-
-    def leave_message(self, subject: str, body: bytes = b"") -> None:
-        """Only the owner writes the ledger; everyone else asks it to."""
-        self.inbox.mkdir(mode=0o700, exist_ok=True)
-        write_whole(self._message(subject), body)
-
-    def message(self, subject: str) -> bytes | None:
-        try:
-            return self._message(subject).read_bytes()
-        except FileNotFoundError:
-            return None
-
-    def discard_message(self, subject: str) -> None:
-        self._message(subject).unlink(missing_ok=True)
-
-    def _message(self, subject: str) -> Path:
-        return self.inbox / hashlib.sha256(subject.encode()).hexdigest()[:32]
 
     def save_definition(self, files: Mapping[Path, bytes], flow_dir: Path) -> None:
         for path, content in files.items():

@@ -6,10 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import msgspec
-
 from saage.errors import UsageError
-from saage.runs import paths
+from saage.runs import effect_kinds, paths
 from saage.runs.folder import RunFolder
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
@@ -29,8 +27,6 @@ from saage.runs.records import (
     StepStarted,
 )
 from saage.runs.versions import Versions
-
-GATE = "gate"  # the kind of a question's intent and of its answer's effect
 
 
 @dataclass(slots=True)
@@ -105,7 +101,7 @@ class History:
                 return self._finish(record)
             case Intent():
                 self.intents[record.path] = record
-                if record.kind == GATE:
+                if record.kind == effect_kinds.QUESTION:
                     self._set_waiting(record.step, True)
             case Effect():
                 self._effect(record)
@@ -165,7 +161,7 @@ class History:
 
     def _settle(self, path: str) -> None:
         intent = self.intents.pop(path, None)
-        if intent is not None and intent.kind == GATE:
+        if intent is not None and intent.kind == effect_kinds.QUESTION:
             self._set_waiting(intent.step, False)
 
     def _set_waiting(self, path: str, is_waiting: bool) -> None:
@@ -266,5 +262,5 @@ class History:
 
     def gate_prompts(self) -> dict[str, str]:
         """The gates that wait for an answer, by path."""
-        gates = (intent for intent in self.intents.values() if intent.kind == GATE)
-        return {gate.path: msgspec.json.decode(gate.value, type=str) for gate in gates}
+        gates = (intent for intent in self.intents.values() if intent.kind == effect_kinds.QUESTION)
+        return {gate.path: effect_kinds.QUESTION.read(gate) for gate in gates}

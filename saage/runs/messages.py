@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -36,6 +36,13 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     name: str
     arguments: dict[str, Any] = {}
     malformed: str | None = None  # the arguments as they came, if they were not a JSON object
+
+
+class Prompt(Struct, frozen=True):
+    """What a conversation starts from."""
+
+    system: str
+    text: str = field(name="task")
 
 
 class UserMessage(Struct, frozen=True, tag="user", tag_field="role"):

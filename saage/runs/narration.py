@@ -8,12 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import msgspec
-
-from saage.runs import paths
-from saage.runs.history import GATE, History
-from saage.runs.messages import Reply, ToolCall, Usage
-from saage.runs.output import CommandOutput
+from saage.runs import effect_kinds, paths
+from saage.runs.history import History
+from saage.runs.messages import ToolCall, Usage
 from saage.runs.records import (
     Effect,
     Intent,
@@ -64,12 +61,11 @@ def narrate(record: Record, history: History, logs: Path | None = None) -> Itera
             yield Line("plain", f"  {record.path}: iteration {number}{of}")
         case Progress():
             yield Line("plain", f"  {record.path}: {counted(record.total or 0, 'item')}")
-        case Intent() if record.kind == GATE:
-            yield Line(
-                "warning", f"? {record.path} is waiting: {msgspec.json.decode(record.value)}"
-            )
-        case Intent(kind="command", part="") if logs:
-            yield from _quoted(f"$ {msgspec.json.decode(record.value)['shown']}")
+        case Intent(kind=effect_kinds.QUESTION):
+            prompt = effect_kinds.QUESTION.read(record)
+            yield Line("warning", f"? {record.path} is waiting: {prompt}")
+        case Intent(kind=effect_kinds.COMMAND_LINE, part="") if logs:
+            yield from _quoted(f"$ {effect_kinds.COMMAND_LINE.read(record).shown}")
         case Effect():
             yield from _effect(record, logs)
         case Notice():
@@ -164,32 +160,32 @@ def _finished(record: StepFinished, usage: Usage | None) -> Line:
 
 
 def _effect(record: Effect, logs: Path | None) -> Iterator[Line]:
-    if record.kind == "model":
-        reply = msgspec.json.decode(record.value, type=Reply)
-        if logs:
-            yield from _quoted(reply.text)
-        for call in reply.calls:
-            yield Line("plain", f"  {record.step}: {_call(call)}", record.step)
-    elif record.kind == "tool":
-        if logs:
-            yield from _quoted(msgspec.json.decode(record.value))
-        elif bytes(record.value).startswith(b'"ERROR:'):
-            first_line = _first_line(msgspec.json.decode(record.value))
+    match record.kind:
+        case effect_kinds.MODEL:
+            reply = effect_kinds.MODEL.read(record)
+            if logs:
+                yield from _quoted(reply.text)
+            for call in reply.calls:
+                yield Line("plain", f"  {record.step}: {_call(call)}", record.step)
+        case effect_kinds.TOOL if logs:
+            yield from _quoted(effect_kinds.TOOL.read(record))
+        case effect_kinds.TOOL if effect_kinds.is_failed_call(record):
+            first_line = _first_line(effect_kinds.TOOL.read(record))
             yield Line("faint", f"  {record.step}: {first_line[:200]}")
-    elif record.kind == "summary":
-        yield Line("plain", f"  {record.step}: summarised its conversation to make room")
-    elif record.kind == "follow_up":
-        asked = _first_line(msgspec.json.decode(record.value)["text"])
-        yield Line("plain", f"  {record.step}: asked again: {asked[:200]}")
-    elif record.kind == GATE:
-        answer = msgspec.json.decode(record.value)
-        if answer["approved"]:  # a rejection is shown as the step's failure
-            note = f": {answer['note']}" if answer.get("note") else ""
-            yield Line("plain", f"  {record.step}: approved{note}")
-    elif record.kind == "command" and not record.part and logs:
-        output = msgspec.json.decode(record.value, type=CommandOutput)
-        for stream in (output.stdout, output.stderr):
-            yield from _quoted(stream.excerpt(logs, _SHOWN_CHARS))
+        case effect_kinds.SUMMARY:
+            yield Line("plain", f"  {record.step}: summarised its conversation to make room")
+        case effect_kinds.FOLLOW_UP:
+            asked = _first_line(effect_kinds.FOLLOW_UP.read(record).text)
+            yield Line("plain", f"  {record.step}: asked again: {asked[:200]}")
+        case effect_kinds.ANSWER:
+            answer = effect_kinds.ANSWER.read(record)
+            if answer.approved:  # a rejection is shown as the step's failure
+                note = f": {answer.note}" if answer.note else ""
+                yield Line("plain", f"  {record.step}: approved{note}")
+        case effect_kinds.COMMAND if logs and not record.part:
+            output = effect_kinds.COMMAND.read(record)
+            for stream in (output.stdout, output.stderr):
+                yield from _quoted(stream.excerpt(logs, _SHOWN_CHARS))
 
 
 def _call(call: ToolCall) -> str:

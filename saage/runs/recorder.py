@@ -31,7 +31,6 @@ class Recorder:
         writer: LedgerWriter,
         masker: Masker,
         clock: float = 0.0,
-        listener: Listener | None = None,
     ) -> None:
         self.folder = folder
         self.logs = folder.logs
@@ -44,7 +43,7 @@ class Recorder:
         self.hold: Callable[[], Awaitable[None]] | None = None  # awaited before an intent
         self._shared: dict[object, Any] = {}
         self._writer = writer
-        self.listener = listener
+        self.listeners: list[Listener] = []
         self._clock_origin = time.monotonic() - clock
         self._after_sync: list[Callable[[], object]] = []
         self._warned: set[str] = set()
@@ -71,8 +70,10 @@ class Recorder:
             except OSError:
                 raise halt from None
         written = self.history.apply(self.codec.decode(line))
-        if self.listener is not None:
-            self.listener(whole(written) if isinstance(written, LargeRecord) else written)
+        if self.listeners:
+            event = whole(written) if isinstance(written, LargeRecord) else written
+            for listener in self.listeners:
+                listener(event)
         return cast(R, written)
 
     async def sync(self) -> None:

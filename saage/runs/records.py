@@ -141,6 +141,7 @@ class Effect(EffectRecord, kw_only=True, tag="effect"):
     kind: str
     value: Raw
     usage: Usage | None = None
+    is_error: bool | None = None  # of a tool call; read it with `effect_kinds.is_failed_call`
 
 
 class Abandoned(EffectRecord, kw_only=True, tag="abandoned"):

@@ -12,9 +12,9 @@ from weakref import WeakValueDictionary
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from saage.engine.steps.gate import answer_subject
 from saage.errors import UsageError
 from saage.runs import paths
+from saage.runs.inbox import answer_to
 from saage.runs.records import Failure, RunStatus
 from saage.runs.result import OpenGate
 from saage.runs.run_info import RunInfo
@@ -113,7 +113,7 @@ class RunView:
             gate
             for gate in report.gates
             if report.status != "running"
-            or self.folder.message(answer_subject(report.history.intents[gate.path])) is None
+            or answer_to(report.history.intents[gate.path]) not in self.folder.inbox
         ]
 
 

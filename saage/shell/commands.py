@@ -18,6 +18,7 @@ from typing import Protocol, TypeVar
 from msgspec.structs import replace
 
 from saage.errors import StepError
+from saage.runs import effect_kinds
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.folder import RunFolder
 from saage.runs.output import CommandOutput, Stream
@@ -26,7 +27,7 @@ from saage.shell import watchdog
 from saage.shell.detached import let_go, start_detached
 from saage.shell.hardware import Sampler
 from saage.shell.launches import (
-    KIND,
+    LAUNCH,
     State,
     launches,
     raw_files,
@@ -42,7 +43,7 @@ from saage.shell.system import Job, Launch
 from saage.threads import to_its_end
 
 __all__ = [
-    "KIND",
+    "LAUNCH",
     "Command",
     "Job",
     "Launch",
@@ -88,7 +89,7 @@ class Launcher(Protocol):
 
 async def run_command(effects: Effects, command: Command) -> CommandOutput:
     """The command's result: from the ledger, from the process that has it, or from a new one."""
-    output = effects.recorded(CommandOutput)
+    output = effects.recorded(effect_kinds.COMMAND)
     if output is None:
         execution = _Execution(effects, command)
         try:
@@ -152,7 +153,7 @@ class _Execution:
         self._recorder = effects.recorder
         self._command = command
         self._spool = Shells.of(effects.recorder).spool
-        self._launch = effects.intent(Launch)
+        self._launch = effects.intent(LAUNCH)
         # The ledger says where a command is; the flow and the config may have changed since.
         self._launcher = _launcher(self._recorder, (self._launch or command).job)
         self._reruns = 0
@@ -200,7 +201,7 @@ class _Execution:
         if due is None or due > max(was_due, time.time()) + 1:
             if inspect(launch, self._recorder.folder).status == "running":
                 self._launch = launch = replace(launch, due=due)  # --force has given it more time
-                await self._effects.intend(KIND, launch)
+                await self._effects.intend(LAUNCH, launch)
         elif due <= time.time() and inspect(launch, self._recorder.folder).last_alive > was_due:
             self._is_late = True
             self._effects.check_time()
@@ -216,7 +217,7 @@ class _Execution:
         if old and new and type(old.spec) is type(new.spec):
             self._launch = launch = replace(launch, job=replace(old, spec=new.spec))
             self._launcher = _launcher(self._recorder, launch.job)
-            await self._effects.intend(KIND, launch)
+            await self._effects.intend(LAUNCH, launch)
         return launch
 
     async def _start(self) -> State:
@@ -228,7 +229,7 @@ class _Execution:
         launch = await self._launcher.prepare(self._command)
         self._launch = launch = replace(launch, due=self._due())
         self._watch(launch)
-        await effects.intend(KIND, launch)
+        await effects.intend(LAUNCH, launch)
         try:
             return await effects.in_time(self._launcher.run(launch))
         except StepError:
@@ -284,7 +285,7 @@ class _Execution:
             hardware=await self._in_thread(self._sampler.summary) if self._sampler else {},
             reason=state.reason,
         )
-        output = self._effects.record(KIND, output)
+        output = self._effects.record(effect_kinds.COMMAND, output)
         if self._launch is not None:
             self._recorder.after_sync(partial(remove_files, stem, self._launch.job is not None))
         return output

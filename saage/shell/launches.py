@@ -16,15 +16,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import msgspec
-
+from saage.runs import effect_kinds
+from saage.runs.effect_kinds import Kind
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.shell.platforms import this_system
 from saage.shell.relay import ERR, EXIT, OUT, SCRIPT
 from saage.shell.system import Launch
 
-KIND = "command"
+LAUNCH = Kind(effect_kinds.COMMAND_LINE.tag, Launch)
 _JOB_FILES = (".job", ".run", ".sent", ".size", ".log", ".stop", ".seen")
 TICKET, BEGUN, RECEIPT, SIZES, NOTES, STOPPED, FETCHED = _JOB_FILES
 
@@ -40,9 +40,9 @@ class State(NamedTuple):
 def launches(history: History, folder: RunFolder) -> dict[str, Launch]:
     """The commands that have no result yet, by path."""
     return {
-        path: msgspec.json.decode(intent.value, type=Launch)
+        path: LAUNCH.read(intent)
         for path, intent in history.intents.items()
-        if intent.kind == KIND
+        if intent.kind == LAUNCH
     }
 
 

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sized
 from pathlib import Path
 
-from saage.engine.run_context import Answer
 from saage.errors import did_you_mean
 from saage.providers.base import Conversation
 from saage.providers.scripted import ScriptedProvider
+from saage.runs.inbox import Answer
 from saage.runs.messages import Reply
 from saage.spec import steps
 from saage.spec.flow import Flow

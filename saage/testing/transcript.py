@@ -7,15 +7,14 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from saage.engine.run_context import Answer
-from saage.runs import paths
-from saage.runs.history import GATE
+from saage.runs import effect_kinds, paths
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Reply
 from saage.runs.records import Effect, Retired
 from saage.spec.script import keys_for
 
 _CLOSING = re.compile(rf"(?<={paths.FINALLY})\d+")
+_SCRIPTED = (effect_kinds.MODEL, effect_kinds.TOOL, effect_kinds.ANSWER)
 
 
 def transcript(reader: LedgerReader) -> dict[str, Any]:
@@ -24,20 +23,18 @@ def transcript(reader: LedgerReader) -> dict[str, Any]:
     gates: dict[str, list[Any]] = {}
     answers: list[str] = []
     questions: set[str] = set()
-    decode = reader.codec.decode_value
     for effect in _standing(reader):
         step = _CLOSING.sub("1", effect.step)  # a replay runs `finally` once
-        if effect.kind == "model":
-            reply = decode(effect.value, Reply)
+        if effect.kind == effect_kinds.MODEL:
+            reply = effect_kinds.MODEL.read(effect)
             replies.setdefault(step, []).append(_scripted(reply))
             asking = (i for i, call in enumerate(reply.calls) if call.name == "ask_user")
             questions.update(f"{effect.path}/tool[{index}]" for index in asking)
-        elif effect.kind == GATE:
-            answer = decode(effect.value, Answer)
+        elif effect.kind == effect_kinds.ANSWER:
+            answer = effect_kinds.ANSWER.read(effect)
             gates[step] = [{"approved": answer.approved} | _filled(note=answer.note)]
-        elif effect.path in questions:
-            text = decode(effect.value, str)
-            answers += [] if text.startswith("ERROR:") else [text]
+        elif effect.path in questions and not effect_kinds.is_failed_call(effect):
+            answers.append(effect_kinds.TOOL.read(effect))
     return _filled(replies=_keyed(replies), gates=_keyed(gates), answers=answers)
 
 
@@ -45,7 +42,7 @@ def _standing(reader: LedgerReader) -> Iterable[Effect]:
     """Leaves out the effects of steps that were run again, and of an earlier `finally`."""
     runs: dict[str, list[Effect]] = {}
     for record in reader:
-        if isinstance(record, Effect) and record.kind in ("model", "tool", GATE):
+        if isinstance(record, Effect) and record.kind in _SCRIPTED:
             runs.setdefault(record.step, []).append(record)
         elif isinstance(record, Retired):
             gone = set(record.steps)

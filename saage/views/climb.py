@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from saage.runs.codec import Codec
+from saage.runs.effect_kinds import EXPERIMENT
 from saage.runs.history import History
 from saage.runs.narration import counted
-
-KIND = "experiment"
 
 _COLUMNS = 60
 
@@ -51,15 +50,16 @@ class Climb(Struct, frozen=True):
         tried = [e for e in self.experiments if e.round]
         kept = sum(e.kept for e in tried)
         moved = f"from {scores[0]} to {scores[-1]}" if kept else f"stayed at {scores[0]}"
-        return f"{self.metric} ({self.goal}) {moved}; {kept} of {counted(len(tried), KIND)} kept"
+        share = f"{kept} of {counted(len(tried), 'experiment')} kept"
+        return f"{self.metric} ({self.goal}) {moved}; {share}"
 
 
 def climbs(history: History) -> list[Climb]:
     found, codec = [], Codec(Path())  # an experiment names no log
     for path, state in history.steps.items():
         if state.started.type == "hill_climb":
-            effects = (effect for _, effect in state.effects.values() if effect.kind == KIND)
-            values = [codec.decode_value(effect.value, dict) for effect in effects]
+            effects = (effect for _, effect in state.effects.values() if effect.kind == EXPERIMENT)
+            values = [codec.decode_value(effect.value, EXPERIMENT.value_type) for effect in effects]
             values.sort(key=lambda value: (value["round"], value.get("candidate") or 0))
             if values:
                 experiments = [_experiment(*numbered) for numbered in enumerate(values)]

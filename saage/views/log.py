@@ -18,13 +18,12 @@ import msgspec
 from saage.engine.past_secrets import rebuilt_masker
 from saage.errors import Halt, UsageError, did_you_mean
 from saage.masking import Masker
-from saage.runs import paths
+from saage.runs import effect_kinds, paths
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.ledger import LedgerReader
-from saage.runs.messages import Reply
 from saage.runs.narration import Line, ending, narrate, printable
-from saage.runs.output import CommandOutput, Stream
+from saage.runs.output import Stream
 from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Record, RunEnded, RunOpened
 from saage.shell import commands, launches
 from saage.shell.cursor import Cursor, abandoned_streams, missing_output
@@ -136,14 +135,14 @@ class RunLog:
         match record:
             case EffectRecord() if record.part.startswith(paths.PROGRAM):
                 pass  # an agent program's driver, whose output is given as replies and results
-            case Intent(kind=launches.KIND):
-                launch = msgspec.json.decode(record.value, type=Launch)
+            case Intent(kind=launches.LAUNCH):
+                launch = launches.LAUNCH.read(record)
                 seen = self._after.printed.get(launch.token, (0, 0))
                 self._tails[record.path] = Tail(record.step, launch, self._folder, seen)
                 self._engines[record.path] = self._history.opened
                 yield _whole(record, "command", launch.shown)
-            case Effect(kind=launches.KIND):
-                output = msgspec.json.decode(record.value, type=CommandOutput)
+            case Effect(kind=effect_kinds.COMMAND):
+                output = effect_kinds.COMMAND.read(record)
                 if record.part:
                     self._with_commands.add(record.path.rpartition("/")[0])
                 if tail := self._tails.pop(record.path, None):
@@ -151,15 +150,17 @@ class RunLog:
             case Abandoned() if tail := self._tails.pop(record.path, None):
                 yield from self._rest(tail, abandoned_streams(tail.launch, self._folder))
                 yield Line("warning", f"  {record.step}: its command was cut short, with no result")
-            case Effect(kind="tool"):
-                text = msgspec.json.decode(record.value, type=str)
+            case Effect(kind=effect_kinds.TOOL):
+                text = effect_kinds.TOOL.read(record)
                 if record.path in self._with_commands:
                     self._with_commands.remove(record.path)
-                    has_status = text.startswith(("exit code:", "ERROR:"))
+                    has_status = effect_kinds.is_failed_call(record) or text.startswith(
+                        "exit code:"
+                    )
                     text = text.partition("\n")[0] if has_status else ""
                 yield _whole(record, "result", text)
-            case Effect(kind="model"):
-                yield _whole(record, "said", msgspec.json.decode(record.value, type=Reply).text)
+            case Effect(kind=effect_kinds.MODEL):
+                yield _whole(record, "said", effect_kinds.MODEL.read(record).text)
                 yield from narrate(record, self._history)
             case RunOpened():
                 # A detached run is opened twice in a row: by its launcher, then by its engine.

@@ -7,15 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
 from saage.errors import Halt
-from saage.runs import paths
+from saage.runs import effect_kinds, paths
 from saage.runs.folder import RunFolder
-from saage.runs.history import GATE
 from saage.runs.messages import Reply, ToolCall, Usage
-from saage.runs.output import CommandOutput, CommandResult, Stream
+from saage.runs.output import CommandResult, Stream
 from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Notice, Record
 from saage.shell import launches
 from saage.shell.cursor import abandoned_streams, missing_output
@@ -115,8 +113,8 @@ class _Transcriber:
         match record:
             case EffectRecord() if record.part.startswith(paths.PROGRAM):
                 pass  # an agent program's driver, whose output is shown as replies and results
-            case Intent(kind=launches.KIND):
-                launch = msgspec.json.decode(record.value, type=Launch)
+            case Intent(kind=launches.LAUNCH):
+                launch = launches.LAUNCH.read(record)
                 self._launches[record.part] = record, launch
                 if record.part.rpartition("/")[0] not in self._tools:  # else its call shows it
                     yield _entry(record, "command", launch.shown)
@@ -124,42 +122,42 @@ class _Transcriber:
                 launch = self._launches.pop(record.part)[1]
                 yield from self._streams(record, abandoned_streams(launch, self._folder))
                 yield _entry(record, "warning", "the command was cut short, with no result")
-            case Intent() if record.kind == GATE:
-                yield _entry(record, "question", msgspec.json.decode(record.value))
-            case Effect(kind=launches.KIND):
+            case Intent(kind=effect_kinds.QUESTION):
+                yield _entry(record, "question", effect_kinds.QUESTION.read(record))
+            case Effect(kind=effect_kinds.COMMAND):
                 self._launches.pop(record.part, None)
                 if record.part.rpartition("/")[0] not in self._tools:
-                    output = msgspec.json.decode(record.value, type=CommandOutput)
+                    output = effect_kinds.COMMAND.read(record)
                     yield from self._streams(record, (output.stdout, output.stderr))
             case Effect():
                 yield from self._said(record)
 
     def _said(self, record: Effect) -> Iterator[TranscriptEntry]:
-        if record.kind in ("model", "summary"):
-            yield self._reply(record)
-        elif record.kind == "tool":
-            tool = self._tools.pop(record.part, "")
-            yield _entry(record, "result", msgspec.json.decode(record.value), tool=tool)
-        elif record.kind == "opening":
-            opening = msgspec.json.decode(record.value)
-            depth = record.part.count("tool[")
-            if opening["system"]:
-                yield TranscriptEntry("system", opening["system"], record.at, record.part, depth)
-            yield TranscriptEntry("task", opening["task"], record.at, record.part, depth)
-        elif record.kind == "follow_up":
-            yield _entry(record, "follow_up", msgspec.json.decode(record.value)["text"])
-        elif record.kind == GATE:
-            answer = msgspec.json.decode(record.value)
-            word = "approved" if answer["approved"] else "rejected"
-            yield _entry(record, "answer", f"{word}: {n}" if (n := answer.get("note")) else word)
+        match record.kind:
+            case effect_kinds.MODEL:
+                yield self._reply(record, "reply", effect_kinds.MODEL.read(record))
+            case effect_kinds.SUMMARY:
+                yield self._reply(record, "summary", effect_kinds.SUMMARY.read(record))
+            case effect_kinds.TOOL:
+                tool = self._tools.pop(record.part, "")
+                yield _entry(record, "result", effect_kinds.TOOL.read(record), tool=tool)
+            case effect_kinds.PROMPT:
+                prompt, depth = effect_kinds.PROMPT.read(record), record.part.count("tool[")
+                if prompt.system:
+                    yield TranscriptEntry("system", prompt.system, record.at, record.part, depth)
+                yield TranscriptEntry("task", prompt.text, record.at, record.part, depth)
+            case effect_kinds.FOLLOW_UP:
+                yield _entry(record, "follow_up", effect_kinds.FOLLOW_UP.read(record).text)
+            case effect_kinds.ANSWER:
+                answer = effect_kinds.ANSWER.read(record)
+                word = "approved" if answer.approved else "rejected"
+                yield _entry(record, "answer", f"{word}: {answer.note}" if answer.note else word)
 
-    def _reply(self, record: Effect) -> TranscriptEntry:
-        reply = msgspec.json.decode(record.value, type=Reply)
+    def _reply(self, record: Effect, kind: EntryKind, reply: Reply) -> TranscriptEntry:
         for index, call in enumerate(reply.calls):
             entry = _entry(record, "call", _arguments(call), tool=call.name)
             entry.part, entry.arguments = paths.join(record.part, f"tool[{index}]"), call.arguments
             self._calls[entry.part], self._tools[entry.part] = entry, call.name
-        kind: EntryKind = "reply" if record.kind == "model" else "summary"
         return _entry(record, kind, reply.text, model=reply.model, usage=record.usage)
 
     def _streams(

@@ -15,8 +15,8 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, to_builtins
 
-from saage.runs import paths
-from saage.runs.history import GATE, History, StepState
+from saage.runs import effect_kinds, paths
+from saage.runs.history import History, StepState
 from saage.runs.messages import Usage
 from saage.runs.narration import loop_outcome
 from saage.runs.records import (
@@ -256,7 +256,9 @@ class Activity:
                 self._finish(record)
             case Progress():
                 self._count(record, done=0)
-            case Intent() | Effect() if record.kind == GATE and record.step in self.steps:
+            case Intent(kind=effect_kinds.QUESTION) | Effect(kind=effect_kinds.ANSWER) if (
+                record.step in self.steps
+            ):
                 waiting = isinstance(record, Intent)
                 self.steps[record.step] = self.steps[record.step]._replace(waiting=waiting)
             case Retired():
@@ -313,4 +315,6 @@ class Activity:
 
 
 def _open_gates(history: History) -> set[str]:
-    return {intent.step for intent in history.intents.values() if intent.kind == GATE}
+    return {
+        intent.step for intent in history.intents.values() if intent.kind == effect_kinds.QUESTION
+    }

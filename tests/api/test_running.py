@@ -9,8 +9,8 @@ import pytest
 from support.steps import after, agent, assign, gate, mark, save, sh, step
 
 import saage
-from saage.engine.steps.gate import answer_subject
 from saage.runs.history import History
+from saage.runs.inbox import answer_to
 from saage.testing import check_flow
 
 
@@ -187,7 +187,7 @@ def test_an_answer_with_a_misspelt_option_does_not_act_later(project):
 def test_a_malformed_answer_leaves_the_gate_waiting(project, message):
     saage.run_flow(TIDY, run_id="r")
     folder = saage.find_run("r")
-    folder.leave_message(answer_subject(History.read(folder).intents["g"]), message)
+    folder.inbox.send(answer_to(History.read(folder).intents["g"]), message)
     assert saage.resume_run("r").status == "waiting" and not project.lines("trace")
     assert saage.answer_gate("r", True).status == "completed"
 

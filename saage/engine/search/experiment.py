@@ -20,8 +20,10 @@ from saage.engine.node import Body
 from saage.engine.outcome import Outcome, StepFailed
 from saage.engine.scope import Scope
 from saage.engine.store import Store
-from saage.engine.worktrees.merge_target import MergeTarget, once, worktree_name
+from saage.engine.worktrees.merge_target import COMMIT, MergeTarget, once, worktree_name
 from saage.errors import FailureKind, StepError
+from saage.runs import effect_kinds
+from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
 from saage.runs.narration import listed
 from saage.runs.records import StepFinished
@@ -29,6 +31,10 @@ from saage.workspace import protect
 from saage.workspace.worktree import Worktree
 
 _SUMMARY_CHARS = 400
+
+_SUMMARY, _TIDIED = Kind("proposal", str), Kind("tidy", int)
+_SAVED: Kind[list[Any]] = Kind("saved_trial", list)  # the commit, the files kept and those dropped
+_RESTORED: Kind[list[str]] = Kind("restored", list)
 
 
 class Setup(NamedTuple):
@@ -121,15 +127,17 @@ class Experimenter:
         if setup.protect:  # before any proposer can touch what they all share
             looking = partial(protect.snapshot, inside.workspace, setup.protect, self._originals)
             async with self._first_look:
-                self._before = await once(self._shared.at("protect"), "protect", dict, looking)
+                self._before = await once(
+                    self._shared.at("protect"), effect_kinds.PROTECTED, looking
+                )
         return inside
 
     async def _propose(self, scope: Scope, trial: Trial) -> None:
         effects, worktree = scope.this_try().at("proposal"), self._worktree(trial)
         trail = await self.setup.propose.run(scope)
-        trial["commit"] = await once(effects, "commit", str, worktree.save)
+        trial["commit"] = await once(effects, COMMIT, worktree.save)
         trial["summary"] = await once(
-            effects.at("summary"), "proposal", str, partial(self._summary, scope, trial["commit"])
+            effects.at("summary"), _SUMMARY, partial(self._summary, scope, trial["commit"])
         )
         _take_writes(trial, scope.store)
         await self._check(effects, scope, trial, trail, "the proposal")
@@ -143,7 +151,7 @@ class Experimenter:
             effects = scope.this_try().at(f"evaluation[{repeat}]")
             # What is scored is what would be kept, and not what an earlier step left lying there.
             tidying = scope.effects.at(f"tidy[{repeat}]")
-            await once(tidying, "tidy", int, partial(worktree.tidy, trial["commit"], setup.keep))
+            await once(tidying, _TIDIED, partial(worktree.tidy, trial["commit"], setup.keep))
             store = _without(scope.store, setup.metric, repeat)
             prefix = scope.prefix
             if repeat > 1:
@@ -154,7 +162,7 @@ class Experimenter:
             _take_writes(trial, store)
             trial["writes"][setup.metric] = average(trial["scores"])
             trial["commit"], trial["kept"], trial["dropped"] = await once(
-                effects, "commit", list, partial(self._save, worktree, trial["commit"])
+                effects, _SAVED, partial(self._save, worktree, trial["commit"])
             )
 
     async def _check(
@@ -172,7 +180,7 @@ class Experimenter:
                 except StepError as error:
                     return [str(error)]
 
-            if changed := await once(effects.at("protect"), "protect", list, restore):
+            if changed := await once(effects.at("protect"), _RESTORED, restore):
                 top = self._worktree(trial).top
                 places = ((scope.workspace / path).parent.resolve() for path in changed)
                 trial["tainted"] = not all(place.is_relative_to(top) for place in places)

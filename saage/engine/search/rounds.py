@@ -14,8 +14,11 @@ from saage.engine.scope import Scope
 from saage.engine.search.experiment import Experimenter, Setup, Trial
 from saage.engine.search.policy import Policy
 from saage.errors import StepError
+from saage.runs.effect_kinds import Kind
 
 _CONFIRMATION = Part(id="", kind="confirmation")
+
+_STOPS = Kind("stops", int)
 
 
 async def play_round(
@@ -26,7 +29,7 @@ async def play_round(
     result = None
     # An absolute path reaches the workspace's own files, which the holdout will use.
     stops = scope.this_try().at("stops")
-    stopped = stops.recorded(int) or 0
+    stopped = stops.recorded(_STOPS) or 0
     workspace = replace(scope, effects=stops.at(f"workspace[{stopped}]"))
     try:
         async with protecting(workspace, setup.protect):
@@ -39,7 +42,7 @@ async def play_round(
         scope.warn(f"{scope.prefix} is discarded: {reason}")
         return policy.discard(result, reason)
     except BaseException:
-        stops.record("stops", stopped + 1)  # all is restored, so later edits are the user's
+        stops.record(_STOPS, stopped + 1)  # all is restored, so later edits are the user's
         raise
     return result
 

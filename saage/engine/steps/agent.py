@@ -13,12 +13,17 @@ from saage.engine.outcome import Outcome, StepFailed
 from saage.engine.protect import protecting
 from saage.engine.scope import Scope
 from saage.errors import FailureKind
-from saage.harness.loop import Assignment, Brief, Ending, Opening, converse
+from saage.harness.loop import Ending, ModelTask, Task, converse
+from saage.runs import effect_kinds
+from saage.runs.effect_kinds import Kind
+from saage.runs.messages import Prompt
 from saage.spec import steps
 from saage.values import head_and_tail
 
 if TYPE_CHECKING:
-    from saage.harness.external.conversation import Commission
+    from saage.harness.external.conversation import ProgramTask
+
+_USES = Kind("uses", str)  # the agent program that began the conversation
 
 
 class _Reading(NamedTuple):
@@ -31,14 +36,14 @@ class _Reading(NamedTuple):
     misfit: str  # how the answer departs from the schema
 
 
-class Node(StepNode[steps.Agent, Brief]):
-    def render(self, scope: Scope) -> Brief:
+class Node(StepNode[steps.Agent, Task]):
+    def render(self, scope: Scope) -> Task:
         step = self.step
         if spec := scope.run.models.program_for(scope.pin, step):
-            return self._commission(scope, spec)
+            return self._program_task(scope, spec)
         system = agent_setup.system_prompt(scope, step)
-        return Assignment(
-            opening=Opening(system, self._task(scope, system)),
+        return ModelTask(
+            prompt=Prompt(system, self._prompt_text(scope, system)),
             model=scope.run.models.for_step(scope.pin, step),
             tools={},
             bench=agent_setup.workbench(scope, step),
@@ -48,14 +53,14 @@ class Node(StepNode[steps.Agent, Brief]):
             review=partial(self._review, scope),
         )
 
-    def _commission(self, scope: Scope, spec: ProviderSpec) -> Commission:
+    def _program_task(self, scope: Scope, spec: ProviderSpec) -> ProgramTask:
         from saage.engine import programs
-        from saage.harness.external.conversation import Commission
+        from saage.harness.external.conversation import ProgramTask
 
         step = self.step
         system = agent_setup.program_system_prompt(scope, step)
-        return Commission(
-            opening=Opening(system, self._task(scope, system)),
+        return ProgramTask(
+            prompt=Prompt(system, self._prompt_text(scope, system)),
             bench=agent_setup.workbench(scope, step),
             max_steps=scope.count("max_steps", step.max_steps, least=1),
             review=partial(self._review, scope),
@@ -64,23 +69,23 @@ class Node(StepNode[steps.Agent, Brief]):
             limits=programs.limits(scope.run, scope.flow, step, scope.environments.for_agent),
         )
 
-    async def perform(self, scope: Scope, brief: Brief) -> Outcome:
+    async def perform(self, scope: Scope, task: Task) -> Outcome:
         spec = scope.run.models.program_for(scope.pin, self.step)
-        await _record_opening(scope, brief.opening, spec.type if spec else None)
-        async with protecting(scope, brief.bench.protect):
-            ending = await self._converse(scope, brief)
+        await _record_prompt(scope, task.prompt, spec.type if spec else None)
+        async with protecting(scope, task.bench.protect):
+            ending = await self._converse(scope, task)
         return self._outcome(scope, ending)
 
-    async def _converse(self, scope: Scope, brief: Brief) -> Ending:
-        if isinstance(brief, Assignment):
+    async def _converse(self, scope: Scope, task: Task) -> Ending:
+        if isinstance(task, ModelTask):
             return await converse(
-                scope.effects, await agent_setup.with_tools(scope, self.step, brief)
+                scope.effects, await agent_setup.with_tools(scope, self.step, task)
             )
         from saage.harness.external import conversation
 
-        return await conversation.converse(scope.effects, cast("Commission", brief))
+        return await conversation.converse(scope.effects, cast("ProgramTask", task))
 
-    def _task(self, scope: Scope, system: str) -> str:
+    def _prompt_text(self, scope: Scope, system: str) -> str:
         step = self.step
         if step.prompt is not None:
             task = scope.render(step.prompt)
@@ -156,18 +161,18 @@ def _names_a_verdict(instructions: str) -> bool:
     return any(map(verdict_text.is_in_capitals, verdict_text.MENTION.finditer(instructions)))
 
 
-async def _record_opening(scope: Scope, opening: Opening, program: str | None) -> None:
+async def _record_prompt(scope: Scope, prompt: Prompt, program: str | None) -> None:
     """A half-finished conversation goes on only with the program that began it and, after
     --force, only if it was asked the same thing."""
     effects, uses = scope.effects.at("opening"), scope.effects.at("uses")
     mask = scope.run.masker.text
 
-    def outdated(begun: Opening) -> list[str] | None:
-        is_edited = scope.run.forced and begun != Opening(mask(opening.system), mask(opening.task))
-        return [scope.path] if is_edited or uses.recorded(str) != program else None
+    def outdated(begun: Prompt) -> list[str] | None:
+        is_edited = scope.run.forced and begun != Prompt(mask(prompt.system), mask(prompt.text))
+        return [scope.path] if is_edited or uses.recorded(_USES) != program else None
 
-    if program is not None and effects.recorded(Opening) is None:
-        uses.record("uses", program)  # first, or a crash would leave an opening with no program
-    await scope.while_unchanged(effects, "opening", opening, outdated)
+    if program is not None and effects.recorded(effect_kinds.PROMPT) is None:
+        uses.record(_USES, program)  # first, or a crash would leave a prompt with no program
+    await scope.while_unchanged(effects, effect_kinds.PROMPT, prompt, outdated)
     if program is not None:
-        uses.remember("uses", program)  # again, if the step has started over
+        uses.remember(_USES, program)  # again, if the step has started over

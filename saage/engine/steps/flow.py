@@ -21,6 +21,7 @@ from saage.engine.verdicts import outcome_of
 from saage.errors import Halt, StepError, UsageError
 from saage.runs import paths
 from saage.runs.budget import overridden
+from saage.runs.effect_kinds import Kind
 from saage.runs.effects import TimeUp
 from saage.runs.records import Failure
 from saage.spec import knobs, steps, templates
@@ -33,6 +34,9 @@ class Closing(Struct, frozen=True):
     status: str
     try_number: int = field(name="reopenings")
     cut_short: bool
+
+
+_CLOSING = Kind("closing", Closing)
 
 
 class FlowRunner:
@@ -125,12 +129,12 @@ def _closing_number(scope: Scope, closing: Closing) -> int:
     last = None
     for number in count(1):
         effects = scope.effects.at(f"closing[{number}]")
-        if (earlier := effects.recorded(Closing)) is None:
+        if (earlier := effects.recorded(_CLOSING)) is None:
             break
         last = earlier
     if last == closing and not closing.cut_short:
         return number - 1
-    effects.record("closing", closing)
+    effects.record(_CLOSING, closing)
     return number
 
 

@@ -15,10 +15,13 @@ from saage.engine.scope import Scope
 from saage.engine.store import Store
 from saage.engine.verdicts import outcome_of
 from saage.errors import StepError
+from saage.runs.effect_kinds import Kind
 from saage.runs.records import StepFinished
 from saage.spec import steps, templates
 from saage.spec.marks import MAX_ITEMS
 from saage.values import head_and_tail, plain
+
+_ITEMS: Kind[list[Any]] = Kind("items", list)
 
 
 class FanOut(NamedTuple):
@@ -120,7 +123,7 @@ async def _pinned(scope: Scope, items: list[Any]) -> list[Any]:
         changed = (i for i, old in enumerate(pinned) if plain(items[i : i + 1]) != plain([old]))
         return [f"{scope.prefix}[{index}]" for index in changed]
 
-    pinned = await scope.while_unchanged(scope.effects.at("items"), "items", items, outdated)
+    pinned = await scope.while_unchanged(scope.effects.at("items"), _ITEMS, items, outdated)
     scope.announce_items(len(pinned))
     return pinned
 

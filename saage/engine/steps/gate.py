@@ -9,10 +9,10 @@ import msgspec
 from saage.engine.branches import Parked
 from saage.engine.node import StepNode
 from saage.engine.outcome import Outcome, StepFailed
-from saage.engine.run_context import Answer
 from saage.engine.scope import Scope
 from saage.errors import StepError
-from saage.runs.history import GATE
+from saage.runs import effect_kinds
+from saage.runs.inbox import Answer, Subject, answer_to
 from saage.runs.records import Intent
 from saage.spec import steps
 
@@ -27,12 +27,12 @@ class Node(StepNode[steps.Gate, str]):
 
     async def perform(self, scope: Scope, prompt: str) -> Outcome:
         effects = scope.effects
-        answer = effects.recorded(Answer)
+        answer = effects.recorded(effect_kinds.ANSWER)
         if answer is None:
-            subject = answer_subject(await scope.question(GATE, prompt))
-            answer = effects.record(GATE, await _wait(scope, subject))
+            question = await scope.question(prompt)
+            answer = effects.record(effect_kinds.ANSWER, await _wait(scope, question))
             await effects.recorder.sync()
-            effects.recorder.folder.discard_message(subject)
+            effects.recorder.folder.inbox.remove(answer_to(question))
         result = {"approved": answer.approved, "note": answer.note}
         if answer.approved:
             return Outcome(result=result, passes=True)
@@ -40,17 +40,13 @@ class Node(StepNode[steps.Gate, str]):
         raise StepFailed("rejected", message, Outcome(result=result, verdict="fail"))
 
 
-def answer_subject(question: Intent) -> str:
-    """Names one asking of a gate, so that an old answer cannot open it when it asks again."""
-    return f"{question.path} {question.clock}"
-
-
-async def _wait(scope: Scope, subject: str) -> Answer:
+async def _wait(scope: Scope, question: Intent) -> Answer:
     run, recorder, gate_waits = scope.run, scope.effects.recorder, scope.run.gate_waits
-    person, prompt = run.hooks.person, scope.effects.intent(str) or ""
+    person, prompt = run.hooks.person, effect_kinds.QUESTION.read(question)
+    subject = answer_to(question)
     asking: asyncio.Future[Answer | None] | None = None
     if run.notifier is not None:
-        run.notifier.asked(scope.effects.path, subject)
+        run.notifier.asked(question)
     gate_waits.gates.add(subject)
     try:
         while (answer := _left_answer(scope, subject)) is None:
@@ -74,12 +70,12 @@ async def _wait(scope: Scope, subject: str) -> Answer:
             asking.cancel()
 
 
-def _left_answer(scope: Scope, subject: str) -> Answer | None:
-    folder = scope.effects.recorder.folder
-    if (message := folder.message(subject)) is None:
+def _left_answer(scope: Scope, subject: Subject) -> Answer | None:
+    inbox = scope.effects.recorder.folder.inbox
+    if (message := inbox.read(subject)) is None:
         return None
     if (answer := _valid(scope, msgspec.Raw(message))) is None:
-        folder.discard_message(subject)
+        inbox.remove(subject)
     return answer
 
 

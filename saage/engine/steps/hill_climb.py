@@ -16,7 +16,10 @@ from saage.engine.search.policy import Policy, Rules
 from saage.engine.search.rounds import play_round
 from saage.engine.verdicts import outcome_of
 from saage.engine.worktrees.merge_target import (
+    COMMIT,
     MERGES,
+    PUBLISHED,
+    SNAPSHOT,
     MergeTarget,
     conflict_message,
     in_thread,
@@ -25,6 +28,8 @@ from saage.engine.worktrees.merge_target import (
     tell_dropped,
 )
 from saage.errors import StepError
+from saage.runs import effect_kinds
+from saage.runs.effect_kinds import Kind
 from saage.runs.effects import TimeUp
 from saage.runs.records import StepFinished
 from saage.spec import steps
@@ -32,6 +37,8 @@ from saage.values import head_and_tail
 from saage.workspace.worktree import Published, Worktree, publish, whereabouts
 
 _DIFF_CHARS, _REASON_CHARS = 20_000, 1500
+
+_AIM = Kind("aim", str)
 
 
 class Plan(NamedTuple):
@@ -141,18 +148,18 @@ class _Climb:
         """Until the baseline is scored, each try takes in what the user has mended meanwhile."""
         scope, git = self._scope, self._target.repository.git
         baseline, effects = f"{scope.prefix}[0]", scope.latest_try("base")
-        earlier = effects.recorded(str)
+        earlier = effects.recorded(SNAPSHOT)
         if earlier and scope.finished(baseline):
             return earlier
         now = await self._target.snapshot(scope.this_try("base").at("look"), self._setup.links)
         changes = await in_thread(effects, partial(git.changes, earlier, now)) if earlier else {}
         outdated = [baseline] if changes else None
-        return await scope.while_unchanged(effects, "snapshot", now, lambda _: outdated)
+        return await scope.while_unchanged(effects, SNAPSHOT, now, lambda _: outdated)
 
     def _refuse_another_aim(self) -> None:
         """--force may have changed the goal or the metric."""
         scope, aim = self._scope, f"the {self._rules.goal} of {self._setup.metric}"
-        if (earlier := scope.effects.at("aim").remember("aim", aim)) != aim:
+        if (earlier := scope.effects.at("aim").remember(_AIM, aim)) != aim:
             message = f"it was climbing to {earlier}, so its rounds do not count for {aim}"
             raise StepError("expression", f"{message}; resume with --from {scope.path}")
 
@@ -185,7 +192,7 @@ class _Climb:
         self._outcome.result = self._result()
         winner = self._worktree(best)
         effects = scope.this_try().at(winner.name)
-        landed = await once(effects.at("landed"), "commit", str, lambda: self._landed.state.base)
+        landed = await once(effects.at("landed"), COMMIT, lambda: self._landed.state.base)
         if best["kept"] and landed != best["commit"] and not winner.shelf.exists():
             scope.warn("the winner's `keep` files are gone: those in the workspace are another's")
         unlimited = replace(scope, effects=replace(scope.effects, limits=()))
@@ -213,7 +220,7 @@ class _Climb:
             return []
         await scope.while_unchanged(
             scope.effects.at("held_out"),
-            "commit",
+            COMMIT,
             winner,
             lambda tested: None if tested == winner else holdout,
         )
@@ -240,7 +247,7 @@ class _Climb:
         old = base if self._published else self._start
         message = f"{title}\n\n{winner['summary']}"
         publishing = partial(publish, self._worktree(winner), old, winner["commit"], ref, message)
-        published = self._published = await once(effects, "ref", Published, publishing)
+        published = self._published = await once(effects, PUBLISHED, publishing)
         if published.problem:
             text = f"{published.ref} was not moved to {published.commit}: {published.problem}"
             tell(effects.at("told"), text, warning=True)
@@ -267,7 +274,7 @@ class _Climb:
                 "goal": self._rules.goal,
             }
 
-        experiment = await once(effects, "experiment", dict, describe)
+        experiment = await once(effects, effect_kinds.EXPERIMENT, describe)
         self._experiments.append(experiment)
         where = f" on {whereabouts(self._target.repository, published)}" if published else ""
         label = f"{effects.step}[{number}]"

@@ -15,6 +15,7 @@ from saage.engine.outcome import Outcome, StepFailed, failed, kept_on_failure
 from saage.engine.scope import Scope
 from saage.engine.worktrees.merge_target import (
     MERGES,
+    PUBLISHED,
     Merge,
     MergeTarget,
     behind_others,
@@ -26,6 +27,7 @@ from saage.engine.worktrees.merge_target import (
     worktree_name,
 )
 from saage.errors import StepError
+from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.records import Failure, StepFinished
 from saage.spec import steps
@@ -46,6 +48,12 @@ class Saved(Struct, frozen=True):
     commit: str
     kept: list[str]
     dropped: list[str]
+
+
+_ATTEMPT, _SAVED = Kind("worktree", Attempt), Kind("saved", Saved)
+_CAUGHT_UP = Kind("caught_up", bool)
+_REFUSED = Kind("refused", int)  # the try that paid for the attempt
+_VERIFY_PLACE: Kind[list[str]] = Kind("verify_place", list)  # its prefix and its worktree's name
 
 
 class Refusal(NamedTuple):
@@ -154,7 +162,7 @@ class _Visit:
         self._common_base = node.queue.base if node.queue else None
         self._attempts: list[Attempt] = []
         self.worktree: Worktree | None = None
-        while known := self._at(len(self._attempts) + 1).recorded(Attempt):
+        while known := self._at(len(self._attempts) + 1).recorded(_ATTEMPT):
             self._attempts.append(known)
 
     async def run(self, reworks: int) -> Outcome:
@@ -166,8 +174,8 @@ class _Visit:
             with kept_on_failure(scope.path, outcome):
                 if (refusal := await self._deliver(worktree)) is None:
                     break
-                scope.spend("refused", on=self._at(len(self._attempts)))
-                if scope.allowance(1 + reworks, of="refused").is_spent(len(self._attempts)):
+                scope.spend(_REFUSED, on=self._at(len(self._attempts)))
+                if scope.allowance(1 + reworks, of=_REFUSED).is_spent(len(self._attempts)):
                     outcome = failed(scope.path, StepFailed("conflict", "", outcome))
                     return replace(outcome, failure=refusal.failure, feedback=refusal.feedback)
                 await self._begin(refusal.feedback, None)
@@ -194,7 +202,7 @@ class _Visit:
 
         # Not `once`: after the timeout of a step round it, the same try goes on and does more.
         effects = self._now().at("ref")
-        published = effects.record("ref", await in_thread(effects, keep))
+        published = effects.record(PUBLISHED, await in_thread(effects, keep))
         if not published.commit:
             return ""
         line = f"its changes are kept on {whereabouts(worktree.repository, published)}"
@@ -213,7 +221,7 @@ class _Visit:
         base = base or await self._target.snapshot(effects.at("base"), self._links)
         name = worktree_name(scope.path, scope.last_line)
         attempt = Attempt(name, base, scope.try_number, feedback)
-        self._attempts.append(effects.record("worktree", attempt))
+        self._attempts.append(effects.record(_ATTEMPT, attempt))
 
     async def _prepare(self) -> Worktree:
         """The latest attempt's worktree, with whatever the user has mended since it failed."""
@@ -222,7 +230,7 @@ class _Visit:
         await in_thread(now, partial(worktree.create, attempt.base, self._links))
         if self._scope.is_from_earlier_try(self._at(len(self._attempts))):
             base = self._common_base or await self._target.snapshot(now.at("base"), self._links)
-            await once(now.at("caught_up"), "worktree", bool, partial(worktree.catch_up, base))
+            await once(now.at("caught_up"), _CAUGHT_UP, partial(worktree.catch_up, base))
         return worktree
 
     async def _work(self, worktree: Worktree) -> Outcome:
@@ -249,7 +257,7 @@ class _Visit:
 
     async def _deliver(self, worktree: Worktree) -> Refusal | None:
         scope, target, now = self._scope, self._target, self._now()
-        saved = await once(now.at("saved"), "commit", Saved, partial(self._save, worktree))
+        saved = await once(now.at("saved"), _SAVED, partial(self._save, worktree))
         if saved.commit != saved.base or saved.kept or self._node.verify:
             if self._node.queue:
                 await self._node.queue.wait_for_earlier_items(scope)
@@ -293,7 +301,7 @@ class _Visit:
             if not any(scope.started(f"{prefix}/{check.id}") for check in checks)
         )
         name = worktree_name(f"{scope.prefix}/verify", scope.last_line)
-        prefix, name = effects.at("verify").remember("worktree", [free, name])
+        prefix, name = effects.at("verify").remember(_VERIFY_PLACE, [free, name])
         worktree = Worktree(self._target.repository, name)
         checking = replace(scope.layered(), prefix=prefix).asked_for("check")
         trail = await body.run(

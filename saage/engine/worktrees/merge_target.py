@@ -23,19 +23,19 @@ from saage.engine.run_context import RunContext
 from saage.engine.scope import Isolation, Scope
 from saage.errors import Halt, StepError
 from saage.runs import paths
+from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.narration import listed
-from saage.runs.records import Intent, Notice
+from saage.runs.records import Notice
 from saage.threads import to_its_end
-from saage.workspace import merge as apply
+from saage.workspace import merge
 from saage.workspace.git import GitError
-from saage.workspace.merge import Landed, Landing, merge
+from saage.workspace.merge import Landed, Landing
 from saage.workspace.snapshots import Repository
-from saage.workspace.worktree import Worktree
+from saage.workspace.worktree import Published, Worktree
 
 T = TypeVar("T")
 
-_LANDING, _MERGING = "landing", "merging"  # kinds of intent
 _LOCK = "merging:lock"  # no id has a colon, so no step's intent can have this path
 MERGES = 3  # how often to merge again because the files changed in between
 _POLL_SECONDS = 0.02
@@ -47,6 +47,14 @@ class Merge(msgspec.Struct, frozen=True):
     conflicts: list[str]
 
 
+SNAPSHOT, COMMIT = Kind("snapshot", str), Kind("commit", str)
+PUBLISHED = Kind("ref", Published)
+_MERGING = Kind("merging", str)  # the lock's intent, which names the target
+_MERGE = Kind("merge", Merge)
+_LANDING, _LANDED = Kind("landing", Landing), Kind("landing", Landed)
+_TOLD = Kind("told", bool)
+
+
 async def in_thread(effects: Effects, work: Callable[[], T]) -> T:
     """Run git work to its end, even on Ctrl-C. An error halts the run: no step is to blame."""
     try:
@@ -55,16 +63,16 @@ async def in_thread(effects: Effects, work: Callable[[], T]) -> T:
         raise effects.halt(Halt("storage", f"cannot work with worktrees: {error}")) from None
 
 
-async def once(effects: Effects, kind: str, type_: type[T], work: Callable[[], T]) -> T:
-    known = effects.recorded(type_)
+async def once(effects: Effects, kind: Kind[T], work: Callable[[], T]) -> T:
+    known = effects.recorded(kind)
     return effects.record(kind, await in_thread(effects, work)) if known is None else known
 
 
 def tell(effects: Effects, text: str, warning: bool = False) -> None:
     """Give a notice once, however often the run is resumed."""
-    if effects.recorded(bool) is None:
+    if effects.recorded(_TOLD) is None:
         effects.recorder.append(Notice(path=effects.step, text=text, warning=warning))
-        effects.record("told", True)
+        effects.record(_TOLD, True)
 
 
 async def behind_others(scope: Scope, is_held_up: Callable[[], bool]) -> None:
@@ -138,11 +146,11 @@ class MergeTarget:
         return {p: to for p, to in links.items() if not any(p.startswith(f"{q}/") for q in links)}
 
     async def snapshot(self, effects: Effects, links: dict[str, str]) -> str:
-        if (known := effects.recorded(str)) is not None:
+        if (known := effects.recorded(SNAPSHOT)) is not None:
             return known
         effects.check(budget=False)
         async with self._files_held(effects):
-            return await once(effects, "snapshot", str, partial(self._snapshot, links))
+            return await once(effects, SNAPSHOT, partial(self._snapshot, links))
 
     async def enter(
         self, scope: Scope, worktree: Worktree, base: str, links: dict[str, str]
@@ -184,16 +192,12 @@ class MergeTarget:
     async def lock(self, scope: Scope) -> AsyncIterator[None]:
         """One step merges at a time. The lock is an intent, so its holder has it after a crash."""
         effects = scope.effects.at(_LOCK)
-        as_released = scope.effects.at(_MERGING)  # where 0.1.0 kept the lock
-        earlier = effects.recorder.history.intents.get(as_released.path)
-        held_there = earlier is not None and earlier.kind == _MERGING
-        if effects.intent(str) is None:
+        as_released = scope.effects.at("merging")  # where 0.1.0 kept the lock
+        held_there = as_released.intent(_MERGING) is not None
+        if effects.intent(_MERGING) is None:
             if not held_there:
                 await behind_others(scope, lambda: self._is_taken(effects))
-            top = effects.recorder.codec.encode_value(str(self.top))
-            effects.recorder.append(
-                Intent(step=effects.step, part=effects.part, kind=_MERGING, value=top)
-            )
+            effects.write_intent(_MERGING, str(self.top))
         if held_there:
             as_released.abandon()
         try:
@@ -208,13 +212,13 @@ class MergeTarget:
 
         def work() -> Merge:
             old = self._snapshot(links)
-            new, conflicts = merge(self.repository, base, old, commit)
+            new, conflicts = merge.merge(self.repository, base, old, commit)
             return Merge(
-                old, new, conflicts or apply.obstacles(self.repository, self.top, old, new)
+                old, new, conflicts or merge.obstacles(self.repository, self.top, old, new)
             )
 
         async with self._files_held(effects):
-            return await once(effects, "merge", Merge, work)
+            return await once(effects, _MERGE, work)
 
     async def land(
         self, effects: Effects, merged: Merge, source: Path, kept: list[str]
@@ -224,10 +228,10 @@ class MergeTarget:
         aside = self.repository.run_folder / "replaced" / name
         plan = Landing(str(self.top), merged.old, merged.new, str(source), kept, str(aside))
         async with self._files_held(effects):
-            if (landed := effects.recorded(Landed)) is None:
-                looking = partial(apply.obstacles, self.repository, self.top, plan.old, plan.new)
+            if (landed := effects.recorded(_LANDED)) is None:
+                looking = partial(merge.obstacles, self.repository, self.top, plan.old, plan.new)
                 if blocked := await in_thread(effects, looking):
-                    landed = effects.record(_LANDING, Landed(blocked))
+                    landed = effects.record(_LANDED, Landed(blocked))
                 else:
                     await effects.intend(_LANDING, plan)
                     landed = await self._apply(effects, plan)
@@ -239,7 +243,7 @@ class MergeTarget:
         return (self._own or self.repository).snapshot(list(links))
 
     async def _apply(self, effects: Effects, plan: Landing) -> Landed:
-        return await once(effects, _LANDING, Landed, partial(apply.apply, self.repository, plan))
+        return await once(effects, _LANDED, partial(merge.apply, self.repository, plan))
 
     @asynccontextmanager
     async def _files_held(self, effects: Effects) -> AsyncIterator[None]:
@@ -247,7 +251,7 @@ class MergeTarget:
         async with self._files:
             for intent in list(effects.recorder.history.intents.values()):
                 theirs = Effects(effects.recorder, intent.step, intent.part)
-                plan = theirs.intent(Landing) if intent.kind == _LANDING else None
+                plan = theirs.intent(_LANDING)
                 if plan is not None and plan.top == str(self.top):
                     await self._apply(theirs, plan)
             yield
@@ -257,8 +261,7 @@ class MergeTarget:
         if effects.cleanup and effects.recorder.halt:
             return False  # a halted holder will not be back before this run ends
         return any(
-            intent.kind == _MERGING
-            and Effects(effects.recorder, intent.step, intent.part).intent(str) == str(self.top)
+            Effects(effects.recorder, intent.step, intent.part).intent(_MERGING) == str(self.top)
             and not any(
                 (state := history.steps.get(path)) and state.finished
                 for path in (intent.step, *paths.enclosing(intent.step))

@@ -30,14 +30,14 @@ from saage.harness.external.protocol import (
     program,
     python_command,
 )
-from saage.harness.loop import Brief, Ending, Opening
+from saage.harness.loop import Ending, Task
 from saage.harness.tools.base import RESULT_CHARS
 from saage.providers.prices import Listing, cost_of
-from saage.runs import paths
+from saage.runs import effect_kinds, paths
 from saage.runs.budget import Tariff
+from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
-from saage.runs.messages import Reply, ToolResult, Usage, UserMessage
-from saage.runs.output import CommandOutput
+from saage.runs.messages import Prompt, Reply, ToolResult, Usage, UserMessage
 from saage.shell import commands
 from saage.values import head_and_tail
 
@@ -56,22 +56,22 @@ _MESSAGE_CHARS = 1500
 
 
 @dataclass(frozen=True, kw_only=True)
-class Commission(Brief):
+class ProgramTask(Task):
     spec: ProviderSpec
     command: tuple[str, ...]
     limits: Limits
 
 
-async def converse(effects: Effects, commission: Commission) -> Ending:
-    opening = effects.at("opening").remember("opening", commission.opening)
-    conversation = _Conversation(effects, commission, opening)
+async def converse(effects: Effects, task: ProgramTask) -> Ending:
+    prompt = effects.at("opening").remember(effect_kinds.PROMPT, task.prompt)
+    conversation = _Conversation(effects, task, prompt)
     for number in count(1):
         here = effects.at(f"{paths.PROGRAM}{number}]")
-        outcome = here.recorded(Outcome)
+        outcome = here.recorded(_ENDED)
         if outcome is None:
             outcome = await conversation.start(here)
             if outcome.how == "fault":  # only when it is news; a resume goes on past it
-                message = f"{commission.spec.type} failed: {outcome.message}"
+                message = f"{task.spec.type} failed: {outcome.message}"
                 raise effects.halt(Halt("provider", message))
         if conversation.is_over_after(outcome):
             break
@@ -79,18 +79,18 @@ async def converse(effects: Effects, commission: Commission) -> Ending:
 
 
 class _Conversation:
-    def __init__(self, effects: Effects, commission: Commission, opening: Opening) -> None:
-        self._effects, self._commission, self._opening = effects, commission, opening
-        self._program = program(commission.spec.type)
+    def __init__(self, effects: Effects, task: ProgramTask, prompt: Prompt) -> None:
+        self._effects, self._task, self._prompt = effects, task, prompt
+        self._program = program(task.spec.type)
         self.ending = Ending()
         self._session: str | None = None
         self._spent = Usage()  # in that session
         self._turns = self._steps = 0
-        self._asked = opening.task  # the latest question, which is still to be answered
+        self._asked = prompt.text  # the latest question, which is still to be answered
         self._has_heard = False  # whether the session shows work on that question
 
     async def start(self, here: Effects) -> Outcome:
-        launch = _Start(self._effects, here, self._turns, self._commission.spec)
+        launch = _Start(self._effects, here, self._turns, self._task.spec)
         if not launch.is_under_way:
             if launch.session is not None:  # it was stopped while no engine was there
                 return launch.close()
@@ -99,7 +99,7 @@ class _Conversation:
             return await self._run(here, launch)
 
     def _tariff(self) -> Tariff:
-        spec = self._commission.spec
+        spec = self._task.spec
 
         def price(usage: Usage) -> float:
             return cost_of(usage, spec, Listing()) or 0
@@ -107,7 +107,7 @@ class _Conversation:
         return Tariff(price=price if spec.price else None, is_program=True)
 
     async def _run(self, here: Effects, launch: _Start) -> Outcome:
-        bench, recorder = self._commission.bench, here.recorder
+        bench, recorder = self._task.bench, here.recorder
         keys = {name: os.environ[name] for name in self._program.KEYS if os.environ.get(name)}
         file = recorder.folder.spool / f"{os.urandom(8).hex()}.job"
         try:
@@ -116,7 +116,7 @@ class _Conversation:
             raise recorder.storage_halt(error) from None
         command = commands.Command(
             script=shlex.join(["exec", *python_command("driver"), str(file)]),
-            shown=shlex.join(self._commission.command),
+            shown=shlex.join(self._task.command),
             cwd=bench.workspace,
             environment=bench.environment,
             variables=bench.variables() | keys,
@@ -128,7 +128,7 @@ class _Conversation:
             file.unlink(missing_ok=True)
 
     def is_over_after(self, outcome: Outcome) -> bool:
-        ending, commission = self.ending, self._commission
+        ending, task = self.ending, self._task
         self._turns, self._steps = self._turns + outcome.turns, self._steps + outcome.steps
         self._session, self._spent = outcome.session or self._session, self._spent + outcome.usage
         self._has_heard |= outcome.turns > 0
@@ -137,32 +137,32 @@ class _Conversation:
             self._session, self._spent = None, Usage()
         if outcome.how == "truncated" or outcome.how == "refused":
             ending.failure = outcome.how, outcome.message or f"its answer was {outcome.how}"
-        elif outcome.how == "max_steps" or self._steps >= commission.max_steps:
-            ending.failure = commission.out_of_steps()
+        elif outcome.how == "max_steps" or self._steps >= task.max_steps:
+            ending.failure = task.out_of_steps()
         if ending.failure or outcome.how == "end":
             ending.answers.append(outcome.answer)
-            if ending.failure or not (follow_up := commission.follow_up(ending.answers)):
+            if ending.failure or not (follow_up := task.follow_up(ending.answers)):
                 return True
             asking = self._effects.at(f"turn[{self._turns}]/follow_up")
-            self._asked = asking.remember("follow_up", UserMessage(follow_up)).text
+            self._asked = asking.remember(effect_kinds.FOLLOW_UP, UserMessage(follow_up)).text
             self._has_heard = False
         return False
 
-    def _prompt(self) -> str:
+    def _text_to_send(self) -> str:
         if self._session is not None:
             return _CARRY_ON if self._has_heard else self._asked
-        parts = [self._opening.task, _BEGUN] if self._turns else [self._opening.task]
+        parts = [self._prompt.text, _BEGUN] if self._turns else [self._prompt.text]
         if self.ending.answers:
             parts += [f"Your answer was:\n{self.ending.answers[-1]}", self._asked]
         return "\n\n".join(parts)
 
     def _request(self, keys: Mapping[str, str]) -> Request:
-        commission, bench = self._commission, self._commission.bench
+        task, bench = self._task, self._task.bench
         return Request(
-            program=str(commission.spec.type),
-            spec=msgspec.structs.replace(commission.spec, type=None),
-            command=commission.command,
-            limits=commission.limits,
+            program=str(task.spec.type),
+            spec=msgspec.structs.replace(task.spec, type=None),
+            command=task.command,
+            limits=task.limits,
             files=Files(
                 str(bench.workspace),
                 tuple(map(str, bench.readable)),
@@ -170,11 +170,11 @@ class _Conversation:
                 bench.protect,
             ),
             hidden=tuple(name for name in keys if name not in bench.environment),
-            system=self._opening.system,
-            prompt=self._prompt(),
+            system=self._prompt.system,
+            prompt=self._text_to_send(),
             session=self._session,
             spent=self._spent,
-            max_steps=commission.max_steps - self._steps,
+            max_steps=task.max_steps - self._steps,
             usd=self._usd_left(),
         )
 
@@ -200,6 +200,10 @@ class Outcome(Struct, frozen=True):
     usage: Usage
 
 
+_ENDED = Kind("program_ended", Outcome)
+_SESSION = Kind("program_session", str)
+
+
 class _Start:
     def __init__(self, step: Effects, here: Effects, turns: int, spec: ProviderSpec) -> None:
         """`turns` came before it."""
@@ -215,11 +219,11 @@ class _Start:
     @property
     def is_under_way(self) -> bool:
         command = self._command
-        return bool(command.intent(commands.Launch) or command.recorded(CommandOutput))
+        return bool(command.intent(commands.LAUNCH) or command.recorded(effect_kinds.COMMAND))
 
     @property
     def session(self) -> str | None:
-        return self._here.at("session").recorded(str)
+        return self._here.at("session").recorded(_SESSION)
 
     async def run(self, command: commands.Command) -> Outcome:
         self._workspace = command.cwd
@@ -249,7 +253,7 @@ class _Start:
         self._take(self._printed.rest())
         ended = self._ended or otherwise or Ended("cut")
         replies: list[Reply] = []
-        while reply := self._turn_at(self._first + len(replies) + 1).recorded(Reply):
+        while reply := self._turn_at(self._first + len(replies) + 1).recorded(effect_kinds.MODEL):
             replies.append(reply)
         rest = ended.usage
         if not self._is_cost_known(sum((reply.usage for reply in replies), rest)):
@@ -263,7 +267,7 @@ class _Start:
             answer=replies[-1].text if replies else "",
             usage=sum((reply.usage for reply in replies), rest),
         )
-        return self._here.record("program_ended", outcome, rest)
+        return self._here.record(_ENDED, outcome, rest)
 
     def _is_cost_known(self, reported: Usage) -> bool:
         if self._spec.price:
@@ -279,16 +283,18 @@ class _Start:
             masker.refresh()
             match event:
                 case Session():
-                    self._here.at("session").remember("program_session", event.id)
+                    self._here.at("session").remember(_SESSION, event.id)
                 case Reply():
                     self._turn += 1
                     masker.watch(" ".join(map(call_paths, event.calls)), self._workspace)
                     turn = self._turn_at(self._turn)
-                    if turn.recorded(Reply) is None:
-                        turn.record("model", event, event.usage)
+                    if turn.recorded(effect_kinds.MODEL) is None:
+                        turn.record(effect_kinds.MODEL, event, event.usage)
                     self._open |= {c.id: turn.at(f"tool[{i}]") for i, c in enumerate(event.calls)}
                 case ToolResult() if call := self._open.pop(event.call_id, None):
-                    call.remember("tool", self._fitted(event.text, RESULT_CHARS))
+                    if call.effect is None:
+                        text = self._fitted(event.text, RESULT_CHARS)
+                        call.record(effect_kinds.TOOL, text, is_error=event.is_error)
                 case Ended():
                     self._ended = event
             self._is_between_calls = isinstance(event, ToolResult) and not self._open

@@ -11,8 +11,8 @@ import msgspec
 
 from saage.harness.external.protocol import Event
 from saage.masking import Masker
+from saage.runs import effect_kinds
 from saage.runs.effects import Effects
-from saage.runs.output import CommandOutput
 from saage.shell import commands
 from saage.shell.cursor import Cursor, abandoned_streams
 
@@ -22,13 +22,13 @@ _UNMASKED = Masker({})  # an event is masked when it is recorded
 class EventReader:
     def __init__(self, command: Effects) -> None:
         self._command = command
-        self._launch = command.intent(commands.Launch)
+        self._launch = command.intent(commands.LAUNCH)
         self._decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
         self._cursor, self._spooled = Cursor(), _Lines()
         self._lines_read = 0
 
     def so_far(self) -> Iterator[Event]:
-        self._launch = self._command.intent(commands.Launch) or self._launch
+        self._launch = self._command.intent(commands.LAUNCH) or self._launch
         if self._launch is not None:
             raw = commands.raw_files(self._launch, self._command.recorder.folder)[0]
             chunks = self._cursor.read_spool(raw, _UNMASKED, has_ended=False)
@@ -37,7 +37,7 @@ class EventReader:
     def rest(self) -> Iterator[Event]:
         """Once the command has a result, or has been given up."""
         recorder = self._command.recorder
-        if (output := self._command.recorded(CommandOutput)) is not None:
+        if (output := self._command.recorded(effect_kinds.COMMAND)) is not None:
             kept = output.stdout
         elif self._launch is not None:
             kept = abandoned_streams(self._launch, recorder.folder)[0]

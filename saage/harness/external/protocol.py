@@ -151,7 +151,7 @@ class EventWriter:
         self.reply()
         if call_id in self._open:
             self._open.remove(call_id)
-            _print(ToolResult(call_id, f"ERROR: {text}" if failed else text))
+            _print(ToolResult(call_id, f"ERROR: {text}" if failed else text, failed))
 
     def check_steps(self) -> None:
         if not self._open and self._steps >= self._request.max_steps:

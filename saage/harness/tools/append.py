@@ -15,11 +15,9 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from saage.files import sync
-from saage.harness.tools.run_once import intend_now
 from saage.harness.tools.text import SAMPLE_BYTES
+from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
-
-_KIND = "append"
 
 
 class _Planned(Struct, frozen=True):
@@ -30,9 +28,12 @@ class _Planned(Struct, frozen=True):
     has_arrived: bool = False
 
 
+_APPEND = Kind("append", _Planned)
+
+
 def is_in_place(effects: Effects, target: Path) -> bool:
     """If not, the file is to be replaced: it is new, read-only, or has other names (hard links)."""
-    if effects.intent(_Planned):
+    if effects.intent(_APPEND):
         return True
     if not os.access(target, os.W_OK):
         return False
@@ -42,7 +43,7 @@ def is_in_place(effects: Effects, target: Path) -> bool:
 
 def append(effects: Effects, target: Path, encode: Callable[[bytes, int], bytes]) -> int:
     """Returns the bytes added. `encode` makes them, given the file's start and its size."""
-    earlier = effects.intent(_Planned)
+    earlier = effects.intent(_APPEND)
     if earlier and _has_arrived(earlier, target):
         return earlier.size
     with target.open("a+b", buffering=0) as file:
@@ -55,7 +56,7 @@ def append(effects: Effects, target: Path, encode: Callable[[bytes, int], bytes]
         if not data.startswith(file.read(len(data) + 1)):
             start = end
         settle(effects, target)
-        intend_now(effects, _KIND, _Planned(_name(target), start, len(data), _digest(data)))
+        effects.intend_now(_APPEND, _Planned(_name(target), start, len(data), _digest(data)))
         rest, written = data[end - start :], 0
         try:
             while written < len(rest):
@@ -71,14 +72,14 @@ def append(effects: Effects, target: Path, encode: Callable[[bytes, int], bytes]
 def settle(effects: Effects, target: Path) -> None:
     """Record whether other calls' open appends to `target` arrived. Call it before an intent."""
     for intent in list(effects.recorder.history.intents.values()):
-        if intent.kind != _KIND or intent.path == effects.path:
+        if intent.kind != _APPEND or intent.path == effects.path:
             continue
         other = structs.replace(effects, step=intent.step, part=intent.part)
-        planned = other.intent(_Planned)
+        planned = other.intent(_APPEND)
         if planned is None or planned.has_arrived or planned.file != _name(target):
             continue
         if _has_arrived(planned, target):
-            intend_now(other, _KIND, structs.replace(planned, has_arrived=True))
+            other.intend_now(_APPEND, structs.replace(planned, has_arrived=True))
         else:
             other.abandon()
 

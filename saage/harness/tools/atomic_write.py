@@ -22,13 +22,13 @@ from saage.files import read_chunks, write_new
 from saage.harness.tools import allowed_paths
 from saage.harness.tools import append as appending
 from saage.harness.tools.base import ToolError
-from saage.harness.tools.run_once import in_thread, intend_now
+from saage.harness.tools.run_once import in_thread
 from saage.harness.tools.text import CHUNK_BYTES
+from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
 from saage.runs.folder import sync_folder
 
 HEAD_BYTES = 16 * 1024 * 1024  # how much of a file is looked at; the largest that can be edited
-_KIND = "file"
 
 
 class Change(NamedTuple):
@@ -42,23 +42,26 @@ class _Planned(Struct, frozen=True):
     result: str
 
 
+_WRITE = Kind("file", _Planned)
+
+
 async def replace(
     effects: Effects, target: Path, path: str, plan: Callable[[bytes | None], Change]
 ) -> str:
     """`plan` gets the file's first HEAD_BYTES, or None if there is no such file."""
     staged = _staged(effects, target)
-    if earlier := effects.intent(_Planned):
+    if earlier := effects.intent(_WRITE):
         if not os.path.lexists(staged) and _fingerprint(target) != earlier.before:
             return earlier.result
         effects.abandon()
     try:
         planned = await _stage_while_unchanged(target, staged, path, plan)
         appending.settle(effects, target)
-        intend_now(effects, _KIND, planned)
+        effects.intend_now(_WRITE, planned)
         os.replace(staged, target)
     except BaseException as error:
         # Under an intent that stays open, the staged file is the proof that nothing happened.
-        if isinstance(error, OSError) or effects.intent(_Planned) is None:
+        if isinstance(error, OSError) or effects.intent(_WRITE) is None:
             with contextlib.suppress(OSError):
                 staged.unlink()
         raise
@@ -69,11 +72,11 @@ async def replace(
 def has_begun(effects: Effects, target: Path) -> bool:
     """Whether an earlier engine had set out to replace the file in this call."""
     intent = effects.recorder.history.intents.get(effects.path)
-    return intent.kind == _KIND if intent else os.path.lexists(_staged(effects, target))
+    return intent.kind == _WRITE if intent else os.path.lexists(_staged(effects, target))
 
 
 def remove(effects: Effects, entry: Path, path: str) -> str:
-    earlier, before = effects.intent(_Planned), _fingerprint(entry)
+    earlier, before = effects.intent(_WRITE), _fingerprint(entry)
     if earlier and before != earlier.before:
         return earlier.result
     if not os.path.lexists(entry):
@@ -83,7 +86,7 @@ def remove(effects: Effects, entry: Path, path: str) -> str:
         raise ToolError(f"{path} is a folder that is not empty; delete what it holds first")
     planned = _Planned(before, f"Deleted {path}.")
     appending.settle(effects, entry)
-    intend_now(effects, _KIND, planned)
+    effects.intend_now(_WRITE, planned)
     (os.rmdir if is_folder else os.unlink)(entry)
     _sync_folder(entry.parent)
     return planned.result

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from saage.config import McpServer
 from saage.errors import Halt, UsageError
 from saage.harness.tools.base import Tool, ToolContext, ToolError
-from saage.harness.tools.run_once import at_most_once, in_thread, outcome_unknown
+from saage.harness.tools.run_once import CALL, at_most_once, in_thread, outcome_unknown
 from saage.harness.tools.signature import LEGAL_NAME
 from saage.masking import Masker
 from saage.providers.base import ToolSchema
@@ -116,7 +116,7 @@ class McpServers:
         )
 
         async def call(ctx: ToolContext, arguments: dict[str, Any]) -> str:
-            if ctx.effects.intent(str) is not None:
+            if ctx.effects.intent(CALL) is not None:
                 raise outcome_unknown(schema.name)
             # Before the intent, so that a server that cannot start leaves nothing in doubt.
             connection = await self._connect(name, server, cwd)

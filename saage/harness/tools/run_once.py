@@ -10,10 +10,10 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from saage.harness.tools.base import ToolContext, ToolError
-from saage.runs.effects import Effects
-from saage.runs.records import Intent
+from saage.runs.effect_kinds import Kind
 
 T = TypeVar("T")
+CALL = Kind("call", str)  # the name of the tool
 
 
 async def in_thread(work: Callable[[], T]) -> T:
@@ -35,18 +35,10 @@ async def in_thread(work: Callable[[], T]) -> T:
 
 async def at_most_once(ctx: ToolContext, name: str, perform: Callable[[], Awaitable[str]]) -> str:
     """For a call whose effect cannot be looked up afterwards."""
-    if ctx.effects.intent(str) is not None:
+    if ctx.effects.intent(CALL) is not None:
         raise outcome_unknown(name)
-    await ctx.effects.intend("call", name)
+    await ctx.effects.intend(CALL, name)
     return await perform()
-
-
-def intend_now(effects: Effects, kind: str, planned: object) -> None:
-    """`Effects.intend` without its pause, in which another branch could change the same file."""
-    recorder = effects.recorder
-    value = recorder.codec.encode_value(planned)
-    recorder.append(Intent(step=effects.step, part=effects.part, kind=kind, value=value))
-    recorder.sync_now()
 
 
 def outcome_unknown(what: str) -> ToolError:

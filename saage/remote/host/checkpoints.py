@@ -24,9 +24,9 @@ from saage.remote.host.layout import HostedRun, box_root
 from saage.remote.host.scanner import Scanner
 from saage.remote.mirror import Manifest, Snapshot
 from saage.remote.protocol import Placement
-from saage.runs import paths
+from saage.runs import effect_kinds, paths
 from saage.runs.effects import Effects
-from saage.runs.history import GATE, History
+from saage.runs.history import History
 from saage.runs.ledger import LedgerWriter
 from saage.runs.recorder import Recorder
 from saage.runs.records import (
@@ -136,7 +136,7 @@ class Checkpoints:
     def _has_no_intents(self) -> bool:
         steps = self._history.steps
         return all(
-            intent.kind == GATE or steps[intent.step].finished is not None
+            intent.kind == effect_kinds.QUESTION or steps[intent.step].finished is not None
             for intent in self._history.intents.values()
         )
 
@@ -227,7 +227,7 @@ async def _settle(launch: commands.Launch, effects: Effects) -> None:
     if commands.inspect(launch, folder).status in ("running", "elsewhere"):
         raise UsageError(f"the command of {effects.path} may still be running")
     await commands.stop(launch, effects)  # gives it up if it is simply to run again
-    if effects.intent(commands.Launch) is not None:
+    if effects.intent(commands.LAUNCH) is not None:
         # This only adopts: the recorder's halt lets nothing start.
         nothing = commands.Command("", "", folder.path, {}, rerun_if_lost=False)
         with suppress(commands.OutcomeUnknown):

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from saage.blocking import Interrupted, blocking
 from saage.engine import control
 from saage.engine.options import resume_of, start_of
-from saage.engine.run_context import Answer, Hooks
+from saage.engine.run_context import Hooks
 from saage.engine.start import Start
 from saage.errors import UsageError
 from saage.files import write_whole
@@ -29,6 +29,7 @@ from saage.remote.host.upload import Uploader
 from saage.remote.protocol import Connection, StartEngine
 from saage.remote.s3 import Bucket
 from saage.runs.history import History
+from saage.runs.inbox import Answer
 from saage.runs.records import Record
 from saage.runs.result import RunResult
 from saage.secrets.masker import WorkspaceMasker

@@ -16,12 +16,14 @@ from saage.errors import UsageError
 from saage.files import remove, write_whole
 from saage.remote.mirror import Manifest, Mirror, Snapshot
 from saage.remote.protocol import OVER, Placement, RunState
-from saage.runs import paths
+from saage.runs import effect_kinds, paths
 from saage.runs.folder import RunFolder, runs_root
-from saage.runs.history import GATE, History
+from saage.runs.history import History
 from saage.runs.ledger import LedgerReader
 from saage.runs.records import Effect, Retired, RunOpened, StepFinished
 from saage.runs.run_info import read_info
+
+_WORK = (effect_kinds.COMMAND, effect_kinds.MODEL, effect_kinds.TOOL, effect_kinds.ANSWER)
 
 
 def box_root() -> Path:
@@ -105,7 +107,7 @@ class HostedRun:
             if isinstance(record, Retired) and record.since is not None:
                 return True  # it would not know of a `--from`
             if isinstance(record, StepFinished) or (
-                isinstance(record, Effect) and record.kind in ("command", "model", "tool", GATE)
+                isinstance(record, Effect) and record.kind in _WORK
             ):
                 since.append(record.path)
         if history.ended and history.ended.status == "cancelled":  # a resume wants no `finally`

@@ -1,0 +1,64 @@
+"""The kinds of intent and effect: a union in which each tag has one type of value.
+
+These are the kinds that are read outside the code that records them. The others are declared
+beside their values.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from saage.runs.inbox import Answer
+from saage.runs.messages import Prompt, Reply, UserMessage
+from saage.runs.output import CommandOutput
+from saage.runs.records import Effect, Intent
+
+T = TypeVar("T")
+
+
+class Kind(str, Generic[T]):
+    """Equal to the `kind` of its records, so `case Effect(kind=effect_kinds.MODEL)` finds them."""
+
+    tag: str
+    value_type: type[T]  # a Struct, or a store value's
+
+    def __new__(cls, tag: str, type_: type[T]) -> Kind[T]:
+        kind = super().__new__(cls, tag)
+        kind.tag, kind.value_type = tag, type_
+        return kind
+
+    def read(self, record: Intent | Effect) -> T:
+        """For a Struct or text. A store value needs its run's codec."""
+        return msgspec.json.decode(record.value, type=self.value_type)
+
+
+class CommandLine(Struct, frozen=True):
+    """The part of a command's launch that people see."""
+
+    shown: str
+
+
+# Intents
+COMMAND_LINE = Kind("command", CommandLine)
+QUESTION = Kind("gate", str)
+
+# Effects
+COMMAND = Kind("command", CommandOutput)
+ANSWER = Kind("gate", Answer)
+PROMPT = Kind("opening", Prompt)
+MODEL = Kind("model", Reply)
+SUMMARY = Kind("summary", Reply)
+FOLLOW_UP = Kind("follow_up", UserMessage)
+TOOL = Kind("tool", str)
+EXPERIMENT: Kind[dict[str, Any]] = Kind("experiment", dict)
+PROTECTED: Kind[dict[str, Any]] = Kind("protect", dict)  # the files as they were
+
+
+def is_failed_call(record: Effect) -> bool:
+    """Of a `TOOL` effect. A ledger of 0.1.0 has only the text to tell by."""
+    if record.is_error is None:
+        return TOOL.read(record).startswith("ERROR:")
+    return record.is_error
