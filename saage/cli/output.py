@@ -11,8 +11,7 @@ from typing import Any, TextIO
 
 import click
 
-from saage.runs.narration import Line, Tone
-from saage.runs.narration import printable as printable
+from saage.runs.narration import Line, Tone, printable
 from saage.values import entries, plain
 
 COLOURS = {"good": "green", "bad": "red", "warning": "yellow", "faint": "bright_black"}

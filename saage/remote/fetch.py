@@ -15,7 +15,7 @@ from saage.files import write_whole
 from saage.remote.commits import bring_commits
 from saage.remote.mirror import (
     FILES,
-    Entry,
+    FileEntry,
     Listing,
     Manifest,
     Mirror,
@@ -86,7 +86,7 @@ def _unpack(run: RemoteRun, mirror: Mirror, manifest: Manifest, dest: Path, say:
         (dest / ".gitignore").write_text("*\n")  # results must not make the next handoff dirty
     snapshot, fetched = manifest.latest, Fetched(dest, unsaved=manifest.latest.unsaved)
     listing, globs = mirror.listing(snapshot), Globs(run.placement.artifacts)
-    ledger = Entry(0o600, snapshot.ledger_size, int(snapshot.at) * 10**9, snapshot.ledger)
+    ledger = FileEntry(0o600, snapshot.ledger_size, int(snapshot.at) * 10**9, snapshot.ledger)
     wanted = {"ledger.jsonl": ledger}
     if outputs := _outputs(run):
         wanted["outputs.json"] = ledger._replace(size=len(outputs), chunks=[mirror.put(outputs)])
@@ -118,7 +118,7 @@ def _write(run: RemoteRun, mirror: Mirror, wanted: Listing, dest: Path) -> list[
         for name, entry in wanted.items():
             path = dest / name
             if not is_in_place(entry, path):
-                earlier = Entry(0, *written.get(str(path), (-1,)))
+                earlier = FileEntry(0, *written.get(str(path), (-1,)))
                 if os.path.lexists(path) and not is_in_place(earlier, path):
                     spared.append(name)
                     continue

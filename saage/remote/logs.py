@@ -9,7 +9,7 @@ from typing import Any, cast
 import msgspec
 
 from saage.remote.control import RECONNECT_PAUSES
-from saage.remote.protocol import Gone, Say, Told, Unreachable, Watch
+from saage.remote.protocol import Gone, LogItem, Say, Unreachable, Watch
 from saage.remote.remote_run import RemoteRun
 from saage.runs.history import History
 from saage.runs.ledger import LedgerReader
@@ -29,7 +29,7 @@ def log_entries(
                 is_connected, pauses = True, list(RECONNECT_PAUSES if live else ())
                 to_mask = run.handoff.needs.environment(insist=False)
                 connection.send(Watch(run.placement, step, live, to_mask, bookmark))
-                while (told := connection.receive(Told)) != Told():
+                while (told := connection.receive(LogItem)) != LogItem():
                     bookmark = told.bookmark
                     if told.line:
                         yield Line(cast(Tone, told.line[0]), *told.line[1:])

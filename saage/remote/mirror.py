@@ -22,7 +22,7 @@ from msgspec import Struct
 from saage.errors import UsageError
 from saage.files import write_whole
 from saage.remote.protocol import Connection
-from saage.workspace.store import Store
+from saage.workspace.store import ContentStore
 
 RUN, FILES = "run/", "files/"  # a listing's two roots: the run's folder, and all that it works on
 MANIFEST = "manifest.json"
@@ -32,7 +32,7 @@ _ENTRIES_PER_SHARD = 500
 Source = Callable[[Sequence[str]], Iterable[bytes]]  # gives these objects, in order
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     mode: int
     size: int = 0
     mtime_ns: int = 0
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     ctime_ns: int = 0  # 0 if the file may have changed again within the same tick
 
 
-Listing = dict[str, Entry]
+Listing = dict[str, FileEntry]
 
 
 class Snapshot(Struct, frozen=True):
@@ -68,7 +68,7 @@ class Manifest(Struct, frozen=True):
 class Mirror:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._store = Store(path / "objects")
+        self._store = ContentStore(path / "objects")
         self._store.folder.mkdir(parents=True, exist_ok=True)
 
     def manifest(self) -> Manifest | None:
@@ -95,7 +95,7 @@ class Mirror:
 
     def listing(self, snapshot: Snapshot) -> Listing:
         shards = (json.loads(self.get(digest)) for digest in snapshot.shards)
-        return {path: Entry(*row) for shard in shards for path, row in shard.items()}
+        return {path: FileEntry(*row) for shard in shards for path, row in shard.items()}
 
     def needed(self, manifest: Manifest, under: str = "") -> set[str]:
         digests: set[str] = set()
@@ -126,7 +126,7 @@ class Mirror:
     def ledger(self, snapshot: Snapshot) -> bytes:
         return b"".join(map(self.get, snapshot.ledger))
 
-    def write_file(self, entry: Entry, path: Path) -> None:
+    def write_file(self, entry: FileEntry, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         content, mode = map(self.get, entry.chunks), entry.mode & 0o777
         write_whole(path, content, mode=mode, mtime_ns=entry.mtime_ns, durable=False)
@@ -146,7 +146,7 @@ def source_over(connection: Connection) -> Source:
     return source
 
 
-def files_under(listing: Mapping[str, Entry], prefix: str) -> Listing:
+def files_under(listing: Mapping[str, FileEntry], prefix: str) -> Listing:
     """The regular files, by their paths from `prefix`. A box is not trusted with links or `..`."""
     found = {
         path[len(prefix) :]: entry
@@ -161,7 +161,7 @@ def stays_inside(path: str) -> bool:
     return not is_odd and {"", ".", ".."}.isdisjoint(path.split("/"))
 
 
-def is_in_place(entry: Entry, path: Path) -> bool:
+def is_in_place(entry: FileEntry, path: Path) -> bool:
     try:
         status = path.lstat()
     except OSError:

@@ -206,10 +206,10 @@ class Watch(RunRequest, frozen=True):
     step: str | None
     follow: bool
     environment: dict[str, str]  # what a running command's output must be masked with
-    after: Any = None  # the last `Told.bookmark`, on a connection that is made again
+    after: Any = None  # the last `LogItem.bookmark`, on a connection that is made again
 
 
-class Told(Struct, frozen=True, array_like=True):
+class LogItem(Struct, frozen=True, array_like=True):
     """An entry of a run's log. One with neither field ends it."""
 
     line: tuple[str, str, str | None] | None = None

@@ -17,7 +17,7 @@ from saage.errors import UsageError, did_you_mean
 from saage.remote.protocol import Unreachable
 from saage.server.background import log
 from saage.server.replies import Conflict, NotFound
-from saage.server.run_list import Listing
+from saage.server.run_list import RunList
 from saage.server.settings import Settings
 from saage.spec.loader import load_flow
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Jobs:
-    def __init__(self, settings: Settings, listing: Listing) -> None:
+    def __init__(self, settings: Settings, listing: RunList) -> None:
         self._settings, self._listing = settings, listing
         self._loaded: dict[Path, tuple[dict[Path, bytes], api.FlowInfo]] = {}
 

@@ -9,13 +9,13 @@ from saage.errors import UsageError
 from saage.remote.protocol import Unreachable
 from saage.remote.remote_run import QUICK_SECONDS, RemoteRun, in_parallel, refresh
 from saage.server.background import log
-from saage.server.run_list import Listing
+from saage.server.run_list import RunList
 
 _REST_SECONDS = 5  # each refresh is an ssh login
 
 
-class HandedRuns:
-    def __init__(self, listing: Listing) -> None:
+class RemoteRuns:
+    def __init__(self, listing: RunList) -> None:
         self._listing = listing
         self._refreshed_at = -math.inf
         self.problems: dict[str, str] = {}  # by run: why the last refresh of it failed

@@ -31,7 +31,7 @@ class Words(BaseModel, extra="forbid"):
     text: Annotated[str, Field(min_length=1, max_length=20_000)]
 
 
-class Launch(BaseModel, extra="forbid"):
+class LaunchRequest(BaseModel, extra="forbid"):
     flow: str
     overrides: dict[str, JsonValue] = {}
     provider: ProviderType | None = None
@@ -45,7 +45,7 @@ class Resume(BaseModel, extra="forbid"):
     budget: Budget = {}
 
 
-class Answer(BaseModel, extra="forbid"):
+class AnswerRequest(BaseModel, extra="forbid"):
     gate: str | None = None
     note: Annotated[str, Field(max_length=100_000)] = ""
     force: bool = False
@@ -64,7 +64,7 @@ def parse_words(state: State, body: Words) -> Response:
 
 
 @router.post("/jobs", status_code=201)
-def launch_job(state: State, body: Launch) -> Response:
+def launch_job(state: State, body: LaunchRequest) -> Response:
     options = body.model_dump(include={"provider", "model", "budget"})
     return as_json({"job_id": state.jobs.launch(body.flow, body.overrides, **options)}, 201)
 
@@ -145,12 +145,12 @@ def resume_job(state: State, job_id: str, body: Resume | None = None) -> Respons
 
 
 @router.post("/jobs/{job_id}/approve")
-def approve_gate(state: State, job_id: str, body: Answer | None = None) -> Response:
-    state.jobs.answer(job_id, approved=True, **(body or Answer()).model_dump())
+def approve_gate(state: State, job_id: str, body: AnswerRequest | None = None) -> Response:
+    state.jobs.answer(job_id, approved=True, **(body or AnswerRequest()).model_dump())
     return get_job(state, job_id)
 
 
 @router.post("/jobs/{job_id}/reject")
-def reject_gate(state: State, job_id: str, body: Answer | None = None) -> Response:
-    state.jobs.answer(job_id, approved=False, **(body or Answer()).model_dump())
+def reject_gate(state: State, job_id: str, body: AnswerRequest | None = None) -> Response:
+    state.jobs.answer(job_id, approved=False, **(body or AnswerRequest()).model_dump())
     return get_job(state, job_id)

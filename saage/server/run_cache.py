@@ -19,7 +19,7 @@ from saage.runs.records import Failure, RunStatus
 from saage.runs.result import OpenGate
 from saage.runs.run_info import RunInfo
 from saage.server.replies import NotFound
-from saage.server.run_list import Listing
+from saage.server.run_list import RunList
 from saage.server.streams import LogFeed
 from saage.views.graph import RunGraph
 from saage.views.report import Report, StepDetail
@@ -61,7 +61,7 @@ class RunSummary(Struct):
 class RunView:
     """One run's report and graph. Only the thread that has locked its `CachedRun` may use it."""
 
-    def __init__(self, listing: Listing, run_id: str) -> None:
+    def __init__(self, listing: RunList, run_id: str) -> None:
         self.folder = listing.folder(run_id)
         self.report = Report(self.folder)
         self.graph = RunGraph(self.folder, self.report.history, self.report.tree)
@@ -118,7 +118,7 @@ class RunView:
 
 
 class CachedRun:
-    def __init__(self, listing: Listing, run_id: str) -> None:
+    def __init__(self, listing: RunList, run_id: str) -> None:
         self._listing, self._run_id = listing, run_id
         self._lock = threading.Lock()
         self._view: RunView | None = None
@@ -156,7 +156,7 @@ class CachedRun:
 
 
 class RunCache:
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: RunList) -> None:
         self._listing = listing
         self._lock = threading.Lock()
         self._in_use: WeakValueDictionary[object, CachedRun] = WeakValueDictionary()

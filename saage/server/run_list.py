@@ -30,7 +30,7 @@ class _Row(NamedTuple):
         return self.info is None or self.info.status == "running" or bool(self.info.target)
 
 
-class Listing:
+class RunList:
     """Its methods block. Rows are replaced whole, so threads may share it."""
 
     def __init__(self) -> None:

@@ -10,9 +10,9 @@ from fastapi import Depends, Request
 
 from saage.server.background import PeriodicTask
 from saage.server.jobs import Jobs
-from saage.server.remote_runs import HandedRuns
+from saage.server.remote_runs import RemoteRuns
 from saage.server.run_cache import RunCache
-from saage.server.run_list import SWEEP_SECONDS, Listing
+from saage.server.run_list import SWEEP_SECONDS, RunList
 from saage.server.settings import Settings
 from saage.server.triggers.runner import TriggerRunner
 
@@ -20,11 +20,11 @@ from saage.server.triggers.runner import TriggerRunner
 class ServerState:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.listing = Listing()
+        self.listing = RunList()
         self.jobs = Jobs(settings, self.listing)
         self.triggers = TriggerRunner(settings, self.jobs)
         self.runs = RunCache(self.listing)
-        self.remote_runs = HandedRuns(self.listing)
+        self.remote_runs = RemoteRuns(self.listing)
         self.replays = CapacityLimiter(1)  # one long log is replayed at a time, to keep pages quick
 
     def background(self) -> list[Coroutine[Any, Any, None]]:

@@ -17,7 +17,7 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 from saage.errors import UsageError
 from saage.runs.folder import RunFolder
 from saage.runs.narration import Line, printable
-from saage.server.run_list import Listing
+from saage.server.run_list import RunList
 from saage.views.log import Bookmark, RunLog
 
 _BATCH_CHARS, _KEPT_CHARS = 32 * 1024, 512 * 1024
@@ -89,7 +89,7 @@ class RecentBatches(NamedTuple):
 class LogFeed:
     """The end of a run's log, read once however many are following it."""
 
-    def __init__(self, listing: Listing, run_id: str) -> None:
+    def __init__(self, listing: RunList, run_id: str) -> None:
         self.listing, self.run_id = listing, run_id
         self._log: RunLog | None = None
         self._recent = RecentBatches()
@@ -144,7 +144,7 @@ def log_stream(
     return _respond(feed.listing, feed.run_id, _log_events(feed, start, tail, replays))
 
 
-def ledger_stream(listing: Listing, run_id: str, after: str) -> EventSourceResponse:
+def ledger_stream(listing: RunList, run_id: str, after: str) -> EventSourceResponse:
     """An event's id is the byte offset just past its line."""
     listing.info(run_id)
     ledger = listing.folder(run_id).ledger
@@ -156,13 +156,13 @@ def ledger_stream(listing: Listing, run_id: str, after: str) -> EventSourceRespo
     return _respond(listing, run_id, _ledger_events(listing, run_id, ledger, offset))
 
 
-def _respond(listing: Listing, run_id: str, events: AsyncIterator[bytes]) -> EventSourceResponse:
+def _respond(listing: RunList, run_id: str, events: AsyncIterator[bytes]) -> EventSourceResponse:
     """When the server stops, the library closes the stream with no `end`, so readers come back."""
     return EventSourceResponse(_until_the_end(listing, run_id, events), sep="\n")
 
 
 async def _until_the_end(
-    listing: Listing, run_id: str, events: AsyncIterator[bytes]
+    listing: RunList, run_id: str, events: AsyncIterator[bytes]
 ) -> AsyncIterator[bytes]:
     """`events` gives many events at a time, for speed, and empty bytes when there are none."""
     yield _event(retry=1000)
@@ -183,7 +183,7 @@ def _event(data: bytes | None = None, **fields: Any) -> bytes:
 
 
 async def _ledger_events(
-    listing: Listing, run_id: str, ledger: Path, offset: int
+    listing: RunList, run_id: str, ledger: Path, offset: int
 ) -> AsyncIterator[bytes]:
     is_live, asked_at = True, 0.0
     while True:

@@ -23,7 +23,7 @@ from saage.errors import StepError, is_exhaustion
 from saage.files import PRIVATE_MODE, sync, write_new
 from saage.runs.folder import sync_folder
 from saage.values import head_and_tail
-from saage.workspace.store import Store, digest_of
+from saage.workspace.store import ContentStore, digest_of
 from saage.workspace.walk import CACHES, Walk, folders_above
 
 # Tools write these as they run. They are covered only by a glob that names them.
@@ -124,7 +124,7 @@ def _save_contents(workspace: Path, before: Mapping[str, str], keep: Path) -> No
         if state.startswith("file:") and not state.endswith(_UNREADABLE)
     }
     keep.mkdir(parents=True, exist_ok=True)
-    store = Store(keep)
+    store = ContentStore(keep)
     missing = sources.keys() - store.digests()
     with ThreadPoolExecutor(16) as pool:  # syncs made together share the disk's wait
         list(pool.map(lambda digest: store.put_file(sources[digest], digest), missing))
@@ -166,7 +166,7 @@ class _Restorer:
 
     def __init__(self, workspace: Path, before: Mapping[str, str], keep: Path, replaced: Path):
         self.workspace, self.before, self.replaced = workspace, before, replaced
-        self.store = Store(keep)
+        self.store = ContentStore(keep)
         self.links = {path for path, state in before.items() if state.startswith("link:")}
         self.lost: set[str] = set()
 

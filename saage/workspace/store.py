@@ -18,7 +18,7 @@ class _Changed(Exception):
     """The file was written to after its digest was taken."""
 
 
-class Store:
+class ContentStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -27,7 +27,7 @@ OPEN, SHELF = "worktrees", "shelf"
 _MOST_LISTED = 9
 
 
-class State(msgspec.Struct, frozen=True):
+class WorktreeState(msgspec.Struct, frozen=True):
     base: str  # its changes are those since this commit
     saved: str  # the commit of its files at the last `save`
     links: dict[str, str]  # path: the workspace's own file or folder
@@ -43,8 +43,8 @@ class Worktree:
         self._index = self._own / "saage-index"  # `index` is for the step's own git commands
 
     @property
-    def state(self) -> State:
-        return msgspec.json.decode((self._own / "state").read_bytes(), type=State)
+    def state(self) -> WorktreeState:
+        return msgspec.json.decode((self._own / "state").read_bytes(), type=WorktreeState)
 
     def note(self, **commits: str) -> None:
         write_whole(self._own / "state", msgspec.json.encode(replace(self.state, **commits)))
@@ -64,7 +64,7 @@ class Worktree:
             "config.worktree": f"[core]\nexcludesFile = {quoted(own / 'ignore')}",
         }.items():
             (own / name).write_bytes(os.fsencode(f"{text}\n"))
-        write_whole(own / "state", msgspec.json.encode(State(base, base, links)))
+        write_whole(own / "state", msgspec.json.encode(WorktreeState(base, base, links)))
 
     def open(self) -> None:
         if self.top.exists():

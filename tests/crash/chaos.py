@@ -141,9 +141,15 @@ def one_run(folder, rng, totals, kills):
 
 
 def orphans(home):
+    """An idle shell ends by itself after its engine, which on a busy machine takes a moment."""
     processes = psutil.process_iter(["environ"])
     ours = [p for p in processes if (p.info["environ"] or {}).get("SAAGE_HOME") == home]
-    return [process for process in ours if is_alive(process)]
+    give_up = time.monotonic() + 2
+    while (ours := list(filter(is_alive, ours))) and time.monotonic() < give_up:
+        time.sleep(0.01)
+    for process in ours:
+        print("left behind:", process, file=sys.stderr)
+    return ours
 
 
 def campaign(kills, seed=0):

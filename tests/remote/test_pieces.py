@@ -23,7 +23,7 @@ from saage.remote.host import checkpoints
 from saage.remote.host.layout import HostedRun
 from saage.remote.host.scanner import Scanner
 from saage.remote.host.unpack import _check_out
-from saage.remote.mirror import Entry, Manifest, Mirror, files_under
+from saage.remote.mirror import FileEntry, Manifest, Mirror, files_under
 from saage.remote.protocol import Connection, Placement, Unreachable
 from saage.remote.remote_run import RemoteRun
 from saage.remote.ssh import probe
@@ -197,7 +197,7 @@ def test_only_changed_parts_are_copied(hosted, tmp_path):
 def test_a_damaged_mirror_is_refused(tmp_path):
     there = Mirror(tmp_path / "there")
     listing = {
-        f"files/{name}": Entry(0o100644) for name in ("../up", "/root", "a/../../up", "fine")
+        f"files/{name}": FileEntry(0o100644) for name in ("../up", "/root", "a/../../up", "fine")
     }
     assert list(files_under(listing, "files/")) == ["fine"]
     manifest = Manifest("s", "", "", checkpoints.Snapshot(0, (), 0, there.put_listing(listing)))

@@ -1,7 +1,7 @@
 """Runs a test against the real Claude Code, Codex and OpenCode, cut off from everything else.
 
     npm install --prefix /tmp/agents --ignore-scripts @anthropic-ai/claude-code @openai/codex opencode-ai
-    SAAGE_TEST_AGENTS=/tmp/agents pytest -m live tests/outside
+    SAAGE_TEST_AGENTS=/tmp/agents pytest -m live tests/harness/external
 
     @isolated
     def test_it(project, monkeypatch):

@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from saage.files import write_whole
-from saage.workspace.store import Store
+from saage.workspace.store import ContentStore
 
 
 def sha256(data):
@@ -15,8 +15,8 @@ def sha256(data):
 def test_each_object_is_a_plain_file_named_by_its_hash(tmp_path):
     (folder := tmp_path / "store").mkdir()
     (file := tmp_path / "file").write_bytes(large := bytes(range(256)) * 9000)
-    Store(folder).put_file(file, sha256(large))
-    assert Store(folder).put(b"small") == sha256(b"small")
+    ContentStore(folder).put_file(file, sha256(large))
+    assert ContentStore(folder).put(b"small") == sha256(b"small")
     stored = {path.name: path.read_bytes() for path in folder.iterdir()}
     assert stored == {sha256(large): large, sha256(b"small"): b"small"}
 
@@ -24,12 +24,12 @@ def test_each_object_is_a_plain_file_named_by_its_hash(tmp_path):
 def test_a_file_that_has_changed_is_not_stored_under_its_old_hash(tmp_path):
     (folder := tmp_path / "store").mkdir()
     (file := tmp_path / "file").write_bytes(b"new")
-    Store(folder).put_file(file, sha256(b"old"))
+    ContentStore(folder).put_file(file, sha256(b"old"))
     assert os.listdir(folder) == []
 
 
 def test_an_object_that_was_cut_short_is_written_again(tmp_path):
-    store = Store(tmp_path)
+    store = ContentStore(tmp_path)
     (tmp_path / sha256(b"whole")).write_bytes(b"wh")
     assert not store.is_intact(sha256(b"whole"))
     assert store.is_intact(store.put(b"whole"))

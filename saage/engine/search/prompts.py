@@ -55,13 +55,13 @@ def steering(number: int, candidate: int, candidates: int) -> str:
     )
 
 
-def one_line(text: str, limit: int) -> str:
+def excerpt(text: str, limit: int) -> str:
     return " ".join(head_and_tail(" ".join(text.split()), limit).split())
 
 
 def _line(experiment: Mapping[str, Any]) -> str:
     score = "no score" if experiment["score"] is None else f"{experiment['score']:.6g}"
-    why = "" if experiment["kept"] else f"; {one_line(experiment['reason'], _REASON_CHARS)}"
+    why = "" if experiment["kept"] else f"; {excerpt(experiment['reason'], _REASON_CHARS)}"
     summary = experiment["summary"][:_SUMMARY_CHARS] or "(no summary)"
     return f"- round {experiment['round']}: {summary} [{score}{why}]"
 
@@ -73,6 +73,6 @@ def headline(experiment: Mapping[str, Any], where: str) -> str:
     if experiment["round"] == 0:
         return f"the baseline: {scored}"
     fate = (
-        f"kept{where}" if experiment["kept"] else f"dropped ({one_line(experiment['reason'], 160)})"
+        f"kept{where}" if experiment["kept"] else f"dropped ({excerpt(experiment['reason'], 160)})"
     )
     return ": ".join(filter(None, (f"{scored}, {fate}", experiment["summary"][:120])))

@@ -89,7 +89,7 @@ class _Conversation:
         self._asked = prompt.text  # the latest question, which is still to be answered
         self._has_heard = False  # whether the session shows work on that question
 
-    async def start(self, here: Effects) -> Outcome:
+    async def start(self, here: Effects) -> ProgramEnd:
         launch = _Start(self._effects, here, self._turns, self._task.spec)
         if not launch.is_under_way:
             if launch.session is not None:  # it was stopped while no engine was there
@@ -106,7 +106,7 @@ class _Conversation:
 
         return Tariff(price=price if spec.price else None, is_program=True)
 
-    async def _run(self, here: Effects, launch: _Start) -> Outcome:
+    async def _run(self, here: Effects, launch: _Start) -> ProgramEnd:
         bench, recorder = self._task.bench, here.recorder
         keys = {name: os.environ[name] for name in self._program.KEYS if os.environ.get(name)}
         file = recorder.folder.spool / f"{os.urandom(8).hex()}.job"
@@ -127,7 +127,7 @@ class _Conversation:
         finally:
             file.unlink(missing_ok=True)
 
-    def is_over_after(self, outcome: Outcome) -> bool:
+    def is_over_after(self, outcome: ProgramEnd) -> bool:
         ending, task = self.ending, self._task
         self._turns, self._steps = self._turns + outcome.turns, self._steps + outcome.steps
         self._session, self._spent = outcome.session or self._session, self._spent + outcome.usage
@@ -188,7 +188,7 @@ class _Conversation:
         return min(left, default=None)
 
 
-class Outcome(Struct, frozen=True):
+class ProgramEnd(Struct, frozen=True):
     """All that the next start needs, so a replay reads no output."""
 
     how: Stop
@@ -200,7 +200,7 @@ class Outcome(Struct, frozen=True):
     usage: Usage
 
 
-_ENDED = Kind("program_ended", Outcome)
+_ENDED = Kind("program_ended", ProgramEnd)
 _SESSION = Kind("program_session", str)
 
 
@@ -225,7 +225,7 @@ class _Start:
     def session(self) -> str | None:
         return self._here.at("session").recorded(_SESSION)
 
-    async def run(self, command: commands.Command) -> Outcome:
+    async def run(self, command: commands.Command) -> ProgramEnd:
         self._workspace = command.cwd
         task = asyncio.ensure_future(commands.run_command(self._command, command))
         try:
@@ -248,7 +248,7 @@ class _Start:
         errors = output.stderr.tail(self._step.recorder.logs, _MESSAGE_CHARS // 2).strip()
         return self.close(Ended("fault", f"it died with status {output.exit}\n{errors}"))
 
-    def close(self, otherwise: Ended | None = None) -> Outcome:
+    def close(self, otherwise: Ended | None = None) -> ProgramEnd:
         """Record how it came out. `otherwise` stands if the driver reported no ending."""
         self._take(self._printed.rest())
         ended = self._ended or otherwise or Ended("cut")
@@ -258,7 +258,7 @@ class _Start:
         rest = ended.usage
         if not self._is_cost_known(sum((reply.usage for reply in replies), rest)):
             rest = replace(rest, cost_usd=None)
-        outcome = Outcome(
+        outcome = ProgramEnd(
             how=ended.how,
             message=self._fitted(ended.message.strip(), _MESSAGE_CHARS),
             session=self.session,

@@ -19,8 +19,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from saage.files import read_chunks, write_new
-from saage.harness.tools import allowed_paths
-from saage.harness.tools import append as appending
+from saage.harness.tools import allowed_paths, append
 from saage.harness.tools.base import ToolError
 from saage.harness.tools.run_once import in_thread
 from saage.harness.tools.text import CHUNK_BYTES
@@ -56,7 +55,7 @@ async def replace(
         effects.abandon()
     try:
         planned = await _stage_while_unchanged(target, staged, path, plan)
-        appending.settle(effects, target)
+        append.settle(effects, target)
         effects.intend_now(_WRITE, planned)
         os.replace(staged, target)
     except BaseException as error:
@@ -85,7 +84,7 @@ def remove(effects: Effects, entry: Path, path: str) -> str:
     if is_folder and os.listdir(entry):
         raise ToolError(f"{path} is a folder that is not empty; delete what it holds first")
     planned = _Planned(before, f"Deleted {path}.")
-    appending.settle(effects, entry)
+    append.settle(effects, entry)
     effects.intend_now(_WRITE, planned)
     (os.rmdir if is_folder else os.unlink)(entry)
     _sync_folder(entry.parent)

@@ -152,8 +152,6 @@ async def _get(url: httpx2.URL) -> _Page | str:
     """The page, or where it has moved to."""
     import httpx2
 
-    from saage.harness.tools.web import public_addresses
-
     secure = url.scheme == "https"
     tls = httpx2.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     host, timeout = url.raw_host.decode(), httpx2.Timeout(SECONDS, connect=_CONNECT_SECONDS)

@@ -9,7 +9,7 @@ import sys
 import msgspec
 
 from saage.remote.host.layout import HostedRun
-from saage.remote.protocol import Connection, Told, Unreachable, Watch
+from saage.remote.protocol import Connection, LogItem, Unreachable, Watch
 from saage.runs.narration import Line
 from saage.views.log import Bookmark, RunLog
 
@@ -24,9 +24,9 @@ def tell_log(connection: Connection, hosted: HostedRun, watch: Watch) -> None:
         for batch in log.follow(_pause) if watch.follow else [log.read()]:
             for entry in batch:
                 line, output = (entry, None) if isinstance(entry, Line) else (None, entry)
-                connection.send(Told(line, output, log.bookmark()))
+                connection.send(LogItem(line, output, log.bookmark()))
         log.require_step()
-    connection.send(Told())
+    connection.send(LogItem())
 
 
 def _send_setup_log(connection: Connection, hosted: HostedRun, watch: Watch, shown: int) -> None:
@@ -38,7 +38,7 @@ def _send_setup_log(connection: Connection, hosted: HostedRun, watch: Watch, sho
             is_preparing = hosted.is_claimed() and not has_begun
             if (text := setup.read()) and watch.step is None:
                 shown += len(text)
-                connection.send(Told(None, ("--ws-setup", "stdout", text), shown))
+                connection.send(LogItem(None, ("--ws-setup", "stdout", text), shown))
             if not (watch.follow and is_preparing):
                 return
             _pause()

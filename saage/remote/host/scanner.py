@@ -13,7 +13,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from saage.remote.host.layout import HostedRun, text_of
-from saage.remote.mirror import FILES, RUN, Entry, Listing, Snapshot
+from saage.remote.mirror import FILES, RUN, FileEntry, Listing, Snapshot
 from saage.remote.protocol import Placement
 from saage.workspace.protect import Globs
 from saage.workspace.walk import Found, GitWalker, is_venv
@@ -60,7 +60,7 @@ class Scanner:
                     left_out.append(found.path)
                 except FileNotFoundError:
                     pass
-        listing[FILES + os.path.relpath(self._top, self._hosted.files)] = Entry(
+        listing[FILES + os.path.relpath(self._top, self._hosted.files)] = FileEntry(
             stat.S_IFDIR | 0o755
         )
         self._listing = listing
@@ -148,13 +148,13 @@ class Scanner:
                 if any(globs.match(path) for globs in self._wanted):
                     yield entry
 
-    def _read(self, found: os.DirEntry[str], known: Entry | None) -> Entry | None:
+    def _read(self, found: os.DirEntry[str], known: FileEntry | None) -> FileEntry | None:
         status = found.stat(follow_symlinks=False)
         mode, size, modified = status.st_mode, status.st_size, status.st_mtime_ns
         if stat.S_ISDIR(mode):
-            return Entry(mode)
+            return FileEntry(mode)
         if stat.S_ISLNK(mode):
-            return Entry(mode, link=os.readlink(found))
+            return FileEntry(mode, link=os.readlink(found))
         if not stat.S_ISREG(mode):
             return None
         if known and known[:3] == (mode, size, modified) and known.ctime_ns == status.st_ctime_ns:
@@ -164,7 +164,9 @@ class Scanner:
         with open(found, "rb") as file:
             chunks = tuple(map(self._mirror.put, iter(partial(file.read, _FILE_CHUNK), b"")))
             size = file.tell()
-        return Entry(mode, size, modified, chunks, ctime_ns=status.st_ctime_ns if is_settled else 0)
+        return FileEntry(
+            mode, size, modified, chunks, ctime_ns=status.st_ctime_ns if is_settled else 0
+        )
 
     def _read_ledger(self) -> tuple[tuple[str, ...], int]:
         with self._hosted.run.ledger.open("rb") as file:

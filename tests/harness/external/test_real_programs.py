@@ -12,7 +12,7 @@ from support.standin import Fail, Say
 
 USES = {"claude": "claude", "codex": "codex", "opencode": "{acp: [opencode, acp]}"}
 EACH = pytest.mark.parametrize("name", USES)
-SERVER = Path(__file__).parents[1] / "support" / "mcp_server.py"
+SERVER = Path(__file__).parents[2] / "support" / "mcp_server.py"
 
 
 def shell(name, command, **more):

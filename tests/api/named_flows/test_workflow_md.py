@@ -99,7 +99,7 @@ def test_a_sub_agent_is_held_to_the_list_and_to_its_parents_tools(project, workf
 
 def test_servers_and_secrets(project, workflow, model, monkeypatch):
     server = {"type": "stdio", "command": sys.executable, "env": {"SEEN": "${MY_TOKEN}"}}
-    server["args"] = [str(Path(__file__).parents[1] / "support/mcp_server.py")]
+    server["args"] = [str(Path(__file__).parents[2] / "support/mcp_server.py")]
     workflow(f"tools: [mcp__own__variable]\nsecrets: MY_TOKEN\nmcpServers:\n  own: {server}")
     assert "MY_TOKEN" in project.saage("run", "ask", "Go.", code=2).stderr
     monkeypatch.setenv("MY_TOKEN", "a-made-up-value")

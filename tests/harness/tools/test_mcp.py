@@ -15,7 +15,7 @@ from saage.harness.tools import mcp_connection
 from saage.harness.tools.mcp import McpServers, require_mcp
 from saage.masking import Masker
 
-SERVER = str(Path(__file__).parents[1] / "support" / "mcp_server.py")
+SERVER = str(Path(__file__).parents[2] / "support" / "mcp_server.py")
 TOKEN = {"TOKEN": "${TOKEN}"}
 
 

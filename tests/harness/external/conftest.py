@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-FAKE = Path(__file__).parents[1] / "support" / "agent_programs_fake.py"
+FAKE = Path(__file__).parents[2] / "support" / "agent_programs_fake.py"
 
 
 class Fakes:

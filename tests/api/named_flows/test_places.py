@@ -7,7 +7,7 @@ import pytest
 
 import saage
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 MARK = "# Leaves a mark.\nworkflow: {id: mark, type: command, run: echo x > mark}\n"
 
 

@@ -1,5 +1,5 @@
 import pytest
-from support.standin import Say, call
+from support.standin import Fail, Say, call
 from support.steps import after, agent, failure, gate, save, sh, step
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -38,6 +38,23 @@ def test_a_tools_error_goes_back_to_the_model(project, model, reply):
     model.queue(reply, "Done.")
     save(project, agent(tools=["read_file", "write_file", "run_command", "ask_user"])).run()
     assert model.requests[-1].last.startswith("ERROR:")
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_only_a_failed_call_is_sent_as_one(project, model, is_resumed):
+    project.write("app.log", "ERROR: disk full\n")
+    reads = [("read_file", {"path": "app.log"}), ("read_file", {"path": "absent.log"})]
+    model.queue(Say(calls=reads), *[Fail(401)] * is_resumed, "Done.")
+    flags = ("--provider", "anthropic", "--model", "m", "--base-url", model.url("anthropic"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ANTHROPIC_API_KEY", "made-up-key")
+        shown = save(project, agent()).run(*flags, code=int(is_resumed)).stderr
+        if is_resumed:
+            project.resume()
+    log, absent = model.requests[-1].messages[-1]["content"]
+    assert log["content"].startswith("ERROR: disk full") and not log.get("is_error")
+    assert absent["is_error"] and "absent.log" in absent["content"]
+    assert "disk full" not in shown and "a: ERROR:" in shown
 
 
 def test_max_steps_counts_model_calls(project, model):
