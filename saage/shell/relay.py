@@ -30,6 +30,8 @@ _START = b"printf %s >&0; exec </dev/null 2>&3 3>&-; " % _BEGUN
 # bash is slow to fork, and reads its script a byte at a time. So from 4.1 on, which has `read -N`,
 # it forks while the engine is busy, and that subshell reads the next command in one piece.
 _AWAIT = b'read -r _saage && LC_ALL=C read -rN"$_saage" _saage || exit; %seval "$_saage"' % _START
+# In the body, since `set -e` and ERR traps do nothing anywhere under a loop's condition.
+_LOOP = b"while :; do %s[ $? = 0 ] || break; done\n" % (_FRAME % _AWAIT)
 
 _READ_BYTES = 65536
 _MOST_READS = 16  # no pipe holds more
@@ -178,7 +180,7 @@ class Shell:
             self._code = code + b"\n"
             if version >= b"4.1" and not self._awaits:
                 self._awaits = True
-                _send(self._control, b"while %sdo :; done\n" % (_FRAME % _AWAIT))
+                _send(self._control, _LOOP)
         elif self._is_busy and _BEGUN not in self._said:
             _remove(self._stem + OUT)  # which shows that the command never began
         self._is_busy &= bool(data)

@@ -69,3 +69,20 @@ def test_every_failure_inside_a_tolerated_step_leaves_a_receipt(project, group):
 def test_a_failure_in_finally_after_a_failed_run_is_in_the_json(project):
     outcome = save(project, sh("bad", "false"), finally_=[sh("stop_box", "false")]).run(code=1)
     assert "stop_box" in str([outcome.error, outcome.json["tolerated"]])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "false\necho went on",
+        'x=$(exit 1) || test -n "$x"\necho went on',
+        "f() { false; echo went on; }\nf",
+        "(false; echo went on)\ntrue",
+        "false | cat\necho went on",
+        "set -e; false; echo went on",
+    ],
+)
+def test_a_failing_line_stops_a_script_in_a_new_shell_and_a_used_one(project, any_shell, script):
+    steps = [sh(f"c{number}", script, on_failure="continue") for number in range(3)]
+    outcome = save(project, *steps).run()
+    assert receipts(outcome) == [("exit", "c0"), ("exit", "c1"), ("exit", "c2")]

@@ -10,7 +10,7 @@ from support.standin import Fail, StandIn
 from saage import api
 from saage.config import saage_home
 from saage.server import run_cache
-from saage.server.run_list import Listing
+from saage.server.run_list import RunList
 
 
 def test_flows_are_listed_with_their_knobs_or_their_errors(served):
@@ -277,7 +277,7 @@ def test_only_long_ledgers_are_read_ahead_and_within_a_limit(project, monkeypatc
         body = [{"id": "a", "type": "assign", "values": {"n": 1}}]
         fan = {"id": "fan", "type": "for_each", "over": f"range({items}) | list", "body": body}
         api.run_flow({"workflow": [fan]}, run_id=name)
-    size = (listing := Listing()).ledger_bytes("long")
+    size = (listing := RunList()).ledger_bytes("long")
     monkeypatch.setattr(run_cache, "QUICK_BYTES", size // 2)
     monkeypatch.setattr(run_cache, "_READ_AHEAD_BYTES", size * 3 // 2)
     (runs := run_cache.RunCache(listing)).read_ahead()

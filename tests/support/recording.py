@@ -18,7 +18,8 @@ def open_step(run_id="test", secrets=None, listener=None):
     history, reader = History(), LedgerReader(folder)
     list(history.follow(reader))
     writer = LedgerWriter(folder, reader.offset)
-    recorder = Recorder(folder, history, writer, Masker(secrets or {}), history.clock, listener)
+    recorder = Recorder(folder, history, writer, Masker(secrets or {}), history.clock)
+    recorder.listeners += [listener] if listener else []
     if not history.is_started:
         for record in (
             RunCreated(
