@@ -53,6 +53,7 @@ MODEL = Kind("model", Reply)
 SUMMARY = Kind("summary", Reply)
 FOLLOW_UP = Kind("follow_up", UserMessage)
 TOOL = Kind("tool", str)
+MAX_FAILURES = Kind("max_failures", int)  # what a template gave; its part is its tag
 EXPERIMENT: Kind[dict[str, Any]] = Kind("experiment", dict)
 PROTECTED: Kind[dict[str, Any]] = Kind("protect", dict)  # the files as they were
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -128,6 +129,16 @@ class RunFolder:
     def is_live(self) -> bool:
         if self.is_remote:
             return (self.remote / "live").exists()  # when it was last seen
+        if sys.platform != "win32":
+            import fcntl
+
+            # Shared, so that two who ask at once do not take each other for the engine.
+            with suppress(OSError), open(self.path / "lock", "rb") as lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return True
+                return False
         try:
             with self.owned(patience=0):
                 return False

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
+from itertools import chain
 
 from saage.errors import UsageError, did_you_mean
 from saage.runs import paths
+from saage.runs.effect_kinds import MAX_FAILURES
 from saage.runs.history import History
 from saage.runs.records import Retired, StepStarted
 from saage.spec.flow import Flow
@@ -44,40 +47,69 @@ def after_failure(history: History, flow: Flow) -> Retired | None:
 def _failed_branches(
     history: History, flow: Flow, children: dict[str, list[StepStarted]], path: str
 ) -> list[str]:
-    """Inside a step that was cut short, the branches that would fail it, and those they blocked."""
-    step = _written_step(history, flow, path)
-    if history.steps[path].started.type in _HANDLE_FAILURES:
+    """Inside a step that was cut short, the failures that would fail it, and what they blocked.
+
+    In doubt it gives none: a second resume costs less than work that is done twice.
+    """
+    state = history.steps[path]
+    if state.started.type in _HANDLE_FAILURES:
         return []
-    failed, blocked, deeper = [], [], []
+    is_flow = path == paths.ROOT or state.started.type == "flow"  # cut short in its `finally`
+    failed: list[list[str]] = []  # for each child that fails it
+    blocked = []
     unmet: set[str] = set()  # the ids of those that failed or were blocked
     for child in children[path]:  # a step starts after those that it needs
         record = history.steps[child.path].finished
+        if paths.FINALLY in child.path[len(path) :]:
+            continue
         if record is None:
-            is_cleanup = paths.FINALLY in child.path[len(path) :]
-            written = _written_step(history, flow, child.path)
-            if not is_cleanup and not (written and written.on_failure == "continue"):
-                deeper += _failed_branches(history, flow, children, child.path)
-        elif child.needs is not None and record.stops:
-            failed.append(child.path)
+            is_handled = _is_failure_handled(history, flow, child.path)
+            if not is_handled and (inside := _failed_branches(history, flow, children, child.path)):
+                failed.append(inside)
+        elif record.stops and (is_flow or child.needs is not None):
+            failed.append([child.path])
             unmet.add(child.id)
         elif unmet.intersection(child.needs or ()):
             blocked.append(child.path)
             unmet.add(child.id)
-    allowed = step.max_failures if isinstance(step, ForEach) else 0
-    if isinstance(allowed, int) and len(failed) <= allowed:
-        return deeper
-    return failed + blocked + deeper
+    if len(failed) <= _failures_allowed(history, flow, path):
+        return []
+    return [*chain.from_iterable(failed), *blocked]
 
 
-def _written_step(history: History, flow: Flow, path: str) -> BaseStep | None:
-    """The step at `path` as the flow has it. An item of a `for_each` has none."""
+def _failures_allowed(history: History, flow: Flow, path: str) -> float:
+    step = _written_step(history, flow, path)[1]
+    if not isinstance(step, ForEach):
+        return 0
+    if isinstance(step.max_failures, int):
+        return step.max_failures
+    rendered = history.steps[path].effects.get(MAX_FAILURES)  # 0.1.0 did not record it
+    return MAX_FAILURES.read(rendered[1]) if rendered else math.inf
+
+
+def _is_failure_handled(history: History, flow: Flow, path: str) -> bool:
+    """Whether the flow would go on, or rework, if the step at `path` failed."""
+    flow, step = _written_step(history, flow, path)
+    if step is None:
+        return False
+    if any(each.worktree and step in each.worktree.verify for each in flow.steps()):
+        return True
+    if step.on_failure is not None:
+        return step.on_failure == "continue"
+    outer = (history.steps[one].started for one in paths.enclosing(path) if one in history.steps)
+    is_in_an_item = any(started.type == "item" for started in outer)
+    return flow.spec.defaults.get("on_failure") == "continue" and not is_in_an_item
+
+
+def _written_step(history: History, flow: Flow, path: str) -> tuple[Flow, BaseStep | None]:
+    """The step at `path` as it is written, and its flow. An item of a `for_each` is no step."""
     step: BaseStep | None = None
     for outer in (*paths.enclosing(path), path):
         if (state := history.steps.get(outer)) is not None:
             if isinstance(step, SubFlow):
                 flow = flow.subflows.get(step.flow, flow)
             step = next((each for each in flow.steps() if each.id == state.started.id), None)
-    return step
+    return flow, step
 
 
 def _children(history: History) -> dict[str, list[StepStarted]]:

@@ -40,7 +40,9 @@ def test_after_a_halt_inside_a_sub_flow(project):
     assert project.lines("trace") == ["before", "bad", "bad"]
 
 
-@pytest.mark.parametrize(("allowed", "trace"), [(0, "aab"), (1, "ab")])
+@pytest.mark.parametrize(
+    ("allowed", "trace"), [(0, "aab"), (1, "ab"), ("{{ 0 }}", "aab"), ("{{ 1 }}", "ab")]
+)
 def test_a_failed_item_is_redone_unless_the_fan_out_allows_it(project, allowed, trace):
     keys = {"over": ["a", "b"], "max_concurrency": 2, "max_failures": allowed}
     save(project, step("for_each", "each", body=[ITEM, halting()], **keys), replies={})
@@ -54,3 +56,28 @@ def test_a_failure_that_the_flow_handles_is_not_redone(project):
     assert save(project, graph, replies={}).run(code=1).error["kind"] == "provider"
     mended(project).resume()
     assert project.lines("trace") == ["bad"]
+
+
+def test_a_failure_that_the_flows_default_tolerates_is_not_redone(project):
+    graph = step("parallel", "all", body=[BAD | {"on_failure": "stop"}, halting()])
+    save(project, graph, defaults={"on_failure": "continue"}, replies={})
+    assert project.run(code=1).error["kind"] == "provider"
+    mended(project).resume()
+    assert project.lines("trace") == ["bad"]
+
+
+@pytest.mark.parametrize(("allowed", "runs"), [(0, 2), (1, 1)])
+def test_a_failed_branch_of_an_unfinished_item_counts_as_a_failed_item(project, allowed, runs):
+    graph = step("parallel", "all", body=[BAD, halting()])
+    save(project, step("for_each", "each", over=[1], max_failures=allowed, body=graph), replies={})
+    assert project.run(code=1).error["kind"] == "provider"
+    mended(project).resume()
+    assert project.lines("trace") == ["bad"] * runs
+
+
+def test_after_a_halt_in_finally(project):
+    graph = step("parallel", "all", body=[BAD, sh("good", "echo good >> others")])
+    save(project, graph, replies={}, **{"finally": [agent()]})
+    assert project.run(code=1).error["kind"] == "provider"
+    mended(project).resume()
+    assert (project.lines("trace"), project.lines("others")) == (["bad", "bad"], ["good"])

@@ -4,11 +4,14 @@ import json
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 from support.project import finish, is_alive, kill, wait_until
 from support.steps import agent, failure, save, sh, step, use
+
+import saage
 
 NESTED = """
 workflow:
@@ -68,6 +71,14 @@ def test_a_live_command_is_adopted_inside_nested_loops(project, held, death):
     assert project.lines("holds") == ["started"]
     assert project.lines("tidied") == ["completed"]
     assert not list((project.run_folder() / "spool").iterdir())
+
+
+def test_those_who_ask_if_a_run_is_live_do_not_take_each_other_for_its_engine(project):
+    project.flow("workflow: [{id: c, type: command, run: 'true'}]")
+    project.run()
+    folder = saage.find_run("r")
+    with ThreadPoolExecutor(4) as pool:
+        assert not any(pool.map(lambda _: folder.is_live(), range(2000)))
 
 
 def test_a_command_that_ended_meanwhile_gives_its_exit_code_and_output(project, held):

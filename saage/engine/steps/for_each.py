@@ -15,7 +15,7 @@ from saage.engine.scope import Scope
 from saage.engine.store import Store
 from saage.engine.verdicts import outcome_of
 from saage.errors import StepError
-from saage.runs.effect_kinds import Kind
+from saage.runs.effect_kinds import MAX_FAILURES, Kind
 from saage.runs.records import StepFinished
 from saage.spec import steps, templates
 from saage.spec.marks import MAX_ITEMS
@@ -57,6 +57,8 @@ class Node(StepNode[steps.ForEach, FanOut]):
 
     async def perform(self, scope: Scope, plan: FanOut) -> Outcome:
         items = await _pinned(scope, plan.items)
+        if isinstance(self.step.max_failures, str):
+            scope.effects.at(MAX_FAILURES.tag).record(MAX_FAILURES, plan.max_failures)
         records: dict[int, StepFinished] = {}
         failures = 0
         queue = None
