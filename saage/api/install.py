@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from saage.api import download
-from saage.api.trust import visible
+from saage.api.flow_permissions import visible
 from saage.documents.problems import ParseContext
 from saage.documents.text import decode, read_bytes
 from saage.errors import UsageError, did_you_mean

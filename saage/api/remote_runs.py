@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from saage.engine.control import read_result
+from saage.engine.local_runs import read_result
 from saage.engine.options import ResumeOptions
 from saage.errors import UsageError
 from saage.remote import control

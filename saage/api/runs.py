@@ -14,7 +14,7 @@ import msgspec
 from typing_extensions import Unpack
 
 from saage.api.arguments import checked
-from saage.engine import control
+from saage.engine import local_runs
 from saage.engine.options import ResumeOptions, RunOptions, hooks_of, resume_of, start_of
 from saage.engine.start import Source
 from saage.errors import UsageError
@@ -38,13 +38,13 @@ async def run_flow_async(flow: Source, **options: Unpack[RunOptions]) -> RunResu
 
     A failed run is a result. `UsageError` means that nothing was run.
     """
-    return await control.run_flow(start_of(flow, options), hooks_of(options))
+    return await local_runs.run_flow(start_of(flow, options), hooks_of(options))
 
 
 @checked
 async def launch_flow_async(flow: Source, **options: Unpack[RunOptions]) -> str:
     """Check a flow and start it in a process that outlives this one. Returns the run's id."""
-    return await control.launch_flow(start_of(flow, options), hooks_of(options, detached=True))
+    return await local_runs.launch_flow(start_of(flow, options), hooks_of(options, detached=True))
 
 
 @checked
@@ -54,7 +54,7 @@ async def resume_run_async(run: str | None = None, **options: Unpack[ResumeOptio
         return await _remote(folder).resume(options)
     resume, hooks = resume_of(options)
     folder = RunFolder.find(_latest_unfinished() if run is None else run)
-    return await control.resume_run(folder, resume, hooks, detach=options.get("detach", False))
+    return await local_runs.resume_run(folder, resume, hooks, detach=options.get("detach", False))
 
 
 @checked
@@ -75,7 +75,7 @@ async def answer_gate_async(
         return await _remote(folder).answer(answer, gate, options)
     resume, hooks = resume_of(options)
     detach = options.get("detach", False)
-    return await control.answer_gate(folder, answer, gate, resume, hooks, detach=detach)
+    return await local_runs.answer_gate(folder, answer, gate, resume, hooks, detach=detach)
 
 
 @checked
@@ -86,7 +86,7 @@ async def cancel_run_async(run: str, *, detach: bool = False) -> RunResult:
     """
     if (folder := RunFolder.find(run)).is_remote:
         return await _remote(folder).cancel()
-    return await control.cancel_run(folder, detach=detach)
+    return await local_runs.cancel_run(folder, detach=detach)
 
 
 @checked
@@ -94,16 +94,16 @@ async def wait_for_run_async(run: str) -> RunResult:
     """Return once the run has stopped, or has a gate that waits for an answer."""
     if (folder := RunFolder.find(run)).is_remote:
         return await _remote(folder).wait(or_gate=True)
-    polls = control.poll_run(folder)
+    polls = local_runs.poll_run(folder)
     while (result := next(polls)) is None:
-        await asyncio.sleep(control.POLL_SECONDS)
+        await asyncio.sleep(local_runs.POLL_SECONDS)
     return result.plain()
 
 
 @checked
 def get_run(run: str) -> RunResult:
     folder = RunFolder.find(run)
-    return _remote(folder).get() if folder.is_remote else control.read_result(folder)
+    return _remote(folder).get() if folder.is_remote else local_runs.read_result(folder)
 
 
 @checked
@@ -121,7 +121,9 @@ def list_runs() -> list[RunInfo]:
     infos = list_infos()
     for info in infos:
         if info.status in ("interrupted", "failed"):
-            info.commands_running = control.commands_running(RunFolder(runs_root() / info.run_id))
+            info.commands_running = local_runs.commands_running(
+                RunFolder(runs_root() / info.run_id)
+            )
     return infos
 
 

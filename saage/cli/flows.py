@@ -11,8 +11,8 @@ import click
 import msgspec
 
 from saage.api import install
+from saage.api.flow_permissions import asks, visible
 from saage.api.flows import list_flows
-from saage.api.trust import asks, visible
 from saage.cli import completion
 from saage.cli.output import print_json, table, until_pipe_closes
 from saage.errors import UsageError

@@ -16,9 +16,9 @@ from saage.cli.output import coloured, print_json, say, table, until_pipe_closes
 from saage.config import credentials_path
 from saage.errors import UsageError
 from saage.remote import control, ssh
-from saage.remote.bundle import Dirty
 from saage.remote.control import describe_shutdown
 from saage.remote.fetch import fetch_results
+from saage.remote.git_bundle import Dirty
 from saage.remote.protocol import RunState, Shutdown, Unreachable
 from saage.remote.remote_run import RemoteRun, refresh
 from saage.remote.s3 import Bucket, storage_settings

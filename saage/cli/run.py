@@ -18,7 +18,7 @@ from saage.cli.options import mode_option, model_options, together
 from saage.cli.output import print_json, say, until_pipe_closes
 from saage.cli.progress import Progress
 from saage.cli.summary import summary
-from saage.engine.control import read_result
+from saage.engine.local_runs import read_result
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.narration import printable

@@ -1,6 +1,5 @@
 """The user's own settings: config.yaml, an engine.yaml given with --config, and credentials."""
 
-from saage.config.base import Frozen, matching
 from saage.config.credentials import (
     Credentials,
     credentials_path,
@@ -10,6 +9,7 @@ from saage.config.credentials import (
     variable_in,
 )
 from saage.config.executors import SLURM_TIME, ExecutorSpec, RaySpec, SlurmSpec
+from saage.config.field_types import Frozen, matching
 from saage.config.provider import PROGRAMS, ProviderSpec, ProviderType, Retry
 from saage.config.settings import (
     DEFAULT_DENY,

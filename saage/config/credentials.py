@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from saage.config.base import Frozen
+from saage.config.field_types import Frozen
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from msgspec.structs import force_setattr
 
 from saage import plugins
-from saage.config.base import Frozen, wait_problem
+from saage.config.field_types import Frozen, wait_problem
 from saage.documents.nodes import Node
 from saage.documents.problems import Mark
 from saage.values import plain

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from saage import plugins
-from saage.config.base import Frozen, duration_problem, text_under, wait_problem
+from saage.config.field_types import Frozen, duration_problem, text_under, wait_problem
 from saage.documents.problems import Mark
 
 ProviderType = Literal[

@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import structs
 
-from saage.config.base import REGEX, Frozen, matching, text_under
 from saage.config.credentials import saage_home, variable_in
 from saage.config.executors import ExecutorSpec
+from saage.config.field_types import REGEX, Frozen, matching, text_under
 from saage.config.provider import PROVIDER, ProviderSpec
 from saage.documents import is_there, load
 from saage.documents.nodes import Node

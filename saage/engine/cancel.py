@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import AsyncExitStack, closing, suppress
 
-from saage.engine.discard import stop_commands
+from saage.engine.abandon import stop_commands
 from saage.engine.resume import Opened, Resume, refuse_strangers, resumed
 from saage.engine.run_context import Hooks
 from saage.engine.session import cancellation, drive

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 from msgspec.structs import replace
 from pocketflow import AsyncFlow, AsyncNode
 
-from saage.engine.discard import retire, stop_commands, withdraw_gates
+from saage.engine.abandon import retire, stop_commands, withdraw_gates
 from saage.engine.outcome import Outcome, failed, timed_out
 from saage.engine.run_context import RunContext
 from saage.engine.scope import Scope

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from saage.config import ProviderSpec
-from saage.engine.discard import retire
+from saage.engine.abandon import retire
 from saage.engine.recorder_setup import fingerprint, open_run, recording
 from saage.engine.run_context import Hooks, RunContext
 from saage.engine.start import DICT_FLOW, Place, absolute

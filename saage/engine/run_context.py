@@ -193,9 +193,9 @@ class RunContext:
 
             require_mcp()
         if self.models.programs:
-            from saage.engine import programs
+            from saage.engine import agent_programs
 
-            programs.check(self, self.models.programs)
+            agent_programs.check(self, self.models.programs)
         if agents and self.config.sandbox.mode != "none":
             from saage.harness.sandbox import check_sandbox
 

@@ -22,7 +22,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from saage.config import ProviderSpec
-from saage.engine.discard import retire
+from saage.engine.abandon import retire
 from saage.engine.run_context import RunContext
 from saage.engine.store import Store
 from saage.errors import StepError

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from saage.engine.abandon import stop_commands, withdraw_gates
 from saage.engine.branches import Parked
-from saage.engine.discard import stop_commands, withdraw_gates
 from saage.engine.hydration import hydrate
 from saage.engine.node import unforeseen
 from saage.engine.run_context import RunContext

@@ -20,7 +20,6 @@ from saage.engine.options import RunOptions, start_of
 from saage.engine.run_context import Hooks, RunContext
 from saage.engine.start import checked
 from saage.errors import UsageError
-from saage.remote.bundle import Dirty
 from saage.remote.control import (
     describe_shutdown,
     ended_if_refused,
@@ -29,6 +28,7 @@ from saage.remote.control import (
     start_watchdog,
     with_shutdown,
 )
+from saage.remote.git_bundle import Dirty
 from saage.remote.pack import Pack, placed
 from saage.remote.protocol import Connection, Discard, Placement, Push, Say, Unreachable
 from saage.remote.remote_run import Handoff, RemoteRun

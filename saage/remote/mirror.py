@@ -22,7 +22,7 @@ from msgspec import Struct
 from saage.errors import UsageError
 from saage.files import write_whole
 from saage.remote.protocol import Connection
-from saage.workspace.store import ContentStore
+from saage.workspace.content_store import ContentStore
 
 RUN, FILES = "run/", "files/"  # a listing's two roots: the run's folder, and all that it works on
 MANIFEST = "manifest.json"

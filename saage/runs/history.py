@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from saage.errors import UsageError
 from saage.runs import effect_kinds, paths
 from saage.runs.folder import RunFolder
+from saage.runs.large_values import Versions
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
 from saage.runs.records import (
@@ -26,7 +27,6 @@ from saage.runs.records import (
     StepFinished,
     StepStarted,
 )
-from saage.runs.versions import Versions
 
 
 @dataclass(slots=True)

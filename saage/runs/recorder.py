@@ -14,9 +14,9 @@ from saage.masking import Masker
 from saage.runs.codec import Codec
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
+from saage.runs.large_values import LargeRecord, whole
 from saage.runs.ledger import LedgerWriter
 from saage.runs.records import Notice, Record
-from saage.runs.versions import LargeRecord, whole
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)

@@ -25,7 +25,6 @@ from saage.runs.output import CommandOutput, Stream
 from saage.runs.recorder import Recorder
 from saage.shell import watchdog
 from saage.shell.detached import let_go, start_detached
-from saage.shell.hardware import Sampler
 from saage.shell.launches import (
     LAUNCH,
     State,
@@ -40,6 +39,7 @@ from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command, check_startable
 from saage.shell.shells import Local, Shells, find_shell
 from saage.shell.system import Job, Launch
+from saage.shell.utilization import Sampler
 from saage.threads import to_its_end
 
 __all__ = [

@@ -18,7 +18,7 @@ from functools import cache
 from saage.errors import UsageError
 from saage.shell import relay
 from saage.shell.detached import let_go
-from saage.shell.processes import LINUX, is_left_by, read_proc, stat_fields
+from saage.shell.process_info import LINUX, is_left_by, read_proc, stat_fields
 from saage.shell.relay import SCRIPT
 from saage.shell.script import quoted
 from saage.shell.system import Launch, Spawned, marker

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import psutil
 
-from saage.shell.processes import parent_and_variable, session_of
+from saage.shell.process_info import parent_and_variable, session_of
 from saage.shell.system import Launch, marker
 
 GRACE_SECONDS = 5.0

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from saage.config.base import duration_problem, text_under
+from saage.config.field_types import duration_problem, text_under
 from saage.config.provider import PROVIDER as PROVIDER
 from saage.documents.nodes import Node
 from saage.documents.problems import Mark

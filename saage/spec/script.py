@@ -7,7 +7,7 @@ from __future__ import annotations
 from typing import Annotated, Any, Literal
 
 from saage.config import Frozen
-from saage.config.base import REGEX, text_under
+from saage.config.field_types import REGEX, text_under
 from saage.documents.nodes import Node
 from saage.documents.problems import Mark
 

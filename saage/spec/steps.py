@@ -13,7 +13,7 @@ from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
 from saage.config import Frozen, ProviderSpec
-from saage.config.base import REGEX
+from saage.config.field_types import REGEX
 from saage.documents.problems import Mark
 from saage.documents.shapes import record_of
 from saage.spec import marks

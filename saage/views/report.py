@@ -13,13 +13,13 @@ from msgspec import UNSET, Struct
 from saage.runs import paths
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
+from saage.runs.large_values import LargeRecord, abridged, whole
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
 from saage.runs.narration import cost, counted, duration, label, loop_outcome, spending
 from saage.runs.records import EffectRecord, Failure, Notice, RunStatus, StepFinished
 from saage.runs.result import OpenGate, RunResult, status_of
 from saage.runs.rewind import find_step
-from saage.runs.versions import LargeRecord, abridged, whole
 from saage.views.climb import Climb, climbs
 from saage.views.transcript import TranscriptEntry, excerpted, transcript
 from saage.views.tree import Status, StepRun, StepTotal, StepTree

@@ -23,7 +23,7 @@ from saage.errors import StepError, is_exhaustion
 from saage.files import PRIVATE_MODE, sync, write_new
 from saage.runs.folder import sync_folder
 from saage.values import head_and_tail
-from saage.workspace.store import ContentStore, digest_of
+from saage.workspace.content_store import ContentStore, digest_of
 from saage.workspace.walk import CACHES, Walk, folders_above
 
 # Tools write these as they run. They are covered only by a glob that names them.

@@ -14,11 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from saage.config import credentials_path
-from saage.engine.control import run_flow
+from saage.engine.local_runs import run_flow
 from saage.engine.run_context import Hooks
 from saage.engine.start import Start
 from saage.errors import UsageError
-from saage.remote.bundle import Repository
+from saage.remote.git_bundle import Repository
 from saage.remote.host import checkpoints
 from saage.remote.host.layout import HostedRun
 from saage.remote.host.scanner import Scanner

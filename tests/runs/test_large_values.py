@@ -11,7 +11,7 @@ import pytest
 
 import saage
 from saage.masking import Masker
-from saage.runs import edits
+from saage.runs import value_diffs
 from saage.runs.codec import Codec
 from saage.runs.records import StepFinished
 from saage.values import Spelled
@@ -255,7 +255,7 @@ def changed(rng, value):
 
 
 def test_edits_give_what_the_whole_value_would():
-    codec, differ = Codec(Path(), Masker({"S": SECRET})), edits.Differ(Masker({"S": SECRET}))
+    codec, differ = Codec(Path(), Masker({"S": SECRET})), value_diffs.Differ(Masker({"S": SECRET}))
 
     def recorded(value):
         return codec.decode(codec.encode(StepFinished(result=value))).result
@@ -269,7 +269,7 @@ def test_edits_give_what_the_whole_value_would():
             new = changed(rng, old)
             edit, old = differ.edit(old, new), recorded(new)
             first, chain = (old, []) if edit is None else (first, [*chain, recorded(edit)])
-            assert repr(edits.edited(first, chain)) == repr(old), seed
+            assert repr(value_diffs.edited(first, chain)) == repr(old), seed
             found += edit is not None
     assert found > 2000
 
@@ -277,8 +277,8 @@ def test_edits_give_what_the_whole_value_would():
 def test_a_new_key_with_a_secret_is_left_to_the_whole_value():
     """The ledger masks the keys of a mapping that JSON cannot hold; its edit may be plain JSON."""
     old = {1: "." * 5000}
-    assert edits.Differ(Masker({})).edit(old, old | {SECRET: 0}) == {"after": {SECRET: 0}}
-    assert edits.Differ(Masker({"S": SECRET})).edit(old, old | {SECRET: 0}) is None
+    assert value_diffs.Differ(Masker({})).edit(old, old | {SECRET: 0}) == {"after": {SECRET: 0}}
+    assert value_diffs.Differ(Masker({"S": SECRET})).edit(old, old | {SECRET: 0}) is None
 
 
 EXPRESSIONS = (
@@ -344,7 +344,7 @@ def test_random_flows_end_as_if_values_were_kept_whole(project, monkeypatch, see
 
     heard = []
     with monkeypatch.context() as patch:
-        patch.setattr(edits, "_LARGE", math.inf)
+        patch.setattr(value_diffs, "_LARGE", math.inf)
         expected = end(saage.run_flow("flow.yaml", run_id="r", on_event=note))
     whole, heard = dict(heard), []
     assert b'"changes"' not in ledger(project).read_bytes()

@@ -15,7 +15,7 @@ def with_nvidia_smi(bench, script):
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr("saage.shell.hardware.FIRST_SAMPLE_SECONDS", 60)
+    monkeypatch.setattr("saage.shell.utilization.FIRST_SAMPLE_SECONDS", 60)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_only_visible_gpus_count(bench, visible, busy):
 
 
 def test_sampling_goes_on_while_the_command_does(bench, monkeypatch):
-    monkeypatch.setattr("saage.shell.hardware.INTERVAL_SECONDS", 0.01)
+    monkeypatch.setattr("saage.shell.utilization.INTERVAL_SECONDS", 0.01)
     calls = bench.cwd / "calls"
     script = f"[ -e {calls} ] && echo '0, GPU-a, 20' || echo '0, GPU-a, 100'; echo >>{calls}"
     output = bench.run(
@@ -49,7 +49,7 @@ def test_a_broken_driver_gives_no_figure(bench):
 
 
 def test_a_hung_query_holds_up_nothing_and_is_ended(bench, monkeypatch):
-    monkeypatch.setattr("saage.shell.hardware.FIRST_SAMPLE_SECONDS", 0.01)
+    monkeypatch.setattr("saage.shell.utilization.FIRST_SAMPLE_SECONDS", 0.01)
     variables = with_nvidia_smi(bench, f"echo $$ >{bench.cwd}/pids; exec sleep 300")
     script = "until [ -s pids ]; do sleep 0.02; done"
     assert bench.run(script, variables=variables, measure_hw=True).hardware["gpu_util_max"] is None

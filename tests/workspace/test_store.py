@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from saage.files import write_whole
-from saage.workspace.store import ContentStore
+from saage.workspace.content_store import ContentStore
 
 
 def sha256(data):

@@ -10,8 +10,8 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from saage.engine.abandon import withdraw_gates
 from saage.engine.command_text import refuse_unset_in_path
-from saage.engine.discard import withdraw_gates
 from saage.engine.node import Body, Hydrate, StepNode
 from saage.engine.outcome import Outcome, StepFailed, failed
 from saage.engine.scope import Scope

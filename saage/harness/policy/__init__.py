@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from saage.config import DEFAULT_DENY, CommandPolicy
-from saage.harness.policy.command import UNSEEN, Command
+from saage.harness.policy.parsed_command import UNSEEN, Command
 from saage.harness.policy.parser import MOST_CHARACTERS, Reader, TooLong
 from saage.harness.policy.rules import TESTS
 from saage.spec.tools import Grant, command_matches

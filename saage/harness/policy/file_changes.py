@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from saage.harness.policy.command import Command, git_subcommand
+from saage.harness.policy.parsed_command import Command, git_subcommand
 from saage.harness.policy.parser import Reader, TooLong
 from saage.harness.policy.programs import inline_code
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from saage.harness.policy import programs
-from saage.harness.policy.command import UNSEEN, Command
+from saage.harness.policy.parsed_command import UNSEEN, Command
 
 if TYPE_CHECKING:
     from tree_sitter import Node

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import dropwhile, takewhile
 
-from saage.harness.policy.command import (
+from saage.harness.policy.parsed_command import (
     UNSEEN,
     Command,
     after_options,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
-from saage.harness.policy.command import (
+from saage.harness.policy.parsed_command import (
     UNSEEN,
     Command,
     after_options,

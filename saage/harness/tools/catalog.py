@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from saage import plugins
-from saage.harness.tools import ask_user, command, find, git, read, web, write
+from saage.harness.tools import ask_user, command, git, list_and_search, read, web, write
 from saage.harness.tools.base import Tool
 from saage.harness.tools.signature import builtin, from_function
 
@@ -18,8 +18,8 @@ def builtin_tools() -> dict[str, Tool]:
         builtin(write.append_file, "edit"),
         builtin(write.edit_file, "edit"),
         builtin(write.delete_file, "edit"),
-        builtin(find.list_files, "read", concurrent=True),
-        builtin(find.search_files, "read", concurrent=True),
+        builtin(list_and_search.list_files, "read", concurrent=True),
+        builtin(list_and_search.search_files, "read", concurrent=True),
         builtin(command.run_command, "full"),
         builtin(git.git_status, "read", concurrent=True),
         builtin(git.git_diff, "read", concurrent=True),

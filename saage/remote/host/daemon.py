@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from saage.blocking import Interrupted, blocking
-from saage.engine import control
+from saage.engine import local_runs
 from saage.engine.options import resume_of, start_of
 from saage.engine.run_context import Hooks
 from saage.engine.start import Start
@@ -133,7 +133,7 @@ class _Daemon:
     async def _run_engine(self) -> RunResult:
         hosted, action = self._hosted, self._request.action
         if action == "cancel":
-            return await control.cancel_run(hosted.run)
+            return await local_runs.cancel_run(hosted.run)
         hooks = Hooks(
             on_open=self._opened,
             on_event=self._recorded,
@@ -143,12 +143,12 @@ class _Daemon:
         options: Any = self._request.options | {"config": hosted.config}
         os.chdir(hosted.files / self._placement.workspace)
         if action == "run":
-            return await control.run_flow(self._start(options), hooks)
+            return await local_runs.run_flow(self._start(options), hooks)
         resume, _ = resume_of(options)
         if action == "resume":
-            return await control.resume_run(hosted.run, resume, hooks)
+            return await local_runs.resume_run(hosted.run, resume, hooks)
         answer = Answer(options["approved"], options["note"])
-        return await control.answer_gate(hosted.run, answer, options["gate"], resume, hooks)
+        return await local_runs.answer_gate(hosted.run, answer, options["gate"], resume, hooks)
 
     def _start(self, options: Any) -> Start:
         """The paths in a handoff's options are relative to the run's files."""

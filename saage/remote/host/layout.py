@@ -92,7 +92,7 @@ class HostedRun:
     def commands_running(self) -> list[str]:
         if not any(self.run.spool.glob("*")):
             return []
-        from saage.engine.control import commands_running
+        from saage.engine.local_runs import commands_running
 
         return commands_running(self.run)
 

@@ -113,7 +113,7 @@ def _handle_run_request(
         case protocol.Wait():
             connection.send(_wait(hosted, request))
         case protocol.Watch():
-            from saage.remote.host.log import tell_log
+            from saage.remote.host.run_log import tell_log
 
             tell_log(connection, hosted, request)
         case protocol.Fetch():
@@ -158,7 +158,7 @@ def _wait(hosted: HostedRun, wait: protocol.Wait) -> bool:
 @cache
 def _polls(hosted: HostedRun) -> Iterator[object]:
     """One for the whole connection, so that each poll reads only the ledger's new records."""
-    from saage.engine.control import poll_run
+    from saage.engine.local_runs import poll_run
 
     return poll_run(hosted.run)
 

@@ -14,7 +14,7 @@ import msgspec
 
 from saage.api.flows import typed_values
 from saage.config import load_config
-from saage.engine.control import commands_running
+from saage.engine.local_runs import commands_running
 from saage.errors import UsageError
 from saage.notify.addresses import Addresses
 from saage.notify.messages import about_trigger

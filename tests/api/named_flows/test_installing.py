@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from saage.api.flow_permissions import visible
 from saage.api.install import add_flow
-from saage.api.trust import visible
 from saage.errors import UsageError
 
 

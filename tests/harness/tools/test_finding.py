@@ -6,7 +6,7 @@ import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from saage.harness.tools import find
+from saage.harness.tools import list_and_search
 from saage.harness.tools.base import RESULT_CHARS
 from saage.harness.tools.grep import Search
 from saage.workspace import walk
@@ -115,7 +115,7 @@ def test_search_agrees_with_matching_each_line(agent, make, text, pattern):
 
 
 def test_a_slow_pattern_cannot_hang_the_run(agent, make, monkeypatch):
-    monkeypatch.setattr(find, "SECONDS", 0.3)
+    monkeypatch.setattr(list_and_search, "SECONDS", 0.3)
     monkeypatch.setattr(walk, "_MATCH_SECONDS", 0.1)
     make({"f": "a" * 80 + "!", "a" * 200: ""})
     assert "ran out of time" in agent("search_files", pattern=r"^(a|aa)+\1$")

@@ -19,8 +19,8 @@ from msgspec.structs import asdict, replace
 from saage.masking import Masker
 from saage.runs import paths
 from saage.runs.codec import Codec
-from saage.runs.edits import Differ, edited, is_large, outline
 from saage.runs.records import RunOpened, StepFinished
+from saage.runs.value_diffs import Differ, edited, is_large, outline
 
 Change = dict[str, Any]
 Name = str | None  # of a write; None is the step's result
