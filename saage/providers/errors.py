@@ -6,7 +6,6 @@ import math
 import re
 import time
 from collections.abc import Mapping
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any, Literal
 
 ErrorKind = Literal["outage", "quota", "key", "overflow", "refused", "rejected"]
@@ -93,6 +92,8 @@ def _wait(headers: Mapping[str, str] | None) -> float:
         try:
             wait = float(value) * unit
         except ValueError:
+            from email.utils import mktime_tz, parsedate_tz
+
             date = parsedate_tz(value)
             wait = mktime_tz(date) - time.time() if date else 0
         if 0 < wait < math.inf:

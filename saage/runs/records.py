@@ -108,7 +108,7 @@ class StepFinished(BaseRecord, kw_only=True, tag="finished"):
     tolerated: bool = False
     tolerated_failures: tuple[Failure, ...] = field(default=(), name="receipts")
     causes: tuple[str, ...] = ()  # the steps to run again when this failed one is resumed
-    changes: dict[str, Any] | None = None  # its large writes and result; see versions.py
+    changes: dict[str, Any] | None = None  # its large writes and result; see large_values.py
 
     value_fields = ("result", "writes", "metrics", "changes")
 
