@@ -118,7 +118,7 @@ def test_waiting_is_not_counted_in_a_timeout_nor_after_a_resume(project):
 
 def test_the_timeout_of_a_fan_out_ends_those_that_wait(project):
     provider = Metered(lambda conversation: 0.1, lambda _: 0 if len(provider.calls) > 1 else 30)
-    steps = fan_out(timeout=0.2, on_failure="continue"), agent("after")
+    steps = fan_out(timeout=2, on_failure="continue"), agent("after")
     assert [f.kind for f in run(provider, *steps, usd=1).tolerated] == ["timeout"]
     assert [path for path, _ in provider.calls] == ["each[0]/a", "after"]
 

@@ -157,7 +157,7 @@ def test_time_that_is_up_before_the_start_runs_nothing(bench):
 
 def test_without_proc_the_same_holds_through_psutil(bench, monkeypatch):
     """The way of macOS and the BSDs."""
-    for module in ("posix", "processes"):
+    for module in ("posix", "process_info"):
         monkeypatch.setattr(f"saage.shell.{module}.LINUX", False)
 
     async def main():
