@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 LINUX = sys.platform == "linux"
@@ -15,13 +16,17 @@ def is_left_by(pid: int, shell: int) -> bool:
         return False
     if session == shell:  # what a command left is an orphan; a child waits for the next command
         return stat_fields(pid)[1:2] != [b"%d" % shell]
+    # While a subshell waits for the next command, the shell's stderr is at 3, and /dev/null at 2.
+    pipes = {file for file in _open_files(shell, "123") if file.startswith("pipe:")}
     with suppress(OSError):
-        output = {os.readlink(f"/proc/{shell}/fd/{number}") for number in (1, 2)}
-        for number in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(OSError):
-                if os.readlink(f"/proc/{pid}/fd/{number}") in output:
-                    return True
+        return not pipes.isdisjoint(_open_files(pid, os.listdir(f"/proc/{pid}/fd")))
     return False
+
+
+def _open_files(pid: int, descriptors: Iterable[str]) -> Iterator[str]:
+    for number in descriptors:
+        with suppress(OSError):
+            yield os.readlink(f"/proc/{pid}/fd/{number}")
 
 
 def session_of(pid: int) -> int | None:

@@ -77,3 +77,12 @@ def test_past_max_failures_nothing_new_starts(project, allowed, started):
 def test_an_item_that_skips_its_last_step_has_no_result_from_another(project):
     outcome = save(project, each([1, 2], sh("c", "echo hi", when="item == 1"))).run()
     assert column(outcome, "result")[1] is None
+
+
+def test_items_at_once_use_their_shells_again(project, any_shell):
+    body = sh(
+        "c", "sleep 0.01 >/dev/null"
+    )  # shells have /dev/null open too, but this is no leftover
+    save(project, step("for_each", "each", over="range(120)", max_concurrency=4, body=body)).run()
+    launches = [record["value"] for record in project.ledger() if record["t"] == "intent"]
+    assert len(launches) == 120 and len({launch["pid"] for launch in launches}) < 60
