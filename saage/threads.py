@@ -1,9 +1,12 @@
-"""Blocking work that must neither hold up the event loop nor be cut short."""
+"""Blocking work on a thread, so that it does not hold up the event loop."""
 
 from __future__ import annotations
 
 import asyncio
+import contextvars
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -28,3 +31,20 @@ async def to_its_end(
             raise cancelled
         on_cancel(cancelled)
     return future.result()
+
+
+async def in_daemon_thread(work: Callable[[], T]) -> T:
+    """Unlike `asyncio.to_thread`, work that was given up does not keep the process from ending."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except StopIteration as error:  # asyncio cannot carry it, and would wait for ever
+                future.set_exception(RuntimeError(repr(error)))
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return await asyncio.wrap_future(future)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from saage.engine.local_runs import read_result
 from saage.engine.options import ResumeOptions
@@ -20,9 +18,8 @@ from saage.runs.folder import RunFolder
 from saage.runs.inbox import Answer
 from saage.runs.messages import Usage
 from saage.runs.result import RunResult
+from saage.threads import in_daemon_thread
 from saage.values import plain
-
-T = TypeVar("T")
 
 _PYTHON_OBJECTS: tuple[str, ...] = ("tools", "person", "on_event", "on_open")
 
@@ -41,29 +38,29 @@ class RemoteControl:
 
     async def resume(self, options: ResumeOptions) -> RunResult:
         sent, size = self._sendable(options), self._run.ledger_size()
-        await _on_thread(lambda: control.resume(self._run, self._say, **sent))
+        await in_daemon_thread(lambda: control.resume(self._run, self._say, **sent))
         return self._last_seen() if options.get("detach") else await self.wait(after=size)
 
     async def answer(self, answer: Answer, gate: str | None, options: ResumeOptions) -> RunResult:
         sent, size = self._sendable(options), self._run.ledger_size()
         sent |= {"approved": answer.approved, "note": answer.note, "gate": gate}
-        was_live = await _on_thread(lambda: control.answer(self._run, sent, self._say))
+        was_live = await in_daemon_thread(lambda: control.answer(self._run, sent, self._say))
         if options.get("detach"):
             return self._last_seen()
-        return await (_on_thread(self.get) if was_live else self.wait(after=size))
+        return await (in_daemon_thread(self.get) if was_live else self.wait(after=size))
 
     async def cancel(self) -> RunResult:
-        state = await _on_thread(lambda: control.cancel(self._run, self._say))
+        state = await in_daemon_thread(lambda: control.cancel(self._run, self._say))
         control.say_billing(self._run.handoff.target, self._say, state)
         if state.info is None:  # it was stopped in its --ws-setup
             return replace(self._not_begun(), status="cancelled")
-        return await _on_thread(self.get)
+        return await in_daemon_thread(self.get)
 
     async def wait(self, *, or_gate: bool = False, after: int = 0) -> RunResult:
         stop = threading.Event()
         wait = partial(control.wait, self._run, self._say, stop, or_gate=or_gate, after=after)
         try:
-            await _on_thread(wait)
+            await in_daemon_thread(wait)
         finally:
             stop.set()
         return self._last_seen()
@@ -91,18 +88,3 @@ class RemoteControl:
             for name, value in given.items()
             if name != "detach"
         }
-
-
-async def _on_thread(work: Callable[[], T]) -> T:
-    """Unlike with `asyncio.to_thread`, Ctrl-C does not wait for a box that is slow to answer."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    outcome.set_running_or_notify_cancel()
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)

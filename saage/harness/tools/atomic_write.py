@@ -21,11 +21,11 @@ from msgspec import Struct
 from saage.files import read_chunks, write_new
 from saage.harness.tools import allowed_paths, append
 from saage.harness.tools.base import ToolError
-from saage.harness.tools.run_once import in_thread
 from saage.harness.tools.text import CHUNK_BYTES
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
 from saage.runs.folder import sync_folder
+from saage.threads import in_daemon_thread
 
 HEAD_BYTES = 16 * 1024 * 1024  # how much of a file is looked at; the largest that can be edited
 
@@ -107,7 +107,7 @@ async def _stage_while_unchanged(
     for may_pause in (True, False, False):
         version = _version(target)
         is_large = version is not None and version[0] > 4 * CHUNK_BYTES
-        planned = await in_thread(stage) if is_large and may_pause else stage()
+        planned = await in_daemon_thread(stage) if is_large and may_pause else stage()
         if _version(target) == version:
             return planned
     raise ToolError(f"{path} keeps changing; try again when nothing else is writing to it")

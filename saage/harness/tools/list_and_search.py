@@ -11,8 +11,8 @@ from saage.harness.tools import allowed_paths
 from saage.harness.tools.base import ToolContext, ToolError
 from saage.harness.tools.grep import Search
 from saage.harness.tools.read import PAGE_CHARS
-from saage.harness.tools.run_once import in_thread
 from saage.harness.tools.text import Binary, shown_chunks, visible
+from saage.threads import in_daemon_thread
 from saage.workspace.walk import BadGlob, glob_test, walk
 
 MOST_ENTRIES = 1000
@@ -104,7 +104,7 @@ async def _gather(
 
     try:
         with allowed_paths.blamed_on(path):
-            return await in_thread(gather)
+            return await in_daemon_thread(gather)
     finally:
         deadline.given_up.set()
 

@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any
 from saage.config import McpServer
 from saage.errors import Halt, UsageError
 from saage.harness.tools.base import Tool, ToolContext, ToolError
-from saage.harness.tools.run_once import CALL, at_most_once, in_thread, outcome_unknown
+from saage.harness.tools.run_once import CALL, at_most_once, outcome_unknown
 from saage.harness.tools.signature import LEGAL_NAME
 from saage.masking import Masker
 from saage.providers.base import ToolSchema
+from saage.threads import in_daemon_thread
 
 if TYPE_CHECKING:
     import mcp_types
@@ -79,7 +80,7 @@ class McpServers:
         """A live connection. One that has broken is replaced."""
         if not self._connections:
             require_mcp()
-            await in_thread(lambda: importlib.import_module("mcp"))
+            await in_daemon_thread(lambda: importlib.import_module("mcp"))
         key = (name, repr(server), None if server.url else cwd)
         if key not in self._connections:
             await self._close_leftovers()

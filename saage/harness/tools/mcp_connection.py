@@ -24,8 +24,8 @@ from mcp.shared.exceptions import MCPError
 from saage.config import McpServer
 from saage.errors import Halt
 from saage.harness.tools.base import ToolError
-from saage.harness.tools.run_once import in_thread
 from saage.masking import Masker
+from saage.threads import in_daemon_thread
 
 START_SECONDS = 120.0  # `npx` and `uvx` may first download the server
 _SESSION_LOST = re.compile(r"session (terminated|not found|expired)", re.IGNORECASE)
@@ -55,7 +55,7 @@ class ServerLog:
     async def tail(self) -> str:
         """The last lines of a server that has ended."""
         if self._pump is not None:
-            await in_thread(partial(self._pump.join, 1.0))
+            await in_daemon_thread(partial(self._pump.join, 1.0))
         return self._tail.decode(errors="replace").strip()
 
     def _copy(self, reader: int) -> None:

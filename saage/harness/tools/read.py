@@ -10,9 +10,9 @@ from msgspec import Meta
 
 from saage.harness.tools import allowed_paths
 from saage.harness.tools.base import RESULT_CHARS, ToolContext, ToolError
-from saage.harness.tools.run_once import in_thread
 from saage.harness.tools.text import CHUNK_BYTES, Binary, shown_chunks
 from saage.masking import Masker
+from saage.threads import in_daemon_thread
 
 PAGE_CHARS = RESULT_CHARS - 500  # leaves room for the note, so that the loop never cuts a page
 
@@ -35,7 +35,7 @@ async def read_file(
             return _read(real, ctx.effects.recorder.masker, max(offset, 1), limit)
 
         try:
-            return read() if size < CHUNK_BYTES else await in_thread(read)
+            return read() if size < CHUNK_BYTES else await in_daemon_thread(read)
         except Binary:
             raise ToolError(f"{path} is a binary file of {size:,} bytes, not text") from None
 

@@ -15,8 +15,9 @@ import msgspec
 
 from saage.errors import UsageError, did_you_mean
 from saage.harness.tools.base import Access, Tool, ToolContext, ToolError
-from saage.harness.tools.run_once import at_most_once, in_thread
+from saage.harness.tools.run_once import at_most_once
 from saage.providers.base import ToolSchema
+from saage.threads import in_daemon_thread
 
 LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider accepts
 
@@ -49,7 +50,7 @@ def from_function(function: Callable[..., Any], name: str = "") -> Tool:
 
 async def _text_of(bound: Callable[[], Any]) -> str:
     try:
-        result = bound() if inspect.iscoroutinefunction(bound) else await in_thread(bound)
+        result = bound() if inspect.iscoroutinefunction(bound) else await in_daemon_thread(bound)
         if inspect.isawaitable(result):
             result = await result
         if isinstance(result, str):

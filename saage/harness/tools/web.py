@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 
 from saage.harness.tools.base import ToolContext, ToolError
 from saage.harness.tools.read import PAGE_CHARS
-from saage.harness.tools.run_once import in_thread
+from saage.threads import in_daemon_thread
 
 if TYPE_CHECKING:
     import httpx2
@@ -60,7 +60,7 @@ async def web_search(
         raise ToolError("the query is empty")
     server = ctx.bench.environment.get("SEARXNG_URL")
     hits = await _in_time(
-        _searxng(server, query) if server else in_thread(lambda: _ddgs(query, max_results))
+        _searxng(server, query) if server else in_daemon_thread(lambda: _ddgs(query, max_results))
     )
     entries = [
         f"{number}. {hit.title or ''}\n{hit.url or ''}\n{hit.content or ''}".rstrip()
@@ -145,7 +145,7 @@ async def _fetch(address: str) -> str:
     else:
         raise ToolError(f"{address} redirects more than {MOST_REDIRECTS} times")
     page = answer
-    return await in_thread(lambda: _text(page))
+    return await in_daemon_thread(lambda: _text(page))
 
 
 async def _get(url: httpx2.URL) -> _Page | str:
@@ -240,7 +240,9 @@ def is_public(text: str) -> bool:
 async def public_addresses(host: str) -> list[str]:
     """Connect to these, and not to the name, which may mean another address the next time."""
     try:
-        found = await in_thread(lambda: socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
+        found = await in_daemon_thread(
+            lambda: socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        )
     except (OSError, UnicodeError) as error:
         raise ToolError(f"cannot find the host {host}: {error}") from None
     addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
