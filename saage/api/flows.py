@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from saage.api.arguments import checked
-from saage.engine.start import Source
+from saage.engine.options import Source
 from saage.errors import UsageError
 from saage.spec import catalog, knobs
 from saage.spec.flow import Flow

@@ -15,8 +15,7 @@ from typing_extensions import Unpack
 
 from saage.api.arguments import checked
 from saage.engine import local_runs
-from saage.engine.options import ResumeOptions, RunOptions, hooks_of, resume_of, start_of
-from saage.engine.start import Source
+from saage.engine.options import ResumeOptions, RunOptions, Source, hooks_of, resume_of, start_of
 from saage.errors import UsageError
 from saage.runs.folder import RunFolder, RunIsLive, runs_root
 from saage.runs.inbox import Answer

@@ -68,7 +68,7 @@ def fitting_json(answers: Sequence[str], schema: Mapping[str, Any]) -> tuple[Any
 
 
 def _json_in(text: str) -> Any:
-    """The JSON in a model's reply, which may be fenced or have prose round it."""
+    """The JSON in a model's reply, which may be fenced or have prose around it."""
     bracketed = [
         text[start : text.rfind(closer) + 1]
         for start, closer in sorted([(text.find("{"), "}"), (text.find("["), "]")])

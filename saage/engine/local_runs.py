@@ -13,10 +13,9 @@ from contextlib import suppress
 
 import msgspec
 
-from saage.engine.resume import Opened, Resume, resumed
+from saage.engine.lifecycle import Opened, drive, resumed, started
+from saage.engine.options import Resume, Start
 from saage.engine.run_context import Hooks
-from saage.engine.session import drive
-from saage.engine.start import Start, started
 from saage.errors import UsageError
 from saage.runs import effect_kinds
 from saage.runs.folder import RunFolder, RunIsLive
@@ -85,7 +84,7 @@ async def answer_gate(
 
 
 async def cancel_run(folder: RunFolder, *, detach: bool = False) -> RunResult:
-    from saage.engine.cancel import cancel
+    from saage.engine.lifecycle import cancel
 
     has_asked = detach and not folder.is_live()
     if has_asked:

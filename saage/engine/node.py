@@ -284,7 +284,7 @@ async def run_part(
 async def result_of_part(
     scope: Scope, type_: str, work: Callable[[Scope], Awaitable[T]], *, concurrent: bool = False
 ) -> T:
-    """What `work` gives, as the ledger has it. If the part fails, so does the step round it."""
+    """What `work` gives, as the ledger has it. If the part fails, so does the step around it."""
 
     async def perform(part: Scope) -> Outcome:
         return Outcome(result=await work(part))

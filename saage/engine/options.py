@@ -1,23 +1,31 @@
-"""The options of a start or a resume as callers write them, and as the engine takes them."""
+"""The options of a start or a resume as callers write them, and the settings that they give."""
 
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypedDict
 
 import msgspec
+from msgspec.structs import replace
 
-from saage.config import ProviderSpec
-from saage.engine.resume import Resume
+from saage.config import ProviderSpec, load_config
 from saage.engine.run_context import Hooks, Person
-from saage.engine.start import Place, Source, Start
 from saage.errors import UsageError
 from saage.providers.base import Provider
-from saage.runs.budget import parse_budget
+from saage.runs.budget import overridden, parse_budget
 from saage.runs.history import History
 from saage.runs.recorder import Listener
-from saage.runs.records import Mode
+from saage.runs.records import Mode, Settings
+from saage.spec import catalog, knobs
+from saage.spec.flow import Budget, Flow
+from saage.spec.loader import Found
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+Place = str | os.PathLike[str] | None
 
 
 class Options(TypedDict, total=False):
@@ -46,6 +54,39 @@ class ResumeOptions(Options, total=False):
     force: bool
     from_step: str | None
     detach: bool  # go on in a process that outlives this one, and return at once
+
+
+@dataclass(frozen=True)
+class Start:
+    source: Source | Flow
+    knobs: Mapping[str, Any] = field(default_factory=dict)
+    sets: Sequence[str] = ()  # `key=value`, as typed
+    workspace: Place = None
+    venv: Place = None
+    provider: ProviderSpec = field(default_factory=ProviderSpec)
+    script: Place = None
+    config: Place = None
+    budget: Budget = field(default_factory=Budget)
+    mode: Mode | None = None
+    run_id: str | None = None
+    runs: Path | None = None  # where the run is kept, if not among the user's own
+    found: Found | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the knobs that it sets."""
+        return [*self.knobs, *knobs.names_in(self.sets)]
+
+
+@dataclass(frozen=True)
+class Resume:
+    force: bool = False
+    from_step: str | None = None
+    provider: ProviderSpec = field(default_factory=ProviderSpec)
+    script: Place = None
+    config: Place = None
+    budget: Budget = field(default_factory=Budget)
+    to_cancel: bool = False  # an edited flow's `finally` runs, but the edit is not accepted
 
 
 def hooks_of(options: Options, detached: bool | None = False) -> Hooks:
@@ -89,3 +130,68 @@ def _shared(options: Options) -> dict[str, Any]:
         raise UsageError(f"provider: {error}") from None
     budget = parse_budget(f"{key}={limit}" for key, limit in options.get("budget", {}).items())
     return {"provider": spec, "script": script, "config": options.get("config"), "budget": budget}
+
+
+def first_settings(start: Start, flow: Flow, typed: Mapping[str, Any]) -> Settings:
+    workspace = absolute(start.workspace) or str(_default_workspace(start, flow, typed).resolve())
+    venv = os.path.expanduser(start.venv or flow.spec.venv)
+    # --venv may be meant from the current folder, as a shell completes it, or from the workspace.
+    is_from_here = start.venv and os.path.isdir(venv) and not Path(workspace, venv).is_dir()
+    return Settings(
+        workspace=workspace,
+        venv=os.path.abspath(venv if is_from_here else os.path.join(workspace, venv)),
+        provider=start.provider,
+        script=absolute(start.script),
+        config=absolute(start.config),
+        budget=start.budget,
+        mode=start.mode,
+    )
+
+
+def resumed_settings(earlier: Settings, resume: Resume) -> Settings:
+    flags = resume.provider
+    if flags.type in (None, earlier.provider.type):
+        given = {k: v for k, v in msgspec.structs.asdict(flags).items() if v not in (None, (), {})}
+        flags = replace(earlier.provider, **given)
+    return replace(
+        earlier,
+        provider=flags,
+        own_provider=earlier.own_provider and flags.type is None,
+        script=absolute(resume.script) or (earlier.script if flags.type == "scripted" else None),
+        config=absolute(resume.config) or earlier.config,
+        budget=overridden(earlier.budget, resume.budget),
+    )
+
+
+def absolute(place: Place, base: Path = Path()) -> str | None:
+    return None if place is None else str((base / os.path.expanduser(place)).resolve())
+
+
+def _default_workspace(start: Start, flow: Flow, typed: Mapping[str, Any]) -> Path:
+    if catalog.is_built_in(flow.folder) and _plays_own_script(start, flow):
+        import tempfile
+
+        # Those replies were written for the flow's example, and must not touch other files.
+        return Path(tempfile.gettempdir(), f"saage-demo-{flow.name}-{os.urandom(5).hex()}")
+    written, chosen = knobs.workspace(flow, {}), knobs.workspace(flow, typed)
+    if chosen != written:
+        return Path(chosen)  # a path that the user typed counts from the current folder
+    if flow.path is None:
+        return flow.folder / written
+    if (origin := catalog.origin(flow.folder)) == "project":
+        return Path() if flow.is_workflow_md else catalog.project_workspace(flow.folder, written)
+    workspace = Path("." if origin == "built-in" else written)
+    if workspace.resolve().is_relative_to(flow.folder):
+        raise UsageError(
+            f"{flow.name} is installed, so it does not work in its own folder, {flow.folder}; "
+            "run it from another, or pass --workspace DIR"
+        )
+    return workspace
+
+
+def _plays_own_script(start: Start, flow: Flow) -> bool:
+    if script := absolute(start.script):
+        return Path(script).is_relative_to(flow.folder)
+    config = absolute(start.config)
+    saved = load_config(Path(config) if config else None).provider
+    return (start.provider.type or (saved and saved.type)) == "scripted"

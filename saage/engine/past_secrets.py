@@ -10,27 +10,56 @@ from functools import cache, partial
 from pathlib import Path
 
 from saage.config import load_config, load_credentials
+from saage.engine.run_context import RunContext
 from saage.errors import UsageError
 from saage.masking import LONG_CHECK, check_value, fits
-from saage.notify.addresses import WRITTEN_OUT, secrets_of
 from saage.providers.keys import Keyring
 from saage.runs.folder import RunFolder
+from saage.runs.history import History
 from saage.runs.records import RunOpened
 from saage.secrets.env_files import nearest_files, start_of
 from saage.secrets.masker import WorkspaceMasker, mask_name
 from saage.secrets.rules import credentials_in
-from saage.shell.launches import inspect, raw_files
+from saage.shell.launches import inspect, launches, raw_files
+from saage.shell.output import size_of
 from saage.shell.system import Launch
 
 _LONG_WORDS = (rb"[\w.+/~-]{16,}={0,2}", rb"""[^\s'"=]{16,}""", rb"""[^\s'":@]{16,}""")
 _CHUNK_BYTES = 4 * 1024 * 1024
 
 
+def recall_secrets(run: RunContext, folder: RunFolder, history: History) -> None:
+    """An earlier engine may have had another environment, and other `.env` files."""
+    run.masker.keep_names_in(folder.path / "masked_names")
+    if not history.is_started:
+        return
+    run.masker.names |= set(history.opened.masked)
+    adopted, checks = launches(history, folder).values(), check_values(run, folder)
+    for launch in adopted:
+        run.masker.watch(launch.shown, Path(run.settings.workspace))
+    lacking = {n: c for n, c in history.opened.masked.items() if c and c != checks[n]}
+    if adopted and lacking:
+        run.masker.add(found := list(_in_adopted(lacking, folder, adopted)))
+        # A long secret is found in the output by its check value, but a short one's is too weak.
+        lost = {name for name, check in lacking.items() if len(check) == 1} - dict(found).keys()
+        raw = (file for launch in adopted for file in raw_files(launch, folder))
+        if lost and not run.forced and any(size_of(str(file)) for file in raw):
+            raise UsageError(
+                f"a command's output is still to be masked, and may hold {', '.join(sorted(lost))}."
+                " Export that as the run had it or, to keep the output as it is, add --force."
+            )
+
+
+def check_values(run: RunContext, folder: RunFolder) -> dict[str, str]:
+    checks = {name: check_value(value, folder.id) for name, value in run.masker.needs.items()}
+    return checks | dict.fromkeys(sorted(run.masker.names - checks.keys()), "")
+
+
 def rebuilt_masker(
-    opened: RunOpened, folder: RunFolder, launches: Iterable[Launch], engine: int | None = None
+    opened: RunOpened, folder: RunFolder, running: Iterable[Launch], engine: int | None = None
 ) -> WorkspaceMasker:
     """The masker of the engine that wrote `opened`. Raises if a value is unknown."""
-    sources = [*_environments(folder, launches, engine), os.environ]
+    sources = [*_environments(folder, running, engine), os.environ]
     if any(opened.masked.values()):
         sources += _saved(opened)
     found = list(_fitting(opened.masked, folder.id, sources))
@@ -43,11 +72,11 @@ def rebuilt_masker(
     return masker
 
 
-def in_adopted(
-    masked: Mapping[str, str], folder: RunFolder, launches: Iterable[Launch]
+def _in_adopted(
+    masked: Mapping[str, str], folder: RunFolder, running: Iterable[Launch]
 ) -> Iterator[tuple[str, str]]:
     """The secrets that an earlier engine gave to commands whose output is still to be masked."""
-    for launch in launches:
+    for launch in running:
         found = list(_fitting(masked, folder.id, _environments(folder, [launch], None)))
         yield from found
         if not found:  # its shell is gone, but a long secret can be known by its check value
@@ -72,17 +101,19 @@ def _fitting(
 
 
 def _environments(
-    folder: RunFolder, launches: Iterable[Launch], engine: int | None
+    folder: RunFolder, running: Iterable[Launch], engine: int | None
 ) -> Iterator[Mapping[str, str]]:
     import psutil
 
-    shells = [e.pid for e in launches if not e.job and inspect(e, folder).status == "running"]
+    shells = [e.pid for e in running if not e.job and inspect(e, folder).status == "running"]
     for pid in filter(None, (*shells, engine)):
         with suppress(psutil.Error, OSError):
             yield psutil.Process(pid).environ()
 
 
 def _saved(opened: RunOpened) -> Iterator[Mapping[str, str]]:
+    from saage.notify.addresses import WRITTEN_OUT, secrets_of
+
     credentials = cache(load_credentials)
     yield from (Keyring((), credentials).known(), credentials().secrets)
     if any(name.startswith(WRITTEN_OUT) for name in opened.masked):

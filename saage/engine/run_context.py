@@ -47,7 +47,7 @@ class Person(Protocol):
 
 @dataclass(frozen=True)
 class Hooks:
-    """What a caller lends to a run. The ledger cannot hold these, so a resume needs them again."""
+    """A caller's own objects. The ledger cannot hold them, so a resume needs them again."""
 
     on_open: Callable[[History], object] | None = None
     on_event: Listener | None = None
@@ -56,7 +56,7 @@ class Hooks:
     person: Person | None = None
     hourly_usd: float = 0.0  # the machine's rent, which a usd budget counts
     hold: Callable[[], Awaitable[None]] | None = None  # may put off the start of a command
-    is_test: bool = False  # a flow's test tells nobody, and needs no cluster and no GPU
+    is_test: bool = False  # a flow's test sends no notifications, and needs no cluster or GPU
 
     @property
     def tool_names(self) -> list[str]:
@@ -72,7 +72,7 @@ class RunContext:
         settings: Settings,
         hooks: Hooks,
         forced: bool = False,
-        elsewhere: bool = False,  # it will run on another machine, so this one's programs may lack
+        elsewhere: bool = False,  # it will run on another machine, so programs need not be here
     ) -> None:
         self.flow, self.settings, self.hooks = flow, settings, hooks
         self.forced = forced  # the definition may have changed since the ledger was written

@@ -78,12 +78,12 @@ class Scope(Struct):
     isolation: Isolation = Isolation()
     keep: tuple[str, ...] = ()  # globs of the files that a job here brings back
     pin: ProviderSpec | None = None
-    secrets: frozenset[str] = frozenset()  # those listed by this flow and the flows round it
+    secrets: frozenset[str] = frozenset()  # those listed by this flow and the flows around it
     role: Role | None = None  # whose verdict the last step here gives
     judged: bool = False  # anywhere under a check, so what goes wrong becomes feedback
     strict: bool = False  # `defaults: {on_failure: continue}` does not reach here
     may_park: bool = True  # not in a `finally` that a resume would begin afresh
-    briefing: tuple[str, ...] = ()  # appended to the task of every agent here
+    prompt_notes: tuple[str, ...] = ()  # appended to the task of every agent here
 
     @property
     def path(self) -> str:

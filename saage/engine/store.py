@@ -17,7 +17,7 @@ _VIEWS = {"results": attrgetter("result"), "step_metrics": attrgetter("step_metr
 class Store(Mapping[str, Any]):
     """Each step writes to a layer of its own, which becomes its record when it finishes.
 
-    The step round it then applies that record, so a live run and a replay take the same way.
+    The step around it then applies that record, so a live run and a replay take the same way.
     """
 
     __slots__ = ("latest", "names", "parent", "provided")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 UNCLEAR = "unclear"
 
 _COLOUR = r"\x1b\[[0-9;]*m"
-# Markdown, colours or an emoji may stand round either word.
+# Markdown, colours or an emoji may stand around either word.
 MENTION = re.compile(
     rf"(action)(?:{_COLOUR}|[*_`~ \t]){{0,16}}:(?:{_COLOUR}|[^\w\x1b]|_){{0,32}}"
     r"([^\W\d_]+(?:[_-][^\W_]+)*)",
@@ -36,7 +36,7 @@ def in_output(mention: re.Match[str]) -> str | None:
     """A command's. Nobody can be asked again, so a script's prefix does not hide its `fail`."""
     if verdict := _verdict_of(mention):
         return verdict
-    before, after = _round(mention)
+    before, after = _rest_of_line(mention)
     word = _WORDS.get(mention[2].lower())
     if not (is_in_capitals(mention) and _LINE_END.fullmatch(after)) or after[:1] in ("'", '"', "]"):
         return None
@@ -49,7 +49,7 @@ def _verdict_of(mention: re.Match[str]) -> str | None:
     verdict = _WORDS.get(word) or (word if _OBJECTION.fullmatch(word) else None)
     if verdict is None:
         return None
-    before, after = _round(mention)
+    before, after = _rest_of_line(mention)
     is_last = _LINE_END.fullmatch(after)
     if not is_in_capitals(mention):  # logs and YAML have such lines, but indent or prefix them
         is_closed = is_last or (verdict == "fail" and _ASIDE.match(after))
@@ -60,7 +60,7 @@ def _verdict_of(mention: re.Match[str]) -> str | None:
     return verdict if is_set_off and is_closed else None
 
 
-def _round(mention: re.Match[str]) -> tuple[str, str]:
+def _rest_of_line(mention: re.Match[str]) -> tuple[str, str]:
     """The rest of its line, before and after."""
     text, start, end = mention.string, mention.start(), mention.end()
     before = text[max(start - _REACH, 0) : start].rpartition("\n")[2]

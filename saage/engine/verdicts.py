@@ -1,4 +1,4 @@
-"""What steps said, and what that adds up to for the step round them."""
+"""Combines the verdicts and feedback of steps into the outcome of the step that holds them."""
 
 from __future__ import annotations
 

@@ -16,9 +16,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from saage.engine.lifecycle import checked
 from saage.engine.options import RunOptions, start_of
 from saage.engine.run_context import Hooks, RunContext
-from saage.engine.start import checked
 from saage.errors import UsageError
 from saage.remote.control import (
     describe_shutdown,

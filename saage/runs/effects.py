@@ -121,6 +121,18 @@ class Effects(Struct, frozen=True):
             return None
         return self.recorder.codec.decode_value(found.value, kind.value_type)
 
+    def all_intents(self, kind: Kind[T]) -> list[tuple[Effects, T]]:
+        """The intents of this kind that have no result, anywhere in the run, with their places."""
+        intents = self.recorder.history.intents.values()
+        places = (Effects(self.recorder, intent.step, intent.part) for intent in intents)
+        return [(place, value) for place in places if (value := place.intent(kind)) is not None]
+
+    @property
+    def is_over(self) -> bool:
+        """Whether this step has finished, or one that it lies in."""
+        states = map(self.recorder.history.steps.get, (self.step, *paths.enclosing(self.step)))
+        return any(state and state.finished for state in states)
+
     async def intend(self, kind: Kind[T], value: T) -> None:
         """Say durably what is about to be done."""
         if self.recorder.hold is not None and not self.limits:  # waiting must not cause a timeout

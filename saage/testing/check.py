@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from saage import documents
 from saage.api.arguments import checked
+from saage.engine.lifecycle import drive, started
+from saage.engine.options import Place, Start
 from saage.engine.run_context import Hooks
-from saage.engine.session import drive
-from saage.engine.start import Place, Start, started
 from saage.errors import UsageError
 from saage.files import remove
 from saage.runs.result import RunResult

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args
 
 from saage import documents
 from saage.api.arguments import checked
-from saage.engine.start import Place
+from saage.engine.options import Place
 from saage.errors import HaltKind, UsageError
 from saage.runs import paths
 from saage.runs.folder import RunFolder

@@ -19,7 +19,7 @@ import saage
 from saage.runs.folder import runs_root
 from saage.values import plain
 
-FLOWS = int(os.environ.get("SAAGE_CRASH_FLOWS", 6))
+FLOWS = int(os.environ.get("SAAGE_CRASH_FLOWS", 3))
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),

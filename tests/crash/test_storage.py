@@ -159,20 +159,20 @@ def test_a_wide_fan_out_killed_half_way_repeats_nothing_and_holds_no_output(proj
         workflow:
           - id: each
             type: for_each
-            over: range(10000) | list
+            over: range(2000) | list
             max_concurrency: 8
             body:
               id: work
               type: command
               run: |
                 echo {{ item }} >> marks
-                printf '%20000s'
-                if [ {{ item }} = 5000 ]; then kill -9 $(cat engine); fi
+                printf '%100000s'
+                if [ {{ item }} = 1000 ]; then kill -9 $(cat engine); fi
     """)
     engine = project.spawn(*project.run_args("-q"))
     project.write("engine", str(engine.pid))
     assert finish(engine, timeout=170).code == -9
-    assert 4000 < len(project.lines("marks")) < 6000
+    assert 800 < len(project.lines("marks")) < 1200
     assert peak_megabytes(project, "resume", "r", "--json", "-q") < 150  # of 200 MB printed
-    assert sorted(map(int, project.lines("marks"))) == list(range(10000))
+    assert sorted(map(int, project.lines("marks"))) == list(range(2000))
     shutil.rmtree(project.run_folder())

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from saage.config import credentials_path
 from saage.engine.local_runs import run_flow
+from saage.engine.options import Start
 from saage.engine.run_context import Hooks
-from saage.engine.start import Start
 from saage.errors import UsageError
 from saage.remote.git_bundle import Repository
 from saage.remote.host import checkpoints

@@ -59,7 +59,7 @@ class Trial(TypedDict):
     summary: str
     scores: list[float]
     reason: str  # why it was discarded; empty if it was not
-    tainted: bool  # it changed protected files that its rivals share
+    tainted: bool  # it changed protected files that other candidates share
     kept: list[str]
     dropped: list[str]
     writes: dict[str, Any]
@@ -103,7 +103,7 @@ class Experimenter:
         trial = _new_trial(scope, self.base)
         inside = await self._enter(scope, trial)
         try:
-            await self._propose(replace(inside, briefing=(*scope.briefing, *advice)), trial)
+            await self._propose(replace(inside, prompt_notes=(*scope.prompt_notes, *advice)), trial)
             await self._evaluate(inside, trial, [1])
         except _Discarded as discarded:
             trial["reason"] = str(discarded)

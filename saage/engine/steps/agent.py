@@ -92,7 +92,7 @@ class Node(StepNode[steps.Agent, Task]):
         else:
             described = scope.flow.skills[step.skill or ""].description
             task = agent_setup.skill_text(scope, step, described) or step.description
-        parts = [task if task.strip() else "Follow your instructions.", *scope.briefing]
+        parts = [task if task.strip() else "Follow your instructions.", *scope.prompt_notes]
         if step.schema is not None:
             parts.append(
                 f"Give your final answer as JSON under this schema:\n{json.dumps(step.schema)}"

@@ -84,7 +84,7 @@ class Node(StepNode[steps.ForEach, FanOut]):
             failures = sum(record.stops for record in records.values())
             started = [index for index, path in enumerate(paths) if scope.started(path)]
             unstarted = [index for index, path in enumerate(paths) if not scope.started(path)]
-            # What had started is always seen to its end, however many have failed since.
+            # An item that had started always finishes, however many have failed since.
             yield from (run_item(index) for index in started if index not in records)
             for index in unstarted:
                 if failures <= plan.max_failures:

@@ -129,7 +129,7 @@ class _Climb:
         scope, base = self._scope, await self._base()
 
         async def work(part: Scope) -> Outcome:
-            # Each try reads the protected files anew, so as not to undo what the user has mended.
+            # Each try reads the protected files anew, so as not to undo the user's own edits.
             return await Experimenter(self._setup, base, part.this_try()).score_base(part)
 
         own = replace(scope.layered(iteration=0), prefix=f"{scope.prefix}[0]")
@@ -145,7 +145,7 @@ class _Climb:
         return record
 
     async def _base(self) -> str:
-        """Until the baseline is scored, each try takes in what the user has mended meanwhile."""
+        """Until the baseline is scored, each try takes in the user's edits since the last."""
         scope, git = self._scope, self._target.repository.git
         baseline, effects = f"{scope.prefix}[0]", scope.latest_try("base")
         earlier = effects.recorded(SNAPSHOT)
@@ -201,7 +201,7 @@ class _Climb:
                 at = effects.at(f"merge[{number}]")
                 merged = await target.merge(at, landed, best["commit"], self._setup.links)
                 conflicts = merged.conflicts or await target.land(
-                    at.at("landing"), merged, winner.shelf, best["kept"]
+                    scope, at.at("landing"), merged, winner.shelf, best["kept"]
                 )
                 if merged.conflicts or not conflicts:
                     break

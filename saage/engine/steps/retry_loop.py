@@ -71,7 +71,9 @@ class Node(StepNode[steps.RetryLoop, int]):
         loop.outcome.metrics["iterations"] = loop.number
         scope = replace(loop.attempt(), role=None)
         if loop.number > 1:
-            scope.briefing += (f"The previous attempt did not pass. Feedback:\n\n{loop.feedback}",)
+            scope.prompt_notes += (
+                f"The previous attempt did not pass. Feedback:\n\n{loop.feedback}",
+            )
         last = (await self._action.run(scope))[-1]
         loop.outcome.result_of = last.path
         return loop.after_miss([last]) if last.stops else "check"

@@ -105,7 +105,7 @@ class MergeQueue:
 
 
 class Isolated(StepNode[steps.BaseStep, int]):
-    """Stands in the place of the node that it wraps, so that a first attempt adds no path."""
+    """Replaces the node that it wraps, so that the step has the same path as without a worktree."""
 
     makes_worktree = True
 
@@ -200,7 +200,7 @@ class _Visit:
                 else publish(worktree, base, commit, ref, message)
             )
 
-        # Not `once`: after the timeout of a step round it, the same try goes on and does more.
+        # Not `once`: if an enclosing step timed out, this try goes on and changes more files.
         effects = self._now().at("ref")
         published = effects.record(PUBLISHED, await in_thread(effects, keep))
         if not published.commit:
@@ -224,7 +224,7 @@ class _Visit:
         self._attempts.append(effects.record(_ATTEMPT, attempt))
 
     async def _prepare(self) -> Worktree:
-        """The latest attempt's worktree, with whatever the user has mended since it failed."""
+        """The latest attempt's worktree, with the user's edits since it failed."""
         attempt, now = self._attempts[-1], self._now()
         worktree = Worktree(self._target.repository, attempt.name)
         await in_thread(now, partial(worktree.create, attempt.base, self._links))
@@ -244,12 +244,12 @@ class _Visit:
         reworks = len(self._attempts) - 1
         if reworks == 0:
             return await work(inside)
-        briefing = (
+        note = (
             "This step was done once, but could not be merged. Do it again, on the files as they "
             f"are now. What stood in the way:\n\n{attempt.feedback}"
         )
         prefix = scope.segment("rework", reworks, inner.step, self._node.options.verify)
-        again = replace(inside, prefix=prefix, briefing=(*scope.briefing, briefing))
+        again = replace(inside, prefix=prefix, prompt_notes=(*scope.prompt_notes, note))
         record = await run_part(again, inner.step.type, work, id=inner.step.id)
         outcome = verdicts.outcome_of(scope, [record])
         outcome.metrics = {**record.metrics, "reworks": reworks}
@@ -281,7 +281,7 @@ class _Visit:
             if refusal := await self._verify(effects, merged):
                 return refusal
             conflicts = await self._target.land(
-                effects.at("landing"), merged, worktree.top, saved.kept
+                self._scope, effects.at("landing"), merged, worktree.top, saved.kept
             )
             if not conflicts:
                 return None

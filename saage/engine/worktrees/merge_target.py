@@ -1,4 +1,4 @@
-"""A folder that worktrees start from and land in: the workspace, or a worktree round them.
+"""A folder that worktrees start from and land in: the workspace, or a worktree around them.
 
 Snapshots, merges and landings are recorded here as effects, so that a resume does not redo them.
 """
@@ -22,7 +22,6 @@ from saage.engine.branches import Parked
 from saage.engine.run_context import RunContext
 from saage.engine.scope import Isolation, Scope
 from saage.errors import Halt, StepError
-from saage.runs import paths
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.narration import listed
@@ -31,7 +30,7 @@ from saage.threads import to_its_end
 from saage.workspace import merge
 from saage.workspace.git import GitError
 from saage.workspace.merge import Landed, Landing
-from saage.workspace.snapshots import Repository
+from saage.workspace.repository import Repository
 from saage.workspace.worktree import Published, Worktree
 
 T = TypeVar("T")
@@ -95,7 +94,7 @@ def withheld(run: RunContext) -> dict[str, str]:
 
 
 def worktree_name(path: str, line: int) -> str:
-    """The line of the ledger at which its step began keeps it apart from any earlier one."""
+    """`line`, where its step began in the ledger, keeps the name unique if the step runs again."""
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', path).strip('-')[-40:].lstrip('-')}-{line}"
 
 
@@ -221,10 +220,10 @@ class MergeTarget:
             return await once(effects, _MERGE, work)
 
     async def land(
-        self, effects: Effects, merged: Merge, source: Path, kept: list[str]
+        self, scope: Scope, effects: Effects, merged: Merge, source: Path, kept: list[str]
     ) -> list[str]:
         """Returns the paths that have changed since the merge, and so stood in the way."""
-        name = worktree_name(source.name, effects.recorder.history.steps[effects.step].reopenings)
+        name = worktree_name(source.name, scope.try_number)
         aside = self.repository.run_folder / "replaced" / name
         plan = Landing(str(self.top), merged.old, merged.new, str(source), kept, str(aside))
         async with self._files_held(effects):
@@ -247,27 +246,18 @@ class MergeTarget:
 
     @asynccontextmanager
     async def _files_held(self, effects: Effects) -> AsyncIterator[None]:
-        """Hold the files still, with no landing half done: not even one of a killed engine's."""
+        """Keep other branches from landing, and first complete a landing that a kill cut short."""
         async with self._files:
-            for intent in list(effects.recorder.history.intents.values()):
-                theirs = Effects(effects.recorder, intent.step, intent.part)
-                plan = theirs.intent(_LANDING)
-                if plan is not None and plan.top == str(self.top):
+            for theirs, plan in effects.all_intents(_LANDING):
+                if plan.top == str(self.top):
                     await self._apply(theirs, plan)
             yield
 
     def _is_taken(self, effects: Effects) -> bool:
-        history = effects.recorder.history
         if effects.cleanup and effects.recorder.halt:
             return False  # a halted holder will not be back before this run ends
-        return any(
-            Effects(effects.recorder, intent.step, intent.part).intent(_MERGING) == str(self.top)
-            and not any(
-                (state := history.steps.get(path)) and state.finished
-                for path in (intent.step, *paths.enclosing(intent.step))
-            )
-            for intent in history.intents.values()
-        )
+        holders = effects.all_intents(_MERGING)
+        return any(top == str(self.top) and not holder.is_over for holder, top in holders)
 
 
 def conflict_message(files: list[str]) -> str:

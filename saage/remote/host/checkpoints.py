@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from saage.engine.lifecycle import Opened
 from saage.engine.past_secrets import rebuilt_masker
-from saage.engine.resume import Opened
 from saage.errors import Halt, UsageError
 from saage.masking import Masker
 from saage.remote.host.layout import HostedRun, box_root

@@ -16,9 +16,8 @@ from typing import Any, NoReturn
 
 from saage.blocking import Interrupted, blocking
 from saage.engine import local_runs
-from saage.engine.options import resume_of, start_of
+from saage.engine.options import Start, resume_of, start_of
 from saage.engine.run_context import Hooks
-from saage.engine.start import Start
 from saage.errors import UsageError
 from saage.files import write_whole
 from saage.providers.catalog import KEY_VARIABLES

@@ -1,4 +1,4 @@
-"""The run's own repository, and snapshots of folders into it."""
+"""The run's own git repository, which its worktrees belong to, and commits of folders into it."""
 
 from __future__ import annotations
 

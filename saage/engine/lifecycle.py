@@ -1,0 +1,537 @@
+"""The life of a run in one engine: start or resume it, walk its flow, and record how it ended."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import logging
+import os
+import shutil
+import socket
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from saage import __version__
+from saage.engine.abandon import retire, stop_commands, withdraw_gates
+from saage.engine.branches import Parked
+from saage.engine.hydration import hydrate
+from saage.engine.node import unforeseen
+from saage.engine.options import Resume, Start, first_settings, resumed_settings
+from saage.engine.past_secrets import check_values, rebuilt_masker, recall_secrets
+from saage.engine.run_context import Hooks, RunContext
+from saage.engine.scope import Scope
+from saage.engine.steps.flow import RootNode
+from saage.engine.store import Store
+from saage.errors import Halt, UsageError
+from saage.masking import MASK, Masker
+from saage.runs import effect_kinds, paths
+from saage.runs.effects import Effects
+from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.runs.inbox import CANCEL
+from saage.runs.ledger import LedgerReader, LedgerWriter
+from saage.runs.recorder import Recorder
+from saage.runs.records import (
+    FORMAT,
+    Failure,
+    Retired,
+    RunCreated,
+    RunEnded,
+    RunOpened,
+    RunStatus,
+    StepFinished,
+)
+from saage.runs.result import RunResult, provided_names
+from saage.shell import commands
+from saage.shell.platforms import this_system
+from saage.shell.shells import Shells
+from saage.spec import knobs
+from saage.spec.flow import Flow
+from saage.spec.loader import Found, load_flow
+from saage.values import plain
+from saage.workspace.walk import files_written
+
+_DICT_FLOW = "flow.json"  # where a flow that was given as a dict is kept, for its resume
+
+
+T = TypeVar("T")
+
+_log = logging.getLogger("saage")
+
+
+_HEARTBEAT_SECONDS = 0.1
+_FILE_CLOCK_LAG = 0.005  # file times come from a coarser clock
+
+
+# Starting
+
+
+@asynccontextmanager
+async def started(start: Start, hooks: Hooks) -> AsyncIterator[RunContext]:
+    """Check everything, then make the run and own it. A refusal leaves nothing behind."""
+    source = os.fspath(start.source) if isinstance(start.source, os.PathLike) else start.source
+    found = start.found or {}  # kept, so that a name means the same file when the run is resumed
+    load = partial(load_flow, given=start.names, extra_tools=hooks.tool_names, found=found)
+    flow = source if isinstance(source, Flow) else load(source)
+    run, given, values = checked(start, flow, hooks, found=found or None)
+    if isinstance(source, Mapping):
+        _check_storable("the flow", source, run.masker)
+    make_workspace(run.settings.workspace)
+    folder = RunFolder.create(start.run_id, start.runs)
+    with folder.owned():
+        history = History()
+        if any(history.is_started for _ in history.follow(LedgerReader(folder))):
+            raise UsageError(
+                f"run {folder.id} exists already. "
+                f"Continue it with `saage resume {folder.id}`, or choose another --run-id."
+            )
+        async with _recording(run, folder, History(), size=0) as recorder:
+            if isinstance(source, Mapping):
+                (folder.path / _DICT_FLOW).write_text(json.dumps(source, default=plain))
+            created = RunCreated(
+                format=FORMAT,
+                version=__version__,
+                run_id=folder.id,
+                flow=flow.name,
+                flow_path=str(flow.path) if flow.path else None,
+                flow_dir=str(flow.folder),
+            )
+            recorder.append(created)
+            _record_opening(run, _fingerprint(flow), given, values, {})
+            yield run
+
+
+def checked(
+    start: Start, flow: Flow, hooks: Hooks, *, found: Found | None = None, elsewhere: bool = False
+) -> tuple[RunContext, dict[str, Any], dict[str, Any]]:
+    """The run's context, the knobs given and the store's first values; or else a refusal."""
+    typed = {**start.knobs, **knobs.parse_sets(flow, start.sets)}  # once: `@file` may be a pipe
+    settings = replace(
+        first_settings(start, flow, typed), own_provider=hooks.provider is not None, found=found
+    )
+    run = RunContext(flow, settings, hooks, elsewhere=elsewhere)
+    given = {**(run.models.script.set if run.models.script else {}), **typed}
+    values = knobs.first_values(flow, given)
+    for name, value in values.items():
+        _check_storable(f"the knob '{name}'", value, run.masker)
+    return run, given, values
+
+
+def _check_storable(what: str, value: object, masker: Masker) -> None:
+    """Refuse a value that the ledger would store changed, since a resume would see the change."""
+
+    def other(part: object) -> object:
+        if isinstance(part, Mapping):
+            return dict(part)
+        return os.fspath(part)  # type: ignore[call-overload]
+
+    try:
+        text = json.dumps(value, default=other, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        raise UsageError(f"{what} must be made of text, numbers, lists and dicts") from None
+    if found := masker.found_in_json(text.encode(errors="replace")) and MASK.search(
+        masker.text(text)
+    ):
+        raise UsageError(
+            f"{what} holds a secret, which would be stored as {found[0]}. "
+            "Have the command read it instead: from its .env file, or from its variable, "
+            "which you then list under `secrets`."
+        )
+
+
+def make_workspace(workspace: str) -> None:
+    try:
+        os.makedirs(workspace, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"cannot make the workspace {workspace}: {error.strerror}; pass --workspace DIR"
+        ) from None
+
+
+# Resuming
+
+
+class Opened:
+    """A run that this process owns, and has read but not yet written to."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        if folder.is_remote:
+            raise UsageError(
+                f"run {folder.id} was handed to another machine; "
+                "steer it with `saage remote resume`, `saage remote kill` or `saage approve`"
+            )
+        self.folder = folder
+        self.history = History()
+        reader = LedgerReader(folder)
+        self.history.catch_up(reader)
+        self.history.require_started(folder)
+        self.size = reader.offset
+
+    def clock_at_death(self) -> tuple[float, dict[str, float]]:
+        """The clock as the last engine left it, and how long each command ran on after that."""
+        history, last_seen = self.history, self.history.at
+        if history.ended is None:
+            with suppress(OSError):
+                last_seen = max(last_seen, self.folder.heartbeat.stat().st_mtime)
+        alive = {
+            path: commands.inspect(launch, self.folder).last_alive - last_seen
+            for path, launch in commands.launches(history, self.folder).items()
+        }
+        outlived = {path: round(seconds, 3) for path, seconds in alive.items() if seconds > 0}
+        return history.clock + last_seen - history.at, outlived
+
+
+@asynccontextmanager
+async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator[RunContext]:
+    """Check everything, then reopen the ledger. A refusal changes nothing."""
+    folder, history = opened.folder, opened.history
+    flow = _load(opened, hooks)
+    if not resume.force:
+        _refuse_changes(opened, flow)
+        _refuse_if_running_elsewhere(opened)
+    settings = resumed_settings(history.opened.settings, resume)
+    if settings.own_provider and hooks.provider is None:
+        raise UsageError(
+            f"run {folder.id} was started on a Python program's own provider. "
+            "Continue it from there, or name another with --provider."
+        )
+    if not os.path.isdir(settings.workspace):
+        raise UsageError(f"the run's workspace is gone: {settings.workspace}. Put it back first.")
+    run = RunContext(flow, settings, hooks, forced=resume.force)
+    definition, given, values = _definition(history.opened, flow, resume)
+    retired = _to_retire(history, flow, resume)
+    cleaned_up = history.ended is not None and any(paths.FINALLY in p for p in history.steps)
+    clock, outlived = opened.clock_at_death()
+    folder.inbox.remove(CANCEL)  # meant for an engine that is gone
+    async with _recording(run, folder, history, opened.size, clock) as recorder:
+        if retired is not None:
+            await retire(recorder, retired)
+        _record_opening(run, definition, given, values, outlived)
+        if cleaned_up and resume.from_step is None and not resume.to_cancel:
+            recorder.warn(
+                "`finally` has run, and may have removed what later steps need. "
+                "To redo the steps that set it up, resume with --from STEP."
+            )
+        yield run
+
+
+def _definition(
+    earlier: RunOpened, flow: Flow, resume: Resume
+) -> tuple[dict[str, str], dict[str, Any], dict[str, Any]]:
+    """What the run goes on with: its files' digests, the knobs that were given, and all knobs."""
+    if (definition := _fingerprint(flow)) == earlier.definition:
+        return definition, earlier.given, earlier.knobs
+    given = {key: value for key, value in earlier.given.items() if key in flow.mentions}
+    values = knobs.first_values(flow, given)
+    if resume.to_cancel:
+        return earlier.definition, earlier.given, values | earlier.knobs
+    return definition, given, values
+
+
+def _load(opened: Opened, hooks: Hooks) -> Flow:
+    created, earlier = opened.history.created, opened.history.opened
+    load = partial(
+        load_flow, given=earlier.given, extra_tools=hooks.tool_names, found=earlier.settings.found
+    )
+    if created.flow_path is None:
+        written = json.loads((opened.folder.path / _DICT_FLOW).read_bytes())
+        return load(written, folder=Path(created.flow_dir))
+    if not os.path.isfile(created.flow_path):
+        raise UsageError(
+            f"the run's flow is gone: {created.flow_path}. "
+            f"Put it back first; there is a copy in {opened.folder.definition}"
+        )
+    return load(created.flow_path)
+
+
+def _refuse_changes(opened: Opened, flow: Flow) -> None:
+    before, now = opened.history.opened.definition, _fingerprint(flow)
+    if changed := [file for file in before | now if before.get(file) != now.get(file)]:
+        raise UsageError(
+            f"the flow has changed since run {opened.folder.id} last ran: {', '.join(changed)}\n"
+            f"To go on with the new definition and keep finished steps, add --force. "
+            f"The old one is in {opened.folder.definition}"
+        )
+
+
+def _refuse_if_running_elsewhere(opened: Opened) -> None:
+    for path, launch in commands.launches(opened.history, opened.folder).items():
+        if commands.inspect(launch, opened.folder).status == "elsewhere":
+            raise UsageError(
+                f"the command of {path} was started on {launch.host}, and may still be running. "
+                "Resume there or, once you know that it is dead, here with --force."
+            )
+
+
+def _to_retire(history: History, flow: Flow, resume: Resume) -> Retired | None:
+    from saage.runs import rewind  # `saage run` loads this file too, and needs none of it
+
+    if resume.from_step is not None:
+        return rewind.from_step(history, resume.from_step)
+    root = history.steps.get(paths.ROOT)
+    # Retry only a failure that was reported. Otherwise a crash would renew a loop's attempts.
+    if history.ended is None or root is None:
+        return None
+    has_failed = root.finished.failure if root.finished else history.ended.error
+    return rewind.after_failure(history, flow) if has_failed else None
+
+
+# Opening the ledger, for a start or a resume
+
+
+def _fingerprint(flow: Flow) -> dict[str, str]:
+    return {str(path): hashlib.sha256(data).hexdigest() for path, data in flow.files.items()}
+
+
+@asynccontextmanager
+async def _recording(
+    run: RunContext, folder: RunFolder, history: History, size: int, clock: float = 0.0
+) -> AsyncIterator[Recorder]:
+    """Open the ledger for appending at `size`. The caller owns the run."""
+    this_system().raise_limits()
+    recall_secrets(run, folder, history)
+    try:
+        folder.furnish()
+        writer = LedgerWriter(folder, size)
+    except OSError as error:
+        raise UsageError(f"cannot write {folder.ledger}: {error.strerror}") from None
+    run.recorder = Recorder(folder, history, writer, run.masker, clock)
+    run.recorder.hold = run.hooks.hold
+    try:
+        with run.recorder.closing:
+            if any(step.type == "command" for step in run.flow.steps()):
+                Shells.of(run.recorder).warm()
+            yield run.recorder
+    except Halt as halt:  # too little room even to open the run
+        raise UsageError(str(halt)) from None
+    finally:
+        writer.close()
+        await run.aclose()
+
+
+def _record_opening(
+    run: RunContext,
+    definition: dict[str, str],
+    given: dict[str, Any],
+    knobs: dict[str, Any],
+    outlived: dict[str, float],
+) -> None:
+    recorder, flow, hooks = run.recorder, run.flow, run.hooks
+    if not recorder.history.is_started or recorder.history.opened.definition != definition:
+        try:
+            recorder.folder.save_definition(flow.files, flow.folder)
+        except OSError as error:
+            raise recorder.storage_halt(error) from None
+    opened = RunOpened(
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        settings=run.settings,
+        definition=definition,
+        given=given,
+        knobs=knobs,
+        models=run.models.labels,
+        skills=run.skill_names,
+        masked=check_values(run, recorder.folder),
+        outlived=outlived,
+        hourly_usd=hooks.hourly_usd,
+    )
+    opened = recorder.append(opened)
+    recorder.sync_now()
+    if hooks.on_open is not None:
+        _logging_errors(hooks.on_open)(recorder.history)
+    if hooks.on_event is not None:
+        recorder.listeners.append(_logging_errors(hooks.on_event))
+    for listener in recorder.listeners:
+        listener(opened)
+    for problem in flow.warnings:
+        recorder.warn(f"{problem.file}:{problem.line}: {problem.message}")
+
+
+def _logging_errors(callback: Callable[[T], object]) -> Callable[[T], None]:
+    """A closed terminal or a caller's bug must not end a night's work."""
+    has_failed = False
+
+    def call(value: T) -> None:
+        nonlocal has_failed
+        try:
+            callback(value)
+        except Exception:
+            if not has_failed:
+                _log.warning("an event callback failed; the run goes on", exc_info=True)
+            has_failed = True
+
+    return call
+
+
+# Walking the flow to its end
+
+
+def _cancellation(history: History) -> Halt:
+    return Halt("cancelled", "the run was cancelled", history.position)
+
+
+async def drive(run: RunContext) -> RunResult:
+    """Walk the flow from the top. If this task is cancelled, the run is recorded as interrupted."""
+    recorder, history = run.recorder, run.recorder.history
+    run.models.pick_up(LedgerReader(recorder.folder))
+    if run.config.notify and not run.hooks.is_test:
+        from saage.notify.notifier import Notifier
+
+        run.notifier = Notifier(run.config.notify, recorder)
+    walk = asyncio.create_task(_walk(run))
+    heartbeat = asyncio.create_task(_heartbeat(recorder, walk))
+    interruption = None
+    while not walk.done():
+        try:
+            await asyncio.wait([walk])
+        except asyncio.CancelledError as cancelled:
+            interruption = cancelled
+            walk.cancel()  # a second time, this cuts the commands' grace short
+    heartbeat.cancel()
+    status, error = _ending(run, walk, interruption is not None)
+    ended = RunEnded(status=status, error=error, usage=history.usage, position=history.position)
+    ended.tolerated = len(history.tolerated())
+    if status == "completed":
+        ended.position = ""
+    elif error is not None or status == "waiting":
+        ended.position = error.step if error else next(iter(history.gate_prompts()))
+    if run.notifier is not None:
+        try:
+            await run.notifier.close(ended)
+        except asyncio.CancelledError as cancelled:
+            interruption = cancelled
+    try:
+        await _end(run, ended)
+    except Halt:
+        history.apply(ended)  # the disk has no room for the last line, but the caller must know
+    if interruption is not None:
+        raise interruption
+    return RunResult.of(history)
+
+
+async def _walk(run: RunContext) -> StepFinished:
+    history = run.recorder.history
+    store = Store(provided=provided_names(history))
+    store.names.update(history.opened.knobs)
+    scope = Scope(
+        run=run,
+        flow=run.flow,
+        store=store,
+        effects=Effects(run.recorder, paths.ROOT),
+        prefix=paths.ROOT,
+        workspace=Path(run.settings.workspace),
+        pin=run.flow.spec.provider,
+    )
+    try:
+        record = await RootNode(run.flow, hydrate).run_in(scope)
+    except Parked:
+        withdraw_gates(run.recorder, paths.ROOT, but=run.gate_waits.parked)
+        raise
+    withdraw_gates(run.recorder, paths.ROOT)  # such as one that --force has taken out
+    return record
+
+
+async def _heartbeat(recorder: Recorder, walk: asyncio.Task[Any]) -> None:
+    """Show that the engine is alive, and watch for a request to cancel."""
+    folder = recorder.folder
+    while True:
+        await asyncio.sleep(_HEARTBEAT_SECONDS)
+        with suppress(OSError):
+            folder.heartbeat.touch()
+            if CANCEL in folder.inbox:
+                folder.inbox.remove(CANCEL)
+                recorder.halt = _cancellation(recorder.history)
+                walk.cancel()
+
+
+def _ending(
+    run: RunContext, walk: asyncio.Task[StepFinished], interrupted: bool
+) -> tuple[RunStatus, Failure | None]:
+    halt = run.recorder.halt
+    try:
+        failure = walk.result().failure
+        return "failed" if failure else "completed", failure
+    except Parked:
+        return "waiting", None
+    except asyncio.CancelledError:
+        if interrupted or halt is None:
+            return "interrupted", None
+    except Halt as stop:
+        halt = halt or stop
+    except Exception as error:
+        halt = run.recorder.halt = halt or unforeseen(run, error)
+    if halt.kind == "cancelled":
+        return "cancelled", None
+    return "failed", Failure(halt.kind, halt.step, str(halt))
+
+
+async def _end(run: RunContext, ended: RunEnded) -> None:
+    recorder, settings = run.recorder, run.settings
+    # After a halt, a command that no step has adopted yet is still work that a resume wants.
+    if ended.error is None or recorder.halt is None:
+        await stop_commands(recorder)
+        is_paused = ended.status in ("waiting", "interrupted")
+        if not is_paused and (recorder.folder.path / "git").exists():
+            from saage.engine.worktrees.cleanup import sweep
+
+            await sweep(run, resumable=ended.status != "completed")
+    since = recorder.history.created.at - _FILE_CLOCK_LAG
+    ended.files, ended.more_files = files_written(settings.workspace, since, settings.venv)
+    recorder.append(ended)
+    recorder.sync_now()
+    commands.sweep(recorder.history, recorder.folder)
+    if ended.status == "completed" or not _is_protecting(recorder.history):
+        shutil.rmtree(recorder.folder.protected, ignore_errors=True)
+
+
+def _is_protecting(history: History) -> bool:
+    """Whether a resume may yet have to restore a protected file."""
+    effects = (effect for state in history.steps.values() for _, effect in state.effects.values())
+    return any(effect.kind == effect_kinds.PROTECTED for effect in effects)
+
+
+# Cancelling a run that has no engine
+
+
+async def cancel(opened: Opened) -> RunResult:
+    history = opened.history
+    is_over = history.ended and history.ended.status in ("completed", "failed", "cancelled")
+    if is_over and not commands.launches(history, opened.folder):
+        return RunResult.of(history)
+    _refuse_if_running_elsewhere(opened)
+    resume = Resume(force=True, to_cancel=True)
+    async with AsyncExitStack() as stack:
+        try:
+            run = await stack.enter_async_context(resumed(opened, resume, Hooks()))
+        except UsageError as error:
+            return await _cancel_without_flow(opened, str(error))
+        await stop_commands(run.recorder)
+        # The walk replays what is done, so that `finally` sees the store, and stops at the rest.
+        run.recorder.halt = _cancellation(history)
+        return await drive(run)
+
+
+async def _cancel_without_flow(opened: Opened, reason: str) -> RunResult:
+    """A missing key or a broken flow must not keep anyone from stopping a command."""
+    history, masker = opened.history, None
+    with suppress(UsageError):
+        launches = commands.launches(history, opened.folder).values()
+        masker = rebuilt_masker(history.opened, opened.folder, launches)
+        masker.names |= set(history.opened.masked)
+    with closing(LedgerWriter(opened.folder, opened.size)) as writer:
+        recorder = Recorder(opened.folder, history, writer, masker or Masker({}), history.clock)
+        await stop_commands(recorder)
+        recorder.warn(f"any `finally` steps were not run: {reason}")
+        recorder.append(
+            RunEnded(status="cancelled", position=history.position, usage=history.usage)
+        )
+        recorder.sync_now()
+        if masker is not None:  # else raw output stays, since there is no masked copy
+            commands.sweep(history, opened.folder)
+    return RunResult.of(history)
