@@ -1,4 +1,7 @@
-"""The values that a store holds: JSON's, plus numbers that remember their spelling."""
+"""Reads values from text, and formats them for templates, JSON and people.
+
+A store holds JSON's types, plus numbers that remember their spelling.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,8 @@ DECIMAL = re.compile(
 _JSON_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 _DURATION = r"\s*([0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?)\s*(ms|s|m|h|d|)\s*"
 _SECONDS_PER = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_CONTROLS = r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+_HARMLESS = bytes((9, 10, *range(32, 127)))
 
 _encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
@@ -128,3 +133,37 @@ def head_and_tail(text: str, limit: int) -> str:
     mark = f"\n[... cut: {len(text):,} characters in all ...]\n"
     half = max((limit - len(mark)) // 2, 1)
     return text[:half] + mark + text[-half:]
+
+
+def one_line(text: str, width: int | None = None) -> str:
+    """Each run of white space becomes one space. Text longer than `width` ends in dots."""
+    line = " ".join(text.split())
+    return line if width is None or len(line) <= width else line[: width - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """Without escape sequences, so that a model's or a command's text cannot drive the terminal."""
+    if text.isascii() and not text.encode().translate(None, _HARMLESS):
+        return text  # twenty times as fast as the search, which matters for a long log
+    return re.sub(_CONTROLS, "", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: tuple[str, ...], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
+    minutes, seconds = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {seconds} s" if seconds else f"{minutes} min"
+
+
+def cost(usd: float | None) -> str:
+    return "cost unknown" if usd is None else f"${usd:.{4 if 0 < usd < 1 else 2}f}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -23,30 +22,19 @@ from saage.runs.records import (
     StepFinished,
     StepStarted,
 )
-from saage.values import head_and_tail
+from saage.values import cost, counted, duration, head_and_tail, listed, one_line
 
 Tone = Literal["plain", "good", "bad", "warning", "faint"]
 
 RUN_TONES: dict[str, Tone] = {"completed": "good", "failed": "bad", "running": "plain"}
 
 _SHOWN_CHARS = 4000
-_CONTROLS = re.compile(
-    r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-)
-_HARMLESS = bytes((9, 10, *range(32, 127)))
 
 
 class Line(NamedTuple):
     tone: Tone
     text: str
     step: str | None = None  # set if what that step prints may follow with no heading
-
-
-def printable(text: str) -> str:
-    """Escape sequences in a model's or a command's text must not drive the terminal."""
-    if text.isascii() and not text.encode().translate(None, _HARMLESS):
-        return text  # twenty times as fast as the search, which matters for a long log
-    return _CONTROLS.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def narrate(record: Record, history: History, logs: Path | None = None) -> Iterator[Line]:
@@ -89,37 +77,10 @@ def label(status: str, tolerated: int) -> str:
     return "completed with failures" if status == "completed" and tolerated else status
 
 
-def duration(seconds: float) -> str:
-    if seconds < 59.95:
-        return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
-    minutes, seconds = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min {seconds} s" if seconds else f"{minutes} min"
-
-
-def cost(usd: float | None) -> str:
-    return "cost unknown" if usd is None else f"${usd:.{4 if 0 < usd < 1 else 2}f}"
-
-
 def spending(usage: Usage) -> str:
     cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
     tokens = f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out"
     return f"{tokens}, {cost(usage.cost_usd)}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def listed(names: tuple[str, ...], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
-
-
-def one_line(text: str, width: int | None = None) -> str:
-    """Each run of white space becomes one space. Text longer than `width` ends in dots."""
-    line = " ".join(text.split())
-    return line if width is None or len(line) <= width else line[: width - 3] + "..."
 
 
 def loop_outcome(metrics: dict[str, object]) -> str:

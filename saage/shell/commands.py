@@ -23,8 +23,7 @@ from saage.runs.effects import Effects, TimeUp
 from saage.runs.folder import RunFolder
 from saage.runs.output import CommandOutput, Stream
 from saage.runs.recorder import Recorder
-from saage.shell import watchdog
-from saage.shell.detached import let_go, start_detached
+from saage.shell import timeout_watchdog
 from saage.shell.launches import (
     LAUNCH,
     State,
@@ -35,6 +34,7 @@ from saage.shell.launches import (
 )
 from saage.shell.launches import inspect as inspect_local
 from saage.shell.output import LARGE_BYTES, keep, size_of
+from saage.shell.processes import let_go, start_detached
 from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command, check_startable
 from saage.shell.shells import Local, Shells, find_shell
@@ -309,7 +309,7 @@ class _Execution:
 
     def _watch(self, launch: Launch) -> None:
         if launch.due is not None:
-            self._recorder.shared(watchdog, partial(_start_watchdog, self._recorder))
+            self._recorder.shared(timeout_watchdog, partial(_start_watchdog, self._recorder))
         if self._sampler is not None:
             self._sampler.start()
 
@@ -317,7 +317,7 @@ class _Execution:
 def _start_watchdog(recorder: Recorder) -> None:
     folder = os.path.abspath(recorder.folder.path)
     streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    process = start_detached(watchdog.__name__, folder, **streams)
+    process = start_detached(timeout_watchdog.__name__, folder, **streams)
 
     def leave() -> None:
         if not launches(recorder.history, recorder.folder):

@@ -11,6 +11,7 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -20,9 +21,8 @@ from saage.runs import effect_kinds
 from saage.runs.effect_kinds import Kind
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
-from saage.shell.platforms import this_system
 from saage.shell.relay import ERR, EXIT, OUT, SCRIPT
-from saage.shell.system import Launch
+from saage.shell.system import Launch, System
 
 LAUNCH = Kind(effect_kinds.COMMAND_LINE.tag, Launch)
 _JOB_FILES = (".job", ".run", ".sent", ".size", ".log", ".stop", ".seen")
@@ -35,6 +35,16 @@ class State(NamedTuple):
     exit: int | None = None
     reason: str = ""  # what a scheduler did to the job
     timed_out: bool = False
+
+
+def this_system() -> System:
+    if sys.platform == "win32":
+        from saage.shell.windows import Windows
+
+        return Windows()
+    from saage.shell.posix import Posix
+
+    return Posix()
 
 
 def launches(history: History, folder: RunFolder) -> dict[str, Launch]:

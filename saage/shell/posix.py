@@ -17,8 +17,7 @@ from functools import cache
 
 from saage.errors import UsageError
 from saage.shell import relay
-from saage.shell.detached import let_go
-from saage.shell.process_info import LINUX, is_left_by, read_proc, stat_fields
+from saage.shell.processes import LINUX, ProcessTree, is_left_by, let_go, read_proc, stat_fields
 from saage.shell.relay import SCRIPT
 from saage.shell.script import quoted
 from saage.shell.system import Launch, Spawned, marker
@@ -153,9 +152,7 @@ class Posix:
         return self._counts_pids
 
     async def end_tree(self, launch: Launch) -> None:
-        from saage.shell.process_tree import Tree
-
-        await Tree(launch, self.started(launch.pid) == launch.started).end()
+        await ProcessTree(launch, self.started(launch.pid) == launch.started).end()
 
 
 class _Relay:

@@ -37,7 +37,8 @@ class Command:
     files: Callable[[], Iterable[str]] = tuple  # those in `cwd` that a job takes with it
 
     @property
-    def brief(self) -> str:
+    def excerpt(self) -> str:
+        """`shown`, cut to a length that suits the ledger."""
         return head_and_tail(self.shown, _SHOWN_CHARACTERS)
 
 
@@ -53,7 +54,7 @@ def check_startable(command: Command) -> None:
 
 def shell_text(command: Command, exports: Mapping[str, str], shell: str, stem: str) -> str:
     """What a subshell runs. `shell` is shell text, for a script that needs one of its own."""
-    if "SAAGE_STDERR" in command.script:  # see closed_pipe.py
+    if "SAAGE_STDERR" in command.script:  # see broken_pipe_check.py
         exports = {**exports, "SAAGE_STDERR": (stem + ERR).replace(os.sep, "/")}
     assignments = " ".join(f"{name}={quoted(value)}" for name, value in exports.items())
     return (

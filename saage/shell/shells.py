@@ -18,8 +18,7 @@ from contextlib import suppress
 
 from saage.errors import StepError, UsageError, is_exhaustion
 from saage.runs.recorder import Recorder
-from saage.shell.launches import State, end, exit_code, inspect, settled
-from saage.shell.platforms import this_system
+from saage.shell.launches import State, end, exit_code, inspect, settled, this_system
 from saage.shell.relay import DONE, EXIT, FULL, OUT, RELAY_ENDED
 from saage.shell.script import Command, quoted_path, shell_text
 from saage.shell.system import Launch, System, marker
@@ -121,7 +120,7 @@ class Shells:
         shell.is_clean = False
         token = f"{shell.name}-{shell.commands}"
         pid = shell.process.pid
-        launch = Launch(command.brief, self._host, self._boot, pid, shell.started, token)
+        launch = Launch(command.excerpt, self._host, self._boot, pid, shell.started, token)
         exports = {**exports, marker(shell.name): str(shell.commands)}
         text = shell_text(command, exports, quoted_path(self._program), self.spool + token)
         return shell, launch, text

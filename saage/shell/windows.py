@@ -14,16 +14,16 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from ctypes import wintypes
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from saage.errors import UsageError
-from saage.shell.git_bash import bash_beside
 from saage.shell.script import without_relay
 from saage.shell.system import Launch, Spawned, marker
 
-assert sys.platform == "win32"
+assert sys.platform == "win32" or not TYPE_CHECKING  # mypy checks this file only for Windows
 
 _CREATE_SUSPENDED = 0x4
 _JOB_OBJECT_TERMINATE = 0x8
@@ -174,6 +174,16 @@ class Windows:
             yield handle
         finally:
             self._kernel.CloseHandle(handle)
+
+
+def bash_beside(git: str) -> str | None:
+    """Git for Windows' bash. The `bash` on PATH may be System32's, which starts WSL."""
+    # git.exe is in `cmd`, `bin` or `mingw64/bin` of its installation, or is a Scoop shim.
+    above = Path(git).resolve().parent.parent
+    # bin/bash.exe puts the Unix tools on PATH; usr/bin/bash.exe, which it starts, does not.
+    roots = (above, above.parent, above / "apps" / "git" / "current")
+    candidates = (root / "bin" / "bash.exe" for root in roots)
+    return next((str(bash) for bash in candidates if bash.is_file()), None)
 
 
 def _job(shell_name: str) -> str:

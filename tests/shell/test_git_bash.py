@@ -1,6 +1,6 @@
 import pytest
 
-from saage.shell.git_bash import bash_beside
+from saage.shell.windows import bash_beside
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -235,12 +236,22 @@ def test_nothing_starts_after_a_halt(bench):
 
 @linux_only
 def test_output_lost_to_a_full_disk_is_a_halt(bench):
-    mount = 'mount -t tmpfs -o size=1m none "$0" && exec "$@"'
+    mount = (
+        'mount -t tmpfs -o size=4m none "$0" && head -c 3145728 /dev/zero >"$0/filler" && '
+        '"$@" && rm "$0/filler"'
+    )
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, bench.folder.path]
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
         pytest.skip("cannot make a small private disk")
-    engine = bench.engine("head -c 2000000 /dev/zero; true", prefix=prefix)
+    script = "echo >began; until [ -e go ]; do sleep 0.02; done; head -c 2000000 /dev/zero; true"
+    engine = bench.engine(script, prefix=prefix)
+    bench.until(lambda: bench.read("began"))
+    started = psutil.Process(engine.pid).children(recursive=True)
+    bench.watched += started
+    (bench.cwd / "go").touch()
     assert bench.results(engine) == [{"halt": "storage"}]
+    # The relay and the shell outlive the engine, but only until there is room for the output.
+    bench.until(lambda: not any(map(bench.is_alive, started)))
 
 
 @linux_only

@@ -76,7 +76,7 @@ def test_an_interrupted_command_has_no_result_and_runs_again(bench, reason, star
 
 @pytest.mark.parametrize("is_hurried", [False, True])
 def test_a_command_that_ignores_the_request_is_killed(bench, monkeypatch, is_hurried):
-    monkeypatch.setattr("saage.shell.process_tree.GRACE_SECONDS", 600 if is_hurried else 0.1)
+    monkeypatch.setattr("saage.shell.processes.GRACE_SECONDS", 600 if is_hurried else 0.1)
 
     async def main():
         task, (process,) = await started(bench, effects, STUBBORN, 1)
@@ -157,7 +157,7 @@ def test_time_that_is_up_before_the_start_runs_nothing(bench):
 
 def test_without_proc_the_same_holds_through_psutil(bench, monkeypatch):
     """The way of macOS and the BSDs."""
-    for module in ("posix", "process_info"):
+    for module in ("posix", "processes"):
         monkeypatch.setattr(f"saage.shell.{module}.LINUX", False)
 
     async def main():

@@ -18,8 +18,7 @@ from saage.errors import StepError, UsageError
 from saage.runs.folder import RunFolder
 from saage.runs.recorder import Recorder
 from saage.shell.clusters.base import PREFIX, JobStatus, NoAnswer, QueueFull, executor_for, refresh
-from saage.shell.launches import FETCHED, NOTES, RECEIPT, STOPPED, State, modified
-from saage.shell.platforms import this_system
+from saage.shell.launches import FETCHED, NOTES, RECEIPT, STOPPED, State, modified, this_system
 from saage.shell.relay import ERR, EXIT, OUT
 from saage.shell.script import Command
 from saage.shell.system import Job, Launch
@@ -56,7 +55,7 @@ class Submission:
                 raise StepError("job_failed", self._no_answer_text(error)) from None
         self._unsent = command
         name = PREFIX + os.urandom(8).hex()
-        return Launch(command.brief, *_here(), 0, "", name, self._job)
+        return Launch(command.excerpt, *_here(), 0, "", name, self._job)
 
     async def run(self, launch: Launch) -> State:
         self._make_raw_files(launch)

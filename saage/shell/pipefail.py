@@ -103,7 +103,7 @@ def _producers(script: str) -> tuple[Producer, ...]:
 
 @cache
 def _judge() -> str:
-    source = Path(__file__).with_name("closed_pipe.py").read_text(encoding="utf-8")
+    source = Path(__file__).with_name("broken_pipe_check.py").read_text(encoding="utf-8")
     return _JUDGE % quoted(f"exec({source!r})")
 
 
