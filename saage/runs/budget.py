@@ -116,15 +116,17 @@ class Costs:
         self.dearest = max(self.dearest, usage, key=lambda one: (one.cost_usd or 0, one.tokens))
 
     def reserved(self, unit: str, limit: float, calls: int, input_tokens: int) -> float:
-        """What to keep back of a budget of `limit`, for calls that send this much in all."""
+        """How much of `limit` to reserve for `calls` calls that send `input_tokens` in all."""
         dearest, worst = self._dearest_and_worst(unit)
-        # Long replies come last, so none counts while an earlier call is still out.
+        # Cheap replies arrive first, so count only those from before the oldest open call.
         seen = min(self.replies, next(iter(self.unanswered.values()), self.replies))
         if self.tariff.is_program:
             dearest, worst = dearest * _SESSION_CALLS, worst * _SESSION_CALLS
-            seen *= dearest > 0  # it may tell its cost only at the end
+            if dearest == 0:  # a program may report its cost only when it ends
+                seen = 0
         growth = max(1, input_tokens / calls / self.longest_input) if self.longest_input else 1
-        each = dearest * growth * (2 + 1000 / max(seen, 1) ** 2)  # a few cheap ones prove little
+        # The fewer replies there have been, the wider the safety margin.
+        each = dearest * growth * (2 + 1000 / max(seen, 1) ** 2)
         if seen < FIRST_REPLIES:
             each = max(each, limit / (seen + 1))
         return calls * max(dearest, min(each, worst))
@@ -144,7 +146,7 @@ class Call(NamedTuple):
 
 
 class Queue:
-    """The calls under one flow's budget: those that hold a part of it, and those that wait."""
+    """The model calls under one flow's budget: those with a reservation, and those waiting."""
 
     def __init__(self, recorder: Recorder, path: str, budget: Budget) -> None:
         self._recorder, self._path, self._budget = recorder, path, budget
@@ -158,7 +160,7 @@ class Queue:
 
     @contextmanager
     def place(self, call: Call, may_wait: bool) -> Iterator[asyncio.Future[None]]:
-        """Gives a future that is done once the call holds its part."""
+        """Gives a future that is done once the call has its reservation."""
         turn = asyncio.get_running_loop().create_future()
         if may_wait:
             self._waiting[turn] = call

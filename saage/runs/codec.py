@@ -18,7 +18,7 @@ from saage.values import Spelled, number_or_text
 
 T = TypeVar("T")
 
-# Masking a name that replay looks things up by would break the run.
+# Only these fields are masked. Masking a name that replay looks things up by would break the run.
 _CONTENT = frozenset(
     {"given", "knobs", "result", "writes", "metrics", "feedback", "value", "text"}
     | {"changes", "failure", "receipts", "error", "files"}
@@ -81,7 +81,7 @@ def _pack(value: Any) -> Any:
         return float(value) if exact else {"$number": repr(value)}
     if type(value) is CommandResult:
         return {"$command": value.output, **({"json": True} if value.has_json else {})}
-    if isinstance(value, (dict, Mapping)):  # asking an abstract class is slow, so `dict` is first
+    if isinstance(value, (dict, Mapping)):  # `dict` first, as the `Mapping` check is slow
         if all(isinstance(key, str) and not key.startswith("$") for key in value):
             return {key: _pack(item) for key, item in value.items()}
         return {"$pairs": [[_key(key), _pack(item)] for key, item in value.items()]}

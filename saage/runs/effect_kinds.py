@@ -59,7 +59,7 @@ PROTECTED: Kind[dict[str, Any]] = Kind("protect", dict)  # the files as they wer
 
 
 def is_failed_call(record: Effect) -> bool:
-    """Of a `TOOL` effect. A ledger of 0.1.0 has only the text to tell by."""
+    """Of a `TOOL` effect. A ledger of 0.1.0 has no `is_error`, so there the text decides."""
     if record.is_error is None:
         return TOOL.read(record).startswith("ERROR:")
     return record.is_error

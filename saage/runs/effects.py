@@ -1,4 +1,4 @@
-"""The one door to the outside world. An effect that is in the ledger is never made again."""
+"""Performs and records effects on the outside world. A recorded effect is never repeated."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class TimeLimit(NamedTuple):
 
 
 class _Waited(Struct, frozen=True):
-    """Time under a limit that went on waiting for room in a budget, and so does not count."""
+    """Time spent waiting for room in a budget, which does not count against a time limit."""
 
     seconds: float
     since: float | None = None  # when a wait began that has not ended
@@ -39,7 +39,7 @@ _WAITED = Kind("waited", _Waited)
 
 
 class TimeUp(BaseException):
-    """Unwinds to the owner of `limit`; nothing on the way may catch it for good."""
+    """Unwinds to the owner of `limit`; anything that catches it on the way must raise it again."""
 
     def __init__(self, limit: TimeLimit) -> None:
         super().__init__(limit)
@@ -102,7 +102,7 @@ class Effects(Struct, frozen=True):
         return codec.decode_value(effect.value, kind.value_type)
 
     def remember(self, kind: Kind[T], value: T) -> T:
-        """The recorded value, or else this one: for what is decided once and must then stand."""
+        """The recorded value, or else this one: for a choice that a resume must not change."""
         known = self.recorded(kind)
         return self.record(kind, value) if known is None else known
 
@@ -129,7 +129,7 @@ class Effects(Struct, frozen=True):
         await self.recorder.sync()
 
     def intend_now(self, kind: Kind[T], value: T) -> None:
-        """`intend` without its pause, in which another branch could change the same file."""
+        """`intend` without yielding, so that no other branch can change the same file meanwhile."""
         self.write_intent(kind, value)
         self.recorder.sync_now()
 

@@ -1,4 +1,4 @@
-"""A run's folder: where its files lie, who owns it, and how others leave it a message."""
+"""A run's folder: the paths of its files, and the lock that gives it one owner."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class RunFolder:
 
     @property
     def spool(self) -> Path:
-        """Raw output of commands in flight. Never served, and gone once the masked copy is safe."""
+        """Unmasked output of running commands. Never served; deleted once a masked copy exists."""
         return self.path / "spool"
 
     @property
@@ -84,7 +84,7 @@ class RunFolder:
         return folder
 
     def furnish(self) -> None:
-        """Make the folders that are missing, as empty ones are after many a copy."""
+        """Create any missing folders, since copying a run often drops the empty ones."""
         for path in (self.path, self.logs, self.spool, self.inbox.path):
             path.mkdir(mode=0o700, exist_ok=True)
 
@@ -128,7 +128,7 @@ class RunFolder:
 
     def is_live(self) -> bool:
         if self.is_remote:
-            return (self.remote / "live").exists()  # when it was last seen
+            return (self.remote / "live").exists()  # as of the last contact with its machine
         if sys.platform != "win32":
             import fcntl
 

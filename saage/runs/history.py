@@ -1,4 +1,4 @@
-"""What a ledger adds up to. Resume and every view of a run read this one fold."""
+"""A run's state, folded from its ledger's records. Resume and every view of a run read it."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class StepState:
     has_children: bool = False
     open_children: int = 0
     waiting_children: int = 0
-    waits: tuple[float, ...] = ()  # when all its work began and ceased to wait at gates, in turn
+    waits: tuple[float, ...] = ()  # start and end times, alternating, of its waits at gates
     progress: Progress | None = None
     reopenings: int = 0  # how often a resume has reopened it
     reopened_on: int = 0  # the line of the ledger at which its latest try began, if not its first
@@ -91,7 +91,7 @@ class History:
             yield folded
 
     def apply(self, record: Record) -> Record:
-        """Returns the record with all that it takes from earlier ones."""
+        """Fold in one record. Returns it with the values that it shares with earlier ones."""
         self.lines += 1
         self.at, self.clock = record.at, record.clock
         match record:
@@ -255,7 +255,7 @@ class History:
         return used
 
     def tolerated(self) -> list[Failure]:
-        """Every failure that was let pass, in an order that does not depend on timing."""
+        """Every failure that was tolerated, in an order that does not depend on timing."""
         records = (state.finished for state in self.steps.values() if state.finished)
         failures = [failure for record in records for failure in record.tolerated_failures]
         return sorted(failures, key=lambda failure: paths.natural_order(failure.step))

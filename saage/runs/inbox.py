@@ -27,12 +27,12 @@ CANCEL = Subject("cancel")
 
 
 def answer_to(question: Intent) -> Subject:
-    """Names one asking of a gate, so that an old answer cannot open it when it asks again."""
+    """Differs each time that a gate asks, so that an old answer cannot approve a new question."""
     return Subject(f"{question.path} {question.clock}")
 
 
 def notified_of(question: Intent) -> Subject:
-    """From one engine to the next: people have been told of this question."""
+    """Tells a later engine that the notification for this question has been sent."""
     return Subject(f"told {answer_to(question).name}")
 
 

@@ -3,7 +3,7 @@
 A step's record names its large values in `changes`: `{"writes": {name: change}, "result": change}`.
 An empty change says that the value lies whole in its usual place. Otherwise that place holds null,
 and the change is `{"of": [line, number], "edit": edit}`: an edit of the value with that number
-among the large ones on that line of the ledger. No line is rewritten, so a retired step's will do.
+among the large ones on that line of the ledger. No line is rewritten, so a retired one works too.
 """
 
 from __future__ import annotations
@@ -77,7 +77,7 @@ class Versions:
         return LargeRecord(**asdict(record), stored=record, versions=versions, source=self)
 
     def pass_on(self, path: str, parent_of: Callable[[str], str]) -> None:
-        """What a finished step and those inside it recorded may serve the steps after it."""
+        """Offer the values recorded in a finished step, at any depth, as bases for later steps."""
         if path in self._inside:
             self._inside.setdefault(parent_of(path), {}).update(self._inside.pop(path))
 
@@ -180,7 +180,7 @@ def abridged(record: LargeRecord) -> StepFinished:
 
 
 def _step(record: StepFinished) -> str:
-    """What all runs of a step have in common. A climb's rounds have no id."""
+    """A key that is the same for every run of a step, even a climb's round, which has no id."""
     return re.sub(r"\[\d+\]", "[]", record.path)
 
 

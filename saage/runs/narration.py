@@ -34,7 +34,7 @@ _SHOWN_CHARS = 4000
 class Line(NamedTuple):
     tone: Tone
     text: str
-    step: str | None = None  # set if what that step prints may follow with no heading
+    step: str | None = None  # the step whose output may follow without a new heading
 
 
 def narrate(record: Record, history: History, logs: Path | None = None) -> Iterator[Line]:
@@ -73,7 +73,7 @@ def ending(run_id: str, record: RunEnded) -> Iterator[Line]:
 
 
 def label(status: str, tolerated: int) -> str:
-    """A run's status for people, so that a partial result never reads as a whole one."""
+    """A run's status for people, so that a run with failures never reads as a full success."""
     return "completed with failures" if status == "completed" and tolerated else status
 
 

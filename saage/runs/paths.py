@@ -1,4 +1,4 @@
-"""Paths name a place in a run: `climb[7]/build[2]/implement/turn[4]/tool[0]`."""
+"""Step paths, which name a place in a run: `climb[7]/build[2]/implement/turn[4]/tool[0]`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection
 
 ROOT = ""  # the flow itself
-FINALLY = "finally:"  # with a number, the segment that one run of a `finally` lies under
-PROGRAM = "program["  # with a number, the part of a step that one start of an agent program is
+FINALLY = "finally:"  # plus a number: the path segment for one run of a `finally`
+PROGRAM = "program["  # plus a number: the path segment for one start of an agent program
 
 _SEPARATOR = re.compile(r"[/\[]")
 _DIGITS = re.compile(r"(\d+)")

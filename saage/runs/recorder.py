@@ -1,4 +1,4 @@
-"""The live side of a run: its clock, and the only way to its ledger."""
+"""Writes a live run's records to its ledger, and keeps the run's clock."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Recorder:
         self.masker = masker
         self.codec = Codec(folder.logs, masker)
         self.halt: Halt | None = None  # once set, nothing new starts
-        self.branches = 1  # lines of work that are under way
+        self.branches = 1  # how many branches are running in parallel
         self.closing = ExitStack()  # closed when the run ends
         self.hold: Callable[[], Awaitable[None]] | None = None  # awaited before an intent
         self._shared: dict[object, Any] = {}
@@ -52,7 +52,7 @@ class Recorder:
         return time.monotonic() - self._clock_origin
 
     def shared(self, key: object, make: Callable[[], T]) -> T:
-        """The run's one of something that a layer above needs, made on first use."""
+        """One object per run for `key`, made on first use. Higher layers keep their state here."""
         if key not in self._shared:
             self._shared[key] = make()
         return cast(T, self._shared[key])
@@ -80,7 +80,7 @@ class Recorder:
         """Make all records durable. Branches that get here in the same tick share one sync."""
         if self.branches > 1 and not self._writer.is_synced:
             await asyncio.sleep(0)
-        # Later, so that the command which waits for this sync need not wait for them too.
+        # Deferred, so that they do not delay the command that is waiting for this sync.
         for action in self._synced_actions():
             asyncio.get_running_loop().call_soon(action)
 
@@ -109,7 +109,7 @@ class Recorder:
         return self.halt
 
     def warn(self, text: str, path: str = "") -> None:
-        """Each warning is given once, however often a loop comes by it."""
+        """Each warning is given once, however often a loop repeats it."""
         if text not in self._warned:
             self._warned.add(text)
             self.append(Notice(path=path, text=text))

@@ -39,7 +39,7 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     config: str | None = None
     budget: Budget = Budget()  # from flags; it beats the flow's
     mode: Mode | None = None  # None: each flow's default
-    own_provider: bool = False  # a Python caller's
+    own_provider: bool = False  # a Python caller passed in a provider object
     found: dict[str, dict[str, str]] | None = None  # where the files that the flow names are
 
     def mode_of(self, flow: Flow) -> Mode:
@@ -65,7 +65,7 @@ class RunCreated(BaseRecord, kw_only=True, tag="created"):
 
 
 class RunOpened(BaseRecord, kw_only=True, tag="opened"):
-    """An engine took the run up, at its start or at a resume."""
+    """An engine started or resumed the run."""
 
     host: str
     pid: int
@@ -77,7 +77,7 @@ class RunOpened(BaseRecord, kw_only=True, tag="opened"):
     skills: tuple[str, ...] = ()
     masked: dict[str, str] = {}  # variable: the check value of its secret, salted with the run's id
     outlived: dict[str, float] = {}  # command: seconds that it ran on with no engine
-    hourly_usd: float = 0.0  # the rent of this engine's machine
+    hourly_usd: float = 0.0  # what this engine's machine costs
 
     value_fields = ("given", "knobs")
 
@@ -149,7 +149,7 @@ class Abandoned(EffectRecord, kw_only=True, tag="abandoned"):
 
 
 class Retired(BaseRecord, kw_only=True, tag="retired"):
-    """Clears the way for steps to run again."""
+    """Marks steps to be run again."""
 
     steps: tuple[str, ...] = ()  # forgotten, with all inside them
     reopened: tuple[str, ...] = ()  # no longer finished; what is inside them stays
@@ -177,7 +177,7 @@ class RunEnded(BaseRecord, kw_only=True, tag="ended"):
     usage: Usage = Usage()
     files: tuple[str, ...] = ()  # written in the workspace since the run began
     more_files: bool = False
-    tolerated: int = 0  # how many failures were let pass
+    tolerated: int = 0  # how many failures were tolerated
 
 
 Record = (

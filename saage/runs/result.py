@@ -1,4 +1,4 @@
-"""How a run stands, from its ledger alone."""
+"""A run's result: its status, store and outputs, read from its ledger alone."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from saage.values import entries
 _LEAST_BYTES = 4096  # what it costs to open a file, however short
 
 
-# What is written inside these stays in a store of its own.
+# Steps inside these write to a private store, not to the flow's.
 _PRIVATE = frozenset({"for_each", "flow", "hill_climb"})
 _READ_AT_ONCE = 32 * 1024 * 1024  # bytes of commands' kept output
 
@@ -42,7 +42,7 @@ class PlainCopy:
             raise UsageError(f"{error}. Read so large a result before its run is pruned.") from None
 
     def make_if_within(self, most_bytes: float) -> None:
-        """Values that need no log can be copied at any time, so they wait too."""
+        """Copy now if the values read logs, which may be pruned, of at most `most_bytes` in all."""
         total = 0
         for total in accumulate(self._log_bytes(self.stored)):
             if total > most_bytes:
@@ -120,7 +120,7 @@ class RunResult:
         """
         shared, outputs = PlainCopy(self.shared), PlainCopy(self.outputs)
         for values in (shared, outputs):
-            with suppress(UsageError):  # a lost log must not hide how the run stands
+            with suppress(UsageError):  # a lost log must not hide the run's status
                 values.make_if_within(most_bytes)
         return replace(self, shared=shared, outputs=outputs)  # type: ignore[arg-type]
 

@@ -19,7 +19,7 @@ _HANDLE_FAILURES = ("retry_loop", "polling_loop", "hill_climb")
 
 
 def after_failure(history: History, flow: Flow) -> Retired | None:
-    """Reopen the steps round a failure, and forget only the innermost ones that failed.
+    """Reopen the steps that enclose a failure, and forget only the innermost ones that failed.
 
     A halt or a timeout leaves steps unfinished, and a branch of one may have failed by then.
     """
@@ -49,7 +49,7 @@ def _failed_branches(
 ) -> list[str]:
     """Inside a step that was cut short, the failures that would fail it, and what they blocked.
 
-    In doubt it gives none: a second resume costs less than work that is done twice.
+    When unsure it returns none, since a second resume costs less than repeating work.
     """
     state = history.steps[path]
     if state.started.type in _HANDLE_FAILURES:

@@ -1,4 +1,4 @@
-"""One line about each run, read from the two ends of its ledger."""
+"""Lists runs quickly, by reading only the first and last lines of each ledger."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ class RunInfo(Struct):
     updated_at: float = 0.0
     cost_usd: float | None = None  # known once it has ended
     commands_running: list[str] = []  # those that outlived their engine
-    target: str | None = None  # where it was handed to
-    tolerated: int = 0  # how many failures it let pass; known once it has ended
+    target: str | None = None  # the remote target that it was handed off to
+    tolerated: int = 0  # how many failures it tolerated; known once it has ended
 
 
 class _Place(Struct):
@@ -90,7 +90,7 @@ def _read_end(file: BinaryIO, info: RunInfo) -> bool:
 
 
 def _lines_backwards(file: BinaryIO) -> Iterator[bytes]:
-    """Whole lines, last first. Whatever follows the last newline is torn."""
+    """Whole lines, last first. An incomplete last line is skipped."""
     end, size = file.seek(0, os.SEEK_END), _BLOCK
     while end > 0:
         start = file.seek(max(end - size, 0))

@@ -32,7 +32,7 @@ def is_large(value: Any) -> bool:
 
 
 class Differ:
-    """Finds edits that give the same value when masked as masking the whole would."""
+    """Finds edits that are safe to mask: masking the edit hides all that masking the value does."""
 
     def __init__(self, masker: Masker) -> None:
         self.masker = masker
@@ -66,7 +66,7 @@ class Differ:
         mask, reach = self.masker.text, self.masker.longest
         ends = old if len(old) <= 2 * reach else f"{old[:reach]}\0{old[len(old) - reach :]}"
         if mask(before + ends + after) != mask(before) + ends + mask(after):
-            return None  # a secret lies across a joint, where masking each piece would miss it
+            return None  # a secret spans two pieces, so masking each would miss it
         return _parts(before=before, after=after)
 
     def _list(self, old: list[Any], new: list[Any], depth: int) -> Edit | None:

@@ -26,7 +26,7 @@ def is_env_file(name: str) -> bool:
 
 
 def nearest_files(workspace: str) -> Iterator[tuple[str, str]]:
-    """Names and paths, the shallowest first, as far as is quick. What git ignores is included."""
+    """Files' names and paths, shallowest first, up to a limit. It includes what git ignores."""
     queue, left, home = deque([workspace]), _MOST_ENTRIES, str(saage_home())
     for _ in range(_MOST_FOLDERS):
         if not queue or left <= 0:
@@ -78,6 +78,6 @@ def variables_in(path: str) -> Iterator[tuple[str, str]]:
         for line in parse_stream(io.StringIO(part)):
             if line.key and line.value:
                 yield line.key, line.value
-            elif line.error and "=" in line.original.string:  # as a quote in a password makes it
+            elif line.error and "=" in line.original.string:  # such as a password with a quote
                 name, _, value = line.original.string.strip().partition("=")
                 yield name.removeprefix("export ").strip(), value

@@ -35,7 +35,7 @@ class WorkspaceMasker(Masker):
         self._watched: tuple[str, ...] = ()
         self._is_ordinary: dict[str, bool] = {}
         self._names_file: Path | None = None
-        # What a process needs of the environment to mask as this one does.
+        # The variables that another process needs in order to mask the same values.
         self.needs = {name: value for name, value in secrets.items() if is_maskable(value)}
         for name, value in self.learn([*secrets.items(), *environment.items()]):
             self.needs.setdefault(name, value)
@@ -62,7 +62,7 @@ class WorkspaceMasker(Masker):
         return found
 
     def keep_names_in(self, file: Path) -> None:
-        """So that a resume knows the masks of files that came and went while the run went on."""
+        """Save the masks' names, so that a resume knows those from files since deleted."""
         self._names_file = file
         self.names |= set(start_of(str(file)).decode(errors="replace").split())
 
@@ -92,7 +92,9 @@ class WorkspaceMasker(Masker):
                 self._versions[path] = version
 
     def _judge(self, values: set[str]) -> None:
-        """A value is ordinary if the run's own records need it, or it is a word of the project."""
+        """Find the values not to mask: those in the workspace's path, the home folder or the host
+        name, which records need, and plain words that the flow or the project's files contain.
+        """
         places = f"{self._workspace} {os.path.expanduser('~')} {socket.gethostname()}"
         words = {v for v in values if _WORD.fullmatch(v)}
         unseen = {w for w in words if not any(w.encode() in text for text in self._flow_texts)}

@@ -79,7 +79,7 @@ def _is_credential(name: str, value: str) -> bool:
 
 
 def _is_plainly_none(value: str) -> bool:
-    # One key in 64 starts with a slash.
+    # One base64 key in 64 starts with a slash, so a leading slash does not prove a path.
     is_path = _PATH.match(value) and (_is_wording(value) or os.path.exists(value))
     return bool(is_path or _NO_SECRET.fullmatch(value))
 

@@ -1,7 +1,8 @@
-"""Exits with 0 if a closed pipe is why a command failed. It runs in that command's place.
+"""Exits with 0 if a command failed only because its pipe was closed. pipefail.py runs it.
 
-Python, Node, Rust and curl ignore SIGPIPE and fail in their own ways, so it takes two signs: nobody
-reads the pipe, and the command said so. It is sent as text, and uses only the standard library.
+Python, Node, Rust and curl ignore SIGPIPE and fail in their own ways, so two things must hold:
+nobody reads the pipe, and the command reported a broken pipe. This file is embedded in shell
+scripts, so it uses only the standard library.
 """
 
 import os
@@ -22,7 +23,7 @@ def is_cut_off(code: str) -> bool:
     if not pipe.poll(0):
         return False
     for _ in range(5):
-        time.sleep(0.05)  # what it said is on its way to the file
+        time.sleep(0.05)  # the command's stderr may not have reached the file yet
         with open(os.environ["SAAGE_STDERR"], "ab+") as file:
             file.seek(max(file.tell() - 8000, 0))
             said = file.read().rpartition(FORGIVEN)[2]

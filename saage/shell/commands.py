@@ -1,7 +1,7 @@
 """Runs a command once, however often the engine dies meanwhile.
 
-A command is sent on its way only when the intent that names it is durable. So at any instant it
-has either not begun, and never will, or can be adopted. That holds here and on a cluster.
+A command is started only after its intent is synced to the ledger. So whenever the engine dies, the
+command either will never start, or can be found and adopted by a resume. Cluster jobs are the same.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ class OutcomeUnknown(Exception):
 
 
 class Launcher(Protocol):
-    """The way of one command to where it runs. A StepError means that nothing was started."""
+    """Runs one command, locally or on a cluster. A StepError means that nothing was started."""
 
     async def prepare(self, command: Command) -> Launch:
         """The intent to record. Nothing can start yet."""
@@ -82,7 +82,7 @@ class Launcher(Protocol):
         """Wait likewise for what an earlier engine prepared."""
 
     async def stop(self, launch: Launch) -> State:
-        """It is then `lost`, unless it had `finished`, or may still be `running` out of reach."""
+        """Gives `lost` if it was stopped, `finished` if it had ended, `running` if unreachable."""
 
     def close(self, is_settled: bool) -> None: ...
 
@@ -112,7 +112,7 @@ def inspect(launch: Launch, folder: RunFolder, fetch: bool = False) -> State:
 
 
 def observe(launch: Launch, folder: RunFolder, has_engine: bool) -> State:
-    """`inspect`, for a reader of the raw files: it brings them up to date if no engine does."""
+    """Like `inspect`, but also fetches a cluster job's output if no engine is doing that."""
     if launch.job is not None and has_engine:
         return State("running", time.time())
     return inspect(launch, folder, fetch=True)
@@ -125,13 +125,13 @@ async def stop(launch: Launch, effects: Effects) -> bool:
     state = await _launcher(recorder, launch.job).stop(launch)
     # The intent stays if a resume can take the result, or must tell an agent that there is none.
     if state.status == "lost" and not (had_died and effects.part):
-        await to_its_end(_keep_remains, recorder, launch)
+        await to_its_end(_keep_partial_output, recorder, launch)
         effects.abandon()
     return state.status != "running"
 
 
-def _keep_remains(recorder: Recorder, launch: Launch) -> None:
-    """What a command that is given up had printed, for whoever looks into it."""
+def _keep_partial_output(recorder: Recorder, launch: Launch) -> None:
+    """Keep the output of an abandoned command in the logs, for debugging."""
     if recorder.history.opened.masked and not recorder.masker:
         return  # this process does not have the run's secrets, so it cannot mask them
     with suppress(OSError):  # nothing depends on this copy
@@ -158,7 +158,7 @@ class _Execution:
         self._launcher = _launcher(self._recorder, (self._launch or command).job)
         self._reruns = 0
         self._is_late = False
-        self._cancelled: asyncio.CancelledError | None = None  # put off until the ledger is right
+        self._cancelled: asyncio.CancelledError | None = None  # raised once the result is recorded
         self._sampler: Sampler | None = None
         if command.measure_hw:
             self._sampler = Sampler({**command.environment, **command.variables})
@@ -212,7 +212,7 @@ class _Execution:
         return None if left is None else round(time.time() + left, 3)
 
     async def _move(self, launch: Launch) -> Launch:
-        """The way out when a cluster's old address will never answer again."""
+        """Look for the job at the cluster's new address, when the old one no longer answers."""
         old, new = launch.job, self._command.job
         if old and new and type(old.spec) is type(new.spec):
             self._launch = launch = replace(launch, job=replace(old, spec=new.spec))
@@ -294,7 +294,7 @@ class _Execution:
         if self._launch is None:
             return
         stem = self._spool + self._launch.token
-        await self._in_thread(partial(_keep_remains, self._recorder, self._launch))
+        await self._in_thread(partial(_keep_partial_output, self._recorder, self._launch))
         self._effects.abandon()
         self._recorder.after_sync(partial(remove_files, stem, self._launch.job is not None))
         self._launch = None

@@ -16,8 +16,8 @@ from saage.secrets.rules import credentials_in
 _LOOKS_SECRET = re.compile(
     r"(^|_)((API)?KEY|TOKEN|SECRET|PASSPHRASE)$|PASSWORD|PASSWD|SECRET_KEY", re.IGNORECASE
 )
-# Without these, an installer would take private packages' names to the public index, and git
-# would not start.
+# These only lose their credentials. If they were unset, an installer would look for private
+# packages on the public index, and git would not start.
 _NEVER_UNSET = re.compile(r"(^|_)(INDEX|REGISTRY)(_URL)?$|^GOPROXY$|^GIT_CONFIG_", re.IGNORECASE)
 
 

@@ -1,9 +1,9 @@
-"""What became of a launched command. Any process can ask, with or without an engine.
+"""Finds the state of a launched command, and stops it. It works with or without an engine.
 
-A command has three files in the run's spool. `.out` exists once it has begun, beside `.err`.
-`.exit` is made by whoever comes first: the relay, which writes the exit code there, or `end`,
-which leaves it empty. So a signal of ours can never pass for the command's own ending.
-A cluster job has its output in the same place, and the rest of its story in `clusters`.
+A command has three files in the run's spool. `.out` and `.err` exist once it has begun. `.exit` is
+created by whichever comes first: the relay, which writes the exit code there, or `end`, which
+leaves it empty. So a command that saage killed never looks as if it had finished by itself.
+A cluster job's output is in the same place; `clusters` tracks the rest of its state.
 """
 
 from __future__ import annotations
@@ -57,14 +57,14 @@ def launches(history: History, folder: RunFolder) -> dict[str, Launch]:
 
 
 def raw_files(launch: Launch, folder: RunFolder) -> tuple[Path, Path]:
-    """Its stdout and stderr, unmasked. They exist from its start until its result is safe."""
+    """Its stdout and stderr, unmasked. They exist from its start until its result is synced."""
     return folder.spool / (launch.token + OUT), folder.spool / (launch.token + ERR)
 
 
 def inspect(launch: Launch, folder: RunFolder) -> State:
     """For a local command. `commands.inspect` also takes a job."""
     system, stem = this_system(), os.path.join(folder.spool, launch.token)
-    # The shell first: once that is dead, its files tell the whole story.
+    # Check the shell before the files, or it could write them and exit between the two checks.
     is_alive = system.started(launch.pid) == launch.started
     if (code := exit_code(stem)) is not None:
         return State("finished", modified(stem + EXIT), code)
@@ -131,7 +131,7 @@ def _claim_ending(stem: str) -> bool:
     except FileExistsError:
         return False
     except OSError:
-        pass  # with no room for the file, the shell's trap does the same job
+        pass  # the disk is full; a signalled shell reports no exit code anyway
     return True
 
 

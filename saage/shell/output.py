@@ -40,7 +40,7 @@ def size_of(raw: str) -> int:
 
 
 def keep(recorder: Recorder, raw: str, size: int, in_logs: bool) -> Stream:
-    """The first `size` bytes of the file `raw`; a background child may go on writing to it."""
+    """A masked copy of the first `size` bytes of `raw`, which a background child may extend."""
     if size == 0:
         return _EMPTY
     recorder.masker.refresh()
@@ -84,17 +84,17 @@ def _chunks(file: BinaryIO, start: int, end: int, most: int = _READ_BYTES) -> It
 
 
 class Cursor:
-    """A place in one stream of a command. Each read gives the bytes after it, and moves it on.
+    """Reads a command's stream once: from the spool while it runs, then from the kept copy.
 
-    The kept copy is the spool with secrets masked, so a count of masked bytes is a place in both.
+    The kept copy is the spool with secrets masked, so a count of masked bytes locates both.
     """
 
     def __init__(self) -> None:
         self._raw_bytes = self._masked_bytes = 0
 
     def read_spool(self, raw: Path, masker: Masker, has_ended: bool) -> Iterator[bytes]:
-        """Until the command has ended, an end that may be the start of a secret is held back."""
-        # The file is removed once the ledger has the result, and the caller will find that.
+        """Until the command ends, trailing bytes that may begin a secret are held back."""
+        # The file is removed once the ledger has the result; the caller then reads the kept copy.
         with suppress(FileNotFoundError), raw.open("rb") as file:
             size, held = os.fstat(file.fileno()).st_size, b""
             if size < self._raw_bytes:  # a requeued cluster job starts its output again
@@ -137,7 +137,7 @@ def missing_output(logs: Path) -> str:
 def last_match(
     stream: Stream, logs: Path, pattern: re.Pattern[str], accept: Accept = bool
 ) -> re.Match[str] | None:
-    """The last match of `finditer` over the whole text; its positions are within a part of it.
+    """The last match of `finditer` over the whole text; its offsets may be relative to a window.
 
     In output past `_WINDOW` bytes, that holds for patterns that span up to `_LONGEST_MATCH`
     characters and look `_CONTEXT` beyond them.
@@ -169,7 +169,7 @@ def _in_tail(pattern: re.Pattern[str], accept: Accept, tail: str) -> re.Match[st
     last = first and _last(pattern, accept, tail, first.start())
     if not first or not last or last.start() < _CONTEXT + _LONGEST_MATCH:
         return None
-    # A pattern such as "[^"]*" pairs its marks up otherwise when it starts one mark later.
+    # A pattern such as "[^"]*" pairs the quotes differently if it starts one quote later.
     shifted = _last(pattern, accept, tail, first.start() + 1)
     return last if shifted is None or shifted.end() == last.end() else None
 
@@ -185,7 +185,7 @@ def _from_the_start(
         text += decoder.decode(chunk, final=not chunk)
         if not chunk:
             return _last(pattern, accept, text, start) or last
-        # What starts before here, and stops short of the edge, would not change with more text.
+        # More text cannot change a match that starts before here and ends clear of the edge.
         decided = max(start, len(text) - _LONGEST_MATCH - _CONTEXT)
         for found in pattern.finditer(text, start):
             if found.start() >= decided or found.end() > len(text) - _CONTEXT:

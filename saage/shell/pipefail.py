@@ -1,7 +1,7 @@
-"""Makes a pipeline fail if any of its commands does, but for one that a closed pipe cut off.
+"""Makes a pipeline fail if any of its commands does, except one that a closed pipe cut off.
 
 `pipefail` alone would fail `yes | head`, and turn `if git log | grep -q x` false. So each command
-before a `|` runs in a subshell, whose exit trap judges its code and says which command failed.
+before a `|` runs in a subshell, whose exit trap checks its code and names the command that failed.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _INTO_WC = re.compile(rf"{_ONWARD}wc\b", re.DOTALL)
 _INTO_GREP = re.compile(rf"{_ONWARD}{_GREP}({_WORDS})(&&|[;)\n]|\|\||\Z)", re.DOTALL)
 
 _PIPEFAIL = "command set -o pipefail 2>/dev/null"
-# A shell with no `pipefail` is ended by a signal instead.
+# In a shell with no `pipefail`, a failing command ends the script with a signal instead.
 _OR_SIGNAL = """ || { _saage_shell=$(exec /bin/sh -c 'echo $PPID'); trap 'exit 1' USR1; }"""
 # Its arguments: the command's code, its number, and a pattern for other codes that are no failure.
 _JUDGE = (
@@ -46,9 +46,8 @@ def with_pipefail(script: str, shown: str) -> str:
     if len(names) != len(spans):
         names = [script[start:end] for start, end, _ in spans]
     prelude, insertions = [_PIPEFAIL + _OR_SIGNAL, _judge()], []
-    no_err_trap = (
-        "trap - ERR; " if "ERR" in script else ""
-    )  # the pipeline's own failure still runs it
+    # An ERR trap must run once, for the whole pipeline, and not again in each subshell.
+    no_err_trap = "trap - ERR; " if "ERR" in script else ""
     if "export -f" in script:
         prelude.append("export -f _saage_judge")
     for number, (producer, name) in enumerate(zip(spans, names, strict=True)):
@@ -60,7 +59,7 @@ def with_pipefail(script: str, shown: str) -> str:
         prelude.append(f"_saage_name_{number}={quoted(_shortened(name))}")
         insertions += [
             (start, start, f" ( trap '{judge}' EXIT; {no_err_trap}( "),
-            (end, end + 1 + bool(stderr), f" ){stderr} ) |"),
+            (end, end + len("|&" if stderr else "|"), f" ){stderr} ) |"),
         ]
     pieces, at = [], 0
     for start, end, text in sorted(insertions):
@@ -70,7 +69,7 @@ def with_pipefail(script: str, shown: str) -> str:
 
 
 def failed_command(stderr: str, code: int) -> str | None:
-    """What to say of the command in a pipeline that made a script exit with `code`, if one did."""
+    """The message for a script that exited with `code` because a command in a pipeline failed."""
     failures = _FAILED.findall(stderr)
     if not failures or failures[-1][1] != str(code):
         return None
@@ -86,14 +85,15 @@ def without_notes(stderr: str) -> str:
 
 
 def _fine_codes(script: str, producer: Producer) -> str:
-    """A pattern for the codes that are an answer here, and no failure."""
+    """A `case` pattern for the exit codes of this command that do not count as a failure."""
     if found := _INTO_GREP.match(script, producer.end):
         # `if pytest | grep -q FAILED` asks what was printed, and must not turn false on a failure.
         is_quiet = re.search(r"(?<!\S)(?:-\w*q|--quiet)", found[1])
         if producer.is_in_a_condition or (is_quiet and found[2] == "&&"):
             return '"*"'
+    # grep exits with 1 if nothing matches, and for `grep x | wc -l` that is a count of 0.
     is_a_search = re.compile(_GREP).match(script, producer.start)
-    return "1" if is_a_search and _INTO_WC.match(script, producer.end) else "0"  # none is a count
+    return "1" if is_a_search and _INTO_WC.match(script, producer.end) else "0"
 
 
 @lru_cache(maxsize=8)

@@ -67,7 +67,7 @@ class Posix:
             fields = stat_fields(pid)
             if not fields or fields[0] in b"ZX":
                 return None
-            return f"{self.boot()}+{fields[19].decode()}"  # ticks, which no clock change moves
+            return f"{self.boot()}+{fields[19].decode()}"  # in ticks, unaffected by clock changes
         import psutil
 
         with suppress(psutil.Error):
@@ -88,7 +88,7 @@ class Posix:
             ours, engine = map(passed_on.enter_context, socket.socketpair())
             stdin, control = map(passed_on.enter_context, socket.socketpair())
             (out, stdout), (err, stderr) = _pipe(passed_on), _pipe(passed_on)
-            # Refused while there are still enough to record the commands that are under way.
+            # Fail early, while enough descriptors are left to record the running commands.
             if stderr + _SPARE_FILES > _open_file_limit():
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             self._relay.admit([engine.fileno(), control.fileno(), out, err])
@@ -101,7 +101,7 @@ class Posix:
                 env={**environment, marker(name): "0"},
                 start_new_session=True,
                 # This costs a whole fork, so it is only for an engine under `nohup` or `&`.
-                preexec_fn=_default_signals if _has_deaf_signals() else None,
+                preexec_fn=_default_signals if _has_ignored_or_blocked_signals() else None,
             )
             channel = open(ours.detach(), "r+b", buffering=0)  # noqa: SIM115
             return Spawned(process, channel, channel)
@@ -148,7 +148,7 @@ class Posix:
                 if is_left_by(other, pid):
                     return False
             checked = last
-        self._counts_pids |= checked > since  # a shell's first command forks, so this must move
+        self._counts_pids |= checked > since  # the counter works if it has ever moved
         return self._counts_pids
 
     async def end_tree(self, launch: Launch) -> None:
@@ -172,19 +172,19 @@ class _Relay:
                 env={name: value for name, value in os.environ.items() if "LD_" in name[:5]},
                 start_new_session=True,
             )
-            self._door = socket.socket(fileno=ours.detach())
+            self._socket = socket.socket(fileno=ours.detach())
 
     def has_room(self) -> bool:
         return self._room > 0 and self._process.poll() is None
 
     def admit(self, descriptors: list[int]) -> None:
         self._room -= 1
-        socket.send_fds(self._door, [b"+"], descriptors)
-        if not self._door.recv(1):  # macOS loses a socket that is closed before it has arrived
+        socket.send_fds(self._socket, [b"+"], descriptors)
+        if not self._socket.recv(1):  # macOS loses a socket that is closed before it has arrived
             raise ConnectionError(relay.RELAY_ENDED)
 
     def close(self) -> None:
-        self._door.close()
+        self._socket.close()
         let_go(self._process)
 
 
@@ -202,7 +202,7 @@ def _ignored_signals() -> list[int]:
     return [number for number in numbers if signal.getsignal(number) == signal.SIG_IGN]
 
 
-def _has_deaf_signals() -> bool:
+def _has_ignored_or_blocked_signals() -> bool:
     return bool(_ignored_signals() or signal.pthread_sigmask(signal.SIG_BLOCK, ()))
 
 

@@ -30,7 +30,8 @@ _KILL_SECONDS = 2.0  # the wait after SIGKILL, which a process stuck in a driver
 
 
 def start_detached(module: str, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
-    """Calls its `main`. With `-m`, files in the current folder could stand in for ours."""
+    """Run the `main` of one of saage's modules, in a process that outlives this one."""
+    # Not with `-m`, which would let files in the current folder shadow saage's.
     code = f"import sys; sys.path[0] = sys.argv.pop(1); import {module} as m; m.main()"
     if sys.platform == "win32":
         apart = {"creationflags": subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP}
@@ -53,13 +54,13 @@ class ProcessTree:
         self._marker = marker(name)
         self._shell = launch.pid
         self._shell_is_alive = shell_is_alive
-        # A `Process` knows its start time, and neither equals nor signals a later one of its pid.
+        # A psutil `Process` remembers its start time, so a reused pid is never signalled.
         self._members: set[psutil.Process] = set()
 
     async def end(self) -> None:
         try:
             deadline = time.monotonic() + GRACE_SECONDS
-            # With only the shell there, nothing has begun that could use the grace.
+            # If only the shell is left, no program needs time to clean up.
             while self._look() - {self._shell} and time.monotonic() < deadline:
                 self._send(signal.SIGTERM)
                 self._send(signal.SIGCONT)
@@ -74,7 +75,7 @@ class ProcessTree:
     def _send(self, number: int) -> None:
         import psutil
 
-        # The group at one stroke, or a script would see its program die and go on to its next line.
+        # Signal the whole group at once, or a script would see its program die and carry on.
         outside = [member for member in self._members if _group_of(member.pid) != self._shell]
         if len(outside) < len(self._members):
             with suppress(OSError):
@@ -95,10 +96,10 @@ class ProcessTree:
             children[parent].append(pid)
             if _session_of(pid) == self._shell:
                 session.append(pid)
-            # A fork of the shell shows the value that the shell was started with.
+            # A subshell that has not run `exec` still shows "0", which the shell was started with.
             if number in (self._number, "0"):
                 found.append(pid)
-        # A session's number can be recycled too, once all its processes are gone.
+        # A session id can be reused, so trust it only while a known process is in that session.
         if self._shell_is_alive or not set(session).isdisjoint(found):
             found += session
         self._shell_is_alive = False
@@ -130,10 +131,10 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def is_left_by(pid: int, shell: int) -> bool:
-    """Whether it is in the shell's session or, as a daemon may, still holds the shell's pipes."""
+    """Whether a finished command left `pid` behind, in the shell's session or holding its pipes."""
     if (session := _session_of(pid)) is None:
         return False
-    if session == shell:  # what a command left is an orphan; a child waits for the next command
+    if session == shell:  # the shell's own child is only the subshell for the next command
         return stat_fields(pid)[1:2] != [b"%d" % shell]
     # While a subshell waits for the next command, the shell's stderr is at 3, and /dev/null at 2.
     pipes = {file for file in _open_files(shell, "123") if file.startswith("pipe:")}
@@ -156,7 +157,7 @@ def _session_of(pid: int) -> int | None:
 
 
 def _parent_and_variable(pid: int, name: str) -> tuple[int, str | None]:
-    """What can be seen of them. On Linux psutil would take several times as long."""
+    """The process's parent pid and one of its environment variables; 0 and None if unreadable."""
     if LINUX:
         fields = stat_fields(pid)
         _, is_set, rest = (b"\0" + read_proc(f"/proc/{pid}/environ")).partition(

@@ -1,8 +1,9 @@
-"""The process between a run's shells and its spool. It outlives the engine, as commands do.
+"""A helper process that copies commands' output to the spool. It outlives the engine.
 
 A command must print to a pipe, since on Linux `>/dev/stdout` empties a file. This process copies
-each pipe to the command's file, and writes the exit code once all the output is there. What a full
-disk has no room for waits here. A shell is let go only when its files are whole.
+each pipe to the command's file, and writes the exit code once all the output is there. If the disk
+is full, it holds the rest in memory, and keeps the shell alive, until there is room, the command is
+stopped or the run is deleted. So a resume need not run the command again.
 
 It runs as a script with no site packages, and imports little, since the first command waits for it.
 """
@@ -22,15 +23,15 @@ FULL = b"saage-full"  # to the engine, when the command can get no further witho
 RELAY_ENDED = "the process that keeps commands' output was killed"
 DESCRIPTORS = 4  # for each shell: the engine's socket, its own socket, its stdout and its stderr
 
-# A shell reports on its stdin, which is a socket. Once signalled, as at a shutdown, it reports no
-# code, but exits with the command's; `!` makes that 1 until there is one.
+# A shell reports on its stdin, which is a socket. If it is signalled, as at a shutdown, it reports
+# nothing and exits with the command's code; `!` makes that 1 if the command never ran.
 _BEGUN = b"saage-begun"
 _FRAME = b'{ ! trap exit HUP INT TERM; (%s); echo " $? $BASH_VERSION" >&0; } 3>&2 2>/dev/null\n'
 _START = b"printf %s >&0; exec </dev/null 2>&3 3>&-; " % _BEGUN
 # bash is slow to fork, and reads its script a byte at a time. So from 4.1 on, which has `read -N`,
 # it forks while the engine is busy, and that subshell reads the next command in one piece.
 _AWAIT = b'read -r _saage && LC_ALL=C read -rN"$_saage" _saage || exit; %seval "$_saage"' % _START
-# In the body, since `set -e` and ERR traps do nothing anywhere under a loop's condition.
+# The command runs in the loop's body, since `set -e` and ERR traps are off in its condition.
 _LOOP = b"while :; do %s[ $? = 0 ] || break; done\n" % (_FRAME % _AWAIT)
 
 _READ_BYTES = 65536
@@ -40,24 +41,24 @@ _RETRY_SECONDS = 1.0
 
 
 class Relay:
-    def __init__(self, door: _socket.socket) -> None:
-        self._door = door
+    def __init__(self, engine: _socket.socket) -> None:
+        self._engine = engine
         self._poll = select.poll()
-        self._poll.register(door, select.POLLIN)
+        self._poll.register(engine, select.POLLIN)
         self._shells: dict[int, Shell] = {}  # by descriptor
         self.without_room: set[Shell] = set()
 
     def serve(self) -> None:
-        """Until the engine, every shell and every child that holds a pipe has gone."""
+        """Returns once the engine, every shell and every child that holds a pipe have exited."""
         retry_at = 0.0
-        while self._door.fileno() >= 0 or self._shells:
+        while self._engine.fileno() >= 0 or self._shells:
             wait = _RETRY_SECONDS * 1000 if self.without_room else None
-            is_knocking = False
+            has_new_shell = False
             for descriptor, _ in self._poll.poll(wait):
                 if shell := self._shells.get(descriptor):
                     shell.read(descriptor)
-                is_knocking |= descriptor == self._door.fileno()
-            if is_knocking:  # last, since a new shell may get the numbers of one that just ended
+                has_new_shell |= descriptor == self._engine.fileno()
+            if has_new_shell:  # last, since a new shell may reuse the descriptors of a closed one
                 self._admit()
             if self.without_room and time.monotonic() > retry_at:
                 for shell in list(self.without_room):
@@ -77,10 +78,10 @@ class Relay:
 
     def _admit(self) -> None:
         try:
-            _, ((_, _, sent),), *_ = self._door.recvmsg(1, _socket.CMSG_SPACE(4 * DESCRIPTORS))
+            _, ((_, _, sent),), *_ = self._engine.recvmsg(1, _socket.CMSG_SPACE(4 * DESCRIPTORS))
         except (ValueError, ConnectionError):  # the engine has gone
-            self._poll.unregister(self._door)
-            self._door.close()
+            self._poll.unregister(self._engine)
+            self._engine.close()
             return
         descriptors = memoryview(sent).cast("i").tolist()
         shell = Shell(self, *descriptors)
@@ -88,7 +89,7 @@ class Relay:
             os.set_blocking(descriptor, False)
             self._shells[descriptor] = shell
             self.listen(descriptor, True)
-        _send(self._door.fileno(), b"+")
+        _send(self._engine.fileno(), b"+")
 
 
 class Shell:
@@ -140,7 +141,7 @@ class Shell:
             self._hang_up_if_idle()
 
     def _hear_engine(self, data: bytes) -> None:
-        """An order is the stem of the files and the shell's text, each ended by a NUL."""
+        """An order is the spool files' path without a suffix, then the script; a NUL ends each."""
         self._order += data
         if not data:
             self._relay.close(self._engine)
@@ -207,7 +208,7 @@ class Shell:
             self._relay.close(pipe)
 
     def _write_code(self) -> None:
-        """An exit file that is there already belongs to someone who is stopping the command."""
+        """Fails if `launches.end` has created the exit file, since the command is being stopped."""
         flags = 0 if self._has_exit_file else os.O_CREAT | os.O_EXCL
         file = os.open(self._stem + EXIT, os.O_WRONLY | flags, 0o600)
         self._has_exit_file = True

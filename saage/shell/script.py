@@ -1,4 +1,4 @@
-"""A command, and the text that makes a waiting shell run it and report."""
+"""The `Command` type, and the shell script that wraps a command to run it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Command:
     rerun_if_lost: bool = True
     job: Job | None = None  # None runs it on this machine
     gpus: int = 0  # for a job
-    may_have_moved: bool = False  # a job is looked for where `job` says, not where the ledger does
+    may_have_moved: bool = False  # look for a running job at `job`'s address, not the ledger's
     files: Callable[[], Iterable[str]] = tuple  # those in `cwd` that a job takes with it
 
     @property
@@ -64,7 +64,7 @@ def shell_text(command: Command, exports: Mapping[str, str], shell: str, stem: s
 
 
 def node_shell() -> str:
-    """Shell text that finds the shell on a cluster's node, which may have other programs."""
+    """Shell text that finds the shell on a cluster's node, where it may have another path."""
     chosen = os.environ.get("SAAGE_SHELL")
     return quoted(chosen) if chosen else '"$(command -v bash || echo /bin/sh)"'
 
@@ -73,8 +73,8 @@ def without_relay(text: str, stem: str) -> bytes:
     """For a shell that writes the files itself, and reports on descriptor 9.
 
     It is one compound command, so that a shell which gets only a part of it runs nothing.
-    `set -C` keeps the outer shell off an exit file that `end` has made. Once signalled, it writes
-    no code, but exits with the command's; `!` makes that 1 until there is one.
+    `set -C` keeps the outer shell off an exit file that `end` has made. A signalled shell writes
+    no exit file, and exits with the command's code; `!` makes that 1 if the command never ran.
     """
     out, err, code = (quoted_path(stem + suffix) for suffix in (OUT, ERR, EXIT))
     return os.fsencode(
@@ -85,10 +85,10 @@ def without_relay(text: str, stem: str) -> bytes:
 
 
 def _through_pipes(body: str) -> str:
-    """`>/dev/stderr` opens its target afresh, which empties a file and leaves a pipe alone.
+    """Output goes through pipes, since `>/dev/stderr` in the command would truncate a file.
 
     The files are descriptors 3 and 7. Descriptor 5 carries the exit code, and closes when both
-    copiers are done. A background child can hold them up for good, so they get two seconds.
+    copiers are done. A background child can keep them open for ever, so they get two seconds.
     """
     copy = "{{ {{ trap '' TERM; command -p cat <&6 >&{}; }} & }} 6<&0".format
     run = f"(exec 2>&1 >&4 3>&- 4>&- 5>&- 7>&-; {body}); echo $? >&5"

@@ -1,7 +1,7 @@
-"""A run's waiting shells. Each reads commands from its stdin, and ends after the engine.
+"""A run's pool of shells. Each reads commands from its stdin, and exits once the engine has.
 
-Starting a shell costs more than a short command, so one that is left with nothing of its last
-command in its session is used again.
+Starting a shell costs more than a short command, so a shell is reused if its last command left no
+process behind.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _TERMINATED = 143
 _BROKEN_PIPE = -13
 _CANNOT_FORK = (2, 254)  # how dash and bash exit then
 _CHILD_SECONDS = 0.5  # the longest that a step waits for a child that holds its output
-_SHORT_SECONDS = 0.25  # too short for pids to come full circle
+_SHORT_SECONDS = 0.25  # too short for pids to wrap around
 
 
 def find_shell() -> str:
@@ -52,7 +52,7 @@ class Shell:
         self._system = system
 
     async def run(self, text: str, stem: str) -> bool:
-        """Whether the shell lived to say that it has done `text`."""
+        """Run `text`. False if the shell died before it reported the end."""
         system, began = self._system, time.monotonic()
         last_pid = system.last_pid()
         if not await self._ask(system.order(text, stem)):
@@ -107,7 +107,7 @@ class Shells:
         return recorder.shared(cls, lambda: cls(recorder))
 
     def warm(self) -> None:
-        with suppress(OSError):  # the first command meets it again, and reports it
+        with suppress(OSError):  # the first command will hit the same error, and report it
             self._system.warm()
 
     def prepare(self, command: Command) -> tuple[Shell, Launch, str]:
@@ -166,7 +166,7 @@ class Shells:
 
 
 class Local:
-    """Gets one command to a shell, which is already waiting when the intent names it."""
+    """The `Launcher` for this machine. The shell starts first, so that the intent can name it."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._folder = recorder.folder
@@ -219,7 +219,7 @@ class Local:
             return _TERMINATED
         if status == _BROKEN_PIPE:
             raise ConnectionError(RELAY_ENDED)
-        if status >= 0:  # signalled, as by `kill 0`, it passed on the command's own code
+        if status >= 0:  # after a signal such as `kill 0`, the shell exits with the command's code
             return status
         await end(launch, self._folder)
         return 128 - status

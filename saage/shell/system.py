@@ -1,4 +1,4 @@
-"""What running commands needs of an operating system."""
+"""The `System` protocol that posix.py and windows.py implement, and the record of a launch."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     host: str
     boot: str
     pid: int
-    started: str  # when the shell did, in the system's own terms
+    started: str  # the shell's start time, as `System.started` gives it
     token: str  # the shell's name, a dash, and the command's number in that shell
-    job: Job | None = None  # then the token is the job's name, and there is no shell
+    job: Job | None = None  # for a cluster job; the token is then its name, and there is no shell
     due: float | None = None  # the Unix time at which its time is up
 
 
 class Spawned(NamedTuple):
-    """A shell, and this process's ends of the way to it and back."""
+    """A new shell, with the streams for sending it commands and reading its reports."""
 
     process: subprocess.Popen[bytes]
     orders: IO[bytes]
@@ -51,19 +51,19 @@ class System(Protocol):
         """Changes when the machine restarts."""
 
     def started(self, pid: int) -> str | None:
-        """Tells a process from any other that has had its pid. None if it is dead."""
+        """The process's start time, which reveals a reused pid. None if it is dead."""
 
     def warm(self) -> None:
-        """Start what shells need, so that it gets ready while the run is being opened."""
+        """Start any helper process early, so that the first command does not wait for it."""
 
     def spawn(self, shell: str, name: str, environment: Mapping[str, str]) -> Spawned:
         """Start a shell that outlives this process."""
 
     def order(self, text: str, stem: str) -> bytes:
-        """What makes such a shell run `text`, fill the files at `stem`, and report."""
+        """The bytes that make a shell run `text`, write the spool files at `stem`, and report."""
 
     def last_order(self, is_alone: bool) -> bytes:
-        """What makes it report again, once all that the command's children print is stored."""
+        """The bytes that make it report again, once its background children's output is stored."""
 
     async def read(self, descriptor: int) -> bytes:
         """The next bytes from a pipe."""
@@ -75,12 +75,12 @@ class System(Protocol):
         """Whether no process newer than pid `since` shares the session or output of shell `pid`."""
 
     async def end_tree(self, launch: Launch) -> None:
-        """End all that the command started. Cancelling this only hurries it."""
+        """Kill all of the command's processes. If cancelled, it skips the grace period."""
 
     def close(self) -> None:
         """No more shells will be started."""
 
 
 def marker(shell_name: str) -> str:
-    """The variable that a shell's descendants are known by. Its value is the command's number."""
+    """The variable that identifies a shell's descendants. Its value is the command's number."""
     return f"SAAGE_COMMAND_{shell_name}"

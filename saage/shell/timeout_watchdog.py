@@ -1,7 +1,7 @@
-"""Ends a run's commands when their time is up and no engine is there to do it.
+"""Stops a run's commands at their time limits, if the engine has died.
 
-An engine starts this process with its first command that has a time limit. It sleeps until its
-stdin ends, as it does when the engine dies, and imports the rest only then.
+An engine starts this process with its first command that has a time limit. It waits for its
+stdin to close, which means that the engine is gone, and only then imports the rest.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from saage.shell.system import Launch
 
 _PULSE_SECONDS = 0.2
-_FILE_CLOCK_LAG = 0.05  # a resume tells by a file's time that the command was overdue
+_FILE_CLOCK_LAG = 0.05  # so that file times, which lag, show a resume that it was overdue
 
 
 def main() -> None:

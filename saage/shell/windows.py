@@ -138,7 +138,7 @@ class Windows:
             self._open("OpenJobObjectW", _JOB_OBJECT_TERMINATE, False, _job(name)) as job,
         ):
             self._call("TerminateJobObject", job, _TERMINATED)
-        # A job loses its name with its last handle, so what outlived its shell is found by marker.
+        # A job loses its name with its last handle, so orphans are found by the marker variable.
         deadline = time.monotonic() + _KILL_SECONDS
         while time.monotonic() < deadline and (
             _kill_marked(marker(name)) or self.started(launch.pid) == launch.started

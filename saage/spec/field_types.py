@@ -1,4 +1,4 @@
-"""What the keys of a flow mean to the loader. Spec types carry these in `Annotated`."""
+"""The kinds of field in a flow file, with their checks and short forms, for use in `Annotated`."""
 
 from __future__ import annotations
 
@@ -68,12 +68,12 @@ COMMAND = Mark()
 EXPRESSION = Mark()  # if the value is text
 CONDITION = Mark(expand=_spell_boolean)
 
-# Things that the loader finds or looks up.
+# Fields that the loader resolves: nested steps, a schema's file, a tool's name.
 STEPS = Mark()
 SCHEMA = Mark(short_form={"type": "string", "description": "A JSON or YAML file."})
 TOOL = Mark()
 
-SHOWN = Mark()  # in the graph
+SHOWN = Mark()  # displayed in the flow's graph
 
 CAPTURE = Mark(expand=text_under("regex"), short_form={"type": "string"})
 WORKTREE = Mark(expand=_expand_worktree, short_form={"type": "boolean"})

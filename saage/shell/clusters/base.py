@@ -20,7 +20,7 @@ Phase = Literal[
     "queued",
     "running",
     "ended",  # by itself, with an exit code to collect
-    "failed",  # by the scheduler's doing, in a way that another try would too
+    "failed",  # the scheduler failed it, and a retry would fail too
     "timed_out",
     "cancelled",
     "lost",  # pre-empted, or its node failed
@@ -62,7 +62,7 @@ class Executor(Protocol):
         """All of saage's jobs that the scheduler knows, by name, in one query."""
 
     def trace(self, name: str) -> JobStatus | None:
-        """What can be told of a job that the scheduler does not list."""
+        """The status of a job that the scheduler does not list, if anything shows it."""
 
     def withdraw(self, name: str) -> bool:
         """Make sure that a job can never begin. False if it has begun."""

@@ -35,19 +35,19 @@ _UNREACHABLE = (NoAnswer, UsageError)
 
 
 class Submission:
-    """Gets one command to a cluster, and finds out what became of it there."""
+    """The `Launcher` for a cluster: submits one command, and follows the job to its end."""
 
     def __init__(self, recorder: Recorder, job: Job) -> None:
         self._recorder, self._job = recorder, job
         self._poller = Poller.of(recorder, job)
         self._executor = self._poller.executor
         self._unsent: Command | None = None
-        # An engine's death is no fault of the job's, and so uses up none of its reruns.
+        # A job that is missing after an engine died does not count against `reruns`.
         self._unlisted = JobStatus("unstarted", _UNKNOWN)
         self._lag = seconds(job.spec.lag)
 
     async def prepare(self, command: Command) -> Launch:
-        # Only an executor that has answered before is waited for: else its settings may be wrong.
+        # Fail at once if the cluster has never answered, since its settings may be wrong.
         if not self._poller.has_answered:
             try:
                 await self._poller.listing(soon=True)
@@ -95,7 +95,7 @@ class Submission:
     async def stop(self, launch: Launch) -> State:
         if self._unsent is not None or self._was_never_sent(launch):
             return State("lost", 0)
-        with suppress(OSError):  # without it, a resume takes the cancelling for someone else's
+        with suppress(OSError):  # this file tells a resume that saage cancelled the job
             self._file(launch, STOPPED).touch()
         give_up = time.monotonic() + _REACH_SECONDS
         while True:
@@ -111,7 +111,7 @@ class Submission:
             await asyncio.sleep(1)
 
     def close(self, is_settled: bool) -> None:
-        """A job holds nothing of this process."""
+        """There is nothing to release."""
 
     async def _outcome(self, launch: Launch) -> State:
         name, over_since = launch.token, None
@@ -246,7 +246,7 @@ class Poller:
         for name in self.followed:
             if name in jobs and jobs[name].phase == "running":
                 self.followed[name] = self.followed.pop(name)
-                with suppress(NoAnswer, OSError):  # `collect` will meet the same trouble
+                with suppress(NoAnswer, OSError):  # `collect` will report the same error
                     await asyncio.to_thread(self.executor.fetch, name)
                 return
 
@@ -295,7 +295,7 @@ def _forget_answer(job: Job, folder: RunFolder) -> None:
 
 
 def _fetch_once(name: str, job: Job, folder: RunFolder, answer: _Answer) -> None:
-    """Once for each answer, however often a reader asks."""
+    """Fetch the output once for each answer from the scheduler, however often a reader asks."""
     stamp = folder.spool / (name + FETCHED)
     with suppress(*_UNREACHABLE, OSError):
         if not stamp.exists() or stamp.read_text() != str(answer.at):

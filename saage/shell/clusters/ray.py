@@ -1,7 +1,7 @@
 """Ray, through its Jobs REST API, so that this machine needs no Ray.
 
 A job is `ray_runner`, which has the command in its package and reports in the job's log. Ray
-refuses a second job of one name, so a name can be made unusable by taking it for an empty job.
+refuses a second job of one name, so `withdraw` submits an empty job to take the name.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class Ray:
         self._spec, self._spool = spec, spool
         self._headers: dict[str, str] = {}
         self._next_fetch: dict[str, float] = {}
-        self._collecting = threading.Lock()  # each holds a whole log in memory
+        self._collecting = threading.Lock()  # one at a time, as each holds a whole log
         self._tls: ssl.SSLContext | None = None
 
     def submit(self, name: str, job: Job, command: Command) -> None:
@@ -109,7 +109,7 @@ class Ray:
         with self._collecting:
             try:
                 log = self._fetch_log(name)
-            except NoAnswer:  # the scheduler has just answered, so it is the job's node
+            except NoAnswer:  # the scheduler has just answered, so the job's node is what failed
                 return None
             code = next(ray_files.reported(log, "exit"), None)
             if code is not None:
@@ -126,7 +126,7 @@ class Ray:
             raise NoAnswer(str(error)) from None
         for suffix, stream in ((OUT, "out"), (ERR, "err")):
             data = "".join(ray_files.reported(log, stream)).encode(errors="surrogateescape")
-            # Each byte has its place, so two processes may do this at once.
+            # Bytes are written at fixed offsets, so two processes may do this at once.
             with open(self._spool + name + suffix, "r+b") as file:
                 file.write(data[file.seek(0, os.SEEK_END) :])
         return log
@@ -153,12 +153,12 @@ class Ray:
                 httpx2.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             )
         try:
-            # Never by a proxy from the environment, which would see the packages.
+            # Ignore the environment's proxies, which would see the secrets in the packages.
             with httpx2.Client(verify=self._tls, timeout=_TIMEOUT, trust_env=False) as client:
                 reply = client.request(method, url, headers=headers, **body)
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             raise NoAnswer(f"{self._spec.address}: {error or type(error).__name__}") from None
-        # Only when asked for, since a cluster that wants no token refuses one.
+        # Send the token only after a 401, since a cluster without auth refuses one.
         if reply.status_code == 401 and not headers and (token := _token()):
             self._headers = {"Authorization": f"Bearer {token}"}
             return self._call(method, path, **body)
@@ -199,7 +199,7 @@ def _last_line(text: str) -> str:
 
 
 def _token() -> str:
-    """From where Ray's own clients take it."""
+    """The auth token, from the same places that Ray's own clients read."""
     token = os.environ.get("RAY_AUTH_TOKEN", "")
     file = os.environ.get("RAY_AUTH_TOKEN_PATH") or os.path.expanduser("~/.ray/auth_token")
     with suppress(OSError):

@@ -1,4 +1,4 @@
-"""What goes out to a Ray job, and what comes back in its log."""
+"""Packs the files for a Ray job, and unpacks the files that come back in its log."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Workspace(NamedTuple):
 
 
 def pack_workspace(job: Job, names: Iterable[str]) -> Workspace:
-    """What earlier jobs brought back goes out again, although git may ignore it."""
+    """Includes the `keep` files of earlier jobs, even if git ignores them."""
     buffer, links = io.BytesIO(), {}
     try:
         with zipfile.ZipFile(buffer, "w") as package:
@@ -41,7 +41,7 @@ def pack_workspace(job: Job, names: Iterable[str]) -> Workspace:
                 elif os.path.isdir(path):
                     _add(package, name, stat.S_IFDIR | 0o755, b"")
                 elif os.path.isfile(path):
-                    # Another branch may be at work here.
+                    # A parallel step may have deleted the file.
                     with suppress(FileNotFoundError), open(path, "rb") as file:
                         facts = os.fstat(file.fileno())
                         if buffer.tell() + facts.st_size > MOST_BYTES:

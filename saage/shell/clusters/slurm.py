@@ -42,7 +42,7 @@ _ENDINGS = {
     "NODE_FAIL": JobStatus("lost", "lost its node"),
     "BOOT_FAIL": JobStatus("lost", "was given a node that failed to boot"),
 }
-# What the node writes to the job's own output, which is all that is left once Slurm forgets it.
+# Slurm's messages in a job's own log, the only evidence left once Slurm has forgotten the job.
 _LAST_WORDS = {
     "DUE TO TIME LIMIT": "TIMEOUT",
     "DUE TO PREEMPTION|DUE TO JOB REQUEUE": "PREEMPTED",
@@ -77,7 +77,7 @@ class Slurm:
         )
         arguments = self._arguments(name, command)
         with open(stem + RECEIPT, "wb") as receipt:
-            _try_lock(receipt)  # sbatch shares it, and so shows that it has outlived its engine
+            _try_lock(receipt)  # sbatch inherits the lock, so a resume can tell if it still runs
             done = _run(arguments, command.environment, os.fsencode(script), receipt)
         if done.returncode == 0:
             return
@@ -130,7 +130,7 @@ class Slurm:
         return exit_code(stem)
 
     def _sizes(self, name: str) -> list[int]:
-        """Those of its output, which the job writes last of all."""
+        """The sizes of the job's output files, which it writes as its last act."""
         refresh(self._spool)
         with suppress(FileNotFoundError):
             line = Path(self._spool + name + SIZES).read_bytes()
@@ -179,7 +179,7 @@ def _time_limit(time: float | str) -> str:
 
 
 def _active(state: str, why: str) -> JobStatus:
-    """Any state that is not known to be an end, so that a new one is waited out."""
+    """For every state not known to be final, so that saage waits through an unfamiliar one."""
     if state != "PENDING":
         return JobStatus("running")
     return JobStatus("queued", f"cannot start as things are: {why}" if _STUCK.search(why) else "")
@@ -230,6 +230,6 @@ def _try_lock(file: IO[bytes]) -> bool:
 
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # on a disk with no locks, the ticket alone has to do
+        except OSError as error:  # on a disk with no locks, only the ticket guards against two runs
             return not isinstance(error, BlockingIOError)
     return True
