@@ -24,7 +24,7 @@ from saage import __version__, api, testing, values
 from saage.api.flows import typed_values
 from saage.errors import Halt, UsageError
 from saage.runs.folder import RunFolder
-from saage.runs.run_info import read_info
+from saage.runs.run_list import read_info
 from saage.values import head_and_tail, plain
 from saage.views.log import LogText, RunLog
 

@@ -21,7 +21,7 @@ from saage.errors import UsageError
 from saage.runs.folder import RunFolder, RunIsLive, runs_root
 from saage.runs.inbox import Answer
 from saage.runs.result import RunResult
-from saage.runs.run_info import RunInfo, list_infos
+from saage.runs.run_list import RunInfo, list_infos
 
 if TYPE_CHECKING:
     from saage.api.remote_runs import RemoteControl

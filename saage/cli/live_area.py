@@ -16,7 +16,8 @@ from rich.text import Text
 
 from saage.cli.output import COLOURS
 from saage.runs.messages import Usage
-from saage.runs.narration import Line, duration, printable, spending
+from saage.runs.narration import Line, spending
+from saage.values import duration, printable
 from saage.views.tree import Activity, Count
 
 _MOST_STEPS = 8

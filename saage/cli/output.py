@@ -11,8 +11,8 @@ from typing import Any, TextIO
 
 import click
 
-from saage.runs.narration import Line, Tone, printable
-from saage.values import entries, plain
+from saage.runs.narration import Line, Tone
+from saage.values import entries, plain, printable
 
 COLOURS = {"good": "green", "bad": "red", "warning": "yellow", "faint": "bright_black"}
 

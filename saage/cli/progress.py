@@ -14,8 +14,9 @@ from saage.cli.output import styled
 from saage.runs import effect_kinds
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
-from saage.runs.narration import Line, narrate, printable
+from saage.runs.narration import Line, narrate
 from saage.runs.records import Intent, Notice, Record
+from saage.values import printable
 
 if TYPE_CHECKING:
     from saage.cli.live import LiveView

@@ -25,10 +25,10 @@ from saage.remote.s3 import Bucket, storage_settings
 from saage.remote.targets import Target, all_targets, find_target, key_file
 from saage.runs.history import History
 from saage.runs.messages import Usage
-from saage.runs.narration import cost, counted, duration, label, listed, spending
+from saage.runs.narration import label, spending
 from saage.runs.result import RunResult
-from saage.runs.run_info import read_info
-from saage.values import seconds
+from saage.runs.run_list import read_info
+from saage.values import cost, counted, duration, listed, seconds
 
 _FOREVER_SECONDS = 1e9  # JSON has no infinity
 _NO_STORAGE = """\

@@ -21,9 +21,9 @@ from saage.cli.summary import summary
 from saage.engine.local_runs import read_result
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
-from saage.runs.narration import printable
 from saage.runs.result import RunResult
 from saage.spec.catalog import WORKFLOW_FILE
+from saage.values import printable
 
 _EXIT_CODES = {"completed": 0, "running": 0, "waiting": 3}
 

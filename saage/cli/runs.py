@@ -13,9 +13,9 @@ from saage.api.runs import remote_progress
 from saage.cli import completion
 from saage.cli.output import say, table
 from saage.errors import UsageError
-from saage.runs.narration import cost, counted, label, listed, printable
-from saage.runs.run_info import RunInfo
-from saage.values import seconds
+from saage.runs.narration import label
+from saage.runs.run_list import RunInfo
+from saage.values import cost, counted, listed, printable, seconds
 
 
 @click.command()

@@ -17,8 +17,8 @@ from saage.errors import UsageError
 from saage.harness.external.protocol import missing_program
 from saage.providers.catalog import SERVICES, key_variable_of, name_of, shown, url_of
 from saage.providers.pool import choose
-from saage.runs.narration import printable
 from saage.setup import agents, provider, skills
+from saage.values import printable
 
 _LOCAL_VARIABLE = "LOCAL_API_KEY"
 _SKILL_NEWS = {

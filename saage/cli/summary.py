@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from saage.runs import paths
 from saage.runs.history import History
-from saage.runs.narration import RUN_TONES, Line, counted, duration, label, listed, spending
+from saage.runs.narration import RUN_TONES, Line, label, spending
 from saage.runs.records import Failure
 from saage.runs.result import RunResult
-from saage.values import head_and_tail
+from saage.values import counted, duration, head_and_tail, listed
 from saage.views.climb import climbs, text_chart
 from saage.views.transcript import as_text, excerpted
 from saage.views.tree import StepTree

@@ -26,7 +26,7 @@ from saage.runs.ledger import LedgerReader
 from saage.runs.records import RunOpened
 from saage.runs.result import RunResult
 from saage.shell import commands
-from saage.shell.detached import start_detached
+from saage.shell.processes import start_detached
 from saage.spec.script import keys_for
 
 POLL_SECONDS = 0.05

@@ -19,9 +19,8 @@ from saage.runs.history import History
 from saage.runs.ledger import LedgerWriter
 from saage.runs.recorder import Recorder
 from saage.runs.records import RunOpened
-from saage.shell.launches import launches, raw_files
+from saage.shell.launches import launches, raw_files, this_system
 from saage.shell.output import size_of
-from saage.shell.platforms import this_system
 from saage.shell.shells import Shells
 from saage.spec.flow import Flow
 

@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 
 from saage.masking import Masker
 from saage.runs.history import History
-from saage.runs.narration import cost, counted, duration, label, one_line, printable, spending
+from saage.runs.narration import label, spending
 from saage.runs.records import RunEnded
-from saage.runs.run_info import RunInfo
-from saage.values import head_and_tail
+from saage.runs.run_list import RunInfo
+from saage.values import cost, counted, duration, head_and_tail, one_line, printable
 
 _QUOTED_CHARS = 900
 _MOST_GATES = 3

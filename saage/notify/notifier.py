@@ -18,7 +18,7 @@ from saage.notify.messages import Notification
 from saage.runs.inbox import Subject, answer_to, notified_of
 from saage.runs.recorder import Recorder
 from saage.runs.records import Intent, RunEnded
-from saage.shell.detached import start_detached
+from saage.shell.processes import start_detached
 
 _GATHER_SECONDS = 0.2  # the gates of a fan-out ask together, and share one message
 

@@ -10,7 +10,7 @@ from saage.remote.protocol import Discard, ListRuns, Placement, RunState, Say, S
 from saage.remote.remote_run import RemoteRun, in_parallel, runs_on
 from saage.remote.ssh import connect
 from saage.remote.targets import Target, all_targets
-from saage.runs.narration import listed
+from saage.values import listed
 
 if TYPE_CHECKING:
     from saage.remote.lambda_cloud import Instance

@@ -37,8 +37,8 @@ from saage.remote.s3 import storage_settings
 from saage.remote.secrets import Needs
 from saage.remote.ssh import connect
 from saage.remote.targets import Target, all_targets, find_target
-from saage.runs.narration import duration, listed
-from saage.runs.run_info import read_info
+from saage.runs.run_list import read_info
+from saage.values import duration, listed
 
 RECONNECT_PAUSES = (0.2, 1, 2, 5, 10, 15, 30, 30, 30)
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 from saage.config import saage_home
 from saage.errors import UsageError
-from saage.runs.narration import listed
+from saage.values import listed
 from saage.workspace.git import GITLINK, UserGit
 from saage.workspace.walk import CACHES
 

@@ -17,8 +17,8 @@ from saage.errors import UsageError
 from saage.remote.git_bundle import PRIVATE, Dirty, Repository
 from saage.remote.mirror import FILES
 from saage.remote.protocol import BLOCK, Connection, Say, StreamWriter
-from saage.runs.narration import listed
 from saage.spec.flow import Flow
+from saage.values import listed
 from saage.workspace.walk import GitWalker, is_venv
 
 

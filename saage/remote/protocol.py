@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from saage.errors import UsageError
-from saage.runs.run_info import RunInfo
+from saage.runs.run_list import RunInfo
 
 T = TypeVar("T")
 Say = Callable[[str], object]

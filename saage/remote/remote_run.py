@@ -35,7 +35,7 @@ from saage.remote.targets import Target, all_targets
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.result import RunResult
-from saage.runs.run_info import read_info
+from saage.runs.run_list import read_info
 
 _HANDOFF_FILE = "handoff.json"
 

@@ -10,7 +10,7 @@ from datetime import datetime
 from functools import partial
 from typing import NamedTuple
 
-from saage.runs.narration import printable
+from saage.values import printable
 
 
 def log(text: str) -> None:

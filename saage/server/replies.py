@@ -15,8 +15,8 @@ from starlette.responses import HTMLResponse, Response
 
 from saage.config import ProviderType
 from saage.errors import UsageError
-from saage.runs.narration import cost, counted, duration, label, one_line
-from saage.values import head_and_tail
+from saage.runs.narration import label
+from saage.values import cost, counted, duration, head_and_tail, one_line
 from saage.views.html import environment
 from saage.views.transcript import as_text
 

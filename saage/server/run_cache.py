@@ -17,7 +17,7 @@ from saage.runs import paths
 from saage.runs.inbox import answer_to
 from saage.runs.records import Failure, RunStatus
 from saage.runs.result import OpenGate
-from saage.runs.run_info import RunInfo
+from saage.runs.run_list import RunInfo
 from saage.server.replies import NotFound
 from saage.server.run_list import RunList
 from saage.server.streams import LogFeed

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from saage.runs.folder import RunFolder, runs_root
-from saage.runs.run_info import RunInfo, read_info
+from saage.runs.run_list import RunInfo, read_info
 from saage.server.replies import NotFound
 from saage.spec.catalog import list_folder
 

@@ -19,7 +19,7 @@ from saage.documents.problems import Mark
 from saage.errors import UsageError, did_you_mean
 from saage.runs.budget import parse_budget
 from saage.spec import catalog
-from saage.spec.marks import CONDITION, FILLED
+from saage.spec.field_types import CONDITION, FILLED
 from saage.spec.templates import TemplateProblem, expression_names, template_names
 from saage.values import seconds
 

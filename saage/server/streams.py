@@ -16,8 +16,9 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 
 from saage.errors import UsageError
 from saage.runs.folder import RunFolder
-from saage.runs.narration import Line, printable
+from saage.runs.narration import Line
 from saage.server.run_list import RunList
+from saage.values import printable
 from saage.views.log import Bookmark, RunLog
 
 _BATCH_CHARS, _KEPT_CHARS = 32 * 1024, 512 * 1024

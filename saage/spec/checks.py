@@ -13,7 +13,7 @@ from msgspec import Struct, field
 
 from saage.documents.nodes import Node
 from saage.documents.problems import Mark, MarkedValue, ParseContext
-from saage.spec import marks, templates
+from saage.spec import field_types, templates
 from saage.spec.flow import FlowFile
 from saage.spec.skills import SkillFile
 from saage.spec.steps import Agent, HillClimb, Parallel, Step, SubFlow, shared_writes, walk
@@ -23,11 +23,11 @@ from saage.values import head_and_tail
 
 BUILT_IN = ("results", "step_metrics", "workspace", "flow_dir", "venv", "python", "run")
 _NAME_READERS = {
-    marks.TEMPLATE: templates.template_names,
-    marks.COMMAND: templates.command_names,
-    marks.EXPRESSION: templates.expression_names,
+    field_types.TEMPLATE: templates.template_names,
+    field_types.COMMAND: templates.command_names,
+    field_types.EXPRESSION: templates.expression_names,
 }
-_CHECKED = frozenset((*_NAME_READERS, marks.TOOL, marks.SCHEMA))
+_CHECKED = frozenset((*_NAME_READERS, field_types.TOOL, field_types.SCHEMA))
 _SKILL_TEXT = "this skill (a template, unless its step has template: false)"
 
 LocalNames = tuple[Collection[str], ...]  # what each enclosing step adds, such as `iteration`
@@ -85,13 +85,13 @@ class Checker(Struct):
 
     def _value(self, marked: MarkedValue, local: LocalNames) -> None:
         mark, value, node, key = marked
-        if mark is marks.TOOL and (problem := check_tool(value, self.extra_tools)):
+        if mark is field_types.TOOL and (problem := check_tool(value, self.extra_tools)):
             self.context.report(node.line, problem)
-        elif mark is marks.SCHEMA:
+        elif mark is field_types.SCHEMA:
             self._schema(value, node)
         elif mark in _NAME_READERS and isinstance(value, str):
             self.names.check(mark, node, repr(key), self.context, local)
-        elif mark is marks.TEMPLATE:
+        elif mark is field_types.TEMPLATE:
             for text in texts_in(node):
                 self.names.check(mark, text, repr(key), self.context, local)
 
@@ -134,7 +134,7 @@ class Checker(Struct):
         delegates = [self.loader.skill(name, node.at("agents")) for name in step.agents if name]
         for used in filter(None, [own, *delegates] if step.template else []):
             for text in used.texts:
-                self.names.check(marks.TEMPLATE, text, _SKILL_TEXT, used.context, local)
+                self.names.check(field_types.TEMPLATE, text, _SKILL_TEXT, used.context, local)
         known = [tool for tool in step.tools or () if not check_tool(tool, self.extra_tools)]
         if own and (wider := widens(known, own.skill.tools)):
             message = f"skill {step.skill!r} does not allow {', '.join(wider)}"
@@ -188,7 +188,7 @@ class NameChecker:
     ) -> None:
         """Check the text of `node`, where the names in `local` are defined too."""
         text = node.text or ""
-        if mark is marks.TEMPLATE and not is_template(text):
+        if mark is field_types.TEMPLATE and not is_template(text):
             return
         if (mark, text) not in self._parsed:
             self._parsed[mark, text] = self._parse(mark, text)
@@ -199,12 +199,14 @@ class NameChecker:
             )
         for name, line in parsed.required.items():
             if name not in self.defined and not any(name in names for names in local):
-                use = _UndefinedUse(context, node.line_of(line), mark is marks.EXPRESSION)
+                use = _UndefinedUse(context, node.line_of(line), mark is field_types.EXPRESSION)
                 self._undefined.setdefault(name, {})[context.file, use.line] = use
         for step_id, line in parsed.step_ids.items():
             if step_id not in self.step_ids:
                 message = f"no step has the id {step_id!r}{self._suggest_id(step_id, context)}"
-                context.report(node.line_of(line), message, warning=mark is not marks.EXPRESSION)
+                context.report(
+                    node.line_of(line), message, warning=mark is not field_types.EXPRESSION
+                )
 
     def report_undefined(self, given: Collection[str]) -> None:
         """`given` is what one caller gives. A name is reported once, however many omit it."""
@@ -223,7 +225,7 @@ class NameChecker:
             required = _NAME_READERS[mark](text)
         except templates.TemplateProblem as problem:
             return _ParsedText({}, {}, problem)
-        template = "{{" + text + "}}" if mark is marks.EXPRESSION else text
+        template = "{{" + text + "}}" if mark is field_types.EXPRESSION else text
         if not is_template(template):
             return _ParsedText({}, {})
         mentioned = templates.mentioned_names(template)

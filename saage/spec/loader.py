@@ -19,7 +19,7 @@ from saage.documents.problems import ParseContext
 from saage.documents.shapes import Field, record_of, shape_of
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
-from saage.spec import catalog, marks
+from saage.spec import catalog, field_types
 from saage.spec.checks import Checker, NameChecker, texts_in
 from saage.spec.flow import Flow, FlowFile
 from saage.spec.knobs import required_inputs, unknown_knob
@@ -165,8 +165,10 @@ class _FlowBuilder(Struct):
 
     def _convert(self, root: Node) -> FlowFile | None:
         expanders = self.context.expanders
-        expanders[marks.SCHEMA] = self._schema
-        expanders[marks.STEPS] = partial(_expand_steps, defaults=_read_defaults(root, self.context))
+        expanders[field_types.SCHEMA] = self._schema
+        expanders[field_types.STEPS] = partial(
+            _expand_steps, defaults=_read_defaults(root, self.context)
+        )
         try:
             spec: FlowFile | None = record_of(FlowFile).convert(root, self.context)
         except RecursionError:
@@ -281,7 +283,7 @@ def default_fields() -> dict[str, Field]:
     for record in _STEP_RECORDS.values():
         for key, each in record.fields.items():
             # Steps differ on the least `max_iterations`; each checks its own again.
-            if key not in ("id", "needs") and marks.STEPS not in each.marks:
+            if key not in ("id", "needs") and field_types.STEPS not in each.marks:
                 fields[key] = each
     return fields
 

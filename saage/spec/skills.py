@@ -16,8 +16,8 @@ from saage.documents.problems import ParseContext
 from saage.documents.shapes import record_of
 from saage.errors import InvalidFile
 from saage.spec.catalog import WORKFLOW_FILE, list_folder
+from saage.spec.field_types import TOOL
 from saage.spec.flow import Skill
-from saage.spec.marks import TOOL
 from saage.spec.steps import Tools
 from saage.spec.tools import check_tool
 

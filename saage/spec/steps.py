@@ -16,23 +16,29 @@ from saage.config import Frozen, ProviderSpec
 from saage.config.field_types import REGEX
 from saage.documents.problems import Mark
 from saage.documents.shapes import record_of
-from saage.spec import marks
-from saage.spec.marks import FILLED, SHOWN, STEPS, TEMPLATE, at_least
+from saage.spec import field_types
+from saage.spec.field_types import FILLED, SHOWN, STEPS, TEMPLATE, at_least
 
 Template = Annotated[str, TEMPLATE]
-Bound = Annotated[int | str, marks.number_or_template("a whole number"), at_least(0), TEMPLATE]
-Positive = Annotated[int | str, marks.number_or_template("a whole number"), at_least(1), TEMPLATE]
-Number = Annotated[float | str, marks.number_or_template("a number"), TEMPLATE]
-Duration = Annotated[float | str, marks.DURATION, TEMPLATE]  # seconds, `15m`, or a template
-Timeout = Annotated[Duration, marks.TIMEOUT]
-Condition = Annotated[str | None, marks.CONDITION, marks.EXPRESSION]
-Value = Annotated[Any, marks.EXPRESSION]  # text is an expression; anything else is itself
-Tools = Annotated[tuple[Annotated[str, marks.TOOL], ...] | None, marks.TOOLS]
-Provider = Annotated[ProviderSpec | None, marks.PROVIDER]
+Bound = Annotated[
+    int | str, field_types.number_or_template("a whole number"), at_least(0), TEMPLATE
+]
+Positive = Annotated[
+    int | str, field_types.number_or_template("a whole number"), at_least(1), TEMPLATE
+]
+Number = Annotated[float | str, field_types.number_or_template("a number"), TEMPLATE]
+Duration = Annotated[float | str, field_types.DURATION, TEMPLATE]  # seconds, `15m`, or a template
+Timeout = Annotated[Duration, field_types.TIMEOUT]
+Condition = Annotated[str | None, field_types.CONDITION, field_types.EXPRESSION]
+Value = Annotated[Any, field_types.EXPRESSION]  # text is an expression; anything else is itself
+Tools = Annotated[tuple[Annotated[str, field_types.TOOL], ...] | None, field_types.TOOLS]
+Provider = Annotated[ProviderSpec | None, field_types.PROVIDER]
 Protect = Annotated[tuple[Template, ...], "Globs of files that the step may not change."]
 Link = Annotated[tuple[Template, ...], "Ignored folders to share with the workspace."]
 Keep = Annotated[tuple[Template, ...], "Globs of ignored outputs to bring back."]
-Schema = Annotated[dict[str, Any] | None, marks.SCHEMA, "A JSON Schema that the result must meet."]
+Schema = Annotated[
+    dict[str, Any] | None, field_types.SCHEMA, "A JSON Schema that the result must meet."
+]
 
 
 class Capture(Frozen, frozen=True):
@@ -42,7 +48,8 @@ class Capture(Frozen, frozen=True):
 
 
 Captures = Annotated[
-    dict[str, Annotated[Capture, marks.CAPTURE]], "name: regex. Writes the match to the store."
+    dict[str, Annotated[Capture, field_types.CAPTURE]],
+    "name: regex. Writes the match to the store.",
 ]
 
 
@@ -54,7 +61,7 @@ class Worktree(Frozen, frozen=True):
 
 
 class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
-    id: Annotated[str, marks.ID, "Unique in the flow."]
+    id: Annotated[str, field_types.ID, "Unique in the flow."]
     description: Annotated[str, "What the step is for."] = ""
     when: Annotated[Condition, "An expression; false skips the step."] = None
     timeout: Annotated[Timeout | None, "Seconds, or 90s, 15m or 2h."] = None
@@ -62,7 +69,9 @@ class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
         Literal["stop", "continue"] | None, "continue records a failure and goes on."
     ] = None
     needs: Annotated[tuple[str, ...], "In a parallel step: the siblings to wait for."] = ()
-    worktree: Annotated[Worktree | None, marks.WORKTREE, "Run in a git worktree of its own."] = None
+    worktree: Annotated[
+        Worktree | None, field_types.WORKTREE, "Run in a git worktree of its own."
+    ] = None
 
     looped: ClassVar[tuple[str, ...]] = ()  # the keys whose steps run again and again
 
@@ -101,7 +110,9 @@ class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
 class Command(BaseStep, frozen=True, kw_only=True, tag="command"):
     """Runs a shell command in the workspace."""
 
-    run: Annotated[str, FILLED, marks.COMMAND, SHOWN, "A bash command; {{ values }} stay data."]
+    run: Annotated[
+        str, FILLED, field_types.COMMAND, SHOWN, "A bash command; {{ values }} stay data."
+    ]
     env: Annotated[dict[str, Template], "Variables added to its environment."] = {}
     set: Captures = {}
     schema: Schema = None
@@ -195,10 +206,14 @@ class ForEach(BaseStep, frozen=True, kw_only=True, tag="for_each", rename={"name
     """Runs its body for each item, with a private store."""
 
     over: Annotated[
-        str | list[Any], marks.ITEMS, marks.EXPRESSION, SHOWN, "A list, or an expression for one."
+        str | list[Any],
+        field_types.ITEMS,
+        field_types.EXPRESSION,
+        SHOWN,
+        "A list, or an expression for one.",
     ]
     body: Annotated[Steps, FILLED, "The steps for one item."]
-    name: Annotated[str, marks.NAME, "The item's name in the store."] = "item"
+    name: Annotated[str, field_types.NAME, "The item's name in the store."] = "item"
     max_concurrency: Annotated[
         Positive | None, SHOWN, "The most items at once: 1, or 8 with worktree."
     ] = None
@@ -241,7 +256,7 @@ class HillClimb(BaseStep, frozen=True, kw_only=True, tag="hill_climb"):
     propose: Annotated[Steps, FILLED, "Edits files; is shown the experiments so far."]
     evaluate: Annotated[Steps, FILLED, "Sets the metric."]
     metric: Annotated[str, FILLED, SHOWN, "The name that evaluate sets."]
-    goal: Annotated[Template, marks.GOAL, SHOWN, "max or min."] = "max"
+    goal: Annotated[Template, field_types.GOAL, SHOWN, "max or min."] = "max"
     max_iterations: Annotated[Bound, SHOWN, "The most rounds."] = 10
     candidates: Annotated[Positive, SHOWN, "Proposals per round, tried at once."] = 1
     target: Annotated[Number | None, SHOWN, "Stop at this score."] = None

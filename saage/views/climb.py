@@ -12,7 +12,7 @@ from msgspec import Struct
 from saage.runs.codec import Codec
 from saage.runs.effect_kinds import EXPERIMENT
 from saage.runs.history import History
-from saage.runs.narration import counted
+from saage.values import counted
 
 _COLUMNS = 60
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from saage.runs.messages import Usage
-from saage.runs.narration import printable
 from saage.runs.records import Failure
+from saage.values import printable
 from saage.views.climb import Climb, figure, text_chart
 from saage.views.report import TOTALS_HEADER, Overview, Report, StepDetail, total_cells
 from saage.views.transcript import as_text

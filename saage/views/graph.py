@@ -18,11 +18,11 @@ from saage.errors import UsageError
 from saage.runs import paths
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
-from saage.runs.narration import loop_outcome, one_line
+from saage.runs.narration import loop_outcome
 from saage.spec.flow import Flow
 from saage.spec.loader import load_flow
 from saage.spec.steps import Parallel, Step
-from saage.values import plain
+from saage.values import one_line, plain
 from saage.views.tree import FlowStep, Outline, StepRun, StepTree, outline, pass_number
 
 _WIDTH = 60  # of an option's value

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from saage.runs.narration import printable, spending
+from saage.runs.narration import spending
+from saage.values import printable
 from saage.views.climb import Climb, Experiment, Scale, figure
 from saage.views.report import TOTALS_HEADER, Report, total_cells
 from saage.views.transcript import as_text

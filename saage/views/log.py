@@ -22,13 +22,13 @@ from saage.runs import effect_kinds, paths
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.ledger import LedgerReader
-from saage.runs.narration import Line, ending, narrate, printable
+from saage.runs.narration import Line, ending, narrate
 from saage.runs.output import Stream
 from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Record, RunEnded, RunOpened
 from saage.shell import commands, launches
-from saage.shell.cursor import Cursor, abandoned_streams, missing_output
-from saage.shell.output import size_of
+from saage.shell.output import Cursor, abandoned_streams, missing_output, size_of
 from saage.shell.system import Launch
+from saage.values import printable
 
 _POLL_SECONDS = 0.1
 _MARGINS = {"stderr": "    ! ", "command": "    $ ", "said": "    : "}

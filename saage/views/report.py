@@ -16,10 +16,11 @@ from saage.runs.history import History
 from saage.runs.large_values import LargeRecord, abridged, whole
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
-from saage.runs.narration import cost, counted, duration, label, loop_outcome, spending
+from saage.runs.narration import label, loop_outcome, spending
 from saage.runs.records import EffectRecord, Failure, Notice, RunStatus, StepFinished
 from saage.runs.result import OpenGate, RunResult, status_of
 from saage.runs.rewind import find_step
+from saage.values import cost, counted, duration
 from saage.views.climb import Climb, climbs
 from saage.views.transcript import TranscriptEntry, excerpted, transcript
 from saage.views.tree import Status, StepRun, StepTotal, StepTree

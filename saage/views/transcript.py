@@ -16,7 +16,7 @@ from saage.runs.messages import Reply, ToolCall, Usage
 from saage.runs.output import CommandResult, Stream
 from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Notice, Record
 from saage.shell import launches
-from saage.shell.cursor import abandoned_streams, missing_output
+from saage.shell.output import abandoned_streams, missing_output
 from saage.shell.system import Launch
 from saage.values import plain
 

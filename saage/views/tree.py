@@ -30,8 +30,8 @@ from saage.runs.records import (
     StepStarted,
     StepStatus,
 )
+from saage.spec.field_types import SHOWN
 from saage.spec.flow import Flow
-from saage.spec.marks import SHOWN
 from saage.spec.steps import Agent, Step, SubFlow
 
 Status = StepStatus | Literal["running", "waiting", "unfinished"]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.steps import agent, save, sh, use
 
-from saage.shell.pipelines import with_pipefail
+from saage.shell.pipefail import with_pipefail
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses POSIX programs")
 bash = pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")

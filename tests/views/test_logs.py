@@ -11,9 +11,9 @@ from support.project import finish, wait_until
 from saage import api
 from saage.masking import Masker
 from saage.runs.folder import RunFolder
-from saage.runs.narration import printable
 from saage.runs.output import Stream
 from saage.shell.system import Launch
+from saage.values import printable
 from saage.views.log import Output, RunLog, Tail
 
 SECRET = "made-up-s3cret-value"

@@ -25,8 +25,8 @@ from saage.errors import FailureKind, StepError
 from saage.runs import effect_kinds
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
-from saage.runs.narration import listed
 from saage.runs.records import StepFinished
+from saage.values import listed
 from saage.workspace import protect
 from saage.workspace.worktree import Worktree
 

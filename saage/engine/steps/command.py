@@ -15,7 +15,7 @@ from saage.errors import StepError
 from saage.runs.output import DATA_BYTES, CommandOutput, CommandResult
 from saage.shell import commands
 from saage.shell.output import LARGE_BYTES, last_match
-from saage.shell.pipelines import failed_command, with_pipefail, without_notes
+from saage.shell.pipefail import failed_command, with_pipefail, without_notes
 from saage.spec import steps
 
 _TAIL_BYTES = 2000

@@ -18,7 +18,7 @@ from saage.errors import StepError
 from saage.runs.effect_kinds import MAX_FAILURES, Kind
 from saage.runs.records import StepFinished
 from saage.spec import steps, templates
-from saage.spec.marks import MAX_ITEMS
+from saage.spec.field_types import MAX_ITEMS
 from saage.values import head_and_tail, plain
 
 _ITEMS: Kind[list[Any]] = Kind("items", list)

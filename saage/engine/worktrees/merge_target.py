@@ -25,9 +25,9 @@ from saage.errors import Halt, StepError
 from saage.runs import paths
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects, TimeUp
-from saage.runs.narration import listed
 from saage.runs.records import Notice
 from saage.threads import to_its_end
+from saage.values import listed
 from saage.workspace import merge
 from saage.workspace.git import GitError
 from saage.workspace.merge import Landed, Landing

@@ -14,7 +14,7 @@ from saage.masking import Masker
 from saage.runs import effect_kinds
 from saage.runs.effects import Effects
 from saage.shell import commands
-from saage.shell.cursor import Cursor, abandoned_streams
+from saage.shell.output import Cursor, abandoned_streams
 
 _UNMASKED = Masker({})  # an event is masked when it is recorded
 

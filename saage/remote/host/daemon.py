@@ -33,7 +33,7 @@ from saage.runs.inbox import Answer
 from saage.runs.records import Record
 from saage.runs.result import RunResult
 from saage.secrets.masker import WorkspaceMasker
-from saage.shell.pipelines import with_pipefail
+from saage.shell.pipefail import with_pipefail
 from saage.shell.shells import find_shell
 
 _ACCEPTED = b"\0"

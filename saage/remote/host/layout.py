@@ -21,7 +21,7 @@ from saage.runs.folder import RunFolder, runs_root
 from saage.runs.history import History
 from saage.runs.ledger import LedgerReader
 from saage.runs.records import Effect, Retired, RunOpened, StepFinished
-from saage.runs.run_info import read_info
+from saage.runs.run_list import read_info
 
 _WORK = (effect_kinds.COMMAND, effect_kinds.MODEL, effect_kinds.TOOL, effect_kinds.ANSWER)
 

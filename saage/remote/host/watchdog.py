@@ -22,7 +22,7 @@ from saage.errors import UsageError
 from saage.files import write_whole
 from saage.remote.host.layout import HostedRun, box_root, locked, text_of
 from saage.remote.protocol import Placement, Shutdown, StartWatchdog
-from saage.runs.run_info import read_info
+from saage.runs.run_list import read_info
 from saage.shell.launches import modified
 
 _POLL_SECONDS = 2.0

@@ -21,13 +21,13 @@ from saage.notify.messages import about_trigger
 from saage.notify.notifier import Delivery
 from saage.runs.folder import RunFolder, runs_root
 from saage.runs.history import History
-from saage.runs.run_info import read_info
+from saage.runs.run_list import read_info
 from saage.server.background import log
 from saage.server.jobs import Jobs
 from saage.server.settings import Cron, Trigger
 from saage.server.triggers import events
 from saage.server.triggers.run_process import StartRequest
-from saage.shell.detached import start_detached
+from saage.shell.processes import start_detached
 from saage.spec.templates import holds, render_value
 from saage.values import plain
 

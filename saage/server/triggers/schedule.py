@@ -13,7 +13,7 @@ from saage.config import Notify
 from saage.notify import messages
 from saage.notify.addresses import Addresses, server_url
 from saage.notify.notifier import Delivery
-from saage.runs.run_info import list_infos
+from saage.runs.run_list import list_infos
 from saage.server.settings import Cron
 from saage.server.triggers import events
 from saage.server.triggers.dispatch import Dispatcher
