@@ -49,7 +49,7 @@ from saage.runs.records import (
 )
 from saage.runs.result import RunResult, provided_names
 from saage.shell import commands
-from saage.shell.platforms import this_system
+from saage.shell.launches import this_system
 from saage.shell.shells import Shells
 from saage.spec import knobs
 from saage.spec.flow import Flow

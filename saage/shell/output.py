@@ -1,4 +1,4 @@
-"""A command's output on disk: making its masked copy, and searching it in bounded memory."""
+"""A command's output on disk: keeping a masked copy, following it, and searching it."""
 
 from __future__ import annotations
 
@@ -14,18 +14,20 @@ from typing import BinaryIO
 
 from saage.errors import StepError
 from saage.files import sync
-from saage.runs.folder import sync_folder
+from saage.masking import Masker
+from saage.runs.folder import RunFolder, sync_folder
 from saage.runs.output import INLINE_BYTES, Stream
 from saage.runs.recorder import Recorder
+from saage.shell.launches import raw_files
+from saage.shell.system import Launch
 
 LARGE_BYTES = 1024 * 1024
+_READ_BYTES = 256 * 1024
 _EMPTY = Stream()
-
 
 _WINDOW = 4 * 1024 * 1024
 _LONGEST_MATCH = 1024 * 1024
 _CONTEXT = 4096
-
 
 Accept = Callable[[re.Match[str]], object]
 
@@ -38,7 +40,7 @@ def size_of(raw: str) -> int:
 
 
 def keep(recorder: Recorder, raw: str, size: int, in_logs: bool) -> Stream:
-    """The first `size` bytes of the file `raw`; a background child may go on writing to it."""
+    """A masked copy of the first `size` bytes of `raw`, which a background child may extend."""
     if size == 0:
         return _EMPTY
     recorder.masker.refresh()
@@ -55,7 +57,7 @@ def _keep_in_logs(recorder: Recorder, raw: str, size: int) -> Stream:
         is_linked = size > LARGE_BYTES and not recorder.masker and _link(raw, str(log))
         with open(raw, "rb") as source, log.open("ab") as file:
             if not is_linked:
-                file.writelines(recorder.masker.chunks(_chunks(source, size)))
+                file.writelines(recorder.masker.chunks(_chunks(source, 0, size, LARGE_BYTES)))
                 file.flush()
                 size = file.tell()
             sync(file.fileno())
@@ -74,16 +76,68 @@ def _link(source: str, target: str) -> bool:
     return True
 
 
-def _chunks(file: BinaryIO, size: int) -> Iterator[bytes]:
-    while chunk := file.read(min(size, LARGE_BYTES)):
-        size -= len(chunk)
+def _chunks(file: BinaryIO, start: int, end: int, most: int = _READ_BYTES) -> Iterator[bytes]:
+    file.seek(start)
+    while start < end and (chunk := file.read(min(end - start, most))):
+        start += len(chunk)
         yield chunk
+
+
+class Cursor:
+    """Reads a command's stream once: from the spool while it runs, then from the kept copy.
+
+    The kept copy is the spool with secrets masked, so a count of masked bytes locates both.
+    """
+
+    def __init__(self) -> None:
+        self._raw_bytes = self._masked_bytes = 0
+
+    def read_spool(self, raw: Path, masker: Masker, has_ended: bool) -> Iterator[bytes]:
+        """Until the command ends, trailing bytes that may begin a secret are held back."""
+        # The file is removed once the ledger has the result; the caller then reads the kept copy.
+        with suppress(FileNotFoundError), raw.open("rb") as file:
+            size, held = os.fstat(file.fileno()).st_size, b""
+            if size < self._raw_bytes:  # a requeued cluster job starts its output again
+                self._raw_bytes = self._masked_bytes = 0
+            for chunk in _chunks(file, self._raw_bytes, size):
+                masker.refresh()
+                ready, held = masker.split(held + chunk)
+                self._raw_bytes = file.tell() - len(held)
+                yield self._advance(ready)
+            if has_ended and held:
+                self._raw_bytes += len(held)
+                yield self._advance(b"".join(masker.chunks([held])))
+
+    def read_kept(self, stream: Stream, logs: Path) -> Iterator[bytes]:
+        """Raises `Halt` if the kept file is gone."""
+        size = stream.size if stream.log else len(stream.text.encode())
+        if size > self._masked_bytes:
+            with stream.open(logs) as file:
+                yield from map(self._advance, _chunks(file, self._masked_bytes, size))
+
+    def _advance(self, masked: bytes) -> bytes:
+        self._masked_bytes += len(masked)
+        return masked
+
+
+def abandoned_streams(launch: Launch, folder: RunFolder) -> list[Stream]:
+    """The kept stdout and stderr of a command that was given up, and so has no result."""
+    logs = [folder.logs / raw.name for raw in raw_files(launch, folder)]
+    sizes = [size_of(str(log)) for log in logs]
+    return [Stream("", log.name, n) if n else Stream() for log, n in zip(logs, sizes, strict=True)]
+
+
+def missing_output(logs: Path) -> str:
+    """What to show in place of kept output whose file is gone."""
+    if (folder := RunFolder(logs.parent)).is_remote:
+        return f"[this output is not on this machine; see it with: saage logs {folder.id}]\n"
+    return "[this output is no longer in the run's logs]\n"
 
 
 def last_match(
     stream: Stream, logs: Path, pattern: re.Pattern[str], accept: Accept = bool
 ) -> re.Match[str] | None:
-    """The last match of `finditer` over the whole text; its positions are within a part of it.
+    """The last match of `finditer` over the whole text; its offsets may be relative to a window.
 
     In output past `_WINDOW` bytes, that holds for patterns that span up to `_LONGEST_MATCH`
     characters and look `_CONTEXT` beyond them.
@@ -115,7 +169,7 @@ def _in_tail(pattern: re.Pattern[str], accept: Accept, tail: str) -> re.Match[st
     last = first and _last(pattern, accept, tail, first.start())
     if not first or not last or last.start() < _CONTEXT + _LONGEST_MATCH:
         return None
-    # A pattern such as "[^"]*" pairs its marks up otherwise when it starts one mark later.
+    # A pattern such as "[^"]*" pairs the quotes differently if it starts one quote later.
     shifted = _last(pattern, accept, tail, first.start() + 1)
     return last if shifted is None or shifted.end() == last.end() else None
 
@@ -131,7 +185,7 @@ def _from_the_start(
         text += decoder.decode(chunk, final=not chunk)
         if not chunk:
             return _last(pattern, accept, text, start) or last
-        # What starts before here, and stops short of the edge, would not change with more text.
+        # More text cannot change a match that starts before here and ends clear of the edge.
         decided = max(start, len(text) - _LONGEST_MATCH - _CONTEXT)
         for found in pattern.finditer(text, start):
             if found.start() >= decided or found.end() > len(text) - _CONTEXT:
