@@ -17,12 +17,12 @@ from saage.providers.keys import Keyring
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.records import RunOpened
-from saage.secrets.env_files import nearest_files, start_of
-from saage.secrets.masker import WorkspaceMasker, mask_name
-from saage.secrets.rules import credentials_in
+from saage.secrets import credentials_in
 from saage.shell.launches import inspect, launches, raw_files
 from saage.shell.output import size_of
 from saage.shell.system import Launch
+from saage.workspace.env_files import nearest_files, start_of
+from saage.workspace.secret_masker import WorkspaceMasker, mask_name
 
 _LONG_WORDS = (rb"[\w.+/~-]{16,}={0,2}", rb"""[^\s'"=]{16,}""", rb"""[^\s'":@]{16,}""")
 _CHUNK_BYTES = 4 * 1024 * 1024

@@ -20,12 +20,12 @@ from saage.runs.history import History
 from saage.runs.inbox import Answer
 from saage.runs.recorder import Listener, Recorder
 from saage.runs.records import Settings
-from saage.secrets.masker import WorkspaceMasker
 from saage.shell.environment import Environments, with_venv
 from saage.spec import steps
 from saage.spec.flow import Flow
 from saage.spec.templates import is_template
 from saage.spec.tools import Grant, plugin_tools_in
+from saage.workspace.secret_masker import WorkspaceMasker
 
 if TYPE_CHECKING:
     from saage.harness.tools.base import Tool

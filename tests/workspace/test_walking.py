@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from saage.secrets.env_files import nearest_files
 from saage.workspace import protect
+from saage.workspace.env_files import nearest_files
 from saage.workspace.walk import GitWalker, files_under, files_written, walk
 
 

@@ -19,7 +19,7 @@ from saage.harness.external.process import Process
 from saage.harness.external.protocol import EventWriter, Limits, Request, beyond, python_command
 from saage.providers.prices import look_up
 from saage.runs.messages import ToolCall, Usage
-from saage.secrets.rules import PROXIES
+from saage.secrets import PROXIES
 
 INSTALL = "npm install -g @anthropic-ai/claude-code"
 KEYS = (

@@ -17,7 +17,7 @@ from saage.config import McpServer
 from saage.harness.external.process import Process
 from saage.harness.external.protocol import EventWriter, Limits, Request, Stop, beyond
 from saage.runs.messages import ToolCall, Usage
-from saage.secrets.rules import PROXIES
+from saage.secrets import PROXIES
 
 INSTALL = "npm install -g @openai/codex"
 KEYS = ("CODEX_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL", *PROXIES)

@@ -31,9 +31,9 @@ from saage.runs.history import History
 from saage.runs.inbox import Answer
 from saage.runs.records import Record
 from saage.runs.result import RunResult
-from saage.secrets.masker import WorkspaceMasker
 from saage.shell.pipefail import with_pipefail
 from saage.shell.shells import find_shell
+from saage.workspace.secret_masker import WorkspaceMasker
 
 _ACCEPTED = b"\0"
 

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from saage.masking import Masker, is_maskable
-from saage.secrets.env_files import is_env_file, nearest_files, start_of, variables_in
-from saage.secrets.rules import credentials_in
+from saage.secrets import credentials_in
+from saage.workspace.env_files import is_env_file, nearest_files, start_of, variables_in
 
 _WORD = re.compile(r"[A-Za-z]{1,15}|[a-z]{2,8}_[a-z]{2,8}")
 _PATH = re.compile(r"""[^\s'"`;&|<>()=,\0]+""")

@@ -6,12 +6,12 @@ import codecs
 import io
 import os
 import re
-from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 
 from saage.config import saage_home
 from saage.errors import is_exhaustion
+from saage.workspace.walk import Walk
 
 _NAME = re.compile(r"\.env\..+|.*\.env|\.envrc", re.IGNORECASE)
 _SAMPLE = re.compile(r"example|sample|template|\.dist$", re.IGNORECASE)
@@ -27,20 +27,14 @@ def is_env_file(name: str) -> bool:
 
 def nearest_files(workspace: str) -> Iterator[tuple[str, str]]:
     """Files' names and paths, shallowest first, up to a limit. It includes what git ignores."""
-    queue, left, home = deque([workspace]), _MOST_ENTRIES, str(saage_home())
-    for _ in range(_MOST_FOLDERS):
-        if not queue or left <= 0:
+    tree = Walk(workspace, None, lenient=True)
+    left, home = _MOST_ENTRIES, str(saage_home())
+    for folder, _, found in islice(tree, _MOST_FOLDERS):
+        if left <= 0:
             return
-        folder = queue.popleft()
         most = _MOST_ENTRIES // 2 if folder == workspace else _MOST_IN_A_FOLDER
-        try:
-            with os.scandir(folder) as scan:
-                entries = {entry.name: entry for entry in islice(scan, most)}
-            folders = {name for name, e in entries.items() if e.is_dir(follow_symlinks=False)}
-        except OSError as error:
-            if is_exhaustion(error):  # the folder may hold secrets that must be masked
-                raise
-            continue
+        entries = {entry.name: entry for entry in islice(found, most)}
+        folders = {name for name, e in entries.items() if e.is_dir(follow_symlinks=False)}
         left -= len(entries)
         if len(entries) == most:
             yield ".env", os.path.join(folder, ".env")
@@ -49,7 +43,8 @@ def nearest_files(workspace: str) -> Iterator[tuple[str, str]]:
             continue
         if folder == workspace or len(entries) < most:
             yield from ((name, e.path) for name, e in entries.items() if name not in folders)
-            queue += (entries[name].path for name in sorted(folders - _NEVER_WALKED))
+            for name in sorted(folders - _NEVER_WALKED):
+                tree.enter(entries[name].path, None)
 
 
 def start_of(path: str) -> bytes:
