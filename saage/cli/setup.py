@@ -11,11 +11,12 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from saage import plugins
 from saage.api.doctor import missing_extra
-from saage.config import ProviderSpec, credentials_path, load_config, load_credentials
+from saage.config import PROGRAMS, ProviderSpec, credentials_path, load_config, load_credentials
 from saage.errors import UsageError
 from saage.harness.external.protocol import missing_program
-from saage.providers.catalog import SERVICES, key_variable_of, name_of, shown, url_of
+from saage.providers.catalog import SERVICES, is_plugin, key_variable_of, name_of, shown, url_of
 from saage.providers.pool import choose
 from saage.runs.narration import printable
 from saage.setup import agents, provider, skills
@@ -31,7 +32,13 @@ _SKILL_NEWS = {
 
 @click.command()
 @click.option(
-    "--provider", "type_", type=click.Choice(provider.TYPES), help="The default provider."
+    "--provider",
+    "type_",
+    metavar="TYPE",
+    shell_complete=lambda _, __, typed: [
+        t for t in provider.offered_types() if t.startswith(typed)
+    ],
+    help=f"The default provider: {', '.join(SERVICES)}, claude, codex, or a plug-in.",
 )
 @click.option("--model", help="Its model.")
 @click.option("--base-url", metavar="URL", help="Its address, if not the usual. '' removes it.")
@@ -76,9 +83,12 @@ def _choose_provider(
     asks: bool, type_: Any, model: str | None, base_url: str | None, api_key_env: str | None
 ) -> ProviderSpec:
     current = load_config().provider or ProviderSpec()
-    type_ = type_ or (current.type if current.type in provider.TYPES else None)
+    offered = provider.offered_types()
+    if type_ is not None and (problem := plugins.name_problem(type_, offered)):
+        raise UsageError(f"--provider {problem}")
+    type_ = type_ or (current.type if current.type in offered else None)
     if asks:
-        type_ = click.prompt("Provider", type_ or "anthropic", type=click.Choice(provider.TYPES))
+        type_ = click.prompt("Provider", type_ or "anthropic", type=click.Choice(offered))
     if type_ is None:
         raise UsageError("no provider is saved yet; pass --provider")
     if current.type not in (None, type_):
@@ -100,8 +110,12 @@ def _choose_provider(
 
 
 def _choose_model(asks: bool, type_: str, model: str | None) -> str | None:
-    if type_ not in SERVICES:  # an agent program has a model of its own
+    if type_ in PROGRAMS:  # an agent program has a model of its own
         return model
+    if type_ not in SERVICES:  # a plug-in may need none
+        if asks:
+            model = click.prompt("Model, if it takes one", model or "", show_default=bool(model))
+        return (model or "").strip() or None
     suggested = provider.suggested_models(type_) if asks or not model else ()
     if asks:
         if suggested:
@@ -114,6 +128,11 @@ def _choose_model(asks: bool, type_: str, model: str | None) -> str | None:
 
 
 def _save(spec: ProviderSpec, asks: bool, key_stdin: bool, no_check: bool) -> None:
+    if key_stdin and is_plugin(spec):
+        raise UsageError(
+            f"--key-stdin: the plug-in '{spec.type}' reads its key from the environment. "
+            "Export the key, and name its variable with --api-key-env"
+        )
     key, is_new = _choose_key(spec, asks, key_stdin) if spec.type in SERVICES else (None, False)
     if key and not key_variable_of(spec):
         spec = replace(spec, api_key_env=_LOCAL_VARIABLE)
@@ -161,13 +180,14 @@ def _ask_hidden(prompt: str) -> str:
 
 
 def _check(spec: ProviderSpec, key: str | None, asks: bool) -> None:
-    if spec.type in SERVICES:
-        click.echo(f"Checking {name_of(spec)} at {shown(url_of(spec))} ...")
-        problem = asyncio.run(provider.problem_with(spec, key))
-    else:
+    if spec.type in PROGRAMS:
         problem = missing_program(spec.type, str(spec.type))
+    else:
+        where = f" at {shown(url)}" if (url := url_of(spec)) else ""
+        click.echo(f"Checking {name_of(spec)}{where} ...")
+        problem = asyncio.run(provider.problem_with(spec, key))
     if problem is None:
-        click.echo("It answers." if spec.type in SERVICES else "Found it; it uses its own login.")
+        click.echo("Found it; it uses its own login." if spec.type in PROGRAMS else "It answers.")
         return
     click.echo(f"The check failed: {printable(problem)}", err=True)
     if not (asks and click.confirm("Save anyway?")):

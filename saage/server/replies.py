@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from functools import cache
-from typing import Any, get_args
+from typing import Any
 from urllib.parse import urlencode
 
 import msgspec
@@ -13,7 +13,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from saage.config import ProviderType
+from saage.config.provider import provider_types
 from saage.errors import UsageError
 from saage.runs.narration import cost, counted, duration, label, one_line
 from saage.values import head_and_tail
@@ -73,7 +73,7 @@ def templates() -> Environment:
         ago=_ago,
         when=lambda at: time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at)),
     )
-    shared.globals.update(query=_query, now=time.time, provider_types=get_args(ProviderType))
+    shared.globals.update(query=_query, now=time.time, provider_types=provider_types())
     return shared
 
 

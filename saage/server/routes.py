@@ -9,9 +9,9 @@ from anyio import to_thread
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 from msgspec.structs import asdict
-from pydantic import BaseModel, Field, JsonValue
+from pydantic import AfterValidator, BaseModel, Field, JsonValue
 
-from saage.config import ProviderType
+from saage.config.provider import provider_types, type_problem
 from saage.server import plain_words, streams
 from saage.server.replies import as_json
 from saage.server.run_list import matching
@@ -27,6 +27,19 @@ Budget = dict[Literal["usd", "tokens", "seconds"], float | str]
 LastEventId = Annotated[str, Header()]
 
 
+def _known_provider(name: str) -> str:
+    if problem := type_problem(name):
+        raise ValueError(problem)
+    return name
+
+
+ProviderName = Annotated[
+    str,
+    AfterValidator(_known_provider),
+    Field(json_schema_extra=lambda schema: schema.update(enum=[*provider_types()])),
+]
+
+
 class Words(BaseModel, extra="forbid"):
     text: Annotated[str, Field(min_length=1, max_length=20_000)]
 
@@ -34,7 +47,7 @@ class Words(BaseModel, extra="forbid"):
 class LaunchRequest(BaseModel, extra="forbid"):
     flow: str
     overrides: dict[str, JsonValue] = {}
-    provider: ProviderType | None = None
+    provider: ProviderName | None = None
     model: Annotated[str, Field(max_length=200)] | None = None
     budget: Budget = {}
 

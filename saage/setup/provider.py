@@ -14,25 +14,27 @@ from saage.config import (
     Config,
     Credentials,
     ProviderSpec,
-    ProviderType,
     Retry,
     credentials_path,
     load_config,
     load_credentials,
     saage_home,
 )
+from saage.config.provider import provider_types
 from saage.errors import Halt, UsageError
 from saage.providers.base import ContextOverflow, Conversation
-from saage.providers.catalog import SERVICES
+from saage.providers.catalog import SERVICES, is_plugin
 from saage.providers.pool import Providers, choose
 from saage.runs.messages import UserMessage
 from saage.setup import config_text, toml_text
 from saage.setup.text_file import TextFile
 
-TYPES = tuple(name for name in get_args(ProviderType) if name != "scripted")
-
 # Under its own variable's name, a key that is exported would be sent in place of the new one.
 _TRIAL_VARIABLE = "SAAGE_KEY_ON_TRIAL"
+
+
+def offered_types() -> list[str]:
+    return [name for name in provider_types() if name != "scripted"]
 
 
 def suggested_models(provider_type: str | None) -> tuple[str, ...]:
@@ -68,13 +70,17 @@ async def problem_with(spec: ProviderSpec, key: str | None) -> str | None:
         timeout=120,  # a local server may have to load the model
         retry=Retry(max_attempts=2),
     )
+    if is_plugin(spec):  # it reads its own key, and may need the options that are saved for it
+        saved = load_config().provider
+        options = saved.options if saved and saved.type in (None, spec.type) else {}
+        trial = replace(trial, api_key_env=spec.api_key_env, options=options)
     credentials = Credentials(keys={_TRIAL_VARIABLE: key or ""})
     providers = Providers(trial, Config(), lambda: credentials, lambda warning: None)
     async with aclosing(providers):
         try:
             model = providers.get(providers.choose(None, None, None))
             await model.complete(Conversation("setup", "Be brief.", [UserMessage("Say OK.")]))
-        except (Halt, ContextOverflow) as error:
+        except (Halt, ContextOverflow, UsageError) as error:
             return str(error).partition("\n")[0]  # the rest is advice on resuming a run
     return None
 

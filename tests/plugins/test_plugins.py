@@ -8,14 +8,19 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import tomlkit
+from click.testing import CliRunner
 from support.project import SAAGE, finish, kill, wait_until
+from support.served import Served
 from support.standin import StandIn
 
 import saage
+from saage.cli import cli
+from saage.config import ProviderSpec, load_config
 from saage.spec.schema import flow_schema
 
 PAGE = (Path(__file__).parents[2] / "docs/plugins.md").read_text("utf-8")
@@ -25,7 +30,7 @@ FIRST = "{id: first, type: command, run: echo first >>count}"
 
 ODD = """
 import os
-from saage import Halt
+from saage import Halt, Reply
 
 class Down:
     def __init__(self, spec):
@@ -36,11 +41,19 @@ class Down:
             raise Halt("provider", "line down")
         raise RuntimeError("bad key " + os.environ.get("DOWN_PASS", ""))
 
+class Picky:
+    def __init__(self, spec):
+        self.word = spec.options["word"] + os.environ[spec.api_key_env]
+
+    async def complete(self, conversation):
+        return Reply(self.word)
+
 def untyped(*anything): ...
 """
 ODD_ENTRIES = {
     "saage.providers": {
         "down": "saage_odd:Down",
+        "picky": "saage_odd:Picky",
         "broken": "saage_absent:x",
         "scripted": "saage_absent:x",
     },
@@ -118,6 +131,69 @@ def test_a_provider_is_named_by_a_flag_a_flow_or_the_config(project, home):
     configure(home, "provider: {type: parrot, options: {greeting: Ahoy}}")
     assert answer(ASK).startswith("Ahoy: Hello")
     assert '"parrot"' in json.dumps(flow_schema())
+
+
+@pytest.fixture
+def set_up(monkeypatch):
+    def run(*flags, stdin="", code=0):
+        with monkeypatch.context() as patch:
+            patch.setenv("PATH", "")  # no coding agent is to be found
+            done = CliRunner().invoke(cli, ["setup", *flags], input=stdin, catch_exceptions=False)
+        assert done.exit_code == code, done.output
+        return done.output
+
+    return run
+
+
+def test_setup_saves_a_provider_that_a_flag_names(project, set_up):
+    assert "It answers." in set_up("--provider", "parrot")
+    assert "You said" in project.flow(ASK).saage("run", "flow.yaml", "--json", code=0).stdout
+    set_up("--model", "grey")
+    assert load_config().provider == ProviderSpec(type="parrot", model="grey")
+
+
+@pytest.mark.parametrize("model", ["", "grey"])
+def test_setup_offers_a_provider_in_its_menu(set_up, model):
+    output = set_up(stdin=f"parrot\n{model}\n")
+    assert "parrot" in output.splitlines()[0] and "scripted" not in output
+    assert load_config().provider == ProviderSpec(type="parrot", model=model or None)
+
+
+def test_setup_checks_a_provider_with_its_saved_options_and_key(home, set_up, monkeypatch):
+    monkeypatch.setenv("PICKY_PASS", "made-up-word-123")
+    configure(home, "provider:\n  type: picky\n  options: {word: Hi}\n")
+    assert "It answers." in set_up("--provider", "picky", "--api-key-env", "PICKY_PASS")
+    assert load_config().provider.options == {"word": "Hi"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "words"),
+    [
+        ("parot", 2, "did you mean 'parrot'?"),
+        ("scripted", 2, "not 'scripted'"),
+        ("parrot --key-stdin", 2, "reads its key from the environment"),
+        ("broken", 1, "failed to load"),
+        ("picky", 1, "cannot be set up"),
+        ("down --api-key-env DOWN_PASS", 1, "bad key"),
+    ],
+)
+def test_setup_saves_no_provider_that_does_not_work(set_up, monkeypatch, flags, code, words):
+    monkeypatch.setenv("DOWN_PASS", "made-up-word-123")
+    output = set_up("--provider", *flags.split(), code=code)
+    assert words in output and "made-up" not in output
+    assert load_config().provider is None
+
+
+def test_the_server_offers_a_provider_and_launches_with_it(tmp_path):
+    server = Served(tmp_path / "served", PYTHONPATH=os.environ["PYTHONPATH"])
+    server.flow("ask", ASK)
+    with closing(server.start()):
+        assert "<option>parrot</option>" in server.client.get("/").text
+        refusal = server.post("/api/jobs", 422, flow="ask", provider="parot")
+        assert "did you mean 'parrot'?" in str(refusal)
+        job = server.post("/api/jobs", 201, flow="ask", provider="parrot")["job_id"]
+        server.until(job, "completed")
+        assert "You said: Hello" in server.saage("logs", job).stdout
 
 
 def test_a_usd_budget_needs_a_price_and_counts_by_it(project):
