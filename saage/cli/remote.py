@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO, get_args
@@ -16,17 +15,17 @@ from saage.cli.output import coloured, print_json, say, table, until_pipe_closes
 from saage.config import credentials_path
 from saage.errors import UsageError
 from saage.remote import control, ssh
-from saage.remote.control import describe_shutdown
+from saage.remote.billing import (
+    say_billing,
+)
 from saage.remote.fetch import fetch_results
 from saage.remote.git_bundle import Dirty
-from saage.remote.protocol import RunState, Shutdown, Unreachable
+from saage.remote.protocol import Unreachable
 from saage.remote.remote_run import RemoteRun, refresh
 from saage.remote.s3 import Bucket, storage_settings
+from saage.remote.status import status_facts, status_rows
 from saage.remote.targets import Target, all_targets, find_target, key_file
-from saage.runs.history import History
-from saage.runs.messages import Usage
-from saage.runs.narration import cost, counted, duration, label, listed, spending
-from saage.runs.result import RunResult
+from saage.runs.narration import counted, label, listed
 from saage.runs.run_info import read_info
 from saage.values import seconds
 
@@ -256,7 +255,7 @@ def handoff(flow: str, prompt: str | None, as_json: bool, **options: Any) -> Non
     try:
         run = hand_off(flow, HandoffFlags(options=options, **own), say)  # type: ignore[arg-type]
     except UsageError as error:
-        control.say_billing(own["target"], say, may_be_gone=isinstance(error, Unreachable))
+        say_billing(own["target"], say, may_be_gone=isinstance(error, Unreachable))
         raise
     _say_outcome(run)
     if as_json:
@@ -293,7 +292,7 @@ def kill(run_id: str, target: str | None) -> None:
         state = stop_orphan(find_target(target), run_id, say)
     has_ended = state.status in ("completed", "failed")
     say(f"run {state.run_id} {'had already' if has_ended else 'is'} {state.status}")
-    control.say_billing(target, say, state)
+    say_billing(target, say, state)
 
 
 @remote.command()
@@ -325,7 +324,7 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
     if got.state and got.state.shutdown and got.state.shutdown.is_due:
         _terminate_target(run.handoff.target, force=False, if_due=True)
     elif got.state is None or not run.folder.is_live():
-        control.say_billing(run.handoff.target, say, got.state, may_be_gone=got.state is None)
+        say_billing(run.handoff.target, say, got.state, may_be_gone=got.state is None)
 
 
 @remote.command()
@@ -383,76 +382,11 @@ def status(run_id: str | None, as_json: bool) -> None:
       saage remote status 3fa9
     """
     run = RemoteRun.find(run_id)
-    facts = _facts(run, refresh(run, say))
+    facts = status_facts(run, refresh(run, say))
     if as_json:
         print_json(facts)
     else:
-        click.echo(table(list(_rows(facts))))
-
-
-def _facts(run: RemoteRun, state: RunState | Unreachable) -> dict[str, Any]:
-    seen = state if isinstance(state, RunState) else None
-    info = seen.info if seen else read_info(run.folder)
-    status = seen.status if seen else info.status if info else "unknown"
-    facts: dict[str, Any] = {
-        "run_id": run.id,
-        "status": "unknown" if not seen and status == "running" else status,
-        "target": run.handoff.target,
-        "reachable": seen is not None,
-        "problem": (seen.problem if seen else str(state)) or None,
-        "flow": info and info.flow,
-        "position": info and info.position,
-        "commands_running": info.commands_running if info else [],
-        "checkpoint_at": seen and seen.checkpoint_at,
-        "mirrored_at": seen and seen.mirrored_at,
-        "shutdown": msgspec.to_builtins(seen and seen.shutdown),
-    }
-    if info and info.status != "damaged":
-        history = History.read(run.folder)
-        result = RunResult.of(history).as_json()
-        facts |= {key: result[key] for key in ("usage", "tolerated", "error", "gates")}
-        # The ledger's clock stands still during a long command.
-        clock = history.clock + (max(time.time() - history.at, 0) if status == "running" else 0)
-        facts |= {"seconds": round(clock, 3), "rent_usd": round(history.rent(clock), 4)}
-    return facts
-
-
-def _rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    run, state = facts["run_id"], facts["status"]
-    yield "run", f"{run} ({facts['flow']})" if facts["flow"] else run
-    yield "target", facts["target"] + ("" if facts["reachable"] else ", out of reach")
-    shown = label(state, len(facts.get("tolerated", ())))
-    yield "status", shown + (f" at {facts['position']}" if facts["position"] else "")
-    if "usage" in facts:
-        yield "time", duration(facts["seconds"])
-        if (usage := Usage(**facts["usage"])).tokens:
-            yield "usage", spending(usage)
-        if facts["rent_usd"]:
-            yield "rent", cost(facts["rent_usd"])
-        if error := facts["error"]:
-            yield "error", f"{error['kind']}: {error['message']}".splitlines()[0]
-        for gate in facts["gates"] if state != "cancelled" else ():
-            yield "gate", f"{gate['path']} asks: {gate['prompt'].strip()[:500]}"
-    for name, key in (("checkpoint", "checkpoint_at"), ("in storage", "mirrored_at")):
-        if facts[key]:
-            yield name, f"as of {duration(max(time.time() - facts[key], 0))} ago"
-    if facts["commands_running"]:
-        yield "no engine", f"still running: {listed(facts['commands_running'])}"
-    if facts["shutdown"]:
-        shutdown = Shutdown(**facts["shutdown"])
-        yield "box", shutdown.problem or describe_shutdown(shutdown, run)
-    if facts["problem"]:
-        yield "problem", facts["problem"]
-    moved = "" if facts["reachable"] else " --target OTHER"
-    steps = {
-        "running": f"saage remote logs --live {run}",
-        "preparing": f"saage remote logs --live {run}",
-        "completed": f"saage remote fetch {run}",
-        "not started": "hand the flow off again",
-        "unknown": f"if the box is gone for good: saage remote resume {run}{moved}",
-        **({} if moved else {"waiting": f"saage approve {run}"}),
-    }
-    yield "next", steps.get(state, f"saage remote resume {run}{moved}")
+        click.echo(table(list(status_rows(facts))))
 
 
 @remote.command()
