@@ -4,9 +4,7 @@ from saage.config.credentials import (
     Credentials,
     credentials_path,
     load_credentials,
-    saage_home,
     secret_value,
-    variable_in,
 )
 from saage.config.executors import SLURM_TIME, ExecutorSpec, RaySpec, SlurmSpec
 from saage.config.field_types import Frozen, matching
@@ -21,6 +19,8 @@ from saage.config.settings import (
     Sandbox,
     Zone,
     load_config,
+    saage_home,
+    variable_in,
 )
 
 __all__ = [

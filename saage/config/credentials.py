@@ -1,17 +1,17 @@
-"""The user's own folder, the credentials file in it, and secrets that name a variable."""
+"""The user's saved keys and secrets: credentials.toml."""
 
 # ruff: noqa: RUF012  (msgspec copies an empty default for each instance)
 
 from __future__ import annotations
 
 import os
-import re
 import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from saage.config.field_types import Frozen
+from saage.config.settings import saage_home, variable_in
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
 
@@ -22,18 +22,8 @@ class Credentials(Frozen, frozen=True):
     storage: dict[str, str] = {}  # where remote runs are mirrored
 
 
-def saage_home() -> Path:
-    return Path(os.environ.get("SAAGE_HOME") or "~/.saage").expanduser().absolute()
-
-
 def credentials_path() -> Path:
     return saage_home() / "credentials.toml"
-
-
-def variable_in(written: str) -> str | None:
-    """The name in a secret that is written as `$NAME` or `${NAME}`."""
-    match = re.fullmatch(r"\$(\w+)|\$\{(\w+)\}", written, re.ASCII)
-    return (match[1] or match[2]) if match else None
 
 
 def secret_value(written: str, credentials: Callable[[], Credentials]) -> str:

@@ -1,9 +1,10 @@
-"""The keys of config.yaml, and how an engine.yaml from --config is laid over it."""
+"""Where config.yaml is, its keys, and how an engine.yaml from --config is laid over it."""
 
 # ruff: noqa: RUF012  (msgspec copies an empty default for each instance)
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,6 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import structs
 
-from saage.config.credentials import saage_home, variable_in
 from saage.config.executors import ExecutorSpec
 from saage.config.field_types import REGEX, Frozen, matching, text_under
 from saage.config.provider import PROVIDER, ProviderSpec
@@ -124,6 +124,16 @@ class Config(Frozen, frozen=True):
     mcp_servers: dict[str, Annotated[McpServer, MCP_SERVER]] = {}
     executors: dict[str, ExecutorSpec] = {}
     notify: Annotated[Notify | None, NOTIFY] = None
+
+
+def saage_home() -> Path:
+    return Path(os.environ.get("SAAGE_HOME") or "~/.saage").expanduser().absolute()
+
+
+def variable_in(written: str) -> str | None:
+    """The name in a secret that is written as `$NAME` or `${NAME}`."""
+    match = re.fullmatch(r"\$(\w+)|\$\{(\w+)\}", written, re.ASCII)
+    return (match[1] or match[2]) if match else None
 
 
 def load_config(extra: Path | None = None) -> Config:

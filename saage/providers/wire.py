@@ -1,7 +1,4 @@
-"""What the wire protocols share: building a request, and turning a stream into a `Reply`.
-
-The last part fits a JSON Schema to the subset that structured output accepts.
-"""
+"""What the wire protocols share: building a request, and turning a stream into a `Reply`."""
 
 from __future__ import annotations
 
@@ -19,6 +16,7 @@ import msgspec
 from saage.config import ProviderSpec
 from saage.providers.base import Conversation
 from saage.providers.catalog import name_of
+from saage.providers.strict_schema import closed
 from saage.runs.messages import Message, Reply, ToolCall, Usage
 from saage.values import plain
 
@@ -39,15 +37,6 @@ _CALL_MARKUP = re.compile(
     re.IGNORECASE,
 )
 _CALL_JSON = re.compile(r'"name"\s*:\s*"([\w-]+)"\s*,\s*"(?:arguments|parameters|input)"\s*:')
-
-
-_KEPT_KEYWORDS = ("type", "enum", "const", "description", "title")
-# These shape the answer, so the schema means something else without them. Mere limits
-# (`minimum`, `pattern`...) are left out instead: the answer is checked against them locally.
-_UNSUPPORTED_KEYWORDS = {
-    *("$ref", "$dynamicRef", "oneOf", "allOf", "not", "if", "prefixItems", "contains"),
-    *("patternProperties", "dependentSchemas", "dependentRequired", "minProperties"),
-}
 
 
 class RawCall(NamedTuple):
@@ -278,47 +267,3 @@ def is_json(text: str) -> bool:
     except (msgspec.DecodeError, RecursionError):
         return False
     return True
-
-
-class _Unfit(Exception):
-    pass
-
-
-def closed(schema: dict[str, Any], all_required: bool) -> dict[str, Any] | None:
-    """`schema` with every object closed to other keys, or None if that would change its sense."""
-    try:
-        return _close(schema, all_required) if schema.get("type") == "object" else None
-    except _Unfit:
-        return None
-
-
-def _close(node: Any, all_required: bool) -> dict[str, Any]:
-    if not isinstance(node, dict) or _UNSUPPORTED_KEYWORDS.intersection(node):
-        raise _Unfit
-    fitted = {key: node[key] for key in _KEPT_KEYWORDS if key in node}
-    if ("anyOf" in node) == any(key in node for key in ("type", "enum", "const")):
-        raise _Unfit
-    if "anyOf" in node:
-        fitted["anyOf"] = [_close(option, all_required) for option in node["anyOf"]]
-    types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
-    if "array" in types:
-        fitted["items"] = _close(node.get("items"), all_required)
-    if "object" in types:
-        fitted |= _close_object(node, all_required)
-    return fitted
-
-
-def _close_object(node: dict[str, Any], all_required: bool) -> dict[str, Any]:
-    properties, required = node.get("properties", {}), node.get("required", [])
-    if (
-        not properties
-        or node.get("additionalProperties", False) is not False
-        or not set(required) <= set(properties)
-        or (all_required and set(required) != set(properties))
-    ):
-        raise _Unfit
-    return {
-        "properties": {name: _close(each, all_required) for name, each in properties.items()},
-        "required": required,
-        "additionalProperties": False,
-    }

@@ -3,7 +3,7 @@ import pytest
 from support.standin import Fail
 
 from saage.errors import Halt
-from saage.providers.wire import closed
+from saage.providers.strict_schema import closed
 
 
 def holding(**properties):

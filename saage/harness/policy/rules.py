@@ -12,14 +12,16 @@ from saage.harness.policy.parsed_command import (
     after_options,
     git_subcommand,
     has_option,
+    option_values,
+)
+from saage.harness.policy.programs import SHELLS, WRAPPERS, find_roots, inline_code
+from saage.harness.policy.sensitive_paths import (
     is_credential,
     is_device,
     is_history,
     is_system,
     is_vital,
-    option_values,
 )
-from saage.harness.policy.programs import SHELLS, WRAPPERS, find_roots, inline_code
 
 _CMD_DELETERS = ("rd", "rmdir", "del", "erase")
 _DELETERS = (*_CMD_DELETERS, "rm", "remove-item", "ri", "unlink", "shred", "rimraf")
