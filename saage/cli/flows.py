@@ -13,7 +13,7 @@ import msgspec
 from saage.api import install
 from saage.api.flow_permissions import asks, visible
 from saage.api.flows import list_flows
-from saage.cli import completion
+from saage.cli.options import complete_flow
 from saage.cli.output import print_json, table, until_pipe_closes
 from saage.errors import UsageError
 from saage.spec import catalog
@@ -55,7 +55,7 @@ def list_(as_json: bool) -> None:
 
 
 @flows.command()
-@click.argument("flow", shell_complete=completion.flows)
+@click.argument("flow", shell_complete=complete_flow)
 def view(flow: str) -> None:
     """Show where FLOW is, its knobs, and all that it would run and use.
 

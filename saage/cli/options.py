@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""Flags that several commands share, and what the shell offers for their arguments."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar, get_args
 
 import click
+from click.shell_completion import CompletionItem
 
 from saage.config.provider import ProviderType, provider_types, type_problem
+from saage.runs.folder import RunFolder
 from saage.runs.records import Mode
+from saage.spec import catalog
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -62,3 +65,13 @@ model_options: Callable[[Any], Any] = together(
         help="Halt at usd=5, tokens=2000000 or seconds=8h. Repeatable.",
     ),
 )
+
+
+def complete_run_id(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    return sorted(folder.id for folder in RunFolder.all() if folder.id.startswith(typed))
+
+
+def complete_flow(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
+    """Names; or paths, once no name fits."""
+    names = [CompletionItem(name) for name in catalog.names() if name.startswith(typed)]
+    return names or [CompletionItem(typed, type="file")]

@@ -13,8 +13,7 @@ import click
 
 from saage import api
 from saage.api.runs import remote_progress
-from saage.cli import completion
-from saage.cli.options import mode_option, model_options, together
+from saage.cli.options import complete_flow, complete_run_id, mode_option, model_options, together
 from saage.cli.output import print_json, say, until_pipe_closes
 from saage.cli.progress import Progress
 from saage.cli.summary import summary
@@ -36,7 +35,7 @@ _display_options: Callable[[Any], Any] = together(
 
 
 @click.command()
-@click.argument("flow", shell_complete=completion.flows)
+@click.argument("flow", shell_complete=complete_flow)
 @click.argument("prompt", required=False)
 @click.option(
     "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Set a knob; @FILE reads one."
@@ -70,7 +69,7 @@ def run(flow: str, prompt: str | None, detach: bool, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("run_id", metavar="[RUN]", required=False, shell_complete=completion.run_ids)
+@click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_run_id)
 @click.option("--force", is_flag=True, help="Go on though the flow has changed.")
 @click.option("--from", "from_step", metavar="STEP", help="Redo this step and all after it.")
 @model_options
@@ -92,7 +91,7 @@ def _answer_command(name: str, approved: bool, example: str) -> click.Command:
         help=f"{name.title()} the gate that RUN waits at, and continue the run.\n\n"
         f"\b\nExample:\n  saage {name} 3fa9 --note '{example}'",
     )
-    @click.argument("run_id", metavar="RUN", shell_complete=completion.run_ids)
+    @click.argument("run_id", metavar="RUN", shell_complete=complete_run_id)
     @click.argument("gate", required=False)
     @click.option("--note", default="", metavar="TEXT", help="Kept as the gate's result.")
     @click.option("--force", is_flag=True, help="Go on though the flow has changed.")

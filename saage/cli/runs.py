@@ -1,21 +1,27 @@
-"""The commands that look after runs from outside: runs, cancel and prune."""
+"""The commands that look after runs from outside: runs, logs, report, cancel and prune."""
 
 from __future__ import annotations
 
+import select
 import sys
 import time
+from contextlib import suppress
+from typing import get_args
 
 import click
 import msgspec
 
 from saage import api
 from saage.api.runs import remote_progress
-from saage.cli import completion
-from saage.cli.output import say, table
+from saage.cli.options import complete_run_id
+from saage.cli.output import coloured, say, table, until_pipe_closes
 from saage.errors import UsageError
 from saage.runs.narration import cost, counted, label, listed, printable
 from saage.runs.run_info import RunInfo
 from saage.values import seconds
+from saage.views.formats import Format, render
+from saage.views.log import LogText, RunLog
+from saage.views.report import Report
 
 
 @click.command()
@@ -55,7 +61,76 @@ def _row(info: RunInfo) -> tuple[str, ...]:
 
 
 @click.command()
-@click.argument("run_id", metavar="RUN", shell_complete=completion.run_ids)
+@click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_run_id)
+@click.argument("step", required=False)
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run and its commands stop.")
+def logs(run_id: str | None, step: str | None, follow: bool) -> None:
+    """Print what RUN did, with all that its commands printed. By default, the latest run.
+
+    STEP is an id, for all its runs, or a path such as 'climb[7]/train'.
+
+    \b
+    Example:
+      saage logs 3fa9 train -f
+    """
+    if (folder := api.find_run(run_id)).is_remote:
+        from saage.cli.remote import logs as remote_logs
+
+        click.get_current_context().invoke(remote_logs, run_id=folder.id, step=step, live=follow)
+        return
+    log, text = RunLog(folder, step), LogText()
+    is_terminal = sys.stdout.isatty()
+    with until_pipe_closes():
+        for batch in log.follow() if follow else [log.read()]:
+            for line in text.lines(batch):
+                sys.stdout.write(coloured(line.text, line.tone) if is_terminal else line.text)
+            sys.stdout.flush()
+            if follow and _reader_has_left():
+                return
+        sys.stdout.write(text.end())
+        log.require_step()
+
+
+def _reader_has_left() -> bool:
+    """So that `| head` ends while the run has nothing to say, too."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            watch = select.poll()
+            watch.register(sys.stdout, 0)
+            return any(events & (select.POLLERR | select.POLLHUP) for _, events in watch.poll(0))
+    return False
+
+
+@click.command()
+@click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_run_id)
+@click.option(
+    "--format",
+    "format_",
+    type=click.Choice(get_args(Format)),
+    default="text",
+    help="By default, text.",
+)
+def report(run_id: str | None, format_: Format) -> None:
+    """Print how RUN came out, what each step took, and its trace. By default, the latest run.
+
+    \b
+    Example:
+      saage report 3fa9 --format html > report.html
+    """
+    if (folder := api.find_run(run_id)).is_remote:
+        from saage.cli.remote import bring_up_to_date
+
+        bring_up_to_date(folder.id)
+    pieces = render(Report(folder), format_)
+    with until_pipe_closes():
+        if format_ == "text":
+            sys.stdout.writelines(pieces)
+        else:  # these are files, which are UTF-8 whatever the console is
+            sys.stdout.buffer.writelines(piece.encode(errors="replace") for piece in pieces)
+
+
+@click.command()
+@click.argument("run_id", metavar="RUN", shell_complete=complete_run_id)
 def cancel(run_id: str) -> None:
     """Stop RUN and all its commands, also if its engine is gone.
 

@@ -1,4 +1,4 @@
-"""`saage setup`."""
+"""`saage setup` and `saage doctor`: set this machine up, and check it."""
 
 from __future__ import annotations
 
@@ -12,16 +12,22 @@ import click
 from msgspec.structs import replace
 
 from saage import plugins
-from saage.api.doctor import missing_extra
+from saage.api.doctor import Finding, examine, missing_extra
+from saage.cli.output import styled
 from saage.config import PROGRAMS, ProviderSpec, credentials_path, load_config, load_credentials
 from saage.errors import UsageError
 from saage.harness.external.protocol import missing_program
 from saage.providers.catalog import SERVICES, is_plugin, key_variable_of, name_of, shown, url_of
 from saage.providers.pool import choose
-from saage.runs.narration import printable
+from saage.runs.narration import Line, Tone, printable
 from saage.setup import agents, provider, skills
 
 _LOCAL_VARIABLE = "LOCAL_API_KEY"
+_MARKS: dict[str, tuple[str, Tone]] = {
+    "ok": ("ok     ", "good"),
+    "note": ("note   ", "warning"),
+    "fault": ("FAULT  ", "bad"),
+}
 _SKILL_NEWS = {
     "missing": "installed {}",
     "outdated": "updated {}",
@@ -220,3 +226,18 @@ def _wire(agent: agents.Agent) -> bool:
         click.echo(f"{agent.title}: left alone: {error}. Mend it, then run: {again}", err=True)
         return False
     return True
+
+
+@click.command()
+def doctor() -> None:
+    """Check this machine's set-up, and say how to mend each fault. It calls no provider.
+
+    \b
+    Example:
+      saage doctor
+    """
+    findings: list[Finding] = list(examine())
+    for finding in findings:
+        mark, tone = _MARKS[finding.level]
+        click.echo(f"{styled(Line(tone, mark))}{finding.subject}: {finding.detail}")
+    sys.exit(any(finding.level == "fault" for finding in findings))

@@ -27,7 +27,7 @@ from saage.runs.messages import Reply, Usage
 from saage.values import seconds
 
 if TYPE_CHECKING:
-    from saage.providers.client import Endpoint
+    from saage.providers.sdk_client import Endpoint
 
 T = TypeVar("T")
 

@@ -29,8 +29,8 @@ from saage.runs.messages import Usage
 from saage.values import head_and_tail, seconds
 
 if TYPE_CHECKING:
-    from saage.providers.client import Endpoint
     from saage.providers.model import PluginModel, ServiceModel
+    from saage.providers.sdk_client import Endpoint
 
 __all__ = ["KEY_VARIABLES", "Providers"]
 
@@ -184,7 +184,7 @@ def _models(spec: ProviderSpec) -> tuple[ProviderSpec, ...]:
 
 
 def _open(spec: ProviderSpec, key: str | None) -> Endpoint:
-    from saage.providers.client import Endpoint
+    from saage.providers.sdk_client import Endpoint
 
     try:
         return Endpoint(spec, key)

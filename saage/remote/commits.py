@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from saage.remote.mirror import FILES, RUN, Listing, Mirror, files_under
+from saage.remote.checkpoint_mirror import FILES, RUN, Listing, Mirror, files_under
 from saage.remote.protocol import Say
 from saage.remote.remote_run import RemoteRun
 from saage.workspace.git import GitError, UserGit, valid_ref

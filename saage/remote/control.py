@@ -19,8 +19,8 @@ from saage.remote.billing import (
     start_watchdog,
     with_shutdown,
 )
+from saage.remote.checkpoint_mirror import Manifest, Mirror
 from saage.remote.fetch import pull
-from saage.remote.mirror import Manifest, Mirror
 from saage.remote.protocol import (
     OVER,
     Action,

@@ -12,8 +12,7 @@ import msgspec
 
 from saage.errors import UsageError
 from saage.files import write_whole
-from saage.remote.commits import bring_commits
-from saage.remote.mirror import (
+from saage.remote.checkpoint_mirror import (
     FILES,
     FileEntry,
     Listing,
@@ -23,6 +22,7 @@ from saage.remote.mirror import (
     is_in_place,
     source_over,
 )
+from saage.remote.commits import bring_commits
 from saage.remote.protocol import Connection, Fetch, RunState, Say, Unreachable
 from saage.remote.remote_run import RemoteRun
 from saage.values import plain

@@ -14,8 +14,8 @@ from pathlib import Path, PurePosixPath
 
 from saage.config import saage_home
 from saage.errors import UsageError
+from saage.remote.checkpoint_mirror import FILES
 from saage.remote.git_bundle import PRIVATE, Dirty, Repository
-from saage.remote.mirror import FILES
 from saage.remote.protocol import BLOCK, Connection, Say, StreamWriter
 from saage.runs.narration import listed
 from saage.spec.flow import Flow

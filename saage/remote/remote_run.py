@@ -16,7 +16,14 @@ from msgspec import Struct
 
 from saage.errors import UsageError
 from saage.files import write_whole
-from saage.remote.mirror import RUN, Manifest, Mirror, files_under, is_in_place, stays_inside
+from saage.remote.checkpoint_mirror import (
+    RUN,
+    Manifest,
+    Mirror,
+    files_under,
+    is_in_place,
+    stays_inside,
+)
 from saage.remote.protocol import (
     TAIL_BYTES,
     Connection,

@@ -11,7 +11,7 @@ import msgspec
 
 from saage.config import credentials_path, load_credentials
 from saage.errors import UsageError, did_you_mean
-from saage.remote.mirror import MANIFEST, Manifest, Mirror
+from saage.remote.checkpoint_mirror import MANIFEST, Manifest, Mirror
 from saage.remote.protocol import Placement
 
 _REQUIRED = ("bucket", "access_key", "secret_key")

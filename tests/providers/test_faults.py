@@ -10,7 +10,7 @@ import pytest
 from support.standin import Events, Fail, Say, StandIn, call
 
 from saage.errors import Halt
-from saage.providers import client, model
+from saage.providers import model, sdk_client
 from saage.providers.base import ContextOverflow
 
 ONCE = {"max_attempts": 1}
@@ -112,7 +112,7 @@ def test_a_stream_that_ends_early_is_never_returned(talk, server, kind):
 
 @pytest.mark.parametrize("then", ["drop", "hang", "ping"])
 def test_a_whole_reply_counts_however_the_connection_ends(talk, kind, then, monkeypatch):
-    monkeypatch.setattr(client, "LINGER_SECONDS", 0.01)
+    monkeypatch.setattr(sdk_client, "LINGER_SECONDS", 0.01)
     chat = talk(kind, retry=ONCE)
     assert chat.ask(Say("One.", then=then)).text == "One."
     chat.say("More.")
@@ -120,7 +120,7 @@ def test_a_whole_reply_counts_however_the_connection_ends(talk, kind, then, monk
 
 
 def test_a_silent_stream_meets_the_idle_deadline(talk, kind, monkeypatch):
-    monkeypatch.setattr(client, "IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(sdk_client, "IDLE_SECONDS", 0.05)
     assert "silent for 0.05 s" in halt_of(talk(kind, retry=ONCE), Say("x", cut=2, then="hang"))
 
 

@@ -18,12 +18,12 @@ from saage.engine.local_runs import run_flow
 from saage.engine.run_context import Hooks
 from saage.engine.start import Start
 from saage.errors import UsageError
+from saage.remote.checkpoint_mirror import FileEntry, Manifest, Mirror, files_under
 from saage.remote.git_bundle import Repository
 from saage.remote.host import checkpoints
 from saage.remote.host.layout import HostedRun
 from saage.remote.host.scanner import Scanner
 from saage.remote.host.unpack import _check_out
-from saage.remote.mirror import FileEntry, Manifest, Mirror, files_under
 from saage.remote.protocol import Connection, Placement, Unreachable
 from saage.remote.remote_run import RemoteRun
 from saage.remote.ssh import probe

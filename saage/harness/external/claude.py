@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from saage.config import ProviderSpec
-from saage.harness.external.process import Process
+from saage.harness.external.driver import Process
 from saage.harness.external.protocol import EventWriter, Limits, Request, beyond, python_command
 from saage.providers.prices import look_up
 from saage.runs.messages import ToolCall, Usage

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from saage.config import McpServer
-from saage.harness.external.process import Process
+from saage.harness.external.driver import Process
 from saage.harness.external.protocol import EventWriter, Limits, Request, Stop, beyond
 from saage.runs.messages import ToolCall, Usage
 from saage.secrets.rules import PROXIES

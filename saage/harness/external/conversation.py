@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import os
 import shlex
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 import msgspec
@@ -17,7 +19,6 @@ from msgspec.structs import replace
 from saage.config import ProviderSpec
 from saage.errors import Halt
 from saage.harness.calls import call_paths
-from saage.harness.external.event_reader import EventReader
 from saage.harness.external.protocol import (
     SAME_CALL,
     Ended,
@@ -32,6 +33,7 @@ from saage.harness.external.protocol import (
 )
 from saage.harness.loop import Ending, Task
 from saage.harness.tools.base import RESULT_CHARS
+from saage.masking import Masker
 from saage.providers.prices import Listing, cost_of
 from saage.runs import effect_kinds, paths
 from saage.runs.budget import Tariff
@@ -39,6 +41,7 @@ from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
 from saage.runs.messages import Prompt, Reply, ToolResult, Usage, UserMessage
 from saage.shell import commands
+from saage.shell.cursor import Cursor, abandoned_streams
 from saage.values import head_and_tail
 
 _CARRY_ON = (
@@ -53,6 +56,7 @@ _BEGUN = (
 
 _POLL_SECONDS = 0.05
 _MESSAGE_CHARS = 1500
+_UNMASKED = Masker({})  # an event is masked when it is recorded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,7 +215,7 @@ class _Start:
         self._first = self._turn = turns
         self._spec = spec
         self._workspace = Path(step.recorder.history.opened.settings.workspace)
-        self._printed = EventReader(self._command)
+        self._printed = _EventReader(self._command)
         self._open: dict[str, Effects] = {}  # the tool calls that have no result yet
         self._is_between_calls = False
         self._ended: Ended | None = None
@@ -305,3 +309,57 @@ class _Start:
     def _fitted(self, text: str, limit: int) -> str:
         # Masked first, since a cut could leave half of a secret.
         return head_and_tail(self._step.recorder.masker.text(text), limit)
+
+
+class _EventReader:
+    """Reads the events that a driver prints, one to a line, each of them once."""
+
+    def __init__(self, command: Effects) -> None:
+        self._command = command
+        self._launch = command.intent(commands.LAUNCH)
+        self._decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
+        self._cursor, self._spooled = Cursor(), _Lines()
+        self._lines_read = 0
+
+    def so_far(self) -> Iterator[Event]:
+        self._launch = self._command.intent(commands.LAUNCH) or self._launch
+        if self._launch is not None:
+            raw = commands.raw_files(self._launch, self._command.recorder.folder)[0]
+            chunks = self._cursor.read_spool(raw, _UNMASKED, has_ended=False)
+            yield from self._events(self._spooled.split(chunks))
+
+    def rest(self) -> Iterator[Event]:
+        """Once the command has a result, or has been given up."""
+        recorder = self._command.recorder
+        if (output := self._command.recorded(effect_kinds.COMMAND)) is not None:
+            kept = output.stdout
+        elif self._launch is not None:
+            kept = abandoned_streams(self._launch, recorder.folder)[0]
+        else:
+            return
+        # Masking changed the length of the kept lines, so the place is found by counting them.
+        lines = _Lines().split(Cursor().read_kept(kept, recorder.logs))
+        yield from self._events(islice(lines, self._lines_read, None))
+
+    def _events(self, lines: Iterable[bytes]) -> Iterator[Event]:
+        for line in lines:
+            self._lines_read += 1
+            with suppress(msgspec.DecodeError):  # a stray line that is no event
+                yield self._decoder.decode(line)
+
+
+class _Lines:
+    """Cuts chunks into whole lines. Those that a caller did not take come first next time."""
+
+    def __init__(self) -> None:
+        self._whole: deque[bytes] = deque()
+        self._partial = b""
+
+    def split(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        while True:
+            while self._whole:
+                yield self._whole.popleft()
+            if (chunk := next(chunks, None)) is None:
+                return
+            *whole, self._partial = (self._partial + chunk).split(b"\n")
+            self._whole += whole

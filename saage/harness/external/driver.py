@@ -1,19 +1,29 @@
-"""The process between the engine and a program. It reads its request from a file."""
+"""The process that starts an agent program for the engine, and stops all that it leaves.
+
+It reads its request from a file. The engine starts it by this module's name.
+"""
 
 from __future__ import annotations
 
+import json
+import re
 import signal
 import subprocess
 import sys
+import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO, Any, cast
 
 import msgspec
-import psutil
 
 from saage.harness.external.protocol import EventWriter, Finished, Request, program
 
 _GRACE_SECONDS = 5
+_EXIT_SECONDS = 60
+# Half of an emoji, left where a program cut a text short.
+_LONE_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def main() -> None:
@@ -33,9 +43,43 @@ def main() -> None:
 
 
 def _stop_children() -> None:
+    import psutil
+
     children = psutil.Process().children(recursive=True)
     for stop in (psutil.Process.terminate, psutil.Process.kill):
         for child in children:
             with suppress(psutil.Error):
                 stop(child)
         children = psutil.wait_procs(children, _GRACE_SECONDS)[1]
+
+
+class Process:
+    """A program that reads its prompt, and prints a JSON event on each line."""
+
+    def __init__(self, argv: Sequence[str], prompt: str, environment: Mapping[str, str]) -> None:
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (it lasts as long as the driver)
+        with tempfile.TemporaryFile() as stdin:
+            stdin.write(prompt.encode())
+            stdin.seek(0)
+            self._child = subprocess.Popen(
+                argv, stdin=stdin, stdout=subprocess.PIPE, stderr=self._errors, env=environment
+            )
+
+    def __iter__(self) -> Process:
+        return self
+
+    def __next__(self) -> dict[str, Any]:
+        for line in cast(IO[bytes], self._child.stdout):
+            if line.startswith(b"{"):
+                text = json.dumps(json.loads(line.decode(errors="replace")), ensure_ascii=False)
+                return dict(json.loads(_LONE_SURROGATE.sub("\ufffd", text)))
+        raise StopIteration
+
+    def complaint(self) -> str:
+        """Wait for it to exit, and so to save its session. Empty if its status is 0."""
+        if not (code := self._child.wait(_EXIT_SECONDS)):
+            return ""
+        self._errors.seek(0)
+        errors = self._errors.read()
+        sys.stderr.buffer.write(errors)
+        return f"it exited with status {code}\n{errors.decode(errors='replace')}".strip()

@@ -1,4 +1,4 @@
-"""The seam between the tool loop and a tool."""
+"""What the tool loop and a tool know of each other, and how a call is kept from running twice."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from typing import Any, Literal
 
 from saage.config import CommandPolicy, Sandbox
 from saage.providers.base import ToolSchema
+from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
 from saage.spec.tools import Grant
 
 Access = Literal["read", "edit", "full"]  # the least `--mode` that offers it: plan, edit, full
 
 RESULT_CHARS = 30_000  # the loop cuts a longer result to its head and tail
+CALL = Kind("call", str)  # the name of the tool
 
 
 class ToolError(Exception):
@@ -56,3 +58,18 @@ class Tool:
     call: Callable[[ToolContext, dict[str, Any]], Awaitable[str]]
     concurrent: bool = False  # it may run beside a turn's other such calls
     mcp_name: str | None = None  # an MCP tool's name on its server, which allow-lists go by
+
+
+async def at_most_once(ctx: ToolContext, name: str, perform: Callable[[], Awaitable[str]]) -> str:
+    """For a call whose effect cannot be looked up afterwards."""
+    if ctx.effects.intent(CALL) is not None:
+        raise outcome_unknown(name)
+    await ctx.effects.intend(CALL, name)
+    return await perform()
+
+
+def outcome_unknown(what: str) -> ToolError:
+    return ToolError(
+        f"the run stopped while {what} was under way, so its outcome is unknown. It was not"
+        " repeated. Check whether it took effect before you try it again."
+    )

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from saage import plugins
-from saage.harness.tools import ask_user, command, git, list_and_search, read, web, write
-from saage.harness.tools.base import Tool
+from saage.harness.tools import command, git, list_and_search, read, web, write
+from saage.harness.tools.base import Tool, ToolContext, ToolError
 from saage.harness.tools.signature import builtin, from_function
 
 
@@ -28,7 +28,7 @@ def builtin_tools() -> dict[str, Tool]:
         builtin(git.git_branch, "full"),
         builtin(git.git_checkout, "full"),
         builtin(git.git_log, "read", concurrent=True),
-        builtin(ask_user.ask_user, "read"),
+        builtin(ask_user, "read"),
         builtin(web.web_search, "read", concurrent=True),
         builtin(web.web_fetch, "read", concurrent=True),
     )
@@ -37,3 +37,14 @@ def builtin_tools() -> dict[str, Tool]:
 
 def plugin_tools(names: Iterable[str]) -> dict[str, Tool]:
     return {name: from_function(plugins.load("tool", name), name) for name in names}
+
+
+async def ask_user(ctx: ToolContext, prompt: str) -> str:
+    """Ask the person at the terminal a question, and wait for the answer."""
+    if ctx.bench.ask is None:
+        raise ToolError("there is no terminal, so nobody can answer. Go on without asking.")
+    try:
+        answer = await ctx.bench.ask(ctx.effects.recorder.masker.text(prompt))
+    except EOFError:
+        raise ToolError("the terminal closed with no answer. Go on without asking.") from None
+    return answer or "[The answer was empty.]"

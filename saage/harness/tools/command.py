@@ -10,8 +10,7 @@ from msgspec import Meta
 from saage.errors import StepError
 from saage.harness.policy import outside_grant, refusal
 from saage.harness.sandbox import sandbox_argv
-from saage.harness.tools.base import RESULT_CHARS, ToolContext, ToolError
-from saage.harness.tools.run_once import outcome_unknown
+from saage.harness.tools.base import RESULT_CHARS, ToolContext, ToolError, outcome_unknown
 from saage.runs.effects import TimeLimit
 from saage.runs.output import CommandOutput
 from saage.shell import commands

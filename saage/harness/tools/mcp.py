@@ -14,8 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from saage.config import McpServer
 from saage.errors import Halt, UsageError
-from saage.harness.tools.base import Tool, ToolContext, ToolError
-from saage.harness.tools.run_once import CALL, at_most_once, outcome_unknown
+from saage.harness.tools.base import (
+    CALL,
+    Tool,
+    ToolContext,
+    ToolError,
+    at_most_once,
+    outcome_unknown,
+)
 from saage.harness.tools.signature import LEGAL_NAME
 from saage.masking import Masker
 from saage.providers.base import ToolSchema

@@ -14,8 +14,7 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 import msgspec
 
 from saage.errors import UsageError, did_you_mean
-from saage.harness.tools.base import Access, Tool, ToolContext, ToolError
-from saage.harness.tools.run_once import at_most_once
+from saage.harness.tools.base import Access, Tool, ToolContext, ToolError, at_most_once
 from saage.providers.base import ToolSchema
 from saage.threads import in_daemon_thread
 

@@ -9,9 +9,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from saage.harness.tools import allowed_paths, append
-from saage.harness.tools.atomic_write import HEAD_BYTES, Change, has_begun, remove, replace
+from saage.harness.tools import allowed_paths
 from saage.harness.tools.base import ToolContext, ToolError
+from saage.harness.tools.crash_safe_write import (
+    HEAD_BYTES,
+    Change,
+    append_in_place,
+    can_append_in_place,
+    has_begun,
+    remove,
+    replace,
+)
 from saage.harness.tools.text import (
     SAMPLE_BYTES,
     Binary,
@@ -70,8 +78,8 @@ async def append_file(ctx: ToolContext, path: str, content: str) -> str:
         return Change(data, told(len(data)), append=True)
 
     with _text_file(ctx, path) as target:
-        if not has_begun(ctx.effects, target) and append.is_in_place(ctx.effects, target):
-            return told(append.append(ctx.effects, target, encoded))
+        if not has_begun(ctx.effects, target) and can_append_in_place(ctx.effects, target):
+            return told(append_in_place(ctx.effects, target, encoded))
         return await replace(ctx.effects, target, path, plan)
 
 

@@ -20,9 +20,9 @@ from saage.engine.past_secrets import rebuilt_masker
 from saage.engine.resume import Opened
 from saage.errors import Halt, UsageError
 from saage.masking import Masker
+from saage.remote.checkpoint_mirror import Manifest, Snapshot
 from saage.remote.host.layout import HostedRun, box_root
 from saage.remote.host.scanner import Scanner
-from saage.remote.mirror import Manifest, Snapshot
 from saage.remote.protocol import Placement
 from saage.runs import effect_kinds, paths
 from saage.runs.effects import Effects

@@ -14,7 +14,7 @@ import msgspec
 from saage.config import saage_home
 from saage.errors import UsageError
 from saage.files import remove, write_whole
-from saage.remote.mirror import Manifest, Mirror, Snapshot
+from saage.remote.checkpoint_mirror import Manifest, Mirror, Snapshot
 from saage.remote.protocol import OVER, Placement, RunState
 from saage.runs import effect_kinds, paths
 from saage.runs.folder import RunFolder, runs_root

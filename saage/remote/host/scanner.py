@@ -12,8 +12,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from saage.remote.checkpoint_mirror import FILES, RUN, FileEntry, Listing, Snapshot
 from saage.remote.host.layout import HostedRun, text_of
-from saage.remote.mirror import FILES, RUN, FileEntry, Listing, Snapshot
 from saage.remote.protocol import Placement
 from saage.workspace.protect import Globs
 from saage.workspace.walk import Found, GitWalker, is_venv

@@ -16,8 +16,15 @@ import msgspec
 
 from saage.errors import UsageError
 from saage.files import remove
+from saage.remote.checkpoint_mirror import (
+    FILES,
+    RUN,
+    Manifest,
+    is_in_place,
+    source_over,
+    stays_inside,
+)
 from saage.remote.host.layout import HostedRun, box_root
-from saage.remote.mirror import FILES, RUN, Manifest, is_in_place, source_over, stays_inside
 from saage.remote.protocol import Connection, Placement, Push
 from saage.runs.folder import RunFolder
 from saage.workspace.git import UserGit

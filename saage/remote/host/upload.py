@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from saage.errors import UsageError
 from saage.files import write_whole
+from saage.remote.checkpoint_mirror import FILES, Manifest, Mirror, Snapshot
 from saage.remote.host.layout import HostedRun
 from saage.remote.host.scanner import Scanner
-from saage.remote.mirror import FILES, Manifest, Mirror, Snapshot
 from saage.remote.protocol import Placement
 from saage.remote.s3 import Bucket
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from saage.harness.tools import list_and_search
 from saage.harness.tools.base import RESULT_CHARS
-from saage.harness.tools.grep import Search
+from saage.harness.tools.list_and_search import Search
 from saage.workspace import walk
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from saage.harness.tools import atomic_write
+from saage.harness.tools import crash_safe_write
 from saage.harness.tools.text import SAMPLE_BYTES
 from saage.runs.recorder import Recorder
 
@@ -112,7 +112,7 @@ def test_an_edit_never_matches_inside_a_character(agent, work, make, encoding, w
 
 
 def test_one_byte_anywhere_shows_that_a_file_is_not_utf8(agent, work, make):
-    data = b"a" * atomic_write.HEAD_BYTES + b"caf\xe9"
+    data = b"a" * crash_safe_write.HEAD_BYTES + b"caf\xe9"
     make({"f": data, "log": "\x1b[1mbold\x1b(B\x1b[m "})
     for tool in ("append_file", "write_file"):
         assert "must be ASCII" in agent(tool, path="f", content="é")
@@ -201,7 +201,7 @@ def test_an_append_is_not_misled_by_a_character_that_its_sample_splits(agent, wo
 
 
 def test_a_large_file_takes_appends_but_no_edits(agent, work, make):
-    size = atomic_write.HEAD_BYTES + 1
+    size = crash_safe_write.HEAD_BYTES + 1
     make({"log": b"x" * size})
     agent("append_file", path="log", content="end")
     assert "too large" in agent("edit_file", path="log", old="end", new="")

@@ -1,7 +1,9 @@
-"""`saage serve`."""
+"""`saage serve` and `saage mcp`: the servers for browsers and for coding agents."""
 
 from __future__ import annotations
 
+import signal
+import sys
 from importlib.util import find_spec
 
 import click
@@ -36,3 +38,26 @@ def serve(flow_paths: tuple[str, ...], host: str | None, port: int | None) -> No
     from saage.server.settings import load_settings
 
     app.serve(load_settings(flow_paths, host, port), click.echo)
+
+
+@click.command()
+def mcp() -> None:
+    """Serve flows to a coding agent, as MCP tools on stdin and stdout.
+
+    The agent starts this itself once it is wired up. Jobs go on when the server stops.
+
+    \b
+    Example:
+      saage setup --wire claude
+    """
+    from saage.api.doctor import missing_extra
+
+    if advice := missing_extra("mcp"):
+        raise UsageError(advice)
+    if sys.stdin.isatty():
+        click.echo("Waiting for an MCP client on stdin; see `saage mcp -h`.", err=True)
+    from saage.mcp import build_server
+
+    # As an exception, Ctrl-C would wait for the thread that is reading stdin.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    build_server().run()

@@ -1,8 +1,12 @@
-"""Changes a file atomically, durably and exactly once.
+"""Replaces, removes or adds to a file, durably and exactly once.
 
-The new bytes are staged beside the file, under a name that only this call uses. Then comes the
-intent, then the rename. So after a crash, an intent whose staged file is gone has been applied,
-whatever other branches have done to the file since.
+To replace: the new bytes are staged beside the file, under a name that only this call uses. Then
+comes the intent, then the rename. So after a crash, an intent whose staged file is gone has been
+applied, whatever other branches have done to the file since.
+
+To append in place, at a cost that does not grow with the file: the intent says which bytes go
+where, so after a crash the file shows whether they arrived. It shows that only until the next
+change, so every change of a file first settles its open appends.
 """
 
 from __future__ import annotations
@@ -16,12 +20,12 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from saage.files import read_chunks, write_new
-from saage.harness.tools import allowed_paths, append
+from saage.files import read_chunks, sync, write_new
+from saage.harness.tools import allowed_paths
 from saage.harness.tools.base import ToolError
-from saage.harness.tools.text import CHUNK_BYTES
+from saage.harness.tools.text import CHUNK_BYTES, SAMPLE_BYTES
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
 from saage.runs.folder import sync_folder
@@ -36,12 +40,12 @@ class Change(NamedTuple):
     append: bool = False
 
 
-class _Planned(Struct, frozen=True):
+class _PlannedWrite(Struct, frozen=True):
     before: str  # a fingerprint of the file
     result: str
 
 
-_WRITE = Kind("file", _Planned)
+_WRITE = Kind("file", _PlannedWrite)
 
 
 async def replace(
@@ -55,7 +59,7 @@ async def replace(
         effects.abandon()
     try:
         planned = await _stage_while_unchanged(target, staged, path, plan)
-        append.settle(effects, target)
+        _settle_appends(effects, target)
         effects.intend_now(_WRITE, planned)
         os.replace(staged, target)
     except BaseException as error:
@@ -83,8 +87,8 @@ def remove(effects: Effects, entry: Path, path: str) -> str:
     is_folder = stat.S_ISDIR(entry.lstat().st_mode)
     if is_folder and os.listdir(entry):
         raise ToolError(f"{path} is a folder that is not empty; delete what it holds first")
-    planned = _Planned(before, f"Deleted {path}.")
-    append.settle(effects, entry)
+    planned = _PlannedWrite(before, f"Deleted {path}.")
+    _settle_appends(effects, entry)
     effects.intend_now(_WRITE, planned)
     (os.rmdir if is_folder else os.unlink)(entry)
     _sync_folder(entry.parent)
@@ -98,8 +102,8 @@ def _staged(effects: Effects, target: Path) -> Path:
 
 async def _stage_while_unchanged(
     target: Path, staged: Path, path: str, plan: Callable[[bytes | None], Change]
-) -> _Planned:
-    def stage() -> _Planned:
+) -> _PlannedWrite:
+    def stage() -> _PlannedWrite:
         return _stage(target, staged, path, plan)
 
     # A large file is copied in a thread. If the file changed meanwhile, the next tries block the
@@ -115,7 +119,7 @@ async def _stage_while_unchanged(
 
 def _stage(
     target: Path, staged: Path, path: str, plan: Callable[[bytes | None], Change]
-) -> _Planned:
+) -> _PlannedWrite:
     status = allowed_paths.regular_file(target, path) if os.path.lexists(target) else None
     head = None if status is None else _head(target)
     change = plan(head)
@@ -128,7 +132,7 @@ def _stage(
         content = chain(read_chunks(target) if change.append else (), [change.data])
         owner = status.st_uid, status.st_gid
         write_new(staged, content, mode=stat.S_IMODE(status.st_mode), owner=owner)
-    return _Planned(_fingerprint(target, head), change.result)
+    return _PlannedWrite(_fingerprint(target, head), change.result)
 
 
 def _head(target: Path) -> bytes:
@@ -164,3 +168,85 @@ def _make_folder(folder: Path) -> None:
 def _sync_folder(folder: Path) -> None:
     with contextlib.suppress(OSError):  # the change is made, and some file systems cannot do this
         sync_folder(folder)
+
+
+class _PlannedAppend(Struct, frozen=True):
+    file: str  # a digest, since a path could come back masked
+    offset: int
+    size: int
+    digest: str
+    has_arrived: bool = False
+
+
+_APPEND = Kind("append", _PlannedAppend)
+
+
+def can_append_in_place(effects: Effects, target: Path) -> bool:
+    """If not, the file is to be replaced: it is new, read-only, or has other names (hard links)."""
+    if effects.intent(_APPEND):
+        return True
+    if not os.access(target, os.W_OK):
+        return False
+    status = target.stat()
+    return stat.S_ISREG(status.st_mode) and status.st_nlink == 1
+
+
+def append_in_place(effects: Effects, target: Path, encode: Callable[[bytes, int], bytes]) -> int:
+    """Returns the bytes added. `encode` makes them, given the file's start and its size."""
+    earlier = effects.intent(_APPEND)
+    if earlier and _has_arrived(earlier, target):
+        return earlier.size
+    with target.open("a+b", buffering=0) as file:
+        end = file.seek(0, os.SEEK_END)
+        start = min(earlier.offset, end) if earlier else end
+        file.seek(0)
+        data = encode(file.read(min(start, SAMPLE_BYTES)), start)
+        file.seek(start)
+        # A loss of power can leave the first part of an earlier try.
+        if not data.startswith(file.read(len(data) + 1)):
+            start = end
+        _settle_appends(effects, target)
+        effects.intend_now(
+            _APPEND, _PlannedAppend(_path_digest(target), start, len(data), _digest(data))
+        )
+        rest, written = data[end - start :], 0
+        try:
+            while written < len(rest):
+                written += file.write(rest[written:])
+            sync(file.fileno())
+        except OSError:
+            if file.seek(0, os.SEEK_END) == end + written:  # else another program has added to it
+                file.truncate(start)
+            raise
+    return len(data)
+
+
+def _settle_appends(effects: Effects, target: Path) -> None:
+    """Record whether other calls' open appends to `target` arrived. Call it before an intent."""
+    for intent in list(effects.recorder.history.intents.values()):
+        if intent.kind != _APPEND or intent.path == effects.path:
+            continue
+        other = structs.replace(effects, step=intent.step, part=intent.part)
+        planned = other.intent(_APPEND)
+        if planned is None or planned.has_arrived or planned.file != _path_digest(target):
+            continue
+        if _has_arrived(planned, target):
+            other.intend_now(_APPEND, structs.replace(planned, has_arrived=True))
+        else:
+            other.abandon()
+
+
+def _has_arrived(planned: _PlannedAppend, target: Path) -> bool:
+    if planned.has_arrived or not target.is_file():
+        return planned.has_arrived
+    with target.open("rb") as file:
+        file.seek(planned.offset)
+        return _digest(file.read(planned.size)) == planned.digest
+
+
+def _path_digest(target: Path) -> str:
+    return _digest(os.fsencode(target))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
