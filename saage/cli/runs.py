@@ -20,7 +20,6 @@ from saage.runs.narration import cost, counted, label, listed, printable
 from saage.runs.run_info import RunInfo
 from saage.values import seconds
 from saage.views.formats import Format, render
-from saage.views.log import LogText, RunLog
 from saage.views.report import Report
 
 
@@ -78,6 +77,8 @@ def logs(run_id: str | None, step: str | None, follow: bool) -> None:
 
         click.get_current_context().invoke(remote_logs, run_id=folder.id, step=step, live=follow)
         return
+    from saage.views.log import LogText, RunLog
+
     log, text = RunLog(folder, step), LogText()
     is_terminal = sys.stdout.isatty()
     with until_pipe_closes():
