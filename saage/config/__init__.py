@@ -1,11 +1,6 @@
 """The user's own settings: config.yaml, an engine.yaml given with --config, and credentials."""
 
-from saage.config.credentials import (
-    Credentials,
-    credentials_path,
-    load_credentials,
-    secret_value,
-)
+from saage.config.credentials import Credentials, credentials_path, load_credentials, secret_value
 from saage.config.executors import SLURM_TIME, ExecutorSpec, RaySpec, SlurmSpec
 from saage.config.field_types import Frozen, matching
 from saage.config.provider import PROGRAMS, ProviderSpec, ProviderType, Retry
