@@ -12,6 +12,7 @@ from saage.engine.local_runs import read_result
 from saage.engine.options import ResumeOptions
 from saage.errors import UsageError
 from saage.remote import control
+from saage.remote.billing import say_billing
 from saage.remote.protocol import Say, Unreachable
 from saage.remote.remote_run import RemoteRun, refresh
 from saage.runs.folder import RunFolder
@@ -51,7 +52,7 @@ class RemoteControl:
 
     async def cancel(self) -> RunResult:
         state = await in_daemon_thread(lambda: control.cancel(self._run, self._say))
-        control.say_billing(self._run.handoff.target, self._say, state)
+        say_billing(self._run.handoff.target, self._say, state)
         if state.info is None:  # it was stopped in its --ws-setup
             return replace(self._not_begun(), status="cancelled")
         return await in_daemon_thread(self.get)
