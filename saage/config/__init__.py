@@ -1,13 +1,6 @@
 """The user's own settings: config.yaml, an engine.yaml given with --config, and credentials."""
 
-from saage.config.credentials import (
-    Credentials,
-    credentials_path,
-    load_credentials,
-    saage_home,
-    secret_value,
-    variable_in,
-)
+from saage.config.credentials import Credentials, credentials_path, load_credentials, secret_value
 from saage.config.executors import SLURM_TIME, ExecutorSpec, RaySpec, SlurmSpec
 from saage.config.field_types import Frozen, matching
 from saage.config.provider import PROGRAMS, ProviderSpec, ProviderType, Retry
@@ -21,6 +14,8 @@ from saage.config.settings import (
     Sandbox,
     Zone,
     load_config,
+    saage_home,
+    variable_in,
 )
 
 __all__ = [
