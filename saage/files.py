@@ -8,7 +8,7 @@ import shutil
 import stat
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PRIVATE_MODE = 0o600
@@ -84,6 +84,20 @@ def read_chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb", buffering=0) as file:
         while chunk := file.read(_CHUNK_BYTES):
             yield chunk
+
+
+@contextmanager
+def writable_folder(folder: Path) -> Iterator[None]:
+    """Lift a folder's lack of permissions for a while."""
+    if os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        yield
+        return
+    mode = folder.stat().st_mode
+    folder.chmod(mode | 0o700)
+    try:
+        yield
+    finally:
+        folder.chmod(mode)
 
 
 def remove(path: Path, *, must: bool = False) -> None:

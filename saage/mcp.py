@@ -70,6 +70,7 @@ def build_server() -> MCPServer:
         wait_for_job,
         job_status,
         job_logs,
+        job_diff,
     ]
     acting: list[_Tool] = [launch_flow, cancel_job, resume_job, test_flow]
     for tool in (*reading, *acting):
@@ -149,6 +150,20 @@ async def job_logs(
     return await asyncio.to_thread(_log_end, api.find_run(job_id), step or None, lines)
 
 
+async def job_diff(
+    job_id: JobId,
+    step: Annotated[
+        str | None, Field(description="Only this step: an id, or a path such as fix[2]/implement.")
+    ] = None,
+    stat: Annotated[bool, Field(description="Only count the changed lines of each file.")] = False,
+) -> Result:
+    """What a job has changed in its workspace so far, as a patch of up to 30,000 characters. The
+    user's own edits are not in it."""
+    diff = await asyncio.to_thread(api.diff_run, job_id, step or None, stat=stat, binary=False)
+    patch = head_and_tail(diff.patch.encode(errors="replace").decode(), 30_000)
+    return {"files": short(diff.files, 4000), "patch": patch, "notes": diff.notes}
+
+
 async def cancel_job(job_id: JobId, context: Context) -> Result:
     """Stop a job and its commands, and run its `finally` steps. Files stay as they are."""
     cancelling = asyncio.shield(api.cancel_run_async(job_id, detach=True))
@@ -161,7 +176,8 @@ async def resume_job(
         bool, Field(description="Go on although the flow's definition has changed.")
     ] = False,
     from_step: Annotated[
-        str | None, Field(description="Redo this step and all after it. Files are not rewound.")
+        str | None,
+        Field(description="Redo this step and all after it, and rewind their changes to files."),
     ] = None,
 ) -> Result:
     """Continue a failed, interrupted or cancelled job in the background, without repeating

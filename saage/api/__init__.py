@@ -1,5 +1,6 @@
 """What every door and every Python caller uses. Each call has a blocking and an async form."""
 
+from saage.api.changes import Diff, Undo, diff_run, undo_run
 from saage.api.flows import FlowInfo, describe_flow, list_flows
 from saage.api.runs import (
     answer_gate_async,
@@ -35,6 +36,7 @@ __all__ = [
     "Answer",
     "ContextOverflow",
     "Conversation",
+    "Diff",
     "Failure",
     "FlowInfo",
     "Halt",
@@ -48,6 +50,7 @@ __all__ = [
     "RunOptions",
     "RunResult",
     "ToolCall",
+    "Undo",
     "Usage",
     "UsageError",
     "answer_gate",
@@ -55,6 +58,7 @@ __all__ = [
     "cancel_run",
     "cancel_run_async",
     "describe_flow",
+    "diff_run",
     "find_run",
     "get_run",
     "launch_flow",
@@ -66,6 +70,7 @@ __all__ = [
     "resume_run_async",
     "run_flow",
     "run_flow_async",
+    "undo_run",
     "wait_for_run",
     "wait_for_run_async",
 ]

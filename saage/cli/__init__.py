@@ -21,6 +21,8 @@ _MODULES = {
     "resume": "run",
     "approve": "run",
     "reject": "run",
+    "diff": "changes",
+    "undo": "changes",
     "cancel": "runs",
     "runs": "runs",
     "prune": "runs",

@@ -46,6 +46,17 @@ def until_pipe_closes() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
 
 
+def print_patch(patch: str) -> None:
+    """Byte for byte, but to a terminal in colour and without escape sequences."""
+    tones: dict[str, Tone] = {"+": "good", "-": "bad", "@": "faint", "#": "warning"}
+    with until_pipe_closes():
+        if sys.stdout.isatty():
+            for line in printable(patch).splitlines():
+                click.echo(coloured(line, tones.get(line[:1], "plain")))
+        else:
+            sys.stdout.buffer.write(os.fsencode(patch))
+
+
 def is_foreground(terminal: TextIO) -> bool:
     """False while a shell has this process as a background job."""
     if sys.platform == "win32":

@@ -72,6 +72,10 @@ def run(flow: str, prompt: str | None, detach: bool, **options: Any) -> None:
 @click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_run_id)
 @click.option("--force", is_flag=True, help="Go on though the flow has changed.")
 @click.option("--from", "from_step", metavar="STEP", help="Redo this step and all after it.")
+@click.option("--keep-files", is_flag=True, help="With --from, leave the files as they are.")
+@click.option(
+    "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Change a knob from here on."
+)
 @model_options
 @click.option("--detach", is_flag=True, help="Go on in the background.")
 @_display_options

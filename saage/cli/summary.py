@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from saage.runs import paths
 from saage.runs.history import History
 from saage.runs.narration import RUN_TONES, Line, label, spending
-from saage.runs.records import Failure
+from saage.runs.records import Failure, RunEnded
 from saage.runs.result import RunResult
 from saage.values import counted, duration, head_and_tail, listed
 from saage.views.climb import climbs, text_chart
@@ -36,6 +36,7 @@ def summary(result: RunResult, history: History | None, *, brief: bool) -> Itera
         if history.ended and history.ended.files:
             more = ", and maybe others" if history.ended.more_files else ""
             yield Line("plain", f"files written: {listed(history.ended.files)}{more}")
+        yield from _changes(result.run_id, history.ended)
         if history.opened.models:
             yield Line("plain", f"usage: {spending(result.usage)}")
         for name, value in result.as_json()["outputs"].items():
@@ -48,6 +49,15 @@ def summary(result: RunResult, history: History | None, *, brief: bool) -> Itera
     if result.status != "completed" or result.tolerated or not brief:
         yield _status(result, history)
     yield from _next_steps(result)
+
+
+def _changes(run: str, ended: RunEnded | None) -> Iterator[Line]:
+    if ended and ended.deleted:
+        yield Line("plain", f"files deleted: {listed(ended.deleted)}")
+    if ended and ended.deleted is not None and (ended.files or ended.deleted):
+        yield Line(
+            "faint", f"  See the changes: saage diff {run}    Take them back: saage undo {run}"
+        )
 
 
 def _status(result: RunResult, history: History | None) -> Line:

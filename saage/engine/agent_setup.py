@@ -61,6 +61,7 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
         variables=lambda: {**run.venv_variables(), **scope.isolation.variables},
         ask=run.hooks.person.ask if run.hooks.person else None,
         read_only=config,
+        tracker=scope.tracker,
     )
 
 

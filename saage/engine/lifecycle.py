@@ -7,6 +7,7 @@ import hashlib
 import json
 import logging
 import os
+import shlex
 import shutil
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -47,15 +48,16 @@ from saage.runs.records import (
     RunStatus,
     StepFinished,
 )
-from saage.runs.result import RunResult, provided_names
+from saage.runs.result import RunResult, provided_names, writers_of
 from saage.shell import commands
 from saage.shell.launches import this_system
 from saage.shell.shells import Shells
 from saage.spec import knobs
 from saage.spec.flow import Flow
 from saage.spec.loader import Found, load_flow
+from saage.threads import to_its_end
 from saage.values import plain
-from saage.workspace.walk import files_written
+from saage.workspace.walk import MOST_WRITTEN, files_written
 
 _DICT_FLOW = "flow.json"  # where a flow that was given as a dict is kept, for its resume
 
@@ -175,10 +177,7 @@ class Opened:
 
     def clock_at_death(self) -> tuple[float, dict[str, float]]:
         """The clock as the last engine left it, and how long each command ran on after that."""
-        history, last_seen = self.history, self.history.at
-        if history.ended is None:
-            with suppress(OSError):
-                last_seen = max(last_seen, self.folder.heartbeat.stat().st_mtime)
+        history, last_seen = self.history, self.history.last_seen(self.folder)
         alive = {
             path: commands.inspect(launch, self.folder).last_alive - last_seen
             for path, launch in commands.launches(history, self.folder).items()
@@ -191,7 +190,7 @@ class Opened:
 async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator[RunContext]:
     """Check everything, then reopen the ledger. A refusal changes nothing."""
     folder, history = opened.folder, opened.history
-    flow = _load(opened, hooks)
+    flow = _load(opened, resume, hooks)
     if not resume.force:
         _refuse_changes(opened, flow)
         _refuse_if_running_elsewhere(opened)
@@ -204,15 +203,31 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
     if not os.path.isdir(settings.workspace):
         raise UsageError(f"the run's workspace is gone: {settings.workspace}. Put it back first.")
     run = RunContext(flow, settings, hooks, forced=resume.force)
-    definition, given, values = _definition(history.opened, flow, resume)
     retired = _to_retire(history, flow, resume)
+    new_knobs = {**resume.knobs, **knobs.parse_sets(flow, resume.sets)}
+    definition, given, values = _definition(history.opened, flow, resume, new_knobs)
+    for name in new_knobs:
+        _check_storable(f"the knob '{name}'", values[name], run.masker)
+        _refuse_if_overwritten(history, name, retired)
+    rewound = retired if resume.from_step is not None and not resume.keep_files else None
+    files = None
+    if folder.snapshots.exists():
+        from saage.engine.resumed_files import ResumedFiles
+
+        files = await to_its_end(ResumedFiles, folder, history, rewound)
     cleaned_up = history.ended is not None and any(paths.FINALLY in p for p in history.steps)
     clock, outlived = opened.clock_at_death()
     folder.inbox.remove(CANCEL)  # meant for an engine that is gone
     async with _recording(run, folder, history, opened.size, clock) as recorder:
-        if retired is not None:
+        if files and rewound:
+            await files.rewind(recorder, rewound)
+        elif retired is not None:
             await retire(recorder, retired)
         _record_opening(run, definition, given, values, outlived)
+        for warning in files.warnings() if files else ():
+            recorder.warn(warning)
+        if rewound and not files:
+            recorder.warn("no files were rewound, since this run has no `snapshots`")
         if cleaned_up and resume.from_step is None and not resume.to_cancel:
             recorder.warn(
                 "`finally` has run, and may have removed what later steps need. "
@@ -222,22 +237,26 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
 
 
 def _definition(
-    earlier: RunOpened, flow: Flow, resume: Resume
+    earlier: RunOpened, flow: Flow, resume: Resume, new_knobs: Mapping[str, Any]
 ) -> tuple[dict[str, str], dict[str, Any], dict[str, Any]]:
     """What the run goes on with: its files' digests, the knobs that were given, and all knobs."""
     if (definition := _fingerprint(flow)) == earlier.definition:
-        return definition, earlier.given, earlier.knobs
+        values = knobs.first_values(flow, {**earlier.given, **new_knobs}) if new_knobs else {}
+        new = {name: values[name] for name in new_knobs}
+        return definition, {**earlier.given, **new_knobs}, earlier.knobs | new
     given = {key: value for key, value in earlier.given.items() if key in flow.mentions}
+    given.update(new_knobs)
     values = knobs.first_values(flow, given)
     if resume.to_cancel:
         return earlier.definition, earlier.given, values | earlier.knobs
     return definition, given, values
 
 
-def _load(opened: Opened, hooks: Hooks) -> Flow:
+def _load(opened: Opened, resume: Resume, hooks: Hooks) -> Flow:
     created, earlier = opened.history.created, opened.history.opened
+    given = [*earlier.given, *resume.knobs, *knobs.names_in(resume.sets)]
     load = partial(
-        load_flow, given=earlier.given, extra_tools=hooks.tool_names, found=earlier.settings.found
+        load_flow, given=given, extra_tools=hooks.tool_names, found=earlier.settings.found
     )
     if created.flow_path is None:
         written = json.loads((opened.folder.path / _DICT_FLOW).read_bytes())
@@ -248,6 +267,16 @@ def _load(opened: Opened, hooks: Hooks) -> Flow:
             f"Put it back first; there is a copy in {opened.folder.definition}"
         )
     return load(created.flow_path)
+
+
+def _refuse_if_overwritten(history: History, name: str, retired: Retired | None) -> None:
+    """The value that a finished step gave the name would win over the knob's."""
+    for path in writers_of(history, name):
+        if not (retired and paths.within_any(path, retired.steps)):
+            raise UsageError(
+                f"step {path} has given {name} a value, so --set would change nothing. "
+                f"Add --from {shlex.quote(path)} to redo that step."
+            )
 
 
 def _refuse_changes(opened: Opened, flow: Flow) -> None:
@@ -417,6 +446,13 @@ async def drive(run: RunContext) -> RunResult:
 
 async def _walk(run: RunContext) -> StepFinished:
     history = run.recorder.history
+    if run.takes_snapshots:
+        from saage.workspace.tracker import Tracker, snapshots_of
+
+        snapshots = snapshots_of(run.recorder.folder, history)
+        run.tracker = Tracker(snapshots, run.recorder, limited=not run.flow.spec.snapshots)
+        if not snapshots.all:
+            await run.tracker.scan()
     store = Store(provided=provided_names(history))
     store.names.update(history.opened.knobs)
     scope = Scope(
@@ -472,7 +508,7 @@ def _ending(
 
 
 async def _end(run: RunContext, ended: RunEnded) -> None:
-    recorder, settings = run.recorder, run.settings
+    recorder = run.recorder
     # After a halt, a command that no step has adopted yet is still work that a resume wants.
     if ended.error is None or recorder.halt is None:
         await stop_commands(recorder)
@@ -481,13 +517,26 @@ async def _end(run: RunContext, ended: RunEnded) -> None:
             from saage.engine.worktrees.cleanup import sweep
 
             await sweep(run, resumable=ended.status != "completed")
-    since = recorder.history.created.at - _FILE_CLOCK_LAG
-    ended.files, ended.more_files = files_written(settings.workspace, since, settings.venv)
+    await _note_files(run, ended)
     recorder.append(ended)
     recorder.sync_now()
     commands.sweep(recorder.history, recorder.folder)
     if ended.status == "completed" or not _is_protecting(recorder.history):
         shutil.rmtree(recorder.folder.protected, ignore_errors=True)
+
+
+async def _note_files(run: RunContext, ended: RunEnded) -> None:
+    if run.tracker is not None:
+        with suppress(Halt):  # the disk is full, and the next engine will record the rest
+            await run.tracker.finish()
+        from saage.workspace.snapshots import written_and_deleted
+
+        written, deleted = written_and_deleted(run.tracker.files_changed_by(paths.ROOT))
+        ended.files, ended.deleted = written[:MOST_WRITTEN], deleted[:MOST_WRITTEN]
+        ended.more_files = max(len(written), len(deleted)) > MOST_WRITTEN
+    if run.tracker is None or run.tracker.snapshots.too_large:
+        since, settings = run.recorder.history.created.at - _FILE_CLOCK_LAG, run.settings
+        ended.files, ended.more_files = files_written(settings.workspace, since, settings.venv)
 
 
 def _is_protecting(history: History) -> bool:

@@ -50,6 +50,11 @@ async def resume_run(
         opened = Opened(folder)
         ended = opened.history.ended
         if ended and ended.status == "completed" and resume.from_step is None:
+            if resume.knobs or resume.sets:
+                raise UsageError(
+                    f"run {folder.id} has completed, so --set would change nothing. "
+                    "Add --from STEP to redo a part of it."
+                )
             return RunResult.of(opened.history).plain()
         async with resumed(opened, resume, hooks) as run:
             if not detach:

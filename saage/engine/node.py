@@ -180,6 +180,8 @@ class StepNode(AsyncNode, Generic[S, Plan]):
             tolerated_failures=outcome.tolerated_failures,
             causes=outcome.causes,
         )
+        if scope.tracker is not None and self.step.id:
+            record.metrics["files"] = list(scope.tracker.files_changed_by(path, recorded=True))
         if usage := state.usage:
             record.metrics.update(
                 input_tokens=usage.input_tokens,

@@ -53,6 +53,9 @@ class RunOptions(Options, total=False):
 class ResumeOptions(Options, total=False):
     force: bool
     from_step: str | None
+    keep_files: bool  # with `from_step`, which otherwise rewinds the files too
+    knobs: Mapping[str, Any]
+    sets: Sequence[str]
     detach: bool  # go on in a process that outlives this one, and return at once
 
 
@@ -82,6 +85,9 @@ class Start:
 class Resume:
     force: bool = False
     from_step: str | None = None
+    keep_files: bool = False
+    knobs: Mapping[str, Any] = field(default_factory=dict)
+    sets: Sequence[str] = ()
     provider: ProviderSpec = field(default_factory=ProviderSpec)
     script: Place = None
     config: Place = None
@@ -111,7 +117,10 @@ def start_of(flow: Source, options: RunOptions) -> Start:
 
 
 def resume_of(options: ResumeOptions) -> tuple[Resume, Hooks]:
-    resume = Resume(options.get("force", False), options.get("from_step"), **_shared(options))
+    if options.get("keep_files") and options.get("from_step") is None:
+        raise UsageError("--keep-files goes with --from STEP; a plain resume rewinds no files")
+    own = {k: v for k, v in options.items() if k not in (*Options.__annotations__, "detach")}
+    resume = Resume(**own, **_shared(options))  # type: ignore[arg-type]
     return resume, hooks_of(options, options.get("detach"))
 
 

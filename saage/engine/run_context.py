@@ -24,13 +24,14 @@ from saage.shell.environment import Environments, with_venv
 from saage.spec import steps
 from saage.spec.flow import Flow
 from saage.spec.templates import is_template
-from saage.spec.tools import Grant, plugin_tools_in
+from saage.spec.tools import READING_TOOLS, Grant, plugin_tools_in
 from saage.workspace.secret_masker import WorkspaceMasker
 
 if TYPE_CHECKING:
     from saage.harness.tools.base import Tool
     from saage.harness.tools.mcp import McpServers
     from saage.notify.notifier import Notifier
+    from saage.workspace.tracker import Tracker
 
 
 class Person(Protocol):
@@ -77,6 +78,7 @@ class RunContext:
         self.flow, self.settings, self.hooks = flow, settings, hooks
         self.forced = forced  # the definition may have changed since the ledger was written
         self.gate_waits = GateWaits()
+        self.tracker: Tracker | None = None  # while it is driven, if it takes snapshots
         self.definition = frozenset(path.resolve() for path in flow.files)
         self.config = load_config(Path(settings.config) if settings.config else None)
         credentials = cache(load_credentials)
@@ -109,6 +111,23 @@ class RunContext:
     @property
     def run_id(self) -> str:
         return self.recorder.history.created.run_id
+
+    @property
+    def may_have_changed(self) -> bool:
+        """Whether a step may render otherwise than it did for an earlier engine."""
+        return self.forced or self.recorder.history.has_new_knobs
+
+    @property
+    def takes_snapshots(self) -> bool:
+        if self.flow.spec.snapshots is not None:
+            return self.flow.spec.snapshots
+        flows = self.flow.with_subflows()
+        agents = ((f, step) for f in flows for step in f.steps() if isinstance(step, steps.Agent))
+        return any(f.spec.snapshots for f in flows) or any(self._can_write(*a) for a in agents)
+
+    def _can_write(self, flow: Flow, step: steps.Agent) -> bool:
+        tools = self.grant(flow, step, self.own_tools).tools.difference(READING_TOOLS)
+        return self.settings.mode_of(flow) != "plan" and bool(tools or step.mcp)
 
     def grant(self, flow: Flow, step: steps.Agent, own_tools: Collection[str] = ()) -> Grant:
         """The tools that an agent step may use."""

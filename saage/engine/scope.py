@@ -15,6 +15,7 @@ in it, or for `--from`. A resume after a crash goes on with the same try.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
@@ -38,6 +39,7 @@ from saage.spec.steps import BaseStep
 from saage.values import number_or_text, seconds
 
 if TYPE_CHECKING:
+    from saage.workspace.tracker import Tracker
     from saage.workspace.worktree import Worktree
 
 T = TypeVar("T")
@@ -96,6 +98,15 @@ class Scope(Struct):
     @property
     def environments(self) -> Environments:
         return self.run.environments_with(self.secrets)
+
+    @property
+    def tracker(self) -> Tracker | None:
+        """What takes snapshots of the files here. A worktree's are recorded when they land."""
+        return None if self.isolation.worktrees else self.run.tracker
+
+    def changing_files(self) -> AbstractAsyncContextManager[object]:
+        """What changes in the workspace meanwhile is this step's doing."""
+        return self.tracker.changing(self.effects) if self.tracker else nullcontext()
 
     def warn(self, text: str) -> None:
         step_id = self.step_id

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from itertools import groupby
 
 from saage.errors import Halt, did_you_mean, is_exhaustion
@@ -61,7 +62,10 @@ class Caller:
                 _refuse_masks(call, masker)
             masker.watch(call_paths(call), self._bench.workspace)
             context = ToolContext(self._bench, effects)
-            text = await effects.in_time(tool.call(context, call.arguments))
+            # A file tool has its one file recorded; any other that writes may change them all.
+            tracker = self._bench.tracker if tool.access == "full" else None
+            async with tracker.changing(effects) if tracker else nullcontext():
+                text = await effects.in_time(tool.call(context, call.arguments))
             masker.refresh()
             is_error = False
         except (ToolError, OSError) as error:

@@ -46,6 +46,11 @@ class RunFolder:
         return self.path / "protected"
 
     @property
+    def snapshots(self) -> Path:
+        """The workspace's files over time. They may hold secrets, and are never served."""
+        return self.path / "snapshots"
+
+    @property
     def inbox(self) -> Inbox:
         return Inbox(self.path / "inbox")
 

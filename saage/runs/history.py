@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from saage.errors import UsageError
@@ -61,6 +62,7 @@ class History:
         self.versions = Versions()
         self.ended: RunEnded | None = None
         self.warnings: list[str] = []  # since it was last opened
+        self.has_new_knobs = False  # a resume has changed one
         self.position = ""
         self.at = 0.0
         self.clock = 0.0
@@ -114,6 +116,7 @@ class History:
             case RunCreated():
                 self.created = record
             case RunOpened():
+                self.has_new_knobs |= self.is_started and record.given != self.opened.given
                 self.opened, self.ended, self.is_started = record, None, True
                 self.warnings = []
                 self.versions.open(record, self.lines)
@@ -239,6 +242,17 @@ class History:
             if path in self.steps:
                 break
         return path
+
+    def step_at(self, path: str) -> str:
+        """The step at `path`, or the one that a turn or a call there belongs to."""
+        return path if path in self.steps else self.parent(path)
+
+    def last_seen(self, folder: RunFolder) -> float:
+        """When the last engine is last known to have been alive."""
+        if self.ended is None:
+            with suppress(OSError):
+                return max(self.at, folder.heartbeat.stat().st_mtime)
+        return self.at
 
     def time_used(self, path: str, since: float, now: float) -> float:
         """How long `path` has been at work: neither downtime nor a wait at a gate counts."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 ROOT = ""  # the flow itself
 FINALLY = "finally:"  # plus a number: the path segment for one run of a `finally`
@@ -29,6 +29,13 @@ def within_any(path: str, outers: Collection[str]) -> bool:
 def enclosing(path: str) -> list[str]:
     """Everything that `path` lies inside, outermost first: `a[1]/b` gives the root, a and a[1]."""
     return [ROOT, *(path[: cut.start()] for cut in _SEPARATOR.finditer(path))] if path else []
+
+
+def common(paths: Iterable[str]) -> str:
+    """The innermost path that all of them lie within."""
+    first, *others = paths
+    outers = reversed((*enclosing(first), first))
+    return next(outer for outer in outers if all(within(path, outer) for path in others))
 
 
 def natural_order(path: str) -> list[str | int]:

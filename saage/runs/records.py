@@ -177,6 +177,7 @@ class RunEnded(BaseRecord, kw_only=True, tag="ended"):
     usage: Usage = Usage()
     files: tuple[str, ...] = ()  # written in the workspace since the run began
     more_files: bool = False
+    deleted: tuple[str, ...] | None = None  # None unless the run has snapshots
     tolerated: int = 0  # how many failures were tolerated
 
 

@@ -164,6 +164,15 @@ def provided_names(history: History) -> dict[str, Any]:
     }
 
 
+def writers_of(history: History, name: str) -> Iterator[str]:
+    """The finished steps that wrote a name to the flow's own store."""
+    for path, state in history.steps.items():
+        if state.finished and name in state.finished.writes and not state.has_children:
+            outer = (history.steps.get(each) for each in paths.enclosing(path)[1:])
+            if not any(each and each.started.type in _PRIVATE for each in outer):
+                yield path
+
+
 def _shared(history: History) -> dict[str, Any]:
     names = dict(history.opened.knobs)
     latest: dict[str, StepFinished] = {}

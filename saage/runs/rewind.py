@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from itertools import chain
 
@@ -149,6 +150,16 @@ def find_step(history: History, name: str) -> str:
             return path
     ids = {state.started.id for state in history.steps.values()}
     raise UsageError(f"no step '{name}' has run in this run{did_you_mean(name, ids)}")
+
+
+def find_place(history: History, name: str | None) -> str:
+    """Like `find_step`, but it also takes a loop's pass, an agent's turn, or None for the run."""
+    if name is None:
+        return paths.ROOT
+    if turn := re.fullmatch(r"(.+?)(/turn\[\d+\].*)", name):
+        return find_step(history, turn[1]) + turn[2]
+    found = find_step(history, name)
+    return name if paths.within(found, name) and history.steps[found].started.id != name else found
 
 
 def _followers(step: StepStarted, siblings: list[StepStarted]) -> list[str]:

@@ -41,6 +41,9 @@ class FlowFile(Frozen, frozen=True, rename={"cleanup": "finally"}):
     budget: Annotated[Budget, "Limits that halt the run."] = Budget()
     secrets: Annotated[tuple[str, ...], "Variables that commands get, masked in output."] = ()
     artifacts: Annotated[tuple[str, ...], "Globs of what a remote run sends back."] = ()
+    snapshots: Annotated[
+        bool | None, "Record the files, for diff and undo; by default if an agent can write."
+    ] = None
     mcp_servers: Annotated[
         dict[str, Annotated[McpServer, MCP_SERVER]], "Servers that steps name under mcp."
     ] = {}

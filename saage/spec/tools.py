@@ -28,6 +28,10 @@ DEFAULT_TOOLS = (
     "git_log",
 )
 NAMED_ONLY_TOOLS = ("ask_user", "web_search", "web_fetch")
+READING_TOOLS = (
+    *("read_file", "list_files", "search_files", "git_status", "git_diff", "git_log"),
+    *NAMED_ONLY_TOOLS,
+)
 
 _CLAUDE_NAMES = {
     "Read": "read_file",

@@ -91,6 +91,9 @@ def _blocks(report: Report) -> Iterator[Block]:
         more = ", and maybe others" if overview.more_files else ""
         yield Paragraph((f"Files written{more}",), 2)
         yield Quote("\n".join(overview.files))
+    if overview.deleted:
+        yield Paragraph(("Files deleted",), 2)
+        yield Quote("\n".join(overview.deleted))
     yield Paragraph(("Trace",), 2)
     for step in report.trace():
         yield from _step(step)

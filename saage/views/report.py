@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from msgspec import UNSET, Struct
@@ -24,6 +25,13 @@ from saage.values import cost, counted, duration
 from saage.views.climb import Climb, climbs
 from saage.views.transcript import TranscriptEntry, excerpted, transcript
 from saage.views.tree import Status, StepRun, StepTotal, StepTree
+from saage.workspace.snapshots import (
+    Snapshots,
+    changed_files,
+    edits_in,
+    overall,
+    written_and_deleted,
+)
 
 TOTALS_HEADER = ("step", "type", "runs", "time", "tokens in", "tokens out", "cost")
 
@@ -60,6 +68,7 @@ class Overview(Struct, tag="run", tag_field="record"):
     knobs: dict[str, Any]
     files: tuple[str, ...]
     more_files: bool
+    deleted: tuple[str, ...]
 
     @property
     def label(self) -> str:
@@ -207,6 +216,7 @@ class Report:
         history = self.history
         result = RunResult.of(history, live=self.status == "running")
         created, opened, ended = history.created, history.opened, history.ended
+        written, deleted = self._files()
         return Overview(
             run_id=created.run_id,
             flow=created.flow,
@@ -229,9 +239,17 @@ class Report:
             workspace=opened.settings.workspace,
             models=opened.models,
             knobs=excerpted(opened.knobs),
-            files=ended.files if ended else (),
+            files=written,
+            deleted=deleted,
             more_files=bool(ended and ended.more_files),
         )
+
+    def _files(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Those that the run has written so far, and those that it has deleted."""
+        if ended := self.history.ended:
+            return ended.files, ended.deleted or ()
+        made = Snapshots(self._folder.snapshots, Path()).made_by()
+        return written_and_deleted(changed_files(overall(edits_in(made))))
 
     def _detail(
         self,

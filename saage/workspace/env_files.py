@@ -61,8 +61,12 @@ def start_of(path: str) -> bytes:
 
 
 def variables_in(path: str) -> Iterator[tuple[str, str]]:
+    return variables_of(start_of(path))
+
+
+def variables_of(data: bytes) -> Iterator[tuple[str, str]]:
     """Includes those that are commented out or set twice, since an old key may be valid."""
-    if not (data := start_of(path)):
+    if not data:
         return
     from dotenv.parser import parse_stream
 

@@ -113,6 +113,14 @@ class Git:
         """An ignored folder is given once, with a `/` at its end."""
         return self.names("ls-files", "--others", "--ignored", "--exclude-standard", "--directory")
 
+    def global_ignore_rules(self, top: Path) -> bytes:
+        settings = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+        try:
+            file = self.maybe("config", "--path", "core.excludesFile") or settings / "git/ignore"
+            return (top / file).read_bytes()
+        except (OSError, GitError):
+            return b""
+
     def commit(self, tree: str, parent: str | None, message: str) -> str:
         parents = ("-p", parent) if parent else ()
         text = message.replace("\0", "").encode(errors="replace")
@@ -192,6 +200,16 @@ def _execute(
             raise GitError(_NO_GIT) from None
     # GitPython keeps bytes that are not UTF-8 as surrogates, which cannot be printed.
     return code, stdout, stderr.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def merge_text(ours: bytes, base: bytes, theirs: bytes) -> bytes | None:
+    """A three-way merge by lines. None if they conflict, or are not text."""
+    with tempfile.TemporaryDirectory(prefix="saage-") as folder:
+        sides = {"ours": ours, "base": base, "theirs": theirs}
+        for name, content in sides.items():
+            Path(folder, name).write_bytes(content)
+        code, text, _ = Git(Path(folder)).attempt("merge-file", "--stdout", *sides)
+    return None if code else text
 
 
 def valid_ref(ref: str) -> str:

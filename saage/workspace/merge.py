@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from saage.files import read_chunks, remove, write_whole
 from saage.runs.folder import sync_folder
-from saage.workspace.git import LINK, Change, Git, TreeEntry
+from saage.workspace.git import LINK, Change, Git, TreeEntry, merge_text
 from saage.workspace.repository import Repository
 from saage.workspace.walk import files_under, folders_above
 
@@ -40,7 +40,7 @@ def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[st
 
     It needs no checkout, and no recent git.
     """
-    with repository.git.scratch(repository.folder) as (git, scratch):
+    with repository.git.scratch(repository.folder) as (git, _):
         here, there = git.changes(base, ours), git.changes(base, theirs)
         if not here:
             return theirs, []
@@ -51,7 +51,7 @@ def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[st
             if path in here:
                 if (own := here[path].new) == new:
                     continue
-                new = _merge_file(git, scratch, own, old, new) if old and own and new else None
+                new = _merge_file(git, own, old, new) if old and own and new else None
                 if new is None:
                     conflicts.append(path)
             elif new and (path in folders or not files.isdisjoint(folders_above(path))):
@@ -66,19 +66,16 @@ def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[st
         return git.commit(git("write-tree"), ours, "The step's changes, merged"), []
 
 
-def _merge_file(
-    git: Git, scratch: Path, ours: TreeEntry, base: TreeEntry, theirs: TreeEntry
-) -> TreeEntry | None:
+def _merge_file(git: Git, ours: TreeEntry, base: TreeEntry, theirs: TreeEntry) -> TreeEntry | None:
     if LINK in (ours.mode, base.mode, theirs.mode):
         return None
     mode = theirs.mode if ours.mode == base.mode else ours.mode
     if base.blob in (ours.blob, theirs.blob) or ours.blob == theirs.blob:
         return TreeEntry(mode, theirs.blob if ours.blob == base.blob else ours.blob)
-    sides = [scratch / entry.blob for entry in (ours, base, theirs)]
-    for side in sides:
-        side.write_bytes(git.output("cat-file", "blob", side.name))
-    code, text, _ = git.attempt("merge-file", "--stdout", *map(str, sides))
-    return None if code else TreeEntry(mode, git("hash-object", "-w", "--stdin", stdin=text))
+    text = merge_text(*(git.output("cat-file", "blob", side.blob) for side in (ours, base, theirs)))
+    return (
+        None if text is None else TreeEntry(mode, git("hash-object", "-w", "--stdin", stdin=text))
+    )
 
 
 def obstacles(repository: Repository, top: Path, old: str, new: str) -> list[str]:

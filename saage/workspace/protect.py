@@ -20,7 +20,7 @@ from pathlib import Path
 
 from saage.config import saage_home
 from saage.errors import StepError, is_exhaustion
-from saage.files import PRIVATE_MODE, sync, write_new
+from saage.files import PRIVATE_MODE, sync, writable_folder, write_new
 from saage.runs.folder import sync_folder
 from saage.values import head_and_tail
 from saage.workspace.content_store import ContentStore, digest_of
@@ -227,7 +227,7 @@ class _Restorer:
         if state and not (kind == "folder" and state.startswith("folder:")):
             self._move_aside(path)
         place.parent.mkdir(parents=True, exist_ok=True)
-        with _writable(place.parent):
+        with writable_folder(place.parent):
             if kind == "link":
                 place.symlink_to(detail)
             elif kind == "folder":
@@ -250,7 +250,7 @@ class _Restorer:
         mode = place.lstat().st_mode
         if stat.S_ISDIR(mode) or (stat.S_ISREG(mode) and not os.access(place, os.R_OK | os.W_OK)):
             place.chmod(mode | (0o700 if stat.S_ISDIR(mode) else 0o600))
-        with _writable(place.parent):
+        with writable_folder(place.parent):
             if stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode):
                 shutil.move(place, target)
             else:  # a pipe or a socket holds nothing, and cannot be copied
@@ -265,28 +265,15 @@ def _remove_bytecode(paths: Iterable[Path]) -> None:
             modules.setdefault(path.parent / "__pycache__", set()).add(path.name.partition(".")[0])
     for cache, names in modules.items():
         if cache.is_symlink():
-            with _writable(cache.parent):
+            with writable_folder(cache.parent):
                 cache.unlink()
         elif cache.is_dir():
-            with _writable(cache):
+            with writable_folder(cache):
                 for compiled in cache.glob("*.pyc"):
                     if compiled.name.partition(".")[0] in names and not compiled.is_dir():
                         compiled.unlink(missing_ok=True)
             with suppress(OSError):  # it caches other modules too
                 cache.rmdir()
-
-
-@contextmanager
-def _writable(folder: Path) -> Iterator[None]:
-    if os.access(folder, os.R_OK | os.W_OK | os.X_OK):
-        yield
-        return
-    mode = folder.stat().st_mode
-    folder.chmod(mode | 0o700)
-    try:
-        yield
-    finally:
-        folder.chmod(mode)
 
 
 def _covered_paths(

@@ -111,15 +111,6 @@ class Repository:
                 os.replace(scratch / "index", index)
         return tree
 
-    def ignore_rules(self) -> bytes:
-        """The user's global ignore rules."""
-        settings = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-        file = self.git.maybe("config", "--path", "core.excludesFile") or settings / "git/ignore"
-        try:
-            return (self.top / file).read_bytes()
-        except OSError:
-            return b""
-
     def _users_repository(self, workspace: Path) -> Git | None:
         top = self._bare.maybe("rev-parse", "--show-toplevel")
         if not top or not workspace.is_relative_to(folder := Path(top).resolve()):

@@ -10,7 +10,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 CACHES = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
 _NEVER_WALKED = frozenset({".git", "__pycache__", "node_modules"})
 _NOT_RESULTS = frozenset({"__pycache__", "node_modules", "site-packages"})
-_MOST_WRITTEN, _WRITTEN_SECONDS = 200, 0.25  # a run's summary is not worth a long wait
+MOST_WRITTEN, _WRITTEN_SECONDS = 200, 0.25  # a run's summary is not worth a long wait
 _LARGEST_RULES = 1024 * 1024
 _MATCH_SECONDS = 2.0
 
@@ -86,7 +86,7 @@ def files_written(workspace: str, since: float, venv: str) -> tuple[tuple[str, .
     tree = Walk(workspace, None, lenient=True)
     try:
         for entry in (entry for _, _, entries in tree for entry in entries):
-            if len(found) >= _MOST_WRITTEN or time.monotonic() > give_up:
+            if len(found) >= MOST_WRITTEN or time.monotonic() > give_up:
                 return tuple(sorted(found)), True
             if entry.is_dir(follow_symlinks=False):
                 hidden = entry.name.startswith(".") and entry.name != ".github"
@@ -189,8 +189,13 @@ def _rules_of(folder: str) -> list[_Rules]:
     for name in (".gitignore", ".git/info/exclude"):
         if os.path.isfile(folder + name) and os.access(folder + name, os.R_OK):
             with open(folder + name, encoding="utf-8-sig", errors="surrogateescape") as file:
-                found.append(_Rules(folder, file.read(_LARGEST_RULES).split("\n")))
+                found.append(_compiled(folder, file.read(_LARGEST_RULES)))
     return found
+
+
+@lru_cache(1024)
+def _compiled(folder: str, text: str) -> _Rules:
+    return _Rules(folder, text.split("\n"))
 
 
 def _ignored(rules: list[_Rules], path: str, name: str) -> bool:
@@ -215,6 +220,67 @@ def _inherited(start: Path, workspace: Path) -> list[_Rules]:
         if _ignored(rules, path, folder.name + "/") or _ignored(rules, path + "\0", "\0"):
             rules = []
     return rules
+
+
+class Ignores:
+    """Whether git would ignore a path under `top`, or it is an installed environment.
+
+    It asks git only for the user's global rules and the tracked files, and only once.
+    """
+
+    def __init__(self, top: Path) -> None:
+        self._top = top
+        self._is_repository = any(os.path.lexists(f / ".git") for f in (top, *top.parents))
+        self._folders: dict[str, list[_Rules] | None] = {}  # None: it is ignored as a whole
+
+    def reload(self) -> None:
+        self._folders.clear()
+
+    def __call__(self, path: str, is_folder: bool) -> bool:
+        return self._matches(path, is_folder) and path not in self._tracked
+
+    def _matches(self, path: str, is_folder: bool) -> bool:
+        folder, _, name = path.rpartition("/")
+        rules, whole = self._rules_in(folder), _slashed(self._top) + path
+        if rules is None or (is_folder and is_installed(whole)):
+            return True
+        end = "/" if is_folder else ""
+        return _ignored(rules, whole + end, name + end)
+
+    def _rules_in(self, folder: str) -> list[_Rules] | None:
+        if folder not in self._folders:
+            whole = _slashed(self._top / folder)
+            if not folder:
+                outer: list[_Rules] | None = _inherited(self._top, self._top) + self._global
+            elif self._matches(folder, True):
+                outer = None
+            else:
+                is_nested = os.path.lexists(whole + ".git")
+                outer = self._global if is_nested else self._rules_in(folder.rpartition("/")[0])
+            self._folders[folder] = None if outer is None else _rules_of(whole) + outer
+        return self._folders[folder]
+
+    @cached_property
+    def _global(self) -> list[_Rules]:
+        if not self._is_repository:
+            return []
+        from saage.workspace.git import UserGit
+
+        rules = UserGit(self._top).global_ignore_rules(self._top)
+        return [_compiled(_slashed(self._top), os.fsdecode(rules))] if rules else []
+
+    @cached_property
+    def _tracked(self) -> set[str]:
+        """With the folders above them."""
+        if not self._is_repository:
+            return set()
+        from saage.workspace.git import GitError, UserGit
+
+        try:
+            names = UserGit(self._top).names("ls-files")
+        except GitError:
+            return set()
+        return {each for name in names for each in (name, *folders_above(name))}
 
 
 class BadGlob(ValueError):
@@ -302,6 +368,10 @@ class GitWalker:
         folder = TemporaryDirectory(prefix="saage-")
         UserGit(Path(folder.name))("init", "--quiet", "--bare", "--template=")
         return folder
+
+
+def is_installed(folder: str) -> bool:
+    return os.path.basename(folder) == "node_modules" or is_venv(folder)
 
 
 def is_venv(path: str) -> bool:

@@ -56,7 +56,9 @@ class Worktree:
             return
         own.mkdir(exist_ok=True)
         rules = os.fsencode("\n".join(["", ".venv", *BY_PRODUCTS, *map(pattern, links)]))
-        (own / "ignore").write_bytes(self.repository.ignore_rules() + rules)
+        (own / "ignore").write_bytes(
+            self.repository.git.global_ignore_rules(self.repository.top) + rules
+        )
         for name, text in {
             "HEAD": base,
             "commondir": "../..",

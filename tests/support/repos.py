@@ -3,27 +3,29 @@
 import subprocess
 import sys
 
-# Dies by SIGKILL just after the n-th ledger line, git call or landed file whose text has a word.
+# Dies by SIGKILL just after the n-th ledger line, git call or written file whose text has a word.
 _DYING = """
 import os, sys
 from saage.cli import main
 from saage.runs.ledger import LedgerWriter
-from saage.workspace import git, merge
+from saage.workspace import git, merge, restore, snapshots
 
 word, left = sys.argv.pop(1), int(sys.argv.pop(1))
 
-def watch(owner, name):
+def watch(owner, name, label=''):
     real = getattr(owner, name)
     def watched(*args, **kwargs):
         global left
         result = real(*args, **kwargs)
-        left -= word in f"{name} {args[1:]}"
+        left -= word in f"{label} {name} {args[1:]}"
         if left == 0:
             os.kill(os.getpid(), 9)
         return result
     setattr(owner, name, watched)
 
 watch(LedgerWriter, "append"), watch(git.Git, "attempt"), watch(merge, "_put")
+watch(snapshots.Snapshots, "plan", "restoring"), watch(restore, "_write", "restoring")
+watch(restore, "_remove_folder", "restoring")
 main()
 """
 

@@ -83,7 +83,8 @@ class Node(StepNode[steps.Agent, Task]):
             )
         from saage.harness.external import conversation
 
-        return await conversation.converse(scope.effects, cast("ProgramTask", task))
+        async with scope.changing_files():
+            return await conversation.converse(scope.effects, cast("ProgramTask", task))
 
     def _prompt_text(self, scope: Scope, system: str) -> str:
         step = self.step

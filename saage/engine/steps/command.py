@@ -42,7 +42,8 @@ class Node(StepNode[steps.Command, commands.Command]):
         return command
 
     async def perform(self, scope: Scope, command: commands.Command) -> Outcome:
-        output = await self._run(scope, command)
+        async with scope.changing_files():
+            output = await self._run(scope, command)
         if output.stdout.size > LARGE_BYTES:
             # Searching a long log would hold up the other branches.
             outcome = await asyncio.to_thread(self._judge, scope, output)

@@ -117,10 +117,10 @@ class ItemNode(StepNode[Item, None]):
 
 
 async def _pinned(scope: Scope, items: list[Any]) -> list[Any]:
-    """The list that this fan-out began with. After --force, results stay only with their items."""
+    """The list that this fan-out began with. If it has changed, results stay with their items."""
 
     def outdated(pinned: list[Any]) -> list[str] | None:
-        if not scope.run.forced:
+        if not scope.run.may_have_changed:
             return None
         changed = (i for i, old in enumerate(pinned) if plain(items[i : i + 1]) != plain([old]))
         return [f"{scope.prefix}[{index}]" for index in changed]

@@ -11,10 +11,11 @@ from saage.engine.node import StepNode
 from saage.engine.outcome import Outcome, StepFailed
 from saage.engine.scope import Scope
 from saage.errors import StepError
-from saage.runs import effect_kinds
+from saage.runs import effect_kinds, paths
 from saage.runs.inbox import Answer, Subject, answer_to
-from saage.runs.records import Intent
+from saage.runs.records import Intent, Notice
 from saage.spec import steps
+from saage.values import listed
 
 _POLL_SECONDS = 0.05
 
@@ -29,6 +30,8 @@ class Node(StepNode[steps.Gate, str]):
         effects = scope.effects
         answer = effects.recorded(effect_kinds.ANSWER)
         if answer is None:
+            if effects.intent(effect_kinds.QUESTION) is None:
+                _show_changes(scope)
             question = await scope.question(prompt)
             answer = effects.record(effect_kinds.ANSWER, await _wait(scope, question))
             await effects.recorder.sync()
@@ -38,6 +41,13 @@ class Node(StepNode[steps.Gate, str]):
             return Outcome(result=result, passes=True)
         message = f"it was rejected: {answer.note}" if answer.note else "it was rejected"
         raise StepFailed("rejected", message, Outcome(result=result, verdict="fail"))
+
+
+def _show_changes(scope: Scope) -> None:
+    if changed := scope.tracker and scope.tracker.files_changed_by(paths.ROOT):
+        names = listed(tuple(f"{path} ({word})" for path, word in changed.items()))
+        text = f"so far: {names}. See the changes with: saage diff {scope.run.run_id}"
+        scope.effects.recorder.append(Notice(path=scope.path, text=text, warning=False))
 
 
 async def _wait(scope: Scope, question: Intent) -> Answer:

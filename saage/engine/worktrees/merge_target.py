@@ -10,7 +10,7 @@ import os
 import posixpath
 import re
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -31,6 +31,7 @@ from saage.workspace import merge
 from saage.workspace.git import GitError
 from saage.workspace.merge import Landed, Landing
 from saage.workspace.repository import Repository
+from saage.workspace.tracker import Tracker
 from saage.workspace.worktree import Published, Worktree
 
 T = TypeVar("T")
@@ -99,8 +100,10 @@ def worktree_name(path: str, line: int) -> str:
 
 
 class MergeTarget:
-    def __init__(self, repository: Repository, own: Worktree | None = None) -> None:
-        self.repository, self._own = repository, own
+    def __init__(
+        self, repository: Repository, own: Worktree | None = None, tracker: Tracker | None = None
+    ) -> None:
+        self.repository, self._own, self._tracker = repository, own, tracker
         self.top = own.top if own else repository.top
         self._files = asyncio.Lock()
 
@@ -111,7 +114,7 @@ class MergeTarget:
 
         async def open_workspace() -> MergeTarget:
             making = partial(Repository, recorder.folder.path, scope.workspace, withheld(run))
-            return MergeTarget(await in_thread(scope.effects, making))
+            return MergeTarget(await in_thread(scope.effects, making), tracker=run.tracker)
 
         if scope.isolation.worktrees:
             own = scope.isolation.worktrees[0]
@@ -242,7 +245,20 @@ class MergeTarget:
         return (self._own or self.repository).snapshot(list(links))
 
     async def _apply(self, effects: Effects, plan: Landing) -> Landed:
-        return await once(effects, _LANDED, partial(merge.apply, self.repository, plan))
+        async with await self._recording(effects, plan):
+            landed = await in_thread(effects, partial(merge.apply, self.repository, plan))
+        return effects.record(_LANDED, landed)
+
+    async def _recording(
+        self, effects: Effects, plan: Landing
+    ) -> AbstractAsyncContextManager[object]:
+        """A landing in the workspace is a change that the run's snapshots record."""
+        if self._tracker is None:
+            return nullcontext()
+        changes = await in_thread(effects, partial(self.repository.git.changes, plan.old, plan.new))
+        prefix = "".join(f"{part}/" for part in self.repository.prefix.parts)
+        inside = [p.removeprefix(prefix) for p in (*changes, *plan.kept) if p.startswith(prefix)]
+        return self._tracker.changing(effects, inside)
 
     @asynccontextmanager
     async def _files_held(self, effects: Effects) -> AsyncIterator[None]:

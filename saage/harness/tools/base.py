@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from saage.config import CommandPolicy, Sandbox
 from saage.providers.base import ToolSchema
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
 from saage.spec.tools import Grant
+
+if TYPE_CHECKING:
+    from saage.workspace.tracker import Tracker
 
 Access = Literal["read", "edit", "full"]  # the least `--mode` that offers it: plan, edit, full
 
@@ -38,6 +41,7 @@ class Workbench:
     variables: Callable[[], dict[str, str]]  # what to add to it now, such as the venv's PATH
     ask: Callable[[str], Awaitable[str]] | None  # None: there is no terminal
     read_only: tuple[Path, ...] = ()  # files that the sandbox keeps so, even in the workspace
+    tracker: Tracker | None = None  # if the run takes snapshots of this workspace
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import difflib
 import io
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from pathlib import Path
 
 from saage.harness.tools import allowed_paths
@@ -56,7 +56,7 @@ async def write_file(ctx: ToolContext, path: str, content: str) -> str:
         data = document.bom + document.encode(text.removeprefix("\ufeff") if document.bom else text)
         return Change(data, f"Wrote {path} ({len(data):,} bytes).")
 
-    with _text_file(ctx, path) as target:
+    async with _text_file(ctx, path) as target:
         return await replace(ctx.effects, target, path, plan)
 
 
@@ -77,7 +77,7 @@ async def append_file(ctx: ToolContext, path: str, content: str) -> str:
         data = encoded(old or b"")
         return Change(data, told(len(data)), append=True)
 
-    with _text_file(ctx, path) as target:
+    async with _text_file(ctx, path) as target:
         if not has_begun(ctx.effects, target) and can_append_in_place(ctx.effects, target):
             return told(append_in_place(ctx.effects, target, encoded))
         return await replace(ctx.effects, target, path, plan)
@@ -106,7 +106,7 @@ async def edit_file(ctx: ToolContext, path: str, old: str, new: str) -> str:
         result = f"Edited {path} at line {line}." if edited != text else f"{path} is unchanged."
         return Change(document.bom + document.encode(edited), result)
 
-    with _text_file(ctx, path) as target:
+    async with _text_file(ctx, path) as target:
         return await replace(ctx.effects, target, path, plan)
 
 
@@ -116,17 +116,27 @@ async def delete_file(ctx: ToolContext, path: str) -> str:
         entry = allowed_paths.writable(ctx.bench, path, follow=False)
         if entry == ctx.bench.workspace:
             raise ToolError("the workspace itself cannot be deleted")
-        return remove(ctx.effects, entry, path)
+        async with _recorded(ctx, entry):
+            return remove(ctx.effects, entry, path)
 
 
-@contextmanager
-def _text_file(ctx: ToolContext, path: str) -> Iterator[Path]:
+def _recorded(ctx: ToolContext, file: Path) -> AbstractAsyncContextManager[object]:
+    if ctx.bench.tracker is None:
+        return nullcontext()
+    return ctx.bench.tracker.changing(
+        ctx.effects, [file.relative_to(ctx.bench.workspace).as_posix()]
+    )
+
+
+@asynccontextmanager
+async def _text_file(ctx: ToolContext, path: str) -> AsyncIterator[Path]:
     with allowed_paths.blamed_on(path):
         target = allowed_paths.writable(ctx.bench, path)
         if path.endswith("/") or target == ctx.bench.workspace:
             raise ToolError(f"'{path}' is a folder; name a file")
         try:
-            yield target
+            async with _recorded(ctx, target):
+                yield target
         except Binary:
             raise ToolError(f"{path} is a binary file, not text") from None
 

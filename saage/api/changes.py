@@ -1,0 +1,75 @@
+"""What a run changed in its workspace: as a patch, and taken back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from saage.api.arguments import checked
+from saage.errors import UsageError
+from saage.runs.folder import RunFolder, runs_root
+from saage.runs.ledger import LedgerReader
+from saage.runs.records import RunOpened
+from saage.runs.run_list import list_infos
+
+
+@dataclass(frozen=True)
+class Diff:
+    run_id: str
+    step: str  # its path; empty for the whole run
+    patch: str  # bytes that are not UTF-8 are surrogates, as in `os.fsdecode`
+    files: dict[str, str]  # path: added, changed or deleted
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Undo:
+    run_id: str
+    step: str
+    workspace: str
+    files: list[str]  # those that it wrote or deleted
+    is_redo: bool  # it took back an earlier undo
+    notes: list[str]
+
+
+@checked
+def diff_run(
+    run: str | None = None, step: str | None = None, *, stat: bool = False, binary: bool = True
+) -> Diff:
+    """What a run, or one of its steps or turns, changed, as a patch that `git apply` takes.
+
+    With `stat`, a count of lines for each file. Without `binary`, binary files are only named.
+    """
+    from saage.workspace import run_changes
+
+    folder = run_here(run)
+    options = ["--stat=100"] if stat else ["--patch", *(["--binary"] if binary else [])]
+    return Diff(folder.id, *run_changes.diff(folder, step, options))
+
+
+@checked
+def undo_run(run: str | None = None, step: str | None = None) -> Undo:
+    """Take back what a run or a step changed, and keep later edits. A second call undoes that.
+
+    On a conflict it raises `UsageError`, and changes nothing.
+    """
+    from saage.workspace import run_changes
+
+    folder = run_here(run)
+    with folder.owned():
+        return Undo(folder.id, *run_changes.undo(folder, step))
+
+
+def run_here(run: str | None) -> RunFolder:
+    """By default, the latest run whose workspace holds the current folder, or else the latest."""
+    if run is not None:
+        return RunFolder.find(run)
+    folders = [RunFolder(runs_root() / i.run_id) for i in list_infos() if i.status != "damaged"]
+    if not folders:
+        raise UsageError("there are no runs yet")
+    return next(filter(_works_here, folders), folders[0])
+
+
+def _works_here(folder: RunFolder) -> bool:
+    opened = next((r for r in LedgerReader(folder) if isinstance(r, RunOpened)), None)
+    return opened is not None and Path.cwd().is_relative_to(opened.settings.workspace)

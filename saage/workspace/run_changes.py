@@ -1,0 +1,153 @@
+"""`saage diff` and `saage undo`, for a run on this machine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+
+from saage.config import load_credentials
+from saage.errors import UsageError, system_message
+from saage.masking import Masker
+from saage.providers.keys import Keyring
+from saage.runs import paths
+from saage.runs.folder import RunFolder, RunIsLive
+from saage.runs.history import History
+from saage.runs.rewind import find_place
+from saage.values import listed
+from saage.workspace import restore
+from saage.workspace.env_files import is_env_file, variables_of
+from saage.workspace.patch import Read, net_edits, patch
+from saage.workspace.secret_masker import WorkspaceMasker
+from saage.workspace.snapshots import Edit, Snapshot, Snapshots, changed_files, edits_in, overall
+from saage.workspace.tracker import recover, snapshots_of
+
+
+def recorded(folder: RunFolder) -> tuple[History, Snapshots]:
+    """For a reader. If the run's engine was killed, its last changes are recorded first."""
+    history, snapshots = _read(folder)
+    if snapshots.at_work and not snapshots.unwritten and not folder.is_remote:
+        with suppress(RunIsLive), folder.owned(patience=0):
+            history, snapshots = _read(folder)
+            recover(snapshots, folder, history)
+    return history, snapshots
+
+
+def _read(folder: RunFolder) -> tuple[History, Snapshots]:
+    history = History.read(folder)
+    if not folder.snapshots.exists():
+        raise UsageError(
+            f"run {folder.id} has no snapshots of its files. A flow has them if one of its agents "
+            "can write, or if it says `snapshots: true`."
+        )
+    return history, snapshots_of(folder, history)
+
+
+def diff(
+    folder: RunFolder, name: str | None, options: Sequence[str]
+) -> tuple[str, str, dict[str, str], list[str]]:
+    """The step's path, the patch, the files in it, and notes for the reader."""
+    history, snapshots = recorded(folder)
+    step = find_place(history, name)
+    made = snapshots.made_by(step)
+    layers, read = net_edits(snapshots, edits_in(made)), snapshots.read
+    text = b"".join(patch(edits, read, read, options) for edits in layers)
+    masker = masker_for(history, [(edits, read, read) for edits in layers])
+    notes = _caveats(snapshots)
+    if others := _beside(history, made, step):
+        notes.append(f"It ran beside {listed(others)}, whose changes were recorded with its own.")
+    if snapshots.undone().keys() & {each.number for each in made}:
+        notes.append("Some or all of these changes have since been undone.")
+    files = changed_files(overall(edits_in(made)))
+    return step, masker.text(os.fsdecode(text)), files, notes
+
+
+def masker_for(history: History, shown: Iterable[tuple[Mapping[str, Edit], Read, Read]]) -> Masker:
+    """Masks the secrets that this process knows, and those of the `.env` files in a patch."""
+    listed_secrets = {
+        name: os.environ[name] for name in history.opened.masked if name in os.environ
+    }
+    secrets = Keyring((), load_credentials).known() | load_credentials().secrets | listed_secrets
+    masker = WorkspaceMasker(secrets, os.environ, history.opened.settings.workspace)
+    for edits, *reads in shown:
+        for path in filter(lambda path: is_env_file(os.path.basename(path)), edits):
+            for entry, read in zip(edits[path], reads, strict=True):
+                masker.learn(variables_of(read(entry)) if entry and entry.digest else ())
+    return masker
+
+
+def undo(folder: RunFolder, name: str | None) -> tuple[str, str, list[str], bool, list[str]]:
+    """The step's path, the workspace, the files written, whether it was a redo, and notes.
+
+    The caller owns the run.
+    """
+    history, snapshots = _read(folder)
+    step = find_place(history, name)
+    if not snapshots.top.is_dir():
+        raise UsageError(f"the run's workspace is gone: {snapshots.top}. Put it back first.")
+    try:
+        notes = _caveats(snapshots)
+        if recover(snapshots, folder, history):
+            notes.append("This completed an earlier undo, which had been cut short.")
+        else:
+            notes += _take_back(folder, history, snapshots, step)
+    except OSError as error:
+        raise UsageError(f"{system_message(error)}. Fix that, and run the undo again.") from None
+    done = snapshots.all[-1]
+    files = list(changed_files(done.edits))
+    return done.by[0], str(snapshots.top), files, done.cause == "redo", notes
+
+
+def _take_back(folder: RunFolder, history: History, snapshots: Snapshots, step: str) -> list[str]:
+    if snapshots.at_work:
+        raise UsageError(
+            f"a command of run {folder.id} is still running. Stop it with: saage cancel {folder.id}"
+        )
+    chosen = _to_take_back(folder.id, snapshots, step)
+    is_redo = any(each.cause == "undo" for each in chosen)
+    if not is_redo and (others := _beside(history, chosen, step)):
+        outer = paths.common([step, *others])
+        raise UsageError(
+            f"{step} ran beside {listed(others)}, so their changes cannot be told apart. "
+            f"To take back all of them: saage undo {folder.id} {outer}"
+        )
+    edits, left_out = restore.inverse(chosen)
+    try:
+        files = restore.merged(snapshots, edits, history.lines)
+    except restore.Conflict as conflict:
+        raise UsageError(
+            "nothing was changed, since later edits conflict in "
+            f"{listed(conflict.paths)}. "
+            f"Take those edits out, and try again; `saage diff {folder.id}` shows the run's own."
+        ) from None
+    numbers = [each.number for each in chosen]
+    snapshots.plan("redo" if is_redo else "undo", step, history.lines, files, numbers)
+    blocked = restore.write_planned(snapshots)
+    notes = [f"Left as they are, being ignored or too large: {listed(tuple(left_out))}"]
+    notes += [f"Left as they are, since they changed meanwhile: {listed(tuple(blocked))}"]
+    return [note for note, names in zip(notes, (left_out, blocked), strict=True) if names]
+
+
+def _to_take_back(run_id: str, snapshots: Snapshots, step: str) -> list[Snapshot]:
+    """The step's changes or, if they are all undone, the undo of this same step."""
+    undone, made = snapshots.undone(), snapshots.made_by(step)
+    standing = [each for each in made if each.number not in undone]
+    if standing or not made:
+        return standing
+    undos = sorted({undone[each.number].number for each in made})
+    if own := [snapshots.all[number] for number in undos if snapshots.all[number].by == (step,)]:
+        return own[-1:]
+    command = f"saage undo {run_id} {snapshots.all[undos[-1]].by[0]}".rstrip()
+    raise UsageError(f"those changes are undone already. To bring them back: {command}")
+
+
+def _beside(history: History, made: Iterable[Snapshot], step: str) -> tuple[str, ...]:
+    others = (work for each in made for work in each.by if not paths.within(work, step))
+    return tuple(sorted({history.step_at(work) for work in others}))
+
+
+def _caveats(snapshots: Snapshots) -> list[str]:
+    if not snapshots.too_large:
+        return []
+    why = f"The workspace was too large to record ({snapshots.too_large})"
+    return [f"{why}, so this covers only what file tools changed."]

@@ -1,0 +1,204 @@
+"""Finds what has changed in a folder since its last snapshot, reading only the files that have."""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
+
+from saage.config import saage_home
+from saage.workspace.walk import CACHES, Ignores, Walk, folders_above, is_installed
+
+MOST_FILES, MOST_BYTES = 50_000, 2**30  # in a folder that is recorded by default
+LARGE_BYTES = 32 * 2**20
+IGNORED, LARGE, UNREADABLE = "ignored", "too large", "unreadable"
+
+_MOST_IGNORED = 2000  # past this many, an ignored folder is watched by its own time alone
+_DRAFT = ".saage-"  # how saage's half-written files begin
+_NEVER_RECORDED = frozenset({".git", *CACHES})
+_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
+
+
+class Entry(NamedTuple):
+    """A file, a link or a folder in a snapshot."""
+
+    mode: int  # its type and its permissions
+    digest: str = ""  # of a file's bytes or a link's target, if the store has them
+    left_out: str = ""  # why snapshots do not follow its content
+    stamp: str = ""  # the size and time of what is left out, to tell when it changes
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+
+Entries = dict[str, Entry | None]  # by path; None for what is gone
+_Status = tuple[int, int, int, int]
+_status = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns")
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Scanner:
+    """A path stays ignored or not as it first was, so a new rule cannot pass for an edit."""
+
+    def __init__(self, top: Path, files: Mapping[str, Entry], store: Callable[[bytes], str]):
+        self.largest = LARGE_BYTES
+        self._top, self._files, self._store = os.path.join(top, ""), files, store
+        self._ignores = Ignores(top)
+        self._home = str(saage_home().resolve())
+        # By folder: the status of each entry when it was last read, or None to read it again.
+        self._seen: dict[str, dict[str, _Status | None]] = {}
+        self._subfolders: dict[str, list[str]] = {}
+        self.forget(files)
+
+    def forget(self, paths: Iterable[str]) -> None:
+        """Have the next scan read these again."""
+        for path in paths:
+            name = path.rpartition("/")[2]
+            self._seen.setdefault(path.removesuffix(name), {})[name] = None
+
+    def scan(self, *, limited: bool = True) -> Entries:
+        """What differs from `files`. With `limited`, it raises `TooLarge` before it reads any."""
+        self._ignores.reload()
+        began, ignored, total = time.time_ns(), 0, 0
+        suspects: dict[str, tuple[_Status, bool] | None] = {}  # each with whether it is ignored
+        listings = {}
+        tree = Walk(self._top, ("", False))
+        for _, (prefix, in_ignored), entries in tree:
+            found = _statuses(list(islice(entries, _MOST_IGNORED if in_ignored else None)))
+            ignored += len(found) * in_ignored
+            total += len(found) * (not in_ignored)
+            if limited and total > MOST_FILES:
+                raise TooLarge(f"over {MOST_FILES:,} files")
+            if found != self._seen.get(prefix):
+                is_whole = not in_ignored or len(found) < _MOST_IGNORED
+                suspects |= self._compare(prefix, found, is_whole, ignored < _MOST_IGNORED)
+                listings[prefix] = {
+                    n: s if _is_settled(s, began) else None for n, s in found.items()
+                }
+            for path in self._subfolders.get(prefix, ()):
+                suspect = suspects.get(path)
+                is_ignored = suspect[1] if suspect else bool(self._files[path].left_out)
+                tree.enter(self._top + path, (f"{path}/", is_ignored))
+        if limited and sum(self._new_bytes(*each) for each in suspects.items()) > MOST_BYTES:
+            raise TooLarge(f"over {MOST_BYTES >> 30} GiB")
+        changed = self._changed({p: s and self._read(p, *s) for p, s in suspects.items()})
+        self._seen |= listings
+        return changed
+
+    def look(self, paths: Iterable[str]) -> Entries:
+        """`scan`, of these paths and the folders above them. It stores ignored files too."""
+        self._ignores.reload()
+        found: Entries = {}
+        for path in sorted({each for one in paths for each in (one, *folders_above(one))}):
+            folder, found[path] = path.rpartition("/")[0], None
+            if not folder or ((above := found[folder]) and above.is_folder):
+                with suppress(FileNotFoundError):
+                    status = _status(os.lstat(self._top + path))
+                    found[path] = self._read(
+                        path, status, self._is_ignored(path, status), keep=True
+                    )
+        self.forget(found)
+        return self._changed(found)
+
+    def _changed(self, found: Entries) -> Entries:
+        changed = {path: entry for path, entry in found.items() if entry != self._files.get(path)}
+        for path, entry in list(changed.items()):
+            if not (entry and entry.is_folder):
+                changed |= dict.fromkeys(self._forget_inside(path))
+        return changed
+
+    def _forget_inside(self, folder: str) -> Iterator[str]:
+        """Gives the paths that the snapshot had in a folder which is gone."""
+        waiting = [folder]
+        while waiting:
+            prefix = f"{waiting.pop()}/"
+            self._subfolders.pop(prefix, None)
+            inside = [prefix + name for name in self._seen.pop(prefix, ())]
+            yield from filter(self._files.__contains__, inside)
+            waiting += inside
+
+    def _compare(
+        self, prefix: str, found: dict[str, _Status], is_whole: bool, has_room: bool
+    ) -> dict[str, tuple[_Status, bool] | None]:
+        """The entries of one folder that may have changed. It also notes which to walk into."""
+        seen = self._seen.get(prefix, {})
+        suspects: dict[str, tuple[_Status, bool] | None] = {
+            prefix + name: None for name in seen.keys() - found.keys() if is_whole
+        }
+        self._subfolders[prefix] = []
+        for name, status in found.items():
+            path = prefix + name
+            if name in _NEVER_RECORDED or name.startswith(_DRAFT) or self._top + path == self._home:
+                continue
+            is_ignored = self._is_ignored(path, status)
+            if status != seen.get(name):
+                suspects[path] = status, is_ignored
+            if stat.S_ISDIR(status[0]):
+                is_watched = f"{path}/" in self._seen or (has_room and path not in self._files)
+                if not is_ignored or (is_watched and not is_installed(self._top + path)):
+                    self._subfolders[prefix].append(path)
+        return suspects
+
+    def _is_ignored(self, path: str, status: _Status) -> bool:
+        is_folder, known = stat.S_ISDIR(status[0]), self._files.get(path)
+        if known and known.is_folder == is_folder:
+            return known.left_out == IGNORED
+        return self._ignores(path, is_folder)
+
+    def _new_bytes(self, path: str, suspect: tuple[_Status, bool] | None) -> int:
+        if suspect is None or suspect[1] or path in self._files:
+            return 0
+        return suspect[0][1] if suspect[0][1] <= self.largest else 0
+
+    def _read(
+        self, path: str, status: _Status, is_ignored: bool, keep: bool = False
+    ) -> Entry | None:
+        mode, size, modified, _ = status
+        if stat.S_ISDIR(mode):
+            return Entry(mode, "", IGNORED, str(modified)) if is_ignored else Entry(mode)
+        stamp, known = f"{size} {modified}", self._files.get(path)
+        if is_ignored and not keep:
+            is_same = known and (known.mode, known.stamp) == (mode, stamp)
+            return known if is_same else Entry(mode, "", IGNORED, stamp)
+        try:
+            if stat.S_ISLNK(mode):
+                data = os.fsencode(os.readlink(self._top + path))
+            elif not stat.S_ISREG(mode):
+                return None  # a socket or a pipe holds nothing
+            elif size > (LARGE_BYTES if keep else self.largest):
+                return Entry(mode, "", IGNORED if is_ignored else LARGE, stamp)
+            else:
+                with open(self._top + path, "rb", buffering=0) as file:
+                    data = file.readall()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (PermissionError, IsADirectoryError):
+            return Entry(mode, "", IGNORED if is_ignored else UNREADABLE, stamp)
+        digest = self._store(data)
+        return Entry(mode, digest, IGNORED, stamp) if is_ignored else Entry(mode, digest)
+
+
+def _statuses(entries: list[os.DirEntry[str]]) -> dict[str, _Status]:
+    found = {}
+    for entry in entries:
+        try:  # `suppress` would double the cost of a scan
+            found[entry.name] = _status(entry.stat(follow_symlinks=False))
+        except (FileNotFoundError, PermissionError):
+            continue
+    return found
+
+
+def _is_settled(status: _Status, now: int) -> bool:
+    """A file can change again within one tick of its clock, and keep its status."""
+    changed = max(status[2:])
+    return now - changed > (_TICK_NS if changed % 10**9 else _COARSE_TICK_NS)
