@@ -78,12 +78,14 @@ def _add_by_time(
             return os.lstat(snapshots.top / path).st_ctime > died + 0.001  # the ledger rounds
         return False
 
-    later = {path for path, new in changed.items() if new and not new.is_folder and is_later(path)}
-    # A deletion leaves only its folder's time, which a new file there would also explain.
-    explained = {path.rpartition("/")[0] for path in later if path not in snapshots.files}
+    late = {p: new for p, new in changed.items() if new and not new.is_folder and is_later(p)}
+    later, moved = set(late), {new.digest for new in late.values() if new.digest}
+    # A deletion leaves only its folder's time. If a saved file explains that too, the deletion
+    # counts as the run's: an undo had better bring back too much than too little.
+    explained = {path.rpartition("/")[0] for path in late}
     for path in (path for path, new in changed.items() if new is None):
         folder = next((f for f in folders_above(path) if changed.get(f, True)), "")
-        if folder not in explained and is_later(folder):
+        if is_later(folder) and (folder not in explained or snapshots.files[path].digest in moved):
             later.add(path)
     needed = {folder for path in changed.keys() - later for folder in folders_above(path)}
     later |= {p for p, new in changed.items() if new and p not in needed and is_later(p)}
