@@ -13,12 +13,12 @@ from saage.api.runs import (
     run_flow_async,
     wait_for_run_async,
 )
-from saage.blocking import Interrupted, blocking
 from saage.config import ProviderSpec
 from saage.engine.options import ResumeOptions, RunOptions
 from saage.engine.run_context import Person
 from saage.errors import Halt, UsageError
 from saage.providers.base import ContextOverflow, Conversation, Provider
+from saage.run_sync import Interrupted, blocking
 from saage.runs.inbox import Answer
 from saage.runs.messages import Reply, ToolCall, Usage
 from saage.runs.records import Failure, Record

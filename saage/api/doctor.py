@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 from saage import __version__
 from saage.config import PROGRAMS, ProviderSpec, load_config, load_credentials, saage_home
 from saage.errors import UsageError
-from saage.harness.external.protocol import missing_program
+from saage.harness.external.driver_protocol import missing_program
 from saage.harness.sandbox import check_sandbox
 from saage.providers.pool import Providers
 from saage.setup import agents, skills

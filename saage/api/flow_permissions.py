@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from saage.config import PROGRAMS, McpServer, ProviderSpec
 from saage.spec import knobs, steps
 from saage.spec.flow import Flow
-from saage.spec.tools import DEFAULT_TOOLS
+from saage.spec.tool_allow_lists import DEFAULT_TOOLS
 from saage.values import plain
 
 _ALWAYS_SHOWN = ("Commands", "Tools", "MCP servers", "Outside programs", "Secrets")

@@ -14,7 +14,7 @@ from saage.engine.options import Source
 from saage.errors import UsageError
 from saage.spec import catalog, knobs
 from saage.spec.flow import Flow
-from saage.spec.inputs import read_as, type_of
+from saage.spec.knob_types import read_as, type_of
 from saage.spec.loader import load_flow
 from saage.values import plain
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from saage.api import download
 from saage.api.flow_permissions import visible
-from saage.documents.problems import ParseContext
+from saage.documents.parse_context import ParseContext
 from saage.documents.text import decode, read_bytes
 from saage.errors import UsageError, did_you_mean
 from saage.spec import catalog

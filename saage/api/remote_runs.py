@@ -12,7 +12,7 @@ from saage.engine.local_runs import read_result
 from saage.engine.options import ResumeOptions
 from saage.errors import UsageError
 from saage.remote import control
-from saage.remote.billing import say_billing
+from saage.remote.auto_terminate import say_billing
 from saage.remote.protocol import Say, Unreachable
 from saage.remote.remote_run import RemoteRun, refresh
 from saage.runs.folder import RunFolder

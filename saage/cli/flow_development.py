@@ -17,7 +17,7 @@ from saage.spec import knobs
 from saage.spec.catalog import flow_file
 from saage.spec.flow import Flow
 from saage.spec.loader import load_flow
-from saage.spec.script import SCRIPT_FILE
+from saage.spec.script_yaml import SCRIPT_FILE
 
 _sets = click.option(
     "--set", "sets", metavar="KEY=VALUE", multiple=True, help="A knob that the run will be given."

@@ -15,7 +15,7 @@ from saage.cli.output import coloured, print_json, say, table, until_pipe_closes
 from saage.config import credentials_path
 from saage.errors import UsageError
 from saage.remote import control, ssh
-from saage.remote.billing import say_billing
+from saage.remote.auto_terminate import say_billing
 from saage.remote.fetch import fetch_results
 from saage.remote.git_bundle import Dirty
 from saage.remote.protocol import Unreachable

@@ -16,7 +16,7 @@ from saage.api.doctor import Finding, examine, missing_extra
 from saage.cli.output import styled
 from saage.config import PROGRAMS, ProviderSpec, credentials_path, load_config, load_credentials
 from saage.errors import UsageError
-from saage.harness.external.protocol import missing_program
+from saage.harness.external.driver_protocol import missing_program
 from saage.providers.catalog import SERVICES, is_plugin, key_variable_of, name_of, shown, url_of
 from saage.providers.pool import choose
 from saage.runs.narration import Line, Tone

@@ -12,7 +12,7 @@ from msgspec.structs import force_setattr
 from saage import plugins
 from saage.config.field_types import Frozen, wait_problem
 from saage.documents.nodes import Node
-from saage.documents.problems import Mark
+from saage.documents.parse_context import Mark
 from saage.values import plain
 
 

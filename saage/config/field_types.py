@@ -8,7 +8,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from saage.documents.nodes import Node
-from saage.documents.problems import Mark
+from saage.documents.parse_context import Mark
 from saage.values import seconds
 
 

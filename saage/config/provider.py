@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from saage import plugins
 from saage.config.field_types import Frozen, duration_problem, text_under, wait_problem
-from saage.documents.problems import Mark
+from saage.documents.parse_context import Mark
 
 ProviderType = Literal[
     "anthropic", "openai", "openrouter", "nvidia", "local", "scripted", "claude", "codex"

@@ -18,7 +18,7 @@ from saage.config.field_types import REGEX, Frozen, matching, text_under
 from saage.config.provider import PROVIDER, ProviderSpec
 from saage.documents import is_there, load
 from saage.documents.nodes import Node
-from saage.documents.problems import Mark
+from saage.documents.parse_context import Mark
 
 # The built-in rules for agents' commands, in the order that they are tried: each one's name, and
 # what the model is told. saage.harness.policy has the test for each.

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import TypeVar, cast
 
+from saage.documents.parse_context import ParseContext
 from saage.documents.parser import parse
-from saage.documents.problems import ParseContext
 from saage.documents.shapes import shape_of
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, UsageError

@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from saage.documents.nodes import MAX_LEVELS, TOO_DEEP, Node
-from saage.documents.problems import ParseContext
+from saage.documents.parse_context import ParseContext
 from saage.documents.text import MAX_BYTES, TOO_BIG
 from saage.errors import InvalidFile
 from saage.values import DECIMAL, number_or_text

@@ -14,8 +14,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 from msgspec import Struct, structs
 
 from saage.documents.nodes import MAX_NESTING, TOO_DEEP, Node
+from saage.documents.parse_context import Mark, MarkedValue, Origin, ParseContext
 from saage.documents.parser import scalar
-from saage.documents.problems import Mark, MarkedValue, Origin, ParseContext
 
 Schema = dict[str, Any]
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from msgspec import structs
 
 from saage.engine.scope import Scope
-from saage.harness import delegation
+from saage.harness import skill_tools
 from saage.harness.loop import ModelTask
 from saage.harness.tools.base import Tool, Workbench
 from saage.runs.messages import Prompt
 from saage.spec import steps
 from saage.spec.flow import Skill
-from saage.spec.tools import Grant
+from saage.spec.tool_allow_lists import Grant
 
 _ACCESS = {"plan": ("read",), "edit": ("read", "edit"), "full": ("read", "edit", "full")}
 
@@ -25,8 +25,8 @@ def system_prompt(scope: Scope, step: steps.Agent) -> str:
     skill = scope.flow.skills[step.skill] if step.skill else None
     parts = (
         _instructions(scope, step, skill) if skill else "",
-        delegation.offer("Skills that you can read with load_skill:", _named(scope, step.skills)),
-        delegation.offer("Agents that you can delegate to:", _named(scope, step.agents)),
+        skill_tools.offer("Skills that you can read with load_skill:", _named(scope, step.skills)),
+        skill_tools.offer("Agents that you can delegate to:", _named(scope, step.agents)),
     )
     return "\n\n".join(filter(None, parts))
 
@@ -35,7 +35,7 @@ def program_system_prompt(scope: Scope, step: steps.Agent) -> str:
     """A program has no load_skill, so it is told where the skills on offer lie."""
     skills = [scope.flow.skills[name] for name in step.skills]
     title = "Skills that you can use. To use one, read the skill.md or SKILL.md in its folder:"
-    offer = delegation.offer(title, {str(skill.folder): skill for skill in skills})
+    offer = skill_tools.offer(title, {str(skill.folder): skill for skill in skills})
     own = system_prompt(scope, structs.replace(step, skills=()))
     return "\n\n".join(filter(None, (own, offer)))
 
@@ -79,13 +79,13 @@ async def with_tools(scope: Scope, step: steps.Agent, bare: ModelTask) -> ModelT
     own = replace(bare, tools=tools)
     extras: list[Tool] = []
     if step.skills:
-        extras.append(delegation.load_skill_tool(_named(scope, step.skills)))
+        extras.append(skill_tools.load_skill_tool(_named(scope, step.skills)))
     if step.agents:
         helpers: dict[str, Callable[[], ModelTask]] = {
             name: partial(_helper, scope, step, own, skill, servers)
             for name, skill in _named(scope, step.agents).items()
         }
-        extras.append(delegation.delegate_tool(helpers))
+        extras.append(skill_tools.delegate_tool(helpers))
     return replace(own, tools=tools | {tool.schema.name: tool for tool in extras})
 
 
@@ -114,7 +114,7 @@ def _helper(
 
 def _instructions(scope: Scope, step: steps.Agent, skill: Skill) -> str:
     body = skill_text(scope, step, skill.body)
-    return body if skill.folder == scope.flow.folder else delegation.instructions(skill, body)
+    return body if skill.folder == scope.flow.folder else skill_tools.instructions(skill, body)
 
 
 def _named(scope: Scope, names: tuple[str, ...]) -> dict[str, Skill]:

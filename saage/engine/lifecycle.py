@@ -49,8 +49,8 @@ from saage.runs.records import (
 )
 from saage.runs.result import RunResult, provided_names
 from saage.shell import commands
-from saage.shell.launches import this_system
-from saage.shell.shells import Shells
+from saage.shell.launch_state import this_system
+from saage.shell.pool import Shells
 from saage.spec import knobs
 from saage.spec.flow import Flow
 from saage.spec.loader import Found, load_flow

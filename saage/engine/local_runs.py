@@ -26,7 +26,7 @@ from saage.runs.records import RunOpened
 from saage.runs.result import RunResult
 from saage.shell import commands
 from saage.shell.processes import start_detached
-from saage.spec.script import keys_for
+from saage.spec.script_yaml import keys_for
 
 POLL_SECONDS = 0.05
 

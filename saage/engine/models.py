@@ -10,13 +10,13 @@ from typing import NamedTuple
 from saage import documents
 from saage.config import PROGRAMS, ProviderSpec
 from saage.errors import UsageError
-from saage.harness.context import Model
+from saage.harness.context_window import Model
 from saage.providers.base import Provider
 from saage.providers.pool import Providers
 from saage.runs.records import Record, Settings
 from saage.spec import steps
 from saage.spec.flow import Budget, Flow
-from saage.spec.script import SCRIPT_FILE, Script
+from saage.spec.script_yaml import SCRIPT_FILE, Script
 
 
 class Use(NamedTuple):

@@ -17,10 +17,10 @@ from saage.providers.keys import Keyring
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.records import RunOpened
-from saage.secrets import credentials_in
-from saage.shell.launches import inspect, launches, raw_files
-from saage.shell.output import size_of
-from saage.shell.system import Launch
+from saage.secret_detection import credentials_in
+from saage.shell.base import Launch
+from saage.shell.launch_state import inspect, launches, raw_files
+from saage.shell.output_files import size_of
 from saage.workspace.env_files import nearest_files, start_of
 from saage.workspace.secret_masker import WorkspaceMasker, mask_name
 

@@ -24,7 +24,7 @@ from saage.shell.environment import Environments, with_venv
 from saage.spec import steps
 from saage.spec.flow import Flow
 from saage.spec.templates import is_template
-from saage.spec.tools import Grant, plugin_tools_in
+from saage.spec.tool_allow_lists import Grant, plugin_tools_in
 from saage.workspace.secret_masker import WorkspaceMasker
 
 if TYPE_CHECKING:
@@ -193,9 +193,9 @@ class RunContext:
 
             require_mcp()
         if self.models.programs:
-            from saage.engine import agent_programs
+            from saage.engine import agent_program_setup
 
-            agent_programs.check(self, self.models.programs)
+            agent_program_setup.check(self, self.models.programs)
         if agents and self.config.sandbox.mode != "none":
             from saage.harness.sandbox import check_sandbox
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from saage.errors import FailureKind
 from saage.harness.calls import Caller
-from saage.harness.context import Context, Model, TooLarge
+from saage.harness.context_window import Context, Model, TooLarge
 from saage.harness.tools.base import RESULT_CHARS, Tool, Workbench
 from saage.providers.base import Conversation
 from saage.runs import effect_kinds

@@ -15,7 +15,7 @@ from saage.providers.base import Conversation
 from saage.runs import paths
 from saage.runs.messages import Reply, ToolCall, Usage
 from saage.runs.records import Effect, Record, Retired
-from saage.spec.script import Script, ScriptedReply, keys_for
+from saage.spec.script_yaml import Script, ScriptedReply, keys_for
 from saage.values import plain
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from saage.config import ProviderSpec, load_config
 from saage.errors import UsageError
-from saage.remote.billing import ended_if_refused, say_billing, start_watchdog, with_shutdown
+from saage.remote.auto_terminate import ended_if_refused, say_billing, start_watchdog, with_shutdown
 from saage.remote.checkpoint_mirror import Manifest, Mirror
 from saage.remote.fetch import pull
 from saage.remote.protocol import (

@@ -20,7 +20,12 @@ from saage.engine.lifecycle import checked
 from saage.engine.options import RunOptions, start_of
 from saage.engine.run_context import Hooks, RunContext
 from saage.errors import UsageError
-from saage.remote.billing import describe_shutdown, ended_if_refused, start_watchdog, with_shutdown
+from saage.remote.auto_terminate import (
+    describe_shutdown,
+    ended_if_refused,
+    start_watchdog,
+    with_shutdown,
+)
 from saage.remote.control import engine_request, start_engine
 from saage.remote.git_bundle import Dirty
 from saage.remote.pack import Pack, placed

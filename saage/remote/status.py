@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from saage.remote.billing import describe_shutdown
+from saage.remote.auto_terminate import describe_shutdown
 from saage.remote.protocol import RunState, Shutdown, Unreachable
 from saage.remote.remote_run import RemoteRun
 from saage.runs.history import History

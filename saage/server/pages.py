@@ -19,9 +19,9 @@ from saage.server.run_list import matching
 from saage.server.state import State
 from saage.spec.catalog import origin
 from saage.views.climb import climbs
-from saage.views.html import report_page
 from saage.views.log import LogText, RunLog
 from saage.views.report import Report
+from saage.views.report_html import report_page
 
 router = APIRouter(include_in_schema=False)
 

@@ -18,7 +18,7 @@ from saage.errors import Halt, UsageError
 from saage.providers.base import ContextOverflow, Conversation
 from saage.providers.pool import Providers
 from saage.runs.messages import UserMessage
-from saage.spec.inputs import read_untyped
+from saage.spec.knob_types import read_untyped
 from saage.values import plain
 
 _PATIENCE_SECONDS = 90

@@ -17,7 +17,7 @@ from saage.config.provider import provider_types
 from saage.errors import UsageError
 from saage.runs.narration import label
 from saage.values import cost, counted, duration, head_and_tail, one_line
-from saage.views.html import environment
+from saage.views.report_html import environment
 from saage.views.transcript import as_text
 
 _SHOWN_CHARS = 40_000  # of one value; the API has the whole

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from saage import documents
 from saage.config import Address, Frozen, ProviderSpec, Zone, matching, saage_home
 from saage.config.provider import PROVIDER
-from saage.documents.problems import Mark
+from saage.documents.parse_context import Mark
 from saage.errors import UsageError, did_you_mean
 from saage.runs.budget import parse_budget
 from saage.spec import catalog

@@ -10,7 +10,7 @@ from fastapi import Depends, Request
 
 from saage.server.background import PeriodicTask
 from saage.server.jobs import Jobs
-from saage.server.remote_runs import RemoteRuns
+from saage.server.remote_refresh import RemoteRuns
 from saage.server.run_cache import RunCache
 from saage.server.run_list import SWEEP_SECONDS, RunList
 from saage.server.settings import Settings

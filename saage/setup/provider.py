@@ -26,7 +26,7 @@ from saage.providers.base import ContextOverflow, Conversation
 from saage.providers.catalog import SERVICES, is_plugin
 from saage.providers.pool import Providers, choose
 from saage.runs.messages import UserMessage
-from saage.setup import config_text, toml_text
+from saage.setup import provider_yaml, toml_text
 from saage.setup.text_file import TextFile
 
 # Under its own variable's name, a key that is exported would be sent in place of the new one.
@@ -101,7 +101,7 @@ def plan_config(spec: ProviderSpec) -> ConfigChange:
     values, kept = to_builtins(spec), to_builtins(carried)
     dropped = [name for name in to_builtins(current) if name not in kept]
     try:
-        return ConfigChange(file, config_text.with_provider(file.text, values, dropped), dropped)
+        return ConfigChange(file, provider_yaml.with_provider(file.text, values, dropped), dropped)
     except ValueError as error:
         raise UsageError(f"{file.path}: {error}; change `provider:` there by hand") from None
 

@@ -24,7 +24,8 @@ from saage.runs.folder import RunFolder
 from saage.runs.output import CommandOutput, Stream
 from saage.runs.recorder import Recorder
 from saage.shell import timeout_watchdog
-from saage.shell.launches import (
+from saage.shell.base import Job, Launch
+from saage.shell.launch_state import (
     LAUNCH,
     State,
     launches,
@@ -32,13 +33,12 @@ from saage.shell.launches import (
     remove_files,
     sweep,
 )
-from saage.shell.launches import inspect as inspect_local
-from saage.shell.output import LARGE_BYTES, keep, size_of
+from saage.shell.launch_state import inspect as inspect_local
+from saage.shell.output_files import LARGE_BYTES, keep, size_of
+from saage.shell.pool import Local, Shells, find_shell
 from saage.shell.processes import let_go, start_detached
 from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command, check_startable
-from saage.shell.shells import Local, Shells, find_shell
-from saage.shell.system import Job, Launch
 from saage.shell.utilization import Sampler
 from saage.threads import to_its_end
 

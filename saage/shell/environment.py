@@ -10,7 +10,7 @@ from pathlib import Path
 
 from saage.config import Credentials, credentials_path
 from saage.errors import UsageError
-from saage.secrets import credentials_in
+from saage.secret_detection import credentials_in
 
 # Withheld whatever they hold, since even a path may lead to a secret.
 _LOOKS_SECRET = re.compile(

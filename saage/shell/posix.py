@@ -17,10 +17,10 @@ from functools import cache
 
 from saage.errors import UsageError
 from saage.shell import relay
+from saage.shell.base import Launch, Spawned, marker
 from saage.shell.processes import LINUX, ProcessTree, is_left_by, let_go, read_proc, stat_fields
 from saage.shell.relay import SCRIPT
 from saage.shell.script import quoted
-from saage.shell.system import Launch, Spawned, marker
 
 _MOST_PIDS_TO_CHECK = 200  # beyond this, a new shell is the cheaper way
 _MOST_OPEN_FILES = 65536 if LINUX else 10240  # macOS refuses more, whatever its hard limit

@@ -19,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from saage.shell.system import Launch, marker
+from saage.shell.base import Launch, marker
 
 if TYPE_CHECKING:
     import psutil

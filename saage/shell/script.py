@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from saage.errors import StepError
+from saage.shell.base import Job
 from saage.shell.relay import DONE, ERR, EXIT, OUT
-from saage.shell.system import Job
 from saage.values import head_and_tail
 
 _LONGEST_ARGUMENT = 100_000 if os.name == "posix" else 8_000  # bytes

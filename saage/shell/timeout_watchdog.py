@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from saage.runs.folder import RunFolder
-    from saage.shell.system import Launch
+    from saage.shell.base import Launch
 
 _PULSE_SECONDS = 0.2
 _FILE_CLOCK_LAG = 0.05  # so that file times, which lag, show a resume that it was overdue
@@ -32,7 +32,7 @@ async def _watch(path: Path) -> None:
     from saage.runs.folder import RunFolder
     from saage.runs.history import History
     from saage.runs.ledger import LedgerReader
-    from saage.shell.launches import inspect, launches
+    from saage.shell.launch_state import inspect, launches
 
     folder, history = RunFolder(path), History()
     reader = LedgerReader(folder)
@@ -57,7 +57,7 @@ async def _watch(path: Path) -> None:
 async def _stop(launch: Launch, folder: RunFolder) -> None:
     from saage.shell.clusters.base import executor_for
     from saage.shell.clusters.jobs import inspect_job
-    from saage.shell.launches import STOPPED, end
+    from saage.shell.launch_state import STOPPED, end
 
     if launch.job is None:
         await end(launch, folder)

@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from saage.errors import UsageError
+from saage.shell.base import Launch, Spawned, marker
 from saage.shell.script import without_relay
-from saage.shell.system import Launch, Spawned, marker
 
 assert sys.platform == "win32" or not TYPE_CHECKING  # mypy checks this file only for Windows
 

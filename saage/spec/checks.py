@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import Struct, field
 
 from saage.documents.nodes import Node
-from saage.documents.problems import Mark, MarkedValue, ParseContext
+from saage.documents.parse_context import Mark, MarkedValue, ParseContext
 from saage.spec import field_types, templates
 from saage.spec.flow import FlowFile
 from saage.spec.skills import SkillFile
 from saage.spec.steps import Agent, HillClimb, Parallel, Step, SubFlow, shared_writes, walk
 from saage.spec.templates import is_template
-from saage.spec.tools import check_tool, widens
+from saage.spec.tool_allow_lists import check_tool, widens
 from saage.values import head_and_tail
 
 BUILT_IN = ("results", "step_metrics", "workspace", "flow_dir", "venv", "python", "run")

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from saage.config.field_types import duration_problem, text_under
 from saage.config.provider import PROVIDER as PROVIDER
 from saage.documents.nodes import Node
-from saage.documents.problems import Mark
+from saage.documents.parse_context import Mark
 from saage.spec.templates import is_template
-from saage.spec.tools import split_tools
+from saage.spec.tool_allow_lists import split_tools
 from saage.values import seconds
 
 MAX_ITEMS = 1_000_000

@@ -15,7 +15,7 @@ from saage.config.settings import MCP_SERVER
 from saage.errors import Problem
 from saage.spec.catalog import WORKFLOW_FILE
 from saage.spec.field_types import FILLED, TEMPLATE, at_least
-from saage.spec.inputs import INPUT, Input
+from saage.spec.knob_types import INPUT, Input
 from saage.spec.steps import Duration, Provider, Step, Steps, Value, walk
 
 

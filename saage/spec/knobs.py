@@ -11,7 +11,7 @@ from typing import Any
 from saage.documents.text import decode
 from saage.errors import StepError, UsageError, did_you_mean
 from saage.spec.flow import Flow
-from saage.spec.inputs import read_as, read_untyped, type_of
+from saage.spec.knob_types import read_as, read_untyped, type_of
 from saage.spec.templates import render
 
 _HOME = r"(?:~|\$HOME|\$\{HOME\})(?=/)"

@@ -14,8 +14,8 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from saage.documents.nodes import MAX_NESTING, TOO_DEEP, Node, node_of
+from saage.documents.parse_context import ParseContext
 from saage.documents.parser import parse
-from saage.documents.problems import ParseContext
 from saage.documents.shapes import Field, record_of, shape_of
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError

@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 from saage.config import Frozen
 from saage.documents.nodes import Node
+from saage.documents.parse_context import ParseContext
 from saage.documents.parser import parse
-from saage.documents.problems import ParseContext
 from saage.documents.shapes import record_of
 from saage.errors import InvalidFile
 from saage.spec.catalog import WORKFLOW_FILE, list_folder
 from saage.spec.field_types import TOOL
 from saage.spec.flow import Skill
 from saage.spec.steps import Tools
-from saage.spec.tools import check_tool
+from saage.spec.tool_allow_lists import check_tool
 
 SKILL_FILES = ("skill.md", "SKILL.md")
 _SKILL_FOLDERS = (".claude/skills", ".agents/skills")

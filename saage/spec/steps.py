@@ -14,7 +14,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from saage.config import Frozen, ProviderSpec
 from saage.config.field_types import REGEX
-from saage.documents.problems import Mark
+from saage.documents.parse_context import Mark
 from saage.documents.shapes import record_of
 from saage.spec import field_types
 from saage.spec.field_types import FILLED, SHOWN, STEPS, TEMPLATE, at_least

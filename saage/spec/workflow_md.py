@@ -10,7 +10,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from saage.documents.nodes import Node, node_of
-from saage.documents.problems import ParseContext
+from saage.documents.parse_context import ParseContext
 from saage.documents.shapes import shape_of
 from saage.spec.catalog import WORKFLOW_FILE, list_folder
 from saage.spec.skills import SkillFile, read_frontmatter, skill_file

@@ -1,6 +1,6 @@
 """Tests of flows that need no model: `saage test`, and the same from pytest."""
 
-from saage.blocking import blocking
+from saage.run_sync import blocking
 from saage.testing.check import FlowTestFailed, check_flow_async
 from saage.testing.record import Recording, record_script_async
 

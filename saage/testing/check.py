@@ -21,7 +21,7 @@ from saage.files import remove
 from saage.runs.result import RunResult
 from saage.spec import catalog
 from saage.spec.loader import load_flow
-from saage.spec.script import SCRIPT_FILE, Script
+from saage.spec.script_yaml import SCRIPT_FILE, Script
 from saage.testing.expect import differences
 from saage.testing.scratch import copy_flow
 from saage.testing.scripted_roles import Cast

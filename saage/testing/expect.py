@@ -10,7 +10,7 @@ from typing import Any
 
 from saage.errors import did_you_mean
 from saage.runs.result import RunResult
-from saage.spec.script import Expect, ExpectedError, keys_for
+from saage.spec.script_yaml import Expect, ExpectedError, keys_for
 from saage.values import head_and_tail, plain
 
 

@@ -21,7 +21,7 @@ from saage.runs.ledger import LedgerReader
 from saage.runs.result import RunResult
 from saage.spec.flow import Flow
 from saage.spec.loader import load_flow
-from saage.spec.script import Script
+from saage.spec.script_yaml import Script
 from saage.testing.check import (
     RUN_ID,
     FlowTestFailed,
@@ -32,8 +32,8 @@ from saage.testing.check import (
     script_file,
 )
 from saage.testing.expect import file_difference, value_differences
+from saage.testing.recorded_replies import transcript
 from saage.testing.scratch import workspace_of
-from saage.testing.transcript import transcript
 from saage.testing.yaml_writer import as_yaml
 
 _LONGEST_VALUE = 2000

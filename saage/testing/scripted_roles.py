@@ -13,7 +13,7 @@ from saage.runs.inbox import Answer
 from saage.runs.messages import Reply
 from saage.spec import steps
 from saage.spec.flow import Flow
-from saage.spec.script import Script, keys_for
+from saage.spec.script_yaml import Script, keys_for
 
 
 class Cast(ScriptedProvider):

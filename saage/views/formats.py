@@ -23,7 +23,7 @@ _NO_USAGE = msgspec.structs.asdict(Usage())
 
 def render(report: Report, format_: Format) -> Iterator[str]:
     if format_ == "html":
-        from saage.views.html import report_page
+        from saage.views.report_html import report_page
 
         return report_page(report)
     if format_ in ("json", "jsonl"):

@@ -25,9 +25,9 @@ from saage.runs.ledger import LedgerReader
 from saage.runs.narration import Line, ending, narrate
 from saage.runs.output import Stream
 from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Record, RunEnded, RunOpened
-from saage.shell import commands, launches
-from saage.shell.output import Cursor, abandoned_streams, missing_output, size_of
-from saage.shell.system import Launch
+from saage.shell import commands, launch_state
+from saage.shell.base import Launch
+from saage.shell.output_files import Cursor, abandoned_streams, missing_output, size_of
 from saage.values import printable
 
 _POLL_SECONDS = 0.1
@@ -135,8 +135,8 @@ class RunLog:
         match record:
             case EffectRecord() if record.part.startswith(paths.PROGRAM):
                 pass  # an agent program's driver, whose output is given as replies and results
-            case Intent(kind=launches.LAUNCH):
-                launch = launches.LAUNCH.read(record)
+            case Intent(kind=launch_state.LAUNCH):
+                launch = launch_state.LAUNCH.read(record)
                 seen = self._after.printed.get(launch.token, (0, 0))
                 self._tails[record.path] = Tail(record.step, launch, self._folder, seen)
                 self._engines[record.path] = self._history.opened
@@ -173,7 +173,9 @@ class RunLog:
             case _ if self._history.lines >= self._after.line:
                 yield from narrate(record, self._history)
 
-    def _so_far(self, path: str, state: launches.State, is_live: bool) -> Iterator[Line | Output]:
+    def _so_far(
+        self, path: str, state: launch_state.State, is_live: bool
+    ) -> Iterator[Line | Output]:
         tail, opened = self._tails[path], self._engines[path]
         if not tail.has_printed() or tail.launch.token in self._held_back:
             return
@@ -220,10 +222,10 @@ class Tail:
         return self._streams[0].seen, self._streams[1].seen
 
     def has_printed(self) -> bool:
-        return any(size_of(str(raw)) for raw in launches.raw_files(self.launch, self._folder))
+        return any(size_of(str(raw)) for raw in launch_state.raw_files(self.launch, self._folder))
 
     def so_far(self, masker: Masker, has_ended: bool) -> Iterator[Output]:
-        raw_files = launches.raw_files(self.launch, self._folder)
+        raw_files = launch_state.raw_files(self.launch, self._folder)
         for stream, raw in zip(self._streams, raw_files, strict=True):
             yield from stream.from_spool(raw, masker, has_ended)
 

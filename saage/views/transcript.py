@@ -15,9 +15,9 @@ from saage.runs.folder import RunFolder
 from saage.runs.messages import Reply, ToolCall, Usage
 from saage.runs.output import CommandResult, Stream
 from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Notice, Record
-from saage.shell import launches
-from saage.shell.output import abandoned_streams, missing_output
-from saage.shell.system import Launch
+from saage.shell import launch_state
+from saage.shell.base import Launch
+from saage.shell.output_files import abandoned_streams, missing_output
 from saage.values import plain
 
 EXCERPT_BYTES = 16 * 1024
@@ -113,8 +113,8 @@ class _Transcriber:
         match record:
             case EffectRecord() if record.part.startswith(paths.PROGRAM):
                 pass  # an agent program's driver, whose output is shown as replies and results
-            case Intent(kind=launches.LAUNCH):
-                launch = launches.LAUNCH.read(record)
+            case Intent(kind=launch_state.LAUNCH):
+                launch = launch_state.LAUNCH.read(record)
                 self._launches[record.part] = record, launch
                 if record.part.rpartition("/")[0] not in self._tools:  # else its call shows it
                     yield _entry(record, "command", launch.shown)

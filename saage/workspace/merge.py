@@ -14,7 +14,7 @@ from msgspec import Struct
 from saage.files import read_chunks, remove, write_whole
 from saage.runs.folder import sync_folder
 from saage.workspace.git import LINK, Change, Git, TreeEntry
-from saage.workspace.repository import Repository
+from saage.workspace.run_repository import Repository
 from saage.workspace.walk import files_under, folders_above
 
 _DRAFT = ".saage-landing"

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from saage.masking import Masker, is_maskable
-from saage.secrets import credentials_in
+from saage.secret_detection import credentials_in
 from saage.workspace.env_files import is_env_file, nearest_files, start_of, variables_in
 
 _WORD = re.compile(r"[A-Za-z]{1,15}|[a-z]{2,8}_[a-z]{2,8}")

@@ -20,7 +20,7 @@ from saage.files import remove, write_whole
 from saage.workspace.git import GITLINK, Git, valid_ref
 from saage.workspace.merge import merge
 from saage.workspace.protect import Globs
-from saage.workspace.repository import BY_PRODUCTS, Repository, is_under, pattern, quoted
+from saage.workspace.run_repository import BY_PRODUCTS, Repository, is_under, pattern, quoted
 from saage.workspace.walk import files_under
 
 OPEN, SHELF = "worktrees", "shelf"

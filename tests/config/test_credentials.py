@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from saage.config import Credentials
 from saage.masking import Masker, check_value, fits
-from saage.secrets import credentials_in
+from saage.secret_detection import credentials_in
 from saage.shell.environment import Environments
 
 KEY = "q7Zr2Lx9Vb4Nm8Kd3Wf6Ht1Y"

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from saage.harness.policy import outside_grant
-from saage.spec.tools import DEFAULT_TOOLS, Grant, check_tool, split_tools, widens
+from saage.spec.tool_allow_lists import DEFAULT_TOOLS, Grant, check_tool, split_tools, widens
 
 GIT = Grant.of(["Bash(git:*)", "Bash(wc -l)", "Bash(xargs *)", "Bash(timeout 9 pytest *)"])
 

@@ -15,7 +15,7 @@ from support.recording import open_step
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.shell.commands import Command, launches, run_command
-from saage.shell.launches import end
+from saage.shell.launch_state import end
 
 HERE = Path(__file__).parent
 

@@ -13,7 +13,7 @@ from saage.runs.history import History
 from saage.runs.output import CommandOutput, Stream
 from saage.shell import posix
 from saage.shell.commands import OutcomeUnknown, inspect, raw_files, run_command, sweep
-from saage.shell.launches import end
+from saage.shell.launch_state import end
 from saage.shell.script import without_relay
 
 FINISHED = CommandOutput(7, Stream("before\nafter\n"))

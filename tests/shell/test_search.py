@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from saage.errors import StepError
 from saage.runs.output import Stream
-from saage.shell import output
-from saage.shell.output import last_match
+from saage.shell import output_files
+from saage.shell.output_files import last_match
 
 PATTERNS = [
     r"x=(\d+)",
@@ -35,7 +35,7 @@ def find(folder, data, pattern):
 @pytest.fixture
 def small_windows(monkeypatch):
     for name, size in {"_WINDOW": 96, "_LONGEST_MATCH": 24, "_CONTEXT": 3}.items():
-        monkeypatch.setattr(output, name, size)
+        monkeypatch.setattr(output_files, name, size)
 
 
 @settings(max_examples=500)

@@ -10,7 +10,7 @@ import pytest
 from saage.runs.effects import TimeLimit, TimeUp
 from saage.runs.output import CommandOutput, Stream
 from saage.shell.commands import inspect, raw_files, run_command
-from saage.shell.launches import end
+from saage.shell.launch_state import end
 
 PYTHON = shlex.quote(sys.executable)
 LEAVE = "import os; os.setsid(); os.execvp('sleep', ['sleep', '300'])"

@@ -8,7 +8,7 @@ from support.standin import Fail, Say, StandIn, call
 
 import saage
 from saage import documents
-from saage.spec.script import Script
+from saage.spec.script_yaml import Script
 from saage.testing.yaml_writer import as_yaml
 from saage.values import Spelled
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from saage.views.climb import Climb, Experiment, text_chart
-from saage.views.html import svg_chart
+from saage.views.report_html import svg_chart
 
 
 def climb_of(*outcomes):

@@ -12,7 +12,7 @@ from saage import api
 from saage.masking import Masker
 from saage.runs.folder import RunFolder
 from saage.runs.output import Stream
-from saage.shell.system import Launch
+from saage.shell.base import Launch
 from saage.values import printable
 from saage.views.log import Output, RunLog, Tail
 

@@ -54,7 +54,7 @@ class Node(StepNode[steps.Agent, Task]):
         )
 
     def _program_task(self, scope: Scope, spec: ProviderSpec) -> ProgramTask:
-        from saage.engine import agent_programs
+        from saage.engine import agent_program_setup
         from saage.harness.external.conversation import ProgramTask
 
         step = self.step
@@ -65,8 +65,10 @@ class Node(StepNode[steps.Agent, Task]):
             max_steps=scope.count("max_steps", step.max_steps, least=1),
             review=partial(self._review, scope),
             spec=spec,
-            command=agent_programs.command(scope.run, step, spec),
-            limits=agent_programs.limits(scope.run, scope.flow, step, scope.environments.for_agent),
+            command=agent_program_setup.command(scope.run, step, spec),
+            limits=agent_program_setup.limits(
+                scope.run, scope.flow, step, scope.environments.for_agent
+            ),
         )
 
     async def perform(self, scope: Scope, task: Task) -> Outcome:

@@ -14,7 +14,7 @@ from saage.engine.scope import Scope
 from saage.errors import StepError
 from saage.runs.output import DATA_BYTES, CommandOutput, CommandResult
 from saage.shell import commands
-from saage.shell.output import LARGE_BYTES, last_match
+from saage.shell.output_files import LARGE_BYTES, last_match
 from saage.shell.pipefail import failed_command, with_pipefail, without_notes
 from saage.spec import steps
 

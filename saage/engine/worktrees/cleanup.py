@@ -10,7 +10,7 @@ from saage.engine.run_context import RunContext
 from saage.engine.worktrees.merge_target import withheld
 from saage.files import remove
 from saage.workspace.git import GitError
-from saage.workspace.repository import Repository
+from saage.workspace.run_repository import Repository
 from saage.workspace.worktree import OPEN, SHELF, Worktree
 
 

@@ -30,7 +30,7 @@ from saage.values import listed
 from saage.workspace import merge
 from saage.workspace.git import GitError
 from saage.workspace.merge import Landed, Landing
-from saage.workspace.repository import Repository
+from saage.workspace.run_repository import Repository
 from saage.workspace.worktree import Published, Worktree
 
 T = TypeVar("T")

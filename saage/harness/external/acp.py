@@ -6,8 +6,8 @@ import asyncio
 import tempfile
 from collections.abc import Iterator
 
-from saage.harness.external.protocol import EventWriter, Limits, Request
-from saage.spec.tools import DEFAULT_TOOLS
+from saage.harness.external.driver_protocol import EventWriter, Limits, Request
+from saage.spec.tool_allow_lists import DEFAULT_TOOLS
 
 INSTALL = ""
 KEYS = ()

@@ -13,7 +13,7 @@ from acp import schema
 from acp.client.connection import ClientSideConnection
 
 from saage.config import McpServer
-from saage.harness.external.protocol import EventWriter, Finished, Request, Stop, beyond
+from saage.harness.external.driver_protocol import EventWriter, Finished, Request, Stop, beyond
 from saage.runs.messages import ToolCall, Usage
 
 _LONGEST_MESSAGE = 256 * 1024 * 1024

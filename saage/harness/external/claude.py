@@ -15,11 +15,17 @@ import msgspec
 from msgspec.structs import replace
 
 from saage.config import ProviderSpec
-from saage.harness.external.driver import Process
-from saage.harness.external.protocol import EventWriter, Limits, Request, beyond, python_command
+from saage.harness.external.driver_process import Process
+from saage.harness.external.driver_protocol import (
+    EventWriter,
+    Limits,
+    Request,
+    beyond,
+    python_command,
+)
 from saage.providers.prices import look_up
 from saage.runs.messages import ToolCall, Usage
-from saage.secrets import PROXIES
+from saage.secret_detection import PROXIES
 
 INSTALL = "npm install -g @anthropic-ai/claude-code"
 KEYS = (
@@ -91,7 +97,10 @@ def _argv(request: Request, folder: Path) -> list[str]:
         return str(folder / name)
 
     encode = msgspec.json.encode
-    guard = [*python_command("guard"), file("rules.json", encode((request.limits, request.files)))]
+    guard = [
+        *python_command("claude_hook"),
+        file("rules.json", encode((request.limits, request.files))),
+    ]
     # Only status 2 blocks the call, so a guard that breaks must give that.
     hook = {"type": "command", "command": f"{shlex.join(guard)} || exit 2"}
     settings = {"disableAllHooks": False, "hooks": {"PreToolUse": [{"hooks": [hook]}]}}

@@ -14,10 +14,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from saage.config import McpServer
-from saage.harness.external.driver import Process
-from saage.harness.external.protocol import EventWriter, Limits, Request, Stop, beyond
+from saage.harness.external.driver_process import Process
+from saage.harness.external.driver_protocol import EventWriter, Limits, Request, Stop, beyond
 from saage.runs.messages import ToolCall, Usage
-from saage.secrets import PROXIES
+from saage.secret_detection import PROXIES
 
 INSTALL = "npm install -g @openai/codex"
 KEYS = ("CODEX_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL", *PROXIES)

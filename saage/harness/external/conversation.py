@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from saage.config import ProviderSpec
 from saage.errors import Halt
 from saage.harness.calls import call_paths
-from saage.harness.external.protocol import (
+from saage.harness.external.driver_protocol import (
     SAME_CALL,
     Ended,
     Event,
@@ -41,7 +41,7 @@ from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
 from saage.runs.messages import Prompt, Reply, ToolResult, Usage, UserMessage
 from saage.shell import commands
-from saage.shell.output import Cursor, abandoned_streams
+from saage.shell.output_files import Cursor, abandoned_streams
 from saage.values import head_and_tail
 
 _CARRY_ON = (
@@ -119,7 +119,7 @@ class _Conversation:
         except OSError as error:
             raise recorder.storage_halt(error) from None
         command = commands.Command(
-            script=shlex.join(["exec", *python_command("driver"), str(file)]),
+            script=shlex.join(["exec", *python_command("driver_process"), str(file)]),
             shown=shlex.join(self._task.command),
             cwd=bench.workspace,
             environment=bench.environment,

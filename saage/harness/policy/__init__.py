@@ -9,7 +9,7 @@ from saage.config import DEFAULT_DENY, CommandPolicy
 from saage.harness.policy.parsed_command import UNSEEN, Command
 from saage.harness.policy.parser import MOST_CHARACTERS, Reader, TooLong
 from saage.harness.policy.rules import TESTS
-from saage.spec.tools import Grant, command_matches
+from saage.spec.tool_allow_lists import Grant, command_matches
 
 _TOO_LONG = (
     f"the command is too long ({MOST_CHARACTERS:,} characters at most) or too deeply nested to"

@@ -11,7 +11,7 @@ from saage.config import CommandPolicy, Sandbox
 from saage.providers.base import ToolSchema
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
-from saage.spec.tools import Grant
+from saage.spec.tool_allow_lists import Grant
 
 Access = Literal["read", "edit", "full"]  # the least `--mode` that offers it: plan, edit, full
 

@@ -14,7 +14,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from saage.blocking import Interrupted, blocking
 from saage.engine import local_runs
 from saage.engine.options import Start, resume_of, start_of
 from saage.engine.run_context import Hooks
@@ -27,12 +26,13 @@ from saage.remote.host.unpack import restore_files
 from saage.remote.host.upload import Uploader
 from saage.remote.protocol import Connection, StartEngine
 from saage.remote.s3 import Bucket
+from saage.run_sync import Interrupted, blocking
 from saage.runs.history import History
 from saage.runs.inbox import Answer
 from saage.runs.records import Record
 from saage.runs.result import RunResult
 from saage.shell.pipefail import with_pipefail
-from saage.shell.shells import find_shell
+from saage.shell.pool import find_shell
 from saage.workspace.secret_masker import WorkspaceMasker
 
 _ACCEPTED = b"\0"

@@ -23,7 +23,7 @@ from saage.files import write_whole
 from saage.remote.host.layout import HostedRun, box_root, locked, text_of
 from saage.remote.protocol import Placement, Shutdown, StartWatchdog
 from saage.runs.run_list import read_info
-from saage.shell.launches import modified
+from saage.shell.launch_state import modified
 
 _POLL_SECONDS = 2.0
 _RETRY_SECONDS = 60.0

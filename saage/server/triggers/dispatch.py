@@ -25,7 +25,7 @@ from saage.runs.run_list import read_info
 from saage.server.background import log
 from saage.server.jobs import Jobs
 from saage.server.settings import Cron, Trigger
-from saage.server.triggers import events
+from saage.server.triggers import event_store
 from saage.server.triggers.run_process import StartRequest
 from saage.shell.processes import start_detached
 from saage.spec.templates import holds, render_value
@@ -48,31 +48,31 @@ class Dispatcher:
         if trigger.when is not None and not holds(trigger.when, names, self.log):
             return {"status": "ignored", "reason": "`when` is false"}
         knobs = json.dumps(plain(render_value(trigger.knobs, names, self.log))).encode()
-        run_id, is_cron = events.run_id_for(self.name, key), isinstance(trigger, Cron)
-        if is_cron and trigger.overlap == "queue" and events.has_waiting(self.name):
-            events.add(self.name, run_id, None)
+        run_id, is_cron = event_store.run_id_for(self.name, key), isinstance(trigger, Cron)
+        if is_cron and trigger.overlap == "queue" and event_store.has_waiting(self.name):
+            event_store.add(self.name, run_id, None)
             return {"status": "ignored", "reason": "an earlier time is waiting its turn"}
-        is_new = events.add(self.name, run_id, knobs, replaces=is_cron)
+        is_new = event_store.add(self.name, run_id, knobs, replaces=is_cron)
         return {"status": "accepted" if is_new else "duplicate", "job_id": run_id}
 
     def skip(self, key: str) -> None:
-        events.add(self.name, events.run_id_for(self.name, key), None)
+        event_store.add(self.name, event_store.run_id_for(self.name, key), None)
 
     def dispatch_one(self) -> bool:
         """Whether an event was dealt with."""
-        if events.next_pending(self.name) is None:
+        if event_store.next_pending(self.name) is None:
             return False
-        lock = filelock.FileLock(events.triggers_folder() / f"{self.name}.lock", timeout=0)
+        lock = filelock.FileLock(event_store.triggers_folder() / f"{self.name}.lock", timeout=0)
         with suppress(filelock.Timeout), lock:
             # Read the event before looking at runs, so that no earlier run is missed.
-            if (event := events.next_pending(self.name)) is None:
+            if (event := event_store.next_pending(self.name)) is None:
                 return False
             if _has_begun(event.run_id):  # its process died before it could say so
-                events.settle(event.run_id, "started")
+                event_store.settle(event.run_id, "started")
             elif self.trigger.overlap == "allow" or not (busy := self._unfinished(event.run_id)):
                 self._start(event)
             elif self.trigger.overlap == "skip":
-                events.settle(event.run_id, "skipped")
+                event_store.settle(event.run_id, "skipped")
                 self.log(f"skipped an event, since run {busy} is not over")
             else:
                 return False
@@ -81,14 +81,14 @@ class Dispatcher:
 
     def _unfinished(self, own: str) -> str | None:
         """Another run of this trigger that is still using the workspace."""
-        for run_id in events.latest_runs(self.name, _RUNS_WATCHED):
+        for run_id in event_store.latest_runs(self.name, _RUNS_WATCHED):
             folder = RunFolder(runs_root() / run_id)
             info = read_info(folder) if run_id != own else None
             if info and (info.status in ("running", "waiting") or commands_running(folder)):
                 return run_id
         return None
 
-    def _start(self, event: events.Pending) -> None:
+    def _start(self, event: event_store.Pending) -> None:
         try:
             flow = self._jobs.flow(self.trigger.flow)
             knobs = typed_values(flow, json.loads(event.knobs))
@@ -98,11 +98,11 @@ class Dispatcher:
         else:
             self.log(f"started run {event.run_id}")
 
-    def _retry_later(self, event: events.Pending, problem: str) -> None:
+    def _retry_later(self, event: event_store.Pending, problem: str) -> None:
         if is_last := event.failures >= len(_RETRY_SECONDS):
-            events.settle(event.run_id, "dropped")
+            event_store.settle(event.run_id, "dropped")
         else:
-            events.postpone(event.run_id, _RETRY_SECONDS[event.failures])
+            event_store.postpone(event.run_id, _RETRY_SECONDS[event.failures])
         what_next = "The event is dropped." if is_last else "It will be tried again."
         self.log(f"run {event.run_id} did not start. {what_next} {problem}")
         notify = load_config().notify
@@ -124,9 +124,9 @@ def _start_run(request: StartRequest) -> None:
         module = "saage.server.triggers.run_process"
         process = start_detached(module, stdin=given, stdout=output, stderr=output)
         threading.Thread(target=process.wait, daemon=True).start()  # leaves no zombie
-        while process.returncode is None and events.is_pending(request.run_id):
+        while process.returncode is None and event_store.is_pending(request.run_id):
             time.sleep(0.05)
-        if events.is_pending(request.run_id) and not _has_begun(request.run_id):
+        if event_store.is_pending(request.run_id) and not _has_begun(request.run_id):
             output.seek(0)
             said = output.read(4000).decode(errors="replace").strip()
             raise UsageError(said or f"its process ended with {process.returncode}")

@@ -13,9 +13,9 @@ from saage import __version__
 from saage.config import load_credentials, secret_value
 from saage.errors import StepError, UsageError
 from saage.server.settings import GitHubIssues
-from saage.server.triggers import events
+from saage.server.triggers import event_store
 from saage.server.triggers.dispatch import Dispatcher
-from saage.server.triggers.github_issues import Issue, offer_issue
+from saage.server.triggers.github_issue_filter import Issue, offer_issue
 
 _LAG_SECONDS = 300  # a change may be listed after a later one is
 _LONGEST_WAIT = 3600
@@ -34,13 +34,13 @@ class Poller:
             token = secret_value(trigger.token, load_credentials)
             self._headers["Authorization"] = f"Bearer {token}"
         watch = f"{dispatcher.name} {self._url} {sorted(trigger.labels)}"
-        self._start = events.mark(f"start {watch}", int(time.time()))
+        self._start = event_store.mark(f"start {watch}", int(time.time()))
         self._cursor = f"cursor {watch}"  # the latest change that was dealt with; 0 at first
         self._etags: dict[str, str] = {}  # that of the last listing, by its address
         self._not_before = 0.0
 
     async def poll(self) -> None:
-        cursor = await asyncio.to_thread(events.mark, self._cursor, 0)
+        cursor = await asyncio.to_thread(event_store.mark, self._cursor, 0)
         async with httpx2.AsyncClient(
             headers=self._headers, follow_redirects=True, timeout=30
         ) as client:
@@ -67,7 +67,7 @@ class Poller:
             etag, first = pages[0]
             await asyncio.to_thread(self._offer, [issue for _, page in pages for issue in page])
             latest = max((issue.updated_at.timestamp() for issue in first), default=since)
-            await asyncio.to_thread(events.advance, self._cursor, latest)
+            await asyncio.to_thread(event_store.advance, self._cursor, latest)
             self._etags = {str(url): etag} if etag else {}
 
     def _offer(self, issues: list[Issue]) -> None:

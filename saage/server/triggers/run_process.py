@@ -15,7 +15,7 @@ import msgspec
 from saage import api
 from saage.errors import UsageError
 from saage.runs.folder import runs_root
-from saage.server.triggers import events
+from saage.server.triggers import event_store
 
 
 class StartRequest(msgspec.Struct):
@@ -28,7 +28,7 @@ class StartRequest(msgspec.Struct):
 def main() -> None:
     request = msgspec.json.decode(sys.stdin.buffer.read(), type=StartRequest)
     try:
-        if events.is_pending(request.run_id):
+        if event_store.is_pending(request.run_id):
             api.run_flow(
                 request.flow,
                 knobs=request.knobs,
@@ -43,7 +43,7 @@ def main() -> None:
 
 
 def _has_opened(run_id: str) -> None:
-    events.settle(run_id, "started")
+    event_store.settle(run_id, "started")
     with (runs_root() / run_id / "engine.log").open("wb") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())

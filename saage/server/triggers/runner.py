@@ -14,15 +14,15 @@ from typing import Any
 
 from saage.api.flows import typed_values
 from saage.config import load_config, load_credentials, saage_home, secret_value, variable_in
+from saage.documents.parse_context import ParseContext
 from saage.documents.parser import parse
-from saage.documents.problems import ParseContext
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
 from saage.notify.addresses import Addresses, address_file
 from saage.server.background import PeriodicTask, log
 from saage.server.jobs import Jobs
 from saage.server.settings import Cron, GitHubIssues, Settings, Trigger
-from saage.server.triggers import events
+from saage.server.triggers import event_store
 from saage.server.triggers.dispatch import Dispatcher
 from saage.server.triggers.schedule import Digest, Schedule
 from saage.server.triggers.webhooks import signing_key
@@ -48,7 +48,9 @@ class TriggerRunner:
         try:
             self._tasks = list(self._plan_tasks())
         except (OSError, sqlite3.Error) as error:
-            raise UsageError(f"cannot keep events in {events.triggers_folder()}: {error}") from None
+            raise UsageError(
+                f"cannot keep events in {event_store.triggers_folder()}: {error}"
+            ) from None
         for variable in filter(None, map(variable_in, written.values())):
             os.environ.pop(variable, None)  # a run that inherited it could forge events
 
@@ -58,8 +60,8 @@ class TriggerRunner:
     def _plan_tasks(self) -> Iterator[PeriodicTask]:
         notify = self._notify
         if self.dispatchers or (notify and notify.digest):
-            events.prepare()
-            events.retry_now()  # the restart may have supplied a key that was missing
+            event_store.prepare()
+            event_store.retry_now()  # the restart may have supplied a key that was missing
         for problem in Addresses(notify).unset if notify else ():
             log(f"warning: nothing can be sent to a `notify` URL: {problem}")
         if notify and notify.digest:

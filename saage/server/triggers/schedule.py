@@ -15,7 +15,7 @@ from saage.notify.addresses import Addresses, server_url
 from saage.notify.notifier import Delivery
 from saage.runs.run_list import list_infos
 from saage.server.settings import Cron
-from saage.server.triggers import events
+from saage.server.triggers import event_store
 from saage.server.triggers.dispatch import Dispatcher
 from saage.values import seconds
 
@@ -39,14 +39,14 @@ class Schedule:
         self._dispatcher, self._cron, self._zone = dispatcher, cron, _zone(cron.timezone)
         # Nothing from before a schedule was first seen counts as missed.
         self._mark = f"cron {dispatcher.name} {cron.schedule} {self._zone}"
-        self._seen = events.mark(self._mark, time.time())
+        self._seen = event_store.mark(self._mark, time.time())
 
     def tick(self, now: float) -> None:
         reach = max(seconds(self._cron.catch_up), _ON_TIME_SECONDS)
         if due := latest_due(self._cron.schedule, self._zone, max(self._seen, now - reach), now):
             event = {"time": due.isoformat(), "date": due.date().isoformat()}
             self._dispatcher.offer(f"time {due.timestamp():.0f}", event)
-            events.advance(self._mark, due.timestamp())
+            event_store.advance(self._mark, due.timestamp())
         self._seen = max(self._seen, now)
 
 
@@ -54,20 +54,20 @@ class Digest:
     def __init__(self, notify: Notify) -> None:
         self._notify, self._zone = notify, _zone(notify.timezone)
         self._time = tuple(map(int, str(notify.digest).split(":")))
-        self._day = events.mark("digest day", 0)
+        self._day = event_store.mark("digest day", 0)
 
     def tick(self, now: float) -> Delivery | None:
         """A day's digest goes out at the first tick from its time on."""
         local = datetime.fromtimestamp(now, self._zone)
         if local.toordinal() <= self._day or (local.hour, local.minute) < self._time:
             return None
-        since = events.mark("digest time", now - _DAY)
+        since = event_store.mark("digest time", now - _DAY)
         message = messages.digest(list_infos(), since, server_url(self._notify))
         urls = Addresses(self._notify).urls
-        is_ours, self._day = events.advance("digest day", local.toordinal()), local.toordinal()
+        is_ours, self._day = event_store.advance("digest day", local.toordinal()), local.toordinal()
         if not is_ours:
             return None
-        events.advance("digest time", now)
+        event_store.advance("digest time", now)
         return Delivery(urls, message)
 
 

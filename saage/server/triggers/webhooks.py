@@ -18,7 +18,7 @@ from saage.errors import StepError
 from saage.server.replies import as_json
 from saage.server.settings import GitHubIssues
 from saage.server.triggers.dispatch import Dispatcher
-from saage.server.triggers.github_issues import Payload, offer_payload
+from saage.server.triggers.github_issue_filter import Payload, offer_payload
 from saage.values import MAX_DEPTH, is_shallow
 
 _MOST_SKEW_SECONDS = 300

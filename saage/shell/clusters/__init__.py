@@ -5,9 +5,9 @@ Only a run that has such a job imports this.
 
 from saage.config.executors import PluginSpec
 from saage.errors import StepError
+from saage.shell.base import Job
 from saage.shell.clusters.base import Executor, JobStatus, NoAnswer, QueueFull
 from saage.shell.script import Command
-from saage.shell.system import Job
 
 __all__ = [
     "Command",

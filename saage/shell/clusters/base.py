@@ -11,8 +11,8 @@ from saage import plugins
 from saage.config.executors import BUILT_IN_EXECUTORS, ExecutorSpec, PluginSpec
 from saage.errors import UsageError
 from saage.runs.folder import RunFolder
+from saage.shell.base import Job
 from saage.shell.script import Command
-from saage.shell.system import Job
 
 PREFIX = "saage-"  # of every job's name
 

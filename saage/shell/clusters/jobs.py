@@ -17,11 +17,11 @@ from saage.config.executors import PluginSpec
 from saage.errors import StepError, UsageError
 from saage.runs.folder import RunFolder
 from saage.runs.recorder import Recorder
+from saage.shell.base import Job, Launch
 from saage.shell.clusters.base import PREFIX, JobStatus, NoAnswer, QueueFull, executor_for, refresh
-from saage.shell.launches import FETCHED, NOTES, RECEIPT, STOPPED, State, modified, this_system
+from saage.shell.launch_state import FETCHED, NOTES, RECEIPT, STOPPED, State, modified, this_system
 from saage.shell.relay import ERR, EXIT, OUT
 from saage.shell.script import Command
-from saage.shell.system import Job, Launch
 from saage.threads import to_its_end
 from saage.values import seconds
 

@@ -21,12 +21,12 @@ import msgspec
 
 from saage.config import RaySpec
 from saage.errors import StepError
+from saage.shell.base import Job
 from saage.shell.clusters import ray_files
 from saage.shell.clusters.base import PREFIX, JobStatus, NoAnswer
-from saage.shell.launches import RECEIPT
+from saage.shell.launch_state import RECEIPT
 from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command
-from saage.shell.system import Job
 
 _ENTRYPOINT = f'exec "$(command -v python3 || command -v python)" -m {ray_files.RUNNER}'
 _EMPTY_JOB = "true"

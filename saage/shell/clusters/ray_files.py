@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from saage.errors import StepError
 from saage.files import write_whole
+from saage.shell.base import Job
 from saage.shell.clusters import ray_runner
 from saage.shell.clusters.ray_runner import MOST_BYTES, Rules
 from saage.shell.script import Command, node_shell
-from saage.shell.system import Job
 
 RUNNER = "saage_ray_runner"
 

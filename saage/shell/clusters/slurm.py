@@ -19,11 +19,11 @@ from typing import IO
 
 from saage.config import SLURM_TIME, SlurmSpec
 from saage.errors import StepError
+from saage.shell.base import Job
 from saage.shell.clusters.base import PREFIX, JobStatus, NoAnswer, QueueFull, refresh
-from saage.shell.launches import BEGUN, NOTES, RECEIPT, SIZES, TICKET, exit_code
+from saage.shell.launch_state import BEGUN, NOTES, RECEIPT, SIZES, TICKET, exit_code
 from saage.shell.relay import ERR, EXIT, OUT
 from saage.shell.script import Command, node_shell, quoted, shell_text, without_relay
-from saage.shell.system import Job
 from saage.values import seconds
 
 _PATIENCE_SECONDS = 300  # Slurm's programs give up by themselves well before this

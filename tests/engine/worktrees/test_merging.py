@@ -10,7 +10,7 @@ from support.repos import worktrees_left
 
 from saage.files import remove
 from saage.workspace.merge import Landing, apply, merge
-from saage.workspace.repository import Repository
+from saage.workspace.run_repository import Repository
 from saage.workspace.walk import files_under
 
 

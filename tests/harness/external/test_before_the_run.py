@@ -3,10 +3,10 @@
 import pytest
 
 from saage.config import CommandPolicy, McpServer, saage_home
-from saage.harness.external import guard
-from saage.harness.external.protocol import Files, Limits
+from saage.harness.external import claude_hook
+from saage.harness.external.driver_protocol import Files, Limits
 from saage.spec.loader import load_flow
-from saage.spec.tools import Grant
+from saage.spec.tool_allow_lists import Grant
 
 ACP = "{acp: [fake-acp]}"
 
@@ -119,4 +119,4 @@ def test_the_guard_judges_as_our_own_tools_do(tmp_path, home, mode, name, argume
     files = Files(str(tmp_path), (), (str(tmp_path / "flow.yaml"),), ("eval.py",))
     call = {"tool_name": name, "tool_input": arguments, "cwd": str(tmp_path)}
     call["transcript_path"] = str(home / "session.jsonl")
-    assert (guard.objection(call, limits, files) is None) == is_allowed
+    assert (claude_hook.objection(call, limits, files) is None) == is_allowed

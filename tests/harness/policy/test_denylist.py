@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from saage.config import DEFAULT_DENY, CommandPolicy
 from saage.harness.policy import outside_grant, refusal
-from saage.spec.tools import Grant
+from saage.spec.tool_allow_lists import Grant
 
 DEFAULT = CommandPolicy()
 

@@ -10,7 +10,7 @@ from support.recording import open_step
 from saage.config import CommandPolicy, Sandbox
 from saage.harness.tools.base import ToolContext, ToolError, Workbench
 from saage.harness.tools.catalog import builtin_tools
-from saage.spec.tools import Grant
+from saage.spec.tool_allow_lists import Grant
 
 
 class Agent:

@@ -8,7 +8,7 @@ import pytest
 from saage.config import CommandPolicy
 from saage.harness.tools.base import RESULT_CHARS
 from saage.runs.effects import TimeLimit, TimeUp
-from saage.spec.tools import Grant
+from saage.spec.tool_allow_lists import Grant
 
 
 def test_the_result_has_the_exit_code_and_both_streams(agent, work):

@@ -12,7 +12,7 @@ import pytest
 from saage.errors import UsageError
 from saage.harness.tools.catalog import builtin_tools
 from saage.harness.tools.signature import from_function
-from saage.spec.tools import DEFAULT_TOOLS, NAMED_ONLY_TOOLS
+from saage.spec.tool_allow_lists import DEFAULT_TOOLS, NAMED_ONLY_TOOLS
 
 
 def test_the_catalog_has_every_tool_with_its_parameters():

@@ -10,7 +10,7 @@ from support.receiver import receiving
 
 from saage import api
 from saage.config import Notify
-from saage.server.triggers import events
+from saage.server.triggers import event_store
 from saage.server.triggers.schedule import Digest, Schedule, latest_due
 
 NEW_YORK = ZoneInfo("America/New_York")
@@ -30,9 +30,9 @@ def cron(schedule, **keys):
 def take(name):
     """The text of each event that waits."""
     texts = []
-    while event := events.next_pending(name):
+    while event := event_store.next_pending(name):
         texts.append(json.loads(event.knobs)["text"])
-        events.settle(event.run_id, "skipped")
+        event_store.settle(event.run_id, "skipped")
     return texts
 
 
@@ -72,7 +72,7 @@ def test_overlap(site, dispatcher, overlap, notes):
         yearly.dispatch_one()
     assert len(api.list_runs()) == (3 if overlap == "allow" else 1)
     site.hold.unlink()
-    wait_until(lambda: not yearly.dispatch_one() and events.next_pending("yearly") is None)
+    wait_until(lambda: not yearly.dispatch_one() and event_store.next_pending("yearly") is None)
     assert sorted(site.noted(len(notes))) == list(notes)
 
 
@@ -94,7 +94,7 @@ def test_a_server_keeps_a_schedule_sends_the_digest_and_gives_links_its_address(
 
 def test_the_digest_goes_once_a_day_across_restarts_and_servers(site):
     api.run_flow({"workflow": [{"id": "a", "type": "command", "run": "false"}]}, run_id="bad")
-    events.prepare()
+    event_store.prepare()
     with receiving() as receiver:
         notify = Notify((receiver.url,), digest="08:30", timezone="America/New_York")
         due = datetime.now(NEW_YORK).replace(hour=8, minute=30, second=0)

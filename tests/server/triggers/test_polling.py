@@ -8,7 +8,7 @@ import pytest
 from support.receiver import Handler, serving
 
 from saage.errors import UsageError
-from saage.server.triggers import events
+from saage.server.triggers import event_store
 from saage.server.triggers.github_poller import Poller
 
 
@@ -87,9 +87,9 @@ def poller(dispatcher):
 def poll(poller):
     asyncio.run(poller.poll())
     numbers = []
-    while event := events.next_pending("issues"):
+    while event := event_store.next_pending("issues"):
         numbers.append(json.loads(event.knobs)["text"])
-        events.settle(event.run_id, "started")
+        event_store.settle(event.run_id, "started")
     return numbers
 
 

@@ -14,7 +14,7 @@ from saage.runs.effects import TimeLimit
 from saage.runs.folder import RunIsLive
 from saage.runs.output import CommandOutput, Stream
 from saage.shell.commands import OutcomeUnknown, find_shell, inspect, run_command
-from saage.shell.launches import end
+from saage.shell.launch_state import end
 
 GATED = (
     "import os, time; open('count', 'a').write('ran'); "

@@ -18,7 +18,7 @@ from typing import IO, Any, cast
 
 import msgspec
 
-from saage.harness.external.protocol import EventWriter, Finished, Request, program
+from saage.harness.external.driver_protocol import EventWriter, Finished, Request, program
 
 _GRACE_SECONDS = 5
 _EXIT_SECONDS = 60

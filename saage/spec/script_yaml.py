@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from saage.config import Frozen
 from saage.config.field_types import REGEX, text_under
 from saage.documents.nodes import Node
-from saage.documents.problems import Mark
+from saage.documents.parse_context import Mark
 
 SCRIPT_FILE = "script.yaml"
 

@@ -11,7 +11,7 @@ from saage.runs import effect_kinds, paths
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Reply
 from saage.runs.records import Effect, Retired
-from saage.spec.script import keys_for
+from saage.spec.script_yaml import keys_for
 
 _CLOSING = re.compile(rf"(?<={paths.FINALLY})\d+")
 _SCRIPTED = (effect_kinds.MODEL, effect_kinds.TOOL, effect_kinds.ANSWER)

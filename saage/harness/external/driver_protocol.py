@@ -17,7 +17,7 @@ from saage.config import CommandPolicy, McpServer, ProviderSpec
 from saage.providers.prices import Listing, cost_of
 from saage.runs.messages import Reply, ToolCall, ToolResult, Usage
 from saage.runs.records import Mode
-from saage.spec.tools import Grant
+from saage.spec.tool_allow_lists import Grant
 
 # `cut` was stopped part-way and can go on. `lost` could not open its session. `fault` halts.
 Stop = Literal["end", "truncated", "refused", "max_steps", "cut", "lost", "fault"]

@@ -18,10 +18,10 @@ from contextlib import suppress
 
 from saage.errors import StepError, UsageError, is_exhaustion
 from saage.runs.recorder import Recorder
-from saage.shell.launches import State, end, exit_code, inspect, settled, this_system
+from saage.shell.base import Launch, System, marker
+from saage.shell.launch_state import State, end, exit_code, inspect, settled, this_system
 from saage.shell.relay import DONE, EXIT, FULL, OUT, RELAY_ENDED
 from saage.shell.script import Command, quoted_path, shell_text
-from saage.shell.system import Launch, System, marker
 
 _MOST_IDLE = 16
 _TERMINATED = 143

@@ -14,13 +14,13 @@ from msgspec.structs import asdict
 from saage.config import Config, McpServer, ProviderSpec
 from saage.engine.models import Use
 from saage.errors import Halt, UsageError
-from saage.harness.external.protocol import Limits, missing_program, program
+from saage.harness.external.driver_protocol import Limits, missing_program, program
 from saage.harness.tools.mcp import filled
 from saage.runs.records import Settings
 from saage.shell.environment import Environments
 from saage.spec import steps
 from saage.spec.flow import Flow
-from saage.spec.tools import Grant
+from saage.spec.tool_allow_lists import Grant
 
 _NOT_ITS_OWN = ("type", "retry", "timeout")  # these carry over from providers of any type
 

@@ -18,8 +18,8 @@ from saage.masking import Masker
 from saage.runs.folder import RunFolder, sync_folder
 from saage.runs.output import INLINE_BYTES, Stream
 from saage.runs.recorder import Recorder
-from saage.shell.launches import raw_files
-from saage.shell.system import Launch
+from saage.shell.base import Launch
+from saage.shell.launch_state import raw_files
 
 LARGE_BYTES = 1024 * 1024
 _READ_BYTES = 256 * 1024

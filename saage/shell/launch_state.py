@@ -21,8 +21,8 @@ from saage.runs import effect_kinds
 from saage.runs.effect_kinds import Kind
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
+from saage.shell.base import Launch, System
 from saage.shell.relay import ERR, EXIT, OUT, SCRIPT
-from saage.shell.system import Launch, System
 
 LAUNCH = Kind(effect_kinds.COMMAND_LINE.tag, Launch)
 _JOB_FILES = (".job", ".run", ".sent", ".size", ".log", ".stop", ".seen")

@@ -13,10 +13,10 @@ import msgspec
 
 from saage.config import Sandbox
 from saage.harness.external.claude import GUARD_SAID, git_patterns, tool_names
-from saage.harness.external.protocol import Files, Limits
+from saage.harness.external.driver_protocol import Files, Limits
 from saage.harness.tools import allowed_paths
 from saage.harness.tools.base import ToolError, Workbench
-from saage.spec.tools import Grant
+from saage.spec.tool_allow_lists import Grant
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from saage.config import Frozen
 from saage.documents.nodes import Node
-from saage.documents.problems import Mark
+from saage.documents.parse_context import Mark
 from saage.errors import did_you_mean
 from saage.values import number_or_text
 
