@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,16 +49,17 @@ def diff_run(
 
 
 @checked
-def undo_run(run: str | None = None, step: str | None = None) -> Undo:
+def undo_run(run: str | None = None, step: str | None = None, *, keep: Sequence[str] = ()) -> Undo:
     """Take back what a run or a step changed, and keep later edits. A second call undoes that.
 
-    On a conflict it raises `UsageError`, and changes nothing.
+    On a conflict it raises `UsageError`, and changes nothing. The paths in `keep`, from the top of
+    the workspace, stay as they are.
     """
     from saage.workspace import run_changes
 
     folder = run_here(run)
     with folder.owned():
-        return Undo(folder.id, *run_changes.undo(folder, step))
+        return Undo(folder.id, *run_changes.undo(folder, step, keep))
 
 
 def run_here(run: str | None) -> RunFolder:

@@ -35,7 +35,8 @@ def diff(run_id: str | None, step: str | None, stat: bool) -> None:
 @click.command()
 @click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_run_id)
 @click.argument("step", required=False)
-def undo(run_id: str | None, step: str | None) -> None:
+@click.option("--keep", metavar="PATH", multiple=True, help="Leave this workspace path as it is.")
+def undo(run_id: str | None, step: str | None, keep: tuple[str, ...]) -> None:
     """Take back what RUN, or its STEP, changed, and keep your later edits. A second undo
     brings the changes back. By default, the latest run in this folder.
 
@@ -43,7 +44,7 @@ def undo(run_id: str | None, step: str | None) -> None:
     Example:
       saage undo 3fa9 implement
     """
-    done = api.undo_run(run_id, step)
+    done = api.undo_run(run_id, step, keep=keep)
     subject = _subject(done.run_id, done.step)
     if done.files:
         files = (

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from saage.config import load_credentials
 from saage.errors import UsageError, system_message
@@ -18,6 +20,7 @@ from saage.values import listed
 from saage.workspace import restore
 from saage.workspace.env_files import is_env_file, variables_of
 from saage.workspace.patch import Read, net_edits, patch
+from saage.workspace.run_repository import is_under
 from saage.workspace.secret_masker import WorkspaceMasker
 from saage.workspace.snapshots import Edit, Snapshot, Snapshots, changed_files, edits_in, overall
 from saage.workspace.tracker import recover, snapshots_of
@@ -76,7 +79,9 @@ def masker_for(history: History, shown: Iterable[tuple[Mapping[str, Edit], Read,
     return masker
 
 
-def undo(folder: RunFolder, name: str | None) -> tuple[str, str, list[str], bool, list[str]]:
+def undo(
+    folder: RunFolder, name: str | None, keep: Sequence[str]
+) -> tuple[str, str, list[str], bool, list[str]]:
     """The step's path, the workspace, the files written, whether it was a redo, and notes.
 
     The caller owns the run.
@@ -90,7 +95,7 @@ def undo(folder: RunFolder, name: str | None) -> tuple[str, str, list[str], bool
         if recover(snapshots, folder, history):
             notes.append("This completed an earlier undo, which had been cut short.")
         else:
-            notes += _take_back(folder, history, snapshots, step)
+            notes += _take_back(folder, history, snapshots, step, keep)
     except OSError as error:
         raise UsageError(f"{system_message(error)}. Fix that, and run the undo again.") from None
     done = snapshots.all[-1]
@@ -98,7 +103,9 @@ def undo(folder: RunFolder, name: str | None) -> tuple[str, str, list[str], bool
     return done.by[0], str(snapshots.top), files, done.cause == "redo", notes
 
 
-def _take_back(folder: RunFolder, history: History, snapshots: Snapshots, step: str) -> list[str]:
+def _take_back(
+    folder: RunFolder, history: History, snapshots: Snapshots, step: str, keep: Sequence[str]
+) -> list[str]:
     if snapshots.at_work:
         raise UsageError(
             f"a command of run {folder.id} is still running. Stop it with: saage cancel {folder.id}"
@@ -112,13 +119,20 @@ def _take_back(folder: RunFolder, history: History, snapshots: Snapshots, step: 
             f"To take back all of them: saage undo {folder.id} {outer}"
         )
     edits, left_out = restore.inverse(chosen)
+    kept = {Path(os.path.relpath(snapshots.top / path, snapshots.top)).as_posix() for path in keep}
+    if unknown := [one for one in kept if not any(is_under(path, [one]) for path in edits)]:
+        raise UsageError(
+            f"--keep {unknown[0]}: the undo would change no such path in the workspace"
+        )
+    edits = {path: edits[path] for path in edits if not is_under(path, kept)}
     try:
         files = restore.merged(snapshots, edits, history.lines)
     except restore.Conflict as conflict:
+        keeps = (f"--keep={path}" for path in (*keep, *conflict.paths[:10]))
+        again = shlex.join(filter(None, ["saage", "undo", folder.id, step, *keeps]))
         raise UsageError(
-            "nothing was changed, since later edits conflict in "
-            f"{listed(conflict.paths)}. "
-            f"Take those edits out, and try again; `saage diff {folder.id}` shows the run's own."
+            f"nothing was changed, since later edits conflict in {listed(conflict.paths)}. "
+            f"To leave those as they are and undo the rest: {again}"
         ) from None
     numbers = [each.number for each in chosen]
     snapshots.plan("redo" if is_redo else "undo", step, history.lines, files, numbers)

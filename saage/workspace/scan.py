@@ -39,8 +39,8 @@ class Entry(NamedTuple):
 
 
 Entries = dict[str, Entry | None]  # by path; None for what is gone
-_Status = tuple[int, int, int, int]
-_status = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns")
+_Status = tuple[int, int, int, int, int, int]
+_status = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_dev", "st_ino")
 
 
 class TooLarge(Exception):
@@ -55,8 +55,10 @@ class Scanner:
         self._top, self._files, self._store = os.path.join(top, ""), files, store
         self._ignores = Ignores(top)
         self._home = str(saage_home().resolve())
+        self._own_output = _output_files()
         # By folder: the status of each entry when it was last read, or None to read it again.
         self._seen: dict[str, dict[str, _Status | None]] = {}
+        self._settled: dict[str, tuple[list[bytes], list[_Status]]] = {}  # the same, with its own
         self._subfolders: dict[str, list[str]] = {}
         self.forget(files)
 
@@ -64,7 +66,8 @@ class Scanner:
         """Have the next scan read these again."""
         for path in paths:
             name = path.rpartition("/")[2]
-            self._seen.setdefault(path.removesuffix(name), {})[name] = None
+            self._seen.setdefault(prefix := path.removesuffix(name), {})[name] = None
+            self._settled.pop(prefix, None)
 
     def scan(self, *, limited: bool = True) -> Entries:
         """What differs from `files`. With `limited`, it raises `TooLarge` before it reads any."""
@@ -73,18 +76,17 @@ class Scanner:
         suspects: dict[str, tuple[_Status, bool] | None] = {}  # each with whether it is ignored
         listings = {}
         tree = Walk(self._top, ("", False))
-        for _, (prefix, in_ignored), entries in tree:
-            found = _statuses(list(islice(entries, _MOST_IGNORED if in_ignored else None)))
-            ignored += len(found) * in_ignored
-            total += len(found) * (not in_ignored)
-            if limited and total > MOST_FILES:
-                raise TooLarge(f"over {MOST_FILES:,} files")
-            if found != self._seen.get(prefix):
+        for folder, (prefix, in_ignored), entries in tree:
+            if not self._is_unchanged(prefix):
+                own = _status_of(folder)
+                found = _statuses(list(islice(entries, _MOST_IGNORED if in_ignored else None)))
+                if limited and total + len(found) > MOST_FILES:
+                    raise TooLarge(f"over {MOST_FILES:,} files")
                 is_whole = not in_ignored or len(found) < _MOST_IGNORED
                 suspects |= self._compare(prefix, found, is_whole, ignored < _MOST_IGNORED)
-                listings[prefix] = {
-                    n: s if _is_settled(s, began) else None for n, s in found.items()
-                }
+                listings[prefix] = own, found
+            size = len(listings[prefix][1] if prefix in listings else self._seen[prefix])
+            ignored, total = (ignored + size, total) if in_ignored else (ignored, total + size)
             for path in self._subfolders.get(prefix, ()):
                 suspect = suspects.get(path)
                 is_ignored = suspect[1] if suspect else bool(self._files[path].left_out)
@@ -92,8 +94,28 @@ class Scanner:
         if limited and sum(self._new_bytes(*each) for each in suspects.items()) > MOST_BYTES:
             raise TooLarge(f"over {MOST_BYTES >> 30} GiB")
         changed = self._changed({p: s and self._read(p, *s) for p, s in suspects.items()})
-        self._seen |= listings
+        for prefix, (own, found) in listings.items():
+            self._remember(prefix, own, found, began)
         return changed
+
+    def _is_unchanged(self, prefix: str) -> bool:
+        """Most folders are, and this is the quickest way that Python has to tell."""
+        try:
+            paths, statuses = self._settled[prefix]
+            return list(map(_status, map(os.lstat, paths))) == statuses
+        except (KeyError, OSError):
+            return False
+
+    def _remember(
+        self, prefix: str, own: _Status | None, found: dict[str, _Status], now: int
+    ) -> None:
+        seen = self._seen[prefix] = {
+            n: s if _is_settled(s, now) else None for n, s in found.items()
+        }
+        self._settled.pop(prefix, None)
+        if own and _is_settled(own, now) and all(seen.values()):
+            paths = [os.fsencode(self._top + prefix + name) for name in ("", *found)]
+            self._settled[prefix] = paths, [own, *found.values()]
 
     def look(self, paths: Iterable[str]) -> Entries:
         """`scan`, of these paths and the folders above them. It stores ignored files too."""
@@ -123,6 +145,7 @@ class Scanner:
         while waiting:
             prefix = f"{waiting.pop()}/"
             self._subfolders.pop(prefix, None)
+            self._settled.pop(prefix, None)
             inside = [prefix + name for name in self._seen.pop(prefix, ())]
             yield from filter(self._files.__contains__, inside)
             waiting += inside
@@ -138,7 +161,7 @@ class Scanner:
         self._subfolders[prefix] = []
         for name, status in found.items():
             path = prefix + name
-            if name in _NEVER_RECORDED or name.startswith(_DRAFT) or self._top + path == self._home:
+            if name in _NEVER_RECORDED or name.startswith(_DRAFT) or self._is_saages(path, status):
                 continue
             is_ignored = self._is_ignored(path, status)
             if status != seen.get(name):
@@ -148,6 +171,9 @@ class Scanner:
                 if not is_ignored or (is_watched and not is_installed(self._top + path)):
                     self._subfolders[prefix].append(path)
         return suspects
+
+    def _is_saages(self, path: str, status: _Status) -> bool:
+        return status[4:] in self._own_output or self._top + path == self._home
 
     def _is_ignored(self, path: str, status: _Status) -> bool:
         is_folder, known = stat.S_ISDIR(status[0]), self._files.get(path)
@@ -163,7 +189,7 @@ class Scanner:
     def _read(
         self, path: str, status: _Status, is_ignored: bool, keep: bool = False
     ) -> Entry | None:
-        mode, size, modified, _ = status
+        mode, size, modified, *_ = status
         if stat.S_ISDIR(mode):
             return Entry(mode, "", IGNORED, str(modified)) if is_ignored else Entry(mode)
         stamp, known = f"{size} {modified}", self._files.get(path)
@@ -188,6 +214,23 @@ class Scanner:
         return Entry(mode, digest, IGNORED, stamp) if is_ignored else Entry(mode, digest)
 
 
+def _output_files() -> set[tuple[int, ...]]:
+    """The device and inode of this process's stdout and stderr, as after `> run.log`."""
+    found = set()
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+                found.add(_status(status)[4:])
+    return found
+
+
+def _status_of(folder: str) -> _Status | None:
+    with suppress(OSError):
+        status: _Status = _status(os.lstat(folder))
+        return status
+    return None
+
+
 def _statuses(entries: list[os.DirEntry[str]]) -> dict[str, _Status]:
     found = {}
     for entry in entries:
@@ -200,5 +243,5 @@ def _statuses(entries: list[os.DirEntry[str]]) -> dict[str, _Status]:
 
 def _is_settled(status: _Status, now: int) -> bool:
     """A file can change again within one tick of its clock, and keep its status."""
-    changed = max(status[2:])
+    changed = max(status[2:4])
     return now - changed > (_TICK_NS if changed % 10**9 else _COARSE_TICK_NS)

@@ -145,7 +145,7 @@ class Snapshots:
     def end(self, work: str) -> None:
         self._append({"ended": work}, durable=False)
 
-    def give_up(self, reason: str) -> None:
+    def set_too_large(self, reason: str) -> None:
         self._append({"too_large": reason})
 
     def _add(self, line: dict[str, Any]) -> None:

@@ -21,11 +21,12 @@ from saage.runs.history import History
 from saage.runs.recorder import Recorder
 from saage.shell import commands
 from saage.threads import to_its_end
-from saage.workspace.scan import Entries, TooLarge
+from saage.workspace.scan import MOST_FILES, Entries, TooLarge
 from saage.workspace.snapshots import Edit, Snapshot, Snapshots, changed_files
 from saage.workspace.walk import folders_above
 
-_QUICK_SECONDS = 0.002  # a scan this short is not worth a thread, nor worth saving
+_QUICK_SECONDS = 0.002  # a scan this short is not worth a thread
+_MANY_FILES = 2000
 _FRESH_SECONDS = 0.02
 _HEARTBEAT_GAP = 0.25  # how long after its last sign of life an engine may still have written
 
@@ -62,8 +63,15 @@ def _record_last_work(snapshots: Snapshots, folder: RunFolder, history: History)
             changed = snapshots.scanner.look(only)
             _add_by_time(snapshots, changed, [work], died + _HEARTBEAT_GAP, history.lines)
     if anywhere and not snapshots.too_large:
+        scan = snapshots.scanner.scan
         with suppress(TooLarge):  # the next engine's first scan says so
-            _add_by_time(snapshots, snapshots.scanner.scan(), anywhere, died, history.lines)
+            _add_by_time(
+                snapshots,
+                scan(limited=len(snapshots.files) < MOST_FILES),
+                anywhere,
+                died,
+                history.lines,
+            )
     running = [path for path, state in states.items() if state.status == "running"]
     for work in list(snapshots.at_work):
         if not any(paths.within(path, work) for path in running):
@@ -75,7 +83,8 @@ def _add_by_time(
 ) -> None:
     def is_later(path: str) -> bool:
         with suppress(OSError):
-            return os.lstat(snapshots.top / path).st_ctime > died + 0.001  # the ledger rounds
+            status = os.lstat(snapshots.top / path)
+            return max(status.st_ctime, status.st_mtime) > died + 0.001  # the ledger rounds
         return False
 
     late = {p: new for p, new in changed.items() if new and not new.is_folder and is_later(p)}
@@ -103,6 +112,9 @@ class Tracker:
         self._edits: dict[str, dict[str, Edit]] = {}  # by step: the net edit of each path
         self._counted = len(snapshots.all)
         self._count(snapshots.made_by())
+        self._logged(partial(snapshots.folder.mkdir, 0o700, exist_ok=True))
+        if snapshots.too_large and not limited:
+            self._logged(partial(snapshots.set_too_large, ""))
 
     @asynccontextmanager
     async def changing(
@@ -111,9 +123,7 @@ class Tracker:
         """The work at `effects` may change the workspace: anywhere, or `only` at these paths."""
         work, step = effects.path, self._recorder.history.steps[effects.step]
         if only is None:
-            # Straight after a scan, a step's command can do without another. A model takes time.
-            is_fresh = time.monotonic() - self._scanned_at < _FRESH_SECONDS
-            if effects.part or not is_fresh or self._scan_seconds < _QUICK_SECONDS:
+            if not self._has_just_scanned():
                 await self.scan(work)
             async with self._lock:
                 self._logged(partial(self.snapshots.begin, work, None))
@@ -126,7 +136,7 @@ class Tracker:
                     self._inherited.add(work)  # its command may live on, as after a halt
                     self._logged(self._end_what_is_over)
             return
-        if self._scanned_on < step.line:
+        if self._scanned_on < step.line and not self._has_just_scanned():
             await self.scan(work)
         async with self._lock:
             await self._record(partial(self.snapshots.scanner.look, only), work, len(only) > 10)
@@ -151,7 +161,7 @@ class Tracker:
             try:
                 await self._record(scan, seen_by, self._scan_seconds > _QUICK_SECONDS)
             except TooLarge as reason:
-                self._logged(partial(self.snapshots.give_up, str(reason)))
+                self._logged(partial(self.snapshots.set_too_large, str(reason)))
                 self._recorder.warn(
                     f"the workspace is too large for snapshots ({reason}), so `saage diff` and "
                     "`saage undo` cover only what file tools change. To record it all, ignore "
@@ -181,6 +191,11 @@ class Tracker:
             for step in filter(steps.__contains__, places):
                 own = self._edits.setdefault(step, {})
                 own |= {p: Edit(own.get(p, e).old, e.new) for p, e in snapshot.edits.items()}
+
+    def _has_just_scanned(self) -> bool:
+        """Where a scan takes longer than the time since the last, another would tell nothing."""
+        is_fresh = time.monotonic() - self._scanned_at < _FRESH_SECONDS
+        return is_fresh and len(self.snapshots.files) > _MANY_FILES
 
     async def _record(self, look: Callable[[], Entries], seen_by: str, is_slow: bool) -> None:
         snapshots, line = self.snapshots, self._recorder.history.lines

@@ -172,7 +172,7 @@ def test_from_takes_an_id_or_a_path(project, step, redone):
         "replies: {tell: [first, second]}",
     )
     project.run()
-    shared = project.resume("--from", step).shared
+    shared = project.resume("--from", step, "--keep-files").shared
     assert project.lines("marks")[6:] == redone
     assert (shared["total"], shared["results"]["tell"]) == (3, "first")
     assert "did you mean 'say'" in project.resume("--from", "sai", code=2).stderr

@@ -51,7 +51,7 @@ def test_the_tutorial_works_as_written(project, shell):
         for line in text.splitlines() * (language == "sh"):
             done = shell(line)
             assert done.returncode == (3 if line.startswith("saage run ") else 0), done.stderr
-    assert project.lines("note/work/RELEASES.md") == ["Uploads resume after a lost connection."] * 2
+    assert project.lines("note/work/RELEASES.md") == ["Uploads resume after a lost connection."]
     assert "Shortened." in project.read("report.html")
 
 

@@ -14,7 +14,7 @@ from saage import api
 from saage.setup.agents import server_entry
 
 TOOLS = {
-    *("list_flows", "launch_flow", "wait_for_job", "job_status", "job_logs"),
+    *("list_flows", "launch_flow", "wait_for_job", "job_status", "job_logs", "job_diff"),
     *("cancel_job", "resume_job", "validate_flow", "test_flow"),
 }
 HELD = "until [ -e go ]; do sleep 0.02; done"
@@ -109,6 +109,15 @@ def test_a_client_on_stdio_drives_a_flow_to_its_end_and_a_job_outlives_the_serve
     assert api.get_run(job_id).status == "running"
     go.touch()
     assert api.wait_for_run(job_id).outputs["said"] == "hello later"
+
+
+@with_agent
+async def test_the_diff_is_valid_text_and_bounded(project):
+    run = r"printf 'caf\351\n' > a; seq 20000 > b"
+    project.flow(f"snapshots: true\nworkflow:\n- id: w\n  type: command\n  run: {run}").run()
+    diff = await project.agent.call("job_diff", job_id="r")
+    assert diff["files"] == {"a": "added", "b": "added"}
+    assert "+caf?" in diff["patch"] and len(diff["patch"]) < 31_000
 
 
 @with_agent

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import shutil
 import subprocess
 
@@ -129,8 +130,18 @@ def test_on_a_conflict_nothing_changes(project, later):
     project.run()
     subprocess.run(later, shell=True, check=True)
     before = tree(project.folder)
-    assert "nothing was changed" in project.saage("undo", code=2).stderr
+    refusal = project.saage("undo", code=2).stderr
+    assert "nothing was changed" in refusal
     assert tree(project.folder) == before
+    project.saage(*shlex.split(refusal.rpartition(": saage")[2]), code=0)
+    assert project.read("g") == "old\n"
+
+
+def test_the_file_that_saage_prints_to_is_no_change(project):
+    commands(project, "touch a", "touch b")
+    with (project.folder / "run.log").open("w") as log:
+        assert project.spawn(*project.run_args("-v"), stdout=log, stderr=log).wait() == 0
+    assert list(saage.diff_run().files) == ["a", "b"]
 
 
 def test_a_new_folder_stays_for_the_users_file_and_goes_with_its_caches(project):
