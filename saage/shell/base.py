@@ -10,6 +10,9 @@ from msgspec import Struct
 
 from saage.config import ExecutorSpec
 
+# The paths that a shell may write under, each with its device and inode. Empty for no limit.
+Writable = tuple[tuple[str, int, int], ...]
+
 
 class Job(Struct, frozen=True, omit_defaults=True):
     """Where a cluster job is. With this, it can be found and stopped without flow or config."""
@@ -56,7 +59,9 @@ class System(Protocol):
     def warm(self) -> None:
         """Start any helper process early, so that the first command does not wait for it."""
 
-    def spawn(self, shell: str, name: str, environment: Mapping[str, str]) -> Spawned:
+    def spawn(
+        self, shell: str, name: str, environment: Mapping[str, str], writable: Writable
+    ) -> Spawned:
         """Start a shell that outlives this process."""
 
     def order(self, text: str, stem: str) -> bytes:

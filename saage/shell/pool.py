@@ -13,12 +13,12 @@ import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from saage.errors import StepError, UsageError, is_exhaustion
 from saage.runs.recorder import Recorder
-from saage.shell.base import Launch, System, marker
+from saage.shell.base import Launch, System, Writable, marker
 from saage.shell.launch_state import State, end, exit_code, inspect, settled, this_system
 from saage.shell.relay import DONE, EXIT, FULL, OUT, RELAY_ENDED
 from saage.shell.script import Command, quoted_path, shell_text
@@ -41,11 +41,26 @@ def find_shell() -> str:
     return os.path.abspath(found)
 
 
+def _with_inodes(paths: Iterable[str]) -> Writable:
+    """Landlock's rules hold for inodes, so a folder that is made anew needs a new shell."""
+    found = []
+    for path in paths:
+        if os.access(path, os.F_OK):  # most are missing, and an exception is slow
+            with suppress(OSError):
+                status = os.stat(path)
+                found.append((path, status.st_dev, status.st_ino))
+    return tuple(found)
+
+
 class Shell:
-    def __init__(self, system: System, program: str, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, system: System, program: str, environment: Mapping[str, str], writable: Writable
+    ) -> None:
         self.name = os.urandom(6).hex()
-        self.environment = dict(environment)
-        self.process, self._input, self._output = system.spawn(program, self.name, environment)
+        self.environment, self.writable = dict(environment), writable
+        self.process, self._input, self._output = system.spawn(
+            program, self.name, environment, writable
+        )
         self.started = system.started(self.process.pid) or ""
         self.commands = 0
         self.is_clean = False  # idle, and alone in its session
@@ -115,7 +130,8 @@ class Shells:
         environment, exports = command.environment, command.variables
         if os.name == "nt":  # bash turns a Windows PATH into its own form only as it starts
             environment, exports = {**environment, **exports}, {}
-        shell = self._take_idle(environment) or self._start(environment)
+        writable = _with_inodes(command.writable)
+        shell = self._take_idle(environment, writable) or self._start(environment, writable)
         shell.commands += 1
         shell.is_clean = False
         token = f"{shell.name}-{shell.commands}"
@@ -134,19 +150,19 @@ class Shells:
         if len(self._idle) > _MOST_IDLE:
             self._dismiss(self._idle.pop(0))
 
-    def _take_idle(self, environment: Mapping[str, str]) -> Shell | None:
+    def _take_idle(self, environment: Mapping[str, str], writable: Writable) -> Shell | None:
         for shell in self._idle[::-1]:
-            if shell.environment == environment:
+            if shell.writable == writable and shell.environment == environment:
                 self._idle.remove(shell)
                 if shell.process.poll() is None:
                     return shell
                 self._dismiss(shell)
         return None
 
-    def _start(self, environment: Mapping[str, str]) -> Shell:
+    def _start(self, environment: Mapping[str, str], writable: Writable) -> Shell:
         self._program = self._program or find_shell()
         try:
-            return Shell(self._system, self._program, environment)
+            return Shell(self._system, self._program, environment, writable)
         except (OSError, ValueError) as error:
             if is_exhaustion(error) or isinstance(error, ConnectionError):
                 raise

@@ -11,13 +11,15 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, lru_cache, partial
+from typing import Any
 
 from saage.errors import UsageError
 from saage.shell import relay
-from saage.shell.base import Launch, Spawned, marker
+from saage.shell.base import Launch, Spawned, Writable, marker
 from saage.shell.processes import LINUX, ProcessTree, is_left_by, let_go, read_proc, stat_fields
 from saage.shell.relay import SCRIPT
 from saage.shell.script import quoted
@@ -25,6 +27,7 @@ from saage.shell.script import quoted
 _MOST_PIDS_TO_CHECK = 200  # beyond this, a new shell is the cheaper way
 _MOST_OPEN_FILES = 65536 if LINUX else 10240  # macOS refuses more, whatever its hard limit
 _SPARE_FILES = 8
+_MOST_THREADS = 32
 _LONGEST_ORDER = 4000  # so that it fits in any socket
 
 
@@ -47,6 +50,8 @@ class Posix:
     def __init__(self) -> None:
         self._relay: _Relay | None = None
         self._counts_pids = False
+        # Shells that one thread has started can inspect each other's processes, as `lsof` does.
+        self._confined_thread = lru_cache(_MOST_THREADS)(_confined_thread)
 
     def raise_limits(self) -> None:
         _raise_open_file_limit()
@@ -80,7 +85,9 @@ class Posix:
     def warm(self) -> None:
         self._relay = self._relay or _Relay()
 
-    def spawn(self, shell: str, name: str, environment: Mapping[str, str]) -> Spawned:
+    def spawn(
+        self, shell: str, name: str, environment: Mapping[str, str], writable: Writable
+    ) -> Spawned:
         if self._relay is None or not self._relay.has_room():
             self.close()
             self._relay = _Relay()
@@ -92,7 +99,8 @@ class Posix:
             if stderr + _SPARE_FILES > _open_file_limit():
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             self._relay.admit([engine.fileno(), control.fileno(), out, err])
-            process = subprocess.Popen(
+            start: Callable[[], subprocess.Popen[Any]] = partial(
+                subprocess.Popen,
                 [shell],
                 stdin=stdin.fileno(),
                 stdout=stdout,
@@ -102,6 +110,9 @@ class Posix:
                 start_new_session=True,
                 # This costs a whole fork, so it is only for an engine under `nohup` or `&`.
                 preexec_fn=_default_signals if _has_ignored_or_blocked_signals() else None,
+            )
+            process = (
+                self._confined_thread(writable).submit(start).result() if writable else start()
             )
             channel = open(ours.detach(), "r+b", buffering=0)  # noqa: SIM115
             return Spawned(process, channel, channel)
@@ -118,6 +129,7 @@ class Posix:
         return relay.FLUSH if is_alone else relay.LEAVE
 
     def close(self) -> None:
+        self._confined_thread.cache_clear()
         if self._relay is not None:
             self._relay.close()
             self._relay = None
@@ -186,6 +198,12 @@ class _Relay:
     def close(self) -> None:
         self._socket.close()
         let_go(self._process)
+
+
+def _confined_thread(writable: Writable) -> Executor:
+    from saage.shell import landlock
+
+    return landlock.confined_thread(path for path, _, _ in writable)
 
 
 def _pipe(closing: ExitStack) -> tuple[int, int]:

@@ -29,6 +29,7 @@ class Command:
     environment: Mapping[str, str]  # the same for many commands
     variables: Mapping[str, str] = field(default_factory=dict)  # added for this one
     wrap: Sequence[str] = ()  # a sandbox's arguments, put before the shell
+    writable: Sequence[str] = ()  # if any, Landlock lets it write nowhere else
     measure_hw: bool = False
     rerun_if_lost: bool = True
     job: Job | None = None  # None runs it on this machine

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from saage.errors import UsageError
-from saage.shell.base import Launch, Spawned, marker
+from saage.shell.base import Launch, Spawned, Writable, marker
 from saage.shell.script import without_relay
 
 assert sys.platform == "win32" or not TYPE_CHECKING  # mypy checks this file only for Windows
@@ -71,7 +71,9 @@ class Windows:
                 return str(times[0].value)
         return None
 
-    def spawn(self, shell: str, name: str, environment: Mapping[str, str]) -> Spawned:
+    def spawn(
+        self, shell: str, name: str, environment: Mapping[str, str], writable: Writable
+    ) -> Spawned:
         def start(flags: int) -> subprocess.Popen[bytes]:
             return subprocess.Popen(
                 [shell],
