@@ -8,11 +8,12 @@ command_policy:
   deny: []              # regexes searched in the command, such as '\bkubectl\s+delete\b'
   allow: []             # regexes that lift a denial by matching the whole line: 'rm -rf \./build'
 
-# With `mode: workspace`, agents' commands write only to the workspace and temp, and see no
-# credentials. It needs bubblewrap on Linux, or macOS.
+# Where agents' commands may write. `writes` allows the workspace, its repository, temp, the active
+# environment and caches. `workspace` is stricter, and hides credentials too. `none` sets no limit.
 sandbox:
-  mode: none
-  network: false        # in the sandbox
+  mode: writes
+  writable: []          # more folders, such as ~/data
+  # network: true       # `workspace` has none without this
 
 # The provider for flows that name none. Keys go in the environment or in credentials.toml.
 # docs/providers.md has every setting.

@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple
 from saage import __version__
 from saage.config import PROGRAMS, ProviderSpec, load_config, load_credentials, saage_home
 from saage.errors import UsageError
+from saage.harness import write_sandbox
 from saage.harness.external.driver_protocol import missing_program
 from saage.harness.sandbox import check_sandbox
 from saage.providers.pool import Providers
@@ -45,6 +46,7 @@ def examine() -> Iterator[Finding]:
         "git": _git,
         "home": _home,
         "config": _config,
+        "sandbox": _sandbox,
         "credentials": _credentials,
         "provider": _provider,
         "extras": _extras,
@@ -89,9 +91,17 @@ def _home() -> str:
 
 
 def _config() -> str:
-    config, file = load_config(), saage_home() / "config.yaml"
-    check_sandbox(config.sandbox)
+    load_config()
+    file = saage_home() / "config.yaml"
     return str(file) if file.exists() else "none saved"
+
+
+def _sandbox() -> str:
+    sandbox = load_config().sandbox
+    check_sandbox(sandbox)
+    if sandbox.mode == "writes" and (reason := write_sandbox.problem(Path.cwd())):
+        raise Note(f"cannot be enforced, so agents' commands can write anywhere: {reason}")
+    return ", also ".join((sandbox.mode, *sandbox.writable))
 
 
 def _credentials() -> str:

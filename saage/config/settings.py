@@ -58,9 +58,17 @@ class CommandPolicy(Frozen, frozen=True):
     allow: tuple[Annotated[str, REGEX], ...] = ()
 
 
+_FullPath = Annotated[str, matching(r"(~|/|[A-Za-z]:)[^\0]*", "a path that starts with / or ~")]
+
+
 class Sandbox(Frozen, frozen=True):
-    mode: Literal["none", "workspace"] = "none"
-    network: bool = False
+    mode: Literal["none", "writes", "workspace"] = "writes"
+    network: bool | None = None  # only `workspace` limits it, and does unless this is true
+    writable: tuple[_FullPath, ...] = ()
+
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(os.path.expanduser(path)) for path in self.writable]
 
 
 class McpServer(Frozen, frozen=True):
@@ -137,7 +145,7 @@ def variable_in(written: str) -> str | None:
 
 
 def load_config(extra: Path | None = None) -> Config:
-    """The user's config.yaml, then `extra` over it, key by key. Command rules add up."""
+    """The user's config.yaml, then `extra` over it, key by key. Rules and paths add up."""
     own = saage_home() / "config.yaml"
     config = load(own, Config) if is_there(own) else Config()
     if extra is None:
@@ -152,6 +160,10 @@ def load_config(extra: Path | None = None) -> Config:
         deny=config.command_policy.deny + over.command_policy.deny,
         allow=config.command_policy.allow + over.command_policy.allow,
     )
+    sandbox = structs.replace(
+        _overlay(config.sandbox, over.sandbox, written.get("sandbox")),
+        writable=config.sandbox.writable + over.sandbox.writable,
+    )
     provider = over.provider or config.provider
     # A model or a base URL never carries over to another type of provider.
     if config.provider and over.provider and over.provider.type in (None, config.provider.type):
@@ -161,7 +173,7 @@ def load_config(extra: Path | None = None) -> Config:
         _overlay(config, over, written),
         provider=provider,
         command_policy=policy,
-        sandbox=_overlay(config.sandbox, over.sandbox, written.get("sandbox")),
+        sandbox=sandbox,
         mcp_servers=config.mcp_servers | over.mcp_servers,
         executors=config.executors | over.executors,
     )

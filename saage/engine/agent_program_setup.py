@@ -94,8 +94,8 @@ def _problems(run: Run, use: Use, spec: ProviderSpec) -> Iterator[str]:
 
 
 def _beyond_any_program(run: Run, step: steps.Agent, mode: str) -> Iterator[str]:
-    if run.config.sandbox.mode != "none":
-        yield "cannot run in your `sandbox`: it needs its login and the network"
+    if run.config.sandbox.mode == "workspace":
+        yield "cannot run in your `sandbox` of mode workspace: it needs its login and the network"
     if step.agents:
         yield "cannot delegate to `agents`; make each of them a step"
     if step.mcp and mode != "full":

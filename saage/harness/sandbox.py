@@ -1,4 +1,4 @@
-"""Confines agents' commands: bubblewrap on Linux, sandbox-exec on macOS."""
+"""The strict sandbox, `mode: workspace`: bubblewrap on Linux, sandbox-exec on macOS."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _ROOT_CAPABILITIES = ("CAP_DAC_OVERRIDE", "CAP_CHOWN", "CAP_FOWNER")
 
 def check_sandbox(sandbox: Sandbox) -> None:
     """Raise `UsageError` unless a command really starts in this sandbox."""
-    if sandbox.mode == "none":
+    if sandbox.mode != "workspace":
         return
     with tempfile.TemporaryDirectory() as folder:
         argv = [*sandbox_argv(sandbox, Path(folder)), "/bin/sh", "-c", ": > probe"]
@@ -63,7 +63,7 @@ def sandbox_argv(
     sandbox: Sandbox, workspace: Path, readable: Sequence[Path] = (), read_only: Sequence[Path] = ()
 ) -> list[str]:
     """What to put before `sh -c SCRIPT`. `readable` shows folders that would be hidden."""
-    if sandbox.mode == "none":
+    if sandbox.mode != "workspace":
         return []
     name = {"linux": "bwrap", "darwin": "sandbox-exec"}.get(sys.platform)
     if name is None:
@@ -73,22 +73,24 @@ def sandbox_argv(
         package = "; install the bubblewrap package" if name == "bwrap" else ""
         raise _unenforceable(f"{name} is not on PATH{package}")
     options = _bubblewrap if name == "bwrap" else _seatbelt
-    plan = _plan(workspace.resolve(), readable, read_only)
-    return [program, *options(plan, sandbox.network), "/usr/bin/env", *_caches()]
+    plan = _plan(workspace.resolve(), sandbox.paths, readable, read_only)
+    return [program, *options(plan, bool(sandbox.network)), "/usr/bin/env", *_caches()]
 
 
 def _unenforceable(reason: str) -> UsageError:
     return UsageError(f"the sandbox cannot be enforced here: {reason}")
 
 
-def _plan(workspace: Path, readable: Sequence[Path], read_only: Sequence[Path]) -> Plan:
+def _plan(
+    workspace: Path, writable: Sequence[Path], readable: Sequence[Path], read_only: Sequence[Path]
+) -> Plan:
     home, temps = Path.home(), _temps()
     shown = [path for path in _existing(readable) if not path.is_relative_to(workspace)]
     needed = [path for name in _NEEDED_IN_RUN for path in Path("/run").glob(name)]
     plan: Plan = {Path("/"): "read"}
     plan |= dict.fromkeys(_existing([home, *shown, Path("/etc/resolv.conf")]), "read")
     plan |= dict.fromkeys(filter(Path.exists, needed), "read")
-    plan |= dict.fromkeys(_existing([*temps]), "write")
+    plan |= dict.fromkeys(_existing([*temps, *writable]), "write")
     plan |= _git_plan(workspace)
     hidden = [
         *(home / name for name in _HOME_CREDENTIALS.split()),

@@ -172,3 +172,10 @@ def test_a_command_outlives_its_starter_and_ends_with_its_group(work):
         os.killpg(group, signal.SIGKILL)
     assert len(family) >= 3
     wait_for(lambda: not any(map(is_alive, family)))
+
+
+@needs_bwrap
+def test_writable_opens_more_folders(home, work):
+    (home / "data").mkdir()
+    assert run("touch ~/data/x", work, Sandbox("workspace", writable=("~/data",))).returncode == 0
+    assert run("touch ~/data/y", work).returncode

@@ -73,6 +73,7 @@ async def converse(effects: Effects, task: ProgramTask) -> Ending:
         here = effects.at(f"{paths.PROGRAM}{number}]")
         outcome = here.recorded(_ENDED)
         if outcome is None:
+            _warn_if_unconfined(effects, task)
             outcome = await conversation.start(here)
             if outcome.how == "fault":  # only when it is news; a resume goes on past it
                 message = f"{task.spec.type} failed: {outcome.message}"
@@ -80,6 +81,16 @@ async def converse(effects: Effects, task: ProgramTask) -> Ending:
         if conversation.is_over_after(outcome):
             break
     return conversation.ending
+
+
+def _warn_if_unconfined(effects: Effects, task: ProgramTask) -> None:
+    """A program rewrites files at the top of the home folder. Codex has a sandbox of its own."""
+    runs_commands = task.limits.mode == "full" and task.limits.grant.allows("run_command")
+    if runs_commands and task.bench.sandbox.mode == "writes" and task.spec.type != "codex":
+        effects.recorder.warn(
+            f"saage's sandbox does not cover {task.spec.type}: only that program's own settings"
+            " limit where its commands write"
+        )
 
 
 class _Conversation:

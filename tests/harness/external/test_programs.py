@@ -184,3 +184,12 @@ def test_a_cost_that_was_never_told_is_unknown(project, fakes, model, last, code
     fakes.plan([{"run": "true"}, last])
     ran = flow(project, "claude", f"model: {model}").run(code=code)
     assert ran.json["usage"]["cost_usd"] == cost
+
+
+@pytest.mark.parametrize(
+    ("uses", "keys", "warnings"),
+    [("claude", "", 1), ("claude", "tools: [read_file]", 0), ("codex", "", 0)],
+)
+def test_the_run_says_when_no_sandbox_holds_a_program(project, fakes, uses, keys, warnings):
+    fakes.plan(["Done."])
+    assert flow(project, uses, keys).run().stderr.count("sandbox does not cover") == warnings
