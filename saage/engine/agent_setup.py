@@ -48,6 +48,8 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
     run, skills = scope.run, scope.flow.skills
     # A resume reads it again, so an agent that could change it could lift its own limits.
     config = (Path(run.settings.config).resolve(),) if run.settings.config else ()
+    venv = Path(run.settings.venv)
+    is_apart = not venv.is_relative_to(run.settings.workspace)  # else a missing one is not made
     return Workbench(
         workspace=scope.workspace,
         readable=tuple(skills[n].folder for n in (step.skill, *step.skills, *step.agents) if n)
@@ -61,6 +63,7 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
         variables=lambda: {**run.venv_variables(), **scope.isolation.variables},
         ask=run.hooks.person.ask if run.hooks.person else None,
         read_only=config,
+        writable=(*scope.isolation.linked, *([venv] if venv.exists() or is_apart else [])),
         tracker=scope.tracker,
     )
 

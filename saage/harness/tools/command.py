@@ -9,8 +9,8 @@ from msgspec import Meta
 
 from saage.errors import StepError
 from saage.harness.policy import outside_grant, refusal
-from saage.harness.sandbox import sandbox_argv
 from saage.harness.tools.base import RESULT_CHARS, ToolContext, ToolError, outcome_unknown
+from saage.harness.write_sandbox import confined, denial_note
 from saage.runs.effects import TimeLimit
 from saage.runs.output import CommandOutput
 from saage.shell import commands
@@ -53,11 +53,12 @@ async def execute(
         cwd=bench.workspace,
         environment=bench.environment,
         variables={**bench.variables(), **(variables or {})},
-        wrap=sandbox_argv(bench.sandbox, bench.workspace, bench.readable, bench.read_only),
         rerun_if_lost=repeatable,
     )
     try:
-        output = await commands.run_command(effects.limited(limit), command)
+        output = await commands.run_command(
+            effects.limited(limit), confined(command, bench, recorder)
+        )
     except commands.OutcomeUnknown:
         raise outcome_unknown("this command") from None
     except StepError as error:  # it could not start, which the model may be able to mend
@@ -74,4 +75,5 @@ def printed(ctx: ToolContext, output: CommandOutput, heading: str = "stderr:\n")
     stdout = output.stdout.excerpt(logs, _OUTPUT_BYTES - len(stderr))
     if stderr and stdout and not stdout.endswith("\n"):
         stdout += "\n"
-    return stdout + (heading + stderr if stderr else "")
+    text = stdout + (heading + stderr if stderr else "")
+    return text + denial_note(ctx.bench, ctx.effects, output.exit, text)

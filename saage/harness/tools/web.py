@@ -84,7 +84,7 @@ async def web_fetch(ctx: ToolContext, url: str, offset: Annotated[int, Meta(ge=0
 
 
 def _require_network(ctx: ToolContext) -> None:
-    if ctx.bench.sandbox.mode != "none" and not ctx.bench.sandbox.network:
+    if ctx.bench.sandbox.mode == "workspace" and not ctx.bench.sandbox.network:
         raise ToolError("refused: the sandbox allows no network. Do the task without the web.")
 
 
