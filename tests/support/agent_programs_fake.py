@@ -136,11 +136,21 @@ def _acp_turn(prompt):
             update("tool_call", toolCallId=call, title="bash", kind="execute", status="pending")
             given = {"command": action["run"]}
             update("tool_call_update", toolCallId=call, status="in_progress", rawInput=given)
+            if "forbidden" in action["run"] and not _is_permitted(call):
+                update("tool_call_update", toolCallId=call, status="failed")
+                continue
             content = [
                 {"type": "content", "content": {"type": "text", "text": run(action["run"])[1]}}
             ]
             update("tool_call_update", toolCallId=call, status="completed", content=content)
     return {"result": {"stopReason": "end_turn"}}
+
+
+def _is_permitted(call):
+    options = [{"optionId": k, "name": k, "kind": k} for k in ("allow_once", "reject_once")]
+    params = {"sessionId": "a1", "toolCall": {"toolCallId": call}, "options": options}
+    emit(jsonrpc="2.0", id=call, method="session/request_permission", params=params)
+    return json.loads(sys.stdin.readline())["result"]["outcome"]["optionId"] == "allow_once"
 
 
 {"claude": claude, "codex": codex, "acp": acp}[NAME]()

@@ -13,7 +13,14 @@ from acp import schema
 from acp.client.connection import ClientSideConnection
 
 from saage.config import McpServer
-from saage.harness.external.driver_protocol import EventWriter, Finished, Request, Stop, beyond
+from saage.harness.external.driver_protocol import (
+    EventWriter,
+    Finished,
+    Request,
+    Stop,
+    beyond,
+    command_refusal,
+)
 from saage.runs.messages import ToolCall, Usage
 
 _LONGEST_MESSAGE = 256 * 1024 * 1024
@@ -126,11 +133,11 @@ class _Client:
         options: list[schema.PermissionOption],
         **_: Any,
     ) -> schema.RequestPermissionResponse:
-        from saage.harness.policy import refusal
-
-        known = self._calls.get(tool_call.tool_call_id, {})
-        command = _command(known | tool_call.model_dump(exclude_none=True))
-        self.refused = command and refusal(command, self._request.limits.policy)
+        call = self._calls.get(tool_call.tool_call_id, {}) | tool_call.model_dump(exclude_none=True)
+        command, request = _command(call), self._request
+        self.refused = command and command_refusal(
+            command, _folder(call), request.limits, request.files
+        )
         is_refused = self.refused or not self.is_listening
         for option in options:  # never `always`, which would stop it from asking
             if option.kind == ("reject_once" if is_refused else "allow_once"):
@@ -172,6 +179,13 @@ class _Client:
             parts = (part.get("content", {}).get("text", "") for part in call.get("content", ()))
             events.result(call_id, "\n".join(filter(None, parts)) or status, status == "failed")
             events.check_steps()
+
+
+def _folder(call: dict[str, Any]) -> str | None:
+    match call:
+        case {"raw_input": {"cwd": str(folder)} | {"workdir": str(folder)}}:
+            return folder
+    return None
 
 
 def _command(call: dict[str, Any]) -> str:

@@ -13,7 +13,7 @@ import msgspec
 
 from saage.config import Sandbox
 from saage.harness.external.claude import GUARD_SAID, git_patterns, tool_names
-from saage.harness.external.driver_protocol import Files, Limits
+from saage.harness.external.driver_protocol import Files, Limits, command_refusal
 from saage.harness.tools import allowed_paths
 from saage.harness.tools.base import ToolError, Workbench
 from saage.spec.tool_allow_lists import Grant
@@ -43,7 +43,7 @@ def _judge(call: dict[str, Any], limits: Limits, files: Files) -> None:
     if name not in tool_names(limits) and not _is_granted_mcp(name, limits):
         raise ToolError(f"the tool '{name}' is not allowed in this step")
     if name == "Bash":
-        _judge_command(arguments["command"], limits)
+        _judge_command(arguments["command"], call.get("cwd"), limits, files)
     elif name in ("Write", "Edit", "Read", "Glob", "Grep"):
         given = arguments.get("file_path") or arguments.get("path") or "."
         path = os.path.join(call["cwd"], os.path.expanduser(given))
@@ -55,14 +55,14 @@ def _judge(call: dict[str, Any], limits: Limits, files: Files) -> None:
         check(_bench(limits, files, results), path)
 
 
-def _judge_command(command: str, limits: Limits) -> None:
-    from saage.harness.policy import outside_grant, refusal
+def _judge_command(command: str, cwd: str | None, limits: Limits, files: Files) -> None:
+    from saage.harness.policy import outside_grant
 
     grants = [limits.grant] if limits.mode == "full" and limits.grant.allows("run_command") else []
     if patterns := git_patterns(limits):
         grants.append(Grant(frozenset({"run_command"}), (patterns,)))
     problems = [outside_grant(command, grant) for grant in grants]
-    if reason := refusal(command, limits.policy) or (all(problems) and problems[0]):
+    if reason := command_refusal(command, cwd, limits, files) or (all(problems) and problems[0]):
         raise ToolError(reason)
 
 

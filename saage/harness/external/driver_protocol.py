@@ -15,6 +15,7 @@ from msgspec.structs import astuple, replace
 
 from saage.config import CommandPolicy, McpServer, ProviderSpec
 from saage.providers.prices import Listing, cost_of
+from saage.runs.folder import RunFolder
 from saage.runs.messages import Reply, ToolCall, ToolResult, Usage
 from saage.runs.records import Mode
 from saage.spec.tool_allow_lists import Grant
@@ -40,6 +41,17 @@ class Files(Struct, frozen=True):
     readable: tuple[str, ...]
     definition: tuple[str, ...]
     protect: tuple[str, ...]
+    run: str  # its folder
+
+
+def command_refusal(command: str, cwd: str | None, limits: Limits, files: Files) -> str | None:
+    """What `run_command` would say of it, its grant aside."""
+    from saage.harness.policy import lost_work, may_lose_work, refusal
+
+    reason = refusal(command, limits.policy)
+    if reason or not may_lose_work(command, limits.policy):
+        return reason
+    return lost_work(command, RunFolder(Path(files.run)), Path(files.workspace, cwd or ""))
 
 
 class Request(Struct, frozen=True):

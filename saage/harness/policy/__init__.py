@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
 
 from saage.config import DEFAULT_DENY, CommandPolicy
 from saage.harness.policy.parsed_command import UNSEEN, Command
 from saage.harness.policy.parser import MOST_CHARACTERS, Reader, TooLong
-from saage.harness.policy.rules import TESTS
+from saage.harness.policy.rules import TESTS, deleted, discards
+from saage.runs.folder import RunFolder
 from saage.spec.tool_allow_lists import Grant, command_matches
 
 _TOO_LONG = (
@@ -23,30 +26,59 @@ _WINDOWS_PATH = re.compile(
 
 def refusal(command: str, policy: CommandPolicy) -> str | None:
     """Why `policy` refuses this command line, and what to do instead; None if it may run."""
-    if any(re.fullmatch(pattern, command.strip()) for pattern in policy.allow):
+    if _is_allowed(command, policy) or not (policy.use_defaults or policy.deny):
         return None
-    if not policy.use_defaults and not policy.deny:
-        return None
-    reader = Reader(guess=True)
     try:
-        # A POSIX shell drops the backslashes of a Windows path; judge what was meant as well.
-        meant = _WINDOWS_PATH.sub(lambda path: path[0].replace("\\", "/"), command)
-        for line in dict.fromkeys((command, meant)):
-            reader.read(line.replace("\0", ""))
+        commands = _commands(command)
     except (TooLong, RecursionError):
         return _TOO_LONG
     for pattern in policy.deny:
-        texts = (command, *(" ".join((c.name, *c.args)) for c in reader.commands))
+        texts = (command, *(" ".join((c.name, *c.args)) for c in commands))
         if any(re.search(pattern, text) for text in texts):
             return (
                 f"the user's command policy forbids commands that match `{pattern}`. Do the task"
                 " without it, or say in your answer that it needs this command."
             )
-    for found in reader.commands if policy.use_defaults else ():
+    for found in commands if policy.use_defaults else ():
         for name, reason in DEFAULT_DENY.items():
             if TESTS[name](found):
                 return f"{_quote(found)} {reason}"
     return None
+
+
+def may_lose_work(command: str, policy: CommandPolicy) -> bool:
+    """Whether a line that has no `refusal` is worth the cost of `lost_work`."""
+    commands = _commands(command) if is_guarded(command, policy) else ()
+    return any(c.name == "mv" or deleted(c) or discards(c) for c in commands)
+
+
+def is_guarded(command: str, policy: CommandPolicy) -> bool:
+    return policy.use_defaults and not _is_allowed(command, policy)
+
+
+def lost_work(command: str, run: RunFolder, cwd: Path) -> str | None:
+    """What of the user's the line would lose, and what to do instead. It blocks."""
+    from saage.harness.policy.losses import first_loss
+
+    try:
+        found = first_loss(command, run, cwd)
+    except (TooLong, RecursionError):
+        return "the command covers too many files to check. Split it by folder."
+    return found and f"{_quote(found[0])} {found[1]}"
+
+
+def _is_allowed(command: str, policy: CommandPolicy) -> bool:
+    return any(re.fullmatch(pattern, command.strip()) for pattern in policy.allow)
+
+
+@lru_cache(1)
+def _commands(command: str) -> Sequence[Command]:
+    reader = Reader(guess=True)
+    # A POSIX shell drops the backslashes of a Windows path; judge what was meant as well.
+    meant = _WINDOWS_PATH.sub(lambda path: path[0].replace("\\", "/"), command)
+    for line in dict.fromkeys((command, meant)):
+        reader.read(line.replace("\0", ""))
+    return reader.commands
 
 
 def outside_grant(command: str, grant: Grant) -> str | None:

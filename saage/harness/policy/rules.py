@@ -120,6 +120,31 @@ def _removed(command: Command) -> Sequence[str]:
     return [path or "~" for path, home in found if path or home]
 
 
+def deleted(command: Command) -> Sequence[str]:
+    """The paths that a command deletes, as written."""
+    if command.name in ("rm", "unlink", "shred", "rimraf"):
+        after = command.args[command.args.index("--") + 1 :] if "--" in command.args else ()
+        return [*command.operands, *after]
+    if command.name == "find" and "-delete" in command.args:
+        return find_roots(command)
+    calls = r"\b(?:rmtree|rm_rf|rmSync|os\.remove|unlink|unlinkSync)\s*\(\s*"
+    return re.findall(calls + r"""["']([^"']+)["']\s*[,)]""", inline_code(command))
+
+
+def discards(command: Command) -> bool:
+    """Whether it is a git command that, with some arguments, discards work."""
+    subcommand, args = git_subcommand(command)
+    if subcommand in ("checkout", "switch"):  # a new branch takes the changes along
+        return has_option(args, "f", "force", "discard-changes") or not (
+            subcommand == "switch" or has_option(args, "bB")
+        )
+    if subcommand == "stash":
+        return bool({"drop", "clear"} & set(args[:1]))
+    if subcommand in ("rm", "mv", "checkout-index"):
+        return has_option(args, "f", "force")
+    return subcommand in ("reset", "restore", "clean", "read-tree")
+
+
 def _written(command: Command) -> Iterator[str]:
     name = command.name
     yield from command.writes

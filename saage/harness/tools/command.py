@@ -8,12 +8,14 @@ from typing import Annotated
 from msgspec import Meta
 
 from saage.errors import StepError
-from saage.harness.policy import outside_grant, refusal
+from saage.harness.policy import lost_work, may_lose_work, outside_grant, refusal
 from saage.harness.sandbox import sandbox_argv
 from saage.harness.tools.base import RESULT_CHARS, ToolContext, ToolError, outcome_unknown
+from saage.runs.effect_kinds import COMMAND
 from saage.runs.effects import TimeLimit
 from saage.runs.output import CommandOutput
 from saage.shell import commands
+from saage.threads import to_its_end
 
 DEFAULT_SECONDS = 600.0
 _OUTPUT_BYTES = RESULT_CHARS - 500
@@ -27,10 +29,24 @@ async def run_command(
     `timeout` is in seconds (default 600); give a larger one for a long job."""
     if not command.strip() or "\0" in command:
         raise ToolError("the command is empty or holds a NUL character")
-    if reason := refusal(command, ctx.bench.policy) or outside_grant(command, ctx.bench.grant):
+    if not _has_started(ctx) and (reason := await _objection(ctx, command)):
         raise ToolError(f"refused: {reason}")
     output = await execute(ctx, command, command, timeout)
     return f"exit code: {output.exit}\n{printed(ctx, output)}".rstrip("\n")
+
+
+def _has_started(ctx: ToolContext) -> bool:
+    """If so, the files are no longer as they were when it was judged."""
+    effects = ctx.effects.at("command")
+    return bool(effects.intent(commands.LAUNCH) or effects.recorded(COMMAND))
+
+
+async def _objection(ctx: ToolContext, command: str) -> str | None:
+    bench = ctx.bench
+    reason = refusal(command, bench.policy) or outside_grant(command, bench.grant)
+    if reason or not may_lose_work(command, bench.policy):
+        return reason
+    return await to_its_end(lost_work, command, ctx.effects.recorder.folder, bench.workspace)
 
 
 async def execute(

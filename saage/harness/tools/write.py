@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import difflib
 import io
+import os
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from pathlib import Path
 
+from saage.harness.policy import is_guarded
 from saage.harness.tools import allowed_paths
 from saage.harness.tools.base import ToolContext, ToolError
 from saage.harness.tools.crash_safe_write import (
@@ -31,6 +34,7 @@ from saage.harness.tools.text import (
     visible,
 )
 from saage.masking import MASK
+from saage.threads import to_its_end
 
 _REPLACE_IT = "To put a UTF-8 file in its place, use delete_file first."
 
@@ -117,7 +121,21 @@ async def delete_file(ctx: ToolContext, path: str) -> str:
         if entry == ctx.bench.workspace:
             raise ToolError("the workspace itself cannot be deleted")
         async with _recorded(ctx, entry):
+            if not has_begun(ctx.effects, entry):
+                await _keep_users_file(ctx, entry, path)
             return remove(ctx.effects, entry, path)
+
+
+async def _keep_users_file(ctx: ToolContext, entry: Path, path: str) -> None:
+    """It is judged as `rm` is, once the snapshot before the call has stored it if it can."""
+    bench, command = ctx.bench, shlex.join(["rm", os.path.normpath(path)])
+    name = entry.relative_to(bench.workspace).as_posix()
+    held = bench.tracker and bench.tracker.snapshots.files.get(name)
+    if not (held and held.digest) and is_guarded(command, bench.policy):
+        from saage.harness.policy.losses import lost_file
+
+        if reason := await to_its_end(lost_file, entry, ctx.effects.recorder.folder):
+            raise ToolError(f"refused: `{command}` {reason}")
 
 
 def _recorded(ctx: ToolContext, file: Path) -> AbstractAsyncContextManager[object]:

@@ -116,7 +116,7 @@ def test_a_default_model_stays_with_its_own_program(project):
 def test_the_guard_judges_as_our_own_tools_do(tmp_path, home, mode, name, arguments, is_allowed):
     grant = Grant.of(["Read", "Write", "Glob", "Bash(pytest *)", "git_diff", "mcp__db__query"])
     limits = Limits(grant, mode, CommandPolicy(), {"db": McpServer("x")})
-    files = Files(str(tmp_path), (), (str(tmp_path / "flow.yaml"),), ("eval.py",))
+    files = Files(str(tmp_path), (), (str(tmp_path / "flow.yaml"),), ("eval.py",), "")
     call = {"tool_name": name, "tool_input": arguments, "cwd": str(tmp_path)}
     call["transcript_path"] = str(home / "session.jsonl")
     assert (claude_hook.objection(call, limits, files) is None) == is_allowed

@@ -163,6 +163,15 @@ def test_the_flag_hands_over_a_run_with_its_own_key_and_the_policy(project, fake
     assert not any(TOP_SECRET.encode() in file.read_bytes() for file in files)
 
 
+@pytest.mark.parametrize("uses", ["claude", ACP])
+def test_a_program_may_not_delete_what_no_snapshot_holds(project, fakes, uses):
+    fakes.plan([{"run": "rm forbidden.csv"}, "Done."])
+    project.write(".gitignore", "*.csv")
+    project.write("forbidden.csv", "mine")
+    assert flow(project, uses).run().shared["results"]["work"] == "Done."
+    assert project.read("forbidden.csv") == "mine"
+
+
 def test_a_run_is_recorded_as_a_script_that_needs_no_program(project, fakes):
     fakes.plan([{"run": "echo hello > made"}, "n=7"])
     flow(project, "codex", r"set: {n: 'n=(\d+)'}", "workspace: work").run()

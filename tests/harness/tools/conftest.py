@@ -27,7 +27,7 @@ class Agent:
             definition=frozenset(),
             protect=(),
             grant=Grant.of(None),
-            policy=CommandPolicy(),
+            policy=CommandPolicy(allow=("rm .*",)),  # its files are made in the tick that it opens
             sandbox=Sandbox(),
             environment=dict(os.environ),
             variables=dict,
