@@ -453,6 +453,10 @@ async def _walk(run: RunContext) -> StepFinished:
         run.tracker = Tracker(snapshots, run.recorder, limited=not run.flow.spec.snapshots)
         if not snapshots.all:
             await run.tracker.scan()
+    if run.has_writing_agent and (run.tracker is None or run.tracker.snapshots.too_large):
+        from saage.harness.policy.ownership import Ownership
+
+        await to_its_end(lambda: Ownership(run.recorder.folder).note_uncommitted())
     store = Store(provided=provided_names(history))
     store.names.update(history.opened.knobs)
     scope = Scope(

@@ -121,9 +121,13 @@ class RunContext:
     def takes_snapshots(self) -> bool:
         if self.flow.spec.snapshots is not None:
             return self.flow.spec.snapshots
+        return any(f.spec.snapshots for f in self.flow.with_subflows()) or self.has_writing_agent
+
+    @property
+    def has_writing_agent(self) -> bool:
         flows = self.flow.with_subflows()
         agents = ((f, step) for f in flows for step in f.steps() if isinstance(step, steps.Agent))
-        return any(f.spec.snapshots for f in flows) or any(self._can_write(*a) for a in agents)
+        return any(self._can_write(*agent) for agent in agents)
 
     def _can_write(self, flow: Flow, step: steps.Agent) -> bool:
         tools = self.grant(flow, step, self.own_tools).tools.difference(READING_TOOLS)

@@ -172,6 +172,7 @@ class _Conversation:
                 tuple(map(str, bench.readable)),
                 tuple(map(str, bench.definition)),
                 bench.protect,
+                str(self._effects.recorder.folder.path),
             ),
             hidden=tuple(name for name in keys if name not in bench.environment),
             system=self._prompt.system,
