@@ -4,7 +4,7 @@
 
 # Which commands an agent's run_command refuses. A guard rail, not a sandbox.
 command_policy:
-  use_defaults: true    # the built-in rules: rm -rf, sudo, curl | sh, forced pushes and more
+  use_defaults: true    # the built-in rules: rm -rf, sudo, curl | sh, losing your work and more
   deny: []              # regexes searched in the command, such as '\bkubectl\s+delete\b'
   allow: []             # regexes that lift a denial by matching the whole line: 'rm -rf \./build'
 
