@@ -2,47 +2,106 @@
 
 from __future__ import annotations
 
-import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 
+from msgspec.structs import replace
+
+from saage.engine.abandon import stop_commands
 from saage.engine.scope import Scope
 from saage.errors import StepError
-from saage.runs import effect_kinds
+from saage.runs import paths
 from saage.runs.effects import TimeUp
+from saage.shell import commands, leftovers
 from saage.threads import to_its_end
+from saage.values import listed
+from saage.workspace.protect import ProtectedFiles
+from saage.workspace.protection import Protection
+
+
+def marked(scope: Scope, *marks: str) -> Scope:
+    """A scope whose processes `stop_leftovers` can find, also by the marks of steps around it."""
+    variables = dict.fromkeys((*marks, leftovers.mark_of(scope.effects)), "1")
+    isolation = replace(scope.isolation, variables={**scope.isolation.variables, **variables})
+    return replace(scope, isolation=isolation, is_protected=True)
+
+
+async def stop_leftovers(scope: Scope) -> None:
+    """Stop all that the step's commands left running, since it could write at any later time."""
+    if pids := await to_its_end(leftovers.stop, leftovers.mark_of(scope.effects)):
+        shown = listed(tuple(map(str, pids)))
+        raise StepError("protected", f"it left processes that cannot be stopped: {shown}")
 
 
 @asynccontextmanager
 async def protecting(scope: Scope, globs: Sequence[str]) -> AsyncIterator[None]:
+    """Commands inside must run in a scope that is `marked`."""
     if not globs:
         yield
         return
-    from saage.workspace import protect
-
-    effects, folder = scope.effects, scope.effects.recorder.folder
-    originals = folder.protected
-    visit = hashlib.sha256(f"{effects.step} {scope.start_line}".encode()).hexdigest()[:8]
-    replaced = folder.path / "replaced" / f"{scope.step_id}-{visit}"
-    before = await effects.at("protect").once(
-        effect_kinds.PROTECTED,
-        lambda: asyncio.to_thread(protect.snapshot, scope.workspace, globs, originals),
-    )
-    await effects.recorder.sync()
-    fails_here = True
+    effects, recorder = scope.effects, scope.effects.recorder
+    files = ProtectedFiles(scope.workspace, globs, recorder.folder.protected)
+    protection = Protection(effects, files, leftovers.mark_of(effects))
     try:
-        yield
-    except BaseException as stop:
-        # If the run is stopping, its resume finds the changes on record and fails the step then.
-        own_timeout = isinstance(stop, TimeUp) and stop.limit.path == effects.step
-        fails_here = own_timeout or isinstance(stop, StepError)
-        raise
+        await protection.open()
+        ends_here = True
+        try:
+            yield
+        except BaseException as stop:
+            # If the run is stopping, its resume finds the changes on record and fails the step.
+            own_timeout = isinstance(stop, TimeUp) and stop.limit.path == effects.step
+            ends_here = own_timeout or isinstance(stop, StepError)
+            raise
+        finally:
+            await _settle(scope, protection, ends_here)
     finally:
-        changed = await to_its_end(
-            protect.restore, scope.workspace, globs, before, originals, replaced
-        )
-        if changed and fails_here:
-            shown = ", ".join(changed[:10]) + (" and more" if len(changed) > 10 else "")
-            message = f"it changed protected files, which were restored: {shown}"
-            raise StepError("protected", f"{message}\nWhat it put there is kept in {replaced}")
+        protection.close()
+
+
+async def undo_earlier_changes(scope: Scope, globs: Sequence[str]) -> None:
+    """For a step that starts over, which would take what it had changed for the originals."""
+    try:
+        async with protecting(scope, globs):
+            pass
+    except StepError as error:
+        scope.warn(f"before it started over, {error}")
+
+
+async def _settle(scope: Scope, protection: Protection, ends_here: bool) -> None:
+    recorder = scope.effects.recorder
+    if ends_here:
+        await stop_commands(recorder, [scope.path])
+    elif any(
+        paths.within(path, scope.path) and not launch.job
+        for path, launch in commands.launches(recorder.history, recorder.folder).items()
+    ):
+        return  # a resume will adopt this command, and settle up after it
+    visit = hashlib.sha256(f"{scope.path} {scope.start_line}".encode()).hexdigest()[:8]
+    replaced = recorder.folder.path / "replaced" / f"{scope.step_id}-{visit}"
+    try:
+        await stop_leftovers(scope)
+    finally:
+        changed = await protection.restore(replaced, scope.tracker)
+    if changed and ends_here:
+        beside = protection.changes.beside
+        raise StepError("protected", _accusation(scope, changed, replaced, beside))
+
+
+def _accusation(scope: Scope, changed: list[str], replaced: Path, beside: list[str]) -> str:
+    shown = ", ".join(changed[:10]) + (" and more" if len(changed) > 10 else "")
+    message = (
+        f"it changed protected files, which were restored: {shown}\n"
+        f"What it put there is kept in {replaced}"
+    )
+    if scope.isolation.worktrees:
+        return message
+    if not beside:
+        return f"{message}\nIf you or another run wrote that while its commands ran, copy it back."
+    return (
+        f"protected files changed while it and {listed(tuple(beside))} had commands running, and "
+        f"were restored: {shown}\nWhat was put there is kept in {replaced}\n"
+        "If that is not this step's work, copy it back. "
+        "Give the step `worktree: true` to keep their changes apart."
+    )

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from itertools import groupby
+from pathlib import Path
 
 from saage.errors import Halt, did_you_mean, is_exhaustion
+from saage.harness.tools.allowed_paths import writable
 from saage.harness.tools.base import Tool, ToolContext, ToolError, Workbench
 from saage.masking import Masker
 from saage.runs import paths
@@ -16,6 +18,7 @@ from saage.runs.effect_kinds import TOOL, is_failed_call
 from saage.runs.effects import Effects
 from saage.runs.messages import ToolCall, ToolResult
 from saage.values import head_and_tail
+from saage.workspace.protection import at_work, writing
 
 _REPEATED = (
     "\n\nNote: you have now made this very call {} times, and it failed the same way each time. "
@@ -58,13 +61,18 @@ class Caller:
             effects.check()
         try:
             tool = self._tool_for(call)
-            if is_new and (tool.access != "read" or tool.mcp_name):
+            may_write = tool.access != "read" or tool.mcp_name
+            if is_new and may_write:
                 _refuse_masks(call, masker)
             masker.watch(call_paths(call), self._bench.workspace)
             context = ToolContext(self._bench, effects)
             # A file tool has its one file recorded; any other that writes may change them all.
             tracker = self._bench.tracker if tool.access == "full" else None
-            async with tracker.changing(effects) if tracker else nullcontext():
+            is_work = may_write or call.name.startswith("git_")  # git runs what its config names
+            async with (
+                at_work(effects, tracker) if is_work else nullcontext(),
+                writing(effects, self._files(call)) if tool.access == "edit" else nullcontext(),
+            ):
                 text = await effects.in_time(tool.call(context, call.arguments))
             masker.refresh()
             is_error = False
@@ -77,6 +85,13 @@ class Caller:
         # Masked first, since a cut could leave half of a secret.
         text = effects.record(TOOL, head_and_tail(masker.text(text), limit), is_error=is_error)
         return ToolResult(call.id, text, is_error)
+
+    def _files(self, call: ToolCall) -> list[Path]:
+        """What a file tool will change. There is nothing if it will refuse the path."""
+        if isinstance(path := call.arguments.get("path"), str):
+            with suppress(ToolError, OSError):
+                return [writable(self._bench, path, follow=call.name != "delete_file")]
+        return []
 
     def _tool_for(self, call: ToolCall) -> Tool:
         if call.name not in self._tools:

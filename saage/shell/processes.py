@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -26,19 +27,31 @@ if TYPE_CHECKING:
 
 LINUX = sys.platform == "linux"
 GRACE_SECONDS = 5.0  # between SIGTERM and SIGKILL
-_KILL_SECONDS = 2.0  # the wait after SIGKILL, which a process stuck in a driver can outlast
+KILL_SECONDS = 2.0  # the wait after SIGKILL, which a process stuck in a driver can outlast
 
 
 def start_detached(module: str, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
     """Run the `main` of one of saage's modules, in a process that outlives this one."""
-    # Not with `-m`, which would let files in the current folder shadow saage's.
-    code = f"import sys; sys.path[0] = sys.argv.pop(1); import {module} as m; m.main()"
     if sys.platform == "win32":
         apart = {"creationflags": subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP}
     else:
         apart: dict[str, Any] = {"start_new_session": True}
-    command = [sys.executable, "-c", code, str(Path(__file__).parents[2]), *arguments]
-    return subprocess.Popen(command, **streams, **apart)
+    return subprocess.Popen([*_main_of(module), *arguments], **streams, **apart)
+
+
+def start_on_leaving(module: str, *arguments: str) -> subprocess.Popen[bytes]:
+    """`start_detached`, once this process dies or lets go. Until then it is only a POSIX shell."""
+    command = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *_main_of(module), *arguments]
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True
+    )
+
+
+def _main_of(module: str) -> list[str]:
+    # Not with `-m`, which would let files in the current folder shadow saage's.
+    code = f"import sys; sys.path[0] = sys.argv.pop(1); import {module} as m; m.main()"
+    return [sys.executable, "-c", code, str(Path(__file__).parents[2])]
 
 
 def let_go(process: subprocess.Popen[bytes]) -> None:
@@ -64,10 +77,10 @@ class ProcessTree:
             while self._look() - {self._shell} and time.monotonic() < deadline:
                 self._send(signal.SIGTERM)
                 self._send(signal.SIGCONT)
-                while any(map(_is_alive, self._members)) and time.monotonic() < deadline:
+                while any(map(is_alive, self._members)) and time.monotonic() < deadline:
                     await asyncio.sleep(0.02)
         finally:
-            deadline = time.monotonic() + _KILL_SECONDS
+            deadline = time.monotonic() + KILL_SECONDS
             while self._members and self._look() and time.monotonic() < deadline:
                 self._send(signal.SIGKILL)
                 time.sleep(0.005)
@@ -92,12 +105,12 @@ class ProcessTree:
         children: dict[int, list[int]] = defaultdict(list)
         session = []
         for pid in set(psutil.pids()) - {os.getpid()}:
-            parent, number = _parent_and_variable(pid, self._marker)
+            parent, environment = parent_and_environment(pid)
             children[parent].append(pid)
-            if _session_of(pid) == self._shell:
+            if session_of(pid) == self._shell:
                 session.append(pid)
             # A subshell that has not run `exec` still shows "0", which the shell was started with.
-            if number in (self._number, "0"):
+            if environment.get(self._marker) in (self._number, "0"):
                 found.append(pid)
         # A session id can be reused, so trust it only while a known process is in that session.
         if self._shell_is_alive or not set(session).isdisjoint(found):
@@ -107,7 +120,7 @@ class ProcessTree:
         for pid in found:
             found += children.pop(pid, ())
             with suppress(psutil.Error):
-                if _is_alive(process := psutil.Process(pid)):
+                if is_alive(process := psutil.Process(pid)):
                     self._members.add(process)
         return {member.pid for member in self._members}
 
@@ -119,7 +132,7 @@ def _group_of(pid: int) -> int | None:
         return None
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     import psutil
 
     try:
@@ -132,7 +145,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 def is_left_by(pid: int, shell: int) -> bool:
     """Whether a finished command left `pid` behind, in the shell's session or holding its pipes."""
-    if (session := _session_of(pid)) is None:
+    if (session := session_of(pid)) is None:
         return False
     if session == shell:  # the shell's own child is only the subshell for the next command
         return stat_fields(pid)[1:2] != [b"%d" % shell]
@@ -149,30 +162,27 @@ def _open_files(pid: int, descriptors: Iterable[str]) -> Iterator[str]:
             yield os.readlink(f"/proc/{pid}/fd/{number}")
 
 
-def _session_of(pid: int) -> int | None:
+def session_of(pid: int) -> int | None:
     try:
         return os.getsid(pid)
     except OSError:
         return None
 
 
-def _parent_and_variable(pid: int, name: str) -> tuple[int, str | None]:
-    """The process's parent pid and one of its environment variables; 0 and None if unreadable."""
+def parent_and_environment(pid: int) -> tuple[int, dict[str, str]]:
+    """The process's parent pid and at least saage's own variables; 0 and none if unreadable."""
     if LINUX:
         fields = stat_fields(pid)
-        _, is_set, rest = (b"\0" + read_proc(f"/proc/{pid}/environ")).partition(
-            f"\0{name}=".encode()
-        )
-        value = os.fsdecode(rest.partition(b"\0")[0]) if is_set else None
-        return int(fields[1]) if fields else 0, value
+        text = "\0" + os.fsdecode(read_proc(f"/proc/{pid}/environ"))
+        return int(fields[1]) if fields else 0, dict(re.findall(r"\0(SAAGE_\w+)=([^\0]*)", text))
     import psutil
 
     parent = 0
     with suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
         parent = process.ppid()
-        return parent, process.environ().get(name)
-    return parent, None
+        return parent, process.environ()
+    return parent, {}
 
 
 def stat_fields(pid: int) -> list[bytes]:

@@ -12,9 +12,11 @@ import posixpath
 import re
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 
@@ -24,6 +26,7 @@ from saage.files import PRIVATE_MODE, sync, writable_folder, write_new
 from saage.runs.folder import sync_folder
 from saage.values import head_and_tail
 from saage.workspace.content_store import ContentStore, digest_of
+from saage.workspace.scan import _is_settled, _status
 from saage.workspace.walk import CACHES, Walk, folders_above
 
 # Tools write these as they run. They are covered only by a glob that names them.
@@ -32,6 +35,9 @@ _BY_PRODUCTS = {".git", ".hypothesis", *CACHES}
 _INSTALLED = {".venv", "venv", "node_modules"}
 _JOURNAL = ".saage-changed.jsonl"
 _UNREADABLE = "unreadable"  # in a state, in place of the digest
+
+# By path: `file:MODE:DIGEST`, `folder:MODE`, `link:TARGET`, `special`, or empty for what is gone.
+States = dict[str, str]
 
 
 class Globs:
@@ -51,10 +57,11 @@ class Globs:
             raise StepError("protected", f"a `protect` glob is malformed: {error}") from None
         self._anchored = [line.lstrip("/").split("/") for line in wanted if "/" in line]
         self._anywhere = len(self._anchored) < len(wanted)
+        self._matches = lru_cache(2**17)(self._spec.match_file)
 
     def match(self, path: str) -> bool:
         """A folder's path ends in a slash. It does not check `skips` for the folders above."""
-        return self._spec.match_file(path)
+        return self._matches(path)
 
     def skips(self, folder: str) -> bool:
         parent, _, name = folder.rpartition("/")
@@ -87,67 +94,127 @@ def matches(globs: Sequence[str], relative_path: str | os.PathLike[str]) -> bool
     return spec.match(path) and not any(map(spec.skips, _parents(path)))
 
 
-def snapshot(workspace: Path, globs: Sequence[str], keep: Path) -> dict[str, str]:
-    """The state of the protected paths. Their contents are durable under `keep` on return."""
-    workspace = workspace.resolve()
-    for glob in globs:
-        if glob.startswith(f"{workspace}/") and not (workspace / glob.split("/")[1]).exists():
-            raise StepError(
-                "protected", f"write the `protect` glob {glob} relative to the workspace"
-            )
-    with _failing_the_step("copied"):
-        before = _states(workspace, Globs(globs), keep)
-        _save_contents(workspace, before, keep)
-    return dict(sorted(before.items()))
+def differences(old: States, new: States) -> States:
+    return {p: new.get(p, "") for p in old.keys() | new.keys() if old.get(p) != new.get(p)}
 
 
-def _states(workspace: Path, globs: Globs, keep: Path) -> dict[str, str]:
-    before: dict[str, str] = {}
-    waiting = list(_covered_paths(workspace, globs, lambda link: True, [keep]))
-    while waiting:
-        path = waiting.pop()
-        if path in before or not (state := _state(workspace / path)):
-            continue
-        before[path] = state
-        waiting += _parents(path)[:1]
-        if state.startswith("link:") and os.path.exists(workspace / path):
-            waiting += filter(None, [_link_target(workspace, path)])
-    return before
+def updated(states: States, changes: States) -> States:
+    return {path: state for path, state in (states | changes).items() if state}
 
 
-def _save_contents(workspace: Path, before: Mapping[str, str], keep: Path) -> None:
-    from concurrent.futures import ThreadPoolExecutor
+class ProtectedFiles:
+    """Those of one workspace. Their contents are kept under `keep`."""
 
-    sources = {
-        state.rpartition(":")[2]: workspace / path
-        for path, state in before.items()
-        if state.startswith("file:") and not state.endswith(_UNREADABLE)
-    }
-    keep.mkdir(parents=True, exist_ok=True)
-    store = ContentStore(keep)
-    missing = sources.keys() - store.digests()
-    with ThreadPoolExecutor(16) as pool:  # syncs made together share the disk's wait
-        list(pool.map(lambda digest: store.put_file(sources[digest], digest), missing))
-    sync_folder(keep)
-    sync_folder(keep.parent)
+    def __init__(self, workspace: Path, globs: Sequence[str], keep: Path) -> None:
+        self.workspace, self.globs, self.keep = workspace.resolve(), globs, keep
+        self._top, self._globs = os.path.join(self.workspace, ""), Globs(globs)
+        self._roots = [self.workspace]  # and what protected links lead to
+        self._read: dict[str, tuple[object, str]] = {}  # by path: a status, and the state it had
 
+    def snapshot(self) -> States:
+        """The states as they are. Their contents are durable on return."""
+        for glob in self.globs:
+            is_absolute = glob.startswith(f"{self.workspace}/")
+            if is_absolute and not (self.workspace / glob.split("/")[1]).exists():
+                message = f"write the `protect` glob {glob} relative to the workspace"
+                raise StepError("protected", message)
+        self.save(states := self.look())
+        return dict(sorted(states.items()))
 
-def restore(
-    workspace: Path, globs: Sequence[str], before: Mapping[str, str], keep: Path, replaced: Path
-) -> list[str]:
-    """Undo every change since `snapshot`, and return the changed paths.
+    def look(self, known: States | None = None) -> States:
+        """With `known`, it enters only the links that still lead where they did in that."""
 
-    `replaced` must be this snapshot's own folder: it also remembers what was changed, so that a
-    second call after a crash reports the same. Raises `StepError` if a file cannot be put back.
-    """
-    restorer = _Restorer(workspace.resolve(), before, keep, replaced)
-    with _failing_the_step("checked and restored"):
-        restorer.restore_known()
-        restorer.remove_new(Globs(globs))
-    if restorer.lost:
-        lost = ", ".join(sorted(restorer.lost))
-        raise StepError("protected", f"protected files changed and cannot be restored: {lost}")
-    return restorer.changed()
+        def may_follow(link: str) -> bool:
+            return known is None or _leads_where_it_did(self.workspace, known, link)
+
+        states: States = {}
+        roots = [self.workspace]
+        with _failing_the_step("read"):
+            waiting = list(_covered_paths(self.workspace, self._globs, may_follow, [self.keep]))
+            while waiting:
+                path = waiting.pop()
+                if not path or path in states or not (state := self.state(path)):
+                    continue
+                states[path] = state
+                if (folder := path.rpartition("/")[0]) not in states and not os.path.isabs(path):
+                    waiting.append(folder)
+                if state.startswith("link:") and os.path.exists(self.workspace / path):
+                    waiting.append(_link_target(self.workspace, path))
+                    roots.append(self.workspace / waiting[-1])
+        self._roots = roots
+        return states
+
+    def state(self, path: str) -> str:
+        """A file is read again only if its status has changed."""
+        place = path if os.path.isabs(path) else self._top + path
+        try:
+            found = os.lstat(place)
+        except (FileNotFoundError, NotADirectoryError):
+            return ""
+        status = _status(found)
+        if (read := self._read.get(path)) and read[0] == (found.st_ino, status):
+            return read[1]
+        now = time.time_ns()
+        state = _state(Path(place), found.st_mode)
+        if os.name == "posix" and _is_settled(status, now):  # on Windows, any time can be forged
+            self._read[path] = (found.st_ino, status), state
+        return state
+
+    def save(self, states: States) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        sources = {
+            state.rpartition(":")[2]: self.workspace / path
+            for path, state in states.items()
+            if state.startswith("file:") and not state.endswith(_UNREADABLE)
+        }
+        with _failing_the_step("copied"):
+            self.keep.mkdir(parents=True, exist_ok=True)
+            store = ContentStore(self.keep)
+            missing = sources.keys() - store.digests()
+            with ThreadPoolExecutor(16) as pool:  # syncs made together share the disk's wait
+                list(pool.map(lambda digest: store.put_file(sources[digest], digest), missing))
+            sync_folder(self.keep)
+            sync_folder(self.keep.parent)
+
+    def restore(self, before: States, replaced: Path) -> list[str]:
+        """Undo every change since `before`, and return the changed paths.
+
+        `replaced` must be this step's own folder: it also remembers what was changed, so that a
+        second call after a crash reports the same. Raises `StepError` if a file cannot be put back.
+        """
+        restorer = _Restorer(self, before, replaced)
+        with _failing_the_step("checked and restored"):
+            restorer.restore_known()
+            restorer.remove_new(self._globs)
+        if restorer.lost:
+            lost = ", ".join(sorted(restorer.lost))
+            raise StepError("protected", f"protected files changed and cannot be restored: {lost}")
+        return restorer.changed()
+
+    def tidy(self, before: States, replaced: Path) -> list[str]:
+        """`restore`, for files that were just seen to be as `before`. It undoes no later edit."""
+        with _failing_the_step("checked and restored"):
+            _remove_bytecode(self.workspace / path for path in before if path.endswith(".py"))
+            return _Restorer(self, before, replaced).changed()
+
+    def real(self, path: str) -> Path:
+        place = self.workspace / path
+        return Path(os.path.realpath(place.parent), place.name)
+
+    def may_reach(self, files: Sequence[Path]) -> bool:
+        return any(file.is_relative_to(root) for file in files for root in self._roots)
+
+    def is_among(self, files: Sequence[Path]) -> Callable[[str], bool]:
+        """Tests whether a path is one of these real ones, lies in one, or is a folder above one."""
+        named, above = set(files), {folder for file in files for folder in file.parents}
+
+        def test(path: str) -> bool:
+            real = self.real(path)
+            is_folder_above = real in above and self.state(path).partition(":")[0] in ("folder", "")
+            return is_folder_above or not named.isdisjoint((real, *real.parents))
+
+        return test
 
 
 @contextmanager
@@ -164,9 +231,9 @@ def _failing_the_step(done: str) -> Iterator[None]:
 class _Restorer:
     """Puts protected paths back, and keeps what had taken their place."""
 
-    def __init__(self, workspace: Path, before: Mapping[str, str], keep: Path, replaced: Path):
-        self.workspace, self.before, self.replaced = workspace, before, replaced
-        self.store = ContentStore(keep)
+    def __init__(self, files: ProtectedFiles, before: States, replaced: Path):
+        self.workspace, self.before, self.replaced = files.workspace, before, replaced
+        self.store, self.state = ContentStore(files.keep), files.state
         self.links = {path for path, state in before.items() if state.startswith("link:")}
         self.lost: set[str] = set()
 
@@ -178,7 +245,7 @@ class _Restorer:
                 self.lost.add(path)
                 continue
             try:
-                if (state := _state(self.workspace / path)) != self.before[path]:
+                if (state := self.state(path)) != self.before[path]:
                     self._log_change(path)
                     self._put_back(path, state)
             except OSError as error:
@@ -207,7 +274,7 @@ class _Restorer:
         return sorted({json.loads(line)[0] for line in lines if line.endswith('"]')})
 
     def _leads_where_it_did(self, link: str) -> bool:
-        return link in self.links and _link_target(self.workspace, link) in self.before
+        return _leads_where_it_did(self.workspace, self.before, link)
 
     def _log_change(self, path: str) -> None:
         self.replaced.mkdir(parents=True, exist_ok=True)
@@ -317,12 +384,11 @@ def _link_target(workspace: Path, link: str) -> str:
     return (real.relative_to(workspace) if real.is_relative_to(workspace) else real).as_posix()
 
 
-def _state(path: Path) -> str:
-    """`file:MODE:DIGEST`, `folder:MODE`, `link:TARGET`, `special`, or empty if nothing is there."""
-    try:
-        mode = path.lstat().st_mode
-    except (FileNotFoundError, NotADirectoryError):
-        return ""
+def _leads_where_it_did(workspace: Path, before: States, link: str) -> bool:
+    return before.get(link, "").startswith("link:") and _link_target(workspace, link) in before
+
+
+def _state(path: Path, mode: int) -> str:
     if stat.S_ISLNK(mode):
         return f"link:{os.readlink(path)}"
     if stat.S_ISDIR(mode):

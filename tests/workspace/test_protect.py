@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from saage.errors import StepError
-from saage.workspace.protect import matches, restore, snapshot
+from saage.workspace.protect import ProtectedFiles, matches
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs sh, modes and symlinks")
 GLOBS = ["eval.py", "tests/", "conf/*.yaml", "!tests/out.log"]
@@ -26,16 +26,17 @@ class Project:
             "mkdir -p tests/deep conf; echo 1 | tee eval.py tests/deep/é.py conf/a.yaml main.py"
         )
         self.sh(setup)
-        self.before = json.loads(json.dumps(snapshot(self.work, globs, self.keep)))
+        self.files = ProtectedFiles(self.work, globs, self.keep)
+        self.before = json.loads(json.dumps(self.files.snapshot()))
 
     def sh(self, script):
         subprocess.run(["sh", "-c", script], cwd=self.work, capture_output=True)
 
     def restore(self):
-        return restore(self.work, self.globs, self.before, self.keep, self.replaced)
+        return self.files.restore(self.before, self.replaced)
 
     def is_as_before(self):
-        return snapshot(self.work, self.globs, self.keep) == self.before
+        return ProtectedFiles(self.work, self.globs, self.keep).snapshot() == self.before
 
 
 CHANGES = {
@@ -166,7 +167,7 @@ def test_equal_contents_are_saved_once(tmp_path):
 def test_anchored_globs_leave_other_folders_unread(tmp_path, monkeypatch):
     project, read, scandir = Project(tmp_path, ["conf/*.yaml", "./eval.py"]), set(), os.scandir
     monkeypatch.setattr(os, "scandir", lambda path: read.add(Path(path).name) or scandir(path))
-    assert list(snapshot(project.work, project.globs, project.keep)) == [
+    assert list(project.files.snapshot()) == [
         "conf",
         "conf/a.yaml",
         "eval.py",

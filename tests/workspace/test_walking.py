@@ -44,7 +44,9 @@ WALKS = {
     "files": lambda top: list(files_under(top)),
     "git": asking_git,
     "everything": lambda top: [entry.path for entry in GitWalker().everything(str(top))],
-    "protect": lambda top: list(protect.snapshot(top, ["*"], top.parent / "copies")),
+    "protect": lambda top: list(
+        protect.ProtectedFiles(top, ["*"], top.parent / "copies").snapshot()
+    ),
     "env files": lambda top: [name for name, _ in nearest_files(str(top))],
 }
 

@@ -9,7 +9,6 @@ import asyncio
 import math
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from statistics import mean
 from typing import Any, NamedTuple, TypedDict
 
@@ -18,6 +17,7 @@ from msgspec.structs import replace
 from saage.engine import verdicts
 from saage.engine.node import Body
 from saage.engine.outcome import Outcome, StepFailed
+from saage.engine.protect import marked, stop_leftovers
 from saage.engine.scope import Scope
 from saage.engine.store import Store
 from saage.engine.worktrees.merge_target import COMMIT, MergeTarget, once, worktree_name
@@ -26,8 +26,10 @@ from saage.runs import effect_kinds
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
 from saage.runs.records import StepFinished
+from saage.shell.leftovers import mark_of
 from saage.values import listed
-from saage.workspace import protect
+from saage.workspace.protect import ProtectedFiles, updated
+from saage.workspace.protection import Protection, at_work
 from saage.workspace.worktree import Worktree
 
 _SUMMARY_CHARS = 400
@@ -125,7 +127,8 @@ class Experimenter:
         own.restore(trial["writes"], trial["inner"])
         inside = await setup.target.enter(own, self._worktree(trial), self.base, setup.links)
         if setup.protect:  # before any proposer can touch what they all share
-            looking = partial(protect.snapshot, inside.workspace, setup.protect, self._originals)
+            inside = marked(inside, mark_of(self._shared))
+            looking = self._protected(inside).snapshot
             async with self._first_look:
                 self._before = await once(
                     self._shared.at("protect"), effect_kinds.PROTECTED, looking
@@ -135,6 +138,8 @@ class Experimenter:
     async def _propose(self, scope: Scope, trial: Trial) -> None:
         effects, worktree = scope.this_try().at("proposal"), self._worktree(trial)
         trail = await self.setup.propose.run(scope)
+        if self.setup.protect and effects.recorded(COMMIT) is None:
+            await stop_leftovers(scope)  # what is saved must be what is compared
         trial["commit"] = await once(effects, COMMIT, worktree.save)
         trial["summary"] = await once(
             effects.at("summary"), _SUMMARY, partial(self._summary, scope, trial["commit"])
@@ -168,26 +173,37 @@ class Experimenter:
     async def _check(
         self, effects: Effects, scope: Scope, trial: Trial, trail: list[StepFinished], what: str
     ) -> None:
-        if globs := self.setup.protect:
-            name = worktree_name(effects.path, scope.start_line)
-            aside = self.setup.target.repository.run_folder / "replaced" / name
-
-            def restore() -> list[str]:
-                try:
-                    return protect.restore(
-                        scope.workspace, globs, self._before, self._originals, aside
-                    )
-                except StepError as error:
-                    return [str(error)]
-
-            if changed := await once(effects.at("protect"), _RESTORED, restore):
-                top = self._worktree(trial).top
-                places = ((scope.workspace / path).parent.resolve() for path in changed)
-                trial["tainted"] = not all(place.is_relative_to(top) for place in places)
-                reason = f"{what} changed protected files: {listed(tuple(changed))}"
-                raise _Discarded("protected", reason, [r for r in trail if not r.stops])
+        if self.setup.protect and (changed := await self._restore(effects, scope, trial)):
+            trial["tainted"] = any(self._is_shared(scope, trial, path) for path in changed)
+            reason = f"{what} changed protected files: {listed(tuple(changed))}"
+            raise _Discarded("protected", reason, [r for r in trail if not r.stops])
         if trail[-1].stops and (failure := trail[-1].failure):
             raise _Discarded("exit", f"{what} failed as {failure.kind}: {failure.message}", trail)
+
+    async def _restore(self, effects: Effects, scope: Scope, trial: Trial) -> list[str]:
+        """The protected files that have changed since the round began."""
+        if (known := effects.at("protect").recorded(_RESTORED)) is not None:
+            return known
+        await stop_leftovers(scope)
+        name = worktree_name(effects.path, scope.start_line)
+        aside = self.setup.target.repository.run_folder / "replaced" / name
+        in_workspace = Protection.of(self._shared)
+
+        def restore() -> list[str]:
+            # What the user has changed in the workspace shows here through a `link`.
+            others = in_workspace.changes.others if in_workspace else {}
+            linked = {p: state for p, state in others.items() if self._is_shared(scope, trial, p)}
+            try:
+                return self._protected(scope).restore(updated(self._before, linked), aside)
+            except StepError as error:
+                return [str(error)]
+
+        async with at_work(effects, None):
+            return await once(effects.at("protect"), _RESTORED, restore)
+
+    def _is_shared(self, scope: Scope, trial: Trial, path: str) -> bool:
+        folder = (scope.workspace / path).parent.resolve()
+        return not folder.is_relative_to(self._worktree(trial).top)
 
     def _save(self, worktree: Worktree, scored: str) -> list[Any]:
         commit = worktree.save(None if self.setup.evaluation_edits else worktree.files_of(scored))
@@ -207,9 +223,9 @@ class Experimenter:
     def _worktree(self, trial: Trial) -> Worktree:
         return Worktree(self.setup.target.repository, trial["worktree"])
 
-    @property
-    def _originals(self) -> Path:
-        return self._shared.recorder.folder.protected
+    def _protected(self, scope: Scope) -> ProtectedFiles:
+        keep = self._shared.recorder.folder.protected
+        return ProtectedFiles(scope.workspace, self.setup.protect, keep)
 
 
 def average(scores: Sequence[float]) -> float:

@@ -10,7 +10,7 @@ from saage.config import ProviderSpec
 from saage.engine import agent_setup, captures, verdict_text, verdicts
 from saage.engine.node import StepNode
 from saage.engine.outcome import Outcome, StepFailed
-from saage.engine.protect import protecting
+from saage.engine.protect import marked, protecting, undo_earlier_changes
 from saage.engine.scope import Scope
 from saage.errors import FailureKind
 from saage.harness.loop import Ending, ModelTask, Task, converse
@@ -19,6 +19,7 @@ from saage.runs.effect_kinds import Kind
 from saage.runs.messages import Prompt
 from saage.spec import steps
 from saage.values import head_and_tail
+from saage.workspace.protection import at_work
 
 if TYPE_CHECKING:
     from saage.harness.external.conversation import ProgramTask
@@ -39,6 +40,8 @@ class _Reading(NamedTuple):
 class Node(StepNode[steps.Agent, Task]):
     def render(self, scope: Scope) -> Task:
         step = self.step
+        if scope.texts(step.protect):
+            scope = marked(scope)
         if spec := scope.run.models.program_for(scope.pin, step):
             return self._program_task(scope, spec)
         system = agent_setup.system_prompt(scope, step)
@@ -73,7 +76,7 @@ class Node(StepNode[steps.Agent, Task]):
 
     async def perform(self, scope: Scope, task: Task) -> Outcome:
         spec = scope.run.models.program_for(scope.pin, self.step)
-        await _record_prompt(scope, task.prompt, spec.type if spec else None)
+        await _record_prompt(scope, task, spec.type if spec else None)
         async with protecting(scope, task.bench.protect):
             ending = await self._converse(scope, task)
         return self._outcome(scope, ending)
@@ -85,7 +88,7 @@ class Node(StepNode[steps.Agent, Task]):
             )
         from saage.harness.external import conversation
 
-        async with scope.changing_files():
+        async with at_work(scope.effects, scope.tracker):
             return await conversation.converse(scope.effects, cast("ProgramTask", task))
 
     def _prompt_text(self, scope: Scope, system: str) -> str:
@@ -164,17 +167,20 @@ def _names_a_verdict(instructions: str) -> bool:
     return any(map(verdict_text.is_in_capitals, verdict_text.MENTION.finditer(instructions)))
 
 
-async def _record_prompt(scope: Scope, prompt: Prompt, program: str | None) -> None:
+async def _record_prompt(scope: Scope, task: Task, program: str | None) -> None:
     """A half-finished conversation goes on only with the program that began it and, after
     --force, only if it was asked the same thing."""
     effects, uses = scope.effects.at("opening"), scope.effects.at("uses")
-    mask = scope.run.masker.text
+    prompt, mask = task.prompt, scope.run.masker.text
 
     def outdated(begun: Prompt) -> list[str] | None:
         is_edited = scope.run.forced and begun != Prompt(mask(prompt.system), mask(prompt.text))
         return [scope.path] if is_edited or uses.recorded(_USES) != program else None
 
-    if program is not None and effects.recorded(effect_kinds.PROMPT) is None:
+    begun = effects.recorded(effect_kinds.PROMPT)
+    if begun is not None and outdated(begun):
+        await undo_earlier_changes(scope, task.bench.protect)
+    if program is not None and begun is None:
         uses.record(_USES, program)  # first, or a crash would leave a prompt with no program
     await scope.while_unchanged(effects, effect_kinds.PROMPT, prompt, outdated)
     if program is not None:
