@@ -152,12 +152,12 @@ class ProtectedFiles:
         except (FileNotFoundError, NotADirectoryError):
             return ""
         status = _status(found)
-        if (read := self._read.get(path)) and read[0] == (found.st_ino, status):
+        if (read := self._read.get(path)) and read[0] == status:
             return read[1]
         now = time.time_ns()
         state = _state(Path(place), found.st_mode)
         if os.name == "posix" and _is_settled(status, now):  # on Windows, any time can be forged
-            self._read[path] = (found.st_ino, status), state
+            self._read[path] = status, state
         return state
 
     def save(self, states: States) -> None:

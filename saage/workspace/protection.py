@@ -167,10 +167,11 @@ class Protection:
             while True:
                 now = await to_its_end(self.files.look, self.expected)
                 others = await self._note(now, is_others if self.is_at_work else _always)
-                links = (others if self.is_at_work else now).values()
-                if not others or not any(state.startswith("link:") for state in links):
+                # A new link leads to more files, and so may a new folder that a link points at.
+                leads_on = ("link:",) if self.is_at_work else ("link:", "folder:")
+                if not any(state.startswith(leads_on) for state in others.values()):
                     return True
-                is_others = _always  # a new link may lead to more
+                is_others = _always
         except StepError:
             return False  # `restore` will say why
 
