@@ -34,4 +34,12 @@ async def stop_commands(recorder: Recorder, steps: Iterable[str] = (paths.ROOT,)
         for path, launch in commands.launches(recorder.history, recorder.folder).items()
         if paths.within_any(path, outer)
     )
-    return all(await asyncio.gather(*stopping))
+    has_stopped = all(await asyncio.gather(*stopping))
+    for path, state in list(recorder.history.steps.items()):
+        effects = () if state.finished else state.effects.values()
+        is_protected = any(effect.kind == effect_kinds.PROTECTED for _, effect in effects)
+        if is_protected and paths.within_any(path, outer):
+            from saage.shell import leftovers
+
+            await asyncio.to_thread(leftovers.stop, leftovers.mark_of(Effects(recorder, path)))
+    return has_stopped

@@ -85,6 +85,7 @@ class Scope(Struct):
     judged: bool = False  # anywhere under a check, so what goes wrong becomes feedback
     strict: bool = False  # `defaults: {on_failure: continue}` does not reach here
     may_park: bool = True  # not in a `finally` that a resume would begin afresh
+    is_protected: bool = False  # inside a step that has `protect`
     prompt_notes: tuple[str, ...] = ()  # appended to the task of every agent here
 
     @property
@@ -106,6 +107,10 @@ class Scope(Struct):
 
     def changing_files(self) -> AbstractAsyncContextManager[object]:
         """What changes in the workspace meanwhile is this step's doing."""
+        if self.is_protected:
+            from saage.workspace.protection import at_work
+
+            return at_work(self.effects, self.tracker)
         return self.tracker.changing(self.effects) if self.tracker else nullcontext()
 
     def warn(self, text: str) -> None:

@@ -10,6 +10,8 @@ from msgspec import Struct
 
 from saage.config import ExecutorSpec
 
+STEP_MARK = "SAAGE_STEP_MARK_"  # how the variables of leftovers.py begin
+
 # The paths that a shell may write under, each with its device and inode. Empty for no limit.
 Writable = tuple[tuple[str, int, int], ...]
 

@@ -18,7 +18,7 @@ from contextlib import suppress
 
 from saage.errors import StepError, UsageError, is_exhaustion
 from saage.runs.recorder import Recorder
-from saage.shell.base import Launch, System, Writable, marker
+from saage.shell.base import STEP_MARK, Launch, System, Writable, marker
 from saage.shell.launch_state import State, end, exit_code, inspect, settled, this_system
 from saage.shell.relay import DONE, EXIT, FULL, OUT, RELAY_ENDED
 from saage.shell.script import Command, quoted_path, shell_text
@@ -130,8 +130,15 @@ class Shells:
         environment, exports = command.environment, command.variables
         if os.name == "nt":  # bash turns a Windows PATH into its own form only as it starts
             environment, exports = {**environment, **exports}, {}
+        if marks := [name for name in exports if name.startswith(STEP_MARK)]:
+            # A subshell shows only the variables that its shell started with.
+            environment = {**environment, **dict.fromkeys(marks, "1")}
         writable = _with_inodes(command.writable)
         shell = self._take_idle(environment, writable) or self._start(environment, writable)
+        if marks and not shell.commands:
+            from saage.shell.leftovers import mark_shell
+
+            mark_shell(shell.process.pid, marks)
         shell.commands += 1
         shell.is_clean = False
         token = f"{shell.name}-{shell.commands}"

@@ -18,7 +18,7 @@ from saage.runs.effect_kinds import Kind
 
 _CONFIRMATION = Part(id="", kind="confirmation")
 
-_STOPS = Kind("stops", int)
+_STOPS = Kind("stops", int)  # 0.1.0 read the protected files anew after each
 
 
 async def play_round(
@@ -41,9 +41,6 @@ async def play_round(
         reason = f"in the workspace itself, {error}"
         scope.warn(f"{scope.prefix} is discarded: {reason}")
         return policy.discard(result, reason)
-    except BaseException:
-        stops.record(_STOPS, stopped + 1)  # all is restored, so later edits are the user's
-        raise
     return result
 
 

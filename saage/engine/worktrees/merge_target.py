@@ -30,6 +30,7 @@ from saage.values import listed
 from saage.workspace import merge
 from saage.workspace.git import GitError
 from saage.workspace.merge import Landed, Landing
+from saage.workspace.protection import writing
 from saage.workspace.run_repository import Repository
 from saage.workspace.tracker import Tracker
 from saage.workspace.worktree import Published, Worktree
@@ -245,19 +246,18 @@ class MergeTarget:
         return (self._own or self.repository).snapshot(list(links))
 
     async def _apply(self, effects: Effects, plan: Landing) -> Landed:
-        async with await self._recording(effects, plan):
+        changes = await in_thread(effects, partial(self.repository.git.changes, plan.old, plan.new))
+        names = [*changes, *plan.kept]
+        async with writing(effects, [self.top / n for n in names]), self._recording(effects, names):
             landed = await in_thread(effects, partial(merge.apply, self.repository, plan))
         return effects.record(_LANDED, landed)
 
-    async def _recording(
-        self, effects: Effects, plan: Landing
-    ) -> AbstractAsyncContextManager[object]:
+    def _recording(self, effects: Effects, names: list[str]) -> AbstractAsyncContextManager[object]:
         """A landing in the workspace is a change that the run's snapshots record."""
         if self._tracker is None:
             return nullcontext()
-        changes = await in_thread(effects, partial(self.repository.git.changes, plan.old, plan.new))
         prefix = "".join(f"{part}/" for part in self.repository.prefix.parts)
-        inside = [p.removeprefix(prefix) for p in (*changes, *plan.kept) if p.startswith(prefix)]
+        inside = [p.removeprefix(prefix) for p in names if p.startswith(prefix)]
         return self._tracker.changing(effects, inside)
 
     @asynccontextmanager
