@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from saage.config import saage_home
+from saage.errors import is_exhaustion
 from saage.workspace.walk import CACHES, Ignores, Walk, folders_above, is_installed
 
 MOST_FILES, MOST_BYTES = 50_000, 2**30  # in a folder that is recorded by default
@@ -40,7 +41,7 @@ class Entry(NamedTuple):
 
 Entries = dict[str, Entry | None]  # by path; None for what is gone
 _Status = tuple[int, int, int, int, int, int]
-_status = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_dev", "st_ino")
+status_key = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_dev", "st_ino")
 
 
 class TooLarge(Exception):
@@ -75,7 +76,7 @@ class Scanner:
         began, ignored, total = time.time_ns(), 0, 0
         suspects: dict[str, tuple[_Status, bool] | None] = {}  # each with whether it is ignored
         listings = {}
-        tree = Walk(self._top, ("", False))
+        tree = Walk(self._top, ("", False), lenient=True)
         for folder, (prefix, in_ignored), entries in tree:
             if not self._is_unchanged(prefix):
                 own = _status_of(folder)
@@ -102,18 +103,16 @@ class Scanner:
         """Most folders are, and this is the quickest way that Python has to tell."""
         try:
             paths, statuses = self._settled[prefix]
-            return list(map(_status, map(os.lstat, paths))) == statuses
+            return list(map(status_key, map(os.lstat, paths))) == statuses
         except (KeyError, OSError):
             return False
 
     def _remember(
         self, prefix: str, own: _Status | None, found: dict[str, _Status], now: int
     ) -> None:
-        seen = self._seen[prefix] = {
-            n: s if _is_settled(s, now) else None for n, s in found.items()
-        }
+        seen = self._seen[prefix] = {n: s if is_settled(s, now) else None for n, s in found.items()}
         self._settled.pop(prefix, None)
-        if own and _is_settled(own, now) and all(seen.values()):
+        if own and is_settled(own, now) and all(seen.values()):
             paths = [os.fsencode(self._top + prefix + name) for name in ("", *found)]
             self._settled[prefix] = paths, [own, *found.values()]
 
@@ -125,7 +124,7 @@ class Scanner:
             folder, found[path] = path.rpartition("/")[0], None
             if not folder or ((above := found[folder]) and above.is_folder):
                 with suppress(FileNotFoundError):
-                    status = _status(os.lstat(self._top + path))
+                    status = status_key(os.lstat(self._top + path))
                     found[path] = self._read(
                         path, status, self._is_ignored(path, status), keep=True
                     )
@@ -208,7 +207,9 @@ class Scanner:
                     data = file.readall()
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (PermissionError, IsADirectoryError):
+        except OSError as error:
+            if is_exhaustion(error):
+                raise
             return Entry(mode, "", IGNORED if is_ignored else UNREADABLE, stamp)
         digest = self._store(data)
         return Entry(mode, digest, IGNORED, stamp) if is_ignored else Entry(mode, digest)
@@ -220,13 +221,13 @@ def _output_files() -> set[tuple[int, ...]]:
     for descriptor in (1, 2):
         with suppress(OSError):
             if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
-                found.add(_status(status)[4:])
+                found.add(status_key(status)[4:])
     return found
 
 
 def _status_of(folder: str) -> _Status | None:
     with suppress(OSError):
-        status: _Status = _status(os.lstat(folder))
+        status: _Status = status_key(os.lstat(folder))
         return status
     return None
 
@@ -235,13 +236,14 @@ def _statuses(entries: list[os.DirEntry[str]]) -> dict[str, _Status]:
     found = {}
     for entry in entries:
         try:  # `suppress` would double the cost of a scan
-            found[entry.name] = _status(entry.stat(follow_symlinks=False))
-        except (FileNotFoundError, PermissionError):
-            continue
+            found[entry.name] = status_key(entry.stat(follow_symlinks=False))
+        except OSError as error:  # it is gone, forbidden, or its path is too long
+            if is_exhaustion(error):
+                raise
     return found
 
 
-def _is_settled(status: _Status, now: int) -> bool:
+def is_settled(status: _Status, now: int) -> bool:
     """A file can change again within one tick of its clock, and keep its status."""
     changed = max(status[2:4])
     return now - changed > (_TICK_NS if changed % 10**9 else _COARSE_TICK_NS)

@@ -331,3 +331,10 @@ def test_the_default_run_is_the_latest_in_this_folder(project, tmp_path):
     project.saage("undo", code=0)
     assert not (project.folder / "made").exists()
     assert (tmp_path / "elsewhere/made").exists()
+
+
+def test_a_tree_too_deep_to_name_or_a_pipe_does_not_stop_the_run(project):
+    deep = "for _ in range(30): os.mkdir('x' * 200); os.chdir('x' * 200); open('f', 'w')"
+    project.write("deep.py", f"import os\n{deep}")
+    commands(project, "python3 deep.py; mkfifo pipe", "touch last")
+    assert project.run().shared["step_metrics"]["b"]["files"] == ["last"]
