@@ -51,6 +51,8 @@ def _of_flow(flow: Flow, owner: str) -> Iterator[tuple[str, str]]:
             yield from _agent(flow, step, label)
         elif isinstance(step, steps.SubFlow):
             yield "Sub-flows", f"{label}: {step.flow}{_also('with', step.knobs)}"
+        elif isinstance(step, steps.Commit):
+            yield "Commands", f"{label}: commits the run's changes, and runs your git hooks"
         elif isinstance(step, steps.Assign):
             yield "Values set", f"{label}: {_json(step.values)}"
         elif isinstance(step, steps.ForEach):

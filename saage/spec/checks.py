@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -14,9 +14,9 @@ from msgspec import Struct, field
 from saage.documents.nodes import Node
 from saage.documents.parse_context import Mark, MarkedValue, ParseContext
 from saage.spec import field_types, templates
-from saage.spec.flow import FlowFile
+from saage.spec.flow import Flow, FlowFile
 from saage.spec.skills import SkillFile
-from saage.spec.steps import Agent, HillClimb, Parallel, Step, SubFlow, shared_writes, walk
+from saage.spec.steps import Agent, Commit, HillClimb, Parallel, Step, SubFlow, shared_writes, walk
 from saage.spec.templates import is_template
 from saage.spec.tool_allow_lists import check_tool, widens
 from saage.values import head_and_tail
@@ -36,6 +36,8 @@ LocalNames = tuple[Collection[str], ...]  # what each enclosing step adds, such 
 class Loader(Protocol):
     """Loads what a flow's steps name, and reports at `node` what it cannot."""
 
+    subflows: dict[str, Flow]  # those loaded so far
+
     def skill(self, name: str, node: Node) -> SkillFile | None: ...
 
     def subflow(self, step: SubFlow, node: Node, depth: int) -> None: ...
@@ -54,6 +56,22 @@ class Checker(Struct):
         for marked in self.context.marked:
             self._value(marked, ())
         self._steps((*spec.workflow, *spec.cleanup), None, (), 1)
+        no_snapshots = "in a flow with `snapshots: false`; take that line out"
+        self._commits(spec.workflow + spec.cleanup, no_snapshots if spec.snapshots is False else "")
+
+    def _commits(self, steps: Iterable[Step], obstacle: str) -> None:
+        """A `commit` step works from the snapshots, which are of the workspace alone."""
+        for step in steps:
+            inner = obstacle
+            if step.worktree or isinstance(step, HillClimb):
+                inner = f"in a worktree; put it after {step.id!r}, once the changes have landed"
+            subflow = isinstance(step, SubFlow) and self.loader.subflows.get(step.flow)
+            commits = subflow.commits if subflow else isinstance(step, Commit)
+            if commits and (step.worktree or obstacle):
+                why = obstacle or "with `worktree`; take that key out"
+                line = self.context.origins[id(step)].node.line
+                self.context.report(line, f"{step.id!r} commits, which cannot be done {why}")
+            self._commits(step.children(), inner)
 
     def _steps(
         self, steps: tuple[Step, ...], parent: Step | None, local: LocalNames, depth: int

@@ -243,6 +243,13 @@ class Gate(BaseStep, frozen=True, kw_only=True, tag="gate"):
     prompt: Annotated[Template, SHOWN, "The question."]
 
 
+class Commit(BaseStep, frozen=True, kw_only=True, tag="commit"):
+    """Commits what the run has changed since its last commit, and none of your own work."""
+
+    message: Annotated[Template, FILLED, SHOWN, "The commit's message."]
+    paths: Annotated[tuple[Template, ...], "Globs of the files to commit; by default all."] = ()
+
+
 class SubFlow(BaseStep, frozen=True, kw_only=True, tag="flow", rename={"knobs": "with"}):
     """Runs another flow with its own store."""
 
@@ -285,6 +292,7 @@ Step = (
     | ForEach
     | Assign
     | Gate
+    | Commit
     | SubFlow
     | HillClimb
 )

@@ -1,0 +1,181 @@
+"""The user's repository, as a `commit` step reads and changes it: trees, blobs, index and HEAD."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from saage.errors import StepError
+from saage.values import listed
+from saage.workspace.git import GITLINK, LINK, Git, TreeEntry, UserGit, merge_text
+from saage.workspace.restore import Conflict, write_files
+from saage.workspace.scan import Entries, Entry
+from saage.workspace.snapshots import Snapshots
+from saage.workspace.walk import folders_above
+
+Blob = TreeEntry | None
+
+_UNDER_WAY = {
+    "MERGE_HEAD": "merge",
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+}
+
+
+class UserRepository:
+    """As it is at one moment. Paths are from its top, and every call blocks."""
+
+    def __init__(self, snapshots: Snapshots, variables: Mapping[str, str]) -> None:
+        here = UserGit(snapshots.top, variables)
+        code, found, why = here.attempt("rev-parse", "--show-toplevel", "--absolute-git-dir")
+        if code:
+            raise StepError("exit", f"the workspace needs a git repository to commit to: {why}")
+        top, self._git_dir = (Path(line).resolve() for line in os.fsdecode(found).splitlines())
+        self.top, self.snapshots = top, snapshots
+        self.prefix = "".join(f"{part}/" for part in snapshots.top.relative_to(top).parts)
+        self.user = UserGit(top, variables)
+        # It runs no hooks, and a signal to saage does not reach it, so it leaves no lock behind.
+        self.git = Git(top, variables).on(top, self._git_dir)
+        self._blobs: dict[tuple[str, Entry], TreeEntry] = {}
+
+    def head(self) -> tuple[str, str]:
+        """The branch and its commit. The first is empty if detached, and the second if unborn."""
+        return self.git.maybe("symbolic-ref", "-q", "HEAD") or "", self.git.resolve("HEAD") or ""
+
+    def refuse_midway(self) -> None:
+        for name, what in _UNDER_WAY.items():
+            if (self._git_dir / name).exists():
+                raise StepError("conflict", f"a {what} is under way. End or abort it, and resume.")
+        if unmerged := self.git.names("ls-files", "--unmerged"):
+            names = listed(tuple(sorted({line.partition("\t")[2] for line in unmerged})))
+            message = f"git has conflicts in {names}. Resolve them, `git add` them, and resume."
+            raise StepError("conflict", message)
+
+    def ignored(self, paths: list[str]) -> set[str]:
+        """None may lie in a submodule. `./` keeps a name from being read as a pattern."""
+        is_link = {f: (self.top / f).is_symlink() for path in paths for f in folders_above(path)}
+        asked = (path for path in paths if not any(map(is_link.get, folders_above(path))))
+        given = "".join(f"./{path}\0" for path in asked)
+        found = self.user.attempt("check-ignore", "-z", "--stdin", stdin=given)[1]
+        return {name[2:] for name in os.fsdecode(found).split("\0")[:-1]}
+
+    # Trees
+
+    def copy_index(self, to: Path) -> Git:
+        with suppress(FileNotFoundError):
+            shutil.copy2(self._git_dir / "index", to)
+        return self.git.using(to)
+
+    def index(self) -> str:
+        """The user's index as a tree. It is made from a copy, since `write-tree` writes to it."""
+        with _scratch() as folder:
+            return self.copy_index(folder / "index")("write-tree")
+
+    def files(self, tree: str) -> dict[str, TreeEntry]:
+        lines = self.git.names("ls-tree", "-r", tree) if tree else []
+        entries = (line.partition("\t") for line in lines)
+        return {path: TreeEntry(*facts.split()[::2]) for facts, _, path in entries}
+
+    def tree(self, base: str, blobs: Mapping[str, Blob]) -> str:
+        with _scratch() as folder:
+            git = self.git.using(folder / "index")
+            git("read-tree", base or "--empty")
+            stage(git, blobs)
+            return git("write-tree")
+
+    # Blobs
+
+    def read(self, files: Entries) -> None:
+        """Make blobs of these versions of files, as `git add` would. It is quicker in one go."""
+        new = {p: entry for p, entry in files.items() if entry and (p, entry) not in self._blobs}
+        stored: Entries = {path: entry for path, entry in new.items() if not entry.left_out}
+        now = self.snapshots.files
+        large = [p for p in new.keys() - stored.keys() if new[p] == now.get(self.name(p))]
+        if not (stored or large):
+            return
+        with _scratch() as folder:
+            (top := folder / "files").mkdir()
+            write_files(self.snapshots, top, stored, durable=False)
+            self._lend_settings(top, stored)
+            git = self.git.using(index := folder / "index")
+            git("read-tree", git.resolve("HEAD") or "--empty")  # its line endings and modes count
+            adding = ("update-index", "--add", "--replace")
+            git.on(top, self._git_dir).using(index).feed(*adding, names=stored)
+            git.feed(*adding, names=large)
+            for line in git.names("ls-files", "--stage"):
+                facts, _, path = line.partition("\t")
+                if path in stored or path in large:
+                    self._blobs[path, new[path]] = TreeEntry(*facts.split()[:2])
+
+    def _lend_settings(self, top: Path, files: Entries) -> None:
+        """Git looks for `.gitattributes` beside the files, and a filter may be a script there."""
+        for folder in {"", *(each for path in files for each in folders_above(path))}:
+            if not os.path.lexists(rules := top / folder / ".gitattributes"):
+                with suppress(OSError):
+                    shutil.copyfile(self.top / folder / rules.name, rules)
+        for name in set(os.listdir(self.top)) - {".git"}:
+            with suppress(OSError):
+                (top / name).symlink_to(self.top / name)
+
+    def blob(self, path: str, entry: Entry | None) -> Blob:
+        self.read({path: entry})
+        if entry and (path, entry) not in self._blobs:
+            raise Conflict(())  # too large for snapshots, and no longer in the workspace
+        return self._blobs[path, entry] if entry else None
+
+    def is_same(self, path: str, entry: Entry | None, blob: Blob) -> bool:
+        with suppress(Conflict):
+            return bool(entry) == bool(blob) and self.blob(path, entry) == blob
+        return False
+
+    def merged(self, ours: Blob, old: Blob, new: Blob) -> Blob:
+        """`ours`, with the change from `old` to `new`; or else a `Conflict`."""
+        if ours in (old, new) or old == new:
+            return new if ours == old else ours
+        if not (ours and old and new) or {LINK, GITLINK} & {ours.mode, old.mode, new.mode}:
+            raise Conflict(())
+        mode = new.mode if ours.mode == old.mode else ours.mode
+        if ours.blob in (old.blob, new.blob) or old.blob == new.blob:
+            return TreeEntry(mode, new.blob if ours.blob == old.blob else ours.blob)
+        sides = (self.git.output("cat-file", "blob", each.blob) for each in (ours, old, new))
+        if (text := merge_text(*sides)) is None:
+            raise Conflict(())
+        return TreeEntry(mode, self.git("hash-object", "-w", "--stdin", stdin=text))
+
+    def name(self, path: str) -> str:
+        """The path from the workspace, as snapshots have it."""
+        return path.removeprefix(self.prefix)
+
+    # Commits
+
+    def hooks(self, *names: str) -> dict[str, Path]:
+        folder = self.top / self.user("rev-parse", "--git-path", "hooks")
+        return {name: folder / name for name in names if os.access(folder / name, os.X_OK)}
+
+    def commit(self, tree: str, parent: str, message: bytes) -> str:
+        """By the user, or by saage where git knows of nobody. Nothing refers to it yet."""
+        if not (message := self.git.output("stripspace", stdin=message)):
+            raise StepError("expression", "the commit's message is empty")
+        user = self.user
+        is_known = all(user.maybe("var", f"GIT_{role}_IDENT") for role in ("AUTHOR", "COMMITTER"))
+        is_signed = user.maybe("config", "--type=bool", "commit.gpgSign") == "true"
+        options = [*(["-S"] if is_signed else []), *(["-p", parent] if parent else [])]
+        return (user if is_known else self.git)("commit-tree", *options, tree, stdin=message)
+
+
+def stage(git: Git, blobs: Mapping[str, Blob]) -> None:
+    git.feed("update-index", "--force-remove", names=[p for p, blob in blobs.items() if not blob])
+    lines = (f"{blob.mode} {blob.blob}\t{path}" for path, blob in blobs.items() if blob)
+    git.feed("update-index", "--add", "--replace", names=lines, by="--index-info")
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    with TemporaryDirectory(prefix="saage-") as folder:
+        yield Path(folder).resolve()
