@@ -2,8 +2,13 @@
 
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 USUAL = "The project's own tests and linters pass."
@@ -40,6 +45,35 @@ def run(checks: str, *numbers: str) -> None:
     sys.exit(bool(failed))
 
 
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Takes back what checks rewrite or leave behind, so that a worktree's changes are its agents'.
+
+    Ignored files stay, since they are never delivered, and may be a cache.
+    """
+    if "SAAGE_WORKTREE" not in os.environ:
+        sys.exit("This takes back every change made while it runs, so it runs only in a worktree.")
+    with tempfile.TemporaryDirectory() as folder:
+
+        def git(*arguments: str, env: dict[str, str] | None = None) -> str:
+            return os.fsdecode(subprocess.check_output(["git", *arguments], env=env)).rstrip("\n")
+
+        index = shutil.copy2(git("rev-parse", "--git-path", "index"), folder)
+        own = {**os.environ, "GIT_INDEX_FILE": index}
+        git("add", "--all", env=own)
+        tree = git("write-tree", env=own)
+        empty = git("ls-files", "-z", "--others", "--directory", "--exclude-standard", env=own)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # as when its time is up
+        try:
+            yield
+        finally:
+            git("read-tree", "--reset", "-u", tree, env=own)
+            git("clean", "-ffdq", env=own)
+            for name in empty.split("\0")[:-1]:
+                os.makedirs(name, exist_ok=True)
+
+
+@_leaving_no_trace()
 def _results(checks: str, numbers: tuple[str, ...]) -> list[dict[str, object]]:
     results: list[dict[str, object]] = []
     for number, command in enumerate(json.loads(checks)["commands"], 1):

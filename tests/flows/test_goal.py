@@ -133,6 +133,17 @@ def test_a_goal_that_overlaps_uncommitted_work_waits_until_that_is_committed(pro
     assert git("status", "--porcelain") == "?? later.txt"
 
 
+def test_what_a_check_rewrites_or_leaves_behind_is_not_delivered(project, first_commit):
+    project.write("long.txt", "staged\n" + LONG)
+    git("add", "long.txt")
+    check = "echo tidied >> long.txt; rm -f old.txt; mkdir -p out; date > out/report.xml"
+    small_goal(project, {"new.txt": "new\n"}, check=check)
+    approve(project)
+    assert git("show", "--name-only", "--format=") == "new.txt"
+    assert git("status", "--porcelain") == "M  long.txt" and not Path("out").exists()
+    assert project.read("long.txt") == "staged\n" + LONG
+
+
 def test_a_commit_that_passes_only_with_uncommitted_work_does_not_land(project, first_commit):
     project.write("helper.txt", "untracked\n")
     small_goal(project, {"new.txt": "new\n"}, check="test -e helper.txt")
