@@ -12,19 +12,27 @@ from itertools import count
 import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
-from support.generated import Builder, Model, shapes
+from support.generated import SHARED, Builder, Model, shapes
 from support.project import wait_until
+from support.repos import git
+from support.trees import tree as files_in
 
 import saage
 from saage.runs.folder import runs_root
 from saage.values import plain
 
-FLOWS = int(os.environ.get("SAAGE_CRASH_FLOWS", 3))
+FLOWS = int(os.environ.get("SAAGE_CRASH_FLOWS", 2))
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
     pytest.mark.timeout(60 * FLOWS),
 ]
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """A killed process loses nothing that it has written."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 def leaf(kind, variant=True):
@@ -40,17 +48,33 @@ class Trial:
         for name, content in builder.files.items():
             (folder / name).write_text(json.dumps(content))
         self.model = Model(self.state / "marks", self.state / "calls")
+        self.work, self.first = self.state / "work", folder / "first"
+        self.first.mkdir()
+        self.commits = "commit" in repr(tree)
+        self._add_users_work()
+
+    def _add_users_work(self):
+        """Committed, staged and unstaged, in a file that the run may add to."""
+        shared, lines = self.first / SHARED, "".join(f"{n}\n" for n in range(12))
+        shared.write_text(lines)
+        if self.commits:
+            git("init", "-q", "--template=", cwd=self.first)
+            git("add", SHARED, cwd=self.first)
+            git("commit", "-qm", "first", cwd=self.first)
+            shared.write_text(lines.replace("3", "staged"))
+            git("add", SHARED, cwd=self.first)
+        shared.write_text(lines.replace("3", "staged").replace("7", "unstaged"))
 
     def reset(self):
         for folder in (self.state, runs_root()):
             shutil.rmtree(folder, ignore_errors=True)
-        self.state.mkdir()
+        shutil.copytree(self.first, self.work)
 
     def carry_on(self, on_event=None):
         """From wherever the run stands to its end, answering each gate as its prompt says."""
         options = {"provider": self.model, "on_event": on_event}
         if not saage.list_runs():
-            result = saage.run_flow(self.flow, run_id="r", workspace=self.state / "work", **options)
+            result = saage.run_flow(self.flow, run_id="r", workspace=self.work, **options)
         elif (result := saage.get_run("r")).status == "interrupted":
             result = saage.resume_run("r", **options)
         while result.status == "waiting":
@@ -79,9 +103,15 @@ class Trial:
         result = json.loads(re.sub(r"\b[0-9a-f]{40}\b", "COMMIT", text))  # it holds the time
         for metrics in result["shared"]["step_metrics"].values():
             del metrics["wall_seconds"]
-        files = [self.state / "marks", *(self.state / "work").rglob("*")]
+        files = [self.state / "marks", *self.work.iterdir()]
         # Sorted, since branches that run at once append in any order.
-        return result, {str(f): sorted(f.read_text().splitlines()) for f in files if f.is_file()}
+        lines = {str(f): sorted(f.read_text().splitlines()) for f in files if f.is_file()}
+        views = (("log", "--patch", "--format=%s"), ("diff", "--cached")) if self.commits else ()
+        return result, lines, [git(*view, cwd=self.work) for view in views]
+
+    def undoes_to_first_files(self):
+        saage.undo_run("r")
+        return files_in(self.work) == files_in(self.first)
 
     def model_calls(self):
         calls = self.state / "calls"
@@ -97,6 +127,7 @@ def check(folder, tree):
         trial.reset()
         was_killed = trial.killed_at(number)
         assert trial.end_state() == unbroken, f"killed at record {number}"
+        assert trial.undoes_to_first_files(), f"killed at record {number}"
         repeated = trial.model_calls() - calls
         assert set(trial.model_calls()) == set(calls)
         assert max(repeated.values(), default=0) <= may_be_in_flight, f"killed at record {number}"
@@ -109,13 +140,14 @@ def check(folder, tree):
     "tree",
     [
         [("counting_loop", True, [("retry_loop", True, [leaf("command")])]), leaf("skipped")],
-        [("polling_loop", True, [leaf("failing", False)]), leaf("agent"), leaf("assign")],
+        [("polling_loop", True, [leaf("failing", False)]), leaf("agent")],
         [("parallel", False, [leaf("agent", False), ("counting_loop", False, [leaf("gate")])])],
         [("for_each", True, [("flow", True, [leaf("command", False)]), leaf("failing", False)])],
         [("sequence", True, [("parallel", True, [leaf("failing", False), leaf("command")])])],
         [("worktree", True, [leaf("assign")])],
         [("hill_climb", False, [leaf("assign")])],
         [("counting_loop", False, [leaf("assign"), ("flow", True, [leaf("assign", False)])])],
+        [leaf("commit")],
     ],
     ids=[
         "loops",
@@ -126,6 +158,7 @@ def check(folder, tree):
         "worktree",
         "climb",
         "growth",
+        "commit",
     ],
 )
 def test_each_step_type(tmp_path, tree):

@@ -1,6 +1,6 @@
 """Random flows of every step type, in which each effect leaves a mark that can be counted."""
 
-from itertools import count
+from itertools import count, product
 
 from hypothesis import strategies as st
 
@@ -10,11 +10,14 @@ from saage import Reply, ToolCall, Usage
 PLACE = "{{ iteration | default(0) }} {{ item | default('-') }} {{ n }} {{ results | sort | join(',') }}"
 PLACE += " {{ log | length }} {{ log[-12:] }}"
 LOG = "." * 3000  # large enough to be recorded as changes
-LEAVES = ("command", "agent", "failing", "skipped", "assign", "gate")
+LEAVES = ("command", "agent", "failing", "skipped", "assign", "gate", "commit")
 NESTING = (
     *("sequence", "counting_loop", "retry_loop", "polling_loop"),
     *("parallel", "for_each", "flow", "worktree", "hill_climb"),
 )
+SHARED = "shared.txt"  # the user may have work in it too
+# A commit cannot be made in a worktree, and beside other branches what it takes would be a race.
+_NO_COMMITS = {*product(("worktree", "hill_climb", "parallel"), (True, False)), ("for_each", True)}
 
 
 def shapes():
@@ -36,10 +39,12 @@ class Builder:
         self.files = {}
         self._marks = marks
         self._ids = count()
+        self._around = []  # the kind and variant of the step being built, and of those around it
 
     def flow(self, shapes, name="flow.yaml"):
         self.files[name] = {
             "shared": {"n": 0, "log": LOG},
+            "snapshots": True,
             "workflow": self.body(shapes, alone=True),
             "finally": [self.command("echo {{ run.status }}")],
             "outputs": {"n": "n", "log": "log"},
@@ -47,7 +52,12 @@ class Builder:
         return name
 
     def body(self, shapes, alone):
-        return [self.step(*shape, alone) for shape in shapes]
+        steps = []
+        for shape in shapes:
+            self._around.append(shape[:2])
+            steps.append(self.step(*shape, alone))
+            self._around.pop()
+        return steps
 
     def command(self, run, **keys):
         step_id = f"s{next(self._ids)}"
@@ -75,6 +85,12 @@ class Builder:
                 return head | {"values": {name: "n + 10", log: grown}}
             case "gate":
                 return head | {"prompt": "yes" if variant else "no", "on_failure": "continue"}
+            case "commit" if _NO_COMMITS.intersection(self._around):
+                return self.command("true")
+            case "commit":
+                edit = self.command(f"echo run >> {SHARED if variant else head['id']}")
+                commit = {"id": f"s{next(self._ids)}", "type": kind, "message": PLACE}
+                return head | {"type": "sequence", "body": [edit, commit]}
             case "flow":
                 inner = self.flow(children, f"{head['id']}.yaml")
                 return head | {"flow": inner, "with": {"n": "{{ n }}", "log": "{{ log }}"}}
