@@ -450,9 +450,14 @@ async def _walk(run: RunContext) -> StepFinished:
         from saage.workspace.tracker import Tracker, snapshots_of
 
         snapshots = snapshots_of(run.recorder.folder, history)
-        run.tracker = Tracker(snapshots, run.recorder, limited=not run.flow.spec.snapshots)
+        needs_all = run.flow.spec.snapshots or run.flow.commits
+        run.tracker = Tracker(snapshots, run.recorder, limited=not needs_all)
         if not snapshots.all:
             await run.tracker.scan()
+        if run.flow.commits and not snapshots.commits:
+            from saage.workspace.commit import note_start
+
+            note_start(snapshots)
     store = Store(provided=provided_names(history))
     store.names.update(history.opened.knobs)
     scope = Scope(

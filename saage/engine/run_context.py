@@ -123,7 +123,8 @@ class RunContext:
             return self.flow.spec.snapshots
         flows = self.flow.with_subflows()
         agents = ((f, step) for f in flows for step in f.steps() if isinstance(step, steps.Agent))
-        return any(f.spec.snapshots for f in flows) or any(self._can_write(*a) for a in agents)
+        is_asked_for = self.flow.commits or any(f.spec.snapshots for f in flows)
+        return is_asked_for or any(self._can_write(*a) for a in agents)
 
     def _can_write(self, flow: Flow, step: steps.Agent) -> bool:
         tools = self.grant(flow, step, self.own_tools).tools.difference(READING_TOOLS)

@@ -16,7 +16,7 @@ from saage.errors import Problem
 from saage.spec.catalog import WORKFLOW_FILE
 from saage.spec.field_types import FILLED, TEMPLATE, at_least
 from saage.spec.knob_types import INPUT, Input
-from saage.spec.steps import Duration, Provider, Step, Steps, Value, walk
+from saage.spec.steps import Commit, Duration, Provider, Step, Steps, Value, walk
 
 
 class Budget(Frozen, frozen=True):
@@ -80,6 +80,11 @@ class Flow(Struct, frozen=True):
     def default_mode(self) -> Literal["plan", "full"]:
         """For its own agents, also where it is a sub-flow."""
         return "plan" if self.is_workflow_md else "full"
+
+    @property
+    def commits(self) -> bool:
+        """Whether it has a `commit` step, or a sub-flow has."""
+        return any(isinstance(s, Commit) for each in self.with_subflows() for s in each.steps())
 
     def with_subflows(self) -> list[Flow]:
         """This flow and all that it runs, at any depth, each once."""

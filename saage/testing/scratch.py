@@ -16,7 +16,7 @@ from saage.config import saage_home
 from saage.errors import UsageError
 from saage.spec import catalog, knobs
 from saage.spec.flow import Flow
-from saage.workspace.git import UserGit
+from saage.workspace.git import Git, UserGit
 from saage.workspace.walk import walk
 
 MOST_FILES = 50_000
@@ -45,6 +45,8 @@ def copy_flow(flow: Flow, into: Path, fixture: Path | None) -> Copy:
     copied.mkdir(parents=True, exist_ok=True)
     if workspace in folders or not is_own or fixture or any(copied.iterdir()):
         _clone_history(fixture or workspace, copied)
+    if flow.commits and not (copied / ".git").exists():
+        _start_history(into)
     name = os.path.expanduser(flow.spec.venv)
     venv, copied_venv = (Path(os.path.abspath(base / name)) for base in (workspace, copied))
     if venv.is_dir() and copied_venv.is_relative_to(into):
@@ -141,6 +143,14 @@ def _clone_history(repository: Path, copy: Path) -> None:
         git.attempt("--git-dir=.git", "config", "--remove-section", "remote.origin")
         git.attempt("--git-dir=.git", "config", "core.bare", "false")
         git.attempt("--git-dir=.git", "read-tree", "HEAD")
+
+
+def _start_history(folder: Path) -> None:
+    """For a `commit` step. It is above the workspace, whose flow may yet make one of its own."""
+    git = Git(folder).on(folder, folder / ".git")
+    git("init", "--quiet", "--template=")
+    git("add", "--all")
+    git("commit", "--quiet", "--allow-empty", "--message=The files as the test found them")
 
 
 def _link_contents(venv: Path, copy: Path) -> None:

@@ -23,7 +23,7 @@ from saage.runs import paths
 from saage.runs.folder import sync_folder
 from saage.workspace.scan import Entries, Entry, Scanner
 
-Cause = Literal["user", "run", "undo", "redo", "rewind", "commit"]
+Cause = Literal["user", "run", "undo", "redo", "rewind"]
 
 _FULL_BYTES = 2 * 2**30  # in a store this large, only small files are still recorded
 _SMALL_BYTES = 2**20
@@ -63,6 +63,8 @@ class Snapshots:
         self.at_work: dict[str, list[str] | None] = {}  # who may be writing: to these, or anywhere
         self.unwritten: Snapshot | None = None  # one that is still to be written to the files
         self.too_large = ""  # why only the files that tools write are recorded
+        # By id, HEAD at the start and then the run's commits: the snapshots and paths covered.
+        self.commits: dict[str, tuple[int, list[str]]] = {}
         self._places: dict[str, tuple[int, int]] = {}  # by digest: offset and size in `contents`
         self._new: dict[str, tuple[int, int]] = {}  # those that no line of the log has yet
         self._buffer = bytearray()
@@ -148,6 +150,9 @@ class Snapshots:
     def give_up(self, reason: str) -> None:
         self._append({"too_large": reason})
 
+    def note_commit(self, commit: str, count: int, paths: Iterable[str]) -> None:
+        self._append({"commit": commit, "count": count, "paths": list(paths)})
+
     def _add(self, line: dict[str, Any]) -> None:
         if self._new:
             self._flush(durable=True)
@@ -192,6 +197,8 @@ class Snapshots:
                 self.at_work.pop(work, None)
             case {"too_large": reason}:
                 self.too_large = reason
+            case {"commit": commit, "count": count, "paths": covered}:
+                self.commits[commit] = count, covered
             case {"written": is_written}:
                 if is_written and self.unwritten:
                     self._take(self.unwritten)

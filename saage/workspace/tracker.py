@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from saage.runs import paths
 from saage.runs.effects import Effects
@@ -24,6 +25,8 @@ from saage.threads import to_its_end
 from saage.workspace.scan import Entries, TooLarge
 from saage.workspace.snapshots import Edit, Snapshot, Snapshots, changed_files
 from saage.workspace.walk import folders_above
+
+T = TypeVar("T")
 
 _QUICK_SECONDS = 0.002  # a scan this short is not worth a thread, nor worth saving
 _FRESH_SECONDS = 0.02
@@ -160,6 +163,11 @@ class Tracker:
             self._scanned_at, self._scanned_on = time.monotonic(), self._recorder.history.lines
             self._scan_seconds = self._scanned_at - began
             self._logged(self._end_what_is_over)
+
+    async def between_snapshots(self, work: Callable[[], T]) -> T:
+        """Run blocking work that reads the snapshots or adds to them."""
+        async with self._lock:
+            return await to_its_end(work)
 
     async def finish(self) -> None:
         """Record the last changes of commands that were stopped without being adopted."""
