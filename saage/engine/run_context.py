@@ -121,7 +121,8 @@ class RunContext:
     def takes_snapshots(self) -> bool:
         if self.flow.spec.snapshots is not None:
             return self.flow.spec.snapshots
-        return any(f.spec.snapshots for f in self.flow.with_subflows()) or self.has_writing_agent
+        is_asked_for = any(flow.spec.snapshots for flow in self.flow.with_subflows())
+        return is_asked_for or self.flow.commits or self.has_writing_agent
 
     @property
     def has_writing_agent(self) -> bool:
