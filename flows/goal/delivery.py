@@ -1,4 +1,4 @@
-"""Turns a worktree's changes, and nothing else, into one commit on the user's branch.
+"""Makes a trial commit of a worktree's changes and nothing else, for the user to see and to check.
 
 A worktree starts from the user's files, uncommitted work included. So the commit is never a picture
 of any folder: it is the worktree's own changes, applied to the branch in a scratch index.
@@ -113,19 +113,13 @@ def settle(scratch: Path, top: str, proposal: str) -> None:
     print(f"commit={commit}")
 
 
-def merge(scratch: Path, branch: str, commit: str, proposal: str) -> None:
-    """The files have landed. This moves the branch, and keeps what the user has staged."""
+def ready(_: Path, branch: str, checked: str, proposal: str) -> None:
+    """The files have landed. They may be committed only where they were checked."""
     git = Git()
-    head, parent = git("rev-parse", "HEAD", f"{commit}^").split()
     if _branch(git) != branch:
         sys.exit(f"The goal is for the branch {branch}. Switch back to it, and resume.")
-    if head not in (parent, commit):
-        sys.exit(f"{branch} has moved since the last checks. The goal is in the commit {commit}.")
-    clash = "what you have staged. Unstage that, and resume"
-    staged = _applied(scratch, ".", git("write-tree"), parent, commit, clash=clash)
-    paths = git.raw("diff-tree", "-r", "--name-only", "-z", parent, commit)
-    git("reset", "-q", staged, "--pathspec-from-file=-", "--pathspec-file-nul", given=paths)
-    git("update-ref", "-m", "saage: goal", "HEAD", commit, head)
+    if git("rev-parse", "HEAD") != git("rev-parse", f"{checked}^"):
+        sys.exit(f"{branch} has moved since the last checks. The goal is in the commit {checked}.")
     git("update-ref", "-d", f"{PROPOSALS}/{proposal}")
 
 
@@ -157,7 +151,7 @@ def _commit(top: str, parent: str, tree: str, message: str) -> str:
 
 
 if __name__ == "__main__":
-    actions: list[Callable[..., None]] = [look, offer, settle, merge]
+    actions: list[Callable[..., None]] = [look, offer, settle, ready]
     action = next(each for each in actions if each.__name__ == sys.argv[1])
     with tempfile.TemporaryDirectory() as folder:
         try:

@@ -87,9 +87,9 @@ workflow:
       verify:
         - id: settle
           type: command
-          description: Makes the commit on the branch as it is now, and checks out that alone.
+          description: Makes a trial commit on the branch as it is now, and checks out that alone.
           run: "{{ python }} {{ flow_dir }}/delivery.py settle {{ repo.top }} {{ proposal }}"
-          set: {commit: '^commit=(\w+)'}
+          set: {checked: '^commit=(\w+)'}
         - id: check_commit
           type: command
           timeout: "{{ check_timeout }}"
@@ -176,19 +176,29 @@ workflow:
           All checks pass. Commit this to {{ repo.branch }}
           {{- ', and push that branch to ' ~ remote if push }}? To see it again: git show {{ proposal }}
 
-  - id: merge
+  - id: ready
     type: command
-    run: "{{ python }} {{ flow_dir }}/delivery.py merge {{ repo.branch }} {{ commit }} {{ proposal }}"
+    run: "{{ python }} {{ flow_dir }}/delivery.py ready {{ repo.branch }} {{ checked }} {{ proposal }}"
+
+  - {id: merge, type: commit, message: "{{ results.plan.message }}"}
+
+  - id: confirm_commit
+    type: command
+    description: A commit hook may have changed what was checked.
+    run: >-
+      git diff --stat --exit-code {{ checked }} {{ results.merge }} ||
+      { echo "The commit differs from the one that was checked, so it is not pushed." >&2; exit 1; }
+    when: push
 
   - id: publish
     type: command
     when: push
     timeout: 10m
     env: {GIT_TERMINAL_PROMPT: "0"}
-    run: git push -- {{ remote }} {{ commit }}:refs/heads/{{ repo.branch }}
+    run: git push -- {{ remote }} {{ results.merge }}:refs/heads/{{ repo.branch }}
 
 outputs:
-  commit: commit
+  commit: results.merge
   branch: repo.branch
   pushed: push
   checks: checks.commands

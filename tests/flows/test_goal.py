@@ -40,12 +40,12 @@ def approve(project, run_id="r", code=0):
     return project.saage("approve", run_id, "--json", code=code)
 
 
-def small_goal(project, files, check="true", code=3):
+def small_goal(project, files, check="true", code=3, **knobs):
     """With checks that were approved earlier, as far as the last gate."""
     saved = {"done": "As ever.", "commands": [check], "protect": []}
     project.write(".git/saage-checks.json", json.dumps(saved))
     replies = {"plan": plan([[]]), "implement": writes(files), "review": PASS}
-    return goal(project, replies, code=code)
+    return goal(project, replies, code=code, **knobs)
 
 
 @pytest.fixture
@@ -177,3 +177,12 @@ def test_a_command_that_could_hide_text_never_reaches_the_gate(project, first_co
 
 def test_a_missing_remote_is_found_before_any_work(project, first_commit):
     assert "no remote named origin" in goal(project, {}, code=1, push=True).error["message"]
+
+
+def test_a_commit_that_a_hook_has_changed_is_not_pushed(project, first_commit, tmp_path):
+    git("init", "-q", "--bare", remote := tmp_path / "remote.git")
+    git("remote", "add", "origin", remote)
+    project.write(".git/hooks/pre-commit", "#!/bin/sh\necho more >> a; git add a\n").chmod(0o755)
+    small_goal(project, {"a": "a\n"}, push=True)
+    assert "not pushed" in approve(project, code=1).error["message"]
+    assert git("-C", remote, "for-each-ref") == ""
