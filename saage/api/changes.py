@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from saage.api.arguments import checked
+from saage.api.runs import remote_progress
 from saage.errors import UsageError
 from saage.runs.folder import RunFolder, runs_root
 from saage.runs.ledger import LedgerReader
@@ -40,10 +41,14 @@ def diff_run(
 
     With `stat`, a count of lines for each file. Without `binary`, binary files are only named.
     """
-    from saage.workspace import run_changes
-
     folder = run_here(run)
     options = ["--stat=100"] if stat else ["--patch", *(["--binary"] if binary else [])]
+    if folder.is_remote:
+        from saage.remote import changes
+
+        return Diff(folder.id, *changes.diff(folder, step, options, _say))
+    from saage.workspace import run_changes
+
     return Diff(folder.id, *run_changes.diff(folder, step, options))
 
 
@@ -51,11 +56,15 @@ def diff_run(
 def undo_run(run: str | None = None, step: str | None = None) -> Undo:
     """Take back what a run or a step changed, and keep later edits. A second call undoes that.
 
-    On a conflict it raises `UsageError`, and changes nothing.
+    On a conflict it raises `UsageError`, and changes nothing. A run that was handed off is
+    undone on its box.
     """
+    if (folder := run_here(run)).is_remote:
+        from saage.remote import changes
+
+        return Undo(folder.id, *changes.undo(folder, step, _say))
     from saage.workspace import run_changes
 
-    folder = run_here(run)
     with folder.owned():
         return Undo(folder.id, *run_changes.undo(folder, step))
 
@@ -71,5 +80,13 @@ def run_here(run: str | None) -> RunFolder:
 
 
 def _works_here(folder: RunFolder) -> bool:
+    if folder.is_remote:
+        from saage.remote.changes import came_from
+
+        return came_from(folder, Path.cwd())
     opened = next((r for r in LedgerReader(folder) if isinstance(r, RunOpened)), None)
     return opened is not None and Path.cwd().is_relative_to(opened.settings.workspace)
+
+
+def _say(line: str) -> None:
+    remote_progress.get(lambda line: None)(line)

@@ -44,8 +44,9 @@ class RemoteControl:
 
     async def answer(self, answer: Answer, gate: str | None, options: ResumeOptions) -> RunResult:
         sent, size = self._sendable(options), self._run.ledger_size()
-        sent |= {"approved": answer.approved, "note": answer.note, "gate": gate}
-        was_live = await in_daemon_thread(lambda: control.answer(self._run, sent, self._say))
+        was_live = await in_daemon_thread(
+            partial(control.answer, self._run, answer, gate, sent, self._say)
+        )
         if options.get("detach"):
             return self._last_seen()
         return await (in_daemon_thread(self.get) if was_live else self.wait(after=size))

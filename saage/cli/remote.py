@@ -330,6 +330,10 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
 @click.option("--target", metavar="NAME", help="Go on there, from the last checkpoint.")
 @click.option("--force", is_flag=True, help="Go on though the flow has changed on the box.")
 @click.option("--from", "from_step", metavar="STEP", help="Redo this step and all after it.")
+@click.option("--keep-files", is_flag=True, help="With --from, leave the files as they are.")
+@click.option(
+    "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Change a knob from here on."
+)
 @_env
 @_setup
 @_gpu

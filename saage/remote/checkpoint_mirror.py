@@ -25,11 +25,14 @@ from saage.remote.protocol import Connection
 from saage.workspace.content_store import ContentStore
 
 RUN, FILES = "run/", "files/"  # a listing's two roots: the run's folder, and all that it works on
+LOGS = f"{RUN}logs/"
+SNAPSHOT_LOG, SNAPSHOT_CONTENTS = f"{RUN}snapshots/log.jsonl", f"{RUN}snapshots/contents"
 MANIFEST = "manifest.json"
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _ENTRIES_PER_SHARD = 500
 
 Source = Callable[[Sequence[str]], Iterable[bytes]]  # gives these objects, in order
+Wanted = Callable[[str], bool]  # says it of a path in a listing
 
 
 class FileEntry(NamedTuple):
@@ -97,19 +100,19 @@ class Mirror:
         shards = (json.loads(self.get(digest)) for digest in snapshot.shards)
         return {path: FileEntry(*row) for shard in shards for path, row in shard.items()}
 
-    def needed(self, manifest: Manifest, under: str = "") -> set[str]:
+    def needed(self, manifest: Manifest, only: Wanted | None = None) -> set[str]:
         digests: set[str] = set()
         for snapshot in {manifest.checkpoint, manifest.latest}:
             digests.update(snapshot.ledger, snapshot.shards)
             for path, entry in self.listing(snapshot).items():
-                if path.startswith(under):
+                if only is None or only(path):
                     digests.update(entry.chunks)
         return digests
 
-    def pull(self, manifest: Manifest, source: Source, under: str = "") -> int:
+    def pull(self, manifest: Manifest, source: Source, only: Wanted | None = None) -> int:
         """Get what `manifest` needs and is not here. Returns the number of bytes."""
         size = self._pull({*manifest.checkpoint.shards, *manifest.latest.shards}, source)
-        return size + self._pull(self.needed(manifest, under), source)
+        return size + self._pull(self.needed(manifest, only), source)
 
     def _pull(self, digests: set[str], source: Source) -> int:
         missing, size = sorted(map(_checked, digests - self._store.digests())), 0

@@ -34,6 +34,7 @@ from saage.remote.s3 import storage_settings
 from saage.remote.secrets import Needs
 from saage.remote.ssh import connect
 from saage.remote.targets import Target, find_target
+from saage.runs.inbox import Answer
 from saage.runs.run_list import read_info
 from saage.values import duration, listed
 
@@ -79,10 +80,13 @@ def cancel(run: RemoteRun, say: Say) -> RunState:
         return start_engine(connection, run, request)
 
 
-def answer(run: RemoteRun, options: Mapping[str, Any], say: Say) -> bool:
-    """`options` are `answer_gate`'s. Returns whether a live engine took the answer."""
+def answer(
+    run: RemoteRun, given: Answer, gate: str | None, options: Mapping[str, Any], say: Say
+) -> bool:
+    """`options` are `resume_run`'s. Returns whether a live engine took the answer."""
     needs, options = _with_options(run.handoff.needs, options)
     handoff = replace(run.handoff, needs=needs)
+    options |= {"approved": given.approved, "note": given.note, "gate": gate}
     request = engine_request(handoff, "answer", options)
     with _or_move(run, "\nThen answer its gate again."), run.connect(say) as connection:
         was_live = run.sync(connection).status == "running"
@@ -110,7 +114,7 @@ def wait(run: RemoteRun, say: Say, stop: threading.Event, *, or_gate: bool, afte
             return
         except Unreachable as error:
             with run.mirror() as mirror:  # the box may have terminated itself
-                run.recover(mirror, say, whole=False)
+                run.recover(mirror, say)
             info = read_info(run.folder)
             if info and info.status in (*OVER, "waiting") and run.ledger_size() > after:
                 return
@@ -163,8 +167,10 @@ def resume(
 def _with_options(needs: Needs, given: Mapping[str, Any]) -> tuple[Needs, dict[str, Any]]:
     """Check a resume's options. Returns what the run then needs, and the options for the box."""
     from saage.engine.options import ResumeOptions, resume_of
+    from saage.spec.knobs import with_file_read
 
     options = dict(given)
+    options["sets"] = list(map(with_file_read, options.get("sets", ())))
     if options.get("script") is not None:
         raise UsageError("--script: a remote run keeps the script that it was handed off with")
     if (config := options.pop("config", None)) is not None:
@@ -212,7 +218,7 @@ def _move(
         with connect(box, say, need_gpu=need_gpu) as connection:
             request = replace(request, placement=handoff.placement)
             start_watchdog(connection, box, request)
-            connection.send(Restore(handoff.placement))
+            connection.send(Restore(handoff.placement, request.secrets.environment))
             connection.send(replace(manifest, later=None))
             mirror.serve(connection)
             run.save(handoff)
@@ -236,7 +242,7 @@ def _last_checkpoint(run: RemoteRun, mirror: Mirror, say: Say) -> Manifest:
                 return pull(run, connection, mirror, whole=whole, catch_up=True)
     except Unreachable as error:
         say(f"{error}\ntaking {run.handoff.target} for gone")
-    if (manifest := run.recover(mirror, say, whole=True)) is None:
+    if (manifest := run.recover(mirror, say, only=None)) is None:
         raise UsageError(
             f"run {run.id} has no checkpoint here or in [storage], so it cannot be moved"
         )

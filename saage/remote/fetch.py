@@ -47,8 +47,8 @@ def pull(
     whole: bool = False,
     catch_up: bool = False,
 ) -> Manifest:
-    environment = run.handoff.needs.environment(insist=False) if catch_up else None
-    connection.send(Fetch(run.placement, whole, environment))
+    environment = run.handoff.needs.environment(insist=False)
+    connection.send(Fetch(run.placement, environment, whole, catch_up))
     manifest = connection.receive(Manifest)
     mirror.pull(manifest, source_over(connection))
     mirror.publish(manifest)
@@ -68,7 +68,7 @@ def fetch_results(run: RemoteRun, dest: str | None, say: Say, *, whole: bool = F
                     manifest: Manifest | None = pull(run, connection, mirror, whole=whole)
                     state = run.sync(connection)
             except Unreachable as error:
-                if (manifest := run.recover(mirror, say, whole=True)) is None:
+                if (manifest := run.recover(mirror, say, only=None)) is None:
                     raise
                 say(f"{error}\nreading the mirror instead")
             assert manifest is not None

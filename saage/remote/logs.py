@@ -56,7 +56,7 @@ def log_entries(
 def _has_ended(run: RemoteRun, say: Say) -> bool:
     """By its mirror: a box that has terminated itself is not coming back."""
     with run.mirror() as mirror:
-        run.recover(mirror, say, whole=False)
+        run.recover(mirror, say)
     history = History()
     history.catch_up(LedgerReader(run.folder))
     return history.ended is not None

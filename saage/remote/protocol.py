@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import io
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any, Literal, TypeVar
 
@@ -46,7 +46,10 @@ class Connection:
         self._reader, self._writer, self._on_say = reader, writer, on_say
 
     def send(self, value: object) -> None:
-        self._write(_VALUE, msgspec.json.encode(value))
+        try:
+            self._write(_VALUE, msgspec.json.encode(value))
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{error.object[:100]!a} is not valid text") from None
 
     def say(self, text: str) -> None:
         """Progress, for the person at the other end."""
@@ -178,6 +181,8 @@ class Push(RunRequest, frozen=True):
 class Restore(RunRequest, frozen=True):
     """A manifest follows, and then the objects that the box asks for."""
 
+    environment: dict[str, str]  # with the secrets that snapshots must not hold
+
 
 class StartEngine(RunRequest, frozen=True):
     """Start an engine. Answered once it has the run, or has done what was asked."""
@@ -220,10 +225,26 @@ class LogItem(Struct, frozen=True, array_like=True):
 class Fetch(RunRequest, frozen=True):
     """Answered with a manifest, then with objects for as long as more are asked for."""
 
+    environment: dict[str, str]  # with the secrets that output and snapshots must not hold
     whole: bool = False  # with all files that the run made, however large
-    # Given after a `Reserve`, for a run that is to go on elsewhere: the checkpoint is first brought
-    # up to all finished work, whose output is masked with this.
-    environment: dict[str, str] | None = None
+    # After a `Reserve`, for a run that is to go on elsewhere: the checkpoint is first brought up to
+    # all finished work.
+    catch_up: bool = False
+
+
+class ShowChanges(RunRequest, frozen=True):
+    """Answered with what `run_changes.diff` returns, as JSON that may hold surrogates."""
+
+    step: str | None
+    options: Sequence[str]
+    environment: dict[str, str]  # what the patch must be masked with
+
+
+class UndoChanges(RunRequest, frozen=True):
+    """Answered likewise, for `run_changes.undo`."""
+
+    step: str | None
+    secrets: Secrets
 
 
 class ListRuns(Request, frozen=True):
@@ -294,6 +315,8 @@ AnyRequest = (
     | Wait
     | Watch
     | Fetch
+    | ShowChanges
+    | UndoChanges
     | ListRuns
     | Reserve
     | Terminated

@@ -17,9 +17,11 @@ from msgspec import Struct
 from saage.errors import UsageError
 from saage.files import write_whole
 from saage.remote.checkpoint_mirror import (
-    RUN,
+    LOGS,
+    SNAPSHOT_LOG,
     Manifest,
     Mirror,
+    Wanted,
     files_under,
     is_in_place,
     stays_inside,
@@ -61,6 +63,11 @@ class Handoff(Struct, frozen=True):
     repository: str | None = None  # on this machine
     refs: dict[str, str] = {}  # as they were sent, with HEAD
     sent_head: str | None = None  # which differs from HEAD under `--dirty commit`
+
+
+def is_log(name: str) -> bool:
+    """Whether this path of the mirror is one that a report needs."""
+    return name.startswith(LOGS) or name == SNAPSHOT_LOG
 
 
 class RemoteRun:
@@ -131,7 +138,7 @@ class RemoteRun:
 
     def sync(self, connection: Connection, *, with_logs: bool = False) -> RunState:
         """Bring the copy of the ledger up to date."""
-        logs = {f.name: f.stat().st_size for f in self.folder.logs.iterdir()} if with_logs else None
+        logs = self._log_sizes() if with_logs else None
         with filelock.FileLock(self.folder.remote / "ledger.lock"):
             size, tail = _end_of(self.folder.ledger)
             connection.send(Sync(self.placement, size, hashlib.sha256(tail).hexdigest(), logs))
@@ -145,37 +152,48 @@ class RemoteRun:
                     ledger.truncate(connection.receive(int))
                     ledger.writelines(connection.receive_stream())
                 while name := connection.receive(str):
-                    if "/" in name or not stays_inside(name):
+                    if not (is_log(name) and stays_inside(name)):
                         raise UsageError(f"the box sent a log with the name {name!r}")
-                    with (self.folder.logs / name).open("wb") as log:
-                        log.writelines(connection.receive_stream())
+                    write_whole(self._log_file(name), connection.receive_stream(), durable=False)
         self.mark_live(state.status in ("running", "preparing"))
         return state
 
-    def recover(self, mirror: Mirror, say: Say, *, whole: bool) -> Manifest | None:
+    def _log_file(self, name: str) -> Path:
+        place = self.folder.remote if name == SNAPSHOT_LOG else self.folder.logs
+        return place / name.split("/", 2)[2]
+
+    def _log_sizes(self) -> dict[str, int]:
+        names = (SNAPSHOT_LOG, *(LOGS + name for name in os.listdir(self.folder.logs)))
+        return {
+            name: file.stat().st_size for name in names if (file := self._log_file(name)).exists()
+        }
+
+    def recover(self, mirror: Mirror, say: Say, *, only: Wanted | None = is_log) -> Manifest | None:
         """With no box to ask: the newer of the bucket's mirror and the last fetch."""
         manifest = mirror.manifest()
         if settings := storage_settings():
             manifest = (
-                self._download(Bucket(settings, self.placement), mirror, say, whole) or manifest
+                self._download(Bucket(settings, self.placement), mirror, say, only) or manifest
             )
         if manifest is not None:
             self.copy_from(mirror, manifest)
         return manifest
 
-    def _download(self, bucket: Bucket, mirror: Mirror, say: Say, whole: bool) -> Manifest | None:
+    def _download(
+        self, bucket: Bucket, mirror: Mirror, say: Say, only: Wanted | None
+    ) -> Manifest | None:
         here = mirror.manifest()
         while (manifest := bucket.manifest()) is not None:
             if here and here.placement_id == manifest.placement_id and _age(here) >= _age(manifest):
                 break
             try:
-                mirror.pull(manifest, bucket.objects, "" if whole else f"{RUN}logs/")
+                mirror.pull(manifest, bucket.objects, only)
             except StorageError:
                 if bucket.manifest() == manifest:
                     raise
                 say("the mirror moved on while it was being read; reading it again")
                 continue
-            if whole:
+            if only is None:
                 mirror.publish(manifest)
                 mirror.prune()
             return manifest
@@ -187,9 +205,9 @@ class RemoteRun:
             is_later = manifest.latest.ledger_size > self.ledger_size()
             if is_later and manifest.placement_id == self.placement.placement_id:
                 write_whole(self.folder.ledger, mirror.ledger(manifest.latest))
-            for name, entry in files_under(mirror.listing(manifest.latest), f"{RUN}logs/").items():
-                if not is_in_place(entry, self.folder.logs / name):
-                    mirror.write_file(entry, self.folder.logs / name)
+            for name, entry in files_under(mirror.listing(manifest.latest), "").items():
+                if is_log(name) and not is_in_place(entry, self._log_file(name)):
+                    mirror.write_file(entry, self._log_file(name))
 
 
 def _age(manifest: Manifest) -> tuple[float, float]:
@@ -218,7 +236,7 @@ def refresh(
             return run.sync(connection, with_logs=with_logs)
     except Unreachable as error:
         with run.mirror() as mirror:
-            run.recover(mirror, say, whole=False)
+            run.recover(mirror, say)
         return error
 
 

@@ -58,7 +58,9 @@ def test_python_steers_a_remote_run(laptop):
 def test_mcp_steers_a_remote_run_with_a_gate_in_one_branch(laptop):
     box = laptop.box()
     laptop.flow("""
+        snapshots: true
         workflow:
+          - {id: first, type: command, run: echo one > made}
           - id: both
             type: parallel
             body:
@@ -78,6 +80,10 @@ def test_mcp_steers_a_remote_run_with_a_gate_in_one_branch(laptop):
 
             asking = await call("wait_for_job")
             assert (asking["status"], asking["gates"][0]["prompt"]) == ("running", "Go on?")
+            assert (await call("job_diff"))["files"] == {"made": "added"}
+            assert laptop.saage("report", "r", "--format", "json").json["files"] == ["made"]
+            with pytest.raises(UsageError, match="saage cancel r"):
+                api.undo_run("r")
             assert (await api.answer_gate_async("r", True)).status == "running"
             assert (await call("cancel_job"))["status"] == "cancelled"
             assert (await call("resume_job"))["status"] == "running"

@@ -10,6 +10,7 @@ from support.standin import StandIn, call
 
 from saage.config import saage_home
 from saage.remote.remote_run import RemoteRun
+from saage.workspace.snapshots import Snapshots
 
 KEY, TOKEN, HOOK = "made-up-provider-key", "made-up-flow-token", "made-up-hook"
 
@@ -94,6 +95,8 @@ def test_secrets_live_only_in_memory_and_travel_again(laptop, monkeypatch, stora
         secrets: [MY_TOKEN]
         workflow:
           - {id: show, type: command, run: 'env; until [ -e go ]; do sleep 0.02; done'}
+          - {id: put, type: command, run: 'echo $MY_TOKEN > login; echo plain > seen'}
+          - {id: drop, type: command, run: rm login}
           - {id: gate, type: gate, prompt: "Go on?"}
           - {id: ask, type: agent, prompt: "{{ results.gate.note }}"}
     """)
@@ -120,6 +123,10 @@ def test_secrets_live_only_in_memory_and_travel_again(laptop, monkeypatch, stora
     laptop.wait_for_engine_to_leave(box)
     secrets = (KEY, TOKEN, HOOK, "made-up-unneeded-key", "made-up-storage-secret")
     assert not holds(box.home, *secrets) and not list(box.root.glob("work/r/config*"))
+    snapshots = Snapshots(box.root / "home/runs/r/snapshots", box.file(laptop.folder))
+    put = snapshots.made_by("put")[0].edits
+    assert snapshots.read(put["seen"].new) == b"plain\n" and not put["login"].new.digest
+    assert "login was added, but is secret" in laptop.saage("diff", "r", "put", code=0).stdout
     mirrored = b"".join(storage().values())
     assert b'"completed"' in mirrored and not any(s.encode() in mirrored for s in secrets)
 

@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,9 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.trees import tree
 
+from saage import api
 from saage.config import credentials_path
 from saage.engine.local_runs import run_flow
 from saage.engine.options import Start
@@ -21,15 +24,18 @@ from saage.errors import UsageError
 from saage.remote.checkpoint_mirror import FileEntry, Manifest, Mirror, files_under
 from saage.remote.git_bundle import Repository
 from saage.remote.host import checkpoints
-from saage.remote.host.layout import HostedRun
+from saage.remote.host.layout import HostedRun, box_root
 from saage.remote.host.scanner import Scanner
-from saage.remote.host.unpack import _check_out
-from saage.remote.protocol import Connection, Placement, Unreachable
+from saage.remote.host.unpack import _check_out, receive_checkpoint
+from saage.remote.protocol import Connection, Placement, Restore, Unreachable
 from saage.remote.remote_run import RemoteRun
 from saage.remote.ssh import probe
 from saage.remote.targets import Target
 from saage.runs.folder import RunFolder
+from saage.runs.records import Effect, StepFinished
 from saage.workspace.git import UserGit
+from saage.workspace.scan import Entry
+from saage.workspace.snapshots import Snapshots
 
 PLACEMENT = Placement("r", "stint", "w", None, artifacts=("*.pt",))
 FLOW = "workflow: [{id: a, type: command, run: 'true'}]"
@@ -192,6 +198,55 @@ def test_only_changed_parts_are_copied(hosted, tmp_path):
             file.write(b"more\n")
     assert copied() < 1_000_000
     scanner.close()
+
+
+def test_snapshots_are_copied_as_they_grow_and_without_what_a_crash_tore(hosted, tmp_path):
+    hosted.run.ledger.touch()
+    scanner, here, there = Scanner(hosted, PLACEMENT), Mirror(tmp_path), hosted.mirror()
+    chance = random.Random(0)
+    for size in (5_000_000, 0, 1_200_000, 10):
+        snapshots = Snapshots(hosted.run.snapshots, tmp_path)
+        entry = Entry(0o100644, snapshots.store(chance.randbytes(size)))
+        snapshots.add("run", ["a"], 0, {"file": entry})
+        whole = {file.name: file.read_bytes() for file in hosted.run.snapshots.iterdir()}
+        for name, torn in (("contents", b"x" * 2_000_000), ("log.jsonl", b'{"begun\0\0\n{"')):
+            (hosted.run.snapshots / name).write_bytes(whole[name] + torn)
+        manifest = Manifest("s", "", "", scanner.snapshot())
+        assert here.pull(manifest, lambda digests: map(there.get, digests)) < size + 1_100_000
+        listed = files_under(here.listing(manifest.latest), "run/snapshots/")
+        assert {n: b"".join(map(here.get, e.chunks)) for n, e in listed.items()} == whole
+    scanner.close()
+
+
+def test_a_run_can_be_undone_whichever_checkpoint_it_moved_with(hosted, tmp_path, monkeypatch):
+    workspace, source = hosted.files / "w", hosted.mirror()
+    (workspace / "kept").write_text("mine\n")
+    (workspace / "doomed").touch()
+    runs = ["echo 1 >> kept; rm doomed", 'mkdir -m 777 new; ln -s "$PWD/kept" new/link']
+    steps = [{"id": f"s{n}", "type": "command", "run": run} for n, run in enumerate(runs)]
+    before, scanner, manifests = tree(workspace), Scanner(hosted, PLACEMENT), []
+
+    def take(record):  # also between a command's result and its snapshot
+        if isinstance(record, (Effect, StepFinished)) and record.path:
+            manifests.append(Manifest("s", str(box_root()), "/", scanner.snapshot()))
+
+    start = Start({"snapshots": True, "workflow": steps}, workspace=workspace, run_id="r")
+    asyncio.run(run_flow(start, Hooks(on_event=take)))
+    scanner.close()
+    assert len(manifests) == 4
+    for number, manifest in enumerate(manifests):
+        monkeypatch.setenv("SAAGE_HOME", str(tmp_path / f"box{number}/home"))
+        sender = Connection(None, sent := io.BytesIO())  # in the order that the box will ask
+        sender.send(manifest)
+        shards = set(manifest.checkpoint.shards)
+        for digest in (*sorted(shards), *sorted(source.needed(manifest) - shards)):
+            sender.send_bytes(source.get(digest))
+        connection = Connection(io.BytesIO(sent.getvalue()), io.BytesIO())
+        receive_checkpoint(connection, moved := HostedRun("r"), Restore(PLACEMENT, {}))
+        moved.release()
+        assert api.diff_run("r", "s0").files == {"doomed": "deleted", "kept": "changed"}
+        api.undo_run("r")
+        assert tree(moved.files / "w") == before
 
 
 def test_a_damaged_mirror_is_refused(tmp_path):

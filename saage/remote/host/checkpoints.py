@@ -176,6 +176,7 @@ def catch_up(hosted: HostedRun, placement: Placement) -> None:
     """
     if not hosted.has_begun():
         return
+    hosted.record_last_changes()
     with hosted.run.owned():
         opened = Opened(hosted.run)
         try:

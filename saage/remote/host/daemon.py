@@ -143,11 +143,10 @@ class _Daemon:
         os.chdir(hosted.files / self._placement.workspace)
         if action == "run":
             return await local_runs.run_flow(self._start(options), hooks)
-        resume, _ = resume_of(options)
         if action == "resume":
-            return await local_runs.resume_run(hosted.run, resume, hooks)
-        answer = Answer(options["approved"], options["note"])
-        return await local_runs.answer_gate(hosted.run, answer, options["gate"], resume, hooks)
+            return await local_runs.resume_run(hosted.run, resume_of(options)[0], hooks)
+        answer, gate = Answer(options.pop("approved"), options.pop("note")), options.pop("gate")
+        return await local_runs.answer_gate(hosted.run, answer, gate, resume_of(options)[0], hooks)
 
     def _start(self, options: Any) -> Start:
         """The paths in a handoff's options are relative to the run's files."""

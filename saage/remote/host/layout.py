@@ -14,7 +14,7 @@ import msgspec
 from saage.config import saage_home
 from saage.errors import UsageError
 from saage.files import remove, write_whole
-from saage.remote.checkpoint_mirror import Manifest, Mirror, Snapshot
+from saage.remote.checkpoint_mirror import RUN, SNAPSHOT_LOG, Manifest, Mirror, Snapshot
 from saage.remote.protocol import OVER, Placement, RunState
 from saage.runs import effect_kinds, paths
 from saage.runs.folder import RunFolder, runs_root
@@ -24,6 +24,7 @@ from saage.runs.records import Effect, Retired, RunOpened, StepFinished
 from saage.runs.run_list import read_info
 
 _WORK = (effect_kinds.COMMAND, effect_kinds.MODEL, effect_kinds.TOOL, effect_kinds.ANSWER)
+_UNDOS = (b'{"cause":"undo"', b'{"cause":"redo"', b'{"written":')  # in the snapshots' log
 
 
 def box_root() -> Path:
@@ -58,6 +59,10 @@ class HostedRun:
 
     def save(self, placement: Placement) -> None:
         write_whole(self.path / "job.json", msgspec.json.encode(placement))
+
+    def path_of(self, name: str) -> Path:
+        """Where a path of the mirror's listing is."""
+        return self.run.path / name[len(RUN) :] if name.startswith(RUN) else self.path / name
 
     def mirror(self) -> Mirror:
         return Mirror(self.path / "mirror")
@@ -100,7 +105,9 @@ class HostedRun:
         return any(isinstance(record, RunOpened) for record in LedgerReader(self.run))
 
     def is_ahead_of(self, checkpoint: Snapshot) -> bool:
-        """Whether the run would do finished work again if it went on from there."""
+        """Whether the run would repeat finished work, or lose an undo, if it went on from there."""
+        if self._has_undone_since(checkpoint):
+            return True
         history, lines = History(), self.mirror().ledger(checkpoint).count(b"\n")
         since = []
         for record in islice(history.follow(LedgerReader(self.run)), lines, None):
@@ -113,6 +120,21 @@ class HostedRun:
         if history.ended and history.ended.status == "cancelled":  # a resume wants no `finally`
             since = [path for path in since if paths.FINALLY not in path]
         return bool(since) or any(intent.kind == "command" for intent in history.intents.values())
+
+    def _has_undone_since(self, checkpoint: Snapshot) -> bool:
+        with suppress(FileNotFoundError), self.path_of(SNAPSHOT_LOG).open("rb") as log:
+            held = self.mirror().listing(checkpoint).get(SNAPSHOT_LOG)
+            log.seek(held.size if held else 0)
+            return any(line.startswith(_UNDOS) for line in log)
+        return False
+
+    def record_last_changes(self) -> None:
+        """Put in the snapshots what a killed engine did not, while the files' times still tell."""
+        if self.run.snapshots.exists():
+            from saage.workspace.run_changes import recorded
+
+            with suppress(OSError, UsageError):  # a full disk must not keep the results here
+                recorded(self.run)
 
     @contextmanager
     def using_mirror(self) -> Iterator[Mirror]:
@@ -141,6 +163,9 @@ class HostedRun:
         is_over = info is not None and info.status in OVER
         if later and not later.unsaved and is_over and not self.is_ahead_of(manifest.checkpoint):
             write_whole(self._safe, str(later.ledger_size).encode())
+
+    def mark_uncopied(self) -> None:
+        self._safe.unlink(missing_ok=True)
 
     def state(self) -> RunState:
         is_live, placement = self.is_claimed() or self.run.is_live(), self.placement()

@@ -18,11 +18,18 @@ from msgspec.structs import replace
 from saage.errors import UsageError
 from saage.files import remove
 from saage.remote import protocol
+from saage.remote.checkpoint_mirror import LOGS, SNAPSHOT_LOG
 from saage.remote.host.layout import HostedRun, box_root, locked
 from saage.remote.host.watchdog import Box
 from saage.remote.protocol import BLOCK, Connection, Unreachable
 
-_STARTS = (protocol.StartWatchdog, protocol.Push, protocol.Restore, protocol.StartEngine)
+_STARTS = (
+    protocol.StartWatchdog,
+    protocol.Push,
+    protocol.Restore,
+    protocol.StartEngine,
+    protocol.UndoChanges,
+)
 
 
 class _Terminated(UsageError):
@@ -36,6 +43,7 @@ def serve() -> None:
         return watch()
     root = Path.home().resolve() / "saage-remote"
     os.environ["SAAGE_HOME"] = str(root / "home")
+    os.environ["SAAGE_ON_BOX"] = "1"  # snapshots then leave out files that hold a secret
     os.environ["GIT_CEILING_DIRECTORIES"] = str(root)  # a home folder may be a repository
     connection = Connection(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # a stray print must not garble the replies
@@ -98,7 +106,7 @@ def _handle_run_request(
 
         if isinstance(request, protocol.Push):
             return unpack.receive_push(connection, hosted, request)
-        return unpack.receive_checkpoint(connection, hosted, request.placement)
+        return unpack.receive_checkpoint(connection, hosted, request)
     if (
         placement := hosted.placement()
     ) is None or placement.placement_id != request.placement.placement_id:
@@ -118,6 +126,10 @@ def _handle_run_request(
             tell_log(connection, hosted, request)
         case protocol.Fetch():
             _fetch(connection, hosted, request)
+        case protocol.ShowChanges() | protocol.UndoChanges():
+            from saage.remote.host.changes import answer_about_changes
+
+            answer_about_changes(connection, hosted, request)
     return None
 
 
@@ -134,12 +146,13 @@ def _sync(connection: Connection, hosted: HostedRun, sync: protocol.Sync) -> Non
             ledger.seek(sync.size if hashlib.sha256(tail).hexdigest() == sync.tail else 0)
         )
         connection.send_stream(iter(partial(ledger.read, BLOCK), b""))
-    wanted = [] if sync.logs is None else list(hosted.run.logs.iterdir())
-    for log in wanted:
-        with suppress(FileNotFoundError, IsADirectoryError), log.open("rb") as file:
-            if (sync.logs or {}).get(log.name) != log.stat().st_size:
-                connection.send(log.name)
-                connection.send_stream(iter(partial(file.read, BLOCK), b""))
+    if sync.logs is not None:
+        for name in (SNAPSHOT_LOG, *(LOGS + name for name in os.listdir(hosted.run.logs))):
+            log = hosted.path_of(name)
+            with suppress(FileNotFoundError, IsADirectoryError), log.open("rb") as file:
+                if sync.logs.get(name) != log.stat().st_size:
+                    connection.send(name)
+                    connection.send_stream(iter(partial(file.read, BLOCK), b""))
     connection.send("")
 
 
@@ -170,11 +183,13 @@ def _fetch(connection: Connection, hosted: HostedRun, fetch: protocol.Fetch) -> 
         hosted.mirror().manifest() is None and hosted.run.is_live() and not hosted.state().problem
     ):
         time.sleep(0.05)  # the first checkpoint is being taken
-    if fetch.environment is not None:
+    os.environ.update(fetch.environment)
+    if fetch.catch_up:
         from saage.remote.host.checkpoints import catch_up
 
-        os.environ.update(fetch.environment)
         catch_up(hosted, fetch.placement)
+    else:
+        hosted.record_last_changes()
     with hosted.using_mirror() as mirror:
         if (
             manifest := current_manifest(hosted, fetch.placement, mirror, whole=fetch.whole)

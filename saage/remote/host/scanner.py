@@ -9,10 +9,21 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from saage.remote.checkpoint_mirror import FILES, RUN, FileEntry, Listing, Snapshot
+from saage.files import PRIVATE_MODE
+from saage.remote.checkpoint_mirror import (
+    FILES,
+    RUN,
+    SNAPSHOT_CONTENTS,
+    SNAPSHOT_LOG,
+    FileEntry,
+    Listing,
+    Mirror,
+    Snapshot,
+)
 from saage.remote.host.layout import HostedRun, text_of
 from saage.remote.protocol import Placement
 from saage.workspace.protect import Globs
@@ -20,9 +31,40 @@ from saage.workspace.walk import Found, GitWalker, is_venv
 
 # What git ignores is mostly data and build output, and is mirrored only while it is small.
 IGNORED_BYTES, IGNORED_FILES = 100_000_000, 2000
-_FILE_CHUNK, _LEDGER_CHUNK = 4 * 1024 * 1024, 128 * 1024
+_FILE_CHUNK, _CONTENTS_CHUNK, _LINES_CHUNK = 4 * 1024 * 1024, 1024 * 1024, 128 * 1024
 # The spool holds unmasked output. The rest means something on this box only.
-_STAYS = ("spool", "inbox", "lock", "heartbeat", "reserve", "engine.log", "ledger.jsonl")
+_STAYS = ("spool", "inbox", "lock", "heartbeat", "reserve", "engine.log")
+_GROWS = ("ledger.jsonl", "snapshots")
+
+
+class _GrowingFile:
+    """A file that is only appended to, so that its whole chunks are read once."""
+
+    def __init__(self, path: Path, mirror: Mirror, chunk_size: int) -> None:
+        self._path, self._mirror, self._chunk_size = path, mirror, chunk_size
+        self._chunks: list[str] = []
+        self.size = 0
+
+    def new_lines(self) -> bytes:
+        """Those past `size`, less any that a crash tore: the next writer replaces that."""
+        with self._path.open("rb") as file:
+            file.seek(self.size)
+            data = file.read()
+        return data[: data.rfind(b"\n") + 1]
+
+    def take(self, size: int) -> FileEntry:
+        """Put its first `size` bytes in the mirror."""
+        if size > self.size:
+            del self._chunks[self.size // self._chunk_size :]
+            with self._path.open("rb") as file:
+                for at in range(
+                    file.seek(len(self._chunks) * self._chunk_size), size, self._chunk_size
+                ):
+                    self._chunks.append(
+                        self._mirror.put(file.read(min(self._chunk_size, size - at)))
+                    )
+            self.size = size
+        return FileEntry(stat.S_IFREG | PRIVATE_MODE, self.size, 0, tuple(self._chunks))
 
 
 class Scanner:
@@ -32,9 +74,12 @@ class Scanner:
         self._hosted, self._mirror = hosted, hosted.mirror()
         self._workspace = str(hosted.files / placement.workspace)
         self._top = str(hosted.files / (placement.repository or placement.workspace))
-        self._walker = GitWalker({self._top, *(str(hosted.run.path / name) for name in _STAYS)})
+        run, mirror = hosted.run, self._mirror
+        self._walker = GitWalker({self._top, *(str(run.path / name) for name in _STAYS + _GROWS)})
         self._wanted = [Globs(globs) for globs in (placement.artifacts, placement.keep) if globs]
-        self._ledger: list[str] = []  # its whole chunks, which never change
+        self._ledger = _GrowingFile(run.ledger, mirror, _LINES_CHUNK)
+        self._log = _GrowingFile(hosted.path_of(SNAPSHOT_LOG), mirror, _LINES_CHUNK)
+        self._contents = _GrowingFile(hosted.path_of(SNAPSHOT_CONTENTS), mirror, _CONTENTS_CHUNK)
         self._listing: Listing = {}
         self._too_large: list[os.DirEntry[str]] = []  # at the last snapshot
         self._carried = set(json.loads(text_of(hosted.carried) or "[]"))
@@ -44,10 +89,11 @@ class Scanner:
 
     def snapshot(self, same_files_as: Snapshot | None = None) -> Snapshot:
         at = time.time()
-        ledger, size = self._read_ledger()  # first, so that every log that it names is found
-        if same_files_as is not None:
+        size = self._ledger.size + len(self._ledger.new_lines())
+        ledger = tuple(self._ledger.take(size).chunks)  # first, so that each log it names is found
+        listing = self._read_snapshots()
+        if same_files_as and listing.get(SNAPSHOT_LOG) == self._listing.get(SNAPSHOT_LOG):
             return Snapshot(at, ledger, size, same_files_as.shards, same_files_as.left_out)
-        listing: Listing = {}
         left_out: list[str] = []
         self._too_large = []
         for prefix, root, top in self._roots():
@@ -168,12 +214,16 @@ class Scanner:
             mode, size, modified, chunks, ctime_ns=status.st_ctime_ns if is_settled else 0
         )
 
-    def _read_ledger(self) -> tuple[tuple[str, ...], int]:
-        with self._hosted.run.ledger.open("rb") as file:
-            start = file.seek(len(self._ledger) * _LEDGER_CHUNK)
-            data = file.read()
-        data = data[: data.rfind(b"\n") + 1]
-        cuts = range(0, len(data), _LEDGER_CHUNK)
-        chunks = [*self._ledger, *(self._mirror.put(data[i : i + _LEDGER_CHUNK]) for i in cuts)]
-        self._ledger = chunks[: (start + len(data)) // _LEDGER_CHUNK]
-        return tuple(chunks), start + len(data)
+    def _read_snapshots(self) -> Listing:
+        """The run's `snapshots/`: the lines of its log, and the contents that those name."""
+        try:
+            lines = self._log.new_lines()
+        except FileNotFoundError:
+            return {}
+        lines = lines[: lines.partition(b"\0")[0].rfind(b"\n") + 1]  # a power cut leaves zeros
+        stored = (json.loads(line).get("stored", {}) for line in lines.splitlines())
+        end = max((sum(place) for places in stored for place in places.values()), default=0)
+        return {
+            SNAPSHOT_CONTENTS: self._contents.take(end),
+            SNAPSHOT_LOG: self._log.take(self._log.size + len(lines)),
+        }

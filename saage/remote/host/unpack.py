@@ -18,16 +18,20 @@ from saage.errors import UsageError
 from saage.files import remove
 from saage.remote.checkpoint_mirror import (
     FILES,
-    RUN,
+    SNAPSHOT_CONTENTS,
+    SNAPSHOT_LOG,
     Manifest,
     is_in_place,
     source_over,
     stays_inside,
 )
 from saage.remote.host.layout import HostedRun, box_root
-from saage.remote.protocol import Connection, Placement, Push
+from saage.remote.protocol import Connection, Placement, Push, Restore
 from saage.runs.folder import RunFolder
+from saage.runs.history import History
 from saage.workspace.git import UserGit
+from saage.workspace.snapshots import Snapshots
+from saage.workspace.tracker import snapshots_of
 
 # The files in which git, and the run's worktrees, keep absolute paths.
 _POINTERS = re.compile(
@@ -88,8 +92,9 @@ def _check_out(sent: Path, repository: Path, settings: dict[str, str]) -> None:
     remove(sent, must=True)
 
 
-def receive_checkpoint(connection: Connection, hosted: HostedRun, placement: Placement) -> None:
-    manifest = connection.receive(Manifest)
+def receive_checkpoint(connection: Connection, hosted: HostedRun, restore: Restore) -> None:
+    os.environ.update(restore.environment)
+    placement, manifest = restore.placement, connection.receive(Manifest)
     if hosted.placement() and hosted.state().is_busy:
         raise UsageError(f"run {placement.run_id} is still at work on this box")
     _make_room(hosted, placement)
@@ -98,13 +103,51 @@ def receive_checkpoint(connection: Connection, hosted: HostedRun, placement: Pla
     (hosted.path / _RESTORED).write_bytes(msgspec.json.encode(manifest))
     hosted.carried.write_text(json.dumps(list(mirror.listing(manifest.checkpoint))))
     RunFolder.create(placement.run_id)
-    restore_files(hosted)
+    restore_files(hosted, with_snapshots=True)
     hosted.run.ledger.write_bytes(_relocator(manifest)(mirror.ledger(manifest.checkpoint)))
+    if hosted.run.snapshots.exists():
+        history = History.read(hosted.run)
+        if not (snapshots := snapshots_of(hosted.run, history)).unwritten:
+            _record_moved_links(snapshots, _relocator(manifest), history.lines)
+            _record_last_work(snapshots, history.lines)
     mirror.publish(msgspec.structs.replace(manifest, placement_id=placement.placement_id))
     connection.send([])
 
 
-def restore_files(hosted: HostedRun) -> None:
+def _record_moved_links(
+    snapshots: Snapshots, relocate: Callable[[bytes], bytes], line: int
+) -> None:
+    """A link that was led to this box is still its step's work, and no edit of the user's."""
+    undone = snapshots.undone()
+    standing = (each for each in snapshots.made_by() if each.number not in undone)
+    makers = {path: each for each in standing for path in each.edits}
+    for path, maker in makers.items():
+        link = snapshots.files.get(path)
+        if link and stat.S_ISLNK(link.mode) and link.digest and link == maker.edits[path].new:
+            moved = link._replace(digest=snapshots.store(relocate(snapshots.read(link))))
+            snapshots.add("run", maker.by, line, {path: moved} if moved != link else {})
+
+
+def _record_last_work(snapshots: Snapshots, line: int) -> None:
+    """A checkpoint may fall between some work and its snapshot. Here no file's time tells that."""
+    works, scanner = dict(snapshots.at_work), snapshots.scanner
+    if None in works.values() and not snapshots.too_large:
+        changed = scanner.scan(limited=False)
+    else:
+        changed = scanner.look(path for only in works.values() for path in only or ())
+    # The move leaves some ignored files behind, and gives ignored folders new times.
+    moved = {
+        path: new
+        for path, new in changed.items()
+        if (old := snapshots.files.get(path)) and old.left_out and (new is None or new.is_folder)
+    }
+    snapshots.add("user", (), line, moved)
+    snapshots.add("run", works, line, {p: new for p, new in changed.items() if p not in moved})
+    for work in works:
+        snapshots.end(work)
+
+
+def restore_files(hosted: HostedRun, *, with_snapshots: bool = False) -> None:
     """Make each file what it was at the checkpoint that the run came here with, if it did."""
     if not (hosted.path / _RESTORED).exists():
         return
@@ -113,9 +156,12 @@ def restore_files(hosted: HostedRun) -> None:
     for name, entry in sorted(mirror.listing(manifest.checkpoint).items()):
         if not stays_inside(name):
             raise UsageError(f"the mirror is damaged: it holds the path {name!r}")
-        path = hosted.run.path / name[len(RUN) :] if name.startswith(RUN) else hosted.path / name
+        if name in (SNAPSHOT_LOG, SNAPSHOT_CONTENTS) and not with_snapshots:
+            continue  # they have grown since it came
+        path = hosted.path_of(name)
         if stat.S_ISDIR(entry.mode):
-            path.mkdir(entry.mode & 0o777 | 0o700, parents=True, exist_ok=True)
+            path.mkdir(parents=True, exist_ok=True)
+            path.chmod(stat.S_IMODE(entry.mode) | 0o700)  # whatever this box's umask is
         elif stat.S_ISLNK(entry.mode):
             remove(path, must=True)
             path.parent.mkdir(parents=True, exist_ok=True)
