@@ -55,14 +55,11 @@ class _GrowingFile:
     def take(self, size: int) -> FileEntry:
         """Put its first `size` bytes in the mirror."""
         if size > self.size:
-            del self._chunks[self.size // self._chunk_size :]
+            chunks, step = self._chunks, self._chunk_size
+            del chunks[self.size // step :]
             with self._path.open("rb") as file:
-                for at in range(
-                    file.seek(len(self._chunks) * self._chunk_size), size, self._chunk_size
-                ):
-                    self._chunks.append(
-                        self._mirror.put(file.read(min(self._chunk_size, size - at)))
-                    )
+                for at in range(file.seek(len(chunks) * step), size, step):
+                    chunks.append(self._mirror.put(file.read(min(step, size - at))))
             self.size = size
         return FileEntry(stat.S_IFREG | PRIVATE_MODE, self.size, 0, tuple(self._chunks))
 
