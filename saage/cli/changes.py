@@ -8,6 +8,7 @@ import sys
 import click
 
 from saage import api
+from saage.api.runs import remote_progress
 from saage.cli.options import complete_run_id
 from saage.cli.output import print_patch, say
 from saage.values import counted, listed
@@ -24,6 +25,7 @@ def diff(run_id: str | None, step: str | None, stat: bool) -> None:
     Example:
       saage diff 3fa9 'fix[2]/implement' --stat
     """
+    remote_progress.set(say)
     found = api.diff_run(run_id, step, stat=stat, binary=not sys.stdout.isatty())
     print_patch(found.patch)
     if not found.patch:
@@ -43,6 +45,7 @@ def undo(run_id: str | None, step: str | None) -> None:
     Example:
       saage undo 3fa9 implement
     """
+    remote_progress.set(say)
     done = api.undo_run(run_id, step)
     subject = _subject(done.run_id, done.step)
     if done.files:

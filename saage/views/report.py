@@ -248,7 +248,8 @@ class Report:
         """Those that the run has written so far, and those that it has deleted."""
         if ended := self.history.ended:
             return ended.files, ended.deleted or ()
-        made = Snapshots(self._folder.snapshots, Path()).made_by()
+        folder = self._folder  # of a remote run's snapshots, only the log is copied here
+        made = Snapshots(folder.remote if folder.is_remote else folder.snapshots, Path()).made_by()
         return written_and_deleted(changed_files(overall(edits_in(made))))
 
     def _detail(

@@ -123,7 +123,7 @@ def _take_back(folder: RunFolder, history: History, snapshots: Snapshots, step: 
     numbers = [each.number for each in chosen]
     snapshots.plan("redo" if is_redo else "undo", step, history.lines, files, numbers)
     blocked = restore.write_planned(snapshots)
-    notes = [f"Left as they are, being ignored or too large: {listed(tuple(left_out))}"]
+    notes = [f"Left as they are, being ignored, secret or too large: {listed(tuple(left_out))}"]
     notes += [f"Left as they are, since they changed meanwhile: {listed(tuple(blocked))}"]
     return [note for note, names in zip(notes, (left_out, blocked), strict=True) if names]
 

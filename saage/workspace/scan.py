@@ -17,7 +17,7 @@ from saage.workspace.walk import CACHES, Ignores, Walk, folders_above, is_instal
 
 MOST_FILES, MOST_BYTES = 50_000, 2**30  # in a folder that is recorded by default
 LARGE_BYTES = 32 * 2**20
-IGNORED, LARGE, UNREADABLE = "ignored", "too large", "unreadable"
+IGNORED, LARGE, UNREADABLE, SECRET = "ignored", "too large", "unreadable", "secret"
 
 _MOST_IGNORED = 2000  # past this many, an ignored folder is watched by its own time alone
 _DRAFT = ".saage-"  # how saage's half-written files begin
@@ -52,6 +52,7 @@ class Scanner:
 
     def __init__(self, top: Path, files: Mapping[str, Entry], store: Callable[[bytes], str]):
         self.largest = LARGE_BYTES
+        self.is_secret: Callable[[str, bytes], bool] | None = None  # such a file is left out
         self._top, self._files, self._store = os.path.join(top, ""), files, store
         self._ignores = Ignores(top)
         self._home = str(saage_home().resolve())
@@ -184,6 +185,8 @@ class Scanner:
             return None
         except (PermissionError, IsADirectoryError):
             return Entry(mode, "", IGNORED if is_ignored else UNREADABLE, stamp)
+        if self.is_secret and self.is_secret(path, data):
+            return Entry(mode, "", IGNORED if is_ignored else SECRET, stamp)
         digest = self._store(data)
         return Entry(mode, digest, IGNORED, stamp) if is_ignored else Entry(mode, digest)
 

@@ -31,7 +31,13 @@ _HEARTBEAT_GAP = 0.25  # how long after its last sign of life an engine may stil
 
 
 def snapshots_of(folder: RunFolder, history: History) -> Snapshots:
-    return Snapshots(folder.snapshots, Path(history.opened.settings.workspace))
+    snapshots = Snapshots(folder.snapshots, Path(history.opened.settings.workspace))
+    if "SAAGE_ON_BOX" in os.environ:
+        from saage.workspace.secret_files import secret_file_test
+
+        names = (name for name, check in history.opened.masked.items() if check)
+        snapshots.scanner.is_secret = secret_file_test(names)
+    return snapshots
 
 
 def recover(snapshots: Snapshots, folder: RunFolder, history: History) -> bool:
