@@ -127,10 +127,18 @@ def list_runs() -> list[RunInfo]:
 
 
 @checked
-def prune_runs(older_than: Amount, *, unfinished: bool = False, dry_run: bool = False) -> list[str]:
+def prune_runs(
+    older_than: Amount,
+    *,
+    unfinished: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    on_spared: Callable[[str, str], object] | None = None,
+) -> list[str]:
     """Delete completed and cancelled runs that last moved over `older_than` seconds ago.
 
     With `unfinished`, also those that could be resumed. Never one with anything still running.
+    Without `force`, nor one that has the only copy of some work: `on_spared` gets its id and why.
     """
     pruned = []
     for info in list_runs():
@@ -141,12 +149,26 @@ def prune_runs(older_than: Amount, *, unfinished: bool = False, dry_run: bool = 
                 continue  # it is the only way to results that are still elsewhere
             with suppress(RunIsLive):
                 with folder.owned(patience=0):
+                    if not force and (reason := _reason_to_spare(folder)):
+                        if on_spared:
+                            on_spared(info.run_id, reason)
+                        continue
                     if not dry_run:
                         folder.ledger.unlink()  # from here on there is no run, whatever is left
                 if not dry_run:
                     shutil.rmtree(folder.path, ignore_errors=True)
                 pruned.append(info.run_id)
     return pruned
+
+
+def _reason_to_spare(folder: RunFolder) -> str:
+    """The work that would be lost with the run, and how to get it. Empty if there is none."""
+    from saage.engine.worktrees.unmerged import unmerged_work
+
+    try:
+        return "\n".join(unmerged_work(folder))
+    except (UsageError, OSError) as error:
+        return f"it may hold unmerged work, which could not be checked: {error}"
 
 
 def _latest_unfinished() -> str:

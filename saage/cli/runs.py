@@ -151,7 +151,8 @@ def cancel(run_id: str) -> None:
 @click.option("--older-than", default="30d", show_default=True, metavar="AGE", help="Such as 12h.")
 @click.option("--unfinished", is_flag=True, help="Also runs that could still be resumed.")
 @click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
-def prune(older_than: str, unfinished: bool, dry_run: bool) -> None:
+@click.option("--force", is_flag=True, help="Also runs with the only copy of unmerged work.")
+def prune(older_than: str, unfinished: bool, dry_run: bool, force: bool) -> None:
     """Delete old completed and cancelled runs. Workspaces are not touched.
 
     \b
@@ -162,8 +163,15 @@ def prune(older_than: str, unfinished: bool, dry_run: bool) -> None:
         age = seconds(older_than)
     except ValueError as error:
         raise UsageError(f"--older-than: {error}") from None
-    pruned = api.prune_runs(age, unfinished=unfinished, dry_run=dry_run)
+    spared: dict[str, str] = {}
+    pruned = api.prune_runs(
+        age, unfinished=unfinished, dry_run=dry_run, force=force, on_spared=spared.__setitem__
+    )
     for run_id in pruned:
         click.echo(run_id)
     done = "Would delete" if dry_run else "Deleted"
     click.echo(f"{done} {counted(len(pruned), 'run')} older than {older_than}.", err=True)
+    for run_id, reason in spared.items():
+        click.echo(printable(f"Spared {run_id}: {reason}"), err=True)
+    if spared:
+        click.echo(f"Add --force to delete {counted(len(spared), 'spared run')} too.", err=True)

@@ -57,20 +57,21 @@ class Repository:
         return inside == "." or bool(self._scratch("ls-tree", self.sent_head, "--", inside))
 
     def outside_git(self) -> list[Path]:
-        """Submodules and LFS files, of which a bundle holds only the names."""
+        """Submodules and LFS files, of which a bundle holds only the names, and untracked files.
+
+        Those stay untracked on the box, since its commits come back to the user's repository.
+        """
         staged = self._git.names("ls-files", "--stage")
         found = [line.partition("\t")[2] for line in staged if line.startswith(GITLINK)]
         found += self._git.names("ls-files", ":(attr:filter=lfs)")
         if self.sent_head != self.head:
-            found += [name for name in self._untracked() if name.endswith("/")]
+            untracked = self._git.names("ls-files", "--others", "--exclude-standard")
+            found += [name for name in untracked if not is_private(self.top / name, self.top)]
         return [self.top / name for name in found]
 
     def ignored_in(self, folder: Path) -> list[str]:
         found = UserGit(folder).ignored() if folder.is_dir() else []
         return [str(folder / name) for name in found if Path(name).name not in CACHES]
-
-    def _untracked(self) -> list[str]:
-        return self._git.names("ls-files", "--others", "--exclude-standard")
 
     def pack(self, into: Path, dirty: Dirty) -> tuple[str, ...]:
         """Fill `into` with what the box checks out. Returns the uncommitted paths."""
@@ -106,15 +107,13 @@ class Repository:
         return changes
 
     def _commit_changes(self, scratch: Path) -> str:
-        """With the user's filters and ignore rules, but another index and object store."""
+        """Of tracked files, with the user's filters, but another index and object store."""
         index = scratch / "index"
         with suppress(FileNotFoundError):  # it knows which files are unchanged
             shutil.copy2(self.top / self._git("rev-parse", "--git-path", "index"), index)
         aside = {"GIT_INDEX_FILE": str(index), "GIT_OBJECT_DIRECTORY": str(scratch / "objects")}
         git = UserGit(self.top, aside)
-        git("-c", "core.splitIndex=false", "add", "--all")
-        private = (name for name in self._untracked() if is_private(self.top / name, self.top))
-        git.feed("update-index", "--force-remove", names=private)
+        git("-c", "core.splitIndex=false", "add", "--update")
         tree = git("write-tree")
         identity = [part for key, it in self.settings.items() for part in ("-c", f"{key}={it}")]
         parent = ("-p", self.head) if self.head else ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,10 +14,11 @@ from msgspec import Struct
 from saage.files import read_chunks, remove, write_whole
 from saage.runs.folder import sync_folder
 from saage.workspace.git import LINK, Change, Git, TreeEntry, merge_text
+from saage.workspace.modes import changed_modes, merged_modes, with_executable, write_modes
 from saage.workspace.run_repository import Repository
 from saage.workspace.walk import files_under, folders_above
 
-_DRAFT = ".saage-landing"
+_DRAFT, _EXECUTABLE = ".saage-landing", "100755"
 
 
 class Landing(Struct, frozen=True):
@@ -40,30 +41,29 @@ def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[st
 
     It needs no checkout, and no recent git.
     """
-    with repository.git.scratch(repository.folder) as (git, _):
-        here, there = git.changes(base, ours), git.changes(base, theirs)
-        if not here:
-            return theirs, []
-        files = {path for path, change in here.items() if change.new}
-        folders = {folder for path in files for folder in folders_above(path)}
-        lines, conflicts = [], []
-        for path, (old, new) in there.items():
-            if path in here:
-                if (own := here[path].new) == new:
-                    continue
-                new = _merge_file(git, own, old, new) if old and own and new else None
-                if new is None:
-                    conflicts.append(path)
-            elif new and (path in folders or not files.isdisjoint(folders_above(path))):
-                conflicts.append(path)  # a file on one side, and a folder on the other
-            lines.append(
-                f"{new.mode} {new.blob}\t{path}" if new else f"0 {'0' * len(base)}\t{path}"
-            )
-        if conflicts:
-            return "", conflicts
-        git("read-tree", ours)
-        git.feed("update-index", names=lines, by="--index-info")
-        return git.commit(git("write-tree"), ours, "The step's changes, merged"), []
+    git = repository.git
+    here, there = git.changes(base, ours), git.changes(base, theirs)
+    old_modes, our_modes, their_modes = map(repository.modes, (base, ours, theirs))
+    if not here and our_modes == old_modes:
+        return theirs, []
+    files = {path for path, change in here.items() if change.new}
+    folders = {folder for path in files for folder in folders_above(path)}
+    entries, conflicts = {}, []
+    for path, (old, new) in there.items():
+        if path in here:
+            if (own := here[path].new) == new:
+                continue
+            new = _merge_file(git, own, old, new) if old and own and new else None
+            if new is None:
+                conflicts.append(path)
+        elif new and (path in folders or not files.isdisjoint(folders_above(path))):
+            conflicts.append(path)  # a file on one side, and a folder on the other
+        entries[path] = new
+    made = (path for path in their_modes.keys() - old_modes.keys() if path.endswith("/"))
+    conflicts += sorted(path for path in made if not files.isdisjoint(folders_above(path)))
+    if conflicts:
+        return "", conflicts
+    return repository.edited(ours, entries, merged_modes(old_modes, our_modes, their_modes)), []
 
 
 def _merge_file(git: Git, ours: TreeEntry, base: TreeEntry, theirs: TreeEntry) -> TreeEntry | None:
@@ -84,27 +84,50 @@ def obstacles(repository: Repository, top: Path, old: str, new: str) -> list[str
     return [path for path in changes if _is_blocked(top, path, changes)]
 
 
+def missing(repository: Repository, top: Path, old: str, new: str) -> list[str]:
+    """The changed paths whose files are not as `new` has them."""
+    changes = repository.git.changes(old, new)
+    return [path for path, change in changes.items() if not _holds(top / path, change.new)]
+
+
+def touched(repository: Repository, landing: Landing) -> set[str]:
+    chmods = changed_modes(repository.modes(landing.old), repository.modes(landing.new))
+    changes = repository.git.changes(landing.old, landing.new)
+    return {*changes, *landing.kept, *(path.rstrip("/") for path in chmods)}
+
+
 def apply(repository: Repository, landing: Landing) -> Landed:
     """Write a merge into the files. After a kill, a second call completes it."""
-    top, blocked = Path(landing.top), []
+    top, modes, usual = Path(landing.top), repository.modes(landing.new), repository.usual_mode
+    chmods = changed_modes(repository.modes(landing.old), modes)
+    folders = {path for path in chmods if path.endswith("/")}
+    staying, blocked = {f"{repository.prefix.as_posix()}/", *modes}, []
     with repository.git.scratch(repository.folder) as (git, scratch):
         changes = git.changes(landing.old, landing.new)
         files = git.extract(landing.new, (p for p in changes if changes[p].new), scratch)
         # Deletions first: a file may be giving way to a folder.
-        for path in sorted(changes, key=lambda path: changes[path].new is not None):
-            old, new = changes[path]
+        for path, (old, new) in changes.items():
+            if new is None and _holds(top / path, old) and not _obstructed(top, path, {}):
+                (top / path).unlink()
+                _remove_empty_folders(top, path, staying)
+        for folder in sorted(folders - modes.keys(), reverse=True):
+            if not _obstructed(top, folder, {}):
+                _remove_empty_folders(top, folder, staying)
+        write_modes(top, folders, modes, usual)  # a private folder is so before it has files
+        for path, (old, new) in changes.items():
             if _is_blocked(top, path, changes):
                 blocked.append(path)
-            elif new is not None:
-                if not _holds(top / path, new) or (old and old.mode != new.mode):
-                    _put(files / path, top / path, _permissions(top / path, old, new))
-            elif _holds(top / path, old) and not _obstructed(top, path, {}):
-                _unlink(top, path, repository.prefix)
+            elif new and (not _holds(top / path, new) or (old and old.mode != new.mode)):
+                mode = modes.get(path, usual)
+                if old and old.mode != LINK and path not in chmods and (top / path).is_file():
+                    mode = stat.S_IMODE((top / path).stat().st_mode)
+                _put(files / path, top / path, with_executable(mode, new.mode == _EXECUTABLE))
+    write_modes(top, chmods.difference(blocked), modes, usual)
     if not blocked:
         blocked = [path for path in landing.kept if not _move_kept_file(landing, path)]
-    for folder in {(top / path).parent for path in (*changes, *landing.kept)}:
+    for parent in {(top / path).parent for path in (*changes, *folders, *landing.kept)}:
         with suppress(OSError):
-            sync_folder(folder)
+            sync_folder(parent)
     return Landed(blocked)
 
 
@@ -147,16 +170,6 @@ def _holds(place: Path, entry: TreeEntry | None) -> bool:
     return digest.hexdigest() == entry.blob and place.is_symlink() == (entry.mode == LINK)
 
 
-def _permissions(place: Path, old: TreeEntry | None, new: TreeEntry) -> int | None:
-    """A changed file keeps its permissions, but for the executable bit, which git tracks."""
-    if old is None or LINK in (old.mode, new.mode) or not place.is_file():
-        return None
-    mode = stat.S_IMODE(place.stat().st_mode)
-    if old.mode == new.mode:
-        return mode
-    return mode | (mode & 0o444) >> 2 if new.mode == "100755" else mode & ~0o111
-
-
 def _put(source: Path, place: Path, mode: int | None = None) -> None:
     """Replace `place` with a copy of a file or a link."""
     place.parent.mkdir(parents=True, exist_ok=True)
@@ -172,11 +185,10 @@ def _put(source: Path, place: Path, mode: int | None = None) -> None:
         write_whole(place, read_chunks(source), mode=mode, draft_name=_DRAFT)
 
 
-def _unlink(top: Path, path: str, workspace: Path) -> None:
-    (top / path).unlink()
+def _remove_empty_folders(top: Path, path: str, staying: Collection[str]) -> None:
     with suppress(OSError):
         for folder in folders_above(path):
-            if Path(folder) == workspace:
+            if f"{folder}/" in staying:
                 break
             (top / folder).rmdir()
 

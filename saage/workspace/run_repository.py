@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
@@ -17,7 +18,8 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from saage.config import saage_home
 from saage.files import write_whole
-from saage.workspace.git import Git, GitError
+from saage.workspace.git import Git, GitError, TreeEntry
+from saage.workspace.modes import Modes, empty_folders, read_modes
 from saage.workspace.walk import CACHES, folders_above
 
 # Tools write these as they run, and they would cause needless merge conflicts.
@@ -46,6 +48,7 @@ worktreeConfig = true
 objectFormat = {hashing}
 """
 _MANY_FILES = 200
+AS_FOUND = "The workspace as saage found it"
 
 
 class Repository:
@@ -56,13 +59,18 @@ class Repository:
         self._bare = Git(workspace, variables)
         # A `git init` in the middle of a run must not change what its worktrees are copies of.
         is_made = (self.folder / "config").exists()
-        borrows = (self.folder / "objects/info/alternates").exists()
-        self.user = self._users_repository(workspace) if borrows or not is_made else None
+        self.user = self._users_repository(workspace) if self.borrows or not is_made else None
         self.top = self.user.folder if self.user else workspace
         self.prefix = workspace.relative_to(self.top)
         self.git = self._bare.on(self.folder, self.folder)
         if not is_made:
             self._create()
+        # What the umask left when the run began, which a resume's may not.
+        self.usual_mode = (self.folder / "HEAD").stat().st_mode & 0o666
+
+    @property
+    def borrows(self) -> bool:
+        return (self.folder / "objects/info/alternates").exists()
 
     def snapshot(self, apart: Collection[str]) -> str:
         """A commit of the workspace as it is, less the paths `apart` and what git ignores."""
@@ -72,13 +80,47 @@ class Repository:
             names = self.unignored(self.user, apart, self.prefix.as_posix())
         tree = self.write_tree(self.top, names, self.folder / "workspace-index")
         head = self.user.resolve("HEAD") if self.user else None
-        return self.git.commit(tree, head, "The workspace as saage found it")
+        empty = empty_folders(self.top, self.prefix, names, _with_home(self.top, apart))
+        modes = read_modes(self.top, names, set(empty), self.usual_mode)
+        return self.commit(tree, head, AS_FOUND, modes)
+
+    def snapshot_under(self, commit: str) -> str:
+        """The latest commit of the workspace that `commit` builds on, or is."""
+        return self.git("rev-parse", f"{commit}^{{/^{AS_FOUND}}}")
+
+    def commit(self, tree: str, parent: str | None, message: str, modes: Modes) -> str:
+        """The modes go in a file beside it. Their hash tells it from one with other modes."""
+        if not modes:
+            return self.git.commit(tree, parent, message)
+        data = json.dumps(modes, sort_keys=True).encode()
+        message += f"\n\nModes: {hashlib.sha256(data).hexdigest()[:16]}"
+        commit = self.git.commit(tree, parent, message)
+        (self.folder / "modes").mkdir(exist_ok=True)
+        write_whole(self.folder / "modes" / commit, data)
+        return commit
+
+    def modes(self, commit: str) -> Modes:
+        file = self.folder / "modes" / commit
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
+    def edited(
+        self, commit: str, entries: Mapping[str, TreeEntry | None], modes: Modes | None = None
+    ) -> str:
+        """A commit on `commit`, with these paths replaced or deleted."""
+        gone = TreeEntry("0", "0" * len(commit))
+        lines = (f"{' '.join(entry or gone)}\t{path}" for path, entry in entries.items())
+        with self.git.scratch(self.folder) as (git, _):
+            git("read-tree", commit)
+            git.feed("update-index", names=lines, by="--index-info")
+            modes = self.modes(commit) if modes is None else modes
+            return self.commit(git("write-tree"), commit, "The step's changes, merged", modes)
+
+    def is_same(self, one: str, other: str) -> bool:
+        return self.modes(one) == self.modes(other) and not self.git.changes(one, other)
 
     def unignored(self, git: Git, apart: Collection[str], within: str = ".") -> set[str]:
         """The files that git would add, and those of submodules and other nested repositories."""
-        home = saage_home().resolve()
-        if home.is_relative_to(git.folder):
-            apart = [*apart, home.relative_to(git.folder).as_posix()]
+        apart = _with_home(git.folder, apart)
         skipped = (f"--exclude={pattern(path)}" for path in apart)
         options = ("--others", "--exclude-standard", *_IGNORING, *skipped)
         listed = git.names("ls-files") + git.names("ls-files", *options, "--", within)
@@ -161,6 +203,11 @@ def pattern(path: str) -> str:
 
 def is_under(path: str, folders: Collection[str]) -> bool:
     return path in folders or any(folder in folders for folder in folders_above(path))
+
+
+def _with_home(top: Path, apart: Collection[str]) -> Collection[str]:
+    home = saage_home().resolve()
+    return [*apart, home.relative_to(top).as_posix()] if home.is_relative_to(top) else apart
 
 
 def _readable(top: Path, names: Iterable[str], apart: Iterable[str]) -> Iterator[tuple[str, int]]:

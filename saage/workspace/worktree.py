@@ -1,4 +1,4 @@
-"""One worktree on disk, and publishing its commits to the user's repository.
+"""One worktree on disk.
 
 Each method can be killed at any instant and then called again. A worktree is complete exactly while
 its folder is under `worktrees/`. It is built and taken apart under `shelf/`, which also keeps the
@@ -17,20 +17,23 @@ import msgspec
 from msgspec.structs import replace
 
 from saage.files import remove, write_whole
-from saage.workspace.git import GITLINK, Git, valid_ref
-from saage.workspace.merge import merge
+from saage.workspace.merge import Landing, apply, merge
+from saage.workspace.modes import Modes, empty_folders, folders_of, read_modes, write_modes
+from saage.workspace.own_work import Work, own_work
 from saage.workspace.protect import Globs
-from saage.workspace.run_repository import BY_PRODUCTS, Repository, is_under, pattern, quoted
+from saage.workspace.run_repository import BY_PRODUCTS, Repository, pattern, quoted
 from saage.workspace.walk import files_under
 
 OPEN, SHELF = "worktrees", "shelf"
 _MOST_LISTED = 9
+_COPIED = ("config", "packed-refs", "shallow", "info/attributes", "info/exclude")
 
 
 class WorktreeState(msgspec.Struct, frozen=True):
     base: str  # its changes are those since this commit
     saved: str  # the commit of its files at the last `save`
     links: dict[str, str]  # path: the workspace's own file or folder
+    start: str = ""  # where saage last put its HEAD
 
 
 class Worktree:
@@ -46,40 +49,55 @@ class Worktree:
     def state(self) -> WorktreeState:
         return msgspec.json.decode((self._own / "state").read_bytes(), type=WorktreeState)
 
+    @property
+    def is_created(self) -> bool:
+        return (self._own / "state").exists()
+
     def note(self, **commits: str) -> None:
         write_whole(self._own / "state", msgspec.json.encode(replace(self.state, **commits)))
 
     def create(self, base: str, links: dict[str, str]) -> None:
-        """Register it with git, unless that is done. It has no files until it is opened."""
+        """Make its git folder, unless that is done. It has no files until it is opened.
+
+        That is a repository which borrows the run's objects, since `git worktree` would share the
+        stash, the branches and the config among all.
+        """
         own = self._own
-        if (own / "state").exists():
+        if self.is_created:
             return
-        own.mkdir(exist_ok=True)
+        remove(own)
+        for name in ("objects/info", "refs/heads", "info"):
+            (own / name).mkdir(parents=True)
+        for name in _COPIED:
+            with suppress(FileNotFoundError):
+                shutil.copyfile(self.repository.folder / name, own / name)
         rules = os.fsencode("\n".join(["", ".venv", *BY_PRODUCTS, *map(pattern, links)]))
         (own / "ignore").write_bytes(
             self.repository.git.global_ignore_rules(self.repository.top) + rules
         )
         for name, text in {
             "HEAD": base,
-            "commondir": "../..",
-            "gitdir": (self.top / ".git").as_posix(),
+            "objects/info/alternates": "../../../objects",
             "config.worktree": f"[core]\nexcludesFile = {quoted(own / 'ignore')}",
         }.items():
             (own / name).write_bytes(os.fsencode(f"{text}\n"))
-        write_whole(own / "state", msgspec.json.encode(WorktreeState(base, base, links)))
+        write_whole(own / "state", msgspec.json.encode(WorktreeState(base, base, links, base)))
 
     def open(self) -> None:
         if self.top.exists():
             return
         state = self.state
         self.shelf.mkdir(parents=True, exist_ok=True)
-        with self.repository.git.on(self.shelf, self._own).scratch(self._own) as (git, scratch):
+        # Not through its own git folder, whose filters the step may have set.
+        shared = self.repository.git.on(self.shelf, self.repository.folder)
+        with shared.scratch(self._own) as (git, scratch):
             git("read-tree", state.saved)
             git("checkout-index", "--all", "--force", "--index")
             if not (self._own / "index").exists():
                 shutil.copy2(scratch / "index", scratch / "copy")
                 os.replace(scratch / "copy", self._own / "index")
             os.replace(scratch / "index", self._index)
+        self._write_modes(self.shelf, state.saved)
         for path, target in state.links.items():
             remove(link := self.shelf / path)
             link.parent.mkdir(parents=True, exist_ok=True)
@@ -87,6 +105,8 @@ class Worktree:
         (self.shelf / self.repository.prefix).mkdir(parents=True, exist_ok=True)
         remove(self.shelf / ".git")
         (self.shelf / ".git").write_bytes(os.fsencode(f"gitdir: {self._own.as_posix()}\n"))
+        # The sandbox believes a `.git` file only if its git folder points back.
+        (self._own / "gitdir").write_bytes(os.fsencode(f"{self.top.as_posix()}/.git\n"))
         self.top.parent.mkdir(exist_ok=True)
         self.shelf.rename(self.top)
 
@@ -95,20 +115,31 @@ class Worktree:
         repository, state = self.repository, self.state
         self.top.mkdir(exist_ok=True)  # the step may have deleted even this
         git = repository.git.on(self.top, self._own).using(self._index)
-        names = repository.unignored(git, [*state.links, *apart])
-        if apart:  # for a nested worktree; its own index keeps the paths `apart` in this one's
-            tree = repository.write_tree(self.top, names, self._own / "inner-index")
-        else:
-            tree = repository.write_tree(
-                self.top, names if only is None else names & only, self._index
-            )
-        if tree == git("rev-parse", f"{state.base}^{{tree}}"):
+        left_out = [*state.links, *apart]
+        names = repository.unignored(git, left_out)
+        if only is not None:
+            names &= only
+        # For a nested worktree, an index of its own keeps the paths `apart` in this one's.
+        index = self._own / "inner-index" if apart else self._index
+        tree = repository.write_tree(self.top, names, index)
+        modes = self._read_modes(names, left_out, is_whole=only is None)
+        base_tree = repository.git("rev-parse", f"{state.base}^{{tree}}")
+        if (tree, modes) == (base_tree, repository.modes(state.base)):
             return state.base
-        return git.commit(tree, state.base, self.name)
+        return repository.commit(tree, state.base, self.name, modes)
 
     def save(self, only: set[str] | None = None) -> str:
-        self.note(saved=(commit := self.snapshot(only=only)))
-        return commit
+        """A commit of its base with the step's own edits."""
+        return self.save_work(only).commit
+
+    def save_work(self, only: set[str] | None = None) -> Work:
+        self.note(saved=self.snapshot(only=only))
+        return self.work()
+
+    def work(self) -> Work:
+        """What the step had done at the last save."""
+        state, git = self.state, self.repository.git.on(self._own, self._own)
+        return own_work(self.repository, git, state.start or state.base, state.base, state.saved)
 
     def files_of(self, commit: str) -> set[str]:
         return set(self.repository.git.names("ls-tree", "-r", "--name-only", commit))
@@ -128,19 +159,23 @@ class Worktree:
         return [name for name in names if name.startswith(start) and spec.match(name[len(start) :])]
 
     def tidy(self, commit: str, keep: Sequence[str]) -> int:
-        """Delete the files that `commit` lacks, unless they are to be kept. Returns how many."""
+        """Make its files those of `commit`, and those to keep. Returns how many it deleted."""
+        if (saved := self.state.saved) != commit:
+            apply(self.repository, Landing(str(self.top), saved, commit, "", [], ""))
         strays = set(files_under(self.top, (".git",))) - {*self.files_of(commit), *self.state.links}
         strays.difference_update(self._matching(strays, keep))
         _delete(self.top, strays)
+        modes = self.repository.modes(commit)
+        write_modes(self.top, modes, modes, self.repository.usual_mode)
         self.workspace.mkdir(parents=True, exist_ok=True)
         return len(strays)
 
     def put_away(self) -> None:
         """Remove it in such a way that `open` brings it back as it was."""
         if self.top.exists():
-            saved = self.files_of(self.save())
+            self.note(saved=(saved := self.snapshot()))
             self._shelve()
-            _delete(self.shelf, [".git", *saved, *self.state.links])
+            _delete(self.shelf, [".git", *self.files_of(saved), *self.state.links])
 
     def close(self, kept: Collection[str] = ()) -> None:
         """Remove it, but for the files `kept`, which wait on the shelf."""
@@ -155,20 +190,55 @@ class Worktree:
     def catch_up(self, now: str) -> bool:
         """Take in what has changed in the workspace, if that causes no conflict."""
         self.put_away()
-        state = self.state
-        merged, conflicts = merge(self.repository, state.base, now, state.saved)
+        if (work := self.work()).clashes:
+            return False
+        merged, conflicts = merge(self.repository, self.state.base, now, work.commit)
         if not conflicts:
             for name in ("index", "index.lock"):
                 (self._own / name).unlink(missing_ok=True)
             self.repository.git.on(self._own, self._own)("read-tree", now)
             write_whole(self._own / "HEAD", f"{now}\n".encode())
-            self.note(base=now, saved=merged)
+            self.note(base=now, saved=merged, start=now)
         return not conflicts
+
+    def _read_modes(self, names: set[str], apart: Collection[str], is_whole: bool) -> Modes:
+        usual, before = self.repository.usual_mode, self.repository.modes(self.state.saved)
+        folders = {path for path in before if path.endswith("/")}
+        if is_whole:
+            folders.update(empty_folders(self.top, Path(), names, apart))
+        modes = read_modes(self.top, names, folders, usual)
+        opened = _changed_at(self.top / ".git")
+        if before and _changed_at(self._own / "index") > opened:  # the step's git has been at work
+            # What git writes gets the usual mode. That is no chmod, and could expose a file.
+            for path in before.keys() & (names | folders):
+                is_usual = modes.get(path, usual) & 0o666 == usual
+                if is_usual and _changed_at(self.top / path) > opened:
+                    modes[path] = before[path]
+            # Nor does `git stash -u` mean to delete an empty folder, which `pop` leaves deleted.
+            if gone := {path for path in folders if not os.path.lexists(self.top / path)}:
+                full = folders_of(self.files_of(self.state.base))
+                deleted = {*(full - folders_of(names)), *(f"{name}/" for name in names)}
+                modes |= {p: before[p] for p in gone if deleted.isdisjoint(folders_of([p]))}
+        return modes
+
+    def _write_modes(self, top: Path, commit: str) -> None:
+        names, modes = self.files_of(commit), self.repository.modes(commit)
+        paths = names | folders_of([*names, *modes])
+        write_modes(top, paths, modes, self.repository.usual_mode)
 
     def _shelve(self) -> None:
         if self.top.exists():
             remove(self.shelf)
             self.top.rename(self.shelf)
+            # Else `git log --all` in the run's repository would look for the step's own commits.
+            (self._own / "gitdir").unlink(missing_ok=True)
+
+
+def _changed_at(path: Path) -> int:
+    try:
+        return path.lstat().st_mtime_ns
+    except OSError:
+        return 0
 
 
 def _delete(top: Path, names: Iterable[str]) -> None:
@@ -183,58 +253,3 @@ def _delete(top: Path, names: Iterable[str]) -> None:
             while folder:
                 (top / folder).rmdir()
                 folder = folder.rpartition("/")[0]
-
-
-class Published(msgspec.Struct, frozen=True, omit_defaults=True):
-    commit: str
-    ref: str
-    problem: str = ""  # why the ref was not moved
-
-
-def publish(worktree: Worktree, old: str, new: str, ref: str, message: str) -> Published:
-    """Add a commit from `old` to `new` to `ref`, which starts from the user's history.
-
-    This is a run's only write to the user's repository. The run's own commits hold files byte for
-    byte, so this one is made anew through the user's line-ending rules and filters.
-    """
-    repository = worktree.repository
-    git, ref = repository.user or repository.git, valid_ref(ref)
-    with repository.publishing:
-        tip = git.resolve(ref)
-        head = git.resolve("HEAD")  # it may have moved on since the snapshot
-        parent = tip or (head and repository.git.maybe("merge-base", head, old))
-        had = git("rev-parse", f"{parent}^{{tree}}") if parent else None
-        after = _filtered_tree(worktree, git, parent, new)
-        if tip and after == had:
-            return Published(tip, ref)  # a killed engine got this far
-        if (before := _filtered_tree(worktree, git, parent, old)) != had:
-            parent = git.commit(before, parent, "The workspace as saage found it")
-        commit = git.commit(after, parent, message)
-        if f"branch {ref}" in git("worktree", "list", "--porcelain").split("\n"):
-            return Published(commit, ref, "it is checked out")
-        code, _, complaint = git.attempt("update-ref", ref, commit, tip or "")
-        return Published(commit, ref, complaint if code else "")
-
-
-def whereabouts(repository: Repository, published: Published) -> str:
-    name = published.commit if published.problem else published.ref.removeprefix("refs/heads/")
-    return name if repository.user else f"{name} in {repository.folder}"
-
-
-def _filtered_tree(worktree: Worktree, target: Git, parent: str | None, commit: str) -> str:
-    repository = worktree.repository
-    # Shared links, submodules and what a sparse checkout leaves out stay as `parent` has them.
-    staged = (line.partition("\t") for line in target.names("ls-files", "-t", "--stage"))
-    as_is = {path for facts, _, path in staged if facts[0] == "S" or facts[2:8] == GITLINK}
-    as_is.update(worktree.state.links)
-    changes = {
-        p: c for p, c in repository.git.changes(parent, commit).items() if not is_under(p, as_is)
-    }
-    with target.scratch(repository.folder) as (_, scratch):
-        written = [path for path, change in changes.items() if change.new]
-        files = repository.git.extract(commit, written, scratch)
-        git = target.on(files, Path(target.variables["GIT_DIR"])).using(scratch / "index")
-        git("read-tree", parent or "--empty")
-        git.feed("update-index", "--force-remove", names=changes.keys() - written)
-        git.feed("update-index", "--add", "--replace", names=written)
-        return git("write-tree")

@@ -26,6 +26,7 @@ from saage.engine.worktrees.merge_target import (
     once,
     tell,
     tell_dropped,
+    tell_left_out,
 )
 from saage.errors import StepError
 from saage.runs import effect_kinds
@@ -34,7 +35,8 @@ from saage.runs.effects import TimeUp
 from saage.runs.records import StepFinished
 from saage.spec import steps
 from saage.values import head_and_tail
-from saage.workspace.worktree import Published, Worktree, publish, whereabouts
+from saage.workspace.publish import Published, publish, whereabouts
+from saage.workspace.worktree import Worktree
 
 _DIFF_CHARS, _REASON_CHARS = 20_000, 1500
 
@@ -246,8 +248,10 @@ class _Climb:
         # The first gain carries whatever evaluating the baseline changed.
         old = base if self._published else self._start
         message = f"{title}\n\n{winner['summary']}"
-        publishing = partial(publish, self._worktree(winner), old, winner["commit"], ref, message)
+        worktree, masker = self._worktree(winner), effects.recorder.masker
+        publishing = partial(publish, worktree, old, winner["commit"], ref, message, masker)
         published = self._published = await once(effects, PUBLISHED, publishing)
+        tell_left_out(effects, published)
         if published.problem:
             text = f"{published.ref} was not moved to {published.commit}: {published.problem}"
             tell(effects.at("told"), text, warning=True)

@@ -24,6 +24,7 @@ from saage.engine.worktrees.merge_target import (
     once,
     tell,
     tell_dropped,
+    tell_left_out,
     worktree_name,
 )
 from saage.errors import StepError
@@ -31,7 +32,9 @@ from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects, TimeUp
 from saage.runs.records import Failure, StepFinished
 from saage.spec import steps
-from saage.workspace.worktree import Published, Worktree, publish, whereabouts
+from saage.values import listed
+from saage.workspace.publish import Published, publish, whereabouts
+from saage.workspace.worktree import Worktree
 
 
 class Attempt(Struct, frozen=True):
@@ -43,14 +46,16 @@ class Attempt(Struct, frozen=True):
     feedback: str
 
 
-class Saved(Struct, frozen=True):
+class Saved(Struct, frozen=True, omit_defaults=True):
     base: str
     commit: str
     kept: list[str]
     dropped: list[str]
+    clashes: tuple[str, ...] = ()
+    restored: tuple[str, ...] = ()
 
 
-_ATTEMPT, _SAVED = Kind("worktree", Attempt), Kind("saved", Saved)
+ATTEMPT, _SAVED = Kind("worktree", Attempt), Kind("saved", Saved)
 _CAUGHT_UP = Kind("caught_up", bool)
 _REFUSED = Kind("refused", int)  # the try that paid for the attempt
 _VERIFY_PLACE: Kind[list[str]] = Kind("verify_place", list)  # its prefix and its worktree's name
@@ -162,7 +167,7 @@ class _Visit:
         self._common_base = node.queue.base if node.queue else None
         self._attempts: list[Attempt] = []
         self.worktree: Worktree | None = None
-        while known := self._at(len(self._attempts) + 1).recorded(_ATTEMPT):
+        while known := self._at(len(self._attempts) + 1).recorded(ATTEMPT):
             self._attempts.append(known)
 
     async def run(self, reworks: int) -> Outcome:
@@ -192,13 +197,11 @@ class _Visit:
         ref = f"refs/saage/{self._scope.run.run_id}/{worktree.name}"
 
         def keep() -> Published:
-            commit, base = worktree.save(), worktree.state.base
+            commit, base = worktree.save_work().whole, worktree.state.base
+            if not worktree.repository.git.changes(base, commit):
+                return Published("", "")
             message = f"What {self._scope.path} had done when it failed"
-            return (
-                Published("", "")
-                if commit == base
-                else publish(worktree, base, commit, ref, message)
-            )
+            return publish(worktree, base, commit, ref, message, effects.recorder.masker)
 
         # Not `once`: if an enclosing step timed out, this try goes on and changes more files.
         effects = self._now().at("ref")
@@ -207,6 +210,7 @@ class _Visit:
             return ""
         line = f"its changes are kept on {whereabouts(worktree.repository, published)}"
         tell(effects.at("told"), f"{self._scope.path}: {line}")
+        tell_left_out(effects, published)
         return f"\n({line})"
 
     def _at(self, attempt: int) -> Effects:
@@ -221,7 +225,7 @@ class _Visit:
         base = base or await self._target.snapshot(effects.at("base"), self._links)
         name = worktree_name(scope.path, scope.last_line)
         attempt = Attempt(name, base, scope.try_number, feedback)
-        self._attempts.append(effects.record(_ATTEMPT, attempt))
+        self._attempts.append(effects.record(ATTEMPT, attempt))
 
     async def _prepare(self) -> Worktree:
         """The latest attempt's worktree, with the user's edits since it failed."""
@@ -258,19 +262,29 @@ class _Visit:
     async def _deliver(self, worktree: Worktree) -> Refusal | None:
         scope, target, now = self._scope, self._target, self._now()
         saved = await once(now.at("saved"), _SAVED, partial(self._save, worktree))
+        if saved.clashes:
+            message = (
+                "it checked out and then edited older versions of files, and that conflicts with "
+                f"the workspace's: {listed(saved.clashes)}"
+            )
+            return Refusal(Failure("conflict", scope.path, message), message)
+        if saved.restored:
+            text = "its git commands went back to older versions, which do not land"
+            tell(now.at("restored"), f"{scope.path}: {text}: {listed(saved.restored)}")
         if saved.commit != saved.base or saved.kept or self._node.verify:
             if self._node.queue:
                 await self._node.queue.wait_for_earlier_items(scope)
             async with target.lock(scope):
                 if refusal := await self._merge(worktree, saved):
                     return refusal
-            await in_thread(now, partial(worktree.note, base=saved.commit))
+            await in_thread(now, partial(worktree.note, base=saved.commit, saved=saved.commit))
         tell_dropped(now, saved.dropped)
         return None
 
     def _save(self, worktree: Worktree) -> Saved:
-        commit = worktree.save()
-        return Saved(worktree.state.base, commit, *worktree.leftovers(self._keep))
+        work = worktree.save_work()
+        kept, dropped = worktree.leftovers(self._keep)
+        return Saved(worktree.state.base, work.commit, kept, dropped, work.clashes, work.restored)
 
     async def _merge(self, worktree: Worktree, saved: Saved) -> Refusal | None:
         for number in range(1, MERGES + 1):

@@ -30,9 +30,10 @@ from saage.values import listed
 from saage.workspace import merge
 from saage.workspace.git import GitError
 from saage.workspace.merge import Landed, Landing
+from saage.workspace.publish import Published
 from saage.workspace.run_repository import Repository
 from saage.workspace.tracker import Tracker
-from saage.workspace.worktree import Published, Worktree
+from saage.workspace.worktree import Worktree
 
 T = TypeVar("T")
 
@@ -255,9 +256,9 @@ class MergeTarget:
         """A landing in the workspace is a change that the run's snapshots record."""
         if self._tracker is None:
             return nullcontext()
-        changes = await in_thread(effects, partial(self.repository.git.changes, plan.old, plan.new))
+        touched = await in_thread(effects, partial(merge.touched, self.repository, plan))
         prefix = "".join(f"{part}/" for part in self.repository.prefix.parts)
-        inside = [p.removeprefix(prefix) for p in (*changes, *plan.kept) if p.startswith(prefix)]
+        inside = [p.removeprefix(prefix) for p in sorted(touched) if p.startswith(prefix)]
         return self._tracker.changing(effects, inside)
 
     @asynccontextmanager
@@ -285,3 +286,9 @@ def tell_dropped(effects: Effects, names: Sequence[str]) -> None:
         shown = ", ".join(names[:8]) + (" and more" if len(names) > 8 else "")
         text = f"{effects.step}: dropped with its worktree, since `keep` names none of: {shown}"
         tell(effects.at("dropped"), text)
+
+
+def tell_left_out(effects: Effects, published: Published) -> None:
+    if published.left_out:
+        text = f"{effects.step}: left out of {published.ref}, since they may hold secrets"
+        tell(effects.at("left_out"), f"{text}: {listed(published.left_out)}")

@@ -1,0 +1,82 @@
+"""Tells a step's own edits from what its git commands did to the files that it started with.
+
+A worktree starts on a commit that holds the user's uncommitted work, so `git checkout main` there
+takes that work out of the files. That is no edit of the step's, and must not land as one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from saage.workspace.git import Change, Git, TreeEntry
+from saage.workspace.merge import merge
+from saage.workspace.modes import folders_of
+from saage.workspace.run_repository import Repository
+
+_Entries = Mapping[str, TreeEntry | None]
+
+
+class Work(NamedTuple):
+    commit: str  # the base with the step's edits, but for those that clash
+    whole: str  # with those too
+    clashes: tuple[str, ...] = ()  # it edited an older version, at lines that the base has changed
+    restored: tuple[str, ...] = ()  # git had put back an older version
+
+
+def own_work(repository: Repository, git: Git, start: str, base: str, files: str) -> Work:
+    """`git` is the worktree's, `start` where its HEAD was put, and `files` what it holds."""
+    older = {} if files == base else _older_versions(repository, git, start, base)
+    changes = repository.git.changes(base, files) if older else {}
+    if not (older := {path: entry for path, entry in older.items() if path in changes}):
+        return Work(files, files)
+
+    def replayed(theirs: str) -> tuple[str, list[str]]:
+        # Where git took a private file or folder away, its mode comes back with it.
+        reset = {*older, *folders_of(older)} - repository.modes(theirs).keys()
+        modes = {path: mode for path, mode in repository.modes(base).items() if path not in reset}
+        return merge(repository, repository.edited(base, older, modes), base, theirs)
+
+    commit, conflicts = replayed(files)
+    clashes = []
+    for path in changes.keys() & conflicts:
+        if path in older and _keeps_new_lines(repository.git, older[path], changes[path]):
+            del older[path]  # as after `git reset --soft`, which leaves the files alone
+        else:
+            clashes.append(path)
+    if conflicts:
+        undone = {path: changes[path].old for path in clashes}
+        older = {path: entry for path, entry in older.items() if path not in undone}
+        commit, conflicts = replayed(repository.edited(files, undone))
+        if conflicts:  # a file on one side, and a folder on the other
+            return Work(base, files, tuple(clashes or conflicts))
+    if repository.is_same(commit, base):
+        commit = base
+    whole = repository.edited(commit, {p: changes[p].new for p in clashes}) if clashes else commit
+    return Work(commit, whole, tuple(sorted(clashes)), tuple(older))
+
+
+def _older_versions(repository: Repository, git: Git, start: str, base: str) -> _Entries:
+    """What git may have put in place of the base's files."""
+    if (fork := git.maybe("merge-base", "HEAD", start)) != start:
+        fork = fork or git.resolve(f"{repository.snapshot_under(base)}^")
+        return {path: change.old for path, change in repository.git.changes(fork, base).items()}
+    # `git checkout main -- .` leaves HEAD alone, but stages the committed versions.
+    listing = ("diff-index", "--cached", "--name-only")
+    if not (staged := set(git.names(*listing, "--diff-filter=d", "HEAD", "--"))):
+        return {}
+    snapshot = repository.snapshot_under(base)
+    if (committed := git.resolve(f"{snapshot}^")) is None:
+        return {}
+    staged.difference_update(git.names(*listing, committed, "--"))
+    uncommitted = repository.git.changes(committed, snapshot)
+    return {path: change.old for path, change in uncommitted.items() if path in staged}
+
+
+def _keeps_new_lines(git: Git, older: TreeEntry | None, change: Change) -> bool:
+    """Whether the edited file has all the lines that the base adds to the older version."""
+    old, base, edited = (
+        set(git.output("cat-file", "blob", entry.blob).splitlines() if entry else ())
+        for entry in (older, *change)
+    )
+    return bool(base - old) and base - old <= edited

@@ -1,0 +1,131 @@
+"""Puts a worktree's work on a ref in the user's repository, without their untracked secrets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from saage.masking import Masker
+from saage.workspace.git import GITLINK, Git, valid_ref
+from saage.workspace.run_repository import AS_FOUND, Repository, is_under
+from saage.workspace.secret_files import holds_masked_value, may_be_secret
+from saage.workspace.worktree import Worktree
+
+
+class Published(msgspec.Struct, frozen=True, omit_defaults=True):
+    commit: str
+    ref: str
+    problem: str = ""  # why the ref was not moved
+    source: str = ""  # the run's own commit
+    left_out: tuple[str, ...] = ()  # changed files that may hold secrets
+
+
+def publish(
+    worktree: Worktree, old: str, new: str, ref: str, message: str, masker: Masker
+) -> Published:
+    """Add a commit from `old` to `new` to `ref`, which starts from the user's history.
+
+    The run's own commits hold files byte for byte, so this one is made anew through the user's
+    line-ending rules and filters.
+    """
+    repository = worktree.repository
+    git, ref = repository.user or repository.git, valid_ref(ref)
+    with repository.publishing:
+        tip = git.resolve(ref)
+        head = git.resolve("HEAD")  # it may have moved on since the snapshot
+        parent = tip or (head and repository.git.maybe("merge-base", head, old))
+        had = git("rev-parse", f"{parent}^{{tree}}") if parent else None
+        is_left, secrets = _not_to_commit(worktree, parent, old, new, masker)
+        after = _filtered_tree(repository, git, parent, new, is_left)
+        if tip and after == had:
+            return Published(tip, ref, "", new, secrets)  # a killed engine got this far
+        if (before := _filtered_tree(repository, git, parent, old, is_left)) != had:
+            parent = git.commit(before, parent, AS_FOUND)
+        commit = git.commit(after, parent, message)
+        if f"branch {ref}" in git("worktree", "list", "--porcelain").split("\n"):
+            return Published(commit, ref, "it is checked out", new, secrets)
+        code, _, complaint = git.attempt("update-ref", ref, commit, tip or "")
+        return Published(commit, ref, complaint if code else "", new, secrets)
+
+
+def whereabouts(repository: Repository, published: Published) -> str:
+    name = published.commit if published.problem else published.ref.removeprefix("refs/heads/")
+    return name if repository.user else f"{name} in {repository.folder}"
+
+
+def _not_to_commit(
+    worktree: Worktree, parent: str | None, old: str, new: str, masker: Masker
+) -> tuple[Callable[[str], bool], tuple[str, ...]]:
+    """A test for the paths that stay as `parent` has them, and the changed secrets among them.
+
+    They are shared links, submodules, what a sparse checkout leaves out, and untracked files.
+    An untracked file goes in only if the step wrote it, and neither version looks like a secret.
+    """
+    repository, as_is = worktree.repository, set(worktree.state.links)
+    if repository.user is None:
+        return lambda path: is_under(path, as_is), ()
+    staged = [line.partition("\t") for line in repository.user.names("ls-files", "-t", "--stage")]
+    as_is.update(path for facts, _, path in staged if facts[0] == "S" or facts[2:8] == GITLINK)
+    tracked = {path for _, _, path in staged}
+    git = repository.git
+    written = {path: change for path, change in git.changes(old, new).items() if change.new}
+    before, after = (
+        {p: c for p, c in git.changes(parent, commit).items() if c.new and p not in tracked}
+        for commit in (old, new)
+    )
+    unwritten = {p for p, change in (before | after).items() if not (change.old or p in written)}
+    secrets = _secrets(repository, old, before.keys() - unwritten, masker)
+    secrets |= _secrets(repository, new, after.keys() - unwritten, masker)
+    # A copy of an untracked file is that file under another name, unless both are empty.
+    private = {c.new.blob for c in before.values() if c.new and not c.old}
+    private.discard(git("hash-object", "--stdin"))
+    secrets.update(path for path, c in written.items() if c.new and c.new.blob in private)
+    # Nor does a tracked file go in, if the step wrote one of the run's secrets into it.
+    if masker and (exposed := _masked(repository, new, written.keys() & tracked, masker)):
+        had = {path for path in exposed if written[path].old}
+        secrets |= exposed - _masked(repository, old, had, masker)
+    left = unwritten | secrets
+    return lambda path: path in left or is_under(path, as_is), tuple(sorted(secrets & {*written}))
+
+
+def _secrets(repository: Repository, commit: str, paths: set[str], masker: Masker) -> set[str]:
+    def is_secret(path: str, file: Path) -> bool:
+        is_private = not modes.get(path, 0o644) & 0o044
+        return is_private or may_be_secret(path, file) or holds_masked_value(file, masker)
+
+    modes = repository.modes(commit)
+    return _where(repository, commit, paths, is_secret)
+
+
+def _masked(repository: Repository, commit: str, paths: set[str], masker: Masker) -> set[str]:
+    return _where(repository, commit, paths, lambda _, file: holds_masked_value(file, masker))
+
+
+def _where(
+    repository: Repository, commit: str, paths: set[str], test: Callable[[str, Path], bool]
+) -> set[str]:
+    if not paths:
+        return set()
+    with repository.git.scratch(repository.folder) as (git, scratch):
+        files = git.extract(commit, paths, scratch)
+        return {p for p in paths if not (files / p).is_symlink() and test(p, files / p)}
+
+
+def _filtered_tree(
+    repository: Repository,
+    target: Git,
+    parent: str | None,
+    commit: str,
+    is_left: Callable[[str], bool],
+) -> str:
+    changes = {p: c for p, c in repository.git.changes(parent, commit).items() if not is_left(p)}
+    with target.scratch(repository.folder) as (_, scratch):
+        written = [path for path, change in changes.items() if change.new]
+        files = repository.git.extract(commit, written, scratch)
+        git = target.on(files, Path(target.variables["GIT_DIR"])).using(scratch / "index")
+        git("read-tree", parent or "--empty")
+        git.feed("update-index", "--force-remove", names=changes.keys() - written)
+        git.feed("update-index", "--add", "--replace", names=written)
+        return git("write-tree")
