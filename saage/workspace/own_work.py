@@ -26,7 +26,7 @@ class Work(NamedTuple):
 
 def own_work(repository: Repository, git: Git, start: str, base: str, files: str) -> Work:
     """`git` is the worktree's, `start` where its HEAD was put, and `files` what it holds."""
-    older = {} if files == base else _older_versions(repository, git, start, base)
+    older = {} if files == base else _older_versions(repository, git, start, base, files)
     changes = repository.git.changes(base, files) if older else {}
     if not (older := {path: entry for path, entry in older.items() if path in changes}):
         return Work(files, files)
@@ -56,21 +56,24 @@ def own_work(repository: Repository, git: Git, start: str, base: str, files: str
     return Work(commit, whole, tuple(sorted(clashes)), tuple(older))
 
 
-def _older_versions(repository: Repository, git: Git, start: str, base: str) -> _Entries:
+def _older_versions(
+    repository: Repository, git: Git, start: str, base: str, files: str
+) -> _Entries:
     """What git may have put in place of the base's files."""
-    if (fork := git.maybe("merge-base", "HEAD", start)) != start:
-        fork = fork or git.resolve(f"{repository.snapshot_under(base)}^")
-        return {path: change.old for path, change in repository.git.changes(fork, base).items()}
-    # `git checkout main -- .` leaves HEAD alone, but stages the committed versions.
-    listing = ("diff-index", "--cached", "--name-only")
-    if not (staged := set(git.names(*listing, "--diff-filter=d", "HEAD", "--"))):
-        return {}
     snapshot = repository.snapshot_under(base)
-    if (committed := git.resolve(f"{snapshot}^")) is None:
+    committed = repository.git.resolve(f"{snapshot}^")
+    if (fork := git.maybe("merge-base", "HEAD", start)) != start:
+        return {p: c.old for p, c in repository.git.changes(fork or committed, base).items()}
+    uncommitted = repository.git.changes(committed, snapshot) if committed else {}
+    if not committed or not (edited := {p for p, change in uncommitted.items() if change.old}):
         return {}
-    staged.difference_update(git.names(*listing, committed, "--"))
-    uncommitted = repository.git.changes(committed, snapshot)
-    return {path: change.old for path, change in uncommitted.items() if path in staged}
+    # HEAD is in place. `git checkout main -- a.py` shows as the committed version, staged.
+    listing = ("diff-index", "--cached", "--name-only")
+    staged = set(git.names(*listing, "HEAD", "--")).difference(git.names(*listing, committed, "--"))
+    # `git restore --source main .` shows only in that all of the uncommitted work is gone.
+    left = (uncommitted.keys() - staged) & repository.git.changes(committed, files).keys()
+    reverted = uncommitted if len(uncommitted) > 1 and not left else staged & edited
+    return {path: uncommitted[path].old for path in reverted}
 
 
 def _keeps_new_lines(git: Git, older: TreeEntry | None, change: Change) -> bool:

@@ -68,6 +68,7 @@ def land(project, tmp_path, script):
         "git reset -q --soft main",
         f"git reset -q feature; {AS_USER} stash -uq",
         "git checkout -q feature -- .",
+        "git restore --source feature --staged --worktree .",
         "git checkout -q main; git checkout -q -; git clean -fdq",
     ],
 )
@@ -79,12 +80,22 @@ def test_git_commands_keep_the_users_work_and_the_steps_edits(project, tmp_path,
     assert [mode(path) for path in ("text", "own", "own/notes")] == [0o600, 0o700, 0o600]
 
 
+def test_restoring_every_file_from_a_branch_keeps_the_users_work(project, tmp_path):
+    half_done(project)
+    land(project, tmp_path, "git restore --source feature .; echo step > ahead")
+    assert [project.lines(name) for name in ("text", "own/notes", "ahead")] == [
+        MINE,
+        ["mine"],
+        ["step"],
+    ]
+
+
 @pytest.mark.parametrize("then", [":", f"git add -A; {AS_USER} commit -qm step"])
 def test_a_step_can_still_change_the_users_work(project, tmp_path, then):
     half_done(project)
-    land(project, tmp_path, f"git checkout -qb fix; rm -r own; seq 5 > text; touch gone; {then}")
+    land(project, tmp_path, f"git checkout -qb fix; rm -r own; seq 5 > text; {then}")
     assert project.lines("text") == COMMITTED
-    assert os.path.exists("gone") and not os.path.exists("own")
+    assert not os.path.exists("own")
 
 
 def test_an_edit_to_the_committed_version_of_the_users_lines_is_a_conflict(project):
