@@ -130,6 +130,8 @@ def test_any_checkout_arrives_as_it_is(tmp_path, state):
     elif state == "detached":
         git(top, "checkout", "-q", "--detach")
     (top / "file").write_text("edited")
+    if state == "unborn":
+        git(top, "add", "file")  # what is untracked travels beside the bundle
     (top / ".env").write_text("a secret")
     (sent := tmp_path / "scratch/git").mkdir(parents=True)
     repository = Repository.holding(top / "not yet made")
