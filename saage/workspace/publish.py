@@ -10,7 +10,7 @@ import msgspec
 from saage.masking import Masker
 from saage.workspace.git import GITLINK, Git, valid_ref
 from saage.workspace.run_repository import AS_FOUND, Repository, is_under
-from saage.workspace.secret_files import holds_masked_value, may_be_secret
+from saage.workspace.secret_signs import holds_masked_value, may_be_secret
 from saage.workspace.worktree import Worktree
 
 
