@@ -31,9 +31,10 @@ from saage.workspace import merge
 from saage.workspace.git import GitError
 from saage.workspace.merge import Landed, Landing
 from saage.workspace.protection import writing
+from saage.workspace.publish import Published
 from saage.workspace.run_repository import Repository
 from saage.workspace.tracker import Tracker
-from saage.workspace.worktree import Published, Worktree
+from saage.workspace.worktree import Worktree
 
 T = TypeVar("T")
 
@@ -246,8 +247,7 @@ class MergeTarget:
         return (self._own or self.repository).snapshot(list(links))
 
     async def _apply(self, effects: Effects, plan: Landing) -> Landed:
-        changes = await in_thread(effects, partial(self.repository.git.changes, plan.old, plan.new))
-        names = [*changes, *plan.kept]
+        names = sorted(await in_thread(effects, partial(merge.touched, self.repository, plan)))
         async with writing(effects, [self.top / n for n in names]), self._recording(effects, names):
             landed = await in_thread(effects, partial(merge.apply, self.repository, plan))
         return effects.record(_LANDED, landed)
@@ -285,3 +285,9 @@ def tell_dropped(effects: Effects, names: Sequence[str]) -> None:
         shown = ", ".join(names[:8]) + (" and more" if len(names) > 8 else "")
         text = f"{effects.step}: dropped with its worktree, since `keep` names none of: {shown}"
         tell(effects.at("dropped"), text)
+
+
+def tell_left_out(effects: Effects, published: Published) -> None:
+    if published.left_out:
+        text = f"{effects.step}: left out of {published.ref}, since they may hold secrets"
+        tell(effects.at("left_out"), f"{text}: {listed(published.left_out)}")
