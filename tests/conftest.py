@@ -57,3 +57,9 @@ def any_shell(request, monkeypatch, tmp_path_factory):
         link.symlink_to(program)
         program = str(link)
     monkeypatch.setenv("SAAGE_SHELL", program)
+
+
+def pytest_collection_modifyitems(items):
+    """Those that mostly wait go first, so that no worker is left with them at the end."""
+    waiting = ("tests/remote/", "tests/shell/clusters/", "tests/crash/")
+    items.sort(key=lambda item: not item.nodeid.startswith(waiting))
