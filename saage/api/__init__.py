@@ -2,6 +2,7 @@
 
 from saage.api.changes import Diff, Undo, diff_run, undo_run
 from saage.api.flows import FlowInfo, describe_flow, list_flows
+from saage.api.forks import Applied, Comparison, apply_run, compare_runs, fork_run_async
 from saage.api.runs import (
     answer_gate_async,
     cancel_run_async,
@@ -15,7 +16,7 @@ from saage.api.runs import (
     wait_for_run_async,
 )
 from saage.config import ProviderSpec
-from saage.engine.options import ResumeOptions, RunOptions
+from saage.engine.options import ForkOptions, ResumeOptions, RunOptions
 from saage.engine.run_context import Person
 from saage.errors import Halt, UsageError
 from saage.providers.base import ContextOverflow, Conversation, Provider
@@ -27,6 +28,7 @@ from saage.runs.result import RunResult
 
 run_flow = blocking(run_flow_async)
 resume_run = blocking(resume_run_async)
+fork_run = blocking(fork_run_async)
 launch_flow = blocking(launch_flow_async)
 answer_gate = blocking(answer_gate_async)
 cancel_run = blocking(cancel_run_async)
@@ -34,11 +36,14 @@ wait_for_run = blocking(wait_for_run_async)
 
 __all__ = [
     "Answer",
+    "Applied",
+    "Comparison",
     "ContextOverflow",
     "Conversation",
     "Diff",
     "Failure",
     "FlowInfo",
+    "ForkOptions",
     "Halt",
     "Interrupted",
     "Person",
@@ -55,11 +60,15 @@ __all__ = [
     "UsageError",
     "answer_gate",
     "answer_gate_async",
+    "apply_run",
     "cancel_run",
     "cancel_run_async",
+    "compare_runs",
     "describe_flow",
     "diff_run",
     "find_run",
+    "fork_run",
+    "fork_run_async",
     "get_run",
     "launch_flow",
     "launch_flow_async",

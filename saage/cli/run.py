@@ -1,4 +1,4 @@
-"""The commands that drive a run in this process: run, resume, approve and reject."""
+"""The commands that drive a run in this process: run, resume, fork, approve and reject."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ _display_options: Callable[[Any], Any] = together(
 @model_options
 @mode_option
 @click.option("--run-id", metavar="ID", help="Name the run.")
+@click.option("--worktree", is_flag=True, help="Work on a copy, until `saage apply`.")
 @click.option("--detach", is_flag=True, help="Run in the background, and print the run's id.")
 @_display_options
 def run(flow: str, prompt: str | None, detach: bool, **options: Any) -> None:
@@ -87,6 +88,27 @@ def resume(run_id: str | None, **options: Any) -> None:
       saage resume 3fa9 --budget usd=10
     """
     _continue(run_id, partial(api.resume_run, run_id), **options)
+
+
+@click.command()
+@click.argument("first", metavar="RUN", shell_complete=complete_run_id)
+@click.argument("step")
+@click.option(
+    "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Change a knob from there on."
+)
+@model_options
+@click.option("--run-id", metavar="ID", help="Name the new run.")
+@click.option("--detach", is_flag=True, help="Run in the background.")
+@_display_options
+def fork(first: str, step: str, **options: Any) -> None:
+    """Start a new run from just before a STEP or a turn of RUN, in a worktree with the files as
+    they were. Nothing earlier is run again.
+
+    \b
+    Example:
+      saage fork 3fa9 'fix[2]/implement/turn[7]' --model opus
+    """
+    _drive(partial(api.fork_run, first, step), **options)
 
 
 def _answer_command(name: str, approved: bool, example: str) -> click.Command:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from saage.runs import paths
 from saage.runs.history import History
 from saage.runs.narration import RUN_TONES, Line, label, spending
-from saage.runs.records import Failure, RunEnded
+from saage.runs.records import Failure
 from saage.runs.result import RunResult
 from saage.values import counted, duration, head_and_tail, listed
 from saage.views.climb import climbs, text_chart
@@ -36,9 +36,11 @@ def summary(result: RunResult, history: History | None, *, brief: bool) -> Itera
         if history.ended and history.ended.files:
             more = ", and maybe others" if history.ended.more_files else ""
             yield Line("plain", f"files written: {listed(history.ended.files)}{more}")
-        yield from _changes(result.run_id, history.ended)
+        yield from _changes(result.run_id, history)
         if history.opened.models:
             yield Line("plain", f"usage: {spending(result.usage)}")
+        if (fork := history.created.fork) and fork.usage.tokens:
+            yield Line("faint", f"  not paid again: {spending(fork.usage)}")
         for name, value in result.as_json()["outputs"].items():
             shown = head_and_tail(as_text(excerpted(value), indent=None), 1000)
             yield Line("plain", f"output {name}: {shown.rstrip()}")
@@ -51,17 +53,24 @@ def summary(result: RunResult, history: History | None, *, brief: bool) -> Itera
     yield from _next_steps(result)
 
 
-def _changes(run: str, ended: RunEnded | None) -> Iterator[Line]:
+def _changes(run: str, history: History) -> Iterator[Line]:
+    ended, settings = history.ended, history.opened.settings
     if ended and ended.deleted:
         yield Line("plain", f"files deleted: {listed(ended.deleted)}")
+    if settings.origin:
+        yield Line("plain", f"its files are in a worktree: {settings.workspace}")
     if ended and ended.deleted is not None and (ended.files or ended.deleted):
-        yield Line(
-            "faint", f"  See the changes: saage diff {run}    Take them back: saage undo {run}"
-        )
+        then = "Merge them: saage apply" if settings.origin else "Take them back: saage undo"
+        yield Line("faint", f"  See the changes: saage diff {run}    {then} {run}")
+    if fork := history.created.fork:
+        yield Line("faint", f"  Beside the first run: saage compare {fork.runs[0]} {run}")
 
 
 def _status(result: RunResult, history: History | None) -> Line:
-    took = f" after {duration(history.time_used(paths.ROOT, 0, history.clock))}" if history else ""
+    took = ""
+    if history is not None:
+        used = history.time_used(paths.ROOT, history.created.own_from, history.clock)
+        took = f" after {duration(used)}"
     count = len(result.tolerated)
     despite = f", with {counted(count, 'tolerated failure')}" if count else ""
     status = _STATUSES.get(result.status, result.status)

@@ -26,7 +26,7 @@ from saage.engine.node import unforeseen
 from saage.engine.options import Resume, Start, first_settings, resumed_settings
 from saage.engine.past_secrets import check_values, rebuilt_masker, recall_secrets
 from saage.engine.run_context import Hooks, RunContext
-from saage.engine.scope import Scope
+from saage.engine.scope import Isolation, Scope
 from saage.engine.steps.flow import RootNode
 from saage.engine.store import Store
 from saage.errors import Halt, UsageError
@@ -49,6 +49,7 @@ from saage.runs.records import (
     StepFinished,
 )
 from saage.runs.result import RunResult, provided_names, writers_of
+from saage.runs.run_list import announced
 from saage.shell import commands
 from saage.shell.launch_state import this_system
 from saage.shell.pool import Shells
@@ -56,10 +57,10 @@ from saage.spec import knobs
 from saage.spec.flow import Flow
 from saage.spec.loader import Found, load_flow
 from saage.threads import to_its_end
-from saage.values import plain
+from saage.values import listed, plain
 from saage.workspace.walk import MOST_WRITTEN, files_written
 
-_DICT_FLOW = "flow.json"  # where a flow that was given as a dict is kept, for its resume
+DICT_FLOW = "flow.json"  # where a flow that was given as a dict is kept, for its resume
 
 
 T = TypeVar("T")
@@ -93,9 +94,16 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[RunContext]:
                 f"run {folder.id} exists already. "
                 f"Continue it with `saage resume {folder.id}`, or choose another --run-id."
             )
+        warnings: list[str] = []
+        if start.worktree:
+            from saage.engine.worktrees.whole_run import move_apart
+
+            await run.aclose()
+            settings, warnings = await to_its_end(move_apart, folder, run.settings)
+            run = RunContext(flow, settings, hooks)
         async with _recording(run, folder, History(), size=0) as recorder:
             if isinstance(source, Mapping):
-                (folder.path / _DICT_FLOW).write_text(json.dumps(source, default=plain))
+                (folder.path / DICT_FLOW).write_text(json.dumps(source, default=plain))
             created = RunCreated(
                 format=FORMAT,
                 version=__version__,
@@ -106,6 +114,8 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[RunContext]:
             )
             recorder.append(created)
             _record_opening(run, _fingerprint(flow), given, values, {})
+            for warning in warnings:
+                recorder.warn(warning)
             yield run
 
 
@@ -190,8 +200,8 @@ class Opened:
 async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator[RunContext]:
     """Check everything, then reopen the ledger. A refusal changes nothing."""
     folder, history = opened.folder, opened.history
-    flow = _load(opened, resume, hooks)
-    if not resume.force:
+    flow = load_again(folder, history, resume, hooks)
+    if not (resume.force or resume.is_fork):
         _refuse_changes(opened, flow)
         _refuse_if_running_elsewhere(opened)
     settings = resumed_settings(history.opened.settings, resume)
@@ -208,7 +218,7 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
     definition, given, values = _definition(history.opened, flow, resume, new_knobs)
     for name in new_knobs:
         _check_storable(f"the knob '{name}'", values[name], run.masker)
-        _refuse_if_overwritten(history, name, retired)
+        _refuse_if_overwritten(history, name, retired, resume)
     rewound = retired if resume.from_step is not None and not resume.keep_files else None
     files = None
     if folder.snapshots.exists():
@@ -252,30 +262,33 @@ def _definition(
     return definition, given, values
 
 
-def _load(opened: Opened, resume: Resume, hooks: Hooks) -> Flow:
-    created, earlier = opened.history.created, opened.history.opened
+def load_again(folder: RunFolder, history: History, resume: Resume, hooks: Hooks) -> Flow:
+    created, earlier = history.created, history.opened
     given = [*earlier.given, *resume.knobs, *knobs.names_in(resume.sets)]
     load = partial(
         load_flow, given=given, extra_tools=hooks.tool_names, found=earlier.settings.found
     )
     if created.flow_path is None:
-        written = json.loads((opened.folder.path / _DICT_FLOW).read_bytes())
+        written = json.loads((folder.path / DICT_FLOW).read_bytes())
         return load(written, folder=Path(created.flow_dir))
     if not os.path.isfile(created.flow_path):
         raise UsageError(
             f"the run's flow is gone: {created.flow_path}. "
-            f"Put it back first; there is a copy in {opened.folder.definition}"
+            f"Put it back first; there is a copy in {folder.definition}"
         )
     return load(created.flow_path)
 
 
-def _refuse_if_overwritten(history: History, name: str, retired: Retired | None) -> None:
+def _refuse_if_overwritten(
+    history: History, name: str, retired: Retired | None, resume: Resume
+) -> None:
     """The value that a finished step gave the name would win over the knob's."""
+    how = "Fork at" if resume.is_fork else "Add --from"
     for path in writers_of(history, name):
         if not (retired and paths.within_any(path, retired.steps)):
             raise UsageError(
                 f"step {path} has given {name} a value, so --set would change nothing. "
-                f"Add --from {shlex.quote(path)} to redo that step."
+                f"{how} {shlex.quote(path)} to redo that step."
             )
 
 
@@ -380,6 +393,13 @@ def _record_opening(
         listener(opened)
     for problem in flow.warnings:
         recorder.warn(f"{problem.file}:{problem.line}: {problem.message}")
+    if not (run.settings.origin or hooks.is_test):
+        others = recorder.closing.enter_context(announced(recorder.folder, run.settings.workspace))
+        if others:
+            recorder.warn(
+                f"this workspace is in use by run {listed(others)}, so each may change the other's "
+                "files. To keep a run apart, start it with --worktree."
+            )
 
 
 def _logging_errors(callback: Callable[[T], object]) -> Callable[[T], None]:
@@ -446,13 +466,18 @@ async def drive(run: RunContext) -> RunResult:
 
 async def _walk(run: RunContext) -> StepFinished:
     history = run.recorder.history
-    if run.takes_snapshots:
+    isolation = Isolation()
+    if run.settings.origin:
+        from saage.engine.worktrees.whole_run import isolate
+
+        isolation = isolate(run, run.settings.origin)
+    if run.takes_snapshots or run.settings.origin:
         from saage.workspace.tracker import Tracker, snapshots_of
 
         snapshots = snapshots_of(run.recorder.folder, history)
-        run.tracker = Tracker(snapshots, run.recorder, limited=not run.flow.spec.snapshots)
-        if not snapshots.all:
-            await run.tracker.scan()
+        is_limited = not (run.flow.spec.snapshots or run.settings.origin)
+        run.tracker = Tracker(snapshots, run.recorder, limited=is_limited)
+        await run.tracker.scan()  # also after a stop: a fork must know when the user edited
     store = Store(provided=provided_names(history))
     store.names.update(history.opened.knobs)
     scope = Scope(
@@ -462,6 +487,7 @@ async def _walk(run: RunContext) -> StepFinished:
         effects=Effects(run.recorder, paths.ROOT),
         prefix=paths.ROOT,
         workspace=Path(run.settings.workspace),
+        isolation=isolation,
         pin=run.flow.spec.provider,
     )
     try:

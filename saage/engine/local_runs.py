@@ -63,6 +63,18 @@ async def resume_run(
     return RunResult.of(opened.history, live=True).plain()
 
 
+async def fork_run(
+    first: RunFolder, place: str, run_id: str | None, resume: Resume, hooks: Hooks, *, detach: bool
+) -> RunResult:
+    from saage.engine.fork import forked
+
+    async with forked(first, place, run_id, resume, hooks) as run:
+        if not detach:
+            return (await drive(run)).plain()
+    await _in_background(run.recorder.folder, "resume", "--quiet")
+    return RunResult.of(run.recorder.history, live=True).plain()
+
+
 async def answer_gate(
     folder: RunFolder,
     answer: Answer,

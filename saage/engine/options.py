@@ -48,6 +48,14 @@ class RunOptions(Options, total=False):
     venv: Place
     mode: Mode | None  # by default plan for a WORKFLOW.md, and otherwise full
     run_id: str | None
+    worktree: bool  # work on a copy of the workspace, until `apply_run`
+
+
+class ForkOptions(Options, total=False):
+    knobs: Mapping[str, Any]
+    sets: Sequence[str]
+    run_id: str | None
+    detach: bool
 
 
 class ResumeOptions(Options, total=False):
@@ -74,6 +82,7 @@ class Start:
     run_id: str | None = None
     runs: Path | None = None  # where the run is kept, if not among the user's own
     found: Found | None = None
+    worktree: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -93,6 +102,7 @@ class Resume:
     config: Place = None
     budget: Budget = field(default_factory=Budget)
     to_cancel: bool = False  # an edited flow's `finally` runs, but the edit is not accepted
+    is_fork: bool = False  # a fork's first opening, which takes the flow as it is now
 
 
 def hooks_of(options: Options, detached: bool | None = False) -> Hooks:
@@ -121,6 +131,12 @@ def resume_of(options: ResumeOptions) -> tuple[Resume, Hooks]:
         raise UsageError("--keep-files goes with --from STEP; a plain resume rewinds no files")
     own = {k: v for k, v in options.items() if k not in (*Options.__annotations__, "detach")}
     resume = Resume(**own, **_shared(options))  # type: ignore[arg-type]
+    return resume, hooks_of(options, options.get("detach"))
+
+
+def fork_of(options: ForkOptions) -> tuple[Resume, Hooks]:
+    knobs, sets = options.get("knobs", {}), options.get("sets", ())
+    resume = Resume(is_fork=True, knobs=knobs, sets=sets, **_shared(options))
     return resume, hooks_of(options, options.get("detach"))
 
 

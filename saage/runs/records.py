@@ -29,6 +29,25 @@ class Failure(Struct, frozen=True, omit_defaults=True):
         return {"kind": self.kind, "step": self.step, "message": self.message}
 
 
+class Origin(Struct, frozen=True, omit_defaults=True):
+    """Where a run that has a worktree of its own came from."""
+
+    workspace: str
+    top: str  # of the workspace's repository, or else the workspace
+    own_from: int  # the first snapshot that was taken in a worktree
+    links: dict[str, str] = {}  # by path in the workspace: what it shares, and did not copy
+
+
+class Fork(Struct, frozen=True, omit_defaults=True):
+    """What a fork took over from the run that it was forked from."""
+
+    runs: tuple[str, ...]  # that run, the one that it was forked from, and so on
+    place: str
+    snapshots: tuple[int, ...]  # how many there were at this fork, and at each earlier one
+    usage: Usage  # no part of the fork's own
+    clock: float
+
+
 class Settings(Struct, frozen=True, omit_defaults=True):
     """How a run was asked for. It carries over to every resume."""
 
@@ -41,6 +60,7 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     mode: Mode | None = None  # None: each flow's default
     own_provider: bool = False  # a Python caller passed in a provider object
     found: dict[str, dict[str, str]] | None = None  # where the files that the flow names are
+    origin: Origin | None = None  # if `workspace` is in a worktree of the run's own
 
     def mode_of(self, flow: Flow) -> Mode:
         return self.mode or flow.default_mode
@@ -62,6 +82,12 @@ class RunCreated(BaseRecord, kw_only=True, tag="created"):
     flow: str
     flow_path: str | None  # None for a flow given as a dict
     flow_dir: str
+    fork: Fork | None = None
+
+    @property
+    def own_from(self) -> float:
+        """When, by its clock, the run's own work began."""
+        return self.fork.clock if self.fork else 0.0
 
 
 class RunOpened(BaseRecord, kw_only=True, tag="opened"):

@@ -1,9 +1,11 @@
-"""Lists runs quickly, by reading only the first and last lines of each ledger."""
+"""Lists runs quickly: all of them, by the ends of each ledger, or those live in a workspace."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import BinaryIO, Literal
 
 import msgspec
@@ -45,6 +47,30 @@ def list_infos() -> list[RunInfo]:
     """Newest first."""
     infos = filter(None, map(read_info, RunFolder.all()))
     return sorted(infos, key=lambda info: (info.started_at, info.run_id), reverse=True)
+
+
+@contextmanager
+def announced(folder: RunFolder, workspace: str) -> Iterator[tuple[str, ...]]:
+    """Show other runs where this one works, and give the ids of the live ones that work there too.
+
+    Each has a file in `live/`, so that finding them takes no look at old runs.
+    """
+    own, others = folder.path.parent.with_name("live") / folder.id, []
+    with suppress(OSError):  # a warning is not worth a run
+        own.parent.mkdir(mode=0o700, exist_ok=True)
+        own.write_bytes(os.fsencode(workspace))
+        for file in sorted(set(own.parent.iterdir()) - {own}):
+            if not RunFolder(folder.path.with_name(file.name)).is_live():
+                file.unlink(missing_ok=True)  # its engine was killed
+                continue
+            theirs = Path(os.fsdecode(file.read_bytes()))
+            if theirs.is_relative_to(workspace) or theirs in Path(workspace).parents:
+                others.append(file.name)
+    try:
+        yield tuple(others)
+    finally:
+        with suppress(OSError):
+            own.unlink()
 
 
 def read_info(folder: RunFolder) -> RunInfo | None:

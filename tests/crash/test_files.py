@@ -1,5 +1,6 @@
 """Tools, commands and the user edit files at random, with kills between. The run's edits can then be
-taken back to any step, and give the files that the same edits make when they are left out."""
+taken back to any step, or forked at any turn, and give the files that the same edits make when the
+later ones are left out."""
 
 import json
 import os
@@ -56,6 +57,7 @@ class Scenario:
         self.rng, self.folder, self.work = random.Random(seed), folder, folder / "work"
         self.edits = []  # the command for each of the run's edits, with its place in the run
         self.mine = []  # the user's commands
+        self.mine_from = []  # for each, how many lines the ledger had by then
         steps, replies = [], {}
         for number in range(5):
             id_, calls = f"s{number}", [run_edit(self.rng) for _ in range(3)]
@@ -88,12 +90,30 @@ class Scenario:
         subprocess.run(script, shell=True, cwd=top, check=True)
         return tree(top)
 
+    def ledger(self):
+        return saage.find_run("r").ledger.read_text().splitlines()
+
+    def fork_at(self, place):
+        """The files that a fork begins with, and those that it should begin with."""
+        step, _, turn = place.partition("/")
+        mark = f'"step":"{step}","part":"{turn}"' if turn else f'"path":"{step}"'
+        line = next(n for n, text in enumerate(self.ledger()) if mark in text)
+        mine = [command for command, n in zip(self.mine, self.mine_from, strict=True) if n <= line]
+        began = []
+        fork = saage.fork_run(
+            "r", place, on_open=lambda run: began.append(tree(run.opened.settings.workspace))
+        )
+        assert fork.status == "waiting"
+        after = tree(fork.shared["workspace"])
+        return (began[0], after), (self.expected(place, mine), self.expected(f"{step}~", mine))
+
     def edit_as_user(self, is_parked):
         # After a kill, a file that both a command and the user have changed counts as the user's.
         line = f"sed -i '{self.rng.randint(1, 20)}s/$/ mine/' shared"
         self.mine.append(
             line if is_parked and self.rng.random() < 0.5 else shell_edit(self.rng, "user")
         )
+        self.mine_from.append(len(self.ledger()))
         time.sleep(0.02)  # file times come from a coarse clock
         subprocess.run(self.mine[-1], shell=True, cwd=self.work, check=True)
 
@@ -131,10 +151,13 @@ class Scenario:
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_undo_and_from_give_the_right_bytes(tmp_path, seed):
+def test_undo_from_and_fork_give_the_right_bytes(tmp_path, seed):
     scenario = Scenario(tmp_path, seed)
     assert scenario.play() > 0
     assert tree(scenario.work) == scenario.expected()
+    for place in scenario.rng.sample([place for place, _ in scenario.edits], 2):
+        found, expected = scenario.fork_at(place)
+        assert found == expected, place
     saage.undo_run("r")
     assert tree(scenario.work) == scenario.expected(before="s0")
     saage.undo_run("r")

@@ -1,0 +1,104 @@
+"""Runs that work apart: forking one, comparing two, and applying one's changes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from typing_extensions import Unpack
+
+from saage.api.arguments import checked
+from saage.engine import local_runs
+from saage.engine.options import ForkOptions, fork_of
+from saage.runs import paths
+from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.runs.messages import Usage
+from saage.runs.result import RunResult
+
+
+@dataclass(frozen=True)
+class Side:
+    """One run of a comparison. A fork's usage and time are its own."""
+
+    result: RunResult
+    flow: str
+    models: tuple[str, ...]
+    knobs: dict[str, Any]
+    seconds: float
+    forked_from: str | None
+    forked_at: str | None
+    inherited: Usage  # what the work that a fork took over had cost
+
+    def as_json(self) -> dict[str, Any]:
+        facts = {**self.result.as_json(), **vars(self)}
+        facts["inherited"] = msgspec.structs.asdict(self.inherited)
+        return {name: value for name, value in facts.items() if name not in ("result", "shared")}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    runs: tuple[Side, Side]
+    patch: str  # from the first run's files to the second's
+    files: dict[str, str]  # path: added, changed or deleted
+    notes: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        return {**vars(self), "runs": [side.as_json() for side in self.runs]}
+
+
+@dataclass(frozen=True)
+class Applied:
+    run_id: str
+    workspace: str
+    files: list[str]  # those that it wrote or deleted
+    left: list[str]  # ignored or large results, which stay in the worktree
+    notes: list[str]
+
+
+@checked
+async def fork_run_async(run: str, step: str, **options: Unpack[ForkOptions]) -> RunResult:
+    """Start a new run from just before a step or a turn of `run`, in a worktree with the files as
+    they were then. It takes the flow as it is now. `UsageError` means that no run was made."""
+    first, detach = RunFolder.find(run), options.get("detach", False)
+    run_id = options.get("run_id")
+    return await local_runs.fork_run(first, step, run_id, *fork_of(options), detach=detach)
+
+
+@checked
+def compare_runs(run: str, other: str, *, stat: bool = False, binary: bool = True) -> Comparison:
+    """How two runs came out, and the diff between their files. The options are `diff_run`'s."""
+    from saage.workspace.run_compare import diff_between
+
+    one, two = RunFolder.find(run), RunFolder.find(other)
+    options = ["--stat=100"] if stat else ["--patch", *(["--binary"] if binary else [])]
+    return Comparison((_side(one), _side(two)), *diff_between(one, two, options))
+
+
+@checked
+def apply_run(run: str) -> Applied:
+    """Merge the changes in a run's worktree into the workspace that it came from.
+
+    On a conflict it raises `UsageError`, and changes nothing. `undo_run` takes it back.
+    """
+    from saage.workspace import run_apply
+
+    folder = RunFolder.find(run)
+    with folder.owned():
+        return Applied(folder.id, *run_apply.apply(folder))
+
+
+def _side(folder: RunFolder) -> Side:
+    is_live, history = folder.is_live(), History.read(folder)
+    created, fork = history.created, history.created.fork
+    return Side(
+        result=RunResult.of(history, live=is_live).plain(),
+        flow=created.flow,
+        models=history.opened.models,
+        knobs=history.opened.knobs,
+        seconds=round(history.time_used(paths.ROOT, created.own_from, history.clock), 3),
+        forked_from=fork.runs[0] if fork else None,
+        forked_at=fork.place if fork else None,
+        inherited=fork.usage if fork else Usage(),
+    )

@@ -1,0 +1,213 @@
+"""The place at which a run is forked, and the ledger that a fork from there begins with."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from itertools import islice
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from saage.errors import UsageError
+from saage.masking import Masker
+from saage.runs import effect_kinds, paths
+from saage.runs.codec import Codec
+from saage.runs.folder import RunFolder
+from saage.runs.history import History, StepState
+from saage.runs.large_values import LargeRecord, whole
+from saage.runs.ledger import LedgerReader
+from saage.runs.messages import Usage
+from saage.runs.records import (
+    Abandoned,
+    Effect,
+    EffectRecord,
+    Intent,
+    Record,
+    Retired,
+    RunCreated,
+    RunEnded,
+    RunOpened,
+    Settings,
+    StepFinished,
+    StepStarted,
+)
+from saage.runs.rewind import find_place
+
+_LOG = re.compile(rb'"log":"([^"/\\]+)"')
+
+
+class ForkPoint:
+    """Reads the first run, which may be live, and never writes to it."""
+
+    def __init__(self, first: RunFolder, name: str) -> None:
+        self.first, self.whole, self.before = first, History(), History()
+        reader = LedgerReader(first)
+        self._records = list(self.whole.follow(reader))
+        place = find_place(self.whole.require_started(first), name)
+        self.place = place if "/turn[" in place else self._first_step_in(place)
+        self.step = self.whole.step_at(self.place)
+        self.lines = self._lines_before()  # of the first run's ledger, which the fork takes over
+        self.at = self._records[self.lines].at
+        for record in islice(LedgerReader(first), self.lines):
+            self.before.apply(record)
+        self._open = {p: s for p, s in self.before.steps.items() if s.finished is None}
+        self._refuse_what_cannot_go_on()
+        # Branches beside the place, whose work in hand lives in a process or a folder of the first.
+        self.restarted = tuple(p for p, state in self._open.items() if _cannot_be_moved(state))
+        self.logs: set[str] = set()  # those that `ledger` names
+
+    @property
+    def later(self) -> list[Record]:
+        return self._records[self.lines :]
+
+    @property
+    def usage(self) -> Usage:
+        """What the replies before the place have cost, whichever run paid for them."""
+        effects = (each for each in self._records[: self.lines] if isinstance(each, Effect))
+        return sum(map(_cost_of, effects), Usage())
+
+    @property
+    def acts_later(self) -> bool:
+        """Whether the first run went on to do anything that could change a file."""
+        intents = (record for record in self.later if isinstance(record, Intent))
+        return any(each.kind != effect_kinds.QUESTION for each in intents) or any(
+            each.kind != effect_kinds.QUESTION for each in self.before.intents.values()
+        )
+
+    @property
+    def next_pause(self) -> int:
+        """The line at which the first run next stopped, or waited for a person."""
+        for line, record in enumerate(self.later, self.lines + 1):
+            is_question = isinstance(record, Intent) and record.kind == effect_kinds.QUESTION
+            if is_question or isinstance(record, (RunOpened, RunEnded)):
+                return line
+        return len(self._records) + 1
+
+    def is_done_again(self, work: str, line: int) -> bool:
+        """Whether the fork repeats the command or call that was at work on that line."""
+        step = self.before.step_at(work)
+        if (state := self.before.steps[step]).line > line:
+            return False  # that was an earlier run of the step
+        if paths.within_any(step, self.restarted):
+            return True
+        is_call = state.started.type == "agent" and state.finished is None
+        return is_call and work[len(step) + 1 :] not in state.effects
+
+    def advice(self, place: str) -> str:
+        return f"saage fork {self.first.id} {shlex.quote(place)}"
+
+    def ledger(self, created: RunCreated, settings: Settings, codec: Codec) -> Iterator[bytes]:
+        """Each record stays on its line, since large values and snapshots name lines."""
+        history, unmasked = History(), Masker({})
+        old = _in_json(self.before.opened.settings.workspace)
+        moved = re.compile(rb"(?:(?<![\w./~-])|(?<=\\[nt]))%b(?![\w-]|\.\w)" % re.escape(old))
+        new = _in_json(settings.workspace)
+        for record in self._taken_over(created, settings):
+            line = codec.encode(record)
+            if isinstance(record, (Effect, StepFinished)):
+                # A path into the first run's workspace would lead the fork's steps there.
+                line = moved.sub(lambda _: new, line)
+                self.logs.update(name.decode() for name in _LOG.findall(line))
+            if isinstance(record := codec.decode(line), StepFinished):
+                line = codec.encode(history.versions.shortened(record, unmasked, codec))
+            history.apply(codec.decode(line))
+            yield line
+
+    def _taken_over(self, created: RunCreated, settings: Settings) -> Iterator[Record]:
+        at, clock = self.before.at, self.before.clock
+        for line, record in enumerate(self._records[: self.lines], 1):
+            match record:
+                case RunCreated():
+                    record = created
+                case RunOpened():
+                    record = replace(record, settings=settings, hourly_usd=0.0)
+                case RunEnded():
+                    record = replace(record, usage=Usage())
+                case StepStarted(path=paths.ROOT):
+                    record = replace(record, clock=clock)  # a budget counts the fork's own time
+                case StepFinished():
+                    record = whole(record) if isinstance(record, LargeRecord) else record
+                    result = record.result if record.result_of is None else UNSET
+                    record = replace(record, result=result)
+                case Effect() if self._is_void(record, line):
+                    record = _abandoned(record, record.at, record.clock)
+                case Effect():
+                    record = replace(record, usage=None)  # the first run paid for it
+            yield record
+        yield from (_abandoned(intent, at, clock) for intent in self.before.intents.values())
+        # A fan-out of worktrees began from a commit that only the first run has.
+        reopened = tuple(
+            path
+            for path, state in self._open.items()
+            if _has(state, "snapshot") and not paths.within_any(path, self.restarted)
+        )
+        if self.restarted or reopened:
+            since = self.lines + 1
+            yield Retired(at=at, clock=clock, steps=self.restarted, reopened=reopened, since=since)
+
+    def _is_void(self, effect: Effect, line: int) -> bool:
+        if effect.step not in self._open or line < self._open[effect.step].line:
+            return False
+        if effect.kind == effect_kinds.PROTECTED:  # taken anew, if the first run's copies are gone
+            return not self.first.protected.exists()
+        call = effect.path.rpartition("/")[0]
+        return effect.kind == effect_kinds.COMMAND and self.is_done_again(call, line)
+
+    def _first_step_in(self, place: str) -> str:
+        return next(path for path in self.whole.steps if paths.within(path, place))
+
+    def _lines_before(self) -> int:
+        began = self.whole.steps[self.step].line
+        if self.place == self.step:
+            return began - 1
+        for line, record in enumerate(self._records[began:], began):
+            if isinstance(record, EffectRecord) and paths.within(record.path, self.place):
+                return line
+        raise UsageError(
+            f"run {self.first.id} never got to {self.place}. "
+            f"See the turns that it had with: saage logs {self.first.id} {shlex.quote(self.step)}"
+        )
+
+    def _refuse_what_cannot_go_on(self) -> None:
+        for path in paths.enclosing(self.place):
+            if path in self._open and _cannot_be_moved(state := self._open[path]):
+                why = "an agent program keeps its own conversation"
+                if not _has(state, "uses"):
+                    why = f"the worktrees of {path} have no snapshots"
+                raise UsageError(
+                    f"a fork cannot start at {self.place}, since {why}. "
+                    f"Fork at the whole step: {self.advice(path)}"
+                )
+        finished = self.whole.steps[self.step].finished
+        failure = finished.failure if finished and self.place != self.step else None
+        if failure and failure.kind == "protected":
+            raise UsageError(
+                f"{self.step} changed protected files, and an earlier turn may have done it. "
+                f"Fork at the whole step: {self.advice(self.step)}"
+            )
+
+
+def _cannot_be_moved(state: StepState) -> bool:
+    is_one_act = state.started.type in ("command", "commit", "hill_climb")
+    return is_one_act or _has(state, "worktree") or _has(state, "uses")
+
+
+def _has(state: StepState, kind: str) -> bool:
+    return any(effect.kind == kind for _, effect in state.effects.values())
+
+
+def _cost_of(effect: Effect) -> Usage:
+    if effect.usage is None and effect.kind in (effect_kinds.MODEL, effect_kinds.SUMMARY):
+        return effect_kinds.MODEL.read(effect).usage  # the first run is itself a fork
+    return effect.usage or Usage()
+
+
+def _abandoned(record: EffectRecord, at: float, clock: float) -> Abandoned:
+    return Abandoned(at=at, clock=clock, step=record.step, part=record.part)
+
+
+def _in_json(path: str) -> bytes:
+    return json.dumps(path, ensure_ascii=False)[1:-1].encode(errors="replace")

@@ -1,0 +1,190 @@
+"""`saage apply`: merges the changes in a run's own worktree into the workspace that it came from.
+
+What it writes, and what was there before, go into a second store of snapshots, `applied/`. So a
+kill is made good by the next call, and `saage undo` can take it back. The `line` of each apply
+there is how many of the run's own snapshots it took in. Every caller owns the run.
+"""
+
+from __future__ import annotations
+
+import shlex
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+from saage.errors import UsageError, system_message
+from saage.runs import paths
+from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.runs.records import Origin
+from saage.values import listed
+from saage.workspace import restore, run_worktree
+from saage.workspace.git import valid_ref
+from saage.workspace.run_repository import is_under
+from saage.workspace.scan import Entries
+from saage.workspace.snapshots import Edit, Snapshot, Snapshots, changed_files, edits_in, overall
+from saage.workspace.tracker import recover, snapshots_of
+
+Edits = dict[str, list[Edit]]
+
+
+def apply(folder: RunFolder) -> tuple[str, list[str], list[str], list[str]]:
+    """The workspace, the files written there, those that stay in the worktree, and notes."""
+    history = History.read(folder)
+    if (origin := history.opened.settings.origin) is None:
+        raise UsageError(
+            f"run {folder.id} has no worktree: it made its changes in "
+            f"{history.opened.settings.workspace} itself"
+        )
+    if not Path(origin.workspace).is_dir():
+        raise UsageError(f"the workspace is gone: {origin.workspace}. Put it back first.")
+    try:
+        return origin.workspace, *_apply(folder, history, origin)
+    except OSError as error:
+        raise UsageError(f"{system_message(error)}. Fix that, and apply it again.") from None
+
+
+def holds_unapplied_changes(folder: RunFolder) -> bool:
+    """Whether deleting the run would lose changes that only its worktree has."""
+    history = History.read(folder)
+    if (origin := history.opened.settings.origin) is None:
+        return False
+    applied = _applied(folder, origin)
+    edits = _pending(history, origin, _up_to_date(folder, history), applied)
+    return bool(applied.unwritten or changed_files(overall(edits)))
+
+
+def to_undo(folder: RunFolder, history: History) -> Snapshots | None:
+    """If the run was ever applied, the snapshots of that."""
+    origin = history.opened.settings.origin
+    if origin is None or not (folder.path / "applied").exists():
+        return None
+    applied = _applied(folder, origin)
+    if applied.unwritten and applied.unwritten.cause == "run":
+        restore.write_planned(applied)
+    return applied if applied.made_by() else None
+
+
+def _apply(
+    folder: RunFolder, history: History, origin: Origin
+) -> tuple[list[str], list[str], list[str]]:
+    own, applied = _up_to_date(folder, history), _applied(folder, origin)
+    if own.at_work:
+        raise UsageError(
+            f"a command of run {folder.id} is still running. Stop it with: saage cancel {folder.id}"
+        )
+    known = len(applied.all)
+    blocked = restore.write_planned(applied) if applied.unwritten else []
+    if pending := _pending(history, origin, own, applied):
+        edits = {p: made for p, made in pending.items() if not any(e.left_out for e in made)}
+        applied.plan("run", paths.ROOT, len(own.all), _merged(history, own, applied, edits), ())
+        blocked += restore.write_planned(applied)
+    written = edits_in(each for each in applied.all[known:] if each.cause == "run")
+    files = [path for path in changed_files(overall(written)) if path not in blocked]
+    everything = overall(_changes(history, origin, own, 0))
+    left_out = {path: edit for path, edit in everything.items() if edit.left_out}
+    results = changed_files(left_out).keys() | {p for p, edit in left_out.items() if not edit.old}
+    outermost = sorted(p for p in results if not is_under(p.rpartition("/")[0], results))
+    left = [path for path in outermost if left_out[path].new]
+    notes = _notes(folder, history, own, left)
+    if kept := tuple(path for path in outermost if not left_out[path].new):
+        notes.append(f"Ignored or too large, so they were not deleted: {listed(kept)}")
+    if blocked:
+        notes.append(f"Left as they are, since they changed meanwhile: {listed(tuple(blocked))}")
+    if files and (other := _relative_in_workspace(history)):
+        notes.append(
+            f"The changes of run {other} are there too. To have only this run's: "
+            f"saage undo {folder.id}; saage undo {other}; saage apply {folder.id}"
+        )
+    return files, left, notes
+
+
+def _applied(folder: RunFolder, origin: Origin) -> Snapshots:
+    return Snapshots(folder.path / "applied", Path(origin.workspace))
+
+
+def _standing(snapshots: Snapshots) -> list[Snapshot]:
+    undone = snapshots.undone()
+    return [each for each in snapshots.made_by() if each.number not in undone]
+
+
+def _up_to_date(folder: RunFolder, history: History) -> Snapshots:
+    """The run's snapshots, with what a person has edited in its worktree since."""
+    own = snapshots_of(folder, history)
+    if own.top.is_dir():
+        recover(own, folder, history)
+        if not own.at_work:
+            own.add("user", (), history.lines, own.scanner.scan(limited=False))
+    return own
+
+
+def _pending(history: History, origin: Origin, own: Snapshots, applied: Snapshots) -> Edits:
+    return _changes(history, origin, own, max((s.line for s in _standing(applied)), default=0))
+
+
+def _changes(history: History, origin: Origin, own: Snapshots, start: int) -> Edits:
+    """From that snapshot on. The workspace may hold what came before a fork, so that is apart."""
+    forks = history.created.fork.snapshots if history.created.fork else ()
+    found: Edits = {}
+    for first, end in pairwise(sorted({start, len(own.all), *(n for n in forks if n > start)})):
+        made = (_by_hand(s, origin) if s.cause == "user" else s for s in own.all[first:end])
+        for path, edits in edits_in(made).items():
+            if not is_under(path, origin.links):
+                found.setdefault(path, []).extend(edits)
+    return found
+
+
+def _by_hand(snapshot: Snapshot, origin: Origin) -> Snapshot:
+    """The user's edits in the workspace are there already, but not those in the worktree.
+
+    What is left out may differ only because it was copied.
+    """
+    edits = snapshot.edits.items() if snapshot.number >= origin.own_from else ()
+    return snapshot._replace(edits={path: edit for path, edit in edits if not edit.left_out})
+
+
+def _merged(history: History, own: Snapshots, applied: Snapshots, edits: Edits) -> Entries:
+    applied.add("user", (), 0, applied.scanner.look(edits))
+    for path, made in edits.items():
+        reached = [n for n, edit in enumerate(made, 1) if edit.new == applied.files.get(path)]
+        del made[: max(reached, default=0)]
+        for entry in (entry for edit in made for entry in edit if entry and entry.digest):
+            applied.store(own.read(entry))
+    try:
+        return restore.merged(applied, edits, 0)
+    except restore.Conflict as conflict:
+        advice = "Take those edits out, and apply it again"
+        if other := _relative_in_workspace(history):
+            advice = f"If they are those of run {other}, take them back first: saage undo {other}"
+        raise UsageError(
+            f"nothing was changed, since edits in {applied.top} conflict in "
+            f"{listed(conflict.paths)}. {advice}\nThe run's own versions are in {own.top}"
+        ) from None
+
+
+def _relative_in_workspace(history: History) -> str | None:
+    """A run that this one was forked from, whose later changes `saage undo` would take out."""
+    fork = history.created.fork
+    for run_id, shared in zip(fork.runs, fork.snapshots, strict=True) if fork else ():
+        with suppress(UsageError):  # it was pruned
+            if (folder := RunFolder.find(run_id)).id == run_id:
+                theirs = History.read(folder)
+                if origin := theirs.opened.settings.origin:
+                    if _standing(_applied(folder, origin)):
+                        return run_id
+                elif any(s.number >= shared for s in _standing(snapshots_of(folder, theirs))):
+                    return run_id
+    return None
+
+
+def _notes(folder: RunFolder, history: History, own: Snapshots, left: list[str]) -> list[str]:
+    notes, top = [], run_worktree.place_in(folder)
+    if not (history.ended and history.ended.status == "completed"):
+        notes.append("The run has not completed, so these are its changes so far.")
+    if left:
+        notes.append(f"Ignored or too large, so they stay in {own.top}: {listed(tuple(left))}")
+    if run_worktree.has_own_commits(top):
+        refs = valid_ref(f"+refs/heads/*:refs/remotes/{folder.id}/*")
+        fetch = shlex.join(["git", "fetch", "--no-tags", str(top), refs])
+        notes.append(f"Its commits stay in its worktree. To have them too: {fetch}")
+    return notes
