@@ -20,7 +20,6 @@ from saage.engine.worktrees.whole_run import made_from, making
 from saage.errors import UsageError
 from saage.files import write_whole
 from saage.runs import paths
-from saage.runs.codec import Codec
 from saage.runs.folder import RunFolder, sync_folder
 from saage.runs.fork_point import ForkPoint
 from saage.runs.messages import Usage
@@ -142,9 +141,9 @@ def _build(
         own_from = sum(each.number < origin.own_from for each in taken)
         settings = replace(settings, origin=replace(origin, own_from=own_from))
     settings, more = made_from(folder, settings, own, _since(point, theirs, taken))
-    lines = point.ledger(_created(folder, point, taken), settings, Codec(first.logs))
+    lines = point.ledger(folder, _created(folder, point, taken), settings)
     write_whole(folder.ledger, lines, mode=0o600)
-    for name in (DICT_FLOW, "masked_names", *(f"{first.logs.name}/{log}" for log in point.logs)):
+    for name in (DICT_FLOW, "masked_names"):
         with suppress(FileNotFoundError):
             shutil.copy2(first.path / name, folder.path / name)
     for kept in (first.definition, first.protected):
@@ -180,10 +179,11 @@ def _since(point: ForkPoint, theirs: Snapshots, taken: list[Snapshot]) -> Since:
     made = overall(edits_in(each for each in later if each.cause == "run"))
     written = {path for each in theirs.made_by() for path in each.edits}
     others = overall(edits_in(each for each in later if each.cause == "user"))
+    parents = {path.rpartition("/")[0] for path in made}  # what they hold says more
     return Since(
         at=point.at,
         added=[path for path, edit in made.items() if edit.old is None],
-        changed=[path for path, word in changed_files(made).items() if word != "added"],
+        changed=[path for path, edit in made.items() if edit.old and path not in parents],
         results=written | {folder for path in written for folder in folders_above(path)},
         newer=[
             path

@@ -6,12 +6,14 @@ import json
 import re
 import shlex
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from saage.errors import UsageError
+from saage.files import read_chunks, write_whole
 from saage.masking import Masker
 from saage.runs import effect_kinds, paths
 from saage.runs.codec import Codec
@@ -20,6 +22,7 @@ from saage.runs.history import History, StepState
 from saage.runs.large_values import LargeRecord, whole
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
+from saage.runs.output import DATA_BYTES
 from saage.runs.records import (
     Abandoned,
     Effect,
@@ -36,7 +39,7 @@ from saage.runs.records import (
 )
 from saage.runs.rewind import find_place
 
-_LOG = re.compile(rb'"log":"([^"/\\]+)"')
+_LOG = re.compile(rb'"log":"([\w.-]+)","size":(\d+)')
 
 
 class ForkPoint:
@@ -50,18 +53,14 @@ class ForkPoint:
         self.place = place if "/turn[" in place else self._first_step_in(place)
         self.step = self.whole.step_at(self.place)
         self.lines = self._lines_before()  # of the first run's ledger, which the fork takes over
-        self.at = self._records[self.lines].at
+        self._later = self._records[self.lines :]
+        self.at = self._later[0].at
         for record in islice(LedgerReader(first), self.lines):
             self.before.apply(record)
         self._open = {p: s for p, s in self.before.steps.items() if s.finished is None}
         self._refuse_what_cannot_go_on()
         # Branches beside the place, whose work in hand lives in a process or a folder of the first.
         self.restarted = tuple(p for p, state in self._open.items() if _cannot_be_moved(state))
-        self.logs: set[str] = set()  # those that `ledger` names
-
-    @property
-    def later(self) -> list[Record]:
-        return self._records[self.lines :]
 
     @property
     def usage(self) -> Usage:
@@ -72,15 +71,13 @@ class ForkPoint:
     @property
     def acts_later(self) -> bool:
         """Whether the first run went on to do anything that could change a file."""
-        intents = (record for record in self.later if isinstance(record, Intent))
-        return any(each.kind != effect_kinds.QUESTION for each in intents) or any(
-            each.kind != effect_kinds.QUESTION for each in self.before.intents.values()
-        )
+        records = (*self.before.intents.values(), *self._later)
+        return any(isinstance(r, Intent) and r.kind != effect_kinds.QUESTION for r in records)
 
     @property
     def next_pause(self) -> int:
         """The line at which the first run next stopped, or waited for a person."""
-        for line, record in enumerate(self.later, self.lines + 1):
+        for line, record in enumerate(self._later, self.lines + 1):
             is_question = isinstance(record, Intent) and record.kind == effect_kinds.QUESTION
             if is_question or isinstance(record, (RunOpened, RunEnded)):
                 return line
@@ -99,18 +96,17 @@ class ForkPoint:
     def advice(self, place: str) -> str:
         return f"saage fork {self.first.id} {shlex.quote(place)}"
 
-    def ledger(self, created: RunCreated, settings: Settings, codec: Codec) -> Iterator[bytes]:
-        """Each record stays on its line, since large values and snapshots name lines."""
-        history, unmasked = History(), Masker({})
-        old = _in_json(self.before.opened.settings.workspace)
-        moved = re.compile(rb"(?:(?<![\w./~-])|(?<=\\[nt]))%b(?![\w-]|\.\w)" % re.escape(old))
-        new = _in_json(settings.workspace)
+    def ledger(self, fork: RunFolder, created: RunCreated, settings: Settings) -> Iterator[bytes]:
+        """The fork's first lines; the logs that they name are copied too.
+
+        Each record stays on its line, since large values and snapshots name lines.
+        """
+        history, codec, unmasked = History(), Codec(fork.logs), Masker({})
+        move = _Move(self.first, fork, self.before.opened.settings.workspace, settings.workspace)
         for record in self._taken_over(created, settings):
             line = codec.encode(record)
             if isinstance(record, (Effect, StepFinished)):
-                # A path into the first run's workspace would lead the fork's steps there.
-                line = moved.sub(lambda _: new, line)
-                self.logs.update(name.decode() for name in _LOG.findall(line))
+                line = move.line(line)
             if isinstance(record := codec.decode(line), StepFinished):
                 line = codec.encode(history.versions.shortened(record, unmasked, codec))
             history.apply(codec.decode(line))
@@ -207,6 +203,32 @@ def _cost_of(effect: Effect) -> Usage:
 
 def _abandoned(record: EffectRecord, at: float, clock: float) -> Abandoned:
     return Abandoned(at=at, clock=clock, step=record.step, part=record.part)
+
+
+class _Move:
+    """A path into the first run's workspace would lead the fork's steps there, so it is changed."""
+
+    def __init__(self, first: RunFolder, fork: RunFolder, old: str, new: str) -> None:
+        self._first, self._fork = first, fork
+        whole_path = rb"(?:(?<![\w./~-])|(?<=\\[nt]))%b(?![\w-]|\.\w)" % re.escape(_in_json(old))
+        self._moved = partial(re.compile(whole_path).sub, lambda _: _in_json(new))
+        self._sizes: dict[str, int] = {}  # of the logs that are copied
+
+    def line(self, line: bytes) -> bytes:
+        return _LOG.sub(self._log, self._moved(line))
+
+    def _log(self, found: re.Match[bytes]) -> bytes:
+        name, size = found[1].decode(), int(found[2])
+        source, target = self._first.logs / name, self._fork.logs / name
+        if name not in self._sizes and source.is_file():
+            with source.open("rb") as file:
+                if size > DATA_BYTES:  # no step can read it
+                    write_whole(target, read_chunks(source))
+                else:
+                    write_whole(target, text := self._moved(file.read(size)))
+                    size = len(text)
+            self._sizes[name] = size
+        return b'"log":"%b","size":%d' % (found[1], self._sizes.get(name, size))
 
 
 def _in_json(path: str) -> bytes:

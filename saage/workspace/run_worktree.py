@@ -22,7 +22,7 @@ from saage.runs.records import Origin
 from saage.values import listed
 from saage.workspace.git import Git, UserGit
 from saage.workspace.restore import write_files
-from saage.workspace.run_repository import BY_PRODUCTS, is_under, pattern, quoted
+from saage.workspace.run_repository import BY_PRODUCTS, pattern, quoted
 from saage.workspace.scan import IGNORED, MOST_BYTES, MOST_FILES
 from saage.workspace.snapshots import Snapshots
 from saage.workspace.walk import CACHES, folders_above, is_venv, walk_all
@@ -84,6 +84,7 @@ def fill(
     for path in sorted(p for p in left_out if left_out.isdisjoint(folders_above(p))):
         theirs, ours = source / path, workspace / path
         ours.parent.mkdir(parents=True, exist_ok=True)
+        real = Path(os.path.realpath(theirs))
         is_ignored = path not in files or files[path].left_out == IGNORED
         is_input = is_ignored and path not in since.results
         is_environment = is_venv(str(theirs)) and not theirs.is_symlink()
@@ -92,6 +93,8 @@ def fill(
                 ours.symlink_to(theirs, theirs.is_dir())
                 links[path] = str(theirs)
                 large += [] if is_environment else [path]
+            elif theirs.is_symlink() and not real.is_relative_to(source):
+                ours.symlink_to(real, theirs.is_dir())  # it may be a relative link
             else:
                 _copy(theirs, ours)
                 if is_environment:
@@ -99,7 +102,8 @@ def fill(
         except (FileNotFoundError, PermissionError):
             missed.append(path)
     for path in since.added:
-        if path not in files and not is_under(path, links) and is_under(path, left_out):
+        folder = (workspace / path).parent
+        if path not in files and folder == Path(os.path.realpath(folder)):  # through no link
             remove(workspace / path)
     recorded = {p: e for p, e in files.items() if e.digest or not e.left_out}
     write_files(snapshots, workspace, {**recorded}, durable=False)

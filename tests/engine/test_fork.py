@@ -48,8 +48,9 @@ def until(path):
 
 def test_a_fork_takes_knobs_and_an_edited_flow_and_neither_run_needs_the_other(project, tmp_path):
     first = command("a", f"echo a >> log; echo ran >> {tmp_path}/count; seq 2000")
-    here = command("here", "pwd", set={"folder": "(.+)"})
-    second = command("b", "echo {{ word }} >> {{ folder }}/log")
+    here = command("here", "seq 2000; pwd", set={"folder": "(/.+)"})
+    is_here = "test {{ results.here.stdout | lines | last }} = {{ folder }}"
+    second = command("b", is_here + " && echo {{ word }} >> {{ folder }}/log")
     keys = {
         "shared": {"word": "one"},
         "outputs": {"size": "results.a.stdout | length", "w": "word"},

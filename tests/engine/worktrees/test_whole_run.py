@@ -101,11 +101,14 @@ def test_an_input_too_large_to_copy_is_shared_and_readable(project, monkeypatch)
         "workflow: [{id: a, type: agent, prompt: Work.}]",
         json.dumps({"replies": {"a": [{"calls": calls}, "done"]}}),
     )
-    project.write(".gitignore", "data/\n")
+    project.write(".gitignore", "data/\nbeside\n")
     project.write("data/big", "row\n" * 2000)
+    project.write("../elsewhere", "found")
+    (project.folder / "beside").symlink_to("../elsewhere")
     result = project.run("--worktree")
     assert "shares them" in result.stderr
     assert Path(result.shared["workspace"], "data").is_symlink()
+    assert Path(result.shared["workspace"], "beside").read_text() == "found"
     read, written = (r["value"] for r in project.ledger() if r.get("kind") == "tool")
     assert "row" in read
     assert "part of the flow's definition" in written
