@@ -478,6 +478,10 @@ async def _walk(run: RunContext) -> StepFinished:
         is_limited = not (run.flow.spec.snapshots or run.settings.origin)
         run.tracker = Tracker(snapshots, run.recorder, limited=is_limited)
         await run.tracker.scan()  # also after a stop: a fork must know when the user edited
+    if run.has_writing_agent and (run.tracker is None or run.tracker.snapshots.too_large):
+        from saage.harness.policy.ownership import Ownership
+
+        await to_its_end(lambda: Ownership(run.recorder.folder).note_uncommitted())
     store = Store(provided=provided_names(history))
     store.names.update(history.opened.knobs)
     scope = Scope(

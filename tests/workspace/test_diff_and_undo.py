@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import shutil
 import subprocess
 
@@ -129,8 +130,18 @@ def test_on_a_conflict_nothing_changes(project, later):
     project.run()
     subprocess.run(later, shell=True, check=True)
     before = tree(project.folder)
-    assert "nothing was changed" in project.saage("undo", code=2).stderr
+    refusal = project.saage("undo", code=2).stderr
+    assert "nothing was changed" in refusal
     assert tree(project.folder) == before
+    project.saage(*shlex.split(refusal.rpartition(": saage")[2]), code=0)
+    assert project.read("g") == "old\n"
+
+
+def test_the_file_that_saage_prints_to_is_no_change(project):
+    commands(project, "touch a", "touch b")
+    with (project.folder / "run.log").open("w") as log:
+        assert project.spawn(*project.run_args("-v"), stdout=log, stderr=log).wait() == 0
+    assert list(saage.diff_run().files) == ["a", "b"]
 
 
 def test_a_new_folder_stays_for_the_users_file_and_goes_with_its_caches(project):
@@ -320,3 +331,10 @@ def test_the_default_run_is_the_latest_in_this_folder(project, tmp_path):
     project.saage("undo", code=0)
     assert not (project.folder / "made").exists()
     assert (tmp_path / "elsewhere/made").exists()
+
+
+def test_a_tree_too_deep_to_name_or_a_pipe_does_not_stop_the_run(project):
+    deep = "for _ in range(30): os.mkdir('x' * 200); os.chdir('x' * 200); open('f', 'w')"
+    project.write("deep.py", f"import os\n{deep}")
+    commands(project, "python3 deep.py; mkfifo pipe", "touch last")
+    assert project.run().shared["step_metrics"]["b"]["files"] == ["last"]

@@ -8,12 +8,14 @@ from typing import Annotated
 from msgspec import Meta
 
 from saage.errors import StepError
-from saage.harness.policy import outside_grant, refusal
-from saage.harness.sandbox import sandbox_argv
+from saage.harness.policy import lost_work, may_lose_work, outside_grant, refusal
 from saage.harness.tools.base import RESULT_CHARS, ToolContext, ToolError, outcome_unknown
+from saage.harness.write_sandbox import confined, denial_note
+from saage.runs.effect_kinds import COMMAND
 from saage.runs.effects import TimeLimit
 from saage.runs.output import CommandOutput
 from saage.shell import commands
+from saage.threads import to_its_end
 
 DEFAULT_SECONDS = 600.0
 _OUTPUT_BYTES = RESULT_CHARS - 500
@@ -27,10 +29,24 @@ async def run_command(
     `timeout` is in seconds (default 600); give a larger one for a long job."""
     if not command.strip() or "\0" in command:
         raise ToolError("the command is empty or holds a NUL character")
-    if reason := refusal(command, ctx.bench.policy) or outside_grant(command, ctx.bench.grant):
+    if not _has_started(ctx) and (reason := await _objection(ctx, command)):
         raise ToolError(f"refused: {reason}")
     output = await execute(ctx, command, command, timeout)
     return f"exit code: {output.exit}\n{printed(ctx, output)}".rstrip("\n")
+
+
+def _has_started(ctx: ToolContext) -> bool:
+    """If so, the files are no longer as they were when it was judged."""
+    effects = ctx.effects.at("command")
+    return bool(effects.intent(commands.LAUNCH) or effects.recorded(COMMAND))
+
+
+async def _objection(ctx: ToolContext, command: str) -> str | None:
+    bench = ctx.bench
+    reason = refusal(command, bench.policy) or outside_grant(command, bench.grant)
+    if reason or not may_lose_work(command, bench.policy):
+        return reason
+    return await to_its_end(lost_work, command, ctx.effects.recorder.folder, bench.workspace)
 
 
 async def execute(
@@ -53,11 +69,12 @@ async def execute(
         cwd=bench.workspace,
         environment=bench.environment,
         variables={**bench.variables(), **(variables or {})},
-        wrap=sandbox_argv(bench.sandbox, bench.workspace, bench.readable, bench.read_only),
         rerun_if_lost=repeatable,
     )
     try:
-        output = await commands.run_command(effects.limited(limit), command)
+        output = await commands.run_command(
+            effects.limited(limit), confined(command, bench, recorder)
+        )
     except commands.OutcomeUnknown:
         raise outcome_unknown("this command") from None
     except StepError as error:  # it could not start, which the model may be able to mend
@@ -74,4 +91,5 @@ def printed(ctx: ToolContext, output: CommandOutput, heading: str = "stderr:\n")
     stdout = output.stdout.excerpt(logs, _OUTPUT_BYTES - len(stderr))
     if stderr and stdout and not stdout.endswith("\n"):
         stdout += "\n"
-    return stdout + (heading + stderr if stderr else "")
+    text = stdout + (heading + stderr if stderr else "")
+    return text + denial_note(ctx.bench, ctx.effects, output.exit, text)

@@ -163,6 +163,15 @@ def test_the_flag_hands_over_a_run_with_its_own_key_and_the_policy(project, fake
     assert not any(TOP_SECRET.encode() in file.read_bytes() for file in files)
 
 
+@pytest.mark.parametrize("uses", ["claude", ACP])
+def test_a_program_may_not_delete_what_no_snapshot_holds(project, fakes, uses):
+    fakes.plan([{"run": "rm forbidden.csv"}, "Done."])
+    project.write(".gitignore", "*.csv")
+    project.write("forbidden.csv", "mine")
+    assert flow(project, uses).run().shared["results"]["work"] == "Done."
+    assert project.read("forbidden.csv") == "mine"
+
+
 def test_a_run_is_recorded_as_a_script_that_needs_no_program(project, fakes):
     fakes.plan([{"run": "echo hello > made"}, "n=7"])
     flow(project, "codex", r"set: {n: 'n=(\d+)'}", "workspace: work").run()
@@ -184,3 +193,12 @@ def test_a_cost_that_was_never_told_is_unknown(project, fakes, model, last, code
     fakes.plan([{"run": "true"}, last])
     ran = flow(project, "claude", f"model: {model}").run(code=code)
     assert ran.json["usage"]["cost_usd"] == cost
+
+
+@pytest.mark.parametrize(
+    ("uses", "keys", "warnings"),
+    [("claude", "", 1), ("claude", "tools: [read_file]", 0), ("codex", "", 0)],
+)
+def test_the_run_says_when_no_sandbox_holds_a_program(project, fakes, uses, keys, warnings):
+    fakes.plan(["Done."])
+    assert flow(project, uses, keys).run().stderr.count("sandbox does not cover") == warnings
