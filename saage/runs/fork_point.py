@@ -147,7 +147,7 @@ class ForkPoint:
     def _is_void(self, effect: Effect, line: int) -> bool:
         if effect.step not in self._open or line < self._open[effect.step].line:
             return False
-        if effect.kind == effect_kinds.PROTECTED:  # taken anew, if the first run's copies are gone
+        if paths.within(effect.part, "protect"):  # begun anew, if the first run's copies are gone
             return not self.first.protected.exists()
         call = effect.path.rpartition("/")[0]
         return effect.kind == effect_kinds.COMMAND and self.is_done_again(call, line)

@@ -115,6 +115,17 @@ def test_an_input_too_large_to_copy_is_shared_and_readable(project, monkeypatch)
     assert not holds_unapplied_changes(saage.find_run("r"))
 
 
+def test_an_agent_cannot_discard_the_copy_of_the_users_work_which_apply_would_carry_over(project):
+    calls = [{"run_command": {"command": c}} for c in ("git reset --hard", "echo new > new")]
+    project.flow(
+        "workflow: [{id: a, type: agent, prompt: Work.}]",
+        json.dumps({"replies": {"a": [{"calls": calls}, "done"]}}),
+    )
+    make_dirty(project)
+    project.run("--worktree")
+    assert saage.apply_run("r").files == ["new"]
+
+
 def test_apply_merges_once_keeps_the_users_edits_and_can_be_undone(project):
     commands(
         project, "sed -i 1s/line/run/ a; rm gone; mkdir d; echo 1 > d/new", None, "echo 2 >> a"
