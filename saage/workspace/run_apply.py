@@ -8,6 +8,7 @@ there is how many of the run's own snapshots it took in. Every caller owns the r
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -44,14 +45,22 @@ def apply(folder: RunFolder) -> tuple[str, list[str], list[str], list[str]]:
         raise UsageError(f"{system_message(error)}. Fix that, and apply it again.") from None
 
 
-def holds_unapplied_changes(folder: RunFolder) -> bool:
-    """Whether deleting the run would lose changes that only its worktree has."""
+def unapplied_work(folder: RunFolder) -> Iterator[str]:
+    """What only the run's worktree has, and would be lost with the run, and how to get it."""
+    if not (top := run_worktree.place_in(folder)).exists():
+        return
     history = History.read(folder)
-    if (origin := history.opened.settings.origin) is None:
-        return False
-    applied = _applied(folder, origin)
-    edits = _pending(history, origin, _up_to_date(folder, history), applied)
-    return bool(applied.unwritten or changed_files(overall(edits)))
+    if origin := history.opened.settings.origin:
+        applied = _applied(folder, origin)
+        pending = _pending(history, origin, _up_to_date(folder, history), applied)
+        if files := tuple(changed_files(overall(pending))):
+            yield (
+                f"its changes were never applied: {listed(files)}\n"
+                f"  This merges them: saage apply {folder.id}"
+            )
+    if run_worktree.has_own_commits(top, but="HEAD"):
+        log = shlex.join(["git", "-C", str(top), "log", "--all", "--oneline"])
+        yield f"its worktree has commits on other branches\n  This lists them: {log}"
 
 
 def to_undo(folder: RunFolder, history: History) -> Snapshots | None:
@@ -183,7 +192,7 @@ def _notes(folder: RunFolder, history: History, own: Snapshots, left: list[str])
         notes.append("The run has not completed, so these are its changes so far.")
     if left:
         notes.append(f"Ignored or too large, so they stay in {own.top}: {listed(tuple(left))}")
-    if run_worktree.has_own_commits(top):
+    if (top / ".git/objects/info/alternates").exists() and run_worktree.has_own_commits(top):
         refs = valid_ref(f"+refs/heads/*:refs/remotes/{folder.id}/*")
         fetch = shlex.join(["git", "fetch", "--no-tags", str(top), refs])
         notes.append(f"Its commits stay in its worktree. To have them too: {fetch}")

@@ -233,9 +233,7 @@ def _moves(git: Git) -> Iterator[tuple[str, int, str]]:
         yield commit, int(selector.partition("{")[2].rstrip("}")), subject
 
 
-def has_own_commits(top: Path) -> bool:
-    """Whether the worktree has commits that the repository it came from lacks."""
-    if not (top / ".git/objects/info/alternates").exists():
-        return False
-    own = ("--branches", "HEAD", "--not", "--alternate-refs")
-    return bool(UserGit(top).maybe("rev-list", "--max-count=1", *own))
+def has_own_commits(top: Path, but: str | None = None) -> bool:
+    """Whether the worktree has commits that the repository it came from lacks, and `but` too."""
+    own = ("--all", "--not", "--alternate-refs", *filter(None, [but]))
+    return bool(UserGit(top).maybe("--git-dir=.git", "rev-list", "--max-count=1", *own))

@@ -13,9 +13,10 @@ from support.trees import tree
 
 import saage
 from saage.workspace import run_worktree
-from saage.workspace.run_apply import holds_unapplied_changes
+from saage.workspace.run_apply import unapplied_work
 
 LINES = "".join(f"line {n}\n" for n in range(20))
+GATE = {"type": "gate", "prompt": "?"}
 
 
 def commands(project, *runs):
@@ -27,7 +28,8 @@ def commands(project, *runs):
     project.flow(json.dumps({"workflow": steps}))
 
 
-GATE = {"type": "gate", "prompt": "?"}
+def unapplied():
+    return "\n".join(unapplied_work(saage.find_run("r")))
 
 
 def test_it_starts_with_the_files_as_they_are_and_its_git_is_its_own(project):
@@ -112,7 +114,7 @@ def test_an_input_too_large_to_copy_is_shared_and_readable(project, monkeypatch)
     read, written = (r["value"] for r in project.ledger() if r.get("kind") == "tool")
     assert "row" in read
     assert "part of the flow's definition" in written
-    assert not holds_unapplied_changes(saage.find_run("r"))
+    assert not unapplied()
 
 
 def test_an_agent_cannot_discard_the_copy_of_the_users_work_which_apply_would_carry_over(project):
@@ -135,18 +137,18 @@ def test_apply_merges_once_keeps_the_users_edits_and_can_be_undone(project):
     own = Path(project.run("--worktree", code=3).shared["workspace"])
     (own / "by_hand").write_text("in the worktree")
     project.write("a", LINES.replace("line 0", "mine"))
-    before, folder = tree(project.folder), saage.find_run("r")
+    before = tree(project.folder)
     assert "conflict in a" in project.saage("apply", "r", code=2).stderr
     assert tree(project.folder) == before
-    assert holds_unapplied_changes(folder)
+    assert unapplied()
     project.write("a", LINES.replace("line 9", "mine"))
     before = tree(project.folder)
     assert saage.apply_run("r").files == ["a", "by_hand", "d/new", "gone"]
     assert project.read("a") == LINES.replace("line 0", "run 0").replace("line 9", "mine")
-    assert not holds_unapplied_changes(folder)
+    assert not unapplied()
     project.saage("undo", code=0)
     assert tree(project.folder) == before
-    assert holds_unapplied_changes(folder)
+    assert unapplied()
     saage.apply_run("r")
     project.write("d/new", "edited since")
     assert "Nothing to apply" in project.saage("apply", "r", code=0).stderr
@@ -166,11 +168,18 @@ def test_a_killed_apply_is_completed_or_taken_back(project, count, then):
     assert tree(project.folder) == (tree(own) if then == "apply" else before)
 
 
+def test_a_failed_worktree_steps_changes_count_as_unapplied(project):
+    commands(project, {"run": "echo x > made; exit 1", "worktree": True, "on_failure": "continue"})
+    commit_all(project)
+    project.run("--worktree")
+    assert "commits on other branches" in unapplied()
+
+
 def test_refusals(project, monkeypatch):
     commands(project, "true")
     project.run()
     assert "has no worktree" in project.saage("apply", "r", code=2).stderr
-    assert not holds_unapplied_changes(saage.find_run("r"))
+    assert not unapplied()
     project.run("--worktree", code=2)
     assert saage.get_run("r").status == "completed"
     shutil.rmtree(project.run_folder())
