@@ -74,4 +74,7 @@ def run_here(run: str | None) -> RunFolder:
 
 def _works_here(folder: RunFolder) -> bool:
     opened = next((r for r in LedgerReader(folder) if isinstance(r, RunOpened)), None)
-    return opened is not None and Path.cwd().is_relative_to(opened.settings.workspace)
+    if opened is None:
+        return False
+    places = (opened.settings, opened.settings.origin)
+    return any(Path.cwd().is_relative_to(each.workspace) for each in places if each)

@@ -95,6 +95,8 @@ def loop_outcome(metrics: dict[str, object]) -> str:
 def _heading(record: RunOpened, history: History) -> Iterator[Line]:
     created = history.created
     again = f", resumed at {history.position or 'its start'}" if history.steps else ""
+    if created.fork:
+        again = f", forked from {created.fork.runs[0]} at {created.fork.place}"
     yield Line("plain", f"flow {created.flow}, run {created.run_id}{again}")
     yield Line("faint", f"  workspace: {record.settings.workspace}")
     for title, names in (("provider", record.models), ("skills", record.skills)):

@@ -17,7 +17,7 @@ from saage.runs.folder import RunFolder, RunIsLive
 from saage.runs.history import History
 from saage.runs.rewind import find_place
 from saage.values import listed
-from saage.workspace import restore
+from saage.workspace import restore, run_apply
 from saage.workspace.env_files import is_env_file, variables_of
 from saage.workspace.patch import Read, net_edits, patch
 from saage.workspace.run_repository import is_under
@@ -88,6 +88,8 @@ def undo(
     """
     history, snapshots = _read(folder)
     step = find_place(history, name)
+    if name is None:
+        snapshots = run_apply.to_undo(folder, history) or snapshots
     if not snapshots.top.is_dir():
         raise UsageError(f"the run's workspace is gone: {snapshots.top}. Put it back first.")
     try:

@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from saage.engine.branches import Parked
 from saage.engine.run_context import RunContext
 from saage.engine.scope import Isolation, Scope
+from saage.engine.worktrees.variables import variables_in
 from saage.errors import Halt, StepError
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects, TimeUp
@@ -173,15 +174,9 @@ class MergeTarget:
             for file in scope.run.definition
             if file.is_relative_to(self.repository.top)
         )
-        hook = str(Path(__file__).with_name("python"))
         worktrees = (worktree, *scope.isolation.worktrees)
         tops = (*(each.top for each in worktrees), self.repository.top)
-        variables = {
-            "SAAGE_WORKTREE": os.pathsep.join(map(str, tops)),
-            "PYTHONPATH": os.pathsep.join(filter(None, (hook, os.environ.get("PYTHONPATH")))),
-        }
-        if scope.run.settings.venv in links.values():
-            variables["UV_NO_SYNC"] = "1"  # else `uv run` points the shared venv at this worktree
+        variables = variables_in(tops, links, scope.run.settings)
         scope.store.provided = {**scope.store.provided, "workspace": str(worktree.workspace)}
         isolation = Isolation(
             worktrees=worktrees,

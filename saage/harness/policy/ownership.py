@@ -51,8 +51,9 @@ class Ownership:
         return (path.relative_to(self.workspace) if inside else path).as_posix()
 
     def is_copy(self, path: Path) -> bool:
-        """Whether it lies in one of the run's worktrees."""
-        return path.is_relative_to(self._real_folder)
+        """Whether it lies in a step's worktree. A whole run's is its workspace, and is applied."""
+        own = self._real_folder
+        return path.is_relative_to(own) and not path.is_relative_to(own / "worktree")
 
     def is_held(self, path: Path) -> bool:
         """Whether a snapshot has this file."""
