@@ -164,9 +164,10 @@ def prune_runs(
 def _reason_to_spare(folder: RunFolder) -> str:
     """The work that would be lost with the run, and how to get it. Empty if there is none."""
     from saage.engine.worktrees.unmerged import unmerged_work
+    from saage.workspace.run_apply import unapplied_work
 
     try:
-        return "\n".join(unmerged_work(folder))
+        return "\n".join((*unmerged_work(folder), *unapplied_work(folder)))
     except (UsageError, OSError) as error:
         return f"it may hold unmerged work, which could not be checked: {error}"
 

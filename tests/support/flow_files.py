@@ -56,6 +56,7 @@ workflow:
       - {id: early, type: gate, prompt: "Go on with {{ topic }}?", when: no}
       - - {id: first, type: agent, prompt: Hello, model: 4.10}
         - {id: second, type: flow, flow: inner, with: {size: "{{ n }}"}}
+  - {id: save, type: commit, message: Done}
   - id: each
     type: for_each
     over: [1, 2]

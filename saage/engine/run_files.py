@@ -1,26 +1,47 @@
-"""What a resume does about the files of a run that has snapshots, `--from`'s rewind included."""
+"""What an engine does with a run's snapshots as it starts, resumes with `--from`, and ends."""
 
 from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from saage.engine.abandon import retire, stop_commands
-from saage.errors import UsageError, system_message
+from saage.engine.run_context import RunContext
+from saage.errors import Halt, UsageError, system_message
 from saage.runs import paths
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.recorder import Recorder
-from saage.runs.records import Retired
+from saage.runs.records import Retired, RunEnded
 from saage.threads import to_its_end
 from saage.values import listed
 from saage.workspace import restore
 from saage.workspace.scan import Entries
-from saage.workspace.snapshots import Snapshot
-from saage.workspace.tracker import recover, snapshots_of
+from saage.workspace.snapshots import Snapshot, written_and_deleted
+from saage.workspace.tracker import Tracker, recover, snapshots_of
+from saage.workspace.walk import MOST_WRITTEN
 
 _KEEP_FILES = "or add --keep-files to leave all files as they are"
+
+
+async def start_tracking(run: RunContext) -> None:
+    snapshots = snapshots_of(run.recorder.folder, run.recorder.history)
+    needs_all = run.flow.spec.snapshots or run.flow.commits or run.settings.origin
+    run.tracker = Tracker(snapshots, run.recorder, limited=not needs_all)
+    await run.tracker.scan()  # also after a stop: a fork must know when the user edited
+    if run.flow.commits and not snapshots.commits:
+        from saage.workspace.commit import note_start
+
+        note_start(snapshots)
+
+
+async def finish_tracking(tracker: Tracker, ended: RunEnded) -> None:
+    with suppress(Halt):  # the disk is full, and the next engine will record the rest
+        await tracker.finish()
+    written, deleted = written_and_deleted(tracker.files_changed_by(paths.ROOT))
+    ended.files, ended.deleted = written[:MOST_WRITTEN], deleted[:MOST_WRITTEN]
+    ended.more_files = max(len(written), len(deleted)) > MOST_WRITTEN
 
 
 class ResumedFiles:
