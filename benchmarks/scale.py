@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -75,13 +76,17 @@ def large_store(folder, count, address):
     yield "1,000 commands over a store of {:,} names", bench.timed(RUN, folder)[0]
 
 
-def large_repository(folder, count, address):
+def make_repository(folder, count):
     for number in range(count):
         os.makedirs(place := f"{folder}/repo/d{number // 10000}/e{number // 100}", exist_ok=True)
         Path(f"{place}/f{number}.py").write_text(f"value = {number}\n")
     identity = ["-c", "user.name=bench", "-c", "user.email=bench@example.com", "-c", "gc.auto=0"]
     for args in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "start"]):
         subprocess.run(["git", *args], cwd=folder / "repo", check=True)
+
+
+def large_repository(folder, count, address):
+    make_repository(folder, count)
     (folder / "script.yaml").write_text(
         "replies: {s: [{calls: [{search_files: {pattern: 'value = 77$'}}]}, done]}"
     )
@@ -93,6 +98,27 @@ def large_repository(folder, count, address):
     for title, step in steps.items():
         bench.prepare(folder, {"workspace": "repo", "workflow": [{"id": "s", **step}]})
         yield f"{title}, {{:,}} files", saage(folder, "run", ".", "--provider", "scripted")
+
+
+def snapshots(folder, count, address):
+    make_repository(folder, count)
+
+    def run(passes, *flags):
+        step = {"id": "s", "type": "command", "run": "echo {{ iteration }} >> d0/e0/f0.py"}
+        loop = {"id": "loop", "type": "counting_loop", "max_iterations": passes, "body": step}
+        bench.prepare(folder, {"workspace": "repo", "snapshots": True, "workflow": [loop]})
+        return saage(folder, "run", ".", *flags)
+
+    status = ["git", "-C", "repo", "status", "--short"]
+    time.sleep(1)  # git reads again the files that are as new as its index
+    yield "`git status`, {:,} files", min(bench.timed(status, folder)[0] for _ in range(5))
+    yield "a run's first snapshot and step, {:,} files", (first := run(1))
+    yield "each further step, {:,} files", (run(51, "--run-id", "r") - first) / 50
+    yield "`diff`, {:,} files", saage(folder, "diff", "r")
+    yield "`undo`, {:,} files", saage(folder, "undo", "r")
+    yield "`fork`, {:,} files", saage(folder, "fork", "r", "loop[51]")
+    yield "`run --worktree`, {:,} files", run(1, "--worktree", "--run-id", "w")
+    yield "`apply`, {:,} files", saage(folder, "apply", "w")
 
 
 def wire(provider, model, folder, count, address):
@@ -122,6 +148,7 @@ CASES = {
     "long_flow": (long_flow, 2_000),
     "large_store": (large_store, 10_000),
     "large_repository": (large_repository, 10_000),
+    "snapshots": (snapshots, 10_000),
     "local": (partial(wire, "local", "m"), 200),
     "openai": (partial(wire, "openai", "gpt-5"), 200),
     "anthropic": (partial(wire, "anthropic", "claude-opus-4-8"), 200),
@@ -141,7 +168,7 @@ def main(names, shrink):
             case, count = CASES[name][0], CASES[name][1] // shrink
             small, large = measure(case, count, address), measure(case, count * 10, address)
             for title, seconds in small.items():
-                times = f"{seconds:.2f} s", f"{large[title]:.2f} s"
+                times = f"{seconds:.3g} s", f"{large[title]:.3g} s"
                 bench.print_row(title.format(count), *times, f"{large[title] / seconds:.1f}")
 
 
