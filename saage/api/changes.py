@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from saage.api.arguments import checked
 from saage.api.runs import remote_progress
@@ -15,8 +16,7 @@ from saage.runs.records import RunOpened
 from saage.runs.run_list import list_infos
 
 
-@dataclass(frozen=True)
-class Diff:
+class Diff(Struct, frozen=True):
     run_id: str
     step: str  # its path; empty for the whole run
     patch: str  # bytes that are not UTF-8 are surrogates, as in `os.fsdecode`
@@ -24,8 +24,7 @@ class Diff:
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class Undo:
+class Undo(Struct, frozen=True):
     run_id: str
     step: str
     workspace: str

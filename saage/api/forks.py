@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
-import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
 from typing_extensions import Unpack
 
 from saage.api.arguments import checked
@@ -19,8 +19,7 @@ from saage.runs.messages import Usage
 from saage.runs.result import RunResult
 
 
-@dataclass(frozen=True)
-class Side:
+class Side(Struct, frozen=True):
     """One run of a comparison. A fork's usage and time are its own."""
 
     result: RunResult
@@ -33,24 +32,22 @@ class Side:
     inherited: Usage  # what the work that a fork took over had cost
 
     def as_json(self) -> dict[str, Any]:
-        facts = {**self.result.as_json(), **vars(self)}
-        facts["inherited"] = msgspec.structs.asdict(self.inherited)
+        facts = {**self.result.as_json(), **asdict(self)}
+        facts["inherited"] = asdict(self.inherited)
         return {name: value for name, value in facts.items() if name not in ("result", "shared")}
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(Struct, frozen=True):
     runs: tuple[Side, Side]
     patch: str  # from the first run's files to the second's
     files: dict[str, str]  # path: added, changed or deleted
     notes: list[str]
 
     def as_json(self) -> dict[str, Any]:
-        return {**vars(self), "runs": [side.as_json() for side in self.runs]}
+        return {**asdict(self), "runs": [side.as_json() for side in self.runs]}
 
 
-@dataclass(frozen=True)
-class Applied:
+class Applied(Struct, frozen=True):
     run_id: str
     workspace: str
     files: list[str]  # those that it wrote or deleted

@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
 
 import msgspec
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from saage.config import ProviderSpec, load_config
@@ -67,8 +67,7 @@ class ResumeOptions(Options, total=False):
     detach: bool  # go on in a process that outlives this one, and return at once
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(Struct, frozen=True):
     source: Source | Flow
     knobs: Mapping[str, Any] = field(default_factory=dict)
     sets: Sequence[str] = ()  # `key=value`, as typed
@@ -90,8 +89,7 @@ class Start:
         return [*self.knobs, *knobs.names_in(self.sets)]
 
 
-@dataclass(frozen=True)
-class Resume:
+class Resume(Struct, frozen=True):
     force: bool = False
     from_step: str | None = None
     keep_files: bool = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import os
 import shutil
 import tempfile
@@ -147,7 +146,7 @@ def _checked(
     """All that `saage run` would refuse is refused here, before the box is touched."""
     start, needs = start_of(source, flags.options), Needs().with_env(flags.env)
     found: Found = {}
-    start = dataclasses.replace(start, sets=list(map(knobs.with_file_read, start.sets)))
+    start = replace(start, sets=list(map(knobs.with_file_read, start.sets)))
     flow = load_flow(source, given=start.names, found=found)
     with _exported(needs.variables):
         run, _, _ = checked(start, flow, Hooks(), elsewhere=True)

@@ -57,7 +57,7 @@ def launches(history: History, folder: RunFolder) -> dict[str, Launch]:
 
 
 def raw_files(launch: Launch, folder: RunFolder) -> tuple[Path, Path]:
-    """Its stdout and stderr, unmasked. They exist from its start until its result is synced."""
+    """Its unmasked stdout and stderr, until its result is synced. An empty one may be missing."""
     return folder.spool / (launch.token + OUT), folder.spool / (launch.token + ERR)
 
 

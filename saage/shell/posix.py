@@ -41,6 +41,12 @@ def _raise_open_file_limit() -> int:
     return soft
 
 
+@cache
+def _pid_counter() -> int:
+    """It stays open, since each command reads it several times."""
+    return os.open("/proc/sys/kernel/ns_last_pid", os.O_RDONLY)
+
+
 def _open_file_limit() -> int:
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return soft if soft >= 0 else _MOST_OPEN_FILES
@@ -147,8 +153,10 @@ class Posix:
         return b""
 
     def last_pid(self) -> int | None:
-        text = read_proc("/proc/sys/kernel/ns_last_pid")
-        return int(text) if text else None
+        try:
+            return int(os.pread(_pid_counter(), 16, 0))
+        except (OSError, ValueError):
+            return None
 
     def is_alone(self, pid: int, since: int) -> bool:
         # Look again until nothing is new: a process may fork and exit as it is being checked.

@@ -120,6 +120,9 @@ class Shell:
     def store(self) -> None:
         """Write what is held, and then the exit code if there is one."""
         try:
+            # Few commands need this file, and making one is much of a short command's cost.
+            if self._held[ERR] and os.path.exists(self._stem + OUT):
+                _create(self._stem + ERR)
             for suffix, held in self._held.items():
                 _append(self._stem + suffix, held)
             if self._code:
@@ -160,8 +163,7 @@ class Shell:
             stem, text, self._order = self._order.split(b"\0")
             self._stem, self._said, self._has_exit_file = os.fsdecode(stem), b"", False
             try:
-                for suffix in (ERR, OUT):
-                    os.close(os.open(self._stem + suffix, os.O_WRONLY | os.O_CREAT, 0o600))
+                _create(self._stem + OUT)
             except OSError:
                 _send(self._engine, FULL)
                 return
@@ -250,6 +252,10 @@ def _send(descriptor: int, data: bytes) -> None:
         os.write(descriptor, data)
     except OSError:
         return  # the other end has gone, as the next read will show
+
+
+def _create(path: str) -> None:
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
 
 
 def _remove(path: str) -> None:

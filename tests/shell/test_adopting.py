@@ -123,7 +123,7 @@ def test_sweeping_keeps_only_what_an_open_intent_needs(bench):
     launch = bench.orphan()
     (bench.folder.spool / "stale-1.out").write_text("raw")
     sweep(History.read(bench.folder), bench.folder)
-    assert set(bench.folder.spool.iterdir()) == set(raw_files(launch, bench.folder))
+    assert set(bench.folder.spool.iterdir()) == {raw_files(launch, bench.folder)[0]}
 
 
 def test_kills_at_random_instants_repeat_nothing(bench):

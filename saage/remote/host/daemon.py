@@ -11,8 +11,9 @@ import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NoReturn
+
+from msgspec.structs import replace
 
 from saage.engine import local_runs
 from saage.engine.options import Start, resume_of, start_of
