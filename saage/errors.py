@@ -13,6 +13,7 @@ FailureKind = Literal[
     "no_match",
     "schema",
     "max_steps",
+    "gave_up",
     "truncated",
     "refused",
     "protected",

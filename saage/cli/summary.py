@@ -22,7 +22,8 @@ _STATUSES = {"running": "is running in another process", "waiting": "is waiting"
 _HINTS = {
     "timeout": "A resume gives it a fresh allowance of time.",
     "exhausted": "A resume gives it a fresh allowance of attempts.",
-    "max_steps": "Raise its max_steps, then resume with --force.",
+    "max_steps": "A resume gives it as many calls again, in the same conversation.",
+    "gave_up": "A resume continues its conversation.",
     "rejected": "A resume asks again.",
 }
 

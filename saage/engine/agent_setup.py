@@ -80,6 +80,8 @@ async def with_tools(scope: Scope, step: steps.Agent, bare: ModelTask) -> ModelT
                 tools[tool.schema.name], servers[tool.schema.name] = tool, server
     access = _ACCESS[run.settings.mode_of(scope.flow)]
     tools = {name: tool for name, tool in tools.items() if tool.access in access}
+    if not scope.judged and any(tool.access != "read" for tool in tools.values()):
+        tools["give_up"] = run.tools["give_up"]
     own = replace(bare, tools=tools)
     extras: list[Tool] = []
     if step.skills:

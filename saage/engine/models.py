@@ -90,7 +90,7 @@ class Models:
         if key not in self._models:
             spec, providers = self._chosen[key], self._providers
             if spec.type == "scripted" and self._scripted is not None:
-                self._models[key] = Model(self._scripted)
+                self._models[key] = Model(self._scripted, is_scripted=True)
             else:
                 window = partial(providers.context_window, spec)
                 tariff = cache(partial(providers.tariff, spec))

@@ -36,14 +36,18 @@ async def stop_leftovers(scope: Scope) -> None:
 
 
 @asynccontextmanager
-async def protecting(scope: Scope, globs: Sequence[str]) -> AsyncIterator[None]:
-    """Commands inside must run in a scope that is `marked`."""
+async def protecting(scope: Scope, globs: Sequence[str], again: int = 0) -> AsyncIterator[None]:
+    """Commands inside must run in a scope that is `marked`.
+
+    `again` counts the times that the step has ended before; each begins from the files as they are.
+    """
     if not globs:
         yield
         return
     effects, recorder = scope.effects, scope.effects.recorder
     files = ProtectedFiles(scope.workspace, globs, recorder.folder.protected)
-    protection = Protection(effects, files, leftovers.mark_of(effects))
+    place = effects.at(f"protect[{again}]" if again else "protect")
+    protection = Protection(place, files, leftovers.mark_of(effects))
     try:
         await protection.open()
         ends_here = True
@@ -60,10 +64,10 @@ async def protecting(scope: Scope, globs: Sequence[str]) -> AsyncIterator[None]:
         protection.close()
 
 
-async def undo_earlier_changes(scope: Scope, globs: Sequence[str]) -> None:
+async def undo_earlier_changes(scope: Scope, globs: Sequence[str], again: int) -> None:
     """For a step that starts over, which would take what it had changed for the originals."""
     try:
-        async with protecting(scope, globs):
+        async with protecting(scope, globs, again):
             pass
     except StepError as error:
         scope.warn(f"before it started over, {error}")

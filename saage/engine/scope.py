@@ -14,8 +14,10 @@ in it, or for `--from`. A resume after a crash goes on with the same try.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
@@ -44,6 +46,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Role = Literal["check", "status"]
+
+_PASS = re.compile(r"\[\d+\]")
+_OTHER_WORK_EACH_TIME = ("for_each", "counting_loop", "polling_loop", "hill_climb")
 
 
 class Isolation(Struct, frozen=True):
@@ -86,6 +91,7 @@ class Scope(Struct):
     strict: bool = False  # `defaults: {on_failure: continue}` does not reach here
     may_park: bool = True  # not in a `finally` that a resume would begin afresh
     is_protected: bool = False  # inside a step that has `protect`
+    retried: str | None = None  # the outermost retry_loop around it that is past its first attempt
     prompt_notes: tuple[str, ...] = ()  # appended to the task of every agent here
 
     @property
@@ -197,10 +203,6 @@ class Scope(Struct):
         places = (self.effects.at(f"{name}[{n}]") for n in range(self.try_number, -1, -1))
         return next((at for at in places if at.part in self._state.effects), self.this_try(name))
 
-    def is_from_earlier_try(self, effects: Effects) -> bool:
-        recorded = self._state.effects.get(effects.part)
-        return recorded is not None and recorded[0] < self._state.reopened_on
-
     async def while_unchanged(
         self, effects: Effects, kind: Kind[T], value: T, outdated: Callable[[T], list[str] | None]
     ) -> T:
@@ -244,6 +246,20 @@ class Scope(Struct):
     def finished(self, path: str) -> StepFinished | None:
         state = self._history.steps.get(path)
         return state.finished if state else None
+
+    def previous_attempt(self) -> StepFinished | None:
+        """This step's last run in a retry_loop's earlier attempts, if it had the same work."""
+        if (loop := self.retried) is None:
+            return None
+        steps, own = self._history.steps, _PASS.sub("", self.path[len(loop) :])
+        between = (p for p in paths.enclosing(self.path) if p in steps and paths.within(p, loop))
+        if any(steps[path].started.type in _OTHER_WORK_EACH_TIME for path in between):
+            return None
+        for path in takewhile(loop.__ne__, reversed(steps)):
+            is_same = paths.within(path, loop) and _PASS.sub("", path[len(loop) :]) == own
+            if is_same and (record := steps[path].finished) and record.status != "skipped":
+                return record
+        return None
 
     def restore(self, writes: Mapping[str, Any], runs: Mapping[str, str]) -> None:
         """Give the store what steps elsewhere wrote. `runs` has the path of each, by id."""

@@ -24,6 +24,7 @@ _REPEATED = (
     "\n\nNote: you have now made this very call {} times, and it failed the same way each time. "
     "Do not repeat it; change the arguments or the approach."
 )
+_UNFINISHED = "ERROR: you ran out of time, so this call was stopped, or was never made."
 
 
 class Caller:
@@ -38,7 +39,7 @@ class Caller:
         results: list[ToolResult] = []
         for at_once, group in groupby(enumerate(calls), lambda pair: self._is_concurrent(pair[1])):
             places = [(turn.at(f"tool[{index}]"), call) for index, call in group]
-            if at_once and len(places) > 1:
+            if at_once and len(places) > 1 and not turn.is_over:
                 work = (self._call(*place, limit) for place in places)
                 for outcome in await asyncio.gather(*work, return_exceptions=True):
                     if isinstance(outcome, BaseException):
@@ -54,6 +55,8 @@ class Caller:
     async def _call(self, effects: Effects, call: ToolCall, limit: int) -> ToolResult:
         if (known := effects.effect) is not None:
             return ToolResult(call.id, TOOL.read(known), is_failed_call(known))
+        if effects.is_over:  # a later step continues the conversation
+            return ToolResult(call.id, _UNFINISHED, True)
         # A call that is under way is seen to its end, even if the budget has run out since.
         intents, masker = effects.recorder.history.intents, effects.recorder.masker
         is_new = not any(paths.within(path, effects.path) for path in intents)

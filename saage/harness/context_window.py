@@ -10,7 +10,7 @@ from typing import NamedTuple
 from saage.errors import Halt
 from saage.providers.base import ContextOverflow, Conversation, Provider
 from saage.runs.budget import Tariff
-from saage.runs.effect_kinds import MODEL, SUMMARY, Kind
+from saage.runs.effect_kinds import MODEL, REPORT, SUMMARY, Kind
 from saage.runs.effects import Effects
 from saage.runs.messages import Message, Reply, UserMessage
 from saage.values import head_and_tail
@@ -33,6 +33,7 @@ class Model(NamedTuple):
     provider: Provider
     context_window: Callable[[], int | None] = lambda: None
     tariff: Callable[[], Tariff] = Tariff
+    is_scripted: bool = False  # it has replies only for the turns
 
 
 class TooLarge(Exception):
@@ -42,12 +43,33 @@ class TooLarge(Exception):
 class Context:
     def __init__(self, model: Model, conversation: Conversation) -> None:
         self._model, self._conversation = model, conversation
-        self._task = conversation.messages[0].text
+        self._task = self._first_task = conversation.messages[0].text  # outlasts a summary
         self._tokens = 0  # as the provider last counted them, plus a guess at what came since
 
     def add(self, *messages: Message) -> None:
         self._conversation.messages.extend(messages)
         self._tokens += sum(len(message.text) for message in messages) // _CHARS_PER_TOKEN
+
+    def tell(self, text: str) -> None:
+        """Some servers refuse two user messages in a row, so an unanswered one is added to."""
+        messages = self._conversation.messages
+        if isinstance(messages[-1], UserMessage):
+            text = f"{messages.pop().text}\n\n{text}"
+        self.add(UserMessage(text))
+
+    def take_up(self, task: str) -> None:
+        """Go on with a further task, or with feedback on the first."""
+        self._task = f"{self._first_task}\n\nLater, you were told:\n\n{task}"
+        self.tell(task)
+
+    async def aside(self, effects: Effects, question: str) -> str:
+        """The answer to a question that does not become a part of the conversation."""
+        reply = effects.recorded(REPORT)
+        if reply is None and not self._model.is_scripted:
+            messages = [*self._conversation.messages, UserMessage(question)]
+            asked = replace(self._conversation, messages=messages, schema=None, memo={})
+            reply = await self._ask(effects, REPORT, asked)
+        return reply.text if reply else ""
 
     async def next_reply(self, turn: Effects) -> Reply:
         summarising = turn.at("summary")

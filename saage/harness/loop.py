@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from saage.errors import FailureKind
@@ -12,13 +13,28 @@ from saage.harness.context_window import Context, Model, TooLarge
 from saage.harness.tools.base import RESULT_CHARS, Tool, Workbench
 from saage.providers.base import Conversation
 from saage.runs import effect_kinds
+from saage.runs.effect_kinds import FOLLOW_UP, REMINDER, Kind
 from saage.runs.effects import Effects
-from saage.runs.messages import Prompt, Reply, UserMessage
+from saage.runs.messages import Prompt, Reply, ToolCall, UserMessage
+from saage.values import counted
 
 REASKS = 2
-_GARBLED = (
-    "ERROR: that tool call could not be read, so it was not run. "
-    "Call tools through the tool-calling interface, with JSON arguments."
+RESUMED = (
+    "You had stopped, and a person has resumed the run. Files and settings may have changed "
+    "meanwhile. Carry on with your task; you have {} more model calls."
+)
+_ASK_AGAIN = {
+    "malformed": "ERROR: that tool call could not be read, so it was not run. "
+    "Call tools through the tool-calling interface, with JSON arguments.",
+    "empty": "Your reply had reasoning, but no answer and no tool call. Go on.",
+}
+_RUNNING_OUT = (
+    "You have {} left, your answer included. Finish what matters most, and leave the files in a "
+    "working state. If the task will not be done by then, do not answer as if it were."
+)
+_REPORT = (
+    "You have used all your model calls, so call no tool. Report in plain text what is done, what "
+    "remains, and what you would do next."
 )
 
 
@@ -36,8 +52,9 @@ class Task:
         """What to ask next; nothing if the answers will do, or it has been asked enough."""
         return self.review(answers) if len(answers) <= REASKS else ""
 
-    def out_of_steps(self) -> tuple[FailureKind, str]:
-        return "max_steps", f"it had not finished after {self.max_steps} model calls (max_steps)"
+    def out_of_steps(self, report: str) -> tuple[FailureKind, str]:
+        message = f"it had not finished after {self.max_steps} model calls (max_steps)"
+        return "max_steps", f"{message}\n{report}".rstrip()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,46 +68,128 @@ class ModelTask(Task):
 class Ending:
     answers: list[str] = field(default_factory=list)  # more than one if it was asked again
     failure: tuple[FailureKind, str] | None = None
+    call: ToolCall | None = None  # of the tool that ended it, if one did
 
 
 async def converse(effects: Effects, task: ModelTask) -> Ending:
     """Every message is an effect, so a resume rebuilds the conversation and carries on."""
-    prompt = effects.at("opening").remember(effect_kinds.PROMPT, task.prompt)
-    schemas = tuple(tool.schema for tool in task.tools.values())
-    first = UserMessage(prompt.text)
-    conversation = Conversation(effects.step, prompt.system, [first], schemas, task.schema)
-    context = Context(task.model, conversation)
-    caller = Caller(task.tools, task.bench)
-    ending = Ending()
-    turn = 0
-    while True:
-        turn += 1
-        here = effects.at(f"turn[{turn}]")
-        try:
-            reply = await context.next_reply(here)
-        except TooLarge as error:
-            return Ending(ending.answers, ("truncated", str(error)))
-        if failure := _cut_short(reply):
-            return Ending([*ending.answers, reply.text], failure)
-        follow_up = _GARBLED if reply.stop == "malformed" else ""
-        if reply.calls:
-            limit = min(RESULT_CHARS, task.model.context_window() or RESULT_CHARS)
-            context.add(*await caller.call_all(here, reply.calls, limit))
-        elif reply.stop == "end":
-            ending.answers.append(reply.text)
-            if not (follow_up := task.follow_up(ending.answers)):
-                return ending
-        if turn - len(ending.answers) >= task.max_steps:
-            return Ending([*ending.answers, reply.text], task.out_of_steps())
-        if follow_up:
-            context.add(
-                here.at("follow_up").remember(effect_kinds.FOLLOW_UP, UserMessage(follow_up))
-            )
+    effects.at("opening").remember(effect_kinds.PROMPT, task.prompt)
+    steps = _steps_of_conversation(effects)
+    loop = _Loop(task, effects.step, first=steps[0][1])
+    for (place, _), (_, following) in pairwise(steps):
+        with place.read_back():
+            await loop.replay(place)
+        loop.context.take_up(following.message)
+    return await loop.run(effects, await loop.replay(effects))
 
 
-def _cut_short(reply: Reply) -> tuple[FailureKind, str] | None:
+def prompt_of(step: Effects) -> Prompt | None:
+    with step.read_back():
+        return step.at("opening").recorded(effect_kinds.PROMPT)
+
+
+def _steps_of_conversation(effects: Effects) -> list[tuple[Effects, Prompt]]:
+    """The steps whose conversation this one continues, from the first, and then itself."""
+    steps: list[tuple[Effects, Prompt]] = []
+    place: Effects | None = effects
+    while place and (prompt := prompt_of(place)):
+        steps.append((place, prompt))
+        place = place.of_earlier_step(prompt.continues) if prompt.continues else None
+    return steps[::-1]
+
+
+def _turn(effects: Effects, number: int) -> Effects:
+    return effects.at(f"turn[{number}]")
+
+
+class _Loop:
+    def __init__(self, task: ModelTask, step: str, first: Prompt) -> None:
+        schemas = tuple(tool.schema for tool in task.tools.values())
+        opening = UserMessage(first.text)
+        conversation = Conversation(step, first.system, [opening], schemas, task.schema)
+        self.context = Context(task.model, conversation)
+        self._task, self._caller = task, Caller(task.tools, task.bench)
+
+    async def replay(self, effects: Effects) -> int:
+        """Take in the turns of a finished step, or of this one's earlier tries. Gives the count."""
+        done = 0
+        while (turn := _turn(effects, done + 1)).effect and (
+            effects.is_over or turn.is_from_earlier_try
+        ):
+            await self._take_turn(turn)
+            self._follow_up(turn)
+            done += 1
+        return done
+
+    async def run(self, effects: Effects, number: int) -> Ending:
+        """`number` turns are behind it."""
+        task, answers = self._task, list[str]()
+        left, empty = task.max_steps, 0
+        if number and not (place := _turn(effects, number).at("follow_up")).effect:
+            place.record(REMINDER, UserMessage(RESUMED.format(left)))
+            self._follow_up(_turn(effects, number))
+        while True:
+            turn = _turn(effects, number := number + 1)
+            try:
+                reply, ending_call = await self._take_turn(turn)
+            except TooLarge as error:
+                return Ending(answers, ("truncated", str(error)))
+            empty = empty + 1 if reply.stop == "empty" else 0
+            if failure := _cut_short(reply, empty):
+                return Ending([*answers, reply.text], failure)
+            if ending_call:
+                return _ended_by(ending_call, answers)
+            if reply.stop == "end" and not reply.calls:
+                answers.append(reply.text)
+                if not (question := task.follow_up(answers)):
+                    return Ending(answers)
+                kind, text = FOLLOW_UP, question
+            elif (left := left - 1) <= 0:
+                report = await self.context.aside(turn.at("report"), _REPORT) or reply.text
+                return Ending([*answers, report], task.out_of_steps(report))
+            else:
+                kind, text = _between_turns(reply, left, task.max_steps)
+            place = turn.at("follow_up")
+            if text and not (place.effect or _turn(effects, number + 1).effect):
+                place.record(kind, UserMessage(text))
+            self._follow_up(turn)
+
+    async def _take_turn(self, turn: Effects) -> tuple[Reply, ToolCall | None]:
+        """The model's reply, and the call in it that ends the conversation, if there is one."""
+        reply, tools = await self.context.next_reply(turn), self._task.tools
+        if not reply.calls:
+            return reply, None
+        limit = min(RESULT_CHARS, self._task.model.context_window() or RESULT_CHARS)
+        results = await self._caller.call_all(turn, reply.calls, limit)
+        self.context.add(*results)
+        made = (c for c, result in zip(reply.calls, results, strict=True) if not result.is_error)
+        return reply, next((c for c in made if c.name in tools and tools[c.name].ends), None)
+
+    def _follow_up(self, turn: Effects) -> None:
+        if message := turn.at("follow_up").recorded(FOLLOW_UP):
+            self.context.tell(message.text)
+
+
+def _between_turns(reply: Reply, left: int, max_steps: int) -> tuple[Kind[UserMessage], str]:
+    again = _ASK_AGAIN.get(reply.stop, "")
+    if left == min(max(max_steps // 5, 1), 10):
+        warning = _RUNNING_OUT.format(counted(left, "model call"))
+        return REMINDER, f"{again}\n\n{warning}".lstrip()
+    return FOLLOW_UP, again
+
+
+def _cut_short(reply: Reply, empty: int) -> tuple[FailureKind, str] | None:
     if reply.stop == "truncated":
         return "truncated", "the model's reply was cut off; raise the provider's max_tokens"
     if reply.stop == "refused":
         return "refused", f"the model refused to answer\n{reply.text[:500]}".rstrip()
+    if empty > REASKS:
+        return "truncated", f"the model gave reasoning but no answer, {empty} times in a row"
     return None
+
+
+def _ended_by(call: ToolCall, answers: list[str]) -> Ending:
+    if call.name != "give_up":
+        return Ending(answers, call=call)
+    reason = str(call.arguments["reason"])
+    return Ending([*answers, reason], ("gave_up", reason), call)

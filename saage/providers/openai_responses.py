@@ -36,7 +36,7 @@ class Responses(Wire):
         return {
             "store": False,
             "include": ["reasoning.encrypted_content"],
-            "prompt_cache_key": digest(conversation.step + conversation.system),
+            "prompt_cache_key": digest(conversation.system + conversation.messages[0].text),
             "max_output_tokens": spec.max_tokens,
             "reasoning": {"effort": spec.effort} if spec.effort else None,
             "text": {"format": shape} if schema else None,

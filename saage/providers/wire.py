@@ -229,6 +229,8 @@ def finish(raw: RawReply, conversation: Conversation, used_ids: Collection[str],
         # A call that was cut short can look whole with an argument missing.
         return Reply(raw.text, stop=stop, usage=raw.usage)
     native = {"by": by, "parts": raw.native} if raw.native else None
+    if native and stop == "end" and not (raw.calls or raw.text.strip()):
+        return Reply(stop="empty", usage=raw.usage, native=native)
     return Reply(raw.text, tuple(_tool_calls(raw.calls, used_ids)), stop, raw.usage, "", native)
 
 

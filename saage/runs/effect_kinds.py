@@ -51,11 +51,16 @@ ANSWER = Kind("gate", Answer)
 PROMPT = Kind("opening", Prompt)
 MODEL = Kind("model", Reply)
 SUMMARY = Kind("summary", Reply)
-FOLLOW_UP = Kind("follow_up", UserMessage)
+REPORT = Kind("report", Reply)  # of an agent that has run out of calls
+FOLLOW_UP = Kind("follow_up", UserMessage)  # an agent is asked again
+REMINDER = Kind("reminder", UserMessage)  # it is told how many calls it has
+USES = Kind("uses", str)  # the agent program that began a conversation
 TOOL = Kind("tool", str)
 MAX_FAILURES = Kind("max_failures", int)  # what a template gave; its part is its tag
 EXPERIMENT: Kind[dict[str, Any]] = Kind("experiment", dict)
 PROTECTED: Kind[dict[str, Any]] = Kind("protect", dict)  # the files as they were
+
+REPLIES = (MODEL, SUMMARY, REPORT)
 
 
 def is_failed_call(record: Effect) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -14,6 +14,7 @@ from saage.errors import Halt
 from saage.runs import paths
 from saage.runs.budget import Call, Reservations, Tariff, overspent
 from saage.runs.effect_kinds import Kind
+from saage.runs.ledger import LedgerIndex
 from saage.runs.messages import Usage
 from saage.runs.recorder import Recorder
 from saage.runs.records import Abandoned, Effect, Intent
@@ -74,6 +75,33 @@ class Effects(Struct, frozen=True):
     def effect(self) -> Effect | None:
         found = self.recorder.history.steps[self.step].effects.get(self.part)
         return None if found is None else found[1]
+
+    @property
+    def is_from_earlier_try(self) -> bool:
+        """Whether it was recorded before a resume last reopened the step."""
+        state = self.recorder.history.steps[self.step]
+        return self.part in state.effects and state.effects[self.part][0] < state.reopened_on
+
+    def of_earlier_step(self, path: str) -> Effects | None:
+        """The place of a finished step that began before this one, if the run still has it."""
+        steps = self.recorder.history.steps
+        state = steps.get(path)
+        is_earlier = state and state.finished and state.line < steps[self.step].line
+        return Effects(self.recorder, path) if is_earlier else None
+
+    @contextmanager
+    def read_back(self) -> Iterator[None]:
+        """Have a finished agent's effects in memory again. Nothing inside may wait."""
+        state, folder = self.recorder.history.steps[self.step], self.recorder.folder
+        kept = state.effects
+        if state.effect_lines:
+            index = self.recorder.shared(LedgerIndex, lambda: LedgerIndex(folder))
+            found = index.read(state.effect_lines)
+            state.effects = {r.part: (line, r) for line, r in found if isinstance(r, Effect)}
+        try:
+            yield
+        finally:
+            state.effects = kept
 
     def recorded(self, kind: Kind[T]) -> T | None:
         """The result in the ledger, if there is one."""

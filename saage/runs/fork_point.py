@@ -201,7 +201,7 @@ def _has(state: StepState, kind: str) -> bool:
 
 
 def _cost_of(effect: Effect) -> Usage:
-    if effect.usage is None and effect.kind in (effect_kinds.MODEL, effect_kinds.SUMMARY):
+    if effect.usage is None and effect.kind in effect_kinds.REPLIES:
         return effect_kinds.MODEL.read(effect).usage  # the first run is itself a fork
     return effect.usage or Usage()
 

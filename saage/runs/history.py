@@ -37,6 +37,7 @@ class StepState:
     clock_from: float  # when its allowance of time began
     finished: StepFinished | None = None
     effects: dict[str, tuple[int, Effect]] = field(default_factory=dict)  # by part, with its line
+    effect_lines: tuple[int, ...] = ()  # of a finished agent, whose effects have left memory
     has_children: bool = False
     open_children: int = 0
     waiting_children: int = 0
@@ -48,6 +49,12 @@ class StepState:
     usage: Usage | None = None  # with all inside it; money spent by retired steps stays spent
     priced_usd: float = 0.0  # the part of its cost that is known
     unpriced_at: float = -1.0  # when it last made a call of unknown cost
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether it is an agent that stopped in a conversation which a resume continues."""
+        failure = self.finished.failure if self.finished else None
+        return failure is not None and failure.kind in ("max_steps", "gave_up")
 
 
 class History:
@@ -146,7 +153,9 @@ class History:
             self._set_waiting(record.path, False)
             self._count_child(record.path, opened=-1)
             self.versions.pass_on(record.path, self.parent)
-        if not state.has_children:
+        if not (state.has_children or state.can_go_on):
+            if state.started.type == "agent":
+                state.effect_lines = tuple(line for line, _ in state.effects.values())
             state.effects.clear()  # it replays from this record, so its turns can leave memory
         return record
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import islice
 
 import msgspec
 
@@ -64,6 +66,23 @@ class LedgerReader:
             f"{self.folder.ledger}:{line}: the ledger is damaged ({reason}). "
             "Nothing was changed; restore the file from a copy, or start a new run."
         )
+
+
+class LedgerIndex:
+    """Reads records by their line. It finds where lines start only as far as it is asked."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._file, self._codec = folder.ledger, Codec(folder.logs)
+        self._ends = array("q", [0])  # by line
+
+    def read(self, lines: Collection[int]) -> Iterator[tuple[int, Record]]:
+        with self._file.open("rb") as file:
+            file.seek(self._ends[-1])
+            for text in islice(file, max(max(lines) + 1 - len(self._ends), 0)):
+                self._ends.append(self._ends[-1] + len(text))
+            for line in lines:
+                file.seek(self._ends[line - 1])
+                yield line, self._codec.decode(file.readline())
 
 
 class LedgerWriter:

@@ -38,11 +38,14 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     malformed: str | None = None  # the arguments as they came, if they were not a JSON object
 
 
-class Prompt(Struct, frozen=True):
+class Prompt(Struct, frozen=True, omit_defaults=True):
     """What a conversation starts from."""
 
     system: str
     text: str = field(name="task")
+    continues: str = ""  # the path of a step whose conversation it takes up
+    message: str = ""  # what it then says, in place of `system` and `text`
+    worktree: str = ""  # its workspace, if that is in one
 
 
 class UserMessage(Struct, frozen=True, tag="user", tag_field="role"):
@@ -55,7 +58,8 @@ class Reply(Struct, frozen=True, omit_defaults=True, tag="assistant", tag_field=
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
     # `pause`: send the conversation again. `malformed`: it tried to call a tool and garbled it.
-    stop: Literal["end", "pause", "truncated", "refused", "malformed"] = "end"
+    # `empty`: it has nothing but reasoning.
+    stop: Literal["end", "pause", "truncated", "refused", "malformed", "empty"] = "end"
     usage: Usage = Usage()
     model: str = ""
     native: Any = None  # what only its own provider understands and wants back, such as reasoning

@@ -33,7 +33,8 @@ def after_failure(history: History, flow: Flow) -> Retired | None:
         pending = _failed_branches(history, flow, children, paths.ROOT)
     while pending:
         path = pending.pop()
-        if path != paths.ROOT and not history.steps[path].has_children:
+        state = history.steps[path]
+        if path != paths.ROOT and not (state.has_children or state.can_go_on):
             forgotten.append(path)
         else:
             reopened[path] = None

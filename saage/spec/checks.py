@@ -146,6 +146,10 @@ class Checker(Struct):
         if step.uses and step.provider and step.provider.type not in (None, step.uses):
             message = "`uses` and the type of `provider` both say who does this step; keep one"
             self.context.report(node.at("uses").line, message)
+        if step.continues and step.continues not in self.names.agent_ids:
+            hint = self.context.suggest(step.continues, self.names.agent_ids)
+            message = f"no agent step of this flow has the id {step.continues!r}{hint}"
+            self.context.report(node.at("continues").line, message)
         for name in filter(None, step.skills):
             self.loader.skill(name, node.at("skills"))
         own = self.loader.skill(step.skill, node.at("skill")) if step.skill else None
@@ -188,6 +192,7 @@ class NameChecker:
         top = (*spec.workflow, *spec.cleanup)
         steps = list(walk(top))
         self.step_ids = {step.id for step in steps}
+        self.agent_ids = {step.id for step in steps if isinstance(step, Agent)}
         self.written = {name for step in steps for name in step.writes()}
         self.defined = {*BUILT_IN, *spec.shared, *spec.inputs, *shared_writes(top)}
         self.mentions = {*spec.shared, *spec.inputs, *self.written}

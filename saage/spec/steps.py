@@ -140,7 +140,11 @@ class Agent(BaseStep, frozen=True, kw_only=True, tag="agent"):
     prompt: Annotated[str | None, TEMPLATE, "The task; by default the skill's description."] = None
     set: Captures = {}
     schema: Schema = None
-    max_steps: Annotated[Positive, "The most model calls."] = 20
+    max_steps: Annotated[Positive, "The most model calls."] = 100
+    continues: Annotated[str | None, FILLED, SHOWN, "An agent whose conversation it takes up."] = (
+        None
+    )
+    fresh: Annotated[bool, "In a retry_loop: start each attempt anew."] = False
     tools: Annotated[Tools, "The tools it may call; can only narrow its skill's."] = None
     protect: Protect = ()
     skills: Annotated[tuple[str, ...], "Further skills, offered by name and description."] = ()
@@ -161,6 +165,7 @@ class RetryLoop(BaseStep, frozen=True, kw_only=True, tag="retry_loop"):
     action: Annotated[Steps, FILLED, "The work. Its agents are shown why the last check failed."]
     check: Annotated[Steps, FILLED, "Judges the work."]
     max_iterations: Annotated[Positive, SHOWN, "The most attempts."] = 3
+    fresh: Annotated[bool, "Its agents start each attempt anew."] = False
 
     looped: ClassVar[tuple[str, ...]] = ("action", "check")
 

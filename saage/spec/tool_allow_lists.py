@@ -27,7 +27,7 @@ DEFAULT_TOOLS = (
     "git_checkout",
     "git_log",
 )
-NAMED_ONLY_TOOLS = ("ask_user", "web_search", "web_fetch")
+NAMED_ONLY_TOOLS = ("ask_user", "web_search", "web_fetch", "give_up")
 READING_TOOLS = (
     *("read_file", "list_files", "search_files", "git_status", "git_diff", "git_log"),
     *NAMED_ONLY_TOOLS,

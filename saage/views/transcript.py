@@ -24,7 +24,7 @@ EXCERPT_BYTES = 16 * 1024
 _LINE_CHARS = 100
 
 EntryKind = Literal[
-    "system", "task", "reply", "call", "result", "summary", "follow_up",
+    "system", "task", "reply", "call", "result", "summary", "follow_up", "reminder", "report",
     "command", "stdout", "stderr", "question", "answer", "note", "warning",
 ]  # fmt: skip
 
@@ -138,14 +138,24 @@ class _Transcriber:
                 yield self._reply(record, "reply", effect_kinds.MODEL.read(record))
             case effect_kinds.SUMMARY:
                 yield self._reply(record, "summary", effect_kinds.SUMMARY.read(record))
+            case effect_kinds.REPORT:
+                text = effect_kinds.REPORT.read(record).text
+                yield _entry(record, "report", text, usage=record.usage)
             case effect_kinds.TOOL:
                 tool = self._tools.pop(record.part, "")
                 yield _entry(record, "result", effect_kinds.TOOL.read(record), tool=tool)
             case effect_kinds.PROMPT:
                 prompt, depth = effect_kinds.PROMPT.read(record), record.part.count("tool[")
-                if prompt.system:
+                if prompt.continues:
+                    yield _entry(
+                        record, "note", f"continues the conversation of {prompt.continues}"
+                    )
+                elif prompt.system:
                     yield TranscriptEntry("system", prompt.system, record.at, record.part, depth)
-                yield TranscriptEntry("task", prompt.text, record.at, record.part, depth)
+                text = prompt.message or prompt.text
+                yield TranscriptEntry("task", text, record.at, record.part, depth)
+            case effect_kinds.REMINDER:
+                yield _entry(record, "reminder", effect_kinds.REMINDER.read(record).text)
             case effect_kinds.FOLLOW_UP:
                 yield _entry(record, "follow_up", effect_kinds.FOLLOW_UP.read(record).text)
             case effect_kinds.ANSWER:

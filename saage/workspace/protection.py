@@ -107,7 +107,7 @@ class Protection:
         self.step, self.files, self.mark = effects.step, files, mark
         self.calls = 0  # those under way
         self.lock = asyncio.Lock()  # held for a look, and while a known file is written
-        self._effects, self._recorder = effects.at("protect"), effects.recorder
+        self._effects, self._recorder = effects, effects.recorder
         self._ended: set[str] = set()  # the steps of the commands that ended since the last look
         self._first: States = {}
         self.changes = self._effects.at("changes").recorded(_CHANGES) or Changes()

@@ -63,7 +63,7 @@ def test_max_steps_counts_model_calls(project, model):
         "max_steps",
         "a",
     )
-    assert len(model.requests) == 3
+    assert ["Report" in request.last for request in model.requests] == [False] * 3 + [True]
 
 
 @pytest.mark.parametrize("stop", ["truncated", "refused"])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from saage.config import ProviderSpec
 from saage.engine import agent_setup, captures, verdict_text, verdicts
+from saage.engine.continuation import prompt_for
 from saage.engine.node import StepNode
 from saage.engine.outcome import Outcome, StepFailed
 from saage.engine.protect import marked, protecting, undo_earlier_changes
@@ -15,7 +16,7 @@ from saage.engine.scope import Scope
 from saage.errors import FailureKind
 from saage.harness.loop import Ending, ModelTask, Task, converse
 from saage.runs import effect_kinds
-from saage.runs.effect_kinds import Kind
+from saage.runs.effect_kinds import USES
 from saage.runs.messages import Prompt
 from saage.spec import steps
 from saage.values import head_and_tail
@@ -24,7 +25,7 @@ from saage.workspace.protection import at_work
 if TYPE_CHECKING:
     from saage.harness.external.conversation import ProgramTask
 
-_USES = Kind("uses", str)  # the agent program that began the conversation
+_REASON_CHARS = 3000
 
 
 class _Reading(NamedTuple):
@@ -44,9 +45,8 @@ class Node(StepNode[steps.Agent, Task]):
             scope = marked(scope)
         if spec := scope.run.models.program_for(scope.pin, step):
             return self._program_task(scope, spec)
-        system = agent_setup.system_prompt(scope, step)
         return ModelTask(
-            prompt=Prompt(system, self._prompt_text(scope, system)),
+            prompt=self._prompt(scope, agent_setup.system_prompt(scope, step), None),
             model=scope.run.models.for_step(scope.pin, step),
             tools={},
             bench=agent_setup.workbench(scope, step),
@@ -61,9 +61,8 @@ class Node(StepNode[steps.Agent, Task]):
         from saage.harness.external.conversation import ProgramTask
 
         step = self.step
-        system = agent_setup.program_system_prompt(scope, step)
         return ProgramTask(
-            prompt=Prompt(system, self._prompt_text(scope, system)),
+            prompt=self._prompt(scope, agent_setup.program_system_prompt(scope, step), spec.type),
             bench=agent_setup.workbench(scope, step),
             max_steps=scope.count("max_steps", step.max_steps, least=1),
             review=partial(self._review, scope),
@@ -77,7 +76,7 @@ class Node(StepNode[steps.Agent, Task]):
     async def perform(self, scope: Scope, task: Task) -> Outcome:
         spec = scope.run.models.program_for(scope.pin, self.step)
         await _record_prompt(scope, task, spec.type if spec else None)
-        async with protecting(scope, task.bench.protect):
+        async with protecting(scope, task.bench.protect, scope.try_number):
             ending = await self._converse(scope, task)
         return self._outcome(scope, ending)
 
@@ -91,7 +90,7 @@ class Node(StepNode[steps.Agent, Task]):
         async with at_work(scope.effects, scope.tracker):
             return await conversation.converse(scope.effects, cast("ProgramTask", task))
 
-    def _prompt_text(self, scope: Scope, system: str) -> str:
+    def _prompt(self, scope: Scope, system: str, program: str | None) -> Prompt:
         step = self.step
         if step.prompt is not None:
             task = scope.render(step.prompt)
@@ -105,7 +104,7 @@ class Node(StepNode[steps.Agent, Task]):
             )
         if scope.role and not _names_a_verdict(system + task):
             parts.append(f"End your final answer with {verdicts.choices(scope.role)}.")
-        return "\n\n".join(parts)
+        return prompt_for(scope, step, system, parts, program)
 
     def _read(self, answers: list[str]) -> _Reading:
         # An agent that is asked again may give only what was missing.
@@ -150,7 +149,7 @@ class Node(StepNode[steps.Agent, Task]):
 def _problem(ending: Ending, reading: _Reading) -> tuple[FailureKind, str] | None:
     said = head_and_tail(ending.answers[-1], 500) if ending.answers else ""
     if ending.failure:
-        return ending.failure
+        return ending.failure[0], head_and_tail(ending.failure[1], _REASON_CHARS)
     if reading.misfit:
         return "schema", f"its answer does not fit the schema: {reading.misfit}\n{said}"
     if reading.unmatched:
@@ -174,14 +173,15 @@ async def _record_prompt(scope: Scope, task: Task, program: str | None) -> None:
     prompt, mask = task.prompt, scope.run.masker.text
 
     def outdated(begun: Prompt) -> list[str] | None:
-        is_edited = scope.run.forced and begun != Prompt(mask(prompt.system), mask(prompt.text))
-        return [scope.path] if is_edited or uses.recorded(_USES) != program else None
+        asked = mask(prompt.system), mask(prompt.text)
+        is_edited = scope.run.forced and (begun.system, begun.text) != asked
+        return [scope.path] if is_edited or uses.recorded(USES) != program else None
 
     begun = effects.recorded(effect_kinds.PROMPT)
     if begun is not None and outdated(begun):
-        await undo_earlier_changes(scope, task.bench.protect)
+        await undo_earlier_changes(scope, task.bench.protect, scope.try_number)
     if program is not None and begun is None:
-        uses.record(_USES, program)  # first, or a crash would leave a prompt with no program
+        uses.record(USES, program)  # first, or a crash would leave a prompt with no program
     await scope.while_unchanged(effects, effect_kinds.PROMPT, prompt, outdated)
     if program is not None:
-        uses.remember(_USES, program)  # again, if the step has started over
+        uses.remember(USES, program)  # again, if the step has started over

@@ -11,7 +11,7 @@ from saage.engine import verdicts
 from saage.engine.node import Body, Cycle, Hydrate, Stage, StepNode
 from saage.engine.outcome import Outcome, StepFailed, kept_on_failure
 from saage.engine.scope import Allowance, Scope
-from saage.runs.records import StepFinished
+from saage.runs.records import Failure, StepFinished
 from saage.spec import steps
 from saage.values import head_and_tail
 
@@ -24,6 +24,7 @@ class _Loop:
     number: int = 0  # of the latest attempt
     feedback: str = ""  # on the latest attempt
     never_tolerated: bool = False  # a failure in the latest attempt
+    given_up: Failure | None = None
 
     def attempt(self) -> Scope:
         return self.scope.iteration(self.number, self.allowance.cap)
@@ -31,7 +32,10 @@ class _Loop:
     def after_miss(self, records: list[StepFinished]) -> str:
         self.feedback = verdicts.feedback(records, records[-1:])
         self.never_tolerated = any(r.failure and r.failure.never_tolerated for r in records)
-        return "exhausted" if self.allowance.is_spent(self.number) else "retry"
+        failure = records[-1].failure
+        if failure and failure.kind == "gave_up" and self.number > self.allowance.used_earlier:
+            self.given_up = failure
+        return "exhausted" if self.given_up or self.allowance.is_spent(self.number) else "retry"
 
 
 class Node(StepNode[steps.RetryLoop, int]):
@@ -61,6 +65,9 @@ class Node(StepNode[steps.RetryLoop, int]):
             outcome.metrics["exit_reason"] = "passed"
             return outcome
         outcome.metrics["exit_reason"], outcome.feedback = "exhausted", loop.feedback
+        if failure := loop.given_up:
+            outcome.metrics["exit_reason"] = "gave_up"
+            raise StepFailed("gave_up", failure.message, outcome, loop.never_tolerated)
         made = "1 attempt" if loop.number == 1 else f"{loop.number} attempts"
         last = f". The last one:\n{head_and_tail(loop.feedback, 1500)}" if loop.feedback else ""
         message = f"its check did not pass in {made}{last}"
@@ -70,6 +77,10 @@ class Node(StepNode[steps.RetryLoop, int]):
         loop.number += 1
         loop.outcome.metrics["iterations"] = loop.number
         scope = replace(loop.attempt(), role=None)
+        if self.step.fresh:
+            scope.retried = None
+        elif loop.number > 1:
+            scope.retried = scope.retried or scope.path
         if loop.number > 1:
             scope.prompt_notes += (
                 f"The previous attempt did not pass. Feedback:\n\n{loop.feedback}",
@@ -79,7 +90,8 @@ class Node(StepNode[steps.RetryLoop, int]):
         return loop.after_miss([last]) if last.stops else "check"
 
     async def _run_check(self, loop: _Loop) -> str:
-        records = await self._check.run(loop.attempt().asked_for("check"))
+        scope = replace(loop.attempt().asked_for("check"), retried=None)  # a judge starts anew
+        records = await self._check.run(scope)
         if not verdicts.passes(records):
             return loop.after_miss(records)
         loop.outcome.passes, loop.outcome.verdict = True, verdicts.verdict(records)

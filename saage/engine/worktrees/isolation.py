@@ -232,7 +232,7 @@ class _Visit:
         attempt, now = self._attempts[-1], self._now()
         worktree = Worktree(self._target.repository, attempt.name)
         await in_thread(now, partial(worktree.create, attempt.base, self._links))
-        if self._scope.is_from_earlier_try(self._at(len(self._attempts))):
+        if self._at(len(self._attempts)).is_from_earlier_try:
             base = self._common_base or await self._target.snapshot(now.at("base"), self._links)
             await once(now.at("caught_up"), _CAUGHT_UP, partial(worktree.catch_up, base))
         return worktree

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import shlex
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from pathlib import Path
 
 import msgspec
@@ -31,7 +32,7 @@ from saage.harness.external.driver_protocol import (
     program,
     python_command,
 )
-from saage.harness.loop import Ending, Task
+from saage.harness.loop import RESUMED, Ending, Task
 from saage.harness.tools.base import RESULT_CHARS
 from saage.masking import Masker
 from saage.providers.prices import Listing, cost_of
@@ -39,6 +40,7 @@ from saage.runs import effect_kinds, paths
 from saage.runs.budget import Tariff
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
+from saage.runs.inbox import Subject
 from saage.runs.messages import Prompt, Reply, ToolResult, Usage, UserMessage
 from saage.shell import commands
 from saage.shell.output_files import Cursor, abandoned_streams
@@ -52,7 +54,11 @@ _BEGUN = (
     "You have already worked on this task, but that conversation is lost. Look at what is done, "
     "and do not do it again."
 )
-
+_HOW_TO_GIVE_UP = (
+    "If the task proves impossible, and not merely hard, end with a line that starts with "
+    "`GIVE UP:` and says why, and what a person should do."
+)
+_GIVEN_UP = re.compile(r"^[*`]*GIVE UP:[*`]*", re.MULTILINE)
 
 _POLL_SECONDS = 0.05
 _MESSAGE_CHARS = 1500
@@ -69,6 +75,10 @@ class ProgramTask(Task):
 async def converse(effects: Effects, task: ProgramTask) -> Ending:
     prompt = effects.at("opening").remember(effect_kinds.PROMPT, task.prompt)
     conversation = _Conversation(effects, task, prompt)
+    if prompt.continues:
+        conversation.take_up(
+            effects.at("taken_up").remember(_TAKEN_UP, _session_of(effects, prompt))
+        )
     for number in count(1):
         here = effects.at(f"{paths.PROGRAM}{number}]")
         outcome = here.recorded(_ENDED)
@@ -78,9 +88,36 @@ async def converse(effects: Effects, task: ProgramTask) -> Ending:
             if outcome.how == "fault":  # only when it is news; a resume goes on past it
                 message = f"{task.spec.type} failed: {outcome.message}"
                 raise effects.halt(Halt("provider", message))
-        if conversation.is_over_after(outcome):
+        if conversation.is_over_after(outcome, here):
             break
     return conversation.ending
+
+
+class _Session(Struct, frozen=True):
+    id: str | None = None
+    spent: Usage = Usage()
+
+
+_TAKEN_UP = Kind("program_taken_up", _Session)
+
+
+def _session_of(effects: Effects, prompt: Prompt) -> _Session:
+    """That of the step which it continues. A program keeps no branches, so one step gets it."""
+    inbox = effects.recorder.folder.inbox
+    session, place = _Session(), effects.of_earlier_step(prompt.continues)
+    if place is None or effects.recorder.history.created.fork:
+        return session
+    with place.read_back():
+        session = place.at("taken_up").recorded(_TAKEN_UP) or session
+        starts = (place.at(f"{paths.PROGRAM}{number}]").recorded(_ENDED) for number in count(1))
+        for ended in filter(None, takewhile(bool, starts)):
+            spent = session.spent if ended.session in (None, session.id) else Usage()
+            session = _Session(ended.session or session.id, spent + ended.usage)
+    taken = Subject(f"session {session.id} {prompt.continues}")
+    if taken in inbox:
+        return _Session()
+    inbox.send(taken)
+    return session
 
 
 def _warn_if_unconfined(effects: Effects, task: ProgramTask) -> None:
@@ -103,6 +140,12 @@ class _Conversation:
         self._turns = self._steps = 0
         self._asked = prompt.text  # the latest question, which is still to be answered
         self._has_heard = False  # whether the session shows work on that question
+        self._is_taken_up = False
+
+    def take_up(self, session: _Session) -> None:
+        if session.id is not None:
+            self._session, self._spent = session.id, session.spent
+            self._asked, self._is_taken_up = self._prompt.message, True
 
     async def start(self, here: Effects) -> ProgramEnd:
         launch = _Start(self._effects, here, self._turns, self._task.spec)
@@ -142,18 +185,24 @@ class _Conversation:
         finally:
             file.unlink(missing_ok=True)
 
-    def is_over_after(self, outcome: ProgramEnd) -> bool:
+    def is_over_after(self, outcome: ProgramEnd, here: Effects) -> bool:
         ending, task = self.ending, self._task
         self._turns, self._steps = self._turns + outcome.turns, self._steps + outcome.steps
         self._session, self._spent = outcome.session or self._session, self._spent + outcome.usage
         self._has_heard |= outcome.turns > 0
         # A session in which nothing was said is not worth going on with.
-        if outcome.how == "lost" or not self._turns:
+        if outcome.how == "lost" or not (self._turns or self._is_taken_up):
             self._session, self._spent = None, Usage()
         if outcome.how == "truncated" or outcome.how == "refused":
             ending.failure = outcome.how, outcome.message or f"its answer was {outcome.how}"
         elif outcome.how == "max_steps" or self._steps >= task.max_steps:
-            ending.failure = task.out_of_steps()
+            ending.failure = task.out_of_steps(outcome.answer)
+        elif outcome.how == "end" and (given_up := _GIVEN_UP.search(outcome.answer)):
+            ending.failure = "gave_up", outcome.answer[given_up.end() :].strip() or outcome.answer
+        if here.is_from_earlier_try:
+            self._steps, self.ending = 0, Ending()
+            self._asked, self._has_heard = RESUMED.format(task.max_steps), False
+            return False
         if ending.failure or outcome.how == "end":
             ending.answers.append(outcome.answer)
             if ending.failure or not (follow_up := task.follow_up(ending.answers)):
@@ -166,7 +215,7 @@ class _Conversation:
     def _text_to_send(self) -> str:
         if self._session is not None:
             return _CARRY_ON if self._has_heard else self._asked
-        parts = [self._prompt.text, _BEGUN] if self._turns else [self._prompt.text]
+        parts = [self._prompt.text, _HOW_TO_GIVE_UP, *([_BEGUN] if self._turns else [])]
         if self.ending.answers:
             parts += [f"Your answer was:\n{self.ending.answers[-1]}", self._asked]
         return "\n\n".join(parts)

@@ -62,6 +62,7 @@ class Tool:
     access: Access
     call: Callable[[ToolContext, dict[str, Any]], Awaitable[str]]
     concurrent: bool = False  # it may run beside a turn's other such calls
+    ends: bool = False  # a call that succeeds ends the conversation, once its turn is over
     mcp_name: str | None = None  # an MCP tool's name on its server, which allow-lists go by
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from saage import plugins
 from saage.harness.tools import command, git, list_and_search, read, web, write
@@ -31,12 +32,22 @@ def builtin_tools() -> dict[str, Tool]:
         builtin(ask_user, "read"),
         builtin(web.web_search, "read", concurrent=True),
         builtin(web.web_fetch, "read", concurrent=True),
+        replace(builtin(give_up, "read"), ends=True),
     )
     return {tool.schema.name: tool for tool in tools}
 
 
 def plugin_tools(names: Iterable[str]) -> dict[str, Tool]:
     return {name: from_function(plugins.load("tool", name), name) for name in names}
+
+
+async def give_up(ctx: ToolContext, reason: str) -> str:
+    """End the task as impossible: it contradicts itself, a test is wrong, or it needs something
+    that only a person can give. Not for a task that is merely hard. The step fails, it is not
+    tried again, and a person reads `reason`: say what you found, and what they should do."""
+    if not reason.strip():
+        raise ToolError("give a reason")
+    return "The step has ended, and a person will read your reason."
 
 
 async def ask_user(ctx: ToolContext, prompt: str) -> str:

@@ -3,6 +3,7 @@
 import psutil
 import pytest
 from support.project import finish, is_alive, kill, wait_until
+from support.steps import agent, save, sh, step
 
 ACP = "{acp: [fake-acp]}"
 TOP_SECRET = "a-secret-0123456789"
@@ -118,6 +119,29 @@ def test_a_cancel_ends_the_tree_and_another_provider_starts_the_step_over(projec
     assert project.resume("--provider", "scripted").shared["results"]["work"] == "Scripted."
 
 
+@pytest.mark.parametrize(("uses", "session"), [("claude", "--resume=s1"), ("codex", "t1")])
+def test_the_next_attempt_takes_up_its_session_once(project, fakes, uses, session):
+    fakes.plan(["First."], ["Second."], ["Again."])
+    check = sh("check", "echo miss; test {{ iteration }} = 2")
+    ran = save(project, step("retry_loop", "fix", action=agent(uses=uses), check=check)).run()
+    assert ran.json["usage"]["input_tokens"] == 200
+    project.resume("--from", "fix[2]")
+    _, second, again = fakes.starts
+    assert session in second["argv"] and "miss" in second["prompt"]
+    assert "Work." not in second["prompt"]
+    assert (
+        session not in again["argv"] and "Work." in again["prompt"] and "First." in again["prompt"]
+    )
+
+
+def test_it_can_give_up_and_a_resume_goes_on_in_its_session(project, fakes):
+    fakes.plan(["I looked.\nGIVE UP: there is no key."], ["Done."])
+    stopped = flow(project, "claude").run(code=1).error
+    assert (stopped["kind"], stopped["message"]) == ("gave_up", "there is no key.")
+    assert project.resume().shared["results"]["work"] == "Done."
+    assert "--resume=s1" in fakes.starts[1]["argv"] and "resumed" in fakes.starts[1]["prompt"]
+
+
 def test_a_budget_stops_it_part_way_and_nothing_counts_twice(project, fakes):
     fakes.plan([{"run": "true"}, {"run": "true"}, {"hold": "never"}], ["Done."])
     ran = flow(project, "claude", top="budget: {usd: 0.001}").run(code=1)
@@ -125,7 +149,7 @@ def test_a_budget_stops_it_part_way_and_nothing_counts_twice(project, fakes):
     usage = project.resume("--budget", "usd=1").json["usage"]
     assert (usage["input_tokens"], usage["output_tokens"]) == (300, 30)
     assert usage["cost_usd"] == pytest.approx(0.00225)
-    assert "--max-turns=18" in fakes.starts[1]["argv"]
+    assert "--max-turns=98" in fakes.starts[1]["argv"]
 
 
 def test_programs_do_not_all_start_on_a_budget_that_covers_few(project, fakes):
