@@ -85,6 +85,7 @@ def _apply(
     known = len(applied.all)
     blocked = restore.write_planned(applied) if applied.unwritten else []
     if pending := _pending(history, origin, own, applied):
+        _refuse_if_stashed(folder, own, pending)
         edits = {p: made for p, made in pending.items() if not any(e.left_out for e in made)}
         applied.plan("run", paths.ROOT, len(own.all), _merged(history, own, applied, edits), ())
         blocked += restore.write_planned(applied)
@@ -106,6 +107,19 @@ def _apply(
             f"saage undo {folder.id}; saage undo {other}; saage apply {folder.id}"
         )
     return files, left, notes
+
+
+def _refuse_if_stashed(folder: RunFolder, own: Snapshots, pending: Edits) -> None:
+    """To snapshots, a stash of the user's uncommitted work looks like the run's deletion of it."""
+    top = run_worktree.place_in(folder)
+    stashed = {top / name for name in run_worktree.stashed_files(top)}
+    if files := tuple(p for p in changed_files(overall(pending)) if own.top / p in stashed):
+        stash = shlex.join(["git", "-C", str(top), "stash"])
+        raise UsageError(
+            f"nothing was changed, since the run left {listed(files)} in a git stash, and your "
+            f"own work may be in it. Put it back, and apply it again: {stash} pop\n"
+            f"If nothing in it is wanted: {stash} drop"
+        )
 
 
 def _applied(folder: RunFolder, origin: Origin) -> Snapshots:

@@ -237,3 +237,12 @@ def has_own_commits(top: Path, but: str | None = None) -> bool:
     """Whether the worktree has commits that the repository it came from lacks, and `but` too."""
     own = ("--all", "--not", "--alternate-refs", *filter(None, [but]))
     return bool(UserGit(top).maybe("--git-dir=.git", "rev-list", "--max-count=1", *own))
+
+
+def stashed_files(top: Path) -> Iterator[str]:
+    """Those in the stashes that were made in the worktree. The user's have no reflog there."""
+    git = UserGit(top)
+    for stash in (git.maybe("--git-dir=.git", "stash", "list", "--format=%H") or "").split():
+        yield from git.changes(f"{stash}^", stash)
+        if untracked := git.resolve(f"{stash}^3"):
+            yield from git.names("ls-tree", "-r", "--name-only", untracked)

@@ -209,3 +209,14 @@ def test_a_run_names_the_one_that_is_live_in_its_workspace(project, tmp_path):
     finally:
         (tmp_path / "go").touch()
         finish(slow)
+
+
+def test_apply_does_not_take_a_stash_of_the_users_work_for_its_deletion(project):
+    commands(project, "git -c user.name=t -c user.email=t@example.com stash -u; echo new > new")
+    make_dirty(project)
+    project.run("--worktree")
+    before = tree(project.folder)
+    said = project.saage("apply", "r", code=2).stderr
+    assert tree(project.folder) == before
+    subprocess.run(said.partition("apply it again: ")[2].splitlines()[0], shell=True, check=True)
+    assert saage.apply_run("r").files == ["new"]
