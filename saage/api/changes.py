@@ -66,6 +66,8 @@ def undo_run(run: str | None = None, step: str | None = None, *, keep: Sequence[
     from saage.workspace import run_changes
 
     with folder.owned():
+        if run is None:
+            run_changes.refuse_unless_it_changed(folder, Path.cwd())
         return Undo(folder.id, *run_changes.undo(folder, step, keep))
 
 

@@ -105,6 +105,17 @@ def undo(
     return done.by[0], str(snapshots.top), files, done.cause == "redo", notes
 
 
+def refuse_unless_it_changed(folder: RunFolder, here: Path) -> None:
+    """Someone who names no run means the files where they are, not a copy of those."""
+    history = History.read(folder)
+    is_apart = history.opened.settings.origin and not here.is_relative_to(folder.path.resolve())
+    if is_apart and not run_apply.to_undo(folder, history):
+        raise UsageError(
+            f"the latest run, {folder.id}, worked on a copy and was never applied. "
+            "Name the run to undo; `saage runs` lists them."
+        )
+
+
 def _take_back(
     folder: RunFolder, history: History, snapshots: Snapshots, step: str, keep: Sequence[str]
 ) -> list[str]:

@@ -220,3 +220,11 @@ def test_apply_does_not_take_a_stash_of_the_users_work_for_its_deletion(project)
     assert tree(project.folder) == before
     subprocess.run(said.partition("apply it again: ")[2].splitlines()[0], shell=True, check=True)
     assert saage.apply_run("r").files == ["new"]
+
+
+def test_an_undo_that_names_no_run_leaves_an_unapplied_copy_alone(project):
+    commands(project, "echo new > new")
+    own = Path(project.run("--worktree").shared["workspace"])
+    assert "never applied" in project.saage("undo", code=2).stderr
+    assert (own / "new").exists()
+    assert saage.undo_run("r").files == ["new"]
