@@ -17,6 +17,7 @@ from saage.runs.records import Retired, RunEnded
 from saage.threads import to_its_end
 from saage.values import listed
 from saage.workspace import restore
+from saage.workspace.run_changes import how_to_get_back
 from saage.workspace.scan import Entries
 from saage.workspace.snapshots import Snapshot, written_and_deleted
 from saage.workspace.tracker import Tracker, recover, snapshots_of
@@ -78,12 +79,16 @@ class ResumedFiles:
         if self._left_out:
             yield f"--from could not rewind {listed(tuple(self._left_out))}"
         undone = self._snapshots.undone()
-        undos = {undone[s.number].by[0] for s in self._snapshots.made_by() if s.number in undone}
-        for step in sorted(undos):
-            again = shlex.join(filter(None, ["saage", "undo", self._folder.id, step]))
+        made = [each for each in self._snapshots.made_by() if each.number in undone]
+        firsts = {undone[each.number].by[0]: each for each in reversed(made)}
+        for step, first in sorted(firsts.items()):
+            is_over = step in self._history.steps and bool(self._history.steps[step].finished)
+            advice = how_to_get_back(
+                self._history, undone[first.number], first, can_reverse=is_over
+            )
             yield (
                 f"the changes of {step or 'its finished steps'} were undone, and are not made "
-                f"again. To bring them back: {again}"
+                f"again. {advice}"
             )
 
     def _made_by(self, retired: Retired) -> list[Snapshot]:

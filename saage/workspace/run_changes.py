@@ -123,7 +123,7 @@ def _take_back(
         raise UsageError(
             f"a command of run {folder.id} is still running. Stop it with: saage cancel {folder.id}"
         )
-    chosen = _to_take_back(folder.id, snapshots, step)
+    chosen = _to_take_back(history, snapshots, step)
     is_redo = any(each.cause == "undo" for each in chosen)
     if not is_redo and (others := _beside(history, chosen, step)):
         outer = paths.common([step, *others])
@@ -155,7 +155,7 @@ def _take_back(
     return [note for note, names in zip(notes, (left_out, blocked), strict=True) if names]
 
 
-def _to_take_back(run_id: str, snapshots: Snapshots, step: str) -> list[Snapshot]:
+def _to_take_back(history: History, snapshots: Snapshots, step: str) -> list[Snapshot]:
     """The step's changes or, if they are all undone, the undo of this same step."""
     undone, made = snapshots.undone(), snapshots.made_by(step)
     standing = [each for each in made if each.number not in undone]
@@ -164,8 +164,20 @@ def _to_take_back(run_id: str, snapshots: Snapshots, step: str) -> list[Snapshot
     undos = sorted({undone[each.number].number for each in made})
     if own := [snapshots.all[number] for number in undos if snapshots.all[number].by == (step,)]:
         return own[-1:]
-    command = f"saage undo {run_id} {snapshots.all[undos[-1]].by[0]}".rstrip()
-    raise UsageError(f"those changes are undone already. To bring them back: {command}")
+    last = snapshots.all[undos[-1]]
+    can_reverse = _to_take_back(history, snapshots, last.by[0]) == [last]
+    advice = how_to_get_back(history, last, made[0], can_reverse=can_reverse)
+    raise UsageError(f"those changes are undone already. {advice}")
+
+
+def how_to_get_back(history: History, undo: Snapshot, made: Snapshot, *, can_reverse: bool) -> str:
+    """Once its step has made new changes, an undo's command takes back those instead."""
+    run_id = history.created.run_id
+    if can_reverse:
+        command = ["saage", "undo", run_id, *filter(None, undo.by)]
+        return f"To bring them back: {shlex.join(command)}"
+    command = ["saage", "resume", run_id, "--from", history.step_at(made.by[0])]
+    return f"To make them again: {shlex.join(command)}"
 
 
 def _beside(history: History, made: Iterable[Snapshot], step: str) -> tuple[str, ...]:

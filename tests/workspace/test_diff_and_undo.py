@@ -275,10 +275,14 @@ def test_from_says_so_when_there_are_no_snapshots_to_rewind_to(project):
 
 
 def test_a_resume_warns_that_finished_steps_were_undone(project):
-    commands(project, "touch made", None)
+    commands(project, "touch made", None, "touch later")
     project.run(code=3)
     project.saage("undo", code=0)
-    assert "To bring them back: saage undo r" in project.resume(code=3).stderr
+    advice = "To make them again: saage resume r --from a"
+    assert advice in project.saage("approve", "r", code=0).stderr
+    assert advice in project.saage("undo", "r", "a", code=2).stderr
+    project.resume("--from", "a", code=3)
+    assert (project.folder / "made").exists()
 
 
 def test_a_command_that_outlives_its_engine_is_the_runs_and_later_edits_are_not(project, tmp_path):
