@@ -71,6 +71,11 @@ class Node(StepNode[steps.Commit, _Request]):
                         return outcome
         except GitError as error:
             raise StepError("exit", str(error)) from None
+        except StepError as error:
+            if error.kind != "conflict" or not scope.run.settings.origin:
+                raise
+            where = f"Do that in the run's copy, which has its own repository: {scope.workspace}"
+            raise StepError("conflict", f"{error}\n{where}") from None
         raise StepError("conflict", "the branch or the index kept changing. Resume to try again.")
 
 

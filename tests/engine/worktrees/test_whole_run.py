@@ -228,3 +228,14 @@ def test_an_undo_that_names_no_run_leaves_an_unapplied_copy_alone(project):
     assert "never applied" in project.saage("undo", code=2).stderr
     assert (own / "new").exists()
     assert saage.undo_run("r").files == ["new"]
+
+
+def test_a_commit_that_conflicts_names_the_repository_to_mend(project):
+    steps = [{"id": "a", "type": "command", "run": "echo run >> mine"}]
+    project.flow(json.dumps({"workflow": [*steps, {"id": "b", "type": "commit", "message": "m"}]}))
+    commit_all(project)
+    project.write("mine", "untracked\n")
+    own = project.run("--worktree", code=1).stderr.partition("repository: ")[2].split()[0]
+    git("add", "mine", cwd=own)
+    git("-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-qm", "mine", cwd=own)
+    project.resume(code=0)
