@@ -166,9 +166,10 @@ def give_repository(top: Path, source: Path, origin: Origin, since: Since) -> No
     _exclude(top, origin)
     index = top / ".git/index"
     if (commit := _head_at(theirs, since.at)) is not None:
-        git("update-ref", "-m", "fork", "HEAD", commit)
-    if commit or (index.exists() and index.stat().st_mtime > since.at):
-        git("read-tree", git.resolve("HEAD") or "--empty")
+        git("update-ref", "-m", "fork", *(("HEAD", commit) if commit else ("-d", "HEAD")))
+    if commit is not None or (index.exists() and index.stat().st_mtime > since.at):
+        # `--reset` keeps the marks by which a sparse checkout's absent files are not deletions.
+        git("read-tree", *(("--reset", "HEAD") if git.resolve("HEAD") else ("--empty",)))
     for name in set(git.names("ls-files")) if prefix.parts else ():
         if not Path(name).is_relative_to(prefix) and not (source / name).is_dir():
             (top / name).parent.mkdir(parents=True, exist_ok=True)
@@ -210,9 +211,10 @@ def _exclude(top: Path, origin: Origin) -> None:
 
 
 def _head_at(git: Git, at: float) -> str | None:
-    """The commit that was checked out at that time, if it is another now."""
+    """The commit that was checked out at that time, if it is another now. Empty if none was."""
     if at == math.inf:
         return None
+    subject = commit = ""
     for number, (commit, second, subject) in enumerate(_moves(git)):
         when: float = second
         # Git keeps whole seconds, but the file that the move wrote has a finer time.
@@ -222,7 +224,8 @@ def _head_at(git: Git, at: float) -> str | None:
                 when = _git_path(git, written).stat().st_mtime
         if when <= at:
             return commit if number else None
-    return None
+    is_first = subject.startswith("commit") and not git.resolve(f"{commit}^")
+    return "" if is_first and git.maybe("symbolic-ref", "--quiet", "HEAD") else None
 
 
 def _moves(git: Git) -> Iterator[tuple[str, int, str]]:

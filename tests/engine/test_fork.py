@@ -288,3 +288,21 @@ def test_a_fork_that_is_killed_as_it_is_made_is_no_run_and_then_a_whole_one(proj
     assert len(saage.list_runs()) == 1
     assert run_until_killed(project, '"intent"', 1, *args)
     assert lines(saage.resume_run("f")) == ["a", "two"]
+
+
+def test_a_fork_from_before_the_first_commit_makes_that_commit_itself(project):
+    save = {"id": "b", "type": "commit", "message": "{{ word }}"}
+    flow(project, command("a", "echo {{ word }} > file"), save, shared={"word": "one"})
+    git("init", "-q")
+    project.run()
+    own = fork(project, "a", "--set", "word=two").shared["workspace"]
+    assert git("log", "--format=%s", cwd=own) == "two"
+
+
+def test_a_fork_of_a_sparse_checkout_shows_no_deletions(project):
+    flow(project, command("a", "echo a > file"), {"id": "b", "type": "commit", "message": "b"})
+    project.write("absent/file", "x")
+    commit_all(project)
+    git("sparse-checkout", "set", "--cone", "other")
+    project.run()
+    assert git("status", "--short", cwd=fork(project, "a").shared["workspace"]) == ""
