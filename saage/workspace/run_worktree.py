@@ -184,6 +184,8 @@ def _clone(theirs: UserGit, git: Git) -> None:
     cloning = ("clone", "--quiet", "--mirror", "--shared", "--template=", theirs.folder, own)
     UserGit(theirs.folder, options=options)(*cloning)
     git("config", "--remove-section", "remote.origin")
+    # git ignores `--shared` for a shallow repository, and `has_own_commits` needs the link.
+    (own / "objects/info/alternates").write_bytes(os.fsencode(_git_path(theirs, "objects")))
     with (own / "config").open("ab") as config:
         text = _CONFIG.format(theirs=quoted(_git_path(theirs, "config")), nowhere=os.devnull)
         config.write(os.fsencode(text))

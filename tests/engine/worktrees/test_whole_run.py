@@ -239,3 +239,11 @@ def test_a_commit_that_conflicts_names_the_repository_to_mend(project):
     git("add", "mine", cwd=own)
     git("-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-qm", "mine", cwd=own)
     project.resume(code=0)
+
+
+def test_apply_in_a_shallow_clone_says_where_the_commits_are(project, tmp_path):
+    commands(project, "git -c user.name=t -c user.email=t@example.com commit --allow-empty -m x")
+    commit_all(project)
+    git("clone", "-q", "--depth=1", project.folder.as_uri(), str(tmp_path / "shallow"))
+    project.run("--worktree", "--workspace", str(tmp_path / "shallow"))
+    assert "Its commits stay" in saage.apply_run("r").notes[0]
