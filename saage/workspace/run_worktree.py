@@ -115,6 +115,22 @@ def fill(
     return links, [text for text, names in zip(warnings, (large, missed), strict=True) if names]
 
 
+def stray_links(workspace: Path, snapshots: Snapshots, origin: Origin) -> Iterator[str]:
+    """Warns of links that lead elsewhere in the copy. To mend them would count as an edit."""
+    back, broken = [], []
+    for path, entry in snapshots.files.items():
+        if stat.S_ISLNK(entry.mode) and path not in origin.links:
+            real = Path(os.path.realpath(workspace / path))
+            if real.is_relative_to(origin.workspace) and not real.is_relative_to(workspace):
+                back.append(path)
+            elif os.path.exists(snapshots.top / path) and not os.path.exists(workspace / path):
+                broken.append(path)
+    if back:
+        yield f"the run can change {origin.workspace} through these links: {listed(tuple(back))}"
+    if broken:
+        yield f"these relative links lead nowhere from the copy: {listed(tuple(broken))}"
+
+
 def _is_too_large(path: Path) -> bool:
     total = path.lstat().st_size
     if not path.is_symlink():

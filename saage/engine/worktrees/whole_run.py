@@ -41,6 +41,7 @@ def made_from(
     origin = earlier or Origin(str(workspace), str(source), len(snapshots.all))
     origin = replace(origin, links=origin.links | links)
     run_worktree.give_repository(top, source, origin, since)
+    warnings += run_worktree.stray_links(inside, snapshots, origin)
     if os.name == "posix":
         os.sync()  # after a power cut, a file that was not yet written would pass for an edit
     venv = Path(settings.venv)

@@ -247,3 +247,13 @@ def test_apply_in_a_shallow_clone_says_where_the_commits_are(project, tmp_path):
     git("clone", "-q", "--depth=1", project.folder.as_uri(), str(tmp_path / "shallow"))
     project.run("--worktree", "--workspace", str(tmp_path / "shallow"))
     assert "Its commits stay" in saage.apply_run("r").notes[0]
+
+
+def test_it_warns_of_links_that_lead_elsewhere_from_the_copy(project):
+    commands(project, "true")
+    project.write("../beside", "")
+    for name, target in {"back": project.write("a", ""), "out": "../beside", "fine": "a"}.items():
+        (project.folder / name).symlink_to(target)
+    said = project.run("--worktree").stderr
+    assert "through these links: back\n" in said
+    assert "nowhere from the copy: out\n" in said
