@@ -29,6 +29,20 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
+def sync_disk_of(folder: Path) -> None:
+    """Quicker than syncing many files one by one. On Linux it waits for no other disk or share."""
+    if sys.platform == "linux":
+        import ctypes
+
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            ctypes.CDLL(None).syncfs(descriptor)
+        finally:
+            os.close(descriptor)
+    elif sys.platform != "win32":
+        os.sync()
+
+
 def write_whole(
     path: Path,
     content: bytes | Iterable[bytes],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +12,7 @@ from saage.engine.run_context import RunContext
 from saage.engine.scope import Isolation
 from saage.engine.worktrees.variables import variables_in
 from saage.errors import UsageError, system_message
-from saage.files import remove
+from saage.files import remove, sync_disk_of
 from saage.runs.folder import RunFolder
 from saage.runs.records import Origin, Settings
 from saage.workspace import run_worktree
@@ -42,8 +41,7 @@ def made_from(
     origin = replace(origin, links=origin.links | links)
     run_worktree.give_repository(top, source, origin, since)
     warnings += run_worktree.stray_links(inside, snapshots, origin)
-    if os.name == "posix":
-        os.sync()  # after a power cut, a file that was not yet written would pass for an edit
+    sync_disk_of(top)  # after a power cut, a file that was not yet written would pass for an edit
     venv = Path(settings.venv)
     if venv.is_relative_to(workspace):
         venv = inside / venv.relative_to(workspace)

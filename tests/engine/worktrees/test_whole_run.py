@@ -257,3 +257,10 @@ def test_it_warns_of_links_that_lead_elsewhere_from_the_copy(project):
     said = project.run("--worktree").stderr
     assert "through these links: back\n" in said
     assert "nowhere from the copy: out\n" in said
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can sync one file system")
+def test_it_does_not_wait_for_the_machines_other_disks(project, monkeypatch):
+    monkeypatch.delattr("os.sync")
+    commands(project, "true")
+    assert saage.run_flow(project.folder, worktree=True).status == "completed"
