@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,10 +16,11 @@ from saage.api.arguments import checked
 from saage.engine import local_runs
 from saage.engine.options import ResumeOptions, RunOptions, Source, hooks_of, resume_of, start_of
 from saage.errors import UsageError
+from saage.files import remove
 from saage.runs.folder import RunFolder, RunIsLive, runs_root
 from saage.runs.inbox import Answer
 from saage.runs.result import RunResult
-from saage.runs.run_list import RunInfo, list_infos
+from saage.runs.run_list import RunInfo, list_infos, read_info
 
 if TYPE_CHECKING:
     from saage.api.remote_runs import RemoteControl
@@ -156,9 +156,25 @@ def prune_runs(
                     if not dry_run:
                         folder.ledger.unlink()  # from here on there is no run, whatever is left
                 if not dry_run:
-                    shutil.rmtree(folder.path, ignore_errors=True)
+                    remove(folder.path)
                 pruned.append(info.run_id)
+    for folder in RunFolder.all():
+        with suppress(RunIsLive, OSError):
+            if _is_half_made(folder, older_than):
+                with folder.owned(patience=0):
+                    if read_info(folder) is not None:
+                        continue  # it has begun this moment
+                    if not dry_run:
+                        remove(folder.path)
+                pruned.append(folder.id)
     return pruned
+
+
+def _is_half_made(folder: RunFolder, older_than: float) -> bool:
+    """A kill while its worktree was being made has left a folder that is no run."""
+    if folder.is_remote or not folder.snapshots.exists() or read_info(folder) is not None:
+        return False
+    return time.time() - folder.snapshots.stat().st_mtime > older_than
 
 
 def _reason_to_spare(folder: RunFolder) -> str:

@@ -306,3 +306,19 @@ def test_a_fork_of_a_sparse_checkout_shows_no_deletions(project):
     git("sparse-checkout", "set", "--cone", "other")
     project.run()
     assert git("status", "--short", cwd=fork(project, "a").shared["workspace"]) == ""
+
+
+def test_prune_removes_what_a_killed_fork_left(project):
+    flow(project, command("a", "mkdir d; touch d/file; chmod 555 d"), command("b", "true"))
+    project.run()
+    assert run_until_killed(project, '"opened"', 1, "fork", "r", "b", "--run-id", "f")
+    assert saage.prune_runs(3600) == []
+    assert saage.prune_runs(0, dry_run=True) == saage.prune_runs(0) == ["r", "f"]
+    assert not any(project.run_folder().parent.iterdir())
+
+
+def test_prune_removes_a_copy_with_a_read_only_folder(project):
+    flow(project, command("a", "mkdir d; touch d/file; chmod 555 d"))
+    project.run("--worktree")
+    assert saage.prune_runs(0, force=True) == ["r"]
+    assert not project.run_folder().exists()
