@@ -52,6 +52,7 @@ class RunSummary(Struct):
     knobs: dict[str, Any]
     warnings: list[str]
     files: tuple[str, ...]
+    deleted: tuple[str, ...]
     models: tuple[str, ...]
     workspace: str
     target: str | None
@@ -93,6 +94,7 @@ class RunView:
             knobs=excerpted(opened.knobs),
             warnings=history.warnings[:100],
             files=ended.files if ended else (),
+            deleted=(ended.deleted or ()) if ended else (),
             models=opened.models,
             workspace=opened.settings.workspace,
             target=self.target,

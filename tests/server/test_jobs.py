@@ -299,3 +299,13 @@ def test_plain_words_give_a_proposal_and_launch_nothing(served):
         assert "JSON" in served.post("/api/parse", 502, text="bake")["detail"]
         assert "did not answer" in served.post("/api/parse", 502, text="bake")["detail"]
     assert served.client.get("/api/jobs").headers["x-total-count"] == before
+
+
+def test_the_run_page_lists_deleted_files(served):
+    step = "{id: a, type: command, run: rm obsolete.txt}"
+    folder = served.flow("tidy", f"{{snapshots: true, workspace: ., workflow: [{step}]}}")
+    (folder / "obsolete.txt").write_text("")
+    job = served.launch("tidy")
+    served.until(job, "completed")
+    page = served.client.get(f"/jobs/{job}?tab=details").text
+    assert "obsolete.txt" in page.partition("Files deleted")[2]
