@@ -18,6 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from saage.errors import StepError
+from saage.masking import MASK, Masker
 from saage.values import listed
 from saage.workspace.git import GITLINK, UserGit
 from saage.workspace.restore import Conflict
@@ -57,13 +58,13 @@ def note_start(snapshots: Snapshots) -> None:
     snapshots.note_commit(UserGit(snapshots.top).resolve("HEAD") or "", 0, ())
 
 
-def plan_commit(repository: UserRepository, choose: Choose) -> Plan:
-    return _Planner(repository, choose).plan()
+def plan_commit(repository: UserRepository, choose: Choose, masker: Masker) -> Plan:
+    return _Planner(repository, choose, masker).plan()
 
 
 class _Planner:
-    def __init__(self, repository: UserRepository, choose: Choose) -> None:
-        self._repository, self._snapshots = repository, repository.snapshots
+    def __init__(self, repository: UserRepository, choose: Choose, masker: Masker) -> None:
+        self._repository, self._snapshots, self._masker = repository, repository.snapshots, masker
         self._branch, self._parent = repository.head()
         self._head = repository.files(self._parent)
         found = _changes(self._snapshots)
@@ -101,7 +102,25 @@ class _Planner:
             conflicts |= repository.git.changes(old, new).keys() - committed.keys()
         if conflicts:
             raise StepError("conflict", _cannot_tell(sorted(map(repository.name, conflicts))))
+        if exposed := [path for path, blob in committed.items() if self._adds_secret(path, blob)]:
+            raise StepError("conflict", _holds_secret(sorted(map(repository.name, exposed))))
         return replace(plan, tree=tree, old_index=index, new_index=new_index) if committed else plan
+
+    def _adds_secret(self, path: str, blob: Blob) -> bool:
+        """Snapshots are searched first, since reading a blob costs a process."""
+
+        def secrets(data: bytes) -> set[str]:
+            text = MASK.sub("", os.fsdecode(data))
+            return {found[0] for found in MASK.finditer(self._masker.text(text))}
+
+        def secrets_of(blob: Blob) -> set[str]:
+            git = self._repository.git
+            return secrets(git.output("cat-file", "blob", blob.blob)) if blob else set()
+
+        versions = {c.new for c in self._changes[path] if self._masker and c.new and c.new.digest}
+        if not any(secrets(self._snapshots.read(entry)) for entry in versions):
+            return False
+        return bool(secrets_of(blob) - secrets_of(self._head.get(path)))
 
     def _leave_out(self) -> list[str]:
         """Forget the files that git ignores by now, and those of the repositories returned."""
@@ -331,4 +350,12 @@ def _cannot_tell(paths: list[str]) -> str:
         f"the run's changes cannot be told from your uncommitted work in {listed(tuple(paths))}, "
         "so nothing was committed. Commit each of these yourself, or have git ignore it if it is "
         "untracked, and resume. Or leave it out with `paths`, and resume with --force."
+    )
+
+
+def _holds_secret(paths: list[str]) -> str:
+    return (
+        f"the run wrote one of your secrets into {listed(tuple(paths))}, so nothing was committed. "
+        "If such a file is new, delete it or have git ignore it. Or put it right and commit it "
+        "yourself. Then resume."
     )

@@ -299,3 +299,22 @@ def test_it_needs_a_repository_but_a_flows_test_is_given_one(project):
     project.write("script.yaml", "replies: {}")
     project.saage("test", "flow.yaml", code=0)
     assert "needs a git repository" in project.run(code=1).error["message"]
+
+
+@pytest.mark.parametrize(
+    ("work", "advice"),
+    [
+        ("cp .env .env.bak", "rm .env.bak"),
+        ("cp .env .env.bak", "echo .env.bak >> .git/info/exclude"),
+        ("cat .env >> other", "echo mended > other; git commit -qm mended other"),
+    ],
+)
+def test_a_secret_that_the_run_copied_from_an_ignored_file_is_not_committed(project, work, advice):
+    first = start(project, f"{work}; echo 1 > new", COMMIT, files={**FILES, ".gitignore": ".env\n"})
+    project.write(".env", "API_TOKEN=made-up-0123456789\n")
+    assert "one of your secrets" in project.run(code=1).error["message"]
+    assert git("rev-parse", "HEAD") == first
+    sh(advice)
+    project.resume()
+    assert last_commit() == ["A new"]
+    assert "made-up" not in git("log", "-p")

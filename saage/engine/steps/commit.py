@@ -94,7 +94,8 @@ class _Round:
         """None if the branch or the index has moved meanwhile."""
         effects, repository, path = self._effects, self._repository, self._scope.path
         await self._tracker.scan(path)
-        planning = partial(commit.plan_commit, repository, partial(_chosen, request.globs))
+        choose = partial(_chosen, request.globs)
+        planning = partial(commit.plan_commit, repository, choose, self._scope.run.masker)
         plan = await self._once("plan", _PLAN, planning)
         if plan.nested:
             names = listed(tuple(plan.nested))
