@@ -20,7 +20,7 @@ from saage.runs.history import History
 from saage.runs.records import Origin
 from saage.values import listed
 from saage.workspace import restore, run_worktree
-from saage.workspace.git import valid_ref
+from saage.workspace.git import UserGit, valid_ref
 from saage.workspace.run_repository import is_under
 from saage.workspace.scan import Entries
 from saage.workspace.snapshots import Edit, Snapshot, Snapshots, changed_files, edits_in, overall
@@ -82,7 +82,7 @@ def _apply(
         raise UsageError(
             f"a command of run {folder.id} is still running. Stop it with: saage cancel {folder.id}"
         )
-    known = len(applied.all)
+    known, uncommitted = len(applied.all), _uncommitted(applied.top)
     blocked = restore.write_planned(applied) if applied.unwritten else []
     if pending := _pending(history, origin, own, applied):
         _refuse_if_stashed(folder, own, pending)
@@ -99,6 +99,13 @@ def _apply(
     notes = _notes(folder, history, own, left)
     if kept := tuple(path for path in outermost if not left_out[path].new):
         notes.append(f"Ignored or too large, so they were not deleted: {listed(kept)}")
+    # One that the run made is not the user's, though the first run or an earlier apply wrote it.
+    theirs = {path for path in uncommitted.intersection(files, everything) if everything[path].old}
+    if gone := theirs and theirs - _uncommitted(applied.top):
+        notes.append(
+            f"This removed all your uncommitted work in {listed(tuple(sorted(gone)))}, since the "
+            f"run had removed it from its copy. To get it back: saage undo {folder.id}"
+        )
     if blocked:
         notes.append(f"Left as they are, since they changed meanwhile: {listed(tuple(blocked))}")
     if files and (other := _relative_in_workspace(history)):
@@ -107,6 +114,15 @@ def _apply(
             f"saage undo {folder.id}; saage undo {other}; saage apply {folder.id}"
         )
     return files, left, notes
+
+
+def _uncommitted(workspace: Path) -> set[str]:
+    """The files that differ from HEAD, or are untracked. None outside a repository."""
+    git = UserGit(workspace)
+    if not git.resolve("HEAD"):
+        return set()
+    edited = git.names("diff", "--name-only", "--no-renames", "--relative", "HEAD", "--")
+    return {*edited, *git.names("ls-files", "--others", "--exclude-standard")}
 
 
 def _refuse_if_stashed(folder: RunFolder, own: Snapshots, pending: Edits) -> None:

@@ -264,3 +264,16 @@ def test_it_does_not_wait_for_the_machines_other_disks(project, monkeypatch):
     monkeypatch.delattr("os.sync")
     commands(project, "true")
     assert saage.run_flow(project.folder, worktree=True).status == "completed"
+
+
+def test_apply_says_when_it_removes_uncommitted_work(project):
+    commands(project, "git checkout a; rm mine b; echo run >> c")
+    for name in "abc":
+        project.write(name, "committed\n")
+    commit_all(project)
+    for name in ("a", "c", "mine"):
+        project.write(name, "mine\n")
+    project.run("--worktree")
+    assert "your uncommitted work in a, mine, since" in project.saage("apply", "r", code=0).stderr
+    saage.undo_run("r")
+    assert project.read("a") == project.read("mine") == "mine\n"
