@@ -183,6 +183,7 @@ def _since(point: ForkPoint, theirs: Snapshots, taken: list[Snapshot]) -> Since:
     parents = {path.rpartition("/")[0] for path in made}  # what they hold says more
     return Since(
         at=point.at,
+        commits=[c for c, (count, _) in theirs.commits.items() if count and point.was_a_result(c)],
         added=[path for path, edit in made.items() if edit.old is None],
         changed=[path for path, edit in made.items() if edit.old and path not in parents],
         results=written | {folder for path in written for folder in folders_above(path)},

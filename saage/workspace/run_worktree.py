@@ -48,6 +48,7 @@ class Since(NamedTuple):
     changed: Collection[str] = ()  # likewise
     results: Collection[str] = ()  # all that the first run wrote, with the folders above
     newer: Collection[str] = ()  # ignored paths that someone else has added since
+    commits: Collection[str] = ()  # those that the first run's commit steps had made by then
 
 
 def place_in(folder: RunFolder) -> Path:
@@ -181,7 +182,7 @@ def give_repository(top: Path, source: Path, origin: Origin, since: Since) -> No
         shutil.copytree(source / ".git", top / ".git", symlinks=True, ignore=locks)
     _exclude(top, origin)
     index = top / ".git/index"
-    if (commit := _head_at(theirs, since.at)) is not None:
+    if (commit := _head_at(theirs, since)) is not None:
         git("update-ref", "-m", "fork", *(("HEAD", commit) if commit else ("-d", "HEAD")))
     if commit is not None or (index.exists() and index.stat().st_mtime > since.at):
         # `--reset` keeps the marks by which a sparse checkout's absent files are not deletions.
@@ -228,9 +229,9 @@ def _exclude(top: Path, origin: Origin) -> None:
         rules.write(os.fsencode("\n".join(["", *BY_PRODUCTS, *links, ""])))
 
 
-def _head_at(git: Git, at: float) -> str | None:
+def _head_at(git: Git, since: Since) -> str | None:
     """The commit that was checked out at that time, if it is another now. Empty if none was."""
-    if at == math.inf:
+    if (at := since.at) == math.inf:
         return None
     subject = commit = ""
     for number, (commit, second, subject) in enumerate(_moves(git)):
@@ -240,7 +241,8 @@ def _head_at(git: Git, at: float) -> str | None:
             written = f"objects/{commit[:2]}/{commit[2:]}" if number else "logs/HEAD"
             with suppress(FileNotFoundError):
                 when = _git_path(git, written).stat().st_mtime
-        if when <= at:
+        # An earlier fork that made the very same commit has touched that file.
+        if when <= at or (subject.startswith("commit") and commit in since.commits):
             return commit if number else None
     is_first = subject.startswith("commit") and not git.resolve(f"{commit}^")
     return "" if is_first and git.maybe("symbolic-ref", "--quiet", "HEAD") else None

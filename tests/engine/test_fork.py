@@ -179,6 +179,8 @@ def test_a_fork_commits_only_what_came_after_the_commit_that_it_took_over(projec
     project.write("mine", "untracked\n")
     project.run()
     for place in ("one", "b"):
+        for file in project.folder.glob(".git/objects/??/*") if place == "b" else ():
+            file.touch()  # as git does to an object that a fork makes again
         own = fork(project, place, "--set", "word=c", run_id=place).shared["workspace"]
         assert git("log", "-2", "--format=%s", cwd=own).split() == ["two", "one"]
         assert [git("show", f"{at}:file", cwd=own) for at in ("HEAD^", "HEAD")] == ["a", "c"]
