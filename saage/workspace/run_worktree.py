@@ -48,6 +48,7 @@ class Since(NamedTuple):
     changed: Collection[str] = ()  # likewise
     results: Collection[str] = ()  # all that the first run wrote, with the folders above
     newer: Collection[str] = ()  # ignored paths that someone else has added since
+    commits: Collection[str] = ()  # those that the first run's commit steps had made by then
 
 
 def place_in(folder: RunFolder) -> Path:
@@ -115,6 +116,22 @@ def fill(
     return links, [text for text, names in zip(warnings, (large, missed), strict=True) if names]
 
 
+def stray_links(workspace: Path, snapshots: Snapshots, origin: Origin) -> Iterator[str]:
+    """Warns of links that lead elsewhere in the copy. To mend them would count as an edit."""
+    back, broken = [], []
+    for path, entry in snapshots.files.items():
+        if stat.S_ISLNK(entry.mode) and path not in origin.links:
+            real = Path(os.path.realpath(workspace / path))
+            if real.is_relative_to(origin.workspace) and not real.is_relative_to(workspace):
+                back.append(path)
+            elif os.path.exists(snapshots.top / path) and not os.path.exists(workspace / path):
+                broken.append(path)
+    if back:
+        yield f"the run can change {origin.workspace} through these links: {listed(tuple(back))}"
+    if broken:
+        yield f"these relative links lead nowhere from the copy: {listed(tuple(broken))}"
+
+
 def _is_too_large(path: Path) -> bool:
     total = path.lstat().st_size
     if not path.is_symlink():
@@ -165,10 +182,11 @@ def give_repository(top: Path, source: Path, origin: Origin, since: Since) -> No
         shutil.copytree(source / ".git", top / ".git", symlinks=True, ignore=locks)
     _exclude(top, origin)
     index = top / ".git/index"
-    if (commit := _head_at(theirs, since.at)) is not None:
-        git("update-ref", "-m", "fork", "HEAD", commit)
-    if commit or (index.exists() and index.stat().st_mtime > since.at):
-        git("read-tree", git.resolve("HEAD") or "--empty")
+    if (commit := _head_at(theirs, since)) is not None:
+        git("update-ref", "-m", "fork", *(("HEAD", commit) if commit else ("-d", "HEAD")))
+    if commit is not None or (index.exists() and index.stat().st_mtime > since.at):
+        # `--reset` keeps the marks by which a sparse checkout's absent files are not deletions.
+        git("read-tree", *(("--reset", "HEAD") if git.resolve("HEAD") else ("--empty",)))
     for name in set(git.names("ls-files")) if prefix.parts else ():
         if not Path(name).is_relative_to(prefix) and not (source / name).is_dir():
             (top / name).parent.mkdir(parents=True, exist_ok=True)
@@ -183,6 +201,8 @@ def _clone(theirs: UserGit, git: Git) -> None:
     cloning = ("clone", "--quiet", "--mirror", "--shared", "--template=", theirs.folder, own)
     UserGit(theirs.folder, options=options)(*cloning)
     git("config", "--remove-section", "remote.origin")
+    # git ignores `--shared` for a shallow repository, and `has_own_commits` needs the link.
+    (own / "objects/info/alternates").write_bytes(os.fsencode(_git_path(theirs, "objects")))
     with (own / "config").open("ab") as config:
         text = _CONFIG.format(theirs=quoted(_git_path(theirs, "config")), nowhere=os.devnull)
         config.write(os.fsencode(text))
@@ -209,10 +229,11 @@ def _exclude(top: Path, origin: Origin) -> None:
         rules.write(os.fsencode("\n".join(["", *BY_PRODUCTS, *links, ""])))
 
 
-def _head_at(git: Git, at: float) -> str | None:
-    """The commit that was checked out at that time, if it is another now."""
-    if at == math.inf:
+def _head_at(git: Git, since: Since) -> str | None:
+    """The commit that was checked out at that time, if it is another now. Empty if none was."""
+    if (at := since.at) == math.inf:
         return None
+    subject = commit = ""
     for number, (commit, second, subject) in enumerate(_moves(git)):
         when: float = second
         # Git keeps whole seconds, but the file that the move wrote has a finer time.
@@ -220,9 +241,11 @@ def _head_at(git: Git, at: float) -> str | None:
             written = f"objects/{commit[:2]}/{commit[2:]}" if number else "logs/HEAD"
             with suppress(FileNotFoundError):
                 when = _git_path(git, written).stat().st_mtime
-        if when <= at:
+        # An earlier fork that made the very same commit has touched that file.
+        if when <= at or (subject.startswith("commit") and commit in since.commits):
             return commit if number else None
-    return None
+    is_first = subject.startswith("commit") and not git.resolve(f"{commit}^")
+    return "" if is_first and git.maybe("symbolic-ref", "--quiet", "HEAD") else None
 
 
 def _moves(git: Git) -> Iterator[tuple[str, int, str]]:
@@ -237,3 +260,12 @@ def has_own_commits(top: Path, but: str | None = None) -> bool:
     """Whether the worktree has commits that the repository it came from lacks, and `but` too."""
     own = ("--all", "--not", "--alternate-refs", *filter(None, [but]))
     return bool(UserGit(top).maybe("--git-dir=.git", "rev-list", "--max-count=1", *own))
+
+
+def stashed_files(top: Path) -> Iterator[str]:
+    """Those in the stashes that were made in the worktree. The user's have no reflog there."""
+    git = UserGit(top)
+    for stash in (git.maybe("--git-dir=.git", "stash", "list", "--format=%H") or "").split():
+        yield from git.changes(f"{stash}^", stash)
+        if untracked := git.resolve(f"{stash}^3"):
+            yield from git.names("ls-tree", "-r", "--name-only", untracked)

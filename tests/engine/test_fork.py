@@ -179,6 +179,8 @@ def test_a_fork_commits_only_what_came_after_the_commit_that_it_took_over(projec
     project.write("mine", "untracked\n")
     project.run()
     for place in ("one", "b"):
+        for file in project.folder.glob(".git/objects/??/*") if place == "b" else ():
+            file.touch()  # as git does to an object that a fork makes again
         own = fork(project, place, "--set", "word=c", run_id=place).shared["workspace"]
         assert git("log", "-2", "--format=%s", cwd=own).split() == ["two", "one"]
         assert [git("show", f"{at}:file", cwd=own) for at in ("HEAD^", "HEAD")] == ["a", "c"]
@@ -288,3 +290,37 @@ def test_a_fork_that_is_killed_as_it_is_made_is_no_run_and_then_a_whole_one(proj
     assert len(saage.list_runs()) == 1
     assert run_until_killed(project, '"intent"', 1, *args)
     assert lines(saage.resume_run("f")) == ["a", "two"]
+
+
+def test_a_fork_from_before_the_first_commit_makes_that_commit_itself(project):
+    save = {"id": "b", "type": "commit", "message": "{{ word }}"}
+    flow(project, command("a", "echo {{ word }} > file"), save, shared={"word": "one"})
+    git("init", "-q")
+    project.run()
+    own = fork(project, "a", "--set", "word=two").shared["workspace"]
+    assert git("log", "--format=%s", cwd=own) == "two"
+
+
+def test_a_fork_of_a_sparse_checkout_shows_no_deletions(project):
+    flow(project, command("a", "echo a > file"), {"id": "b", "type": "commit", "message": "b"})
+    project.write("absent/file", "x")
+    commit_all(project)
+    git("sparse-checkout", "set", "--cone", "other")
+    project.run()
+    assert git("status", "--short", cwd=fork(project, "a").shared["workspace"]) == ""
+
+
+def test_prune_removes_what_a_killed_fork_left(project):
+    flow(project, command("a", "mkdir d; touch d/file; chmod 555 d"), command("b", "true"))
+    project.run()
+    assert run_until_killed(project, '"opened"', 1, "fork", "r", "b", "--run-id", "f")
+    assert saage.prune_runs(3600) == []
+    assert saage.prune_runs(0, dry_run=True) == saage.prune_runs(0) == ["r", "f"]
+    assert not any(project.run_folder().parent.iterdir())
+
+
+def test_prune_removes_a_copy_with_a_read_only_folder(project):
+    flow(project, command("a", "mkdir d; touch d/file; chmod 555 d"))
+    project.run("--worktree")
+    assert saage.prune_runs(0, force=True) == ["r"]
+    assert not project.run_folder().exists()

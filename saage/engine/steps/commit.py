@@ -71,6 +71,11 @@ class Node(StepNode[steps.Commit, _Request]):
                         return outcome
         except GitError as error:
             raise StepError("exit", str(error)) from None
+        except StepError as error:
+            if error.kind != "conflict" or not scope.run.settings.origin:
+                raise
+            where = f"Do that in the run's copy, which has its own repository: {scope.workspace}"
+            raise StepError("conflict", f"{error}\n{where}") from None
         raise StepError("conflict", "the branch or the index kept changing. Resume to try again.")
 
 
@@ -89,7 +94,8 @@ class _Round:
         """None if the branch or the index has moved meanwhile."""
         effects, repository, path = self._effects, self._repository, self._scope.path
         await self._tracker.scan(path)
-        planning = partial(commit.plan_commit, repository, partial(_chosen, request.globs))
+        choose = partial(_chosen, request.globs)
+        planning = partial(commit.plan_commit, repository, choose, self._scope.run.masker)
         plan = await self._once("plan", _PLAN, planning)
         if plan.nested:
             names = listed(tuple(plan.nested))

@@ -209,3 +209,71 @@ def test_a_run_names_the_one_that_is_live_in_its_workspace(project, tmp_path):
     finally:
         (tmp_path / "go").touch()
         finish(slow)
+
+
+def test_apply_does_not_take_a_stash_of_the_users_work_for_its_deletion(project):
+    commands(project, "git -c user.name=t -c user.email=t@example.com stash -u; echo new > new")
+    make_dirty(project)
+    project.run("--worktree")
+    before = tree(project.folder)
+    said = project.saage("apply", "r", code=2).stderr
+    assert tree(project.folder) == before
+    subprocess.run(said.partition("apply it again: ")[2].splitlines()[0], shell=True, check=True)
+    assert saage.apply_run("r").files == ["new"]
+
+
+def test_an_undo_that_names_no_run_leaves_an_unapplied_copy_alone(project):
+    commands(project, "echo new > new")
+    own = Path(project.run("--worktree").shared["workspace"])
+    assert "never applied" in project.saage("undo", code=2).stderr
+    assert (own / "new").exists()
+    assert saage.undo_run("r").files == ["new"]
+
+
+def test_a_commit_that_conflicts_names_the_repository_to_mend(project):
+    steps = [{"id": "a", "type": "command", "run": "echo run >> mine"}]
+    project.flow(json.dumps({"workflow": [*steps, {"id": "b", "type": "commit", "message": "m"}]}))
+    commit_all(project)
+    project.write("mine", "untracked\n")
+    own = project.run("--worktree", code=1).stderr.partition("repository: ")[2].split()[0]
+    git("add", "mine", cwd=own)
+    git("-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-qm", "mine", cwd=own)
+    project.resume(code=0)
+
+
+def test_apply_in_a_shallow_clone_says_where_the_commits_are(project, tmp_path):
+    commands(project, "git -c user.name=t -c user.email=t@example.com commit --allow-empty -m x")
+    commit_all(project)
+    git("clone", "-q", "--depth=1", project.folder.as_uri(), str(tmp_path / "shallow"))
+    project.run("--worktree", "--workspace", str(tmp_path / "shallow"))
+    assert "Its commits stay" in saage.apply_run("r").notes[0]
+
+
+def test_it_warns_of_links_that_lead_elsewhere_from_the_copy(project):
+    commands(project, "true")
+    project.write("../beside", "")
+    for name, target in {"back": project.write("a", ""), "out": "../beside", "fine": "a"}.items():
+        (project.folder / name).symlink_to(target)
+    said = project.run("--worktree").stderr
+    assert "through these links: back\n" in said
+    assert "nowhere from the copy: out\n" in said
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can sync one file system")
+def test_it_does_not_wait_for_the_machines_other_disks(project, monkeypatch):
+    monkeypatch.delattr("os.sync")
+    commands(project, "true")
+    assert saage.run_flow(project.folder, worktree=True).status == "completed"
+
+
+def test_apply_says_when_it_removes_uncommitted_work(project):
+    commands(project, "git checkout a; rm mine b; echo run >> c")
+    for name in "abc":
+        project.write(name, "committed\n")
+    commit_all(project)
+    for name in ("a", "c", "mine"):
+        project.write(name, "mine\n")
+    project.run("--worktree")
+    assert "your uncommitted work in a, mine, since" in project.saage("apply", "r", code=0).stderr
+    saage.undo_run("r")
+    assert project.read("a") == project.read("mine") == "mine\n"
