@@ -7,6 +7,7 @@ there is how many of the run's own snapshots it took in. Every caller owns the r
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,6 +26,7 @@ from saage.workspace.run_repository import is_under
 from saage.workspace.scan import Entries
 from saage.workspace.snapshots import Edit, Snapshot, Snapshots, changed_files, edits_in, overall
 from saage.workspace.tracker import recover, snapshots_of
+from saage.workspace.walk import is_installed
 
 Edits = dict[str, list[Edit]]
 
@@ -51,12 +53,19 @@ def unapplied_work(folder: RunFolder) -> Iterator[str]:
         return
     history = History.read(folder)
     if origin := history.opened.settings.origin:
-        applied = _applied(folder, origin)
-        pending = _pending(history, origin, _up_to_date(folder, history), applied)
-        if files := tuple(changed_files(overall(pending))):
+        own = _up_to_date(folder, history)
+        pending = overall(_pending(history, origin, own, _applied(folder, origin)))
+        if files := tuple(path for path in changed_files(pending) if not pending[path].left_out):
             yield (
                 f"its changes were never applied: {listed(files)}\n"
                 f"  This merges them: saage apply {folder.id}"
+            )
+        written = _left_out(overall(_changes(history, origin, own, 0)))[0]
+        results = (path for path in written if os.path.lexists(own.top / path))
+        if files := tuple(path for path in results if not is_installed(str(own.top / path))):
+            yield (
+                f"it has the only copy of ignored or large results: {listed(files)}\n"
+                f"  Move or delete them, in {own.top}"
             )
     if run_worktree.has_own_commits(top, but="HEAD"):
         log = shlex.join(["git", "-C", str(top), "log", "--all", "--oneline"])
@@ -92,13 +101,10 @@ def _apply(
     written = edits_in(each for each in applied.all[known:] if each.cause == "run")
     files = [path for path in changed_files(overall(written)) if path not in blocked]
     everything = overall(_changes(history, origin, own, 0))
-    left_out = {path: edit for path, edit in everything.items() if edit.left_out}
-    results = changed_files(left_out).keys() | {p for p, edit in left_out.items() if not edit.old}
-    outermost = sorted(p for p in results if not is_under(p.rpartition("/")[0], results))
-    left = [path for path in outermost if left_out[path].new]
+    left, kept = _left_out(everything)
     notes = _notes(folder, history, own, left)
-    if kept := tuple(path for path in outermost if not left_out[path].new):
-        notes.append(f"Ignored or too large, so they were not deleted: {listed(kept)}")
+    if kept:
+        notes.append(f"Ignored or too large, so they were not deleted: {listed(tuple(kept))}")
     # One that the run made is not the user's, though the first run or an earlier apply wrote it.
     theirs = {path for path in uncommitted.intersection(files, everything) if everything[path].old}
     if gone := theirs and theirs - _uncommitted(applied.top):
@@ -114,6 +120,14 @@ def _apply(
             f"saage undo {folder.id}; saage undo {other}; saage apply {folder.id}"
         )
     return files, left, notes
+
+
+def _left_out(edits: dict[str, Edit]) -> tuple[list[str], list[str]]:
+    """The ignored or large paths that the run wrote, and those that it deleted."""
+    left_out = {path: edit for path, edit in edits.items() if edit.left_out}
+    results = changed_files(left_out).keys() | {p for p, edit in left_out.items() if not edit.old}
+    outermost = sorted(p for p in results if not is_under(p.rpartition("/")[0], results))
+    return [p for p in outermost if left_out[p].new], [p for p in outermost if not left_out[p].new]
 
 
 def _uncommitted(workspace: Path) -> set[str]:

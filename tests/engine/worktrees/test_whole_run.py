@@ -170,6 +170,17 @@ def test_a_killed_apply_is_completed_or_taken_back(project, count, then):
     assert tree(project.folder) == (tree(own) if then == "apply" else before)
 
 
+def test_prune_spares_an_applied_run_until_its_ignored_results_are_moved(project):
+    commands(project, "echo code > a; mkdir out; echo hours > out/weights")
+    project.write(".gitignore", "out/\n")
+    commit_all(project)
+    own = Path(project.run("--worktree").shared["workspace"])
+    saage.apply_run("r")
+    assert "only copy of ignored or large results: out" in unapplied()
+    shutil.move(own / "out", project.folder)
+    assert saage.prune_runs(0) == ["r"]
+
+
 def test_a_failed_worktree_steps_changes_count_as_unapplied(project):
     commands(project, {"run": "echo x > made; exit 1", "worktree": True, "on_failure": "continue"})
     commit_all(project)
