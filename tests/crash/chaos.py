@@ -74,10 +74,10 @@ MODEL_CALLS = ROUNDS * 2 * 2
 
 
 def answer(request):
-    if request.tool_results:
+    if request.messages[-1]["role"] == "tool":
         assert not any(result.startswith("ERROR") for result in request.tool_results)
         return Say("Done.", delay=0.005)
-    task = request.prompts[0].splitlines()[0]
+    task = request.last.splitlines()[0]
     calls = [
         ("append_file", {"path": "notes", "content": f"file {task}\n"}),
         ("run_command", {"command": f"echo tool {task} >> marks; sleep 0.01"}),
@@ -95,6 +95,7 @@ def one_run(folder, rng, totals, kills):
     ledger = folder / "home/runs/r/ledger.jsonl"
     environment = {
         "PATH": os.environ["PATH"],
+        "PYTHONPATH": str(Path(__file__).parents[2]),
         "HOME": str(folder),
         "SAAGE_HOME": str(folder / "home"),
     }
