@@ -18,6 +18,7 @@ from pathlib import Path
 
 PROPOSALS = "refs/saage/proposals"  # keeps a commit from `git gc` while the gate waits
 SHOWN = 100_000
+LISTED = 30
 
 
 class GitError(Exception):
@@ -59,23 +60,27 @@ def look(_: Path, remote: str | None = None) -> None:
     git, wanted = Git(), "Give the top folder of a git repository as --workspace."
     if git.need(wanted, "rev-parse", "--show-prefix"):
         sys.exit(wanted)
-    git.need("The repository has no commit yet.", "rev-parse", "--verify", "HEAD")
+    head = git.need("The repository has no commit yet.", "rev-parse", "--verify", "HEAD")
     git.need("Tell git who you are: set user.name and user.email.", "var", "GIT_COMMITTER_IDENT")
     if remote is not None:
         git.need(f"There is no remote named {remote}.", "remote", "get-url", "--", remote)
     # Under .git, where no agent's file tool and no pull can write.
     store = Path(git("rev-parse", "--git-common-dir")).resolve() / "saage-checks.json"
-    print(json.dumps({"top": os.getcwd(), "branch": _branch(git), "store": str(store)}))
+    changed = git("--no-optional-locks", "status", "--porcelain", "--no-renames").splitlines()
+    names = [line[3:] for line in changed[:LISTED]] + (["..."] if changed[LISTED:] else [])
+    facts = {"top": os.getcwd(), "branch": _branch(git), "head": head[:12], "store": str(store)}
+    print(json.dumps({**facts, "uncommitted": ", ".join(names)}))
 
 
-def offer(scratch: Path, top: str, message: str) -> None:
+def offer(scratch: Path, top: str, message: str, earlier: str | None = None) -> None:
     own, user = Git(), Git(top)
+    start = os.environ["SAAGE_WORKTREE_START"]  # an agent may have moved HEAD
     own("add", "-A")
-    paths = own.raw("diff-index", "--cached", "--name-only", "-z", "HEAD")
+    paths = own.raw("diff-index", "--cached", "--name-only", "-z", start)
     (old := scratch / "old").mkdir()
-    had = own.raw("diff-index", "--cached", "--name-only", "--diff-filter=a", "-z", "HEAD")
+    had = own.raw("diff-index", "--cached", "--name-only", "--diff-filter=a", "-z", start)
     base = Git(index=scratch / "base")
-    base("read-tree", "HEAD")
+    base("read-tree", start)
     base("checkout-index", f"--prefix={old.as_posix()}/", "-z", "--stdin", given=had)
     head, trees = user("rev-parse", "HEAD"), []
     for files in (old, Path.cwd()):  # read by the user's git, for its line endings and filters
@@ -85,6 +90,8 @@ def offer(scratch: Path, top: str, message: str) -> None:
         trees.append(git("write-tree"))
     clash = "your uncommitted work. Commit that work, and resume"
     commit = _commit(top, head, _applied(scratch, top, head, *trees, clash=clash), message)
+    if earlier:
+        user("update-ref", "-d", f"{PROPOSALS}/{earlier}")
     user("update-ref", f"{PROPOSALS}/{commit}", commit)
     options = ("--stat", "--patch", "--format=%B", "--no-color", "--no-ext-diff", "--no-textconv")
     diff = user.raw("show", *options, commit).decode(errors="replace")

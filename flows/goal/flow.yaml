@@ -1,4 +1,4 @@
-# Take a goal to a verified commit: agree on checks, do sub-goals in worktrees, approve the diff.
+# Take a goal to a verified commit: agree on checks and a plan, do it in worktrees, approve the diff.
 # On your own repository: saage run goal "Add a --json flag" --set 'done=Tests pass'
 workspace: work/shop # for a copy and for tests; the built-in flow works in the current folder
 
@@ -7,13 +7,23 @@ inputs:
   done: {default: "", description: "What done means, in plain words. By default, as last time."}
   push: {default: false, description: Push the branch after the merge.}
   remote: {default: origin, description: Where to push.}
+  review_plan: {default: true, description: Wait for your approval of the plan.}
+  rounds: {default: 5, description: "The most drafts of the checks, of the plan and of the diff."}
   attempts: {default: 3, description: The most tries at each sub-goal.}
+  reworks: {default: 2, description: How often a sub-goal is done again after a conflict.}
+  max_steps: {default: 100, description: The most model calls in each try.}
   max_concurrency: {default: 4, description: The most sub-goals at once.}
   check_timeout: {default: 30m, description: The limit on one run of the checks.}
+  push_timeout: {default: 10m, description: The limit on the push.}
+  by_products:
+    type: array
+    default: [.coverage, .coverage.*, htmlcov/, .nyc_output/, .tox/, .nox/, "*.egg-info/", nohup.out]
+    description: Globs of new files that are never delivered, beside those that the checks leave.
   link: {type: array, default: [node_modules], description: Ignored folders that the checks need.}
 
 defaults:
   env: {PYTHONDONTWRITEBYTECODE: "1", PYTHONIOENCODING: utf-8}
+  max_steps: "{{ max_steps }}"
 
 workflow:
   - id: example
@@ -25,7 +35,7 @@ workflow:
       git init -q
       git config user.name example
       git config user.email example@example.com
-      cp -R {{ flow_dir }}/example/. .
+      cp {{ flow_dir }}/example/*.py .
       git add .
       git -c commit.gpgsign=false commit -q --no-verify -m "Add prices"
 
@@ -57,7 +67,14 @@ workflow:
     body:
       - id: draft
         type: retry_loop
-        action: {id: define, type: agent, skill: define, schema: define/checks.yaml}
+        max_iterations: "{{ rounds }}"
+        stop_on_failure: true
+        action:
+          id: define
+          type: agent
+          skill: define
+          schema: define/checks.yaml
+          worktree: {merge: false, link: &links ["{{ results.links.stdout | lines }}"]}
         check:
           id: confirm_checks
           type: gate
@@ -70,11 +87,15 @@ workflow:
             {%- endfor %}
 
             Agents may not change: {{ results.define.protect | join(', ') or '(nothing is protected)' }}
+            {%- if results.define.remarks | default('') %}
 
-            Approve, or reject with a note to have them drafted again.
+            Their author adds: {{ results.define.remarks }}
+            {%- endif %}
+
+            Reject with a note to have them drafted again, or with none to stop.
       - id: adopt
         type: assign
-        values: {checks: "dict(results.define, done=checks.done)"}
+        values: {checks: "dict(done=checks.done, commands=results.define.commands, protect=results.define.protect)"}
       - id: save
         type: command
         run: "{{ python }} {{ flow_dir }}/checks.py save {{ repo.store }} {{ checks | tojson }}"
@@ -83,7 +104,7 @@ workflow:
     type: sequence
     description: Nothing in here reaches the workspace until it is approved and verified again.
     worktree:
-      link: ["{{ results.links.stdout | lines }}"]
+      link: *links
       verify:
         - id: settle
           type: command
@@ -102,11 +123,57 @@ workflow:
         run: &survey "{{ python }} {{ flow_dir }}/checks.py survey {{ checks | tojson }}"
         schema: &surveyed {type: object, required: [passing, failing]}
 
-      - {id: plan, type: agent, skill: plan, schema: plan/stages.yaml, max_steps: 40}
+      - &planner {id: plan, type: agent, skill: plan, schema: plan/stages.yaml, worktree: {merge: false}}
+      - {id: first_plan, type: assign, values: {planned: results.plan, plan_notes: "[]"}}
+      - id: planning
+        type: retry_loop
+        when: review_plan
+        max_iterations: "{{ rounds }}"
+        stop_on_failure: true
+        action:
+          id: revise_plan
+          type: sequence
+          when: iteration > 1
+          body:
+            - <<: *planner
+              id: replan
+              continues: plan
+              prompt: The owner has sent your plan back. Follow their note, and give the whole plan again.
+            - id: new_plan
+              type: assign
+              values: {planned: results.replan, plan_notes: "plan_notes + [results.confirm_plan.note]"}
+        check:
+          id: confirm_plan
+          type: gate
+          prompt: |
+            The plan for: {{ planned.message.splitlines()[0] }}
+            {%- for stage in planned.stages %}{% set number = loop.index %}
+
+            Stage {{ number }}{{ ', all at once' if len(stage) > 1 }}:
+            {%- for sub_goal in stage %}
+              {{ number }}.{{ loop.index }} {{ sub_goal.task | trim | indent(6) }}
+              {%- for check in sub_goal.fixes %}
+                  Makes this pass: {{ checks.commands[check - 1] | default(check) }}
+              {%- endfor %}
+            {%- endfor %}
+            {%- endfor %}
+            {%- if planned.remarks | default('') %}
+
+            The planner adds: {{ planned.remarks }}
+            {%- endif %}
+
+            Approve to start; a note goes to the agents.
+            Reject with a note to have it planned again, or with none to stop.
+      - id: agreed
+        type: assign
+        values:
+          plan_notes: "(plan_notes + [results.confirm_plan.note | default('')]) | select | list"
+          diff_notes: "[]"
+          message: planned.message
 
       - id: stages
         type: for_each
-        over: results.plan.stages
+        over: planned.stages
         as: stage
         body:
           - id: resurvey
@@ -122,7 +189,7 @@ workflow:
             as: sub_goal
             max_concurrency: "{{ max_concurrency }}"
             worktree:
-              rework: 2
+              rework: "{{ reworks }}"
               verify:
                 id: check_merged
                 type: command
@@ -138,49 +205,104 @@ workflow:
                 id: implement
                 type: agent
                 skill: implement
-                max_steps: 60
                 protect: &protected ["{{ checks.protect }}"]
               check:
-                - {id: check, type: command, timeout: "{{ check_timeout }}", run: *own_checks}
                 - id: change
                   type: command
-                  run: "git add -A && git diff --cached --no-color --no-ext-diff HEAD && echo 'ACTION: pass'"
-                - {id: review, type: agent, skill: review, max_steps: 30}
+                  run: &change >-
+                    {{ python }} {{ flow_dir }}/checks.py change {{ by_products }}
+                    {{ results.survey.json.by_products | default([]) }}
+                - {id: check, type: command, timeout: "{{ check_timeout }}", run: *own_checks}
+                - {id: review, type: agent, skill: review, worktree: {merge: false}}
 
-      - id: whole
-        type: retry_loop
-        max_iterations: "{{ attempts }}"
-        action:
-          id: mend
-          type: agent
-          when: iteration > 1
-          skill: implement
-          prompt: Every part of the goal has been done, but not all checks pass. Mend the cause.
-          max_steps: 60
-          protect: *protected
-        check: {id: check_all, type: command, timeout: "{{ check_timeout }}", run: *all_checks}
-
-      - id: offer
-        type: command
-        run: "{{ python }} {{ flow_dir }}/delivery.py offer {{ repo.top }} {{ results.plan.message }}"
-        schema: {type: object, required: [commit, diff]}
-      - id: hold
+      - {id: last_survey, type: command, timeout: "{{ check_timeout }}", run: *survey, schema: *surveyed}
+      - id: gather
         type: assign
-        values: {proposal: results.offer.json.commit}
+        values:
+          reports: results.stages | map(attribute='result') | flatten | list
+          failing: results.last_survey.json.failing
 
-      - id: deliver
-        type: gate
-        prompt: |
-          {{ results.offer.json.diff }}
+      - id: offers
+        type: retry_loop
+        max_iterations: "{{ rounds }}"
+        stop_on_failure: true
+        action:
+          - id: sent_back
+            type: assign
+            when: iteration > 1
+            values: {diff_notes: "diff_notes + [results.deliver.note]", earlier: proposal}
+          - id: whole
+            type: retry_loop
+            when: failing or diff_notes
+            max_iterations: "{{ attempts }}"
+            action:
+              id: mend
+              type: agent
+              skill: implement
+              protect: *protected
+              set: {new_message: {regex: '(?s)<commit-message>(.+?)</commit-message>', default: ""}}
+              prompt: |
+                Others have done the goal in parts, and `git diff $SAAGE_WORKTREE_START` shows their work.
+                {% for each in reports %}
+                <task>{{ each.item.task }}</task>
+                <report>{{ each.result }}</report>
+                {% endfor %}
+                {%- for each in failing %}
+                With all parts in place, `{{ each.command }}` failed. Mend the cause:
+                {{ each.output }}
+                {% endfor %}
+                When the owner rejects the diff, their note comes as feedback. Do what it asks, even
+                where that departs from the goal's first wording. If it is a question, answer it.
 
-          All checks pass. Commit this to {{ repo.branch }}
-          {{- ', and push that branch to ' ~ remote if push }}? To see it again: git show {{ proposal }}
+                The commit message was planned as below. If it no longer fits, or the owner wants
+                another, end your answer with the new one between the same tags.
+                <commit-message>{{ planned.message }}</commit-message>
+            check:
+              - {id: reword, type: assign, values: {message: (new_message or message) | string}}
+              - {id: change_all, type: command, run: *change}
+              - {id: check_all, type: command, timeout: "{{ check_timeout }}", run: *all_checks}
+              - {id: review_all, type: agent, skill: review, worktree: {merge: false}}
+          - id: offer
+            type: command
+            run: >-
+              {{ python }} {{ flow_dir }}/delivery.py offer {{ repo.top }} {{ message }}
+              {{ earlier if diff_notes }}
+            schema: {type: object, required: [commit, diff]}
+          - id: hold
+            type: assign
+            values: {proposal: results.offer.json.commit}
+        check:
+          id: deliver
+          type: gate
+          prompt: |
+            {{ results.offer.json.diff }}
+            What the agents report:
+            {%- for each in reports %}
+
+            - {{ each.result | trim | indent(2) }}
+            {%- endfor %}
+            {%- if results.mend is defined %}
+
+            - Since then: {{ results.mend.split('<commit-message>')[0] | trim | indent(2) }}
+            {%- endif %}
+
+            To see it again: git show {{ proposal[:12] }}
+            {%- if diff_notes %}
+            What has changed since your note: git diff {{ earlier[:12] }} {{ proposal[:12] }}
+            {%- endif %}
+
+            All checks pass. Commit this to {{ repo.branch }}
+            {{- ', and push that branch to ' ~ remote if push }}?
+            Reject with a note to send it back to the agents, or with none to stop.
 
   - id: ready
     type: command
     run: "{{ python }} {{ flow_dir }}/delivery.py ready {{ repo.branch }} {{ checked }} {{ proposal }}"
 
-  - {id: merge, type: commit, message: "{{ results.plan.message }}"}
+  - id: merge
+    type: commit
+    timeout: "{{ check_timeout }}"
+    message: "{{ message | default(results.plan.message) }}"
 
   - id: confirm_commit
     type: command
@@ -193,7 +315,7 @@ workflow:
   - id: publish
     type: command
     when: push
-    timeout: 10m
+    timeout: "{{ push_timeout }}"
     env: {GIT_TERMINAL_PROMPT: "0"}
     run: git push -- {{ remote }} {{ results.merge }}:refs/heads/{{ repo.branch }}
 

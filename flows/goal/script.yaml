@@ -24,6 +24,7 @@ replies:
 
 gates:
   confirm_checks: {approved: true}
+  confirm_plan: {approved: true}
   deliver: {approved: true}
 
 expect:

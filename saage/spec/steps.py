@@ -58,6 +58,7 @@ class Worktree(Frozen, frozen=True):
     keep: Keep = ()
     rework: Annotated[Bound, "How often to run the step again after a conflict."] = 0
     verify: Annotated[Steps, "Must pass on the merged result before it lands."] = ()
+    merge: Annotated[bool, "false drops the step's changes."] = True
 
 
 class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
@@ -166,6 +167,9 @@ class RetryLoop(BaseStep, frozen=True, kw_only=True, tag="retry_loop"):
     check: Annotated[Steps, FILLED, "Judges the work."]
     max_iterations: Annotated[Positive, SHOWN, "The most attempts."] = 3
     fresh: Annotated[bool, "Its agents start each attempt anew."] = False
+    stop_on_failure: Annotated[
+        bool, "Only a `fail` verdict or a rejection with a note starts another attempt."
+    ] = False
 
     looped: ClassVar[tuple[str, ...]] = ("action", "check")
 

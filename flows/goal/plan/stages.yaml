@@ -4,15 +4,14 @@ properties:
   stages:
     type: array
     minItems: 1
-    maxItems: 6
     items:
       type: array
       minItems: 1
-      maxItems: 8
       items:
         type: object
         required: [task, fixes]
         properties:
           task: {type: string, minLength: 1}
           fixes: {type: array, items: {type: integer, minimum: 1}}
+  remarks: {type: string}
   message: {type: string, pattern: '\S'}

@@ -21,10 +21,12 @@ class _Loop:
     scope: Scope
     allowance: Allowance
     outcome: Outcome
+    stop_on_failure: bool
     number: int = 0  # of the latest attempt
     feedback: str = ""  # on the latest attempt
     never_tolerated: bool = False  # a failure in the latest attempt
     given_up: Failure | None = None
+    stopped_by: StepFinished | None = None
 
     def attempt(self) -> Scope:
         return self.scope.iteration(self.number, self.allowance.cap)
@@ -33,9 +35,16 @@ class _Loop:
         self.feedback = verdicts.feedback(records, records[-1:])
         self.never_tolerated = any(r.failure and r.failure.never_tolerated for r in records)
         failure = records[-1].failure
+        if self.stop_on_failure and records[-1].stops and not self._has_note(failure):
+            self.stopped_by = records[-1]
+            return "exhausted"
         if failure and failure.kind == "gave_up" and self.number > self.allowance.used_earlier:
             self.given_up = failure
         return "exhausted" if self.given_up or self.allowance.is_spent(self.number) else "retry"
+
+    def _has_note(self, failure: Failure | None) -> bool:
+        gate = self.scope.finished(failure.step) if failure and failure.kind == "rejected" else None
+        return bool(gate and gate.result and gate.result["note"].strip())
 
 
 class Node(StepNode[steps.RetryLoop, int]):
@@ -57,13 +66,16 @@ class Node(StepNode[steps.RetryLoop, int]):
 
     async def perform(self, scope: Scope, attempts: int) -> Outcome:
         outcome = Outcome(metrics={"iterations": 0})
-        loop = _Loop(scope, scope.allowance(attempts), outcome)
+        loop = _Loop(scope, scope.allowance(attempts), outcome, self.step.stop_on_failure)
         if not loop.allowance.is_spent(0):
             with kept_on_failure(scope.path, outcome):
                 await self._cycle.run(loop)
         if outcome.passes:
             outcome.metrics["exit_reason"] = "passed"
             return outcome
+        if loop.stopped_by:  # as in a sequence, so that a resume runs that step again
+            stopped = verdicts.outcome_of(scope, [loop.stopped_by])
+            return replace(stopped, metrics={**outcome.metrics, "exit_reason": "failed"})
         outcome.metrics["exit_reason"], outcome.feedback = "exhausted", loop.feedback
         if failure := loop.given_up:
             outcome.metrics["exit_reason"] = "gave_up"

@@ -175,7 +175,7 @@ class _Visit:
         if not self._attempts:
             await self._begin("", self._common_base)
         outcome = await self._work(worktree := await self._prepare())
-        while outcome.failure is None:
+        while outcome.failure is None and self._node.options.merge:
             with kept_on_failure(scope.path, outcome):
                 if (refusal := await self._deliver(worktree)) is None:
                     break
@@ -192,7 +192,7 @@ class _Visit:
 
     async def leave_on_ref(self) -> str:
         """Keep a failed step's changes; returns a line that says where."""
-        if (worktree := self.worktree) is None:
+        if (worktree := self.worktree) is None or not self._node.options.merge:
             return ""
         ref = f"refs/saage/{self._scope.run.run_id}/{worktree.name}"
 

@@ -178,6 +178,7 @@ class MergeTarget:
         worktrees = (worktree, *scope.isolation.worktrees)
         tops = (*(each.top for each in worktrees), self.repository.top)
         variables = variables_in(tops, links, scope.run.settings)
+        variables["SAAGE_WORKTREE_START"] = (state := worktree.state).start or state.base
         scope.store.provided = {**scope.store.provided, "workspace": str(worktree.workspace)}
         isolation = Isolation(
             worktrees=worktrees,
