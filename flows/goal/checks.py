@@ -56,24 +56,24 @@ def run(checks: str, *numbers: str) -> None:
 def change(*by_products: str) -> None:
     """Deletes the new files that match these globs, and prints the worktree's diff."""
     start = os.environ["SAAGE_WORKTREE_START"]  # an agent may have moved HEAD
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:  # so that an agent's `git diff` stays as it is
         _git("read-tree", start, index=(index := os.path.join(folder, "index")))
         # The first pattern stands in for an empty list, which git refuses.
         globs = (f"--exclude={glob}" for glob in ("/.git", *by_products))
-        matching = _untracked(index, "--ignored", *globs)
+        matching = set(_untracked(index, "--ignored", *globs))
         new = _untracked(index, "--exclude-standard")
-    dropped = sorted(name for name in set(matching).intersection(new) if not name.endswith("/"))
-    for name in dropped:
-        os.unlink(name)
-        with suppress(OSError):
-            os.removedirs(os.path.dirname(name))
-    _git("add", "--all")
-    diff = _git("diff", "--cached", "--stat", "--patch", "--no-color", "--no-ext-diff", start)
+        for name in (dropped := [n for n in new if n in matching and not n.endswith("/")]):
+            os.unlink(name)
+            with suppress(OSError):
+                os.removedirs(os.path.dirname(name))
+        _git("add", "--all", index=index)
+        options = ("--cached", "--stat", "--patch", "--no-color", "--no-ext-diff")
+        diff = _git("diff", *options, start, index=index)
     print(os.fsencode(diff[:SHOWN]).decode(errors="replace"))
     if len(diff) > SHOWN:
         print(f"[Cut here. For the rest, run: git diff {start} -- PATH]")
     if dropped:
-        print(f"[Deleted as by-products of test runs: {ascii(dropped[:20])}]")
+        print(f"[Deleted as by-products of test runs: {dropped[:20]!a}]")
     print("ACTION: pass")  # the last verdict counts, and the diff may hold others
 
 

@@ -52,8 +52,8 @@ class Git:
     def need(self, complaint: str, *arguments: str) -> str:
         try:
             return self(*arguments)
-        except GitError:
-            sys.exit(complaint)
+        except GitError as error:
+            sys.exit(f"{error}\n{complaint}")
 
 
 def look(_: Path, remote: str | None = None) -> None:
@@ -73,8 +73,9 @@ def look(_: Path, remote: str | None = None) -> None:
 
 
 def offer(scratch: Path, top: str, message: str, earlier: str | None = None) -> None:
-    own, user = Git(), Git(top)
+    own, user = Git(index=scratch / "own"), Git(top)
     start = os.environ["SAAGE_WORKTREE_START"]  # an agent may have moved HEAD
+    own("read-tree", start)
     own("add", "-A")
     paths = own.raw("diff-index", "--cached", "--name-only", "-z", start)
     (old := scratch / "old").mkdir()

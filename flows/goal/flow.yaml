@@ -242,7 +242,7 @@ workflow:
               protect: *protected
               set: {new_message: {regex: '(?s)<commit-message>(.+?)</commit-message>', default: ""}}
               prompt: |
-                Others have done the goal in parts, and `git diff $SAAGE_WORKTREE_START` shows their work.
+                Others have done the goal in parts. Their work is uncommitted here: see `git status`.
                 {% for each in reports %}
                 <task>{{ each.item.task }}</task>
                 <report>{{ each.result }}</report>
@@ -283,7 +283,7 @@ workflow:
             {%- endfor %}
             {%- if results.mend is defined %}
 
-            - Since then: {{ results.mend.split('<commit-message>')[0] | trim | indent(2) }}
+            - Since then: {{ results.mend | trim | indent(2) }}
             {%- endif %}
 
             To see it again: git show {{ proposal[:12] }}

@@ -119,6 +119,10 @@ def _next_steps(result: RunResult) -> Iterator[Line]:
             prompt = head_and_tail(gate.prompt, 2000).rstrip()
             gap = "\n" if "\n" in prompt else " "
             yield Line("plain", f"{gate.path} asks:{gap}{prompt}")
+            if prompt != gate.prompt.rstrip():
+                yield Line(
+                    "plain", f"Read all of it with: saage logs {run} {shlex.quote(gate.path)}"
+                )
             yield Line("plain", f"  saage approve {run}{named}")
             yield Line("plain", f"  saage reject {run}{named} --note WHY")
         yield from _rest(len(result.gates) - _MOST_LISTED, "gate", result)

@@ -37,6 +37,30 @@ def test_a_gate_as_a_check_asks_once_an_attempt(project):
     assert project.lines("trace") == ["act", "act"]
 
 
+def test_with_stop_on_failure_only_a_note_starts_another_attempt(project):
+    action = [mark("act"), sh("need", "test ! -e blocked")]
+    loop = step("retry_loop", "loop", action=action, check=gate(), stop_on_failure=True)
+    save(project, {**loop, "max_iterations": 2}).run(code=3)
+    assert failure(answer(project, "reject", "--note", " ", code=1)) == ("rejected", "loop[1]/g")
+    project.resume(code=3)
+    blocked = project.write("blocked", "")
+    assert failure(answer(project, "reject", "--note", "No.", code=1)) == ("exit", "loop[2]/need")
+    blocked.unlink()
+    project.resume(code=3)
+    assert project.lines("trace") == ["act", "act"]
+    assert failure(answer(project, "reject", "--note", "No.", code=1)) == ("exhausted", "loop")
+    project.resume(code=3)
+    answer(project, "approve")
+    assert project.lines("trace") == ["act"] * 3
+
+
+def test_a_question_that_is_cut_can_be_read_whole(project):
+    save(project, gate(prompt="{{ 'a' * 2000 }} MIDDLE {{ 'z' * 2000 }}"))
+    shown = project.saage("run", "flow.yaml", "--run-id", "r", "-q", code=3).stderr
+    assert "MIDDLE" not in shown and "Read all of it with: saage logs r g\n" in shown
+    assert "MIDDLE" in project.saage("logs", "r", "g").stdout
+
+
 def test_a_gate_in_a_loop_in_a_branch_parks_once_the_rest_is_done(project):
     loop = step("counting_loop", "loop", max_iterations=2, body=[gate(), mark("passed")])
     branches = [loop, mark("other"), mark("last", needs=["loop"])]

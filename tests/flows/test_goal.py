@@ -1,9 +1,11 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from support.shipped import (
     PASS,
+    ROOT,
     commit_all,
     finished,
     git,
@@ -33,18 +35,43 @@ def plan(*stages, message="Reach the goal"):
 
 
 def goal(project, replies, run_id="r", code=3, **knobs):
-    return start(project, FLOW, replies, {"prompt": "A goal.", **knobs}, run_id, code)
+    knobs = {"prompt": "A goal.", "review_plan": False, **knobs}
+    return start(project, FLOW, replies, knobs, run_id, code)
+
+
+def reject(project, note="", code=3):
+    return project.saage("reject", "r", "--note", note, "--json", code=code)
+
+
+def runs(command):
+    return {"calls": [{"run_command": {"command": command}}]}
+
+
+def continued(project):
+    """The steps whose conversations were taken up."""
+    prompts = (r["value"] for r in project.ledger("r") if r.get("kind") == "opening")
+    return [prompt["continues"] for prompt in prompts if "continues" in prompt]
+
+
+def told(project, step_id):
+    """All that each run of that agent was told at its start."""
+    steps = json.loads(project.saage("report", "r", "--format", "json").stdout)["steps"]
+    return [
+        " ".join(e["text"] for e in each["entries"] if e["kind"] in ("system", "task"))
+        for each in steps
+        if each["path"].endswith(f"/{step_id}")
+    ]
 
 
 def approve(project, run_id="r", code=0):
     return project.saage("approve", run_id, "--json", code=code)
 
 
-def small_goal(project, files, check="true", code=3, **knobs):
+def small_goal(project, files, check="true", code=3, replies=(), **knobs):
     """With checks that were approved earlier, as far as the last gate."""
     saved = {"done": "As ever.", "commands": [check], "protect": []}
     project.write(".git/saage-checks.json", json.dumps(saved))
-    replies = {"plan": plan([[]]), "implement": writes(files), "review": PASS}
+    replies = {"plan": plan([[]]), "implement": writes(files), "review": PASS, **dict(replies)}
     return goal(project, replies, code=code, **knobs)
 
 
@@ -71,6 +98,7 @@ def test_two_goals_from_drafted_checks_to_a_push(project, first_commit, tmp_path
     asked = project.saage("reject", "r", "--note", "No.", "--json", code=3)
     assert f"1. {agreed[0]}\n  2. {agreed[1]}\n" in question(asked)
     assert not Path(".git/saage-checks.json").exists()
+    assert continued(project) == ["agree/draft[1]/define"]
 
     asked = approve(project, code=3)
     assert "+pears\n+plums\n" in question(asked) and "push that branch to origin" in question(asked)
@@ -162,12 +190,73 @@ def test_stages_build_on_each_other_and_a_rejected_diff_leaves_no_trace(project,
         ],
         "review": [PASS, PASS],
         "mend": writes({"b": "mended"}),
+        "review_all": PASS,
     }
     goal(project, replies)
     shown = question(approve(project, code=3))
     assert "+second" in shown and "+mended" in shown and len(finished(project, "mend")) == 1
-    assert project.saage("reject", "r", "--json", code=1).error["kind"] == "rejected"
+    assert "`test -e b` failed" in told(project, "mend")[0]
+    assert reject(project, code=1).error["kind"] == "rejected"
+    assert question(project.resume(code=3)) == shown
     assert (git("rev-parse", "HEAD"), git("status", "--porcelain")) == (first_commit, "")
+
+
+def test_notes_on_the_plan_and_the_diff_go_back_to_the_agents(project, first_commit):
+    replies = {
+        "plan": [runs("touch planners"), plan([[]], message="First")],
+        "replan": plan([[]], message="Second"),
+        "implement": [
+            runs("echo one > a; mkdir out; date > 'out/a [1].xml'; touch .coverage; git add -A"),
+            "I could not do CAVEAT.",
+        ],
+        "review": [runs("grep one a && echo reviewer > a"), PASS],
+        "mend": [
+            runs("echo two >> a; git -c user.name=a -c user.email=a@b commit -qam mine"),
+            "Added two. <commit-message>Third</commit-message>",
+            runs("echo three >> a"),
+            "Added three.",
+        ],
+        "review_all": [PASS, PASS],
+    }
+    check = "mkdir -p out; date > 'out/a [1].xml'"
+    asked = small_goal(project, {}, check, replies=replies, review_plan=True, rounds=2)
+    assert "The plan for: First" in question(asked) and "1.1 Do it." in question(asked)
+    assert "The plan for: Second" in question(reject(project, "PLAN-NOTE"))
+    asked = project.saage("approve", "r", "--note", "GO-NOTE", "--json", code=3)
+    assert "+one\n" in question(asked) and "CAVEAT" in question(asked)
+    shown = question(reject(project, "NOTE-1"))
+    assert "+one\n+two\n" in shown and "CAVEAT" in shown and "Added two." in shown
+    assert reject(project, "NOTE-2", code=1).error["kind"] == "exhausted"
+    assert "+three\n" in question(project.resume(code=3))
+    approve(project)
+
+    assert git("show", "--name-only", "--format=%s") == "Third\n\na"
+    assert project.lines("a") == ["one", "two", "three"]
+    assert git("status", "--porcelain") == git("for-each-ref", "refs/saage/proposals") == ""
+    (review,), mends = told(project, "review"), told(project, "mend")
+    assert "CAVEAT" in review and "b/out" not in review and "b/.coverage" not in review
+    assert "PLAN-NOTE" in review and "GO-NOTE" in told(project, "implement")[0]
+    assert "NOTE-1" in mends[0] and "NOTE-2" in mends[1]
+    assert all(note in told(project, "review_all")[1] for note in ("NOTE-1", "NOTE-2", "CAVEAT"))
+    assert continued(project) == ["build/plan", "build/offers[2]/whole[1]/mend"]
+
+
+def test_a_hung_check_is_named_and_a_resume_goes_on_after_giving_up(project, first_commit):
+    gives_up = {"calls": [{"give_up": {"reason": "It needs a DATABASE."}}]}
+    replies = {"implement": [*writes({"hang": ""}), gives_up, runs("mv hang a"), "Done."]}
+    check = "test ! -e hang || { echo LAST-WORDS; sleep 60; }"
+    stopped = small_goal(project, {}, check, code=1, replies=replies, check_timeout=3)
+    assert stopped.error["kind"] == "gave_up" and "It needs a DATABASE." in stopped.stderr
+    assert f"LAST-WORDS\n\n`{check}` was still running." in told(project, "implement")[1]
+    assert "b/a" in question(project.resume(code=3))
+
+
+def test_the_example_leaves_out_the_bytecode_of_an_installed_copy(project, tmp_path):
+    flow = shutil.copytree(ROOT / FLOW, tmp_path / "goal", ignore=shutil.ignore_patterns("work"))
+    (flow / "example/__pycache__").mkdir(exist_ok=True)
+    (flow / "example/__pycache__/prices.pyc").write_bytes(b"\0")
+    start(project, flow, {}, {"prompt": "A goal.", "push": True}, code=1)
+    assert git("ls-files").split() == ["prices.py", "test_prices.py"]
 
 
 def test_a_command_that_could_hide_text_never_reaches_the_gate(project, first_commit):

@@ -22,6 +22,20 @@ def stdout(outcome):
     return outcome.shared["results"]["edit"]["stdout"]
 
 
+@pytest.mark.parametrize("code", [0, 1])
+def test_with_merge_false_its_changes_are_dropped(project, code):
+    run = f"""
+        echo x > new.txt && git add new.txt && git -c user.name=a -c user.email=a@b commit -qm new
+        git diff --name-only "$SAAGE_WORKTREE_START"
+        exit {code}
+    """
+    one_step(project, run, worktree="{merge: false}")
+    make_dirty(project)
+    assert stdout(project.run(code=code)) == "new.txt\n"
+    assert not Path("new.txt").exists() and git("for-each-ref", "refs/saage") == ""
+    assert not worktrees_left(project)
+
+
 def test_it_starts_from_the_files_as_they_are_and_disturbs_nothing(project):
     one_step(
         project,
