@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 
 from saage.config import PROGRAMS, McpServer, ProviderSpec
-from saage.spec import knobs, steps
+from saage.spec import knobs, members, steps
 from saage.spec.flow import Flow
 from saage.spec.tool_allow_lists import DEFAULT_TOOLS
 from saage.values import plain
@@ -71,11 +71,23 @@ def _agent(flow: Flow, step: steps.Agent, label: str) -> Iterator[tuple[str, str
     yield "Tools", f"{label}: {listed}"
     if flow.default_mode == "plan":
         yield "Tools", "  only those that read, unless it is run with --mode edit or full"
-    for key, names in (("skills", step.skills), ("sub-agents", step.agents)):
+    team = {members.name_of(member, flow.skills): member for member in step.agents}
+    for key, names in (
+        ("skills", [flow.skills[n].name for n in step.skills]),
+        ("sub-agents", team),
+    ):
         if names:
-            yield "Tools", f"  {key}: {', '.join(flow.skills[name].name for name in names)}"
+            yield "Tools", f"  {key}: {', '.join(names)}"
+    if step.team:
+        yield "Outside programs", f"{label}: any that the knobs name in {step.team}"
     for name in step.mcp:
         yield "MCP servers", f"{label}: {name}: {_server(flow.spec.mcp_servers.get(name))}"
+    yield from _who(step, label)
+    for name, member in team.items():
+        yield from _who(member, f"{label}, as {name}")
+
+
+def _who(step: steps.Agent | steps.Member, label: str) -> Iterator[tuple[str, str]]:
     if step.uses:
         program = shlex.join(step.uses.acp) if isinstance(step.uses, steps.Acp) else step.uses
         yield "Outside programs", f"{label}: {program}"

@@ -18,7 +18,7 @@ from saage.harness.external.driver_protocol import Limits, missing_program, prog
 from saage.harness.tools.mcp import filled
 from saage.runs.records import Settings
 from saage.shell.environment import Environments
-from saage.spec import steps
+from saage.spec import members, steps
 from saage.spec.flow import Flow
 from saage.spec.tool_allow_lists import Grant
 
@@ -37,13 +37,13 @@ class Run(Protocol):
 
     def mcp_server(self, flow: Flow, name: str) -> McpServer: ...
 
-    def grant(self, flow: Flow, step: steps.Agent) -> Grant: ...
+    def grant(self, flow: Flow, step: steps.Agent, *, member: steps.Member | None) -> Grant: ...
 
 
 def check(run: Run, uses: list[tuple[Use, ProviderSpec]]) -> None:
     """Raise with every reason why these steps cannot be left to their programs."""
     problems = [
-        f"step {use.step.id} uses {spec.type}, which {problem}"
+        f"{use.label} uses {spec.type}, which {problem}"
         for use, spec in uses
         for problem in _problems(run, use, spec)
     ]
@@ -64,14 +64,16 @@ def command(run: Run, step: steps.Agent, spec: ProviderSpec) -> tuple[str, ...]:
     return (os.path.abspath(found) if found else name, *arguments)
 
 
-def limits(run: Run, flow: Flow, step: steps.Agent, variables: Mapping[str, str]) -> Limits:
-    grant = run.grant(flow, step)
+def limits(
+    run: Run, flow: Flow, step: steps.Agent, grant: Grant, variables: Mapping[str, str]
+) -> Limits:
     servers = {name: filled(name, run.mcp_server(flow, name), variables)[0] for name in step.mcp}
     return Limits(grant, run.settings.mode_of(flow), run.config.command_policy, servers)
 
 
 def _problems(run: Run, use: Use, spec: ProviderSpec) -> Iterator[str]:
-    step, module = use.step, program(spec.type)
+    step = members.step_for(use.flow, use.step, use.member) if use.member else use.step
+    module, grant = program(spec.type), run.grant(use.flow, step, member=use.member)
     if advice := missing_program(spec.type, command(run, step, spec)[0]):
         yield f"cannot start: {advice}"
     if str(spec.type) == "acp" and find_spec("acp") is None:
@@ -83,7 +85,7 @@ def _problems(run: Run, use: Use, spec: ProviderSpec) -> Iterator[str]:
         if kind in use.budgets and not spec.price:
             yield f"cannot keep a budget in {kind}: {why}"
     try:
-        allowed = limits(run, use.flow, step, run.environments.for_agent)
+        allowed = limits(run, use.flow, step, grant, run.environments.for_agent)
     except Halt as halt:
         yield f"cannot start: {halt}"
     else:
@@ -96,8 +98,8 @@ def _problems(run: Run, use: Use, spec: ProviderSpec) -> Iterator[str]:
 def _beyond_any_program(run: Run, step: steps.Agent, mode: str) -> Iterator[str]:
     if run.config.sandbox.mode == "workspace":
         yield "cannot run in your `sandbox` of mode workspace: it needs its login and the network"
-    if step.agents:
-        yield "cannot delegate to `agents`; make each of them a step"
+    if step.agents and not step.member:
+        yield "cannot delegate to `agents`; let a model do the step, with the program among them"
     if step.mcp and mode != "full":
         yield f"cannot enforce --mode {mode} on MCP tools"
     if own := [name for name in step.tools or () if name in run.python_tool_names]:

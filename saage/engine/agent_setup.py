@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from msgspec import structs
@@ -12,11 +10,9 @@ from msgspec import structs
 from saage.engine.scope import Scope
 from saage.harness import skill_tools
 from saage.harness.loop import ModelTask
-from saage.harness.tools.base import Tool, Workbench
-from saage.runs.messages import Prompt
+from saage.harness.tools.base import Workbench
 from saage.spec import steps
 from saage.spec.flow import Skill
-from saage.spec.tool_allow_lists import Grant
 
 _ACCESS = {"plan": ("read",), "edit": ("read", "edit"), "full": ("read", "edit", "full")}
 
@@ -24,9 +20,8 @@ _ACCESS = {"plan": ("read",), "edit": ("read", "edit"), "full": ("read", "edit",
 def system_prompt(scope: Scope, step: steps.Agent) -> str:
     skill = scope.flow.skills[step.skill] if step.skill else None
     parts = (
-        _instructions(scope, step, skill) if skill else "",
+        instructions(scope, step, skill) if skill else "",
         skill_tools.offer("Skills that you can read with load_skill:", _named(scope, step.skills)),
-        skill_tools.offer("Agents that you can delegate to:", _named(scope, step.agents)),
     )
     return "\n\n".join(filter(None, parts))
 
@@ -52,7 +47,7 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
     is_apart = not venv.is_relative_to(run.settings.workspace)  # else a missing one is not made
     return Workbench(
         workspace=scope.workspace,
-        readable=tuple(skills[n].folder for n in (step.skill, *step.skills, *step.agents) if n)
+        readable=tuple(skills[n].folder for n in (step.skill, *step.skills) if n)
         + scope.isolation.linked,
         definition=run.definition.union(scope.isolation.definition_copies, config),
         protect=tuple(scope.texts(step.protect)),
@@ -68,57 +63,27 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
     )
 
 
-async def with_tools(scope: Scope, step: steps.Agent, bare: ModelTask) -> ModelTask:
+async def with_tools(
+    scope: Scope, step: steps.Agent, bare: ModelTask, *, is_sub_agent: bool = False
+) -> ModelTask:
     """Add the tools. This may start MCP servers, so it is not part of rendering."""
     run, grant = scope.run, bare.bench.grant
     tools = {name: tool for name, tool in run.tools.items() if grant.allows(name)}
-    servers: dict[str, str] = {}  # of each MCP tool
     for server in step.mcp:
         spec = run.mcp_server(scope.flow, server)
         for tool in await scope.effects.in_time(run.mcp.tools(server, spec, scope.workspace)):
             if grant.allows_mcp(server, tool.mcp_name or ""):
-                tools[tool.schema.name], servers[tool.schema.name] = tool, server
+                tools[tool.schema.name] = tool
     access = _ACCESS[run.settings.mode_of(scope.flow)]
     tools = {name: tool for name, tool in tools.items() if tool.access in access}
-    if not scope.judged and any(tool.access != "read" for tool in tools.values()):
+    if not (scope.judged or is_sub_agent) and any(tool.access != "read" for tool in tools.values()):
         tools["give_up"] = run.tools["give_up"]
-    own = replace(bare, tools=tools)
-    extras: list[Tool] = []
     if step.skills:
-        extras.append(skill_tools.load_skill_tool(_named(scope, step.skills)))
-    if step.agents:
-        helpers: dict[str, Callable[[], ModelTask]] = {
-            name: partial(_helper, scope, step, own, skill, servers)
-            for name, skill in _named(scope, step.agents).items()
-        }
-        extras.append(skill_tools.delegate_tool(helpers))
-    return replace(own, tools=tools | {tool.schema.name: tool for tool in extras})
+        tools["load_skill"] = skill_tools.load_skill_tool(_named(scope, step.skills))
+    return replace(bare, tools=tools)
 
 
-def _helper(
-    scope: Scope, step: steps.Agent, parent: ModelTask, skill: Skill, servers: Mapping[str, str]
-) -> ModelTask:
-    """A sub-agent has no more tools than the agent that it works for."""
-    grant = parent.bench.grant.narrow(Grant.of(skill.tools, scope.run.own_tools))
-
-    def allowed(name: str, tool: Tool) -> bool:
-        if name not in servers:
-            return grant.allows(name)
-        # It lists no servers of its own, so a list of tools must name the server.
-        whole = f"mcp__{servers[name]}__"
-        named = skill.tools is None or any(f"{t}__".startswith(whole) for t in skill.tools)
-        return named and grant.allows_mcp(servers[name], tool.mcp_name or "")
-
-    return ModelTask(
-        prompt=Prompt(_instructions(scope, step, skill), ""),
-        model=parent.model,
-        tools={name: tool for name, tool in parent.tools.items() if allowed(name, tool)},
-        bench=replace(parent.bench, grant=grant),
-        max_steps=parent.max_steps,
-    )
-
-
-def _instructions(scope: Scope, step: steps.Agent, skill: Skill) -> str:
+def instructions(scope: Scope, step: steps.Agent, skill: Skill) -> str:
     body = skill_text(scope, step, skill.body)
     return body if skill.folder == scope.flow.folder else skill_tools.instructions(skill, body)
 

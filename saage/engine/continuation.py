@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from saage.engine.scope import Scope
+from saage.engine.team import hand_offs
 from saage.harness.loop import prompt_of
 from saage.runs.effect_kinds import USES
 from saage.runs.messages import Prompt
@@ -14,6 +15,10 @@ from saage.values import head_and_tail
 
 _DEAD_ENDS = ("truncated", "refused")  # such a conversation would end the same way again
 _RECAP_CHARS = 8000
+_HANDED_BACK = (
+    "The task is yours again, and the files may have changed since you handed it off. "
+    "The last to work on it was {}, which answered:\n{}"
+)
 _MOVED = (
     "You now work in {}, another copy of the files. Your earlier edits may be missing there, so "
     "look before you rely on them."
@@ -33,6 +38,7 @@ def prompt_for(
         return Prompt(system, text, worktree=worktree)
     with place.read_back():
         earlier_program = place.at("uses").recorded(USES)
+        handed = hand_offs(place)
     is_dead_end = record.failure is not None and record.failure.kind in _DEAD_ENDS
     can_go_on = program == earlier_program and not is_dead_end
     if program or not can_go_on:  # a program may have lost its session
@@ -43,6 +49,9 @@ def prompt_for(
     if record is attempt:  # it has been told all but the feedback, unless a template has changed
         feedback = scope.prompt_notes[-1:]
         parts = [part for part in parts if part in feedback or mask(part) not in earlier.text]
+    if handed:  # the conversation that goes on is the first agent's, which ended at its hand-off
+        answer = head_and_tail(str(record.result or ""), _RECAP_CHARS)
+        parts = [_HANDED_BACK.format(handed[-1][1].name, answer), *parts]
     if system and mask(system) != earlier.system:
         parts = [f"Your instructions from here on:\n\n{system}", *parts]
     if worktree != earlier.worktree:

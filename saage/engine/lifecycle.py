@@ -100,7 +100,7 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[RunContext]:
 
             await run.aclose()
             settings, warnings = await to_its_end(move_apart, folder, run.settings)
-            run = RunContext(flow, settings, hooks)
+            run = RunContext(flow, settings, hooks, given)
         async with _recording(run, folder, History(), size=0) as recorder:
             if isinstance(source, Mapping):
                 (folder.path / DICT_FLOW).write_text(json.dumps(source, default=plain))
@@ -127,7 +127,7 @@ def checked(
     settings = replace(
         first_settings(start, flow, typed), own_provider=hooks.provider is not None, found=found
     )
-    run = RunContext(flow, settings, hooks, elsewhere=elsewhere)
+    run = RunContext(flow, settings, hooks, typed, elsewhere=elsewhere)
     given = {**(run.models.script.set if run.models.script else {}), **typed}
     values = knobs.first_values(flow, given)
     for name, value in values.items():
@@ -212,10 +212,10 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
         )
     if not os.path.isdir(settings.workspace):
         raise UsageError(f"the run's workspace is gone: {settings.workspace}. Put it back first.")
-    run = RunContext(flow, settings, hooks, forced=resume.force)
     retired = _to_retire(history, flow, resume)
     new_knobs = {**resume.knobs, **knobs.parse_sets(flow, resume.sets)}
     definition, given, values = _definition(history.opened, flow, resume, new_knobs)
+    run = RunContext(flow, settings, hooks, values, forced=resume.force)
     for name in new_knobs:
         _check_storable(f"the knob '{name}'", values[name], run.masker)
         _refuse_if_overwritten(history, name, retired, resume)

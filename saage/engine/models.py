@@ -1,54 +1,81 @@
-"""Which model answers each agent step of a run."""
+"""Which model answers each agent step of a run, and each member of its team."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from saage import documents
 from saage.config import PROGRAMS, ProviderSpec
-from saage.errors import UsageError
+from saage.errors import StepError, UsageError
 from saage.harness.context_window import Model
 from saage.providers.base import Provider
 from saage.providers.pool import Providers
 from saage.runs.records import Record, Settings
-from saage.spec import steps
+from saage.spec import knobs, members, steps, templates
 from saage.spec.flow import Budget, Flow
+from saage.spec.knob_types import Input
 from saage.spec.script_yaml import SCRIPT_FILE, Script
+
+_Key = tuple[int, int, str]
+_KNOBS = "a team is checked before the first step, so it can come only from knobs"
 
 
 class Use(NamedTuple):
-    """An agent step, with what it inherits from the flows that enclose it."""
+    """An agent step or a member of its team, with what it inherits from the flows around it."""
 
     flow: Flow
     pin: ProviderSpec | None  # its own flow's, or else that of an enclosing flow
     step: steps.Agent
     budgets: frozenset[str]  # the kinds of budget that apply to it
+    member: steps.Member | None = None
+
+    @property
+    def key(self) -> _Key:
+        return _key(self.pin, self.step, self.member)
+
+    @property
+    def label(self) -> str:
+        name = self.member and members.name_of(self.member, self.flow.skills)
+        return f"{name} in step {self.step.id}" if name else f"step {self.step.id}"
 
 
 class Models:
     """Made before the first step, so that a missing key or price is found then."""
 
     def __init__(
-        self, flow: Flow, settings: Settings, providers: Providers, own: Provider | None
+        self,
+        flow: Flow,
+        settings: Settings,
+        providers: Providers,
+        own: Provider | None,
+        given: Mapping[str, Any],
     ) -> None:
         self._providers, self._own = providers, own
         self._scripted: Provider | None = None
-        self._chosen: dict[tuple[int, int], ProviderSpec] = {}
-        self._models: dict[tuple[int, int], Model] = {}
+        self._chosen: dict[_Key, ProviderSpec] = {}
+        self._models: dict[_Key, Model] = {}
         self.script_file = Path(settings.script or flow.folder / SCRIPT_FILE)
         self.script: Script | None = None
-        self.programs: list[tuple[Use, ProviderSpec]] = []  # the steps that agent programs do
+        self.programs: list[tuple[Use, ProviderSpec]] = []  # what agent programs do
+        budgets = _kinds(settings.budget)
+        uses = list(_uses(flow, None, budgets, None, set()))
+        self._choose(uses, settings)
+        has_knob = any(use.step.team for use in uses)
+        if has_knob or any(use.step.agents for use in uses):
+            given = {**(self.script.set if self.script else {}), **given}  # hence a second walk
+            values = knobs.first_values(flow, given) if has_knob else {}
+            uses = list(_uses(flow, None, budgets, values, set()))
+            self._choose(uses, settings)
+        self._known = {use.key for use in uses}
         if own is not None:
             return
-        uses = list(_agent_steps(flow, None, _kinds(settings.budget), set()))
-        for use in uses:
-            self._chosen[id(use.pin), id(use.step)] = _choose(providers, use)
         providers.warm(self._chosen.values())
         for use in uses:
-            spec = self._chosen[id(use.pin), id(use.step)]
+            spec = self._chosen[use.key]
             if spec.type in PROGRAMS:
                 self.programs.append((use, spec))
             elif "usd" in use.budgets and not providers.has_price(spec):
@@ -57,10 +84,21 @@ class Models:
                     "cannot be kept. Give the provider a `price: {input: .., output: ..}` in USD "
                     "per million tokens, or set a budget in tokens."
                 )
-        if settings.script or any(spec.type == "scripted" for spec in self._chosen.values()):
+
+    def _choose(self, uses: list[Use], settings: Settings) -> None:
+        """Choose for those that have no provider yet, and read the script if there is to be one."""
+        if self._own is not None:
+            return
+        for use in (use for use in uses if use.key not in self._chosen):
+            if use.member is None:
+                self._chosen[use.key] = _for_step(self._providers, use)
+            else:
+                base = self._chosen[_key(use.pin, use.step, None)]
+                self._chosen[use.key] = _for_member(self._providers, use, use.member, base)
+        is_played = settings.script or any(spec.type == "scripted" for spec in self.specs)
+        has_knobs = settings.provider.type == "scripted" and self.script_file.exists()
+        if self.script is None and (is_played or has_knobs):
             self.script = documents.load(self.script_file, Script)
-        elif settings.provider.type == "scripted" and self.script_file.exists():
-            self.script = documents.load(self.script_file, Script)  # for its knobs
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -79,14 +117,29 @@ class Models:
 
             self._scripted = ScriptedProvider(self.script, self.script_file, earlier)
 
-    def program_for(self, pin: ProviderSpec | None, step: steps.Agent) -> ProviderSpec | None:
-        spec = self._chosen.get((id(pin), id(step)))
+    def members(
+        self, flow: Flow, pin: ProviderSpec | None, step: steps.Agent, store: Mapping[str, Any]
+    ) -> dict[str, steps.Member]:
+        """A step's team as it starts. No step can add to it, since a member may name a command."""
+        team = members.of_step(flow, step, store)
+        for name, member in team.items():
+            if _key(pin, step, member) not in self._known:
+                message = f"`team: {step.team}`: the knobs did not give this {name!r}; {_KNOBS}"
+                raise StepError("expression", message)
+        return team
+
+    def program_for(
+        self, pin: ProviderSpec | None, step: steps.Agent, member: steps.Member | None
+    ) -> ProviderSpec | None:
+        spec = self._chosen.get(_key(pin, step, member))
         return spec if spec and spec.type in PROGRAMS else None
 
-    def for_step(self, pin: ProviderSpec | None, step: steps.Agent) -> Model:
+    def for_step(
+        self, pin: ProviderSpec | None, step: steps.Agent, member: steps.Member | None
+    ) -> Model:
         if self._own is not None:
             return Model(self._own)
-        key = id(pin), id(step)
+        key = _key(pin, step, member)
         if key not in self._models:
             spec, providers = self._chosen[key], self._providers
             if spec.type == "scripted" and self._scripted is not None:
@@ -98,27 +151,73 @@ class Models:
         return self._models[key]
 
 
-def _choose(providers: Providers, use: Use) -> ProviderSpec:
+def _key(pin: ProviderSpec | None, step: steps.Agent, member: steps.Member | None) -> _Key:
+    return id(pin), id(step), repr(member)
+
+
+def _for_step(providers: Providers, use: Use) -> ProviderSpec:
     step = use.step
     if step.uses is None:
         return providers.choose(use.pin, step.provider, step.model)
-    name = "acp" if isinstance(step.uses, steps.Acp) else step.uses
-    return providers.choose_program(name, use.pin, step.provider, step.model)
+    return providers.choose_program(_program(step.uses), use.pin, step.provider, step.model)
 
 
-def _agent_steps(
-    flow: Flow, pin: ProviderSpec | None, budgets: frozenset[str], seen: set[object]
+def _for_member(
+    providers: Providers, use: Use, member: steps.Member, step: ProviderSpec
+) -> ProviderSpec:
+    program = ProviderSpec(type=_program(member.uses)) if member.uses else None
+    own = (program, member.provider, ProviderSpec(model=member.model))
+    try:
+        return providers.choose_member(use.pin, step, *own, is_knob=member not in use.step.agents)
+    except UsageError as error:
+        raise UsageError(f"{use.label}: {error}") from None
+
+
+def _program(uses: str | steps.Acp) -> str:
+    return "acp" if isinstance(uses, steps.Acp) else uses
+
+
+def _uses(
+    flow: Flow,
+    pin: ProviderSpec | None,
+    budgets: frozenset[str],
+    values: Mapping[str, Any] | None,
+    seen: set[object],
 ) -> Iterator[Use]:
+    """With the `values` of the flow's knobs, each step is followed by its members."""
     pin = flow.spec.provider or pin
     budgets |= _kinds(flow.spec.budget)
-    if (key := (id(flow), id(pin), budgets)) in seen:
+    if (key := (id(flow), id(pin), budgets, repr(values))) in seen:
         return
     seen.add(key)
     for step in flow.steps():
         if isinstance(step, steps.Agent):
-            yield Use(flow, pin, step, budgets)
-    for subflow in flow.subflows.values():
-        yield from _agent_steps(subflow, pin, budgets, seen)
+            yield (use := Use(flow, pin, step, budgets))
+            try:
+                team = {} if values is None else members.of_step(flow, step, values)
+            except StepError as error:
+                raise UsageError(f"step {step.id} has {error}\nNote that {_KNOBS}.") from None
+            yield from (use._replace(member=member) for member in team.values())
+        elif isinstance(step, steps.SubFlow):
+            subflow = flow.subflows[step.flow]
+            inner = None if values is None else _known_knobs(subflow, step, values)
+            yield from _uses(subflow, pin, budgets, inner, seen)
+
+
+def _known_knobs(subflow: Flow, step: steps.SubFlow, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a sub-flow's knobs that depend on no step."""
+    every = (step for flow in subflow.with_subflows() for step in flow.steps())
+    if not any(isinstance(each, steps.Agent) and each.team for each in every):
+        return {}
+    known = knobs.defaults(subflow)
+    for name, written in step.knobs.items():
+        known.pop(name, None)
+        unset: list[str] = []
+        with suppress(StepError, ValueError):
+            value = templates.render_value(written, values, unset.append)
+            if not unset:
+                known[name] = subflow.spec.inputs.get(name, Input()).accept(value)
+    return known
 
 
 def _kinds(budget: Budget) -> frozenset[str]:

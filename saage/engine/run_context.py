@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -72,6 +72,7 @@ class RunContext:
         flow: Flow,
         settings: Settings,
         hooks: Hooks,
+        knobs: Mapping[str, Any],  # those given, which may hold a team
         forced: bool = False,
         elsewhere: bool = False,  # it will run on another machine, so programs need not be here
     ) -> None:
@@ -83,7 +84,7 @@ class RunContext:
         self.config = load_config(Path(settings.config) if settings.config else None)
         credentials = cache(load_credentials)
         self._providers = Providers(settings.provider, self.config, credentials, self._warn)
-        self.models = Models(flow, settings, self._providers, hooks.provider)
+        self.models = Models(flow, settings, self._providers, hooks.provider, knobs)
         keys = self._providers.keys()
         self.notifier: Notifier | None = None  # while it is driven, if `notify` is set
         if self.config.notify:
@@ -134,9 +135,17 @@ class RunContext:
         tools = self.grant(flow, step, self.own_tools).tools.difference(READING_TOOLS)
         return self.settings.mode_of(flow) != "plan" and bool(tools or step.mcp)
 
-    def grant(self, flow: Flow, step: steps.Agent, own_tools: Collection[str] = ()) -> Grant:
-        """The tools that an agent step may use."""
+    def grant(
+        self,
+        flow: Flow,
+        step: steps.Agent,
+        own_tools: Collection[str] = (),
+        member: steps.Member | None = None,
+    ) -> Grant:
+        """The tools that an agent step may use, or a member of its team."""
         grant = Grant.of(flow.skills[step.skill].tools if step.skill else step.tools, own_tools)
+        if member and member.skill:
+            grant = grant.narrow(Grant.of(flow.skills[member.skill].tools, own_tools))
         return grant if step.tools is None else grant.narrow(Grant.of(step.tools))
 
     def venv_variables(self) -> dict[str, str]:

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import asdict, replace
 
 from saage import plugins
-from saage.config import Config, Credentials, ProviderSpec, Retry
+from saage.config import PROGRAMS, Config, Credentials, ProviderSpec, Retry
 from saage.config.provider import type_problem
 from saage.errors import UsageError
 from saage.masking import Masker
@@ -64,6 +64,9 @@ class Providers:
         """The provider for one step. Raises `UsageError` if it cannot, or must not, be used."""
         step = ProviderSpec(model=step_model)
         spec = choose(self._config.provider, pin, step_provider, step, self._flags)
+        return self._with_keys(spec)
+
+    def _with_keys(self, spec: ProviderSpec) -> ProviderSpec:
         for each in _models(spec):
             if is_plugin(each):
                 self._plugin(each)
@@ -78,6 +81,17 @@ class Providers:
         flags = self._flags if self._flags.type in (None, *NOT_SERVICES) else None
         own = (ProviderSpec(type=name), provider, ProviderSpec(model=model))
         return choose(self._config.provider, pin, *own, flags)
+
+    def choose_member(
+        self, pin: ProviderSpec | None, step: ProviderSpec, *own: ProviderSpec | None, is_knob: bool
+    ) -> ProviderSpec:
+        """A member's `own` layers over its step's choice. Flags beat them as they do a step's,
+        unless they come from a knob, which is the user's choice too."""
+        flags = self._flags
+        is_program = any(layer and layer.type in PROGRAMS for layer in own)
+        is_for_others = is_knob or (is_program and flags.type not in (None, *NOT_SERVICES))
+        above = None if is_for_others and flags.type != "scripted" else flags
+        return self._with_keys(choose(self._config.provider, pin, step, *own, above))
 
     def get(self, spec: ProviderSpec) -> Provider:
         """The provider for a spec that `choose` gave."""

@@ -95,18 +95,29 @@ class Tariff(NamedTuple):
     price: Callable[[Usage], float] | None = None
     is_program: bool = False
 
+    @property
+    def rank(self) -> tuple[bool, float, int]:
+        dollars = self.price(ANY_CALL) if self.price else math.inf
+        return self.is_program, dollars, self.largest.tokens
+
 
 @dataclass(eq=False)
 class Costs:
     """What the calls of one step have cost, over all its items and iterations."""
 
     tariff: Tariff = field(default_factory=Tariff)
+    has_tariff: bool = False
     replies: int = 0
     longest_input: int = 0
     most_tokens: int = 0
     dearest: Usage = field(default_factory=Usage)
     # The calls in flight, oldest first, each with how many were made before it.
     unanswered: OrderedDict[str, int] = field(default_factory=OrderedDict)
+
+    def expect(self, tariff: Tariff) -> None:
+        """The members of a team share their step's costs, so the dearest one's tariff holds."""
+        if not self.has_tariff or (tariff != self.tariff and tariff.rank > self.tariff.rank):
+            self.tariff, self.has_tariff = tariff, True
 
     def add(self, step: str, usage: Usage) -> None:
         self.unanswered.pop(step, None)

@@ -41,6 +41,13 @@ class CommandLine(Struct, frozen=True):
     shown: str
 
 
+class Speaker(Struct, frozen=True, omit_defaults=True):
+    """The member of a team whose conversation lies beside this effect."""
+
+    name: str
+    note: str = ""  # with which the step was handed to it
+
+
 # Intents
 COMMAND_LINE = Kind("command", CommandLine)
 QUESTION = Kind("gate", str)
@@ -55,6 +62,7 @@ REPORT = Kind("report", Reply)  # of an agent that has run out of calls
 FOLLOW_UP = Kind("follow_up", UserMessage)  # an agent is asked again
 REMINDER = Kind("reminder", UserMessage)  # it is told how many calls it has
 USES = Kind("uses", str)  # the agent program that began a conversation
+SPEAKER = Kind("speaker", Speaker)
 TOOL = Kind("tool", str)
 MAX_FAILURES = Kind("max_failures", int)  # what a template gave; its part is its tag
 EXPERIMENT: Kind[dict[str, Any]] = Kind("experiment", dict)

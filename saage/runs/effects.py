@@ -212,7 +212,8 @@ class Effects(Struct, frozen=True):
             return
         reservations = Reservations.of(self.recorder)
         costs = reservations.costs(self.step)
-        costs.tariff, call = tariff(), Call(costs, input_tokens)
+        costs.expect(tariff())
+        call = Call(costs, input_tokens)
         with ExitStack() as held:
             # Innermost first, so that a call held up by its sub-flow takes nothing from the rest.
             for path, budget in reversed(self.budgets):

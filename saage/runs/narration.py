@@ -55,7 +55,7 @@ def narrate(record: Record, history: History, logs: Path | None = None) -> Itera
         case Intent(kind=effect_kinds.COMMAND_LINE, part="") if logs:
             yield from _quoted(f"$ {effect_kinds.COMMAND_LINE.read(record).shown}")
         case Effect():
-            yield from _effect(record, logs)
+            yield from _effect(record, _who(record, history), logs)
         case Notice():
             tone: Tone = "warning" if record.warning else "plain"
             yield Line(tone, f"{'warning: ' if record.warning else '  '}{record.text}")
@@ -122,36 +122,49 @@ def _finished(record: StepFinished, usage: Usage | None) -> Line:
     return Line("bad", f"x {record.path} failed as {failure.kind}: {why} ({facts_text}){going_on}")
 
 
-def _effect(record: Effect, logs: Path | None) -> Iterator[Line]:
+def _who(record: Effect, history: History) -> str:
+    """The step, and the member of its team that is at work."""
+    effects = history.steps[record.step].effects
+    for part in reversed(paths.enclosing(record.part)):
+        if found := effects.get(paths.join(part, "speaker")):
+            return f"{record.step} ({effect_kinds.SPEAKER.read(found[1]).name})"
+    return record.step
+
+
+def _effect(record: Effect, who: str, logs: Path | None) -> Iterator[Line]:
     match record.kind:
         case effect_kinds.MODEL:
             reply = effect_kinds.MODEL.read(record)
             if logs:
                 yield from _quoted(reply.text)
             for call in reply.calls:
-                yield Line("plain", f"  {record.step}: {_call(call)}", record.step)
+                yield Line("plain", f"  {who}: {call_line(call)}", record.step)
         case effect_kinds.TOOL if logs:
             yield from _quoted(effect_kinds.TOOL.read(record))
         case effect_kinds.TOOL if effect_kinds.is_failed_call(record):
             first_line = _first_line(effect_kinds.TOOL.read(record))
-            yield Line("faint", f"  {record.step}: {first_line[:200]}")
+            yield Line("faint", f"  {who}: {first_line[:200]}")
+        case effect_kinds.SPEAKER if "tool[" not in record.part:  # else its call has been shown
+            note = one_line(effect_kinds.SPEAKER.read(record).note[:400], 200)
+            doing = f"takes over: {note}" if note else "does the step"
+            yield Line("plain", f"  {who}: {doing}", record.step)
         case effect_kinds.SUMMARY:
-            yield Line("plain", f"  {record.step}: summarised its conversation to make room")
+            yield Line("plain", f"  {who}: summarised its conversation to make room")
         case effect_kinds.FOLLOW_UP:
             asked = _first_line(effect_kinds.FOLLOW_UP.read(record).text)
-            yield Line("plain", f"  {record.step}: asked again: {asked[:200]}")
+            yield Line("plain", f"  {who}: asked again: {asked[:200]}")
         case effect_kinds.ANSWER:
             answer = effect_kinds.ANSWER.read(record)
             if answer.approved:  # a rejection is shown as the step's failure
                 note = f": {answer.note}" if answer.note else ""
-                yield Line("plain", f"  {record.step}: approved{note}")
+                yield Line("plain", f"  {who}: approved{note}")
         case effect_kinds.COMMAND if logs and not record.part:
             output = effect_kinds.COMMAND.read(record)
             for stream in (output.stdout, output.stderr):
                 yield from _quoted(stream.excerpt(logs, _SHOWN_CHARS))
 
 
-def _call(call: ToolCall) -> str:
+def call_line(call: ToolCall) -> str:
     first = next(iter(call.arguments.values()), "")
     text = first if isinstance(first, str) else json.dumps(first)
     return f"{call.name}({one_line(text[:200], 100)})"

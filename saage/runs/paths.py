@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 ROOT = ""  # the flow itself
 FINALLY = "finally:"  # plus a number: the path segment for one run of a `finally`
 PROGRAM = "program["  # plus a number: the path segment for one start of an agent program
+HAND_OFF = "hand_off["  # plus a number: the path segment for an agent that took a step over
 
 _SEPARATOR = re.compile(r"[/\[]")
 _DIGITS = re.compile(r"(\d+)")
@@ -36,6 +37,11 @@ def common(paths: Iterable[str]) -> str:
     first, *others = paths
     outers = reversed((*enclosing(first), first))
     return next(outer for outer in outers if all(within(path, outer) for path in others))
+
+
+def is_in_program(part: str) -> bool:
+    """Whether an effect's part lies in a start of an agent program."""
+    return f"/{PROGRAM}" in f"/{part}"
 
 
 def natural_order(path: str) -> list[str | int]:

@@ -157,7 +157,7 @@ def find_place(history: History, name: str | None) -> str:
     """Like `find_step`, but it also takes a loop's pass, an agent's turn, or None for the run."""
     if name is None:
         return paths.ROOT
-    if turn := re.fullmatch(r"(.+?)(/turn\[\d+\].*)", name):
+    if turn := re.fullmatch(r"(.+?)((?:/hand_off\[\d+\])?/turn\[\d+\].*)", name):
         return find_step(history, turn[1]) + turn[2]
     found = find_step(history, name)
     return name if paths.within(found, name) and history.steps[found].started.id != name else found

@@ -13,7 +13,7 @@ from msgspec import Struct, field
 
 from saage.documents.nodes import Node
 from saage.documents.parse_context import Mark, MarkedValue, ParseContext
-from saage.spec import field_types, templates
+from saage.spec import field_types, members, templates
 from saage.spec.flow import Flow, FlowFile
 from saage.spec.skills import SkillFile
 from saage.spec.steps import Agent, Commit, HillClimb, Parallel, Step, SubFlow, shared_writes, walk
@@ -153,7 +153,7 @@ class Checker(Struct):
         for name in filter(None, step.skills):
             self.loader.skill(name, node.at("skills"))
         own = self.loader.skill(step.skill, node.at("skill")) if step.skill else None
-        delegates = [self.loader.skill(name, node.at("agents")) for name in step.agents if name]
+        delegates = self._members(step, node)
         for used in filter(None, [own, *delegates] if step.template else []):
             for text in used.texts:
                 self.names.check(field_types.TEMPLATE, text, _SKILL_TEXT, used.context, local)
@@ -163,6 +163,21 @@ class Checker(Struct):
             self.context.report(
                 node.at("tools").line, f"{message}; a step can only narrow its tools"
             )
+
+    def _members(self, step: Agent, node: Node) -> list[SkillFile]:
+        """Check the step's team, and load its members' skills."""
+        place = node.at("agents")
+        named = {m.skill: self.loader.skill(m.skill, place) for m in step.agents if m.skill}
+        skills = {name: file.skill for name, file in named.items() if file}
+        for problem in members.problems(step.agents, skills):
+            self.context.report(place.line, problem)
+        if step.member and not step.team:
+            names = [members.name_of(member, skills) for member in step.agents]
+            if not names or not (is_template(step.member) or step.member in names):
+                hint = self.context.suggest(step.member, names)
+                message = f"'member' must name one of the step's agents, or of its team{hint}"
+                self.context.report(node.at("member").line, message)
+        return list(filter(None, named.values()))
 
 
 def texts_in(node: Node) -> Iterator[Node]:

@@ -76,6 +76,7 @@ TOOL = Mark()
 SHOWN = Mark()  # displayed in the flow's graph
 
 CAPTURE = Mark(expand=text_under("regex"), short_form={"type": "string"})
+MEMBER = Mark(expand=text_under("skill"), short_form={"type": "string"})
 WORKTREE = Mark(expand=_expand_worktree, short_form={"type": "boolean"})
 TOOLS = Mark(expand=_expand_tools)
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import json
 import reprlib
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 
 from saage.config import Frozen
 from saage.documents.nodes import Node
-from saage.documents.parse_context import Mark
-from saage.errors import did_you_mean
+from saage.documents.parse_context import Mark, ParseContext
+from saage.documents.parser import parse
+from saage.documents.shapes import shape_of
+from saage.errors import InvalidFile, did_you_mean
 from saage.values import number_or_text
 
 KnobType = Literal["string", "integer", "number", "boolean", "array", "object"]
@@ -94,12 +97,26 @@ def read_as(knob_type: KnobType | None, given: Any) -> Any:
     elif isinstance(value, str):
         is_boolean = knob_type == "boolean"
         value = _BOOLEANS.get(value.strip().lower()) if is_boolean else read_untyped(value)
+        if isinstance(value, str) and knob_type in ("array", "object"):
+            value = _read_yaml(value)
     if knob_type == "integer" and isinstance(value, float) and value.is_integer():
         value = int(value)
     found = type_of(value)
     if found != knob_type and (knob_type, found) != ("number", "integer"):
         raise ValueError(f"must be {_KINDS[knob_type][1]}, not {reprlib.repr(given)}")
     return list(value) if isinstance(value, tuple) else value
+
+
+def _read_yaml(text: str) -> Any:
+    context = ParseContext("")
+    with suppress(InvalidFile):  # its problem is in the context too
+        value = shape_of(Any).convert(parse(text, context), context)
+    if not context.problems:
+        return value
+    if "\n" not in text.strip():
+        return text
+    problem = min(context.problems)
+    raise ValueError(f"must be JSON or YAML; on line {problem.line}: {problem.message}")
 
 
 def _expand(node: Node) -> Node:

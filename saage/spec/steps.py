@@ -133,6 +133,20 @@ Uses = Annotated[
 ]
 
 
+class Member(Frozen, frozen=True):
+    """An agent of a step's team."""
+
+    skill: Annotated[str | None, FILLED, "Its instructions and tools."] = None
+    name: Annotated[str, "What the others call it; by default its skill's name."] = ""
+    description: Annotated[str, "What it is good for; by default its skill's description."] = ""
+    model: Annotated[str | None, "Its model; by default the step's."] = None
+    provider: Annotated[Provider, "Its provider; by default the step's."] = None
+    uses: Uses = None
+
+
+Members = tuple[Annotated[Member, field_types.MEMBER], ...]
+
+
 class Agent(BaseStep, frozen=True, kw_only=True, tag="agent"):
     """Gives a task to a model with tools."""
 
@@ -149,7 +163,12 @@ class Agent(BaseStep, frozen=True, kw_only=True, tag="agent"):
     protect: Protect = ()
     skills: Annotated[tuple[str, ...], "Further skills, offered by name and description."] = ()
     mcp: Annotated[tuple[str, ...], "MCP servers whose tools it gets."] = ()
-    agents: Annotated[tuple[str, ...], "Skills that it may delegate to."] = ()
+    agents: Annotated[Members, "Agents that it may delegate to, consult or hand off to."] = ()
+    team: Annotated[
+        str | None, FILLED, field_types.EXPRESSION, "An expression over knobs: further agents."
+    ] = None
+    member: Annotated[Template | None, SHOWN, "The one of its agents that does the step."] = None
+    max_hand_offs: Annotated[Bound, "How often the step may change hands."] = 3
     model: Annotated[str | None, SHOWN, "The model for this step."] = None
     provider: Annotated[Provider, "The provider for this step."] = None
     uses: Uses = None

@@ -133,7 +133,7 @@ class RunLog:
 
     def _entries_of(self, record: Record) -> Iterator[Line | Output]:
         match record:
-            case EffectRecord() if record.part.startswith(paths.PROGRAM):
+            case EffectRecord() if paths.is_in_program(record.part):
                 pass  # an agent program's driver, whose output is given as replies and results
             case Intent(kind=launch_state.LAUNCH):
                 launch = launch_state.LAUNCH.read(record)

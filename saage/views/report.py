@@ -11,14 +11,14 @@ from typing import Any, BinaryIO
 
 from msgspec import UNSET, Struct
 
-from saage.runs import paths
+from saage.runs import effect_kinds, paths
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.large_values import LargeRecord, abridged, whole
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
 from saage.runs.narration import label, loop_outcome, spending
-from saage.runs.records import EffectRecord, Failure, Notice, RunStatus, StepFinished
+from saage.runs.records import Effect, EffectRecord, Failure, Notice, RunStatus, StepFinished
 from saage.runs.result import OpenGate, RunResult, status_of
 from saage.runs.rewind import find_step
 from saage.values import cost, counted, duration
@@ -44,6 +44,13 @@ _UNFINISHED = {
 }
 
 
+class _Answered(Struct):
+    model: str = ""
+
+
+_ANSWERED = effect_kinds.Kind("model", _Answered)  # reads no more of a reply than its model
+
+
 class Overview(Struct, tag="run", tag_field="record"):
     run_id: str
     flow: str
@@ -65,6 +72,7 @@ class Overview(Struct, tag="run", tag_field="record"):
     flow_path: str | None
     workspace: str
     models: tuple[str, ...]
+    billed: dict[str, Usage]  # by the model that answered
     knobs: dict[str, Any]
     files: tuple[str, ...]
     more_files: bool
@@ -90,6 +98,7 @@ class Overview(Struct, tag="run", tag_field="record"):
             "usage": spending(self.usage) if self.models or self.usage.tokens else "",
             "rent": cost(self.rent_usd) if self.rent_usd else "",
             "provider": ", ".join(self.models),
+            "billed": "; ".join(f"{name}: {spending(used)}" for name, used in self.billed.items()),
             "position": self.position,
             "workspace": self.workspace,
         }
@@ -154,6 +163,8 @@ class Report:
         self.tree = StepTree(self.history)
         self._offsets: defaultdict[StepRun, list[int]] = defaultdict(list)  # of its own records
         self._warnings: dict[str, None] = {}
+        self._billed: dict[str, Usage] = {}
+        self._answering: dict[str, str] = {}  # by step: the model or program that last spoke
         self.refresh(folder.is_live())
 
     def refresh(self, is_live: bool) -> None:
@@ -196,6 +207,8 @@ class Report:
         latest, offset = self.tree.latest, self._reader.offset
         for record in self.history.follow(self._reader):
             self.tree.apply(record)
+            if isinstance(record, Effect):
+                self._bill(record)
             if isinstance(record, EffectRecord) and record.step in latest:
                 self._offsets[latest[record.step]].append(offset)
             elif isinstance(record, Notice):
@@ -204,6 +217,16 @@ class Report:
                 if record.path in latest:
                     self._offsets[latest[record.path]].append(offset)
             offset = self._reader.offset
+
+    def _bill(self, record: Effect) -> None:
+        """A program need not name its model, and may report its cost only when it ends."""
+        if record.kind == effect_kinds.USES:
+            self._answering[record.step] = effect_kinds.USES.read(record)
+        elif record.kind in effect_kinds.REPLIES and (model := _ANSWERED.read(record).model):
+            self._answering[record.step] = model
+        if record.usage is not None:
+            name = self._answering.get(record.step) or ", ".join(self.history.opened.models)
+            self._billed[name] = self._billed.get(name, Usage()) + record.usage
 
     def _is_shown(self, run: StepRun) -> bool:
         """A fan-out's item only wraps its steps, unless it has records or a failure of its own."""
@@ -238,6 +261,7 @@ class Report:
             flow_path=created.flow_path,
             workspace=opened.settings.workspace,
             models=opened.models,
+            billed={name: used for name, used in self._billed.items() if used != Usage()},
             knobs=excerpted(opened.knobs),
             files=written,
             deleted=deleted,

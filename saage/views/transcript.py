@@ -41,6 +41,7 @@ class TranscriptEntry(Struct, omit_defaults=True):
     at: float
     part: str = ""  # its place within the step, such as `turn[4]/tool[0]`
     depth: int = 0  # how many sub-agents down
+    agent: str = ""  # the member of the step's team in whose conversation it is
     tool: str = ""  # of a call or a result
     arguments: dict[str, Any] | None = None
     model: str = ""
@@ -49,7 +50,8 @@ class TranscriptEntry(Struct, omit_defaults=True):
     @property
     def title(self) -> str:
         title = f"{self.kind} {self.tool}" if self.tool else _TITLES.get(self.kind, self.kind)
-        return f"sub-agent: {title}" if self.depth else title
+        who = f"sub-agent {self.agent}".rstrip() if self.depth else self.agent
+        return f"{who}: {title}" if who else title
 
 
 def excerpt(stream: Stream, logs: Path) -> str:
@@ -83,7 +85,8 @@ def as_text(value: Any, indent: int | None = 2) -> str:
 
 
 def transcript(records: Iterable[Record], folder: RunFolder) -> list[TranscriptEntry]:
-    return list(_Transcriber(folder).entries(records))
+    transcriber = _Transcriber(folder)
+    return list(map(transcriber.with_speaker, transcriber.entries(records)))
 
 
 class _Transcriber:
@@ -93,6 +96,13 @@ class _Transcriber:
         self._calls: dict[str, TranscriptEntry] = {}
         self._tools: dict[str, str] = {}
         self._launches: dict[str, tuple[Intent, Launch]] = {}
+        self._speakers: dict[str, str] = {}  # by the part that holds the conversation
+
+    def with_speaker(self, entry: TranscriptEntry) -> TranscriptEntry:
+        # A call and its result lie at the part that holds the conversation of the agent called.
+        around = (p for p in reversed(paths.enclosing(entry.part)) if p in self._speakers)
+        entry.agent = next(map(self._speakers.__getitem__, around), "")
+        return entry
 
     def entries(self, records: Iterable[Record]) -> Iterator[TranscriptEntry]:
         for record in records:
@@ -111,7 +121,7 @@ class _Transcriber:
 
     def _entries_of(self, record: EffectRecord) -> Iterator[TranscriptEntry]:
         match record:
-            case EffectRecord() if record.part.startswith(paths.PROGRAM):
+            case EffectRecord() if paths.is_in_program(record.part):
                 pass  # an agent program's driver, whose output is shown as replies and results
             case Intent(kind=launch_state.LAUNCH):
                 launch = launch_state.LAUNCH.read(record)
@@ -154,6 +164,9 @@ class _Transcriber:
                     yield TranscriptEntry("system", prompt.system, record.at, record.part, depth)
                 text = prompt.message or prompt.text
                 yield TranscriptEntry("task", text, record.at, record.part, depth)
+            case effect_kinds.SPEAKER:
+                place = record.part.rpartition("/")[0]
+                self._speakers[place] = effect_kinds.SPEAKER.read(record).name
             case effect_kinds.REMINDER:
                 yield _entry(record, "reminder", effect_kinds.REMINDER.read(record).text)
             case effect_kinds.FOLLOW_UP:

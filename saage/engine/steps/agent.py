@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from saage.config import ProviderSpec
 from saage.engine import agent_setup, captures, verdict_text, verdicts
 from saage.engine.continuation import prompt_for
 from saage.engine.node import StepNode
 from saage.engine.outcome import Outcome, StepFailed
 from saage.engine.protect import marked, protecting, undo_earlier_changes
 from saage.engine.scope import Scope
+from saage.engine.team import Team
 from saage.errors import FailureKind
-from saage.harness.loop import Ending, ModelTask, Task, converse
+from saage.harness.loop import Ending, Task
 from saage.runs import effect_kinds
 from saage.runs.effect_kinds import USES
 from saage.runs.messages import Prompt
 from saage.spec import steps
 from saage.values import head_and_tail
-from saage.workspace.protection import at_work
-
-if TYPE_CHECKING:
-    from saage.harness.external.conversation import ProgramTask
 
 _REASON_CHARS = 3000
 
@@ -38,57 +35,21 @@ class _Reading(NamedTuple):
     misfit: str  # how the answer departs from the schema
 
 
-class Node(StepNode[steps.Agent, Task]):
-    def render(self, scope: Scope) -> Task:
-        step = self.step
-        if scope.texts(step.protect):
+class Node(StepNode[steps.Agent, tuple[Team, Task]]):
+    def render(self, scope: Scope) -> tuple[Team, Task]:
+        if scope.texts(self.step.protect):
             scope = marked(scope)
-        if spec := scope.run.models.program_for(scope.pin, step):
-            return self._program_task(scope, spec)
-        return ModelTask(
-            prompt=self._prompt(scope, agent_setup.system_prompt(scope, step), None),
-            model=scope.run.models.for_step(scope.pin, step),
-            tools={},
-            bench=agent_setup.workbench(scope, step),
-            max_steps=scope.count("max_steps", step.max_steps, least=1),
-            # A provider that enforces the schema would leave no room for the verdict.
-            schema=None if scope.role else step.schema,
-            review=partial(self._review, scope),
-        )
+        team = Team(scope, self.step, partial(self._review, scope))
+        task = team.task_of(team.first)
+        prompt = self._prompt(scope, task.prompt.system, team.program_of(team.first))
+        return team, replace(task, prompt=prompt)
 
-    def _program_task(self, scope: Scope, spec: ProviderSpec) -> ProgramTask:
-        from saage.engine import agent_program_setup
-        from saage.harness.external.conversation import ProgramTask
-
-        step = self.step
-        return ProgramTask(
-            prompt=self._prompt(scope, agent_setup.program_system_prompt(scope, step), spec.type),
-            bench=agent_setup.workbench(scope, step),
-            max_steps=scope.count("max_steps", step.max_steps, least=1),
-            review=partial(self._review, scope),
-            spec=spec,
-            command=agent_program_setup.command(scope.run, step, spec),
-            limits=agent_program_setup.limits(
-                scope.run, scope.flow, step, scope.environments.for_agent
-            ),
-        )
-
-    async def perform(self, scope: Scope, task: Task) -> Outcome:
-        spec = scope.run.models.program_for(scope.pin, self.step)
-        await _record_prompt(scope, task, spec.type if spec else None)
+    async def perform(self, scope: Scope, plan: tuple[Team, Task]) -> Outcome:
+        team, task = plan
+        await _record_prompt(scope, task, team)
         async with protecting(scope, task.bench.protect, scope.try_number):
-            ending = await self._converse(scope, task)
+            ending = await team.do_step(task)
         return self._outcome(scope, ending)
-
-    async def _converse(self, scope: Scope, task: Task) -> Ending:
-        if isinstance(task, ModelTask):
-            return await converse(
-                scope.effects, await agent_setup.with_tools(scope, self.step, task)
-            )
-        from saage.harness.external import conversation
-
-        async with at_work(scope.effects, scope.tracker):
-            return await conversation.converse(scope.effects, cast("ProgramTask", task))
 
     def _prompt(self, scope: Scope, system: str, program: str | None) -> Prompt:
         step = self.step
@@ -166,16 +127,17 @@ def _names_a_verdict(instructions: str) -> bool:
     return any(map(verdict_text.is_in_capitals, verdict_text.MENTION.finditer(instructions)))
 
 
-async def _record_prompt(scope: Scope, task: Task, program: str | None) -> None:
+async def _record_prompt(scope: Scope, task: Task, team: Team) -> None:
     """A half-finished conversation goes on only with the program that began it and, after
     --force, only if it was asked the same thing."""
     effects, uses = scope.effects.at("opening"), scope.effects.at("uses")
-    prompt, mask = task.prompt, scope.run.masker.text
+    prompt, mask, program = task.prompt, scope.run.masker.text, team.program_of(team.first)
 
     def outdated(begun: Prompt) -> list[str] | None:
         asked = mask(prompt.system), mask(prompt.text)
         is_edited = scope.run.forced and (begun.system, begun.text) != asked
-        return [scope.path] if is_edited or uses.recorded(USES) != program else None
+        is_another = uses.recorded(USES) != program or team.has_changed()
+        return [scope.path] if is_edited or is_another else None
 
     begun = effects.recorded(effect_kinds.PROMPT)
     if begun is not None and outdated(begun):
