@@ -114,6 +114,15 @@ def test_a_kill_after_a_hand_off_repeats_nothing(project, model):
     assert asked(model) == ["small", "large", "small", "small", "large"]
 
 
+def test_a_budget_stops_a_member_and_a_resume_goes_on_in_its_conversation(project, model):
+    dear = Say(calls=[("list_files", {})], usage=(9000, 1))
+    model.queue(call("consult", agent="big", question="Is it?"), dear, "It is.", "Done.")
+    ran = save(project, agent(agents=[BIG])).run("--budget", "tokens=8000", code=1)
+    assert failure(ran) == ("budget", "a") and len(model.requests) == 2
+    project.resume("--budget", "tokens=100000")
+    assert asked(model) == ["small", "large", "large", "small"]
+
+
 def test_protect_holds_for_the_one_that_takes_over(project, model):
     project.write("kept", "as it was")
     model.queue(hand_off(), call("run_command", command="echo x > kept"), "Done.")

@@ -32,7 +32,7 @@ def test_the_body_is_the_system_prompt_and_the_answer_is_printed_whole(project, 
     first, *_, last = model.requests
     assert first.system.startswith("Be {{ brief }}.") and first.prompts == ["What is {{ this }}?"]
     assert first.body["model"] == "large"
-    assert {"read_file", "load_skill", "delegate"} <= set(first.tools)
+    assert {"read_file", "load_skill", "delegate", "consult", "hand_off"} <= set(first.tools)
     assert not {"write_file", "run_command", "git_commit"} & set(first.tools)
     assert "mine" in last.tool_results[0] and "cat" in last.tool_results[1]
 
@@ -82,7 +82,7 @@ def test_a_projects_own_works_in_the_current_folder_and_can_be_copied(project):
 def test_left_out_is_all_and_empty_is_none(workflow, front, agents, skills):
     flow = load_flow(workflow(front))
     (step,) = flow.steps()
-    assert [flow.skills[name].name for name in step.agents] == agents
+    assert [flow.skills[member.skill].name for member in step.agents] == agents
     assert [flow.skills[name].name for name in step.skills] == skills
 
 
@@ -105,7 +105,13 @@ def test_servers_and_secrets(project, workflow, model, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "a-made-up-value")
     model.queue(call("mcp__own__variable", name="SEEN"), "Done.")
     project.saage("run", "ask", "Go.", code=0)
-    assert set(model.requests[0].tools) == {"mcp__own__variable", "load_skill", "delegate"}
+    assert set(model.requests[0].tools) == {
+        "mcp__own__variable",
+        "load_skill",
+        "delegate",
+        "consult",
+        "hand_off",
+    }
     assert "MY_TOKEN" in model.requests[1].last and "made-up" not in model.requests[1].last
 
 
