@@ -7,6 +7,8 @@ inputs:
   done: {default: "", description: "What done means, in plain words. By default, as last time."}
   push: {default: false, description: Push the branch after the merge.}
   remote: {default: origin, description: Where to push.}
+  team: {type: array, default: [], description: "Engineers, each {name, description, model, provider or uses}."}
+  reviewers: {type: array, default: [], description: "Reviewers, written as the team is. All must pass the work."}
   review_plan: {default: true, description: Wait for your approval of the plan.}
   rounds: {default: 5, description: "The most drafts of the checks, of the plan and of the diff."}
   attempts: {default: 3, description: The most tries at each sub-goal.}
@@ -59,7 +61,7 @@ workflow:
 
   - id: note
     type: assign
-    values: {repo: results.look.json, checks: results.saved.json}
+    values: {repo: results.look.json, checks: results.saved.json, engineers: "team | map(attribute='name') | list"}
 
   - id: agree
     type: sequence
@@ -152,6 +154,9 @@ workflow:
             Stage {{ number }}{{ ', all at once' if len(stage) > 1 }}:
             {%- for sub_goal in stage %}
               {{ number }}.{{ loop.index }} {{ sub_goal.task | trim | indent(6) }}
+              {%- if engineers %}
+                  For: {{ sub_goal.member if sub_goal.member | default('') in engineers else engineers[0] }}
+              {%- endif %}
               {%- for check in sub_goal.fixes %}
                   Makes this pass: {{ checks.commands[check - 1] | default(check) }}
               {%- endfor %}
@@ -205,6 +210,8 @@ workflow:
                 id: implement
                 type: agent
                 skill: implement
+                team: team
+                member: "{{ sub_goal.member if sub_goal.member | default('') in engineers else engineers | first | default('') }}"
                 protect: &protected ["{{ checks.protect }}"]
               check:
                 - id: change
@@ -213,7 +220,20 @@ workflow:
                     {{ python }} {{ flow_dir }}/checks.py change {{ by_products }}
                     {{ results.survey.json.by_products | default([]) }}
                 - {id: check, type: command, timeout: "{{ check_timeout }}", run: *own_checks}
-                - {id: review, type: agent, skill: review, worktree: {merge: false}}
+                - &reviews
+                  id: reviews
+                  type: for_each
+                  over: "reviewers or [{'name': ''}]"
+                  as: reviewer
+                  max_concurrency: "{{ max_concurrency }}"
+                  body: &review
+                    id: review
+                    type: agent
+                    skill: review
+                    team: reviewers
+                    member: "{{ reviewer.name }}"
+                    max_hand_offs: 0
+                    worktree: {merge: false}
 
       - {id: last_survey, type: command, timeout: "{{ check_timeout }}", run: *survey, schema: *surveyed}
       - id: gather
@@ -239,6 +259,8 @@ workflow:
               id: mend
               type: agent
               skill: implement
+              team: team
+              member: "{{ engineers | first | default('') }}"
               protect: *protected
               set: {new_message: {regex: '(?s)<commit-message>(.+?)</commit-message>', default: ""}}
               prompt: |
@@ -261,7 +283,7 @@ workflow:
               - {id: reword, type: assign, values: {message: (new_message or message) | string}}
               - {id: change_all, type: command, run: *change}
               - {id: check_all, type: command, timeout: "{{ check_timeout }}", run: *all_checks}
-              - {id: review_all, type: agent, skill: review, worktree: {merge: false}}
+              - {<<: *reviews, id: reviews_of_all, body: {<<: *review, id: review_all}}
           - id: offer
             type: command
             run: >-

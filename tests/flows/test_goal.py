@@ -275,3 +275,23 @@ def test_a_commit_that_a_hook_has_changed_is_not_pushed(project, first_commit, t
     small_goal(project, {"a": "a\n"}, push=True)
     assert "not pushed" in approve(project, code=1).error["message"]
     assert git("-C", remote, "for-each-ref") == ""
+
+
+def test_the_planner_assigns_members_and_every_reviewer_must_pass(project):
+    make_repository(project, FILES)
+    planned = plan([[]])
+    planned["json"]["stages"][0][0]["member"] = "deep"
+    replies = {
+        "plan": planned,
+        "implement": [*writes({"new.txt": "1\n"}), "Mended."],
+        "reviews[0]/review": [PASS, PASS],
+        "reviews[1]/review": ["It has no test.\nACTION: fail", PASS],
+    }
+    team = [{"name": "fast"}, {"name": "deep", "description": "For hard parts."}]
+    ran = small_goal(
+        project, {}, replies=replies, team=team, reviewers=[{"name": "x"}, {"name": "y"}]
+    )
+    assert "deep: For hard parts." in told(project, "plan")[-1]
+    assert "It has no test." in told(project, "implement")[-1]
+    speakers = [r["value"]["name"] for r in project.ledger("r") if r.get("kind") == "speaker"]
+    assert sorted(speakers) == ["deep", "deep", "x", "x", "y", "y"] and ran.json["gates"]

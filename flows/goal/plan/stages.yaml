@@ -12,6 +12,7 @@ properties:
         required: [task, fixes]
         properties:
           task: {type: string, minLength: 1}
+          member: {type: string}
           fixes: {type: array, items: {type: integer, minimum: 1}}
   remarks: {type: string}
   message: {type: string, pattern: '\S'}
