@@ -23,7 +23,9 @@ from pydantic import Field
 from saage import __version__, api, testing, values
 from saage.api.flows import typed_values
 from saage.errors import Halt, UsageError
+from saage.runs import paths
 from saage.runs.folder import RunFolder
+from saage.runs.result import OpenGate, OpenQuestion
 from saage.runs.run_list import read_info
 from saage.values import head_and_tail, plain
 from saage.views.log import LogText, RunLog
@@ -35,8 +37,9 @@ _Tool = Callable[..., Awaitable[Result]]
 _INSTRUCTIONS = (
     "saage runs flows: loops of commands and LLM agents whose control flow is code. A job is one "
     "run of a flow, in the background. After launch_flow, ask your user whether to wait, and if so "
-    "call wait_for_job once; never poll. Gates are for people: show the user the gate, and never "
-    "answer it yourself, by any means. After writing a flow, call validate_flow and test_flow."
+    "call wait_for_job once; never poll. Gates and agents' questions are for people: show them to "
+    "the user, and never answer them yourself, by any means. "
+    "After writing a flow, call validate_flow and test_flow."
 )
 
 Flow = Annotated[str, Field(description="A name from list_flows, or a flow's absolute path.")]
@@ -56,7 +59,7 @@ _NEXT = {
     "waiting": "It was answered or stopped at a gate. resume_job goes on.",
 }
 _AT_A_GATE = (
-    "A person must answer this gate. Show your user its prompt and its two commands, to run in "
+    "A person must answer this. Show your user its prompt and the commands for it, to run in "
     "their own terminal. Never run those yourself. Once they have answered, call wait_for_job."
 )
 _BUDGET = "The budget is spent. Only your user may raise it: saage resume {} --budget KEY=LIMIT"
@@ -72,7 +75,7 @@ def build_server() -> MCPServer:
         job_logs,
         job_diff,
     ]
-    acting: list[_Tool] = [launch_flow, cancel_job, resume_job, test_flow]
+    acting: list[_Tool] = [launch_flow, cancel_job, resume_job, say_to_job, test_flow]
     for tool in (*reading, *acting):
         server.add_tool(
             _with_errors_shown(tool),
@@ -88,7 +91,7 @@ def _with_errors_shown(tool: _Tool) -> _Tool:
     @wraps(tool)
     async def call(**arguments: Any) -> Result:
         for name, value in arguments.items():
-            if isinstance(value, str) and "\0" in value:  # each is a path or a name
+            if isinstance(value, str) and "\0" in value:
                 raise ToolError(f"`{name}` holds a NUL character")
         try:
             return await tool(**arguments)
@@ -187,6 +190,27 @@ async def resume_job(
     return {"job_id": run.run_id, "status": run.status}
 
 
+async def say_to_job(
+    job_id: JobId,
+    text: Annotated[str, Field(description="What your user wants the job's agents to know.")],
+    step: Annotated[
+        str | None,
+        Field(description="Only for this agent step, or those inside it: an id or path."),
+    ] = None,
+) -> Result:
+    """Pass your user's guidance to a job's agents: those at work get it at their next model call,
+    or else the next one does, also after resume_job. It answers no gate and no agent's question."""
+    run = await asyncio.to_thread(api.get_run, job_id)
+    for gate in run.gates if run.status in ("running", "waiting", "interrupted") else ():
+        if not step or paths.is_under(gate.path, step):
+            raise UsageError(
+                f"nothing was sent: the job waits at {gate.path}, which only a person may answer. "
+                "job_status gives its prompt, and the command for your user to run."
+            )
+    run = await asyncio.shield(api.say_async(run.run_id, text, step or None, answers=False))
+    return {"job_id": run.run_id, "status": run.status}
+
+
 async def validate_flow(flow: Flow) -> Result:
     """Check a flow without running it. Gives every problem as file:line: message, and the flow's
     knobs with their types and defaults."""
@@ -280,7 +304,7 @@ def _validity(flow: api.FlowInfo) -> Result:
 
 def _job_result(run: api.RunResult) -> Result:
     usage, is_over = run.usage, run.status in ("completed", "failed", "cancelled")
-    gates = [] if is_over else [_gate(run.run_id, g.path, g.prompt) for g in run.gates[:5]]
+    gates = [] if is_over else [_gate(run.run_id, gate) for gate in run.gates[:5]]
     stored = run.as_json()  # so that only the output that is shown is read
     shared, outputs = stored["shared"], stored["outputs"]
     store = {name: v for name, v in shared.items() if name not in _ENGINE_NAMES}
@@ -312,10 +336,13 @@ def _position(folder: RunFolder) -> str:
     return info.position if info else ""
 
 
-def _gate(run_id: str, path: str, prompt: str) -> Result:
+def _gate(run_id: str, gate: OpenGate) -> Result:
+    path, prompt = gate.path, head_and_tail(gate.prompt, 3000)
+    if isinstance(gate, OpenQuestion):
+        return {"asked_by": gate.step, "prompt": prompt, "answer": gate.command}
     return {
         "gate": path,
-        "prompt": head_and_tail(prompt, 3000),
+        "prompt": prompt,
         "approve": shlex.join(["saage", "approve", run_id, path]),
         "reject": shlex.join(["saage", "reject", run_id, path, "--note", "WHY"]),
     }

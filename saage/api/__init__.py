@@ -13,6 +13,7 @@ from saage.api.runs import (
     prune_runs,
     resume_run_async,
     run_flow_async,
+    say_async,
     wait_for_run_async,
 )
 from saage.config import ProviderSpec
@@ -31,6 +32,7 @@ resume_run = blocking(resume_run_async)
 fork_run = blocking(fork_run_async)
 launch_flow = blocking(launch_flow_async)
 answer_gate = blocking(answer_gate_async)
+say = blocking(say_async)
 cancel_run = blocking(cancel_run_async)
 wait_for_run = blocking(wait_for_run_async)
 
@@ -79,6 +81,8 @@ __all__ = [
     "resume_run_async",
     "run_flow",
     "run_flow_async",
+    "say",
+    "say_async",
     "undo_run",
     "wait_for_run",
     "wait_for_run_async",

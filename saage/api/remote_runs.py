@@ -13,7 +13,7 @@ from saage.engine.options import ResumeOptions
 from saage.errors import UsageError
 from saage.remote import control
 from saage.remote.auto_terminate import say_billing
-from saage.remote.protocol import Say, Unreachable
+from saage.remote.protocol import Action, Say, Unreachable
 from saage.remote.remote_run import RemoteRun, refresh
 from saage.runs.folder import RunFolder
 from saage.runs.inbox import Answer
@@ -43,9 +43,20 @@ class RemoteControl:
         return self._last_seen() if options.get("detach") else await self.wait(after=size)
 
     async def answer(self, answer: Answer, gate: str | None, options: ResumeOptions) -> RunResult:
+        words = {"approved": answer.approved, "note": answer.note, "gate": gate}
+        return await self._tell("answer", words, options)
+
+    async def say(
+        self, text: str, to: str | None, answers: bool, options: ResumeOptions
+    ) -> RunResult:
+        return await self._tell("say", {"text": text, "to": to, "answers": answers}, options)
+
+    async def _tell(
+        self, action: Action, words: dict[str, Any], options: ResumeOptions
+    ) -> RunResult:
         sent, size = self._sendable(options), self._run.ledger_size()
         was_live = await in_daemon_thread(
-            partial(control.answer, self._run, answer, gate, sent, self._say)
+            partial(control.tell, self._run, action, words, sent, self._say)
         )
         if options.get("detach"):
             return self._last_seen()

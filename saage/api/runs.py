@@ -25,6 +25,8 @@ from saage.runs.run_list import RunInfo, list_infos
 if TYPE_CHECKING:
     from saage.api.remote_runs import RemoteControl
 
+MOST_SAID = 20_000  # characters
+
 Amount = Annotated[float, msgspec.Meta(ge=0)]
 
 # Where lines about a remote run go, such as an install on its box. Python callers see none.
@@ -65,16 +67,44 @@ async def answer_gate_async(
     **options: Unpack[ResumeOptions],
 ) -> RunResult:
     """Answer a gate. A parked run is resumed; a live one is left a message."""
-    try:
-        note.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(f"the note is not valid text: {error}") from None
+    _require_text("note", note)
     folder, answer = RunFolder.find(run), Answer(approved, note)
     if folder.is_remote:
         return await _remote(folder).answer(answer, gate, options)
     resume, hooks = resume_of(options)
     detach = options.get("detach", False)
     return await local_runs.answer_gate(folder, answer, gate, resume, hooks, detach=detach)
+
+
+@checked
+async def say_async(
+    run: str,
+    text: str,
+    to: str | None = None,
+    *,
+    answers: bool = True,
+    **options: Unpack[ResumeOptions],
+) -> RunResult:
+    """Give a message to the agents at work, or else to the next one, and return at once.
+
+    If an agent waits at `ask_user`, the message answers it, unless `answers` is false. An answer
+    resumes a parked run with `options`, and so does any message with `from_step`.
+    """
+    from saage.engine.say import say
+
+    _require_text("message", text + (to or ""))
+    if not text.strip():
+        raise UsageError("the message is empty")
+    if len(text) > MOST_SAID:
+        raise UsageError(
+            f"a message may have up to {MOST_SAID:,} characters. Put the text in a file in the "
+            "workspace, and tell the agent to read it."
+        )
+    if (folder := RunFolder.find(run)).is_remote:
+        return await _remote(folder).say(text, to, answers, options)
+    resume, hooks = resume_of(options)
+    detach = options.get("detach", False)
+    return await say(folder, text, to, resume, hooks, answers=answers, detach=detach)
 
 
 @checked
@@ -170,6 +200,13 @@ def _reason_to_spare(folder: RunFolder) -> str:
         return "\n".join((*unmerged_work(folder), *unapplied_work(folder)))
     except (UsageError, OSError) as error:
         return f"it may hold unmerged work, which could not be checked: {error}"
+
+
+def _require_text(what: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"the {what} is not valid text: {error}") from None
 
 
 def _latest_unfinished() -> str:

@@ -21,6 +21,7 @@ _MODULES = {
     "resume": "run",
     "approve": "run",
     "reject": "run",
+    "say": "run",
     "diff": "changes",
     "undo": "changes",
     "fork": "run",

@@ -31,9 +31,14 @@ class TerminalPerson:
         self._live = live
         self._turn = asyncio.Lock()
 
-    async def ask(self, prompt: str) -> str:
-        async with self._asking(f"An agent asks: {prompt}"):
-            return await _input("Your answer: ")
+    async def ask(self, prompt: str) -> str | None:
+        try:
+            async with self._asking(f"An agent asks: {prompt}"):
+                return await _input("Your answer: ")
+        except EOFError:
+            if is_present() and is_foreground(sys.stdin):  # Ctrl-D
+                raise
+            return None
 
     async def decide(self, gate: str, prompt: str) -> Answer | None:
         with suppress(EOFError):

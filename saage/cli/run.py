@@ -1,4 +1,4 @@
-"""The commands that drive a run in this process: run, resume, fork, approve and reject."""
+"""The commands that drive a run in this process: run, resume, fork, approve, reject and say."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ import click
 
 from saage import api
 from saage.api.runs import remote_progress
+from saage.cli import output
 from saage.cli.options import complete_flow, complete_run_id, mode_option, model_options, together
-from saage.cli.output import print_json, say, until_pipe_closes
+from saage.cli.output import print_json, until_pipe_closes
 from saage.cli.progress import Progress
 from saage.cli.summary import summary
 from saage.engine.local_runs import read_result
@@ -132,6 +133,44 @@ approve = _answer_command("approve", True, "looks right")
 reject = _answer_command("reject", False, "use the staging bucket")
 
 
+@click.command()
+@click.argument("run_id", metavar="RUN", shell_complete=complete_run_id)
+@click.argument("text")
+@click.option("--to", metavar="STEP", help="Only for this agent step, or those inside this step.")
+@click.option("--from", "from_step", metavar="STEP", help="Also redo this step and all after it.")
+@click.option("--force", is_flag=True, help="Go on though the flow has changed.")
+@_display_options
+def say(run_id: str, text: str, to: str | None, **options: Any) -> None:
+    """Tell RUN's agents something: those at work, or else the next one. If an agent has asked a
+    question, TEXT answers it and the run continues.
+
+    \b
+    Example:
+      saage say 3fa9 'Leave the public API as it is' --to implement
+    """
+    from saage.engine.say import question_for
+
+    before = api.get_run(run_id)
+    waiting = [] if before.status == "cancelled" else before.gates
+    if options["from_step"] is not None or question_for(waiting, to):
+        _continue(run_id, partial(api.say, run_id, text, to), **options)
+        return
+    result = api.say(run_id, text, to, answers=False)
+    if not options["quiet"]:
+        click.echo(_when_it_arrives(result), err=True)
+    if options["as_json"]:
+        print_json(result.as_json())
+
+
+def _when_it_arrives(result: RunResult) -> str:
+    run = result.run_id
+    if result.status in ("running", "completed"):
+        return f"Sent. See which agent gets it: saage logs -f {run}"
+    if result.status == "waiting":
+        return f"Kept for the next agent. The run still waits for an answer: saage report {run}"
+    return f"Kept for the next agent. Continue the run: saage resume {run}"
+
+
 def _continue(run_id: str | None, action: Callable[..., RunResult], **options: Any) -> None:
     if run_id is not None and (folder := api.find_run(run_id)).is_remote:
         _follow(folder, action, **options)
@@ -151,7 +190,7 @@ def _follow(
     """A remote run sends no events to this process, so its log is shown in their place."""
     from saage.cli.remote import showing_progress
 
-    remote_progress.set(say)
+    remote_progress.set(output.say)
     with showing_progress(folder.id, follow=not detach):
         action(detach=True, **options)
     result = api.get_run(folder.id) if as_json else read_result(folder)

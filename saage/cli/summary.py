@@ -9,7 +9,7 @@ from saage.runs import paths
 from saage.runs.history import History
 from saage.runs.narration import RUN_TONES, Line, label, spending
 from saage.runs.records import Failure
-from saage.runs.result import RunResult
+from saage.runs.result import OpenQuestion, RunResult
 from saage.values import counted, duration, head_and_tail, listed
 from saage.views.climb import climbs, text_chart
 from saage.views.transcript import as_text, excerpted
@@ -118,6 +118,10 @@ def _next_steps(result: RunResult) -> Iterator[Line]:
             named = f" {shlex.quote(gate.path)}" if len(result.gates) > 1 else ""
             prompt = head_and_tail(gate.prompt, 2000).rstrip()
             gap = "\n" if "\n" in prompt else " "
+            if isinstance(gate, OpenQuestion):
+                yield Line("plain", f"{gate.step} asks:{gap}{prompt}")
+                yield Line("plain", f"  {gate.command}")
+                continue
             yield Line("plain", f"{gate.path} asks:{gap}{prompt}")
             yield Line("plain", f"  saage approve {run}{named}")
             yield Line("plain", f"  saage reject {run}{named} --note WHY")

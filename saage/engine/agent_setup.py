@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec import structs
 
+from saage.engine.answers import asker
 from saage.engine.scope import Scope
 from saage.harness import skill_tools
 from saage.harness.loop import ModelTask
@@ -61,7 +62,7 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
         sandbox=run.config.sandbox,
         environment=scope.environments.for_agent,
         variables=lambda: {**run.venv_variables(), **scope.isolation.variables},
-        ask=run.hooks.person.ask if run.hooks.person else None,
+        ask=asker(scope),
         read_only=config,
         writable=(*scope.isolation.linked, *([venv] if venv.exists() or is_apart else [])),
         tracker=scope.tracker,

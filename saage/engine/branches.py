@@ -15,7 +15,7 @@ Branch = Coroutine[Any, Any, object]
 
 
 class Parked(BaseException):
-    """Nothing can go on until a person answers a gate."""
+    """Nothing can go on until a person answers a gate or an agent's question."""
 
 
 class GateWaits:
@@ -30,7 +30,7 @@ class GateWaits:
         """Whether every branch waits, and none of them has an answer to pick up."""
         stuck = len(self.gates) + sum(is_held_up() for is_held_up in self.queued)
         inbox = recorder.folder.inbox
-        return stuck == recorder.branches and not any(answer in inbox for answer in self.gates)
+        return stuck >= recorder.branches and not any(answer in inbox for answer in self.gates)
 
 
 async def run_branches(

@@ -50,6 +50,7 @@ from saage.runs.records import (
 )
 from saage.runs.result import RunResult, provided_names, writers_of
 from saage.runs.run_list import announced
+from saage.runs.steering import report_unheard, take_in
 from saage.shell import commands
 from saage.shell.launch_state import this_system
 from saage.shell.pool import Shells
@@ -449,7 +450,7 @@ async def drive(run: RunContext) -> RunResult:
     if status == "completed":
         ended.position = ""
     elif error is not None or status == "waiting":
-        ended.position = error.step if error else next(iter(history.gate_prompts()))
+        ended.position = (error or history.intents[next(iter(history.gate_prompts()))]).step
     if run.notifier is not None:
         try:
             await run.notifier.close(ended)
@@ -501,7 +502,7 @@ async def _walk(run: RunContext) -> StepFinished:
 
 
 async def _heartbeat(recorder: Recorder, walk: asyncio.Task[Any]) -> None:
-    """Show that the engine is alive, and watch for a request to cancel."""
+    """Show that the engine is alive, and watch for messages and for a request to cancel."""
     folder = recorder.folder
     while True:
         await asyncio.sleep(_HEARTBEAT_SECONDS)
@@ -511,6 +512,8 @@ async def _heartbeat(recorder: Recorder, walk: asyncio.Task[Any]) -> None:
                 folder.inbox.remove(CANCEL)
                 recorder.halt = _cancellation(recorder.history)
                 walk.cancel()
+        with suppress(OSError, Halt):  # a full disk has halted the run already
+            take_in(recorder)
 
 
 def _ending(
@@ -545,6 +548,7 @@ async def _end(run: RunContext, ended: RunEnded) -> None:
 
             await sweep(run, resumable=ended.status != "completed")
     await _note_files(run, ended)
+    report_unheard(recorder, ended.status)
     recorder.append(ended)
     recorder.sync_now()
     commands.sweep(recorder.history, recorder.folder)

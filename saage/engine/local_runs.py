@@ -22,8 +22,8 @@ from saage.runs.folder import RunFolder, RunIsLive
 from saage.runs.history import History
 from saage.runs.inbox import CANCEL, Answer, answer_to
 from saage.runs.ledger import LedgerReader
-from saage.runs.records import RunOpened
-from saage.runs.result import RunResult
+from saage.runs.records import Intent, RunOpened
+from saage.runs.result import OpenQuestion, RunResult, open_gates
 from saage.shell import commands
 from saage.shell.processes import start_detached
 from saage.spec.script_yaml import keys_for
@@ -85,7 +85,20 @@ async def answer_gate(
     detach: bool = False,
 ) -> RunResult:
     history = History.read(folder)
-    subject = answer_to(history.intents[_choose_gate(history, gate)])
+    question = history.intents[_choose_gate(history, gate)]
+    return await send_answer(folder, question, answer, resume, hooks, detach=detach)
+
+
+async def send_answer(
+    folder: RunFolder,
+    question: Intent,
+    answer: Answer,
+    resume: Resume,
+    hooks: Hooks,
+    *,
+    detach: bool,
+) -> RunResult:
+    subject = answer_to(question)
     folder.inbox.send(subject, msgspec.json.encode(answer))
     try:
         # A live run may park before it reads the message; then it is ours to resume.
@@ -152,9 +165,15 @@ def commands_running(folder: RunFolder) -> list[str]:
 
 
 def _choose_gate(history: History, gate: str | None) -> str:
-    waiting, run_id = list(history.gate_prompts()), history.created.run_id
-    if not waiting or (history.ended and history.ended.status == "cancelled"):
+    gates, run_id = open_gates(history), history.created.run_id
+    if not gates or (history.ended and history.ended.status == "cancelled"):
         raise UsageError(f"run {run_id} is not waiting at a gate")
+    waiting = [each.path for each in gates if not isinstance(each, OpenQuestion)]
+    for each in gates:
+        if isinstance(each, OpenQuestion) and (not waiting or gate in (each.path, each.step)):
+            raise UsageError(
+                f"{each.step} asks a question, which is not a gate. Answer it: {each.command}"
+            )
     fitting = [gate] if gate in waiting else [p for p in waiting if gate in (None, *keys_for(p))]
     if len(fitting) != 1:
         raise UsageError(f"name one of the gates that run {run_id} waits at: {', '.join(waiting)}")

@@ -37,8 +37,8 @@ if TYPE_CHECKING:
 class Person(Protocol):
     """Someone who is there while the run goes on."""
 
-    async def ask(self, prompt: str) -> str:
-        """Answer an agent's `ask_user`."""
+    async def ask(self, prompt: str) -> str | None:
+        """Answer an agent's `ask_user`, leave it waiting with None, or decline with EOFError."""
         ...
 
     async def decide(self, gate: str, prompt: str) -> Answer | None:

@@ -29,11 +29,11 @@ from saage.engine.abandon import retire
 from saage.engine.run_context import RunContext
 from saage.engine.store import Store
 from saage.errors import StepError
-from saage.runs import effect_kinds, paths
+from saage.runs import paths
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects, TimeLimit
 from saage.runs.history import History, StepState
-from saage.runs.records import Intent, Progress, Retired, StepFinished, StepStarted
+from saage.runs.records import Progress, Retired, StepFinished, StepStarted
 from saage.shell.environment import Environments
 from saage.spec import templates
 from saage.spec.flow import Flow
@@ -90,6 +90,7 @@ class Scope(Struct):
     judged: bool = False  # anywhere under a check, so what goes wrong becomes feedback
     strict: bool = False  # `defaults: {on_failure: continue}` does not reach here
     may_park: bool = True  # not in a `finally` that a resume would begin afresh
+    proposes: bool = False  # in a climb's `propose`
     is_protected: bool = False  # inside a step that has `protect`
     retried: str | None = None  # the outermost retry_loop around it that is past its first attempt
     prompt_notes: tuple[str, ...] = ()  # appended to the task of every agent here
@@ -265,12 +266,6 @@ class Scope(Struct):
         """Give the store what steps elsewhere wrote. `runs` has the path of each, by id."""
         self.store.names.update(writes)
         self.store.latest.update({id_: self._history.finished(p) for id_, p in runs.items()})
-
-    async def question(self, prompt: str) -> Intent:
-        """The question at which this step waits, put on record if it is new."""
-        if self.effects.intent(effect_kinds.QUESTION) is None:
-            await self.effects.intend(effect_kinds.QUESTION, prompt)
-        return self._history.intents[self.effects.path]
 
     def announce_items(self, total: int) -> None:
         progress = self._state.progress

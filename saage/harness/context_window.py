@@ -27,6 +27,7 @@ _CARRY_ON = (
     "\n\nYou have already worked on this task, and the conversation grew too long. "
     "These are your notes on it; carry on from where they end.\n\n"
 )
+ANSWER_AGAIN = "Act on that, and then give your final answer again, in full."
 
 
 class Model(NamedTuple):
@@ -44,6 +45,7 @@ class Context:
     def __init__(self, model: Model, conversation: Conversation) -> None:
         self._model, self._conversation = model, conversation
         self._task = self._first_task = conversation.messages[0].text  # outlasts a summary
+        self._said = ""  # the user's messages, which outlast it too
         self._tokens = 0  # as the provider last counted them, plus a guess at what came since
 
     def add(self, *messages: Message) -> None:
@@ -56,6 +58,12 @@ class Context:
         if isinstance(messages[-1], UserMessage):
             text = f"{messages.pop().text}\n\n{text}"
         self.add(UserMessage(text))
+
+    def pass_on(self, said: str) -> None:
+        """Add messages from the user."""
+        self._said += f"\n\n{said}"
+        last = self._conversation.messages[-1]
+        self.tell(f"{said}\n\n{ANSWER_AGAIN}" if isinstance(last, Reply) else said)
 
     def take_up(self, task: str) -> None:
         """Go on with a further task, or with feedback on the first."""
@@ -80,7 +88,7 @@ class Context:
                 summary = await self._summarise(summarising)
         if summary is not None:
             # A fresh conversation, because reasoning is bound to the history before it.
-            opening = UserMessage(self._task + _CARRY_ON + self._notes(summary))
+            opening = UserMessage(self._task + _CARRY_ON + self._notes(summary) + self._said)
             self._conversation = replace(self._conversation, messages=[opening], memo={})
             reply = reply or await self._ask(turn, MODEL, self._conversation)
         if reply is None:

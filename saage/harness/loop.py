@@ -16,6 +16,7 @@ from saage.runs import effect_kinds
 from saage.runs.effect_kinds import FOLLOW_UP, REMINDER, Kind
 from saage.runs.effects import Effects
 from saage.runs.messages import Prompt, Reply, ToolCall, UserMessage
+from saage.runs.steering import Audience, Listener
 from saage.values import counted
 
 REASKS = 2
@@ -47,6 +48,7 @@ class Task:
     max_steps: int
     # Given all the answers so far, says what is wrong with them; nothing if they will do.
     review: Callable[[list[str]], str] = lambda answers: ""
+    audience: Audience | None = None  # as what it gets `saage say`; a sub-agent gets none
 
     def follow_up(self, answers: list[str]) -> str:
         """What to ask next; nothing if the answers will do, or it has been asked enough."""
@@ -75,7 +77,7 @@ async def converse(effects: Effects, task: ModelTask) -> Ending:
     """Every message is an effect, so a resume rebuilds the conversation and carries on."""
     effects.at("opening").remember(effect_kinds.PROMPT, task.prompt)
     steps = _steps_of_conversation(effects)
-    loop = _Loop(task, effects.step, first=steps[0][1])
+    loop = _Loop(task, effects, first=steps[0][1])
     for (place, _), (_, following) in pairwise(steps):
         with place.read_back():
             await loop.replay(place)
@@ -103,12 +105,13 @@ def _turn(effects: Effects, number: int) -> Effects:
 
 
 class _Loop:
-    def __init__(self, task: ModelTask, step: str, first: Prompt) -> None:
+    def __init__(self, task: ModelTask, effects: Effects, first: Prompt) -> None:
         schemas = tuple(tool.schema for tool in task.tools.values())
         opening = UserMessage(first.text)
-        conversation = Conversation(step, first.system, [opening], schemas, task.schema)
+        conversation = Conversation(effects.step, first.system, [opening], schemas, task.schema)
         self.context = Context(task.model, conversation)
         self._task, self._caller = task, Caller(task.tools, task.bench)
+        self._listener = Listener(effects, task.audience)
 
     async def replay(self, effects: Effects) -> int:
         """Take in the turns of a finished step, or of this one's earlier tries. Gives the count."""
@@ -137,9 +140,14 @@ class _Loop:
             empty = empty + 1 if reply.stop == "empty" else 0
             if failure := _cut_short(reply, empty):
                 return Ending([*answers, reply.text], failure)
+            is_answer = reply.stop == "end" and not reply.calls
+            if (ending_call or is_answer) and self._has_news(_turn(effects, number + 1)):
+                answers.clear()  # given before the user's message, so it must answer again
+                self._follow_up(turn)
+                continue
             if ending_call:
                 return _ended_by(ending_call, answers)
-            if reply.stop == "end" and not reply.calls:
+            if is_answer:
                 answers.append(reply.text)
                 if not (question := task.follow_up(answers)):
                     return Ending(answers)
@@ -156,6 +164,8 @@ class _Loop:
 
     async def _take_turn(self, turn: Effects) -> tuple[Reply, ToolCall | None]:
         """The model's reply, and the call in it that ends the conversation, if there is one."""
+        if said := self._listener.hear(turn, is_past=turn.effect is not None):
+            self.context.pass_on(said)
         reply, tools = await self.context.next_reply(turn), self._task.tools
         if not reply.calls:
             return reply, None
@@ -164,6 +174,9 @@ class _Loop:
         self.context.add(*results)
         made = (c for c, result in zip(reply.calls, results, strict=True) if not result.is_error)
         return reply, next((c for c in made if c.name in tools and tools[c.name].ends), None)
+
+    def _has_news(self, turn: Effects) -> bool:
+        return self._listener.has_news(turn, is_past=turn.effect is not None)
 
     def _follow_up(self, turn: Effects) -> None:
         if message := turn.at("follow_up").recorded(FOLLOW_UP):

@@ -12,6 +12,7 @@ from saage.masking import Masker
 from saage.runs.history import History
 from saage.runs.narration import label, spending
 from saage.runs.records import RunEnded
+from saage.runs.result import OpenQuestion, open_gates
 from saage.runs.run_list import RunInfo
 from saage.values import cost, counted, duration, head_and_tail, one_line, printable
 
@@ -62,8 +63,12 @@ def about_gates(history: History, prompts: Mapping[str, str], server: str | None
     """`prompts` come from the ledger, so they are masked."""
     run_id, shown = history.created.run_id, list(prompts)[:_MOST_GATES]
     lines = _link(server, run_id)
+    gates = {gate.path: gate for gate in open_gates(history)}
     for path in shown:
-        lines += [f"saage {verb} {run_id} {shlex.quote(path)}" for verb in ("approve", "reject")]
+        if isinstance(gate := gates[path], OpenQuestion):
+            lines.append(gate.command)
+        else:
+            lines += [f"saage {v} {run_id} {shlex.quote(path)}" for v in ("approve", "reject")]
         lines += _quoted(prompts[path], _QUOTED_CHARS // len(shown))
     if more := len(prompts) - len(shown):
         lines.append(f"And {counted(more, 'more gate')}: saage report {run_id}")

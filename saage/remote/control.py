@@ -34,7 +34,6 @@ from saage.remote.s3 import storage_settings
 from saage.remote.secrets import Needs
 from saage.remote.ssh import connect
 from saage.remote.targets import Target, find_target
-from saage.runs.inbox import Answer
 from saage.runs.run_list import read_info
 from saage.values import duration, listed
 
@@ -80,15 +79,15 @@ def cancel(run: RemoteRun, say: Say) -> RunState:
         return start_engine(connection, run, request)
 
 
-def answer(
-    run: RemoteRun, given: Answer, gate: str | None, options: Mapping[str, Any], say: Say
+def tell(
+    run: RemoteRun, action: Action, words: Mapping[str, Any], options: Mapping[str, Any], say: Say
 ) -> bool:
-    """`options` are `resume_run`'s. Returns whether a live engine took the answer."""
+    """Pass on an answer or a message. `options` are `resume_run`'s. Returns whether it was live."""
     needs, options = _with_options(run.handoff.needs, options)
     handoff = replace(run.handoff, needs=needs)
-    options |= {"approved": given.approved, "note": given.note, "gate": gate}
-    request = engine_request(handoff, "answer", options)
-    with _or_move(run, "\nThen answer its gate again."), run.connect(say) as connection:
+    request = engine_request(handoff, action, {**options, **words})
+    again = "say it" if action == "say" else "answer its gate"
+    with _or_move(run, f"\nThen {again} again."), run.connect(say) as connection:
         was_live = run.sync(connection).status == "running"
         start_watchdog(connection, run.target(), request)
         start_engine(connection, run, request)

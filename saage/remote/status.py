@@ -74,12 +74,13 @@ def status_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if facts["problem"]:
         yield "problem", facts["problem"]
     moved = "" if facts["reachable"] else " --target OTHER"
+    answer = (facts.get("gates") or [{}])[0].get("command", f"saage approve {run}")
     steps = {
         "running": f"saage remote logs --live {run}",
         "preparing": f"saage remote logs --live {run}",
         "completed": f"saage remote fetch {run}",
         "not started": "hand the flow off again",
         "unknown": f"if the box is gone for good: saage remote resume {run}{moved}",
-        **({} if moved else {"waiting": f"saage approve {run}"}),
+        **({} if moved else {"waiting": answer}),
     }
     yield "next", steps.get(state, f"saage remote resume {run}{moved}")

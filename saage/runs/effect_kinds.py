@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
-from saage.runs.inbox import Answer
+from saage.runs.inbox import Answer, Said
 from saage.runs.messages import Prompt, Reply, UserMessage
 from saage.runs.output import CommandOutput
 from saage.runs.records import Effect, Intent
@@ -41,13 +41,22 @@ class CommandLine(Struct, frozen=True):
     shown: str
 
 
+class Heard(Struct, frozen=True, omit_defaults=True):
+    """The messages that an agent is given before a model call."""
+
+    ids: tuple[str, ...]
+    climbs: tuple[str, ...] = ()  # in which it proposes, so that later proposers get them too
+
+
 # Intents
 COMMAND_LINE = Kind("command", CommandLine)
-QUESTION = Kind("gate", str)
+QUESTION = Kind("gate", str)  # a gate's, or with a `part` an agent's
 
 # Effects
 COMMAND = Kind("command", CommandOutput)
 ANSWER = Kind("gate", Answer)
+SAID = Kind("said", Said)  # in the flow's own step
+HEARD = Kind("heard", Heard)
 PROMPT = Kind("opening", Prompt)
 MODEL = Kind("model", Reply)
 SUMMARY = Kind("summary", Reply)

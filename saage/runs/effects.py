@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from saage.errors import Halt
 from saage.runs import paths
 from saage.runs.budget import Call, Reservations, Tariff, overspent
-from saage.runs.effect_kinds import Kind
+from saage.runs.effect_kinds import QUESTION, Kind
 from saage.runs.ledger import LedgerIndex
 from saage.runs.messages import Usage
 from saage.runs.recorder import Recorder
@@ -167,6 +167,12 @@ class Effects(Struct, frozen=True):
             await self.recorder.hold()
         self.write_intent(kind, value)
         await self.recorder.sync()
+
+    async def question(self, prompt: str) -> Intent:
+        """The question that waits here, put on record if it is new."""
+        if self.intent(QUESTION) is None:
+            await self.intend(QUESTION, prompt)
+        return self.recorder.history.intents[self.path]
 
     def intend_now(self, kind: Kind[T], value: T) -> None:
         """`intend` without yielding, so that no other branch can change the same file meanwhile."""

@@ -28,6 +28,7 @@ from saage.runs.records import (
     StepFinished,
     StepStarted,
 )
+from saage.runs.said import SaidLog
 
 
 @dataclass(slots=True)
@@ -67,6 +68,7 @@ class History:
         self.steps: dict[str, StepState] = {}  # by path, in the order that they started
         self.intents: dict[str, Intent] = {}  # by path; those that have no result yet
         self.versions = Versions()
+        self.said = SaidLog()
         self.ended: RunEnded | None = None
         self.warnings: list[str] = []  # since it was last opened
         self.has_new_knobs = False  # a resume has changed one
@@ -149,6 +151,7 @@ class History:
         for path in (*record.inner.values(), *record.causes):
             self.finished(path)  # so that damage shows here, with its line
         state.finished = record = self.versions.finish(record, self.lines, shared)
+        self.said.finish(record.path)
         if record.path:
             self._set_waiting(record.path, False)
             self._count_child(record.path, opened=-1)
@@ -163,6 +166,7 @@ class History:
         state = self.steps[record.step]
         state.effects[record.part] = (self.lines, record)
         self._settle(record.path)
+        self.said.apply(record)
         if record.usage is not None:
             for path in (*paths.enclosing(record.step), record.step):
                 if outer := self.steps.get(path):
@@ -202,6 +206,7 @@ class History:
                 self._count_child(path, opened=-1)
         for path in [p for p in self.steps if gone and paths.within_any(p, gone)]:
             del self.steps[path]
+        self.said.keep_only(self.steps)
         self.intents = {
             p: intent for p, intent in self.intents.items() if intent.step in self.steps
         }
@@ -284,6 +289,6 @@ class History:
         return sorted(failures, key=lambda failure: paths.natural_order(failure.step))
 
     def gate_prompts(self) -> dict[str, str]:
-        """The gates that wait for an answer, by path."""
+        """The gates and agents' questions that wait for an answer, by path."""
         gates = (intent for intent in self.intents.values() if intent.kind == effect_kinds.QUESTION)
         return {gate.path: effect_kinds.QUESTION.read(gate) for gate in gates}

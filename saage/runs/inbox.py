@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 from msgspec import Struct
 
 from saage.files import write_whole
@@ -15,6 +18,15 @@ from saage.runs.records import Intent
 class Answer(Struct, frozen=True):
     approved: bool
     note: str = ""
+
+
+class Said(Struct, frozen=True, omit_defaults=True):
+    """A person's message to the run's agents."""
+
+    id: str
+    text: str
+    to: str = ""  # a step's id or path
+    at_work: tuple[str, ...] = ()  # the agents and climbs that it found; the engine fills it in
 
 
 class Subject(NamedTuple):
@@ -41,6 +53,7 @@ class Inbox:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._queue = path / "queue"
 
     def send(self, subject: Subject, body: bytes = b"") -> None:
         self.path.mkdir(mode=0o700, exist_ok=True)
@@ -57,6 +70,30 @@ class Inbox:
 
     def remove(self, subject: Subject) -> None:
         self._file(subject).unlink(missing_ok=True)
+
+    def queue(self, text: str, to: str) -> str:
+        """Add a message for agents, behind those that wait already. Returns its id."""
+        self._queue.mkdir(mode=0o700, parents=True, exist_ok=True)
+        last = max((int(id_.partition("-")[0]) for id_ in self.queued()), default=0)
+        id_ = f"{max(time.time_ns(), last + 1):019}-{os.urandom(3).hex()}"
+        write_whole(self._queue / id_, msgspec.json.encode(Said(id_, text, to)))
+        return id_
+
+    def queued(self) -> list[str]:
+        """The ids, oldest first. This is asked before every model call."""
+        try:
+            return sorted(name for name in os.listdir(self._queue) if name[:19].isdecimal())
+        except FileNotFoundError:
+            return []
+
+    def read_queued(self, id_: str) -> Said | None:
+        try:
+            return msgspec.json.decode((self._queue / id_).read_bytes(), type=Said)
+        except FileNotFoundError:
+            return None
+
+    def dequeue(self, id_: str) -> None:
+        (self._queue / id_).unlink(missing_ok=True)
 
     def _file(self, subject: Subject) -> Path:
         return self.path / hashlib.sha256(subject.name.encode()).hexdigest()[:32]

@@ -51,9 +51,12 @@ def narrate(record: Record, history: History, logs: Path | None = None) -> Itera
             yield Line("plain", f"  {record.path}: {counted(record.total or 0, 'item')}")
         case Intent(kind=effect_kinds.QUESTION):
             prompt = effect_kinds.QUESTION.read(record)
-            yield Line("warning", f"? {record.path} is waiting: {prompt}")
+            yield Line("warning", f"? {record.step} is waiting: {prompt}")
         case Intent(kind=effect_kinds.COMMAND_LINE, part="") if logs:
             yield from _quoted(f"$ {effect_kinds.COMMAND_LINE.read(record).shown}")
+        case Effect(kind=effect_kinds.HEARD):
+            for text in history.said.texts(record):
+                yield Line("plain", f"  {record.step}: got your message: {one_line(text, 200)}")
         case Effect():
             yield from _effect(record, logs)
         case Notice():
@@ -140,6 +143,13 @@ def _effect(record: Effect, logs: Path | None) -> Iterator[Line]:
         case effect_kinds.FOLLOW_UP:
             asked = _first_line(effect_kinds.FOLLOW_UP.read(record).text)
             yield Line("plain", f"  {record.step}: asked again: {asked[:200]}")
+        case effect_kinds.SAID:
+            said = effect_kinds.SAID.read(record)
+            whom = f" to {said.to}" if said.to else ""
+            yield Line("plain", f"you said{whom}: {head_and_tail(said.text, _SHOWN_CHARS)}")
+        case effect_kinds.ANSWER if record.part:
+            note = effect_kinds.ANSWER.read(record).note
+            yield Line("plain", f"  {record.step}: you answered: {one_line(note, 200)}")
         case effect_kinds.ANSWER:
             answer = effect_kinds.ANSWER.read(record)
             if answer.approved:  # a rejection is shown as the step's failure

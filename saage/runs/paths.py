@@ -22,6 +22,17 @@ def within(path: str, outer: str) -> bool:
     return outer in (ROOT, path) or path.startswith((f"{outer}/", f"{outer}["))
 
 
+def is_under(path: str, name: str) -> bool:
+    """Whether it lies in a step that a person calls `name`: an id, or a path or the end of one.
+
+    A name without the number of a pass or an item stands for all of them.
+    """
+    passes = r"(?:\[\d+\])*"
+    start = "^" if name.startswith("/") else "(?:^|/)"
+    pattern = "/".join(re.escape(segment) + passes for segment in name.strip("/").split("/"))
+    return re.search(f"{start}{pattern}(?:/|$)", path) is not None
+
+
 def within_any(path: str, outers: Collection[str]) -> bool:
     return any(outer in outers for outer in (path, *enclosing(path)))
 

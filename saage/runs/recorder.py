@@ -34,6 +34,7 @@ class Recorder:
     ) -> None:
         self.folder = folder
         self.logs = folder.logs
+        self.inbox = folder.inbox
         self.history = history
         self.masker = masker
         self.codec = Codec(folder.logs, masker)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -86,6 +87,25 @@ class OpenGate:
 
 
 @dataclass(frozen=True)
+class OpenQuestion(OpenGate):
+    """An agent's `ask_user`, which `say` answers."""
+
+    step: str
+    command: str
+
+
+def open_gates(history: History) -> list[OpenGate]:
+    gates = []
+    for path, prompt in history.gate_prompts().items():
+        if (step := history.intents[path].step) == path:
+            gates.append(OpenGate(path, prompt))
+        else:
+            command = ["saage", "say", history.created.run_id, "--to", step, "ANSWER"]
+            gates.append(OpenQuestion(path, prompt, step, shlex.join(command)))
+    return gates
+
+
+@dataclass(frozen=True)
 class RunResult:
     run_id: str
     status: RunStatus
@@ -109,7 +129,7 @@ class RunResult:
             usage=history.usage,
             tolerated=history.tolerated(),
             error=ended.error if ended else None,
-            gates=[OpenGate(*gate) for gate in history.gate_prompts().items()],
+            gates=open_gates(history),
             warnings=history.warnings,
         )
 

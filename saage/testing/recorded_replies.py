@@ -30,7 +30,7 @@ def transcript(reader: LedgerReader) -> dict[str, Any]:
             replies.setdefault(step, []).append(_scripted(reply))
             asking = (i for i, call in enumerate(reply.calls) if call.name == "ask_user")
             questions.update(f"{effect.path}/tool[{index}]" for index in asking)
-        elif effect.kind == effect_kinds.ANSWER:
+        elif effect.kind == effect_kinds.ANSWER and not effect.part:
             answer = effect_kinds.ANSWER.read(effect)
             gates[step] = [{"approved": answer.approved} | _filled(note=answer.note)]
         elif effect.path in questions and not effect_kinds.is_failed_call(effect):

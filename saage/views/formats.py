@@ -11,6 +11,7 @@ import msgspec
 
 from saage.runs.messages import Usage
 from saage.runs.records import Failure
+from saage.runs.result import OpenQuestion
 from saage.values import printable
 from saage.views.climb import Climb, figure, text_chart
 from saage.views.report import TOTALS_HEADER, Overview, Report, StepDetail, total_cells
@@ -110,8 +111,11 @@ def _conclusions(overview: Overview) -> Iterator[Block]:
     if overview.gates:
         yield Paragraph(("Waiting for an answer",), 2)
     for gate in overview.gates:
-        yield Quote(gate.prompt, (Verbatim(gate.path), " asks"))
-        yield Paragraph((Verbatim(f"saage approve {run} {shlex.quote(gate.path)}"),))
+        step, command = gate.path, f"saage approve {run} {shlex.quote(gate.path)}"
+        if isinstance(gate, OpenQuestion):
+            step, command = gate.step, gate.command
+        yield Quote(gate.prompt, (Verbatim(step), " asks"))
+        yield Paragraph((Verbatim(command),))
     if overview.tolerated:
         yield Paragraph(("Tolerated failures",), 2)
         yield from map(_failure, overview.tolerated)

@@ -19,7 +19,7 @@ from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
 from saage.runs.narration import label, loop_outcome, spending
 from saage.runs.records import EffectRecord, Failure, Notice, RunStatus, StepFinished
-from saage.runs.result import OpenGate, RunResult, status_of
+from saage.runs.result import OpenGate, RunResult, open_gates, status_of
 from saage.runs.rewind import find_step
 from saage.values import cost, counted, duration
 from saage.views.climb import Climb, climbs
@@ -170,8 +170,7 @@ class Report:
     @property
     def gates(self) -> list[OpenGate]:
         """Those that an answer can still reach."""
-        prompts = {} if self.status in ("completed", "cancelled") else self.history.gate_prompts()
-        return [OpenGate(*gate) for gate in prompts.items()]
+        return [] if self.status in ("completed", "cancelled") else open_gates(self.history)
 
     def trace(self) -> Iterator[StepDetail]:
         """Every run of every step, each before those inside it. A large value is shown once."""
@@ -274,7 +273,7 @@ class Report:
             started_at=started.at,
             seconds=tree.seconds(run),
             usage=state.usage or Usage(),
-            entries=transcript(records, self._folder),
+            entries=transcript(records, self._folder, self.history.said),
         )
         if finished is not None:
             detail.verdict, detail.failure = finished.verdict, finished.failure

@@ -15,6 +15,7 @@ from saage.runs.folder import RunFolder
 from saage.runs.messages import Reply, ToolCall, Usage
 from saage.runs.output import CommandResult, Stream
 from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Notice, Record
+from saage.runs.said import SaidLog
 from saage.shell import launch_state
 from saage.shell.base import Launch
 from saage.shell.output_files import abandoned_streams, missing_output
@@ -25,13 +26,14 @@ _LINE_CHARS = 100
 
 EntryKind = Literal[
     "system", "task", "reply", "call", "result", "summary", "follow_up", "reminder", "report",
-    "command", "stdout", "stderr", "question", "answer", "note", "warning",
+    "command", "stdout", "stderr", "question", "answer", "note", "warning", "message",
 ]  # fmt: skip
 
 _TITLES = {
     "system": "system prompt",
     "summary": "summary of the conversation so far",
     "follow_up": "asked again",
+    "message": "message from the user",
 }
 
 
@@ -82,13 +84,15 @@ def as_text(value: Any, indent: int | None = 2) -> str:
     return json.dumps(value, ensure_ascii=False, indent=indent) if is_long else line
 
 
-def transcript(records: Iterable[Record], folder: RunFolder) -> list[TranscriptEntry]:
-    return list(_Transcriber(folder).entries(records))
+def transcript(
+    records: Iterable[Record], folder: RunFolder, said: SaidLog
+) -> list[TranscriptEntry]:
+    return list(_Transcriber(folder, said).entries(records))
 
 
 class _Transcriber:
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, said: SaidLog) -> None:
+        self._folder, self._messages = folder, said
         # By part; each is shown just before its result.
         self._calls: dict[str, TranscriptEntry] = {}
         self._tools: dict[str, str] = {}
@@ -122,7 +126,7 @@ class _Transcriber:
                 launch = self._launches.pop(record.part)[1]
                 yield from self._streams(record, abandoned_streams(launch, self._folder))
                 yield _entry(record, "warning", "the command was cut short, with no result")
-            case Intent(kind=effect_kinds.QUESTION):
+            case Intent(kind=effect_kinds.QUESTION, part=""):  # an agent's shows as its call
                 yield _entry(record, "question", effect_kinds.QUESTION.read(record))
             case Effect(kind=effect_kinds.COMMAND):
                 self._launches.pop(record.part, None)
@@ -158,7 +162,9 @@ class _Transcriber:
                 yield _entry(record, "reminder", effect_kinds.REMINDER.read(record).text)
             case effect_kinds.FOLLOW_UP:
                 yield _entry(record, "follow_up", effect_kinds.FOLLOW_UP.read(record).text)
-            case effect_kinds.ANSWER:
+            case effect_kinds.HEARD:
+                yield from (_entry(record, "message", t) for t in self._messages.texts(record))
+            case effect_kinds.ANSWER if not record.part:
                 answer = effect_kinds.ANSWER.read(record)
                 word = "approved" if answer.approved else "rejected"
                 yield _entry(record, "answer", f"{word}: {answer.note}" if answer.note else word)

@@ -30,13 +30,12 @@ def test_an_agent_uses_tools_until_it_answers(project, model):
         call("write_file", path="flow.yaml", content=""),
         call("run_command", command="echo \0"),
         call("teleport"),
-        call("ask_user", prompt="Well?"),
         Say(calls=[("read_file", '{"path": ')]),
     ],
 )
 def test_a_tools_error_goes_back_to_the_model(project, model, reply):
     model.queue(reply, "Done.")
-    save(project, agent(tools=["read_file", "write_file", "run_command", "ask_user"])).run()
+    save(project, agent(tools=["read_file", "write_file", "run_command"])).run()
     assert model.requests[-1].last.startswith("ERROR:")
 
 

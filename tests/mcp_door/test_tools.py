@@ -15,7 +15,7 @@ from saage.setup.agents import server_entry
 
 TOOLS = {
     *("list_flows", "launch_flow", "wait_for_job", "job_status", "job_logs", "job_diff"),
-    *("cancel_job", "resume_job", "validate_flow", "test_flow"),
+    *("cancel_job", "resume_job", "say_to_job", "validate_flow", "test_flow"),
 }
 HELD = "until [ -e go ]; do sleep 0.02; done"
 

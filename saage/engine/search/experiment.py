@@ -105,7 +105,8 @@ class Experimenter:
         trial = _new_trial(scope, self.base)
         inside = await self._enter(scope, trial)
         try:
-            await self._propose(replace(inside, prompt_notes=(*scope.prompt_notes, *advice)), trial)
+            notes = (*scope.prompt_notes, *advice)
+            await self._propose(replace(inside, prompt_notes=notes, proposes=True), trial)
             await self._evaluate(inside, trial, [1])
         except _Discarded as discarded:
             trial["reason"] = str(discarded)
@@ -123,7 +124,7 @@ class Experimenter:
 
     async def _enter(self, scope: Scope, trial: Trial) -> Scope:
         setup = self.setup
-        own = replace(scope.layered(), role=None)
+        own = replace(scope.layered(), role=None, proposes=False)
         own.restore(trial["writes"], trial["inner"])
         inside = await setup.target.enter(own, self._worktree(trial), self.base, setup.links)
         if setup.protect:  # before any proposer can touch what they all share

@@ -18,6 +18,7 @@ from saage.harness.loop import Ending, ModelTask, Task, converse
 from saage.runs import effect_kinds
 from saage.runs.effect_kinds import USES
 from saage.runs.messages import Prompt
+from saage.runs.steering import Audience
 from saage.spec import steps
 from saage.values import head_and_tail
 from saage.workspace.protection import at_work
@@ -54,6 +55,7 @@ class Node(StepNode[steps.Agent, Task]):
             # A provider that enforces the schema would leave no room for the verdict.
             schema=None if scope.role else step.schema,
             review=partial(self._review, scope),
+            audience=_audience(scope),
         )
 
     def _program_task(self, scope: Scope, spec: ProviderSpec) -> ProgramTask:
@@ -66,6 +68,7 @@ class Node(StepNode[steps.Agent, Task]):
             bench=agent_setup.workbench(scope, step),
             max_steps=scope.count("max_steps", step.max_steps, least=1),
             review=partial(self._review, scope),
+            audience=_audience(scope),
             spec=spec,
             command=agent_program_setup.command(scope.run, step, spec),
             limits=agent_program_setup.limits(
@@ -144,6 +147,10 @@ class Node(StepNode[steps.Agent, Task]):
         if problem:
             raise StepFailed(*problem, outcome)
         return outcome
+
+
+def _audience(scope: Scope) -> Audience:
+    return "proposer" if scope.proposes and not scope.judged else "agent"
 
 
 def _problem(ending: Ending, reading: _Reading) -> tuple[FailureKind, str] | None:

@@ -87,7 +87,9 @@ async def _talk(
         if not choices:
             return "fault", "it offers no choice of model; remove `model` from the step"
         await agent.set_config_option(choices[0].id, session, request.spec.model)
-    events.session(session)
+    events.session(
+        session, bool(hello.agent_capabilities and hello.agent_capabilities.load_session)
+    )
     client.is_listening = True  # not before: a session that is loaded replays its past
     answer = await agent.prompt(
         session, [schema.TextContentBlock(type="text", text=request.whole_prompt)]

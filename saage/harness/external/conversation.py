@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice, takewhile
@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from saage.config import ProviderSpec
 from saage.errors import Halt
 from saage.harness.calls import call_paths
+from saage.harness.context_window import ANSWER_AGAIN
 from saage.harness.external.driver_protocol import (
     SAME_CALL,
     Ended,
@@ -42,6 +43,7 @@ from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
 from saage.runs.inbox import Subject
 from saage.runs.messages import Prompt, Reply, ToolResult, Usage, UserMessage
+from saage.runs.steering import Listener
 from saage.shell import commands
 from saage.shell.output_files import Cursor, abandoned_streams
 from saage.values import head_and_tail
@@ -82,13 +84,14 @@ async def converse(effects: Effects, task: ProgramTask) -> Ending:
     for number in count(1):
         here = effects.at(f"{paths.PROGRAM}{number}]")
         outcome = here.recorded(_ENDED)
+        conversation.hear(number)
         if outcome is None:
             _warn_if_unconfined(effects, task)
             outcome = await conversation.start(here)
             if outcome.how == "fault":  # only when it is news; a resume goes on past it
                 message = f"{task.spec.type} failed: {outcome.message}"
                 raise effects.halt(Halt("provider", message))
-        if conversation.is_over_after(outcome, here):
+        if conversation.is_over_after(outcome, here) and not conversation.reopens(number + 1):
             break
     return conversation.ending
 
@@ -96,6 +99,7 @@ async def converse(effects: Effects, task: ProgramTask) -> Ending:
 class _Session(Struct, frozen=True):
     id: str | None = None
     spent: Usage = Usage()
+    heard: tuple[str, ...] = ()  # the ids of the user's messages so far
 
 
 _TAKEN_UP = Kind("program_taken_up", _Session)
@@ -105,19 +109,21 @@ def _session_of(effects: Effects, prompt: Prompt) -> _Session:
     """That of the step which it continues. A program keeps no branches, so one step gets it."""
     inbox = effects.recorder.folder.inbox
     session, place = _Session(), effects.of_earlier_step(prompt.continues)
-    if place is None or effects.recorder.history.created.fork:
+    if place is None:
         return session
     with place.read_back():
         session = place.at("taken_up").recorded(_TAKEN_UP) or session
+        said = effects.recorder.history.said.items()
+        heard = (*session.heard, *(id_ for id_, state in said if place.step in state.heard_by))
         starts = (place.at(f"{paths.PROGRAM}{number}]").recorded(_ENDED) for number in count(1))
         for ended in filter(None, takewhile(bool, starts)):
             spent = session.spent if ended.session in (None, session.id) else Usage()
             session = _Session(ended.session or session.id, spent + ended.usage)
     taken = Subject(f"session {session.id} {prompt.continues}")
-    if taken in inbox:
-        return _Session()
+    if taken in inbox or effects.recorder.history.created.fork:
+        return _Session(heard=heard)
     inbox.send(taken)
-    return session
+    return replace(session, heard=heard)
 
 
 def _warn_if_unconfined(effects: Effects, task: ProgramTask) -> None:
@@ -141,11 +147,36 @@ class _Conversation:
         self._asked = prompt.text  # the latest question, which is still to be answered
         self._has_heard = False  # whether the session shows work on that question
         self._is_taken_up = False
+        self._listener = Listener(effects, task.audience)
+        self._news = ""  # the user's messages that the session shows no work on
 
     def take_up(self, session: _Session) -> None:
+        self._listener.ids += session.heard
         if session.id is not None:
             self._session, self._spent = session.id, session.spent
             self._asked, self._is_taken_up = self._prompt.message, True
+
+    def hear(self, number: int) -> None:
+        """Take the user's messages for that start."""
+        said = self._listener.hear(self._before(number), is_past=self._has_begun(number))
+        self._news = "\n\n".join(filter(None, (self._news, said)))
+
+    def reopens(self, number: int) -> bool:
+        """Whether a message came before the program's answer, so that it must answer again."""
+        if self.ending.failure and self.ending.failure[0] != "gave_up":
+            return False
+        if not self._listener.has_news(self._before(number), is_past=self._has_begun(number)):
+            return False
+        self.ending, self._asked, self._has_heard = Ending(), ANSWER_AGAIN, False
+        return True
+
+    def _before(self, number: int) -> Effects:
+        return self._effects.at(f"start[{number}]")  # views leave out what is under `program`
+
+    def _has_begun(self, number: int) -> bool:
+        here = self._effects.at(f"{paths.PROGRAM}{number}]")
+        launch = _Start(self._effects, here, self._turns, self._task.spec)
+        return bool(here.effect or launch.is_under_way or launch.session)
 
     async def start(self, here: Effects) -> ProgramEnd:
         launch = _Start(self._effects, here, self._turns, self._task.spec)
@@ -181,7 +212,7 @@ class _Conversation:
             rerun_if_lost=False,
         )
         try:
-            return await launch.run(command)
+            return await launch.run(command, lambda: self._listener.has_news(here, is_past=False))
         finally:
             file.unlink(missing_ok=True)
 
@@ -190,6 +221,7 @@ class _Conversation:
         self._turns, self._steps = self._turns + outcome.turns, self._steps + outcome.steps
         self._session, self._spent = outcome.session or self._session, self._spent + outcome.usage
         self._has_heard |= outcome.turns > 0
+        self._news = "" if outcome.turns else self._news
         # A session in which nothing was said is not worth going on with.
         if outcome.how == "lost" or not (self._turns or self._is_taken_up):
             self._session, self._spent = None, Usage()
@@ -214,11 +246,13 @@ class _Conversation:
 
     def _text_to_send(self) -> str:
         if self._session is not None:
-            return _CARRY_ON if self._has_heard else self._asked
-        parts = [self._prompt.text, _HOW_TO_GIVE_UP, *([_BEGUN] if self._turns else [])]
+            parts = [self._news, _CARRY_ON if self._has_heard else self._asked]
+            return "\n\n".join(filter(None, parts))
+        said = self._listener.text_of(self._listener.ids)
+        parts = [self._prompt.text, _HOW_TO_GIVE_UP, _BEGUN if self._turns else "", said]
         if self.ending.answers:
             parts += [f"Your answer was:\n{self.ending.answers[-1]}", self._asked]
-        return "\n\n".join(parts)
+        return "\n\n".join(filter(None, parts))
 
     def _request(self, keys: Mapping[str, str]) -> Request:
         task, bench = self._task, self._task.bench
@@ -278,7 +312,7 @@ class _Start:
         self._workspace = Path(step.recorder.history.opened.settings.workspace)
         self._printed = _EventReader(self._command)
         self._open: dict[str, Effects] = {}  # the tool calls that have no result yet
-        self._is_between_calls = False
+        self._is_between_calls = self._can_resume = False
         self._ended: Ended | None = None
 
     @property
@@ -290,7 +324,8 @@ class _Start:
     def session(self) -> str | None:
         return self._here.at("session").recorded(_SESSION)
 
-    async def run(self, command: commands.Command) -> ProgramEnd:
+    async def run(self, command: commands.Command, has_news: Callable[[], bool]) -> ProgramEnd:
+        """For a message from the user, it is stopped between calls if its session can go on."""
         self._workspace = command.cwd
         task = asyncio.ensure_future(commands.run_command(self._command, command))
         try:
@@ -298,6 +333,10 @@ class _Start:
                 self._take(self._printed.so_far())
                 if self._is_between_calls:
                     self._step.check()
+                    if self._can_resume and has_news():
+                        task.cancel()
+                        await asyncio.wait([task])
+                        return self.close()
             output = task.result()
         except commands.OutcomeUnknown:
             return self.close()
@@ -349,6 +388,7 @@ class _Start:
             match event:
                 case Session():
                     self._here.at("session").remember(_SESSION, event.id)
+                    self._can_resume = event.can_resume
                 case Reply():
                     self._turn += 1
                     masker.watch(" ".join(map(call_paths, event.calls)), self._workspace)

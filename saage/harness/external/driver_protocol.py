@@ -80,6 +80,7 @@ class Request(Struct, frozen=True):
 
 class Session(Struct, frozen=True, tag="session", tag_field="role"):
     id: str
+    can_resume: bool = True
 
 
 class Ended(Struct, frozen=True, omit_defaults=True, tag="ended", tag_field="role"):
@@ -141,8 +142,8 @@ class EventWriter:
         self._open: set[str] = set()
         self._steps = 0
 
-    def session(self, session_id: str) -> None:
-        _print(Session(session_id))
+    def session(self, session_id: str, can_resume: bool = True) -> None:
+        _print(Session(session_id, can_resume))
 
     def call(self, call: ToolCall) -> None:
         self.calls.append(call)

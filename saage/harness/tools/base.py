@@ -39,7 +39,7 @@ class Workbench:
     sandbox: Sandbox
     environment: Mapping[str, str]  # the base environment of the agent's commands
     variables: Callable[[], dict[str, str]]  # what to add to it now, such as the venv's PATH
-    ask: Callable[[str], Awaitable[str]] | None  # None: there is no terminal
+    ask: Callable[[Effects, str], Awaitable[str]] | None  # None: nobody could answer
     read_only: tuple[Path, ...] = ()  # files that the sandbox keeps so, even in the workspace
     writable: tuple[Path, ...] = ()  # what the default sandbox opens for this workspace
     tracker: Tracker | None = None  # if the run takes snapshots of this workspace

@@ -51,11 +51,12 @@ async def give_up(ctx: ToolContext, reason: str) -> str:
 
 
 async def ask_user(ctx: ToolContext, prompt: str) -> str:
-    """Ask the person at the terminal a question, and wait for the answer."""
+    """Ask the user a question, and wait for the answer. That may take hours, so ask only what you
+    cannot find out or decide yourself."""
     if ctx.bench.ask is None:
         raise ToolError("there is no terminal, so nobody can answer. Go on without asking.")
     try:
-        answer = await ctx.bench.ask(ctx.effects.recorder.masker.text(prompt))
+        answer = await ctx.bench.ask(ctx.effects, prompt)
     except EOFError:
-        raise ToolError("the terminal closed with no answer. Go on without asking.") from None
+        raise ToolError("no answer came. Go on without asking.") from None
     return answer or "[The answer was empty.]"

@@ -39,6 +39,7 @@ from saage.runs.records import (
     RunOpened,
     StepFinished,
 )
+from saage.runs.steering import take_in
 from saage.shell import commands
 
 T = TypeVar("T")
@@ -91,7 +92,9 @@ class Checkpoints:
 
     def after(self, record: Record) -> None:
         kind = record.kind if isinstance(record, Effect) else None
-        is_progress = kind in ("model", "tool") or isinstance(record, (StepFinished, Progress))
+        is_progress = kind in ("model", "tool", "said") or isinstance(
+            record, (StepFinished, Progress)
+        )
         if isinstance(record, (Intent, Effect)) and kind != "model":
             self._same_files = None
         if isinstance(record, Abandoned):
@@ -194,18 +197,24 @@ def catch_up(hosted: HostedRun, placement: Placement) -> None:
 
 
 async def _close_ledger(opened: Opened) -> None:
-    """Record what became of the commands that outlived the engine: no other box could find out."""
+    """Record what became of the commands that outlived the engine: no other box could find out.
+
+    Messages that wait in the inbox go into the ledger too, where they are masked.
+    """
     folder, history = opened.folder, opened.history
     ended, launches = history.ended, commands.launches(history, folder)
-    if ended and not launches:
+    unsaved = [f"the output of {path}" for path in launches]
+    if folder.inbox.queued():
+        unsaved.append("what was said to it")
+    if ended and not unsaved:
         return
     masker = Masker({})
-    if launches:
+    if unsaved:
         try:
             masker = rebuilt_masker(history.opened, folder, launches.values())
         except UsageError as error:
             raise UsageError(
-                f"only the box has the output of {', '.join(launches)}, and {error}. "
+                f"only the box has {', '.join(unsaved)}, and {error}. "
                 f"Go on there: saage remote resume {folder.id}"
             ) from None
     clock, outlived = opened.clock_at_death()
@@ -218,6 +227,7 @@ async def _close_ledger(opened: Opened) -> None:
             for path, launch in launches.items():
                 intent = history.intents[path]
                 await _settle(launch, Effects(recorder, intent.step, intent.part))
+        take_in(recorder)
         interrupted = RunEnded(status="interrupted", position=history.position, usage=history.usage)
         recorder.append(ended or interrupted)
         recorder.sync_now()

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from saage.engine import local_runs
 from saage.engine.options import Start, resume_of, start_of
 from saage.engine.run_context import Hooks
+from saage.engine.say import say
 from saage.errors import UsageError
 from saage.files import write_whole
 from saage.providers.catalog import KEY_VARIABLES
@@ -146,6 +147,9 @@ class _Daemon:
             return await local_runs.run_flow(self._start(options), hooks)
         if action == "resume":
             return await local_runs.resume_run(hosted.run, resume_of(options)[0], hooks)
+        if action == "say":
+            text, to, answers = map(options.pop, ("text", "to", "answers"))
+            return await say(hosted.run, text, to, resume_of(options)[0], hooks, answers=answers)
         answer, gate = Answer(options.pop("approved"), options.pop("note")), options.pop("gate")
         return await local_runs.answer_gate(hosted.run, answer, gate, resume_of(options)[0], hooks)
 

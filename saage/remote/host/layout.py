@@ -23,7 +23,13 @@ from saage.runs.ledger import LedgerReader
 from saage.runs.records import Effect, Retired, RunOpened, StepFinished
 from saage.runs.run_list import read_info
 
-_WORK = (effect_kinds.COMMAND, effect_kinds.MODEL, effect_kinds.TOOL, effect_kinds.ANSWER)
+_WORK = (
+    effect_kinds.COMMAND,
+    effect_kinds.MODEL,
+    effect_kinds.TOOL,
+    effect_kinds.ANSWER,
+    effect_kinds.SAID,
+)
 _UNDOS = (b'{"cause":"undo"', b'{"cause":"redo"', b'{"written":')  # in the snapshots' log
 
 

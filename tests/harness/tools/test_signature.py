@@ -154,7 +154,7 @@ def test_a_function_that_cannot_be_a_tool_is_refused():
 
 
 def test_ask_user(agent):
-    async def ask(prompt):
+    async def ask(effects, prompt):
         return f"yes to {prompt}"
 
     assert agent("ask_user", prompt="Go?").startswith("ERROR: there is no terminal")

@@ -1,0 +1,110 @@
+"""Waits for a person's answer, to a gate or to an agent's question, and parks if none comes."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import msgspec
+
+from saage.engine.branches import Parked
+from saage.engine.scope import Scope
+from saage.runs import effect_kinds
+from saage.runs.effects import Effects
+from saage.runs.inbox import Answer, Subject, answer_to
+from saage.runs.records import Intent
+
+_POLL_SECONDS = 0.05
+
+AskPerson = Callable[[str], Awaitable[object]]
+
+
+async def answer_at(
+    scope: Scope, effects: Effects, prompt: str, ask_person: AskPerson | None
+) -> Answer | None:
+    """The answer on record, or else a new one. None if nobody gave one, and the run cannot park."""
+    answer = effects.recorded(effect_kinds.ANSWER)
+    if answer is None:
+        question = await effects.question(prompt)
+        if (given := await _wait(scope, effects, question, ask_person)) is None:
+            effects.abandon()
+            return None
+        answer = effects.record(effect_kinds.ANSWER, given)
+        await effects.recorder.sync()
+        effects.recorder.inbox.remove(answer_to(question))
+    return answer
+
+
+def asker(scope: Scope) -> Callable[[Effects, str], Awaitable[str]] | None:
+    """How an agent here asks the user; None if nobody could answer."""
+    if not (scope.may_park or hasattr(scope.run.hooks.person, "ask")):
+        return None
+    return partial(_ask_user, scope)
+
+
+async def _ask_user(scope: Scope, call: Effects, prompt: str) -> str:
+    ask, effects = getattr(scope.run.hooks.person, "ask", None), call.at("question")
+
+    async def ask_person(recorded: str) -> Answer | None:
+        text = await ask(recorded) if ask else None
+        return None if text is None else Answer(True, text)
+
+    try:
+        answer = await answer_at(scope, effects, prompt, ask_person)
+    except Exception:  # such as the EOFError of a person who will not answer
+        effects.abandon()
+        raise
+    if answer is None:
+        raise EOFError
+    return answer.note
+
+
+async def _wait(
+    scope: Scope, effects: Effects, question: Intent, ask_person: AskPerson | None
+) -> Answer | None:
+    run, recorder, gate_waits = scope.run, effects.recorder, scope.run.gate_waits
+    subject = answer_to(question)
+    asking: asyncio.Future[object] | None = None
+    if run.notifier is not None:
+        run.notifier.asked(question)
+    gate_waits.gates.add(subject)
+    try:
+        while (answer := _left_answer(scope, subject)) is None:
+            effects.check(budget=False)
+            if asking is None and ask_person is not None:
+                asking = asyncio.ensure_future(ask_person(effect_kinds.QUESTION.read(question)))
+                await asyncio.sleep(0)  # a scripted person has answered by then
+            if asking is None or asking.done():
+                if asking is not None and (answer := _valid(scope, asking.result())):
+                    return answer
+                if not scope.may_park:
+                    return None
+                if gate_waits.parked or gate_waits.is_complete(recorder):
+                    gate_waits.parked.add(effects.path)
+                    raise Parked
+            await asyncio.sleep(_POLL_SECONDS)
+        return answer
+    finally:
+        gate_waits.gates.remove(subject)
+        if asking is not None:
+            asking.cancel()
+
+
+def _left_answer(scope: Scope, subject: Subject) -> Answer | None:
+    inbox = scope.effects.recorder.folder.inbox
+    if (message := inbox.read(subject)) is None:
+        return None
+    if (answer := _valid(scope, msgspec.Raw(message))) is None:
+        inbox.remove(subject)
+    return answer
+
+
+def _valid(scope: Scope, given: object) -> Answer | None:
+    """Whatever is not an answer leaves the gate waiting."""
+    try:
+        answer: Answer | None = msgspec.json.decode(msgspec.json.encode(given), type=Answer | None)
+    except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
+        scope.warn(f"an answer that could not be read was ignored: {error}")
+        return None
+    return answer

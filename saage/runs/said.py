@@ -1,0 +1,57 @@
+"""What people have said to a run's agents, and who has heard it: a part of the history's fold."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from saage.runs import effect_kinds, paths
+from saage.runs.inbox import Said
+from saage.runs.records import Effect
+
+
+@dataclass
+class SaidState:
+    message: Said
+    meant_for: set[str]  # the agents and climbs that were at work when it came, and all who had it
+    heard_by: set[str] = field(default_factory=set)  # less any step that is to run again
+    unanswered: set[str] = field(default_factory=set)  # of those: their model has not replied since
+
+
+class SaidLog(dict[str, SaidState]):
+    """By id, oldest first. No rewind takes a message back; it only has to be heard again."""
+
+    def apply(self, record: Effect) -> None:
+        match record.kind:
+            case effect_kinds.SAID:
+                said = effect_kinds.SAID.read(record)
+                self[said.id] = SaidState(said, set(said.at_work))
+            case effect_kinds.HEARD:
+                heard = effect_kinds.HEARD.read(record)
+                for state in map(self.__getitem__, heard.ids):
+                    state.meant_for.update((record.step, *heard.climbs))
+                    state.heard_by.add(record.step)
+                    state.unanswered.add(record.step)
+            case effect_kinds.MODEL:
+                for state in self.values():
+                    state.unanswered.discard(record.step)
+
+    def finish(self, step: str) -> None:
+        """A step that ended before its model could reply, as by a timeout, has not heard."""
+        for state in self.values():
+            if step in state.unanswered:
+                state.heard_by.discard(step)
+
+    def keep_only(self, steps: Container[str]) -> None:
+        for state in self.values():
+            state.heard_by = {step for step in state.heard_by if step in steps}
+
+    def texts(self, heard: Effect) -> list[str]:
+        return [self[id_].message.text for id_ in effect_kinds.HEARD.read(heard).ids]
+
+    def unheard(self) -> list[Said]:
+        return [state.message for state in self.values() if not state.heard_by]
+
+
+def is_for(message: Said, path: str) -> bool:
+    return not message.to or paths.is_under(path, message.to)

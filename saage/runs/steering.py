@@ -1,0 +1,129 @@
+"""Takes people's messages from the inbox into the ledger, and gives each to the right agents."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import count
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from saage.runs import paths
+from saage.runs.effect_kinds import HEARD, SAID, Heard
+from saage.runs.effects import Effects
+from saage.runs.history import History
+from saage.runs.recorder import Recorder
+from saage.runs.records import RunStatus
+from saage.runs.said import SaidState, is_for
+from saage.values import one_line
+
+Audience = Literal["agent", "proposer"]
+
+_FROM_THE_USER = (
+    "A message from the user, who is following your work. Where it differs from what you were told "
+    "before, it holds.\n\n<user_message>\n{}\n</user_message>"
+)
+
+
+def take_in(recorder: Recorder) -> None:
+    """A message's file goes only once its record is durable, and its id is recorded only once."""
+    history, inbox = recorder.history, recorder.inbox
+    if paths.ROOT not in history.steps:
+        return
+    for id_ in inbox.queued():
+        try:
+            said = inbox.read_queued(id_)
+        except msgspec.DecodeError as error:
+            recorder.warn(f"a message that could not be read was ignored: {error}")
+        else:
+            if said is not None and id_ not in history.said:
+                at_work = tuple(path for path in _at_work(history) if is_for(said, path))
+                place = Effects(recorder, paths.ROOT, f"said[{len(history.said) + 1}]")
+                place.record(SAID, replace(said, at_work=at_work))
+        recorder.sync_now()
+        inbox.dequeue(id_)
+
+
+def report_unheard(recorder: Recorder, status: RunStatus) -> None:
+    take_in(recorder)
+    if status in ("completed", "failed", "cancelled"):
+        then = "" if status == "completed" else ", and it waits for a resume"
+        for said in recorder.history.said.unheard():
+            whom = f" for {said.to}" if said.to else ""
+            recorder.warn(f"no agent got your message{whom}{then}: {one_line(said.text, 200)}")
+
+
+def _at_work(history: History) -> list[str]:
+    """The agents and the climbs that are under way."""
+    found = []
+    for path, state in history.steps.items():
+        started = state.started
+        is_agent = started.type == "agent" and not state.has_children  # else it holds a worktree
+        is_left = paths.FINALLY in path and started.clock < history.opened.clock
+        if (is_agent or started.type == "hill_climb") and not is_left and _is_open(history, path):
+            found.append(path)
+    return found
+
+
+def _is_open(history: History, path: str) -> bool:
+    states = map(history.steps.get, (path, *paths.enclosing(path)))
+    return path in history.steps and not any(state and state.finished for state in states)
+
+
+class Listener:
+    """The messages of one conversation. Each delivery is an effect, so a replay has it too."""
+
+    def __init__(self, effects: Effects, audience: Audience | None) -> None:
+        """With no `audience`, as for a sub-agent, it gets no new messages."""
+        self._recorder, self._step, self._audience = effects.recorder, effects.step, audience
+        self._history = effects.recorder.history
+        self.ids: list[str] = []  # those that the conversation has
+
+    def hear(self, place: Effects, *, is_past: bool) -> str:
+        """What to tell the model before its call at `place`. Unless that `is_past`, news too."""
+        if not is_past:
+            take_in(self._recorder)
+        if not self._history.said:
+            return ""
+        before = len(self.ids)
+        for number in count(1):  # more than one if the run stopped before the reply
+            delivery = place.at(f"heard[{number}]")
+            if (heard := delivery.recorded(HEARD)) is None:
+                break
+            self.ids += heard.ids
+        if not is_past and (due := self._due()):
+            climbs = self._climbs() if self._audience == "proposer" else ()
+            self.ids += delivery.record(HEARD, Heard(due, climbs)).ids
+        return self.text_of(self.ids[before:])
+
+    def has_news(self, place: Effects, *, is_past: bool) -> bool:
+        """Whether `hear` would give anything there."""
+        if is_past:
+            return place.at("heard[1]").effect is not None
+        take_in(self._recorder)
+        return bool(self._due())
+
+    def text_of(self, ids: Iterable[str]) -> str:
+        said = self._history.said
+        return "\n\n".join(_FROM_THE_USER.format(said[id_].message.text) for id_ in ids)
+
+    def _due(self) -> tuple[str, ...]:
+        said = self._history.said.items() if self._audience else ()
+        return tuple(id_ for id_, state in said if id_ not in self.ids and self._is_due(state))
+
+    def _is_due(self, state: SaidState) -> bool:
+        if not is_for(state.message, self._step):
+            return False
+        climbs, to = self._climbs(), state.message.to
+        # Advice to a climb must not sway those who score it, unless it names them.
+        if climbs and self._audience != "proposer" and (not to or paths.is_under(climbs[-1], to)):
+            return False
+        if paths.within_any(self._step, state.meant_for):
+            return True
+        return not state.heard_by and not any(_is_open(self._history, p) for p in state.meant_for)
+
+    def _climbs(self) -> tuple[str, ...]:
+        steps = self._history.steps
+        outer = (path for path in paths.enclosing(self._step) if path in steps)
+        return tuple(path for path in outer if steps[path].started.type == "hill_climb")
