@@ -1,4 +1,4 @@
-# Interview you at the terminal about a piece of work, and write the brief for it.
+# Interview you about a piece of work, and write the brief for it.
 workspace: work # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:

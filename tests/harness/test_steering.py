@@ -122,8 +122,9 @@ def test_a_completed_run_takes_it_only_with_from_and_a_redone_step_gets_it_again
 
 
 def test_a_step_that_timed_out_before_it_replied_passes_it_on(project, model):
-    model.queue(Say(delay=60), "Done.")
-    save(project, gate(), agent(timeout=0.3, on_failure="continue"), agent("b")).run(code=3)
+    model.respond = lambda request: Say("Done.", delay=60 * request.last.startswith("Slow."))
+    slow = agent(prompt="Slow.", timeout=0.3, on_failure="continue")
+    save(project, gate(), slow, agent("b")).run(code=3)
     api.say("r", NOTE)
     project.saage("approve", "r", code=0)
     assert model.requests[-1].prompts[0].startswith("Work.") and times_told(model.requests[-1]) == 1
@@ -146,8 +147,9 @@ def test_every_later_proposer_gets_it_and_no_judge(project, model):
 def test_a_question_parks_the_run_and_say_answers_it(project, model):
     project.write("kept", "old")
     model.queue(ASK, "Done.")
-    asking = agent(tools=["ask_user"], protect=["kept"], timeout=1)
-    beside = sh("work", "sleep 1.2; touch made")
+    ledger = project.run_folder() / "ledger.jsonl"
+    asking = agent(tools=["ask_user"], protect=["kept"])
+    beside = sh("work", f"until grep -q Which {ledger}; do sleep 0.02; done; sleep 0.4; touch made")
     ran = save(project, step("parallel", "both", body=[asking, beside])).run(code=3)
     [question] = ran.json["gates"]
     assert question["prompt"] == "Which colour?" and (project.folder / "made").exists()
@@ -162,6 +164,8 @@ def test_a_question_parks_the_run_and_say_answers_it(project, model):
     project.resume(code=3)
     project.saage("say", "r", "--to", "both/a", "Teal.", code=0)
     assert model.requests[1].tool_results == ["Teal."] and len(model.requests[1].prompts) == 1
+    start, end = (record for record in project.ledger() if record.get("path") == "both/a")
+    assert end["seconds"] < end["clock"] - start["clock"] - 0.2  # the wait is off the clock
 
 
 def test_several_questions_in_worktrees_are_answered_by_name(project):
@@ -180,3 +184,11 @@ def test_several_questions_in_worktrees_are_answered_by_name(project):
     project.saage("say", "r", "Yes.", "--to", second["step"], code=3)
     assert json.loads(project.saage("say", "r", "Yes.", "--json", code=0).stdout)["gates"] == []
     assert first != second and project.read("f0") == project.read("f1") == "x"
+
+
+def test_a_finally_that_cannot_park_goes_on_without_an_answer(project, model):
+    model.queue(ASK, ASK, "Done.")
+    tools = ["ask_user"]
+    save(project, agent(tools=tools), finally_=[agent("tidy", tools=tools)]).run(code=3)
+    assert api.cancel_run("r").status == "cancelled"
+    assert model.requests[-1].last.startswith("ERROR:")

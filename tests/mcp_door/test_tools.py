@@ -133,6 +133,21 @@ async def test_a_gate_ends_the_wait_and_only_a_person_passes_it(project):
 
 
 @with_agent
+async def test_guidance_is_passed_on_and_a_question_is_not_answered(project):
+    agent = project.agent
+    project.flow(
+        "workflow: [{id: a, type: agent, prompt: Go., tools: [ask_user]}, "
+        "{id: b, type: agent, prompt: Go.}]",
+        "replies: {a: [{calls: [{ask_user: {prompt: 'Who?'}}]}, Done.], b: Done.}",
+    ).run(code=3)
+    assert "only a person" in await agent.refused("say_to_job", job_id="r", text="Me.")
+    await agent.call("say_to_job", job_id="r", text="Be brief.", step="b")
+    (question,) = (await agent.call("job_status", job_id="r"))["gates"]
+    ran = await asyncio.to_thread(project.saage, *question["answer"].split()[1:], code=0)
+    assert "b: got your message: Be brief." in ran.stderr
+
+
+@with_agent
 async def test_a_failed_job_is_explained_resumed_and_cancelled(project):
     agent = project.agent
     project.flow(f"""

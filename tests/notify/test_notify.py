@@ -138,6 +138,15 @@ def test_a_gate_is_told_while_other_branches_run_and_once_per_asking(project, re
     assert ["[2]" in told["message"] for told in receiver.messages] == [False, True]
 
 
+def test_an_agents_question_is_told_with_its_command(project, receiver):
+    configure([receiver.url])
+    project.flow(
+        "workflow: [{id: a, type: agent, prompt: Go., tools: [ask_user]}]",
+        "replies: {a: {calls: [{ask_user: {prompt: 'Who?'}}]}}",
+    ).run(code=3)
+    assert receiver.messages[0]["message"] == "saage say r --to a ANSWER\n\u2502 Who?"
+
+
 def test_gates_share_a_message_that_is_tried_again_if_nobody_got_it(project, receiver):
     configure([receiver.url, "nosuchservice://very-private", "$UNSET_URL"])
     project.flow(

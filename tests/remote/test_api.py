@@ -105,3 +105,22 @@ def test_a_local_run_loads_nothing_of_remote(project):
     """
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=project.folder)
     assert printed.strip() == b"[]"
+
+
+def test_a_message_moves_with_the_run_and_a_question_is_answered(laptop):
+    first, _ = laptop.box("a"), laptop.box("b")
+    laptop.flow(
+        "workflow: [{id: a, type: agent, prompt: Go., tools: [ask_user]}, "
+        "{id: b, type: agent, prompt: Go.}]",
+        "replies: {a: [{calls: [{ask_user: {prompt: 'Who?'}}]}, Done.], b: Done.}",
+    )
+    laptop.handoff("--provider", "scripted")
+    laptop.wait("waiting")
+    assert "did you mean" in laptop.saage("say", "r", "Hm.", "--to", "bb", code=2).stderr
+    laptop.saage("say", "r", "Be brief.", "--to", "b", code=0)
+    laptop.remote("resume", "r", "--target", "b")
+    first.destroy()
+    laptop.wait("waiting")
+    assert api.say("r", "Me.").status == "completed"
+    log = laptop.wait()
+    assert "you answered: Me." in log and log.count("b: got your message: Be brief.") == 1

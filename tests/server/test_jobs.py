@@ -95,6 +95,20 @@ def test_a_gate_is_rejected_resumed_and_approved(served):
     assert (served.folder / f"flows/gated/{job}.builds").read_text() == "x\n"
 
 
+def test_an_agents_question_is_shown_and_cannot_be_approved(served, tmp_path):
+    (tmp_path / "flow.yaml").write_text(
+        "workflow: [{id: a, type: agent, prompt: Go., tools: ask_user}]"
+    )
+    (tmp_path / "script.yaml").write_text("replies: {a: {calls: [{ask_user: {prompt: 'Who?'}}]}}")
+    served.saage("run", str(tmp_path), "--provider", "scripted", "--run-id", "asks")
+    command = served.until("asks", "waiting")["gates"][0]["command"]
+    assert command in served.post("/api/jobs/asks/approve", 409)["detail"]
+    page = served.client.get("/jobs/asks").text
+    assert command in page and "Who?" in page and ">Approve<" not in page
+    assert command in served.client.get("/").text
+    served.post("/api/jobs/asks/cancel")
+
+
 def test_cancelling_a_parked_job_cleans_up_in_a_process_of_its_own(served):
     job = served.launch("gated")
     served.until(job, "waiting")
