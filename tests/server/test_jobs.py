@@ -100,7 +100,8 @@ def test_an_agents_question_is_shown_and_cannot_be_approved(served, tmp_path):
         "workflow: [{id: a, type: agent, prompt: Go., tools: ask_user}]"
     )
     (tmp_path / "script.yaml").write_text("replies: {a: {calls: [{ask_user: {prompt: 'Who?'}}]}}")
-    served.saage("run", str(tmp_path), "--provider", "scripted", "--run-id", "asks")
+    ran = served.saage("run", tmp_path, "--provider", "scripted", "--run-id", "asks")
+    assert ran.returncode == 3, ran.stderr
     command = served.until("asks", "waiting")["gates"][0]["command"]
     assert command in served.post("/api/jobs/asks/approve", 409)["detail"]
     page = served.client.get("/jobs/asks").text

@@ -33,7 +33,7 @@ class Served:
         self.folder = Path(folder)
         self.home = self.folder / "home" / ".saage"
         self.home.mkdir(parents=True, exist_ok=True)
-        kept = ("PATH", "LANG", "TMPDIR", "SYSTEMROOT")
+        kept = ("PATH", "PYTHONPATH", "LANG", "TMPDIR", "SYSTEMROOT")
         self.env = {name: os.environ[name] for name in kept if name in os.environ}
         self.env |= dict.fromkeys(("HOME", "USERPROFILE"), str(self.home.parent)) | variables
         self.port, self.process = 0, None
