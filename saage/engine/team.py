@@ -25,6 +25,7 @@ from saage.runs.effect_kinds import MODEL, SPEAKER, USES, Kind, Speaker
 from saage.runs.effects import Effects
 from saage.runs.messages import Prompt
 from saage.runs.narration import call_line
+from saage.runs.steering import Audience
 from saage.spec import members, steps
 from saage.spec.tool_allow_lists import READING_TOOLS, Grant
 from saage.values import head_and_tail
@@ -76,7 +77,10 @@ class Team:
         notes = [self._offer(name)]
         if member and member.skill and member.skill != step.skill:
             notes.insert(0, agent_setup.instructions(scope, step, scope.flow.skills[member.skill]))
-        task = replace(self._bare(member, step, grant, notes), review=self._review)
+        audience: Audience = "proposer" if scope.proposes and not scope.judged else "agent"
+        task = replace(
+            self._bare(member, step, grant, notes), review=self._review, audience=audience
+        )
         # A provider that enforces the schema would leave no room for the verdict.
         is_enforced = isinstance(task, ModelTask) and not scope.role
         return replace(cast("ModelTask", task), schema=step.schema) if is_enforced else task

@@ -15,7 +15,7 @@ from saage.setup.agents import server_entry
 
 TOOLS = {
     *("list_flows", "launch_flow", "wait_for_job", "job_status", "job_logs", "job_diff"),
-    *("cancel_job", "resume_job", "validate_flow", "test_flow"),
+    *("cancel_job", "resume_job", "say_to_job", "validate_flow", "test_flow"),
 }
 HELD = "until [ -e go ]; do sleep 0.02; done"
 
@@ -130,6 +130,21 @@ async def test_a_gate_ends_the_wait_and_only_a_person_passes_it(project):
     assert gate["prompt"] == "Ship it?" and "A person must answer" in waiting["next"]
     await asyncio.to_thread(project.saage, *gate["approve"].split()[1:], code=0)
     assert (await agent.call("wait_for_job", job_id="r"))["status"] == "completed"
+
+
+@with_agent
+async def test_guidance_is_passed_on_and_a_question_is_not_answered(project):
+    agent = project.agent
+    project.flow(
+        "workflow: [{id: a, type: agent, prompt: Go., tools: [ask_user]}, "
+        "{id: b, type: agent, prompt: Go.}]",
+        "replies: {a: [{calls: [{ask_user: {prompt: 'Who?'}}]}, Done.], b: Done.}",
+    ).run(code=3)
+    assert "only a person" in await agent.refused("say_to_job", job_id="r", text="Me.")
+    await agent.call("say_to_job", job_id="r", text="Be brief.", step="b")
+    (question,) = (await agent.call("job_status", job_id="r"))["gates"]
+    ran = await asyncio.to_thread(project.saage, *question["answer"].split()[1:], code=0)
+    assert "b: got your message: Be brief." in ran.stderr
 
 
 @with_agent
