@@ -5,8 +5,10 @@ from __future__ import annotations
 import atexit
 import gc
 import io
+import json
 import sys
 from importlib import import_module
+from itertools import takewhile
 from typing import Any
 
 import click
@@ -43,6 +45,12 @@ _MODULES = {
     "remote": "remote",
     "serve": "servers",
 }
+_WANTS_JSON = "saage.json"
+
+
+def _print_json_error(ctx: click.Context, message: str) -> None:
+    if ctx.meta[_WANTS_JSON]:
+        click.echo(json.dumps({"error": {"kind": "usage", "step": "", "message": message}}))
 
 
 class _Saage(click.Group):
@@ -55,14 +63,29 @@ class _Saage(click.Group):
         command: click.Command = getattr(import_module(f"saage.cli.{_MODULES[cmd_name]}"), cmd_name)
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # From the words themselves, since an error may come before the flag has been parsed.
+        ctx.meta[_WANTS_JSON] = "--json" in takewhile(lambda word: word != "--", args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            _print_json_error(ctx, error.format_message())
+            raise
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            _print_json_error(ctx, error.format_message())
+            raise
         except UsageError as error:
             click.echo(error if isinstance(error, InvalidFile) else f"error: {error}", err=True)
+            _print_json_error(ctx, str(error))
             ctx.exit(2)
         except msgspec.DecodeError as error:  # an effect's value is decoded only when it is needed
-            click.echo(f"error: the run's ledger is damaged ({error})", err=True)
+            message = f"the run's ledger is damaged ({error})"
+            click.echo(f"error: {message}", err=True)
+            _print_json_error(ctx, message)
             ctx.exit(2)
         except OSError as error:
             if not is_exhaustion(error):
