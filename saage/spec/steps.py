@@ -223,6 +223,7 @@ class ForEach(BaseStep, frozen=True, kw_only=True, tag="for_each", rename={"name
         Positive | None, SHOWN, "The most items at once: 1, or 8 with worktree."
     ] = None
     max_failures: Annotated[Bound, "How many items may fail."] = 0
+    keep_going: Annotated[Bound, "Items still start until more than this many have failed."] = 0
 
     looped: ClassVar[tuple[str, ...]] = ("body",)
 

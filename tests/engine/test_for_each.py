@@ -74,6 +74,17 @@ def test_past_max_failures_nothing_new_starts(project, allowed, started):
     assert (outcome.error["kind"], column(outcome, "status")[-1]) == ("exit", "skipped")
 
 
+def test_keep_going_starts_more_items_but_tolerates_no_failure(project):
+    body = sh("c", "echo {{ item }} >> trace; test -e {{ item }}")
+    project.write("b", "")
+    error = save(project, each(list("abcd"), body, keep_going=1)).run(code=1).error
+    assert "(2 of 4 items failed: a, c; 1 did not start)" in error["message"]
+    for name in "acd":
+        project.write(name, "")
+    assert receipts(project.resume()) == []
+    assert "".join(project.lines("trace")) == "abcacd"
+
+
 def test_an_item_that_skips_its_last_step_has_no_result_from_another(project):
     outcome = save(project, each([1, 2], sh("c", "echo hi", when="item == 1"))).run()
     assert column(outcome, "result")[1] is None

@@ -19,7 +19,7 @@ from saage.runs.effect_kinds import MAX_FAILURES, Kind
 from saage.runs.records import StepFinished
 from saage.spec import steps, templates
 from saage.spec.field_types import MAX_ITEMS
-from saage.values import head_and_tail, plain
+from saage.values import head_and_tail, listed, plain
 
 _ITEMS: Kind[list[Any]] = Kind("items", list)
 
@@ -28,6 +28,7 @@ class FanOut(NamedTuple):
     items: list[Any]
     max_concurrency: int
     max_failures: int
+    keep_going: int
 
 
 class Node(StepNode[steps.ForEach, FanOut]):
@@ -53,6 +54,7 @@ class Node(StepNode[steps.ForEach, FanOut]):
             list(items),
             scope.count("max_concurrency", at_once, least=1),
             scope.count("max_failures", step.max_failures),
+            scope.count("keep_going", step.keep_going),
         )
 
     async def perform(self, scope: Scope, plan: FanOut) -> Outcome:
@@ -87,14 +89,14 @@ class Node(StepNode[steps.ForEach, FanOut]):
             # An item that had started always finishes, however many have failed since.
             yield from (run_item(index) for index in started if index not in records)
             for index in unstarted:
-                if failures <= plan.max_failures:
+                if failures <= max(plan.max_failures, plan.keep_going):
                     yield run_item(index)
 
         pending = branches()
         await run_branches(
             scope.effects.recorder, lambda: next(pending, None), plan.max_concurrency
         )
-        return _outcome(scope, items, records, plan.max_failures)
+        return _outcome(scope, items, records, plan)
 
 
 class Item(steps.BaseStep, frozen=True, kw_only=True, tag="item"):
@@ -131,7 +133,7 @@ async def _pinned(scope: Scope, items: list[Any]) -> list[Any]:
 
 
 def _outcome(
-    scope: Scope, items: list[Any], records: dict[int, StepFinished], max_failures: int
+    scope: Scope, items: list[Any], records: dict[int, StepFinished], plan: FanOut
 ) -> Outcome:
     ordered = [records[index] for index in sorted(records)]
     failures = [record.failure for record in ordered if record.failure]
@@ -140,11 +142,16 @@ def _outcome(
     outcome.result_of = None
     outcome.result = [_entry(item, records.get(index)) for index, item in enumerate(items)]
     outcome.metrics = {"items": len(items), "failures": len(failures)}
-    if len(failures) <= max_failures:
+    if len(failures) <= plan.max_failures:
         outcome.failure, outcome.causes = None, ()
         outcome.tolerated_failures = tuple(failures)
     elif outcome.failure and len(items) > 1:
-        counts = f"{len(failures)} of {len(items)} items failed; max_failures is {max_failures}"
+        counts = f"{len(failures)} of {len(items)} items failed"
+        failed = [items[index] for index in sorted(records) if records[index].failure]
+        if not plan.keep_going:
+            counts += f"; max_failures is {plan.max_failures}"
+        elif all(isinstance(item, str) for item in failed):
+            counts += f": {listed(tuple(head_and_tail(item, 200) for item in failed))}"
         if unstarted := len(items) - len(records):
             counts += f"; {unstarted} did not start"
         outcome.failure = replace(outcome.failure, message=f"{outcome.failure.message}\n({counts})")
