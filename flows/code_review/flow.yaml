@@ -1,9 +1,13 @@
 # Review a git diff from several angles at once, verify each finding, and write one report.
-# On your own repository: saage run code_review --set base=main
+# On your own branch: saage run code_review --set fail_on=high
 workspace: work/shop # for a copy and for tests; the built-in flow works in the current folder
+venv: .git/no-venv # the branch could commit a .venv, with its own `git` in it
 
 inputs:
-  base: {default: HEAD, description: "Everything since this branch or commit, committed or not."}
+  base:
+    default: ""
+    description: Everything since this branch or commit. By default, the target or default branch.
+  intent: {default: "", description: "What the change is meant to do, such as a pull request's text."}
   angles:
     type: array
     description: One reviewer for each.
@@ -11,7 +15,16 @@ inputs:
       - "correctness: wrong results, edge cases, error handling, races"
       - "security: injection, leaked secrets, missing checks on input or access"
       - "compatibility: callers, data or tests that this change breaks"
+  fail_on:
+    choices: [none, high, medium, low]
+    default: none
+    description: Fail if a confirmed finding is this severe, or more.
+  leave_out: {type: array, default: [], description: 'More globs not to review; "!glob" reviews one.'}
   max_bytes: {default: 200000, description: A longer diff is refused.}
+  max_steps: {default: 100, description: The most model calls for each agent.}
+
+defaults:
+  max_steps: "{{ max_steps }}"
 
 workflow:
   - id: example
@@ -30,31 +43,50 @@ workflow:
   - id: diff
     type: command
     run: |
-      since=$(git merge-base -- {{ base }} HEAD)
-      diff=$(
-        git diff --relative --no-color --no-ext-diff "$since" -- . || exit
-        # New files too. Here git exits with 1 to say that there is a difference.
-        git ls-files -z --others --exclude-standard --exclude='/review-*.md' |
-          xargs -0 -I FILE git diff --no-color --no-ext-diff --no-index -- /dev/null FILE || true
-      )
-      if [ "${#diff}" -gt {{ max_bytes }} ]; then
-        echo "The diff is over max_bytes ({{ max_bytes }}). Choose a nearer base, or raise it." >&2
-        exit 1
-      fi
-      printf '%s' "$diff"
+      [ {{ len(angles) }} -gt 0 ] || { echo "With no angles, nothing would be reviewed." >&2; exit 1; }
+      "$SAAGE_PYTHON" {{ flow_dir }}/changes.py {{ base }} {{ max_bytes }} {{ leave_out }} <<'END'
+      {{ intent }}
+      END
+    schema: {type: object, required: [about, text]}
 
   - id: reviews
     type: for_each
-    over: angles if results.diff.stdout else []
+    over: angles if results.diff.json.about.files else []
     as: angle
     max_concurrency: 8
-    body: {id: review, type: agent, skill: review, schema: review/findings.yaml, max_steps: 30}
+    keep_going: "{{ len(angles) }}"
+    body: {id: review, type: agent, skill: review, schema: review/findings.yaml}
+
+  - id: merge
+    type: agent
+    skill: merge
+    when: results.reviews | map(attribute='result.findings') | flatten | length > 1
+    on_failure: continue # a finding twice is better than no review
+    schema:
+      type: object
+      required: [groups]
+      properties:
+        groups: {type: array, items: {type: array, items: {type: integer}}}
+
+  - id: note
+    type: assign
+    values: {groups: "results.merge.groups if step_metrics.merge.status == 'ok' else []"}
+
+  - id: findings
+    type: command
+    # A finding may quote a mask. The report needs only the secret's name, never its value.
+    run: |
+      "$SAAGE_PYTHON" {{ flow_dir }}/report.py <<'END'
+      {{ {'reviews': results.reviews, 'groups': groups} | tojson | replace('[masked:', '[secret ') }}
+      END
+    schema: {type: array}
 
   - id: checks
     type: for_each
-    over: results.reviews | map(attribute='result.findings') | flatten
+    over: results.findings.json
     as: finding
     max_concurrency: 8
+    keep_going: "{{ len(results.findings.json) }}"
     body:
       id: verify
       type: agent
@@ -66,42 +98,43 @@ workflow:
           reason: {type: string}
           real: {type: boolean}
 
+  - &report
+    id: report
+    type: command
+    run: |
+      "$SAAGE_PYTHON" {{ flow_dir }}/report.py review-{{ run.id }}.md <<'END'
+      {{ {
+        'about': results.diff.json.about,
+        'angles': angles if results.diff.json.about.files else [],
+        'reviews': results.reviews | default([]),
+        'groups': groups | default([]),
+        'checks': results.checks | default([]),
+      } | tojson | replace('[masked:', '[secret ') }}
+      END
+    schema: {type: object, required: [file, summary, findings]}
+
   - id: sort
     type: assign
     values:
-      confirmed: >-
-        results.checks | selectattr('result.real') | sort(attribute='item.file,item.line') | list
-      dismissed: results.checks | rejectattr('result.real') | list
+      blocking: >-
+        results.report.json.findings | selectattr('severity', 'in',
+        {'none': [], 'high': ['high'], 'medium': ['high', 'medium'], 'low': ['high', 'medium', 'low']}[fail_on])
+        | list
 
-  - id: report
+  - id: verdict
     type: command
+    when: blocking
     run: |
-      cat > review-{{ run.id }}.md <<'END'
-      # Review of the changes since {{ base }}
+      echo "Confirmed findings that are {{ fail_on }} or worse: {{ len(blocking) }}. See {{ results.report.json.file }}" >&2
+      echo "A plain resume keeps this review. After a fix: saage resume {{ run.id }} --from diff" >&2
+      exit 1
 
-      {% if results.diff.stdout -%}
-      {{ len(confirmed) }} confirmed, {{ len(dismissed) }} dismissed.
-      {%- else -%}
-      There are no changes to review.
-      {%- endif %}
-      {% for severity in ['high', 'medium', 'low'] %}
-      {%- for entry in confirmed if entry.item.severity == severity %}
-      ## {{ entry.item.file }}:{{ entry.item.line }} ({{ severity }})
-
-      {{ entry.item.problem }}
-
-      - Verified: {{ entry.result.reason }}
-      - Fix: {{ entry.item.fix }}
-      {% endfor %}
-      {%- endfor %}
-      {%- if dismissed %}
-      ## Dismissed
-      {% for entry in dismissed %}
-      - {{ entry.item.file }}:{{ entry.item.line }}: {{ entry.item.problem }} {{ entry.result.reason }}
-      {%- endfor %}
-      {%- endif %}
-      END
+finally:
+  - <<: *report
+    id: partial_report
+    when: results.diff.json is defined and results.report is not defined
 
 outputs:
-  file: "'review-' ~ run.id ~ '.md'"
-  findings: confirmed | map(attribute='item') | list
+  file: results.report.json.file
+  summary: results.report.json.summary
+  findings: results.report.json.findings

@@ -24,6 +24,13 @@ replies:
           severity: medium
           problem: Callers that pass no status used to get all orders, and now get only open ones.
           fix: Make the default None, and filter only when a status is given.
+        - file: orders.py
+          line: 2
+          severity: medium
+          problem: A status with a quote in it breaks the SQL.
+          fix: Use a parameter.
+  merge:
+    json: {groups: [[1], [2, 4], [3]]}
   checks[0]/verify:
     - calls: [{read_file: {path: orders.py}}]
     - json: {reason: "orders.py:7 returns before that line for an empty list.", real: false}

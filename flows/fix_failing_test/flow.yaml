@@ -3,11 +3,17 @@
 workspace: work/calc # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
+  prompt: {default: "", description: What you know of the failure.}
   tests: {type: array, default: [], description: "Arguments for pytest, such as [\"tests/unit\"]."}
+  protect:
+    type: array
+    default: []
+    description: 'More globs to protect; "!/path" frees one that was taken for part of the tests.'
   attempts: {default: 3, description: The most fixes to try.}
+  max_steps: {default: 100, description: The most model calls in one attempt.}
+  test_timeout: {default: 5m, description: The limit on one run of the tests.}
 
 defaults:
-  # Python trusts a .pyc if the source's size and second match, so it can miss a quick edit.
   env: {PYTHONDONTWRITEBYTECODE: "1"}
 
 workflow:
@@ -18,6 +24,7 @@ workflow:
 
   - id: before
     type: command
+    description: Runs the tests, and finds what they rest on.
     run: |
       python={{ python }}
       # The example needs no environment of its own, so saage's will do for it.
@@ -25,32 +32,30 @@ workflow:
         python=$SAAGE_PYTHON
       elif ! "$python" -c 'import pytest' 2>/dev/null; then
         echo "This flow needs pytest, and $(command -v {{ python }} || echo {{ python }}) has none." >&2
-        echo "Install it with: {{ python }} -m pip install pytest; or run with --venv DIR." >&2
+        echo "Install it there and resume, or start a new run with --venv DIR." >&2
         exit 1
       fi
-      code=0
-      "$python" -m pytest -q --tb=short -p no:cacheprovider {{ tests }} || code=$?
-      echo "pytest under $python exited with $code"
-      # Above 2, pytest was misused or found no tests, which no fix to the code can mend.
-      test "$code" -le 2
-    set:
-      interpreter: '^pytest under (.+) exited with'
-      first_exit: '^pytest under .+ exited with (\d+)'
+      "$SAAGE_PYTHON" {{ flow_dir }}/run_tests.py before "$python" {{ test_timeout }} {{ tests }}
+    schema: {type: object, required: [python, passed, command, protect, baseline]}
 
   - id: fix
     type: retry_loop
-    when: first_exit != 0
+    when: not results.before.json.passed
     max_iterations: "{{ attempts }}"
     action:
       id: implement
       type: agent
       skill: implement
-      protect:
-        [tests/, test_*.py, "*_test.py", conftest.py, pytest.ini, pyproject.toml, setup.cfg, tox.ini]
+      max_steps: "{{ max_steps }}"
+      protect: ["{{ results.before.json.protect }}", "{{ protect }}"]
     check:
       id: run_tests
       type: command
-      run: "{{ interpreter }} -m pytest -q --tb=short -p no:cacheprovider {{ tests }}"
+      run: |
+        "$SAAGE_PYTHON" {{ flow_dir }}/run_tests.py after {{ results.before.json.python }} \
+          {{ test_timeout }} {{ tests }} <<'END'
+        {{ results.before.json.baseline }}
+        END
 
 outputs:
   attempts: step_metrics.fix.iterations | default(0)

@@ -8,6 +8,6 @@ replies:
     - add() used the wrong operator. It now adds.
 
 expect:
-  shared: {first_exit: 1, results: {run_tests: {exit: 0}}}
+  shared: {results: {before: {json: {passed: false}}, run_tests: {exit: 0}}}
   outputs: {attempts: 2}
   files: {calc.py: 'return a \+ b'}

@@ -11,6 +11,7 @@ inputs:
   link: {type: array, default: [], description: Ignored folders that verify needs.}
   first: {default: 3, description: How many files to try before the gate.}
   attempts: {default: 3, description: The most tries at each file.}
+  max_steps: {default: 100, description: The most model calls in one try.}
   max_concurrency: {default: 8, description: The most files at once.}
   max_failures: {default: 5, description: Stop when more files than this fail after the gate.}
   verify_timeout: {default: 15m, description: The limit on one run of verify.}
@@ -49,6 +50,7 @@ workflow:
             also: "{{ also }}"
             link: "{{ link }}"
             attempts: "{{ attempts }}"
+            max_steps: "{{ max_steps }}"
             max_concurrency: "{{ max_concurrency }}"
             verify_timeout: "{{ verify_timeout }}"
           files: "{{ few }}"
@@ -65,7 +67,7 @@ workflow:
           {% set tokens = spent.input_tokens + spent.output_tokens -%}
           {{ results.diff.stdout | truncate(50000) or 'No file was changed.' }}
           {% for each in results.first_files.failed %}
-          Failed: {{ each.item }}: {{ each.error.message }}
+          Failed, and will be tried again: {{ each.item }}: {{ each.error.message }}
           {% endfor %}
           Of the first {{ len(few) }}, {{ len(few) - len(results.first_files.failed) }} passed, for {{ tokens }} tokens
           {{- ' and $%.2f' % spent.cost_usd if spent.cost_usd is not none }}.
@@ -79,21 +81,8 @@ workflow:
     flow: batch
     with:
       <<: *settings
-      files: "{{ rest }}"
-      max_failures: "{{ max_failures }}"
-
-  - id: tally
-    type: assign
-    values:
-      failed: (results.first_files.failed + results.other_files.failed) | map(attribute='item') | list
-
-  - id: unfinished
-    type: command
-    when: failed
-    run: |
-      printf '%s\n' {{ failed }} >&2
-      echo "{{ len(failed) }} of {{ len(few + rest) }} files were not migrated. The others were." >&2
-      exit 1
+      files: "{{ rest + results.first_files.failed | map(attribute='item') | list }}"
+      keep_going: "{{ max_failures }}" # any file that is left fails the step, so a resume redoes it
 
 outputs:
   changed: (results.first_files.changed + results.other_files.changed) | sort

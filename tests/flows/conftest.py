@@ -11,6 +11,11 @@ def demos_are_cleared_away(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def in_no_pull_request(monkeypatch):
+    monkeypatch.delenv("GITHUB_BASE_REF", raising=False)
+
+
+@pytest.fixture(autouse=True)
 def python_with_pytest(monkeypatch):
     """A flow's `python` is the one on PATH, which must be this one though no venv is active."""
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)

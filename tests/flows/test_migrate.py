@@ -19,6 +19,10 @@ def first_commit(project):
     return make_repository(project, {**FILES, "index.md": "Done:\n", "tests.md": "strict\n"})
 
 
+def runs(command):
+    return {"calls": [{"run_command": {"command": command}}]}
+
+
 def migrate(project, replies, code=3, **knobs):
     return start(project, FLOW, {**TRIAL, **replies}, {**KNOBS, **knobs}, code=code)
 
@@ -51,26 +55,36 @@ def test_a_rejection_leaves_the_files_as_they_were(project):
     assert git("status", "--porcelain") == ""
 
 
-def test_a_file_that_fails_does_not_land_and_fails_the_run(project):
+def test_a_file_that_fails_does_not_land_and_a_resume_does_only_that(project):
+    cheat = "echo new > 'a b.txt'; echo lax > tests.md; git commit -qam hide"
+    check = "date > litter.log; mkdir __pycache__; touch __pycache__/a.pyc; echo new > c.txt"
     replies = {
-        "other_files/each[0]/attempt[1]/edit": writes({"a b.txt": "new\n", "tests.md": "lax\n"}),
-        "other_files/each[1]/attempt[1]/edit": writes({"c.txt": "new\n"}),
+        "other_files/each[0]/attempt[1]/edit": [runs(cheat), "Done."],
+        "other_files/each[0]/attempt[2]/edit": "My own file is done.",
+        "other_files/each[1]/attempt[1]/edit": [runs(check), "Done."],
     }
-    migrate(project, replies, attempts=1)
-    ended = project.saage("approve", "r", "--json", code=1)
-    assert "a b.txt\n1 of 3 files were not migrated" in ended.error["message"]
-    assert "put back:\ntests.md" in ended.json["tolerated"][0]["message"]
+    migrate(project, replies, attempts=1, max_concurrency=1)
+    message = project.saage("approve", "r", "--json", code=1).error["message"]
+    assert "put back:\ntests.md" in message and "1 of 2 items failed: a b.txt" in message
     assert git("status", "--porcelain") == " M b.txt\n M c.txt"
+
+    ended = project.resume().json
+    assert (ended["outputs"]["changed"], ended["tolerated"]) == (["a b.txt", "b.txt", "c.txt"], [])
+    assert git("status", "--porcelain") == ' M "a b.txt"\n M b.txt\n M c.txt'
+
+
+def test_a_resume_takes_other_files_and_another_verify(project):
+    replies = {"first_files/each[0]/attempt[2]/edit": "It is done."}
+    error = migrate(project, replies, code=1, files="*.rs", verify="false", attempts=1).error
+    assert "No file matches *.rs" in error["message"]
+    assert project.resume("--set", "files=b.txt", code=1).error["kind"] == "exhausted"
+    assert project.resume("--set", "verify=true").json["outputs"]["changed"] == ["b.txt"]
 
 
 def test_there_is_no_gate_when_the_trial_is_all_and_no_change_is_reported_as_none(project):
     knobs = {**KNOBS, "files": "fine.txt", "matching": ""}
     outcome = start(project, FLOW, {"edit": "Nothing to do."}, knobs)
     assert outcome.json["outputs"] == {"changed": [], "unchanged": ["fine.txt"]}
-
-
-def test_a_pattern_that_matches_nothing_is_a_failure(project):
-    assert "No file matches *.rs" in migrate(project, {}, code=1, files="*.rs").error["message"]
 
 
 def test_verify_sees_the_linked_folders(project):

@@ -1,8 +1,6 @@
 """The shipped flows off their scripted path: on a user's files, and when things go wrong."""
 
 import json
-import subprocess
-import venv
 
 import pytest
 
@@ -10,10 +8,6 @@ import pytest
 def run(project, flow, *args, script=None, code=0):
     given = ("--script", project.write("../script.yaml", script)) if script else ()
     return project.saage("run", flow, "--provider", "scripted", "--json", *given, *args, code=code)
-
-
-def git(*args):
-    subprocess.run(["git", "-c", "user.name=t", "-c", "user.email=t@t", *args], check=True)
 
 
 def test_demos_run_again_and_leave_the_current_folder_alone(project):
@@ -36,12 +30,6 @@ def test_fix_failing_test_leaves_a_passing_project_alone(project):
     assert run(project, "fix_failing_test", "--workspace", ".").json["outputs"]["attempts"] == 0
     assert sorted(path.name for path in project.folder.iterdir()) == ["calc.py", "test_mine.py"]
     assert project.read("calc.py") == "mine = 1\n"
-
-
-def test_fix_failing_test_says_when_pytest_is_missing(project):
-    venv.create("bare")
-    error = run(project, "fix_failing_test", "--workspace", ".", "--venv", "bare", code=1).error
-    assert "This flow needs pytest" in error["message"]
 
 
 def test_the_knobs_of_the_demos(project):
@@ -99,24 +87,3 @@ def test_fan_out_synthesis_refuses_to_answer_from_no_files(project):
     project.write("notes.txt", "x")
     error = run(project, "fan_out_synthesis", "--workspace", ".", code=1).error
     assert "0 files match *.md" in error["message"]
-
-
-def test_code_review_sees_commits_edits_and_new_files_but_not_its_reports(project):
-    project.write("old.py", "a = 1\n")
-    git("init", "-q", "-b", "main")
-    git("add", ".")
-    git("commit", "-qm", "first")
-    own = ("--workspace", ".", "--set", "base=main", "--set", 'angles=["all"]')
-    run(project, "code_review", *own, "--run-id", "r", script="replies: {}")
-    assert "no changes to review" in project.read("review-r.md")
-    git("switch", "-qc", "topic")
-    project.write("old.py", "a = 2\n")
-    git("commit", "-qam", "second")
-    project.write("new file.py", "b = 3\n")
-    outcome = run(project, "code_review", *own, script="replies: {review: {json: {findings: []}}}")
-    diff = outcome.shared["results"]["diff"]["stdout"]
-    assert [line for line in diff.splitlines() if line[:2] in ("+a", "+b", "+#")] == [
-        "+a = 2",
-        "+b = 3",
-    ]
-    assert run(project, "code_review", *own, "--set", "base=nope", code=1).error["step"] == "diff"

@@ -6,8 +6,10 @@ inputs:
   also: {type: array, required: true}
   link: {type: array, required: true}
   attempts: {type: integer, required: true}
+  max_steps: {type: integer, required: true}
   max_concurrency: {type: integer, required: true}
-  max_failures: {type: integer, required: true}
+  max_failures: {default: 0}
+  keep_going: {default: 0}
   verify_timeout: {type: string, required: true}
 
 workflow:
@@ -17,6 +19,7 @@ workflow:
     as: file
     max_concurrency: "{{ max_concurrency }}"
     max_failures: "{{ max_failures }}"
+    keep_going: "{{ keep_going }}"
     worktree:
       link: ["{{ link }}"]
       rework: 2
@@ -30,7 +33,9 @@ workflow:
       - id: attempt
         type: retry_loop
         max_iterations: "{{ attempts }}"
-        action: {id: edit, type: agent, skill: edit, max_steps: 30}
+        action:
+          - {id: start, type: command, run: git rev-parse HEAD}
+          - {id: edit, type: agent, skill: edit, max_steps: "{{ max_steps }}"}
         check:
           id: check
           type: command
@@ -40,17 +45,20 @@ workflow:
             set -- :/ ":(exclude,literal)$FILE" {% for other in also %}":(exclude){{ other }}" {% endfor %}
             undo_others() {
               git add -A
-              others=$(git diff --cached --name-only --no-renames HEAD -- "$@")
-              [ -z "$others" ] || git restore --source=HEAD --staged --worktree -- "$@"
+              others=$(git diff --cached --name-only --no-renames HEAD -- "$@" ':!*.pyc')
+              git diff --cached --quiet HEAD -- "$@" || git restore --source=HEAD --staged --worktree -- "$@"
             }
+            git reset -q --soft {{ results.start.stdout | trim }}  # a commit would hide changes
             undo_others "$@"
-            if [ -n "$others" ]; then
-              printf 'You may not change these files, so they were put back:\n%s\n' "$others" >&2
-              exit 1
-            fi
+            changed=$others
             code=0
             sh -ec {{ verify }} >&2 || code=$?
-            undo_others "$@"  # what verify left lying round
+            undo_others "$@"
+            # What verify leaves lying round, it also left when the agent ran it.
+            if changed=$(printf '%s\n' "$changed" | grep -vxF -e '' -e "$others"); then
+              printf 'You may not change these files, so they were put back:\n%s\n' "$changed" >&2
+              exit 1
+            fi
             exit "$code"
       - id: outcome
         type: command

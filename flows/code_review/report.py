@@ -1,0 +1,99 @@
+"""Merges the reviewers' findings, and writes the report. The steps' results come on stdin."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+SEVERITIES = ["high", "medium", "low"]
+
+Json = dict[str, Any]
+
+
+def merged(reviews: list[Json], groups: list[list[int]]) -> list[Json]:
+    """Each finding is in exactly one of these, whatever the model's groups leave out or repeat."""
+    found = [each for r in reviews if r["status"] == "ok" for each in r["result"]["findings"]]
+    left = dict(enumerate(found, 1))
+    findings = []
+    for group in [*groups, *([number] for number in left)]:
+        same = [left.pop(number) for number in group if number in left]
+        same += [left.pop(number) for number in list(left) if left[number] in same]
+        if same:
+            first, *others = sorted(same, key=lambda each: SEVERITIES.index(each["severity"]))
+            findings.append({**first, "also": [each for each in others if each != first]})
+    return findings
+
+
+def plain(text: str) -> str:
+    """One line, with no HTML or image outside code: a report may be posted as it is."""
+    pieces = re.split(r"((?<![`\\])`[^`]+`(?!`))", " ".join(text.split()))
+    pieces[::2] = [re.sub(r"([\\`<\[])", r"\\\1", piece) for piece in pieces[::2]]
+    return "".join(pieces)
+
+
+def place(finding: Json) -> str:
+    return plain(f"{finding['file']}:{finding['line']}")
+
+
+def why_failed(entry: Json) -> str:
+    return plain((entry.get("error") or {}).get("message", "The run stopped first."))[:300]
+
+
+def section(title: str, rows: list[str]) -> list[str]:
+    return [f"## {title}", "\n".join(f"- {row}" for row in rows)] if rows else []
+
+
+def write(file: str, about: Json, reviews: list[Json], checks: list[Json]) -> Json:
+    unreviewed = [entry for entry in reviews if entry["status"] != "ok"]
+    unverified = [entry for entry in checks if entry["status"] != "ok"]
+    judged = [entry for entry in checks if entry["status"] == "ok"]
+    judged.sort(key=lambda entry: (entry["item"]["file"], entry["item"]["line"]))
+    confirmed = [entry for entry in judged if entry["result"]["real"]]
+    dismissed = [entry for entry in judged if not entry["result"]["real"]]
+    summary = f"{len(confirmed)} confirmed, {len(dismissed)} dismissed."
+    if unreviewed or unverified:
+        summary = (
+            f"This review is incomplete: {len(unreviewed)} of {len(reviews)} reviewers did not "
+            f"finish. Findings: {len(unverified)} not verified, {summary}"
+        )
+    elif not about["files"]:
+        summary = "Every changed file was left out." if about["left_out"] else ""
+        summary = summary or "There are no changes to review."
+    parts = [f"# Review of the changes since {plain(about['base'])} ({about['since']})", summary]
+    for entry in sorted(confirmed, key=lambda entry: SEVERITIES.index(entry["item"]["severity"])):
+        finding = entry["item"]
+        rows = [f"Verified: {plain(entry['result']['reason'])}", f"Fix: {plain(finding['fix'])}"]
+        if others := sorted(set(map(place, finding["also"])) - {place(finding)}):
+            rows.append(f"Also at: {', '.join(others)}")
+        title, body = section(f"{place(finding)} ({finding['severity']})", rows)
+        parts += [title, plain(finding["problem"]), body]
+    parts += section("Not reviewed", [f"{plain(e['item'])}. {why_failed(e)}" for e in unreviewed])
+    parts += section("Not verified", [f"{row(e['item'])} {why_failed(e)}" for e in unverified])
+    parts += section(
+        "Dismissed", [f"{row(e['item'])} Why: {plain(e['result']['reason'])}" for e in dismissed]
+    )
+    parts += section("Left out", list(map(plain, about["left_out"])))
+    Path(file).unlink(missing_ok=True)  # the branch may have put a link there
+    Path(file).write_text("\n\n".join(parts) + "\n", encoding="utf-8", errors="replace")
+    return {"file": file, "summary": summary, "findings": [entry["item"] for entry in confirmed]}
+
+
+def row(finding: Json) -> str:
+    return f"{place(finding)} ({finding['severity']}): {plain(finding['problem'])}"
+
+
+def main(file: str = "") -> None:
+    given = json.load(sys.stdin.buffer)
+    findings = merged(given["reviews"], given["groups"])
+    if not file:
+        print(json.dumps(findings))
+        return
+    # After a halt, a fan-out that was under way has no result.
+    reviews = given["reviews"] or [{"item": each, "status": "skipped"} for each in given["angles"]]
+    checks = given["checks"] or [{"item": each, "status": "skipped"} for each in findings]
+    print(json.dumps(write(file, given["about"], reviews, checks)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
