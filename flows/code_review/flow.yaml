@@ -125,6 +125,10 @@ workflow:
     type: command
     when: blocking
     run: |
+      {% for each in blocking[:8] -%}
+      printf '%s\n' {{ (each.file ~ ':' ~ each.line ~ ' (' ~ each.severity ~ ') ' ~ each.problem)
+        | split | join(' ') | truncate(280) }} >&2
+      {% endfor -%}
       echo "Confirmed findings that are {{ fail_on }} or worse: {{ len(blocking) }}. See {{ results.report.json.file }}" >&2
       echo "A plain resume keeps this review. After a fix: saage resume {{ run.id }} --from diff" >&2
       exit 1

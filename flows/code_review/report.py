@@ -58,8 +58,9 @@ def write(file: str, about: Json, reviews: list[Json], checks: list[Json]) -> Js
             f"finish. Findings: {len(unverified)} not verified, {summary}"
         )
     elif not about["files"]:
-        summary = "Every changed file was left out." if about["left_out"] else ""
-        summary = summary or "There are no changes to review."
+        summary = "There are no changes to review."
+    if about["left_out"]:
+        summary += f" Files left out: {len(about['left_out'])}."
     parts = [f"# Review of the changes since {plain(about['base'])} ({about['since']})", summary]
     for entry in sorted(confirmed, key=lambda entry: SEVERITIES.index(entry["item"]["severity"])):
         finding = entry["item"]

@@ -49,7 +49,7 @@ class Watcher:
         self.note("started", nodeid)
 
     def pytest_runtest_logreport(self, report):
-        if report.skipped:
+        if report.skipped or "xfail" in report.keywords:  # which may pass or not, by chance
             self.note("skipped", report.nodeid)
         elif report.passed and report.when == "call":
             self.note("passed", report.nodeid)

@@ -142,4 +142,4 @@ def _failure(error: Failure, run: str) -> Iterator[Line]:
     hint = _HINTS.get(error.kind, "Finished steps are not repeated.")
     yield Line("plain", f"Mend the cause, then: saage resume {run}    ({hint})")
     if error.step:
-        yield Line("plain", "To go on past such a failure, give the step `on_failure: continue`.")
+        yield Line("plain", "In a flow of your own, `on_failure: continue` goes on past a failure.")

@@ -104,6 +104,7 @@ def test_each_finding_appears_once_and_fail_on_comes_after_the_report(project, m
     }
     message = review(project, replies, 1, angles=["a", "b"], fail_on="medium").error["message"]
     assert "medium or worse: 1. See review-r.md" in message
+    assert "app.py:2 (medium) It overflows." in message
     report = project.read("review-r.md")
     assert re.findall("## (.*)", report) == ["app.py:2 (medium)", "app.py:5 (low)"]
     assert "Also at: app.py:1" in report and "s3cr3t" not in report and r"\<img>" in report
