@@ -79,7 +79,8 @@ def test_a_pass_with_fewer_tests_or_another_plugin_is_no_pass(project, monkeypat
     for name in Path(sysconfig.get_path("purelib")).iterdir():
         if name.suffix not in (".dist-info", ".pth"):
             (installed / name.name).symlink_to(name)
-    assert "pytest or its plugins changed" in project.resume(code=1).error["message"]
+    message = project.resume(code=1).error["message"]
+    assert "pytest or its plugins changed" in message and "last answer: Done." in message
     assert "Fewer tests ran than before: 1 of 2 in test/test_a.py" in tasks(project)[1]
     assert "Fewer tests ran than before: 0 of 2" in tasks(project)[2]
 

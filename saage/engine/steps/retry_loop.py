@@ -23,6 +23,7 @@ class _Loop:
     outcome: Outcome
     number: int = 0  # of the latest attempt
     feedback: str = ""  # on the latest attempt
+    answer: str = ""  # the latest action's result, if that is text
     never_tolerated: bool = False  # a failure in the latest attempt
     given_up: Failure | None = None
 
@@ -71,6 +72,10 @@ class Node(StepNode[steps.RetryLoop, int]):
         made = "1 attempt" if loop.number == 1 else f"{loop.number} attempts"
         last = f". The last one:\n{head_and_tail(loop.feedback, 1500)}" if loop.feedback else ""
         message = f"its check did not pass in {made}{last}"
+        if loop.answer:  # it may say why the check cannot pass
+            message = (
+                f"{message.rstrip()}\nIts action's last answer: {head_and_tail(loop.answer, 500)}"
+            )
         raise StepFailed("exhausted", message, outcome, loop.never_tolerated)
 
     async def _run_action(self, loop: _Loop) -> str:
@@ -87,6 +92,7 @@ class Node(StepNode[steps.RetryLoop, int]):
             )
         last = (await self._action.run(scope))[-1]
         loop.outcome.result_of = last.path
+        loop.answer = last.result if isinstance(last.result, str) and not last.stops else ""
         return loop.after_miss([last]) if last.stops else "check"
 
     async def _run_check(self, loop: _Loop) -> str:
