@@ -49,6 +49,7 @@ class Workbench:
 class ToolContext:
     bench: Workbench
     effects: Effects  # this call's place in the run
+    limit: int = RESULT_CHARS  # the most characters of a result that the model is shown
 
 
 @dataclass(frozen=True)
