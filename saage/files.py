@@ -62,6 +62,7 @@ def write_new(
     *,
     mode: int | None = None,
     owner: tuple[int, int] | None = None,
+    attributes_of: Path | None = None,
     durable: bool = True,
 ) -> None:
     """Create a file. With a `mode`, it is private until it is whole. `owner` is a uid and a gid."""
@@ -73,11 +74,29 @@ def write_new(
             for uid, gid in ((-1, owner[1]), (owner[0], -1)):
                 with suppress(OSError):  # only root may give a file away
                     os.chown(path, uid, gid)
+        if attributes_of:  # before the mode, which may forbid it
+            _copy_attributes(attributes_of, path)
         if mode is not None and mode != PRIVATE_MODE:
             with suppress(PermissionError):  # a file system without modes
                 path.chmod(mode)
         if durable:
             sync(file.fileno())
+
+
+def _copy_attributes(source: Path, target: Path) -> None:
+    """Extended attributes and access lists, as far as the system allows."""
+    if sys.platform == "darwin":
+        import ctypes
+
+        acl_and_xattr = 0b101
+        ctypes.CDLL(None).copyfile(bytes(source), bytes(target), None, acl_and_xattr)
+    elif sys.platform == "linux":
+        with suppress(OSError):
+            for name in sorted(os.listxattr(source), reverse=True):  # `user.*` needs write access
+                # These vouch for the old content, and a write in place would void them too.
+                if name not in ("security.capability", "security.ima", "security.evm"):
+                    with suppress(OSError):
+                        os.setxattr(target, name, os.getxattr(source, name))
 
 
 def read_chunks(path: Path) -> Iterator[bytes]:

@@ -68,6 +68,7 @@ class ProviderSpec(Frozen, frozen=True):
     effort: str | None = None
     timeout: Annotated[float | str, Mark(check=wait_problem)] | None = None
     context_window: int | None = None
+    vision: bool | None = None
     price: Price | None = None
     options: dict[str, Any] = {}
     fallback: tuple[ProviderSpec, ...] = ()

@@ -156,7 +156,8 @@ class RunContext:
     def mcp(self) -> McpServers:
         from saage.harness.tools.mcp import McpServers
 
-        return McpServers(self.environments.for_agent, self.masker, self.recorder.logs)
+        recorder = self.recorder
+        return McpServers(self.environments.for_agent, self.masker, recorder.logs, recorder.warn)
 
     def mcp_server(self, flow: Flow, name: str) -> McpServer:
         servers = self.config.mcp_servers | flow.spec.mcp_servers

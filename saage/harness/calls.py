@@ -10,11 +10,11 @@ from itertools import groupby
 from pathlib import Path
 
 from saage.errors import Halt, did_you_mean, is_exhaustion
+from saage.harness.results import record, recorded
 from saage.harness.tools.allowed_paths import writable
 from saage.harness.tools.base import Tool, ToolContext, ToolError, Workbench
 from saage.masking import Masker
 from saage.runs import paths
-from saage.runs.effect_kinds import TOOL, is_failed_call
 from saage.runs.effects import Effects
 from saage.runs.messages import ToolCall, ToolResult
 from saage.values import head_and_tail
@@ -53,10 +53,12 @@ class Caller:
         return call.name in self._tools and self._tools[call.name].concurrent
 
     async def _call(self, effects: Effects, call: ToolCall, limit: int) -> ToolResult:
-        if (known := effects.effect) is not None:
-            return ToolResult(call.id, TOOL.read(known), is_failed_call(known))
-        if effects.is_over:  # a later step continues the conversation
-            return ToolResult(call.id, _UNFINISHED, True)
+        # If the step is over, a later one is continuing its conversation.
+        if effects.effect is None and not effects.is_over:
+            await self._perform(effects, call, limit)
+        return recorded(effects, call.id) or ToolResult(call.id, _UNFINISHED, True)
+
+    async def _perform(self, effects: Effects, call: ToolCall, limit: int) -> None:
         # A call that is under way is seen to its end, even if the budget has run out since.
         intents, masker = effects.recorder.history.intents, effects.recorder.masker
         is_new = not any(paths.within(path, effects.path) for path in intents)
@@ -76,18 +78,16 @@ class Caller:
                 at_work(effects, tracker) if is_work else nullcontext(),
                 writing(effects, self._files(call)) if tool.access == "edit" else nullcontext(),
             ):
-                text = await effects.in_time(tool.call(context, call.arguments))
+                output = await effects.in_time(tool.call(context, call.arguments))
             masker.refresh()
             is_error = False
         except (ToolError, OSError) as error:
             if is_exhaustion(error):  # which the model can do nothing about
                 raise
-            text, is_error = f"ERROR: {error}", True
+            output, is_error = f"ERROR: {error}", True
         except Halt as halt:
             raise effects.halt(halt) from None
-        # Masked first, since a cut could leave half of a secret.
-        text = effects.record(TOOL, head_and_tail(masker.text(text), limit), is_error=is_error)
-        return ToolResult(call.id, text, is_error)
+        record(effects, output, is_error, limit, may_read="read_file" in self._tools)
 
     def _files(self, call: ToolCall) -> list[Path]:
         """What a file tool will change. There is nothing if it will refuse the path."""
@@ -115,7 +115,7 @@ class Caller:
                 text += _REPEATED.format(self._failures[failure])
         elif not self._is_concurrent(call):
             self._failures.clear()  # something has changed, so trying again makes sense
-        return ToolResult(call.id, text, result.is_error)
+        return ToolResult(call.id, text, result.is_error, result.images)
 
 
 def _is_failed_command(text: str) -> bool:

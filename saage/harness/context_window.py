@@ -12,12 +12,14 @@ from saage.providers.base import ContextOverflow, Conversation, Provider
 from saage.runs.budget import Tariff
 from saage.runs.effect_kinds import MODEL, REPORT, SUMMARY, Kind
 from saage.runs.effects import Effects
-from saage.runs.messages import Message, Reply, UserMessage
+from saage.runs.messages import Message, Reply, ToolResult, UserMessage
 from saage.values import head_and_tail
 
 _FULL = 0.8  # of the window; the rest is for the reply and for errors in the estimate
 _CHARS_PER_TOKEN = 3
 _SHORTEST_TRANSCRIPT = 1000
+# Services take 100 images in a request, and 20 to 32 MB with the images in base64.
+_MOST_IMAGES, _MOST_IMAGE_BYTES = 90, 12_000_000
 _SUMMARISE = (
     "You write hand-over notes. From this record of an agent's work, write notes from which it can "
     "carry on with no other memory: what is done, what was learnt (with exact names, paths and "
@@ -45,10 +47,14 @@ class Context:
         self._model, self._conversation = model, conversation
         self._task = self._first_task = conversation.messages[0].text  # outlasts a summary
         self._tokens = 0  # as the provider last counted them, plus a guess at what came since
+        self._image_sizes: list[int] = []
 
     def add(self, *messages: Message) -> None:
         self._conversation.messages.extend(messages)
         self._tokens += sum(len(message.text) for message in messages) // _CHARS_PER_TOKEN
+        for image in (i for m in messages if isinstance(m, ToolResult) for i in m.images):
+            self._tokens += image.tokens
+            self._image_sizes.append(len(image.data))
 
     def tell(self, text: str) -> None:
         """Some servers refuse two user messages in a row, so an unanswered one is added to."""
@@ -82,6 +88,7 @@ class Context:
             # A fresh conversation, because reasoning is bound to the history before it.
             opening = UserMessage(self._task + _CARRY_ON + self._notes(summary))
             self._conversation = replace(self._conversation, messages=[opening], memo={})
+            self._image_sizes.clear()
             reply = reply or await self._ask(turn, MODEL, self._conversation)
         if reply is None:
             raise TooLarge("its task and a summary of its work do not fit the model's context")
@@ -100,6 +107,8 @@ class Context:
     def _is_full(self) -> bool:
         if len(self._conversation.messages) == 1:
             return False
+        if len(self._image_sizes) > _MOST_IMAGES or sum(self._image_sizes) > _MOST_IMAGE_BYTES:
+            return True
         window = self._model.context_window()
         return window is not None and self._tokens > window * _FULL
 

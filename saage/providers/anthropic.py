@@ -18,12 +18,13 @@ from saage.providers.wire import (
     Stop,
     Wire,
     identifier,
+    in_base64,
     non_empty,
     split_text,
     usage_from,
     without_none,
 )
-from saage.runs.messages import Message, Reply, ToolResult
+from saage.runs.messages import Image, Message, Reply, ToolResult
 
 DEFAULT_MAX_TOKENS = 32_000
 _STOPS: dict[str, Stop] = {
@@ -56,7 +57,7 @@ class Messages(Wire):
             "system": [_text(system) | CACHE_MARK] if system.strip() else None,
         }
 
-    def items(self, message: Message, previous: Message | None, native: Any) -> list[Json]:
+    def items(self, message: Message, native: Any) -> list[Json]:
         return _blocks(message, native)
 
     def messages(self, conversation: Conversation, items: list[list[Json]]) -> Json:
@@ -80,14 +81,20 @@ def _text(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
+def _image(image: Image) -> Json:
+    source = {"type": "base64", "media_type": image.media_type, "data": in_base64(image)}
+    return {"type": "image", "source": source}
+
+
 def _blocks(message: Message, native: Any) -> list[Json]:
     if isinstance(message, Reply):
         return _reply_blocks(message, native or _usual_parts(message.text, len(message.calls)))
     if isinstance(message, ToolResult):
+        text, images = non_empty(message.text), map(_image, message.images)
         result = {
             "type": "tool_result",
             "tool_use_id": identifier(message.call_id),
-            "content": non_empty(message.text),
+            "content": [_text(text), *images] if message.images else text,
             "is_error": message.is_error or None,
         }
         return [without_none(result)]

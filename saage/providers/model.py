@@ -23,7 +23,7 @@ from saage.providers.openai_chat import Chat
 from saage.providers.openai_responses import Responses
 from saage.providers.prices import Listing, cost_of
 from saage.providers.wire import Json, RawReply, RequestState, Wire, encode, finish, usage_from
-from saage.runs.messages import Reply, Usage
+from saage.runs.messages import Reply, ToolResult, Usage
 from saage.values import seconds
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ LONGEST_WAIT = 3600  # a longer Retry-After counts as an outage at once
 REST_SECONDS = 300
 _WIRES: dict[str | None, type[Wire]] = {"anthropic": Messages, "openai": Responses}
 _ABOUT_SCHEMA = re.compile(r"schema|grammar|response_format", re.IGNORECASE)
+_ABOUT_IMAGES = re.compile(r"image|vision|multi-?modal", re.IGNORECASE)
+_TOOL_INDEX = re.compile(r"(?:.*function_declarations|\btools)[.\[](\d+)")
 _ABOUT_REASONING = re.compile(r"thinking|signature|encrypted|reasoning", re.IGNORECASE)
 
 
@@ -56,6 +58,7 @@ class ServiceModel:
         self._safe = safe
         self._retry = spec.retry or Retry()
         self._rejected_schemas: list[object] = []
+        self._rejected_tools: frozenset[str] = frozenset()
 
     async def complete(self, conversation: Conversation) -> Reply:
         """Raises the last `CallError` once there is nothing more to try."""
@@ -68,14 +71,23 @@ class ServiceModel:
             before_sleep=self._announce,
             reraise=True,
         )
-        reply: Reply = await retrying(self._attempt, endpoint, conversation)
+        try:
+            reply: Reply = await retrying(self._attempt, endpoint, conversation)
+        except CallError as error:
+            # A server whose model cannot see may just crash on an image, every time.
+            if error.status != 500 or not (sent := conversation.memo[self]).with_images:
+                raise
+            self._warn_of(error, "going on without its images")
+            conversation.memo[self] = sent.anew(images_from=len(conversation.messages))
+            reply = await self._attempt(endpoint, conversation)
         usage = replace(reply.usage, cost_usd=cost_of(reply.usage, self.spec, listing))
         return replace(reply, usage=usage, model=str(self.spec.model))
 
     async def _attempt(self, endpoint: Endpoint, conversation: Conversation) -> Reply:
         if self not in conversation.memo:
             conversation.memo[self] = RequestState(
-                conversation.schema not in self._rejected_schemas
+                conversation.schema not in self._rejected_schemas,
+                without_tools=self._rejected_tools,
             )
         state = conversation.memo[self]
         body = self._wire.body(conversation, state)
@@ -87,7 +99,7 @@ class ServiceModel:
             conversation.memo[self] = self._simplified(conversation, state, error)
             return await self._attempt(endpoint, conversation)
         if not raw.usage.tokens:
-            raw = raw._replace(usage=_estimated(body, raw))
+            raw = raw._replace(usage=_estimated(body, raw, conversation, state))
         elif self.spec.type == "local":
             _check_nothing_was_dropped(raw.usage, state)
         return finish(raw, conversation, state.call_ids, self._wire.name)
@@ -97,17 +109,31 @@ class ServiceModel:
     ) -> RequestState:
         """The conversation without an extra that the server may have objected to."""
         rejected = error.kind == "rejected"
+        if rejected and (tool := _mcp_tool_named(str(error), sent.tools)):
+            self._warn_of(error, f"going on without the tool {tool}")
+            self._rejected_tools |= {tool}
+            return sent.anew(without_tools=self._rejected_tools)
+        may_be_images = error.kind in ("rejected", "key") or error.status == 500
+        if sent.with_images and may_be_images and _ABOUT_IMAGES.search(str(error)):
+            return self._with_fewer_images(sent, error)
         if rejected and sent.has_native and _ABOUT_REASONING.search(str(error)):
             # Reasoning is signed with what came before it, which masking or --force can change.
             self._warn_of(error, "going on without its earlier reasoning")
-            return RequestState(sent.with_schema, native_from=len(conversation.messages))
+            return sent.anew(native_from=len(conversation.messages))
         named = error.kind in ("rejected", "outage") and _ABOUT_SCHEMA.search(str(error))
         if sent.has_schema and (rejected or named):
             self._warn_of(error, "asking again without structured output")
             if named and conversation.schema not in self._rejected_schemas:
                 self._rejected_schemas.append(conversation.schema)
-            return RequestState(False, sent.native_from)
+            return sent.anew(with_schema=False)
+        if sent.with_images and rejected:
+            return self._with_fewer_images(sent, error)
         raise error
+
+    def _with_fewer_images(self, sent: RequestState, error: CallError) -> RequestState:
+        """Without the older half, since a server may take only a few; in the end, with none."""
+        self._warn_of(error, "going on without the images that it does not take")
+        return sent.anew(images_from=sent.with_images[(len(sent.with_images) - 1) // 2] + 1)
 
     def _wait(self, state: RetryCallState) -> float:
         doubled = seconds(self._retry.base_delay) * 2.0 ** min(state.attempt_number - 1, 60)
@@ -121,6 +147,14 @@ class ServiceModel:
 
     def _warn_of(self, error: CallError, action: str) -> None:
         self._warn(f"{self._wire.name}: {self._safe(error)}; {action}")
+
+
+def _mcp_tool_named(message: str, tools: list[str]) -> str | None:
+    """The tool that a server objects to, by its name or its index, if it is an MCP server's."""
+    names = re.findall(r"mcp__[\w-]+", message)
+    if index := _TOOL_INDEX.search(message):
+        names += tools[int(index[1]) :][:1]
+    return next((name for name in names if name in tools and name.startswith("mcp__")), None)
 
 
 async def _loaded(future: Future[T]) -> T:
@@ -138,10 +172,14 @@ def _last_error(state: RetryCallState) -> CallError:
     return error
 
 
-def _estimated(body: Json, raw: RawReply) -> Usage:
+def _estimated(body: Json, raw: RawReply, conversation: Conversation, sent: RequestState) -> Usage:
     """Four characters a token, so that budgets also hold on a server that reports no usage."""
     written = len(raw.text) + sum(len(str(call.arguments)) for call in raw.calls)
-    return usage_from(len(encode(body)) // 4, written // 4 + 1, 0, 0, raw.usage.cost_usd)
+    read = len(encode(body)) // 4
+    for message in (conversation.messages[index] for index in sent.with_images):
+        assert isinstance(message, ToolResult)
+        read += sum(image.tokens - len(image.data) // 3 for image in message.images)  # not base64
+    return usage_from(read, written // 4 + 1, 0, 0, raw.usage.cost_usd)
 
 
 def _check_nothing_was_dropped(usage: Usage, state: RequestState) -> None:

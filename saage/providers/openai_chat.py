@@ -20,6 +20,7 @@ from saage.providers.wire import (
     Stop,
     Wire,
     arguments_text,
+    data_url,
     encode,
     identifier,
     is_json,
@@ -27,7 +28,7 @@ from saage.providers.wire import (
     usage_from,
     without_none,
 )
-from saage.runs.messages import Message, Reply, ToolResult, Usage, UserMessage
+from saage.runs.messages import Image, Message, Reply, ToolResult, Usage
 
 _STOPS: dict[str, Stop] = {
     **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence"), "end"),
@@ -37,6 +38,7 @@ _STOPS: dict[str, Stop] = {
 }
 _BROKEN = ("error", "abort", "insufficient_system_resource")
 _STREAMED = ("content", "refusal", "reasoning_content", "reasoning")
+_IMAGES = "images"  # the role of an entry that `messages` has yet to place
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
 
@@ -63,30 +65,51 @@ class Chat(Wire):
             "tools": tools or None,
         }
 
-    def items(self, message: Message, previous: Message | None, native: Any) -> list[Json]:
+    def items(self, message: Message, native: Any) -> list[Json]:
         if isinstance(message, Reply):
             entries = [_assistant(message, native or {})]
         elif isinstance(message, ToolResult):
             content = self._content(message.text)
             entries = [{"role": "tool", "tool_call_id": message.call_id, "content": content}]
+            if message.images:  # which a tool's message cannot hold
+                title = {"type": "text", "text": f"From the tool call {message.call_id}:"}
+                entries.append({"role": _IMAGES, "content": [title, *map(_image, message.images)]})
         else:
             entries = [{"role": "user", "content": self._content(message.text)}]
-        follows_tool = isinstance(message, UserMessage) and isinstance(previous, ToolResult)
-        if follows_tool and self._no_user_after_tool:
-            entries.insert(0, {"role": "assistant", "content": EMPTY})
         return entries
 
     def messages(self, conversation: Conversation, items: list[list[Json]]) -> Json:
         if conversation.system.strip():
             system = {"role": "system", "content": self._content(conversation.system)}
             items = [self.with_cache_mark([system]), *items]
-        return {"messages": list(chain.from_iterable(items))}
+        messages: list[Json] = []
+        images: list[Json] = []  # they wait, since nothing may come between a turn's results
+        for entry in chain.from_iterable(items):
+            if entry["role"] == _IMAGES:
+                images += entry["content"]
+                continue
+            if images and entry["role"] != "tool":
+                if entry["role"] == "user":  # some servers refuse two in a row
+                    entry = entry | {"content": images + _parts(entry["content"])}
+                else:
+                    self._add(messages, {"role": "user", "content": images})
+                images = []
+            self._add(messages, entry)
+        if images:
+            self._add(messages, {"role": "user", "content": images})
+        return {"messages": messages}
+
+    def _add(self, messages: list[Json], entry: Json) -> None:
+        follows_tool = entry["role"] == "user" and messages and messages[-1]["role"] == "tool"
+        if follows_tool and self._no_user_after_tool:
+            messages.append({"role": "assistant", "content": EMPTY})
+        messages.append(entry)
 
     def with_cache_mark(self, items: list[Json]) -> list[Json]:
         if not self._asks_for_cache:
             return items
-        (part,) = items[-1]["content"]
-        return [*items[:-1], items[-1] | {"content": [part | CACHE_MARK]}]
+        *parts, last = items[-1]["content"]
+        return [*items[:-1], items[-1] | {"content": [*parts, last | CACHE_MARK]}]
 
     def reader(self) -> _Reader:
         return _Reader(states_cost=self._routed)
@@ -96,6 +119,14 @@ class Chat(Wire):
         return (
             [{"type": "text", "text": non_empty(text)}] if self._asks_for_cache else non_empty(text)
         )
+
+
+def _image(image: Image) -> Json:
+    return {"type": "image_url", "image_url": {"url": data_url(image)}}
+
+
+def _parts(content: str | list[Json]) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _assistant(reply: Reply, native: Json) -> Json:

@@ -15,6 +15,7 @@ from saage.providers.wire import (
     Stop,
     Wire,
     arguments_text,
+    data_url,
     digest,
     identifier,
     non_empty,
@@ -44,7 +45,7 @@ class Responses(Wire):
             "instructions": conversation.system or None,
         }
 
-    def items(self, message: Message, previous: Message | None, native: Any) -> list[Json]:
+    def items(self, message: Message, native: Any) -> list[Json]:
         return _items(message, native)
 
     def messages(self, conversation: Conversation, items: list[list[Json]]) -> Json:
@@ -60,10 +61,10 @@ def _items(message: Message, native: Any) -> list[Json]:
         usual: list[Any] = [*said, *[{"type": "function_call"}] * len(message.calls)]
         return _reply_items(message, native or usual)
     if isinstance(message, ToolResult):
-        call_id = identifier(message.call_id)
-        return [
-            {"type": "function_call_output", "call_id": call_id, "output": non_empty(message.text)}
-        ]
+        call_id, text = identifier(message.call_id), non_empty(message.text)
+        images = [{"type": "input_image", "image_url": data_url(each)} for each in message.images]
+        output = [{"type": "input_text", "text": text}, *images] if images else text
+        return [{"type": "function_call_output", "call_id": call_id, "output": output}]
     return [{"role": "user", "content": non_empty(message.text)}]
 
 

@@ -36,7 +36,7 @@ __all__ = ["KEY_VARIABLES", "Providers"]
 
 LONGEST_ERROR = 600
 _ANY_TYPE = ("retry", "timeout")
-_ONE_MODEL = ("price", "context_window")
+_ONE_MODEL = ("price", "context_window", "vision")
 _RESERVED_OPTIONS = {"model", "messages", "input", "system", "instructions", "tools", "stream"}
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import base64
 import hashlib
 import json
 import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import msgspec
@@ -17,7 +18,7 @@ from saage.config import ProviderSpec
 from saage.providers.base import Conversation
 from saage.providers.catalog import name_of
 from saage.providers.strict_schema import closed
-from saage.runs.messages import Message, Reply, ToolCall, Usage
+from saage.runs.messages import Image, Message, Reply, ToolCall, ToolResult, Usage
 from saage.values import plain
 
 Json = dict[str, Any]
@@ -25,6 +26,7 @@ Json = dict[str, Any]
 CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 # Servers reject an empty message, and some reject two user messages in a row.
 EMPTY = "(empty)"
+_UNSEEN = "\n[The image was left out: your server does not take it, or not this many images.]"
 # Other models obey a schema through a grammar, which leaves them no way to call a tool.
 _SCHEMA_BESIDE_TOOLS = re.compile(r"(anthropic|openai|openrouter)/(.*[/.])?(claude|gpt-\d|o\d)")
 # `calls`: the server says that the model stopped in order to call a tool.
@@ -77,12 +79,21 @@ class RequestState:
 
     with_schema: bool = True
     native_from: int = 0  # replies before this index go without their reasoning
+    images_from: int = 0  # results before this index go without their images
+    without_tools: frozenset[str] = frozenset()
     settings: Json = field(default_factory=dict)
     items: list[list[Json]] = field(default_factory=list)  # for each message
     call_ids: set[str] = field(default_factory=set)
     words: int = 0  # fewer than its tokens, with any tokenizer
     has_schema: bool = False
     has_native: bool = False
+    tools: list[str] = field(default_factory=list)
+    with_images: list[int] = field(default_factory=list)  # indexes of messages
+
+    def anew(self, **changes: Any) -> RequestState:
+        """With nothing converted yet."""
+        choices = (self.with_schema, self.native_from, self.images_from, self.without_tools)
+        return replace(RequestState(*choices), **changes)
 
 
 class Wire(ABC):
@@ -100,7 +111,7 @@ class Wire(ABC):
         """The request's fields, apart from the messages. Those that are None are left out."""
 
     @abstractmethod
-    def items(self, message: Message, previous: Message | None, native: Any) -> list[Json]:
+    def items(self, message: Message, native: Any) -> list[Json]:
         """The blocks or entries that one message becomes."""
 
     @abstractmethod
@@ -126,6 +137,8 @@ class Wire(ABC):
     def _settings_with_options(self, conversation: Conversation, state: RequestState) -> Json:
         schema = self._schema(conversation) if state.with_schema else None
         state.has_schema = schema is not None
+        tools = tuple(tool for tool in conversation.tools if tool.name not in state.without_tools)
+        conversation, state.tools = replace(conversation, tools=tools), [t.name for t in tools]
         fields = {"model": self.spec.model, "stream": True, **self.settings(conversation, schema)}
         for key, value in self.spec.options.items():
             if isinstance(ours := fields.get(key), dict) and isinstance(value, dict):
@@ -147,8 +160,12 @@ class Wire(ABC):
                     native, state.has_native = message.native["parts"], True
             else:
                 state.words += len(message.text.split())
-            previous = messages[index - 1] if index else None
-            state.items.append(self.items(message, previous, native))
+            if isinstance(message, ToolResult) and message.images:
+                if self.spec.vision is False or index < state.images_from:
+                    message = ToolResult(message.call_id, message.text + _UNSEEN, message.is_error)
+                else:
+                    state.with_images.append(index)
+            state.items.append(self.items(message, native))
 
     def _wrote(self, reply: Reply) -> bool:
         """Whether its `native` part is this model's. A plug-in's can have any shape."""
@@ -193,6 +210,14 @@ def identifier(text: str) -> str:
 
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
+
+
+def in_base64(image: Image) -> str:
+    return base64.b64encode(image.data).decode()
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{in_base64(image)}"
 
 
 def arguments_text(call: ToolCall) -> str:

@@ -17,7 +17,7 @@ from saage.runs.effect_kinds import Kind
 from saage.runs.ledger import LedgerIndex
 from saage.runs.messages import Usage
 from saage.runs.recorder import Recorder
-from saage.runs.records import Abandoned, Effect, Intent
+from saage.runs.records import Abandoned, Attachment, Effect, Intent
 from saage.spec.flow import Budget
 
 T = TypeVar("T")
@@ -113,7 +113,12 @@ class Effects(Struct, frozen=True):
         )
 
     def record(
-        self, kind: Kind[T], value: T, usage: Usage | None = None, is_error: bool | None = None
+        self,
+        kind: Kind[T],
+        value: T,
+        usage: Usage | None = None,
+        is_error: bool | None = None,
+        attached: tuple[Attachment, ...] = (),
     ) -> T:
         """Write the result, and return it as a replay would read it, secrets masked."""
         codec = self.recorder.codec
@@ -121,6 +126,7 @@ class Effects(Struct, frozen=True):
         effect = Effect(
             step=self.step, part=self.part, kind=kind.tag, value=raw, usage=usage, is_error=is_error
         )
+        effect.attached = attached
         effect = self.recorder.append(effect)
         if usage is not None and self.has_spending_limit:
             reservations = Reservations.of(self.recorder)

@@ -65,10 +65,22 @@ class Reply(Struct, frozen=True, omit_defaults=True, tag="assistant", tag_field=
     native: Any = None  # what only its own provider understands and wants back, such as reasoning
 
 
-class ToolResult(Struct, frozen=True, tag="tool", tag_field="role"):
+class Image(Struct, frozen=True):
+    media_type: str  # image/png or image/jpeg
+    data: bytes
+    pixels: int
+
+    @property
+    def tokens(self) -> int:
+        """About what services charge for it."""
+        return 100 + self.pixels // 750
+
+
+class ToolResult(Struct, frozen=True, omit_defaults=True, tag="tool", tag_field="role"):
     call_id: str
     text: str
     is_error: bool = False
+    images: tuple[Image, ...] = ()  # `text` tells of them too
 
 
 Message = UserMessage | Reply | ToolResult

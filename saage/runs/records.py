@@ -163,11 +163,20 @@ class Intent(EffectRecord, kw_only=True, tag="intent"):
     value: Raw
 
 
+class Attachment(Struct, frozen=True, omit_defaults=True):
+    """A file in the run's logs that belongs to a tool's result. A fork finds it by these keys."""
+
+    log: str
+    size: int
+    pixels: int = 0  # if it is an image
+
+
 class Effect(EffectRecord, kw_only=True, tag="effect"):
     kind: str
     value: Raw
     usage: Usage | None = None
     is_error: bool | None = None  # of a tool call; read it with `effect_kinds.is_failed_call`
+    attached: tuple[Attachment, ...] = ()
 
 
 class Abandoned(EffectRecord, kw_only=True, tag="abandoned"):

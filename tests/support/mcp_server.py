@@ -1,6 +1,7 @@
-"""An MCP server on the official SDK: `python mcp_server.py [paged | http]`."""
+"""An MCP server on the official SDK: `python mcp_server.py [paged | odd | http]`."""
 
 import asyncio
+import json
 import os
 import socket
 import sys
@@ -80,6 +81,27 @@ async def serve_pages():
         await paged.run(reader, writer, paged.create_initialization_options())
 
 
+def serve_oddly():
+    """By hand, since the SDK would refuse to send these."""
+    either = [{"properties": {name: {"type": "array"}}} for name in "ab"]
+    tools = [
+        {"name": "untyped", "inputSchema": {}, "outputSchema": {"type": "array"}},
+        {"name": "either", "inputSchema": {"type": "object", "oneOf": either}},
+        {"name": "broken", "inputSchema": {"type": "object", "properties": ["a"]}},
+        {"name": "echo", "inputSchema": {"type": "object"}},
+    ]
+    about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "odd", "version": "1"}}
+    for request in map(json.loads, sys.stdin):
+        result = {
+            "initialize": {"protocolVersion": "2025-06-18", **about},
+            "tools/list": {"tools": tools},
+            "tools/call": request.get("params", {}).get("arguments"),
+        }.get(request["method"])
+        answer = {"result": result} if result else {"error": {"code": -32601, "message": "no"}}
+        if "id" in request:
+            print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)
+
+
 def serve_http():
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)
@@ -90,6 +112,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["paged"]:
             asyncio.run(serve_pages())
+        case ["odd"]:
+            serve_oddly()
         case ["http"]:
             serve_http()
         case _:

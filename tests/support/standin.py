@@ -9,7 +9,9 @@ Once the queue is empty, `server.respond(request)` answers. Like the real servic
 to a request that breaks their rules; `server.rejections` lists those.
 """
 
+import base64
 import json
+import re
 import socket
 import threading
 from collections import deque
@@ -94,6 +96,11 @@ class Request:
         return [text for kind, text in self._inputs() if kind == "tool"]
 
     @property
+    def images(self):
+        found = re.findall(r'(?:;base64,|"data": ")([^"]+)', json.dumps(self.messages))
+        return list(map(base64.b64decode, found))
+
+    @property
     def last(self):
         """The latest user message or tool result."""
         return list(self._inputs())[-1][1]
@@ -108,7 +115,7 @@ class Request:
     def _inputs(self):
         for message in self.messages:
             if message.get("type") == "function_call_output":
-                yield "tool", message["output"]
+                yield "tool", _text(message["output"])
             elif self.protocol == "messages" and message["role"] == "user":
                 for block in message["content"]:
                     is_result = block["type"] == "tool_result"
@@ -120,7 +127,9 @@ class Request:
 
 
 def _text(content):
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return (
+        content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    )
 
 
 class StandIn:

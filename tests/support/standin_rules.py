@@ -156,6 +156,8 @@ class Rules:
                 if "signature" in detail:
                     self._verify(request, detail["text"], detail["signature"])
             if message["role"] == "tool":
+                parts = message["content"] if isinstance(message["content"], list) else []
+                require(all(p["type"] == "text" for p in parts), "a tool message holds only text")
                 yield "result", message["tool_call_id"]
             else:
                 yield message["role"], None

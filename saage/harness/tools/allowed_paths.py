@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,15 +11,34 @@ from pathlib import Path
 
 from saage.config import saage_home
 from saage.errors import did_you_mean
-from saage.harness.tools.base import ToolError, Workbench
+from saage.harness.tools import libraries
+from saage.harness.tools.base import ToolContext, ToolError, Workbench
 from saage.workspace.protect import matches
 
 _MOST_NEIGHBOURS = 2000  # names compared for a did-you-mean
+_KEPT_RESULT = re.compile(r"[/\\]logs[/\\](result-[0-9a-f]{24}\.txt)\Z")
 
 
 def readable(bench: Workbench, path: str) -> Path:
     """The real path of `path`, which need not exist."""
     return _confined(_real(bench, path), path, (bench.workspace, *bench.readable))
+
+
+def for_tools(ctx: ToolContext, path: str) -> Path:
+    """As `readable`, and also an installed library's file, or the whole of a cut result."""
+    bench, logs = ctx.bench, ctx.effects.recorder.logs
+    # By its name alone, since a fork or a handoff has it in another folder than the model was told.
+    if (kept := _KEPT_RESULT.search(path)) and (logs / kept[1]).is_file():
+        return _confined(Path(os.path.realpath(logs / kept[1])), path, (logs.resolve(),))
+    real = _real(bench, path)
+    try:
+        return readable(bench, path)
+    except ToolError as error:
+        if real.is_relative_to(bench.workspace):
+            raise
+        if not libraries.is_library(bench, real):
+            raise ToolError(f"{error}{libraries.hint(bench)}") from None
+        return real
 
 
 def in_workspace(bench: Workbench, path: str) -> Path:

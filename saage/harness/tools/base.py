@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from saage.config import CommandPolicy, Sandbox
 from saage.providers.base import ToolSchema
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
+from saage.runs.messages import Image
 from saage.spec.tool_allow_lists import Grant
 
 if TYPE_CHECKING:
     from saage.workspace.tracker import Tracker
 
+T = TypeVar("T")
 Access = Literal["read", "edit", "full"]  # the least `--mode` that offers it: plan, edit, full
 
 RESULT_CHARS = 30_000  # the loop cuts a longer result to its head and tail
@@ -24,6 +26,13 @@ CALL = Kind("call", str)  # the name of the tool
 
 class ToolError(Exception):
     """Goes back to the model as text that starts with `ERROR:`."""
+
+
+class Output(NamedTuple):
+    """A result with images. Its text must stand for them where they cannot be shown."""
+
+    text: str
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,11 @@ class ToolContext:
     effects: Effects  # this call's place in the run
     limit: int = RESULT_CHARS  # the most characters of a result that the model is shown
 
+    @property
+    def page(self) -> int:
+        """How much a tool that cuts for itself may show, leaving room for its note."""
+        return max(self.limit - 500, self.limit // 2)
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -61,13 +75,13 @@ class Tool:
 
     schema: ToolSchema
     access: Access
-    call: Callable[[ToolContext, dict[str, Any]], Awaitable[str]]
+    call: Callable[[ToolContext, dict[str, Any]], Awaitable[str | Output]]
     concurrent: bool = False  # it may run beside a turn's other such calls
     ends: bool = False  # a call that succeeds ends the conversation, once its turn is over
     mcp_name: str | None = None  # an MCP tool's name on its server, which allow-lists go by
 
 
-async def at_most_once(ctx: ToolContext, name: str, perform: Callable[[], Awaitable[str]]) -> str:
+async def at_most_once(ctx: ToolContext, name: str, perform: Callable[[], Awaitable[T]]) -> T:
     """For a call whose effect cannot be looked up afterwards."""
     if ctx.effects.intent(CALL) is not None:
         raise outcome_unknown(name)

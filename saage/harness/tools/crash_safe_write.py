@@ -131,7 +131,8 @@ def _stage(
     else:
         content = chain(read_chunks(target) if change.append else (), [change.data])
         owner = status.st_uid, status.st_gid
-        write_new(staged, content, mode=stat.S_IMODE(status.st_mode), owner=owner)
+        mode = stat.S_IMODE(status.st_mode)
+        write_new(staged, content, mode=mode, owner=owner, attributes_of=target)
     return _PlannedWrite(_fingerprint(target, head), change.result)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import shlex
 from typing import Annotated
 
@@ -29,6 +31,24 @@ git() {
 prefix=$(git rev-parse --show-prefix) || exit
 refuse() { echo "$1" >&2; exit 1; }
 """
+# An index and an object folder of its own leave the repository as it is. Files such as `.env` stay
+# out, since their secrets may not be known to the masker.
+_NEW_FILES = """\
+folder=$(mktemp -d) || exit
+trap 'rm -rf "$folder"' EXIT
+git ls-files --others --exclude-standard -x node_modules -x __pycache__ -x .venv \\
+  -x '*.env' -x '.env.*' -x .envrc -x '!.env.example' -- "$@" | grep -v '/$' >"$folder/all"
+[ -s "$folder/all" ] || exit 0
+head -n 200 "$folder/all" >"$folder/new"
+export GIT_INDEX_FILE="$folder/index" GIT_OBJECT_DIRECTORY="$folder"
+git -c core.hooksPath=/dev/null -c core.splitIndex=false -c core.safecrlf=false \\
+  --literal-pathspecs add --intent-to-add --pathspec-from-file="$folder/new" || exit
+git -c core.bigFileThreshold=1m diff --relative --no-color --no-ext-diff || exit
+if ! cmp -s "$folder/all" "$folder/new"; then
+  echo "[There are $(wc -l <"$folder/all") new files, and 200 are shown. Give a narrower path.]"
+fi
+"""
+_RANGE = re.compile(r"\.\.|\^[!@-]")
 _COMMIT = """\
 set --
 git config user.name >/dev/null || set -- -c user.name=saage
@@ -70,11 +90,24 @@ async def git_status(ctx: ToolContext) -> str:
     return text if "\n" in text else f"{text}\nNothing to commit: the workspace is clean."
 
 
-async def git_diff(ctx: ToolContext, staged: bool = False) -> str:
-    """Show the changes to tracked files that are not staged or, with `staged`, those that are."""
-    shown = "git diff --staged" if staged else "git diff"
-    script = f"{shown} --relative --no-color --no-ext-diff -- ."
-    return await _git(ctx, shown, script, repeatable=True) or "No changes."
+async def git_diff(ctx: ToolContext, staged: bool = False, path: str = ".", ref: str = "") -> str:
+    """Show the changes that are not staged, new files included; with `staged`, those that are.
+    `ref` is a commit to compare with, such as `HEAD` for all that is not committed, or a range,
+    such as `main...HEAD`. `path` limits it to a file, a folder or a glob."""
+    if ":" in ref:  # `HEAD:name` could be a file outside the workspace
+        raise ToolError(f"'{ref}' is not a commit or a range; give a file as `path`")
+    words = " ".join(filter(None, ("git diff", "--staged" if staged else "", ref and _ref(ref))))
+    shown = words if path == "." else f"{words} -- {shlex.quote(path)}"
+    script = (
+        f"set -- {shlex.join(_pathspecs(ctx, [path]))}\n"
+        f'{words} --relative --no-color --no-ext-diff -- "$@" || exit\n'
+    )
+    if not (staged or _RANGE.search(ref)):
+        script += _NEW_FILES
+    if text := await _git(ctx, shown, script, repeatable=True):
+        return text
+    is_there = "*" in path or os.path.lexists(allowed_paths.in_workspace(ctx.bench, path))
+    return "No changes." if is_there else f"No changes; {path} does not exist."
 
 
 async def git_log(ctx: ToolContext, n: Annotated[int, Meta(ge=1, le=10_000)] = 10) -> str:
@@ -88,6 +121,11 @@ async def git_log(ctx: ToolContext, n: Annotated[int, Meta(ge=1, le=10_000)] = 1
 
 async def git_add(ctx: ToolContext, paths: Annotated[list[str], Meta(min_length=1)]) -> str:
     """Stage files or folders for the next commit. `["."]` stages every change in the workspace."""
+    script = shlex.join(["git", "add", "--verbose", "--", *_pathspecs(ctx, paths)])
+    return await _git(ctx, shlex.join(["git", "add", *paths]), script) or "Nothing new to stage."
+
+
+def _pathspecs(ctx: ToolContext, paths: list[str]) -> list[str]:
     workspace = ctx.bench.workspace
     # After `./`, nothing in a name is an option or a pathspec's magic.
     specs = [
@@ -96,8 +134,7 @@ async def git_add(ctx: ToolContext, paths: Annotated[list[str], Meta(min_length=
     ]
     if home := allowed_paths.hidden_folder(workspace):
         specs.append(f":(exclude,literal){home.relative_to(workspace).as_posix()}")
-    script = shlex.join(["git", "add", "--verbose", "--", *specs])
-    return await _git(ctx, shlex.join(["git", "add", *paths]), script) or "Nothing new to stage."
+    return specs
 
 
 async def git_commit(ctx: ToolContext, message: str) -> str:

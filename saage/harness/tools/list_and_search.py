@@ -8,11 +8,13 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated
 
-from saage.harness.tools import allowed_paths
+from msgspec import Meta
+
+from saage.harness.tools import allowed_paths, libraries
 from saage.harness.tools.base import ToolContext, ToolError
-from saage.harness.tools.read import PAGE_CHARS
 from saage.harness.tools.text import CHUNK_BYTES, Binary, shown_chunks, visible
 from saage.threads import in_daemon_thread
 from saage.workspace.walk import BadGlob, glob_test, walk
@@ -54,7 +56,7 @@ async def list_files(ctx: ToolContext, path: str = ".", pattern: str | None = No
     def entries(deadline: _Deadline) -> Iterator[str]:
         return (name for name, _ in _tree(ctx, path, pattern, deadline))
 
-    names, note = await _gather(path, entries, MOST_ENTRIES, "entries, the shallowest first")
+    names, note = await _gather(ctx, path, entries, MOST_ENTRIES, "entries, the shallowest first")
     return "\n".join(sorted(names) + note) or "No files found."
 
 
@@ -64,34 +66,63 @@ async def search_files(
     path: str = ".",
     glob: str | None = None,
     ignore_case: bool = False,
+    context: Annotated[int, Meta(ge=0, le=50)] = 0,
 ) -> str:
     """Search text files for lines that match the regular expression `pattern` (Python's syntax).
     Gives `file:line:text`. `path` is a folder or a file (default: the workspace); `glob`, such as
-    `*.py`, picks files. What .gitignore names is left out, unless `path` is such a folder."""
+    `*.py`, picks files. What .gitignore names is left out, unless `path` is such a folder.
+    `context` is how many lines to show before and after each match, as `file-line-text`.
+    For an installed library, give its folder as `path`."""
+    masker = ctx.effects.recorder.masker
 
     def matches(deadline: _Deadline) -> Iterator[str]:
         search = Search(pattern, ignore_case, deadline.left)
-        is_named = allowed_paths.readable(ctx.bench, path).is_file()
+        is_named = allowed_paths.for_tools(ctx, path).is_file()
         for name, real in _tree(ctx, path, glob, deadline):
             if real is None:
                 continue
-            ctx.effects.recorder.masker.read(real)
+            masker.read(real)
             try:
                 with open(real, "rb") as file:
-                    chunks = shown_chunks(file, ctx.effects.recorder.masker)
-                    for number, line in search.lines(chunks):
-                        yield f"{name}:{number}:{line}"
+                    found = search.lines(shown_chunks(file, masker))
+                    if not context:
+                        yield from (f"{name}:{number}:{line}" for number, line in found)
+                    elif some := dict(islice(found, MOST_MATCHES + 1)):
+                        file.seek(0)
+                        yield from _in_context(name, some, shown_chunks(file, masker), context)
             except (Binary, PermissionError, FileNotFoundError) as error:
                 if is_named:
                     why = getattr(error, "strerror", "a binary file, not text")
                     raise ToolError(f"{path}: {why}") from None
 
-    lines, note = await _gather(path, matches, MOST_MATCHES, "matches")
-    return "\n".join(lines + note) or "No matches."
+    lines, note = await _gather(ctx, path, matches, MOST_MATCHES, "matches")
+    return "\n".join(lines + note).removeprefix("--\n") or "No matches."
+
+
+def _in_context(
+    name: str, matches: dict[int, str], chunks: Iterable[str], context: int
+) -> Iterator[str]:
+    """Each match with the lines around it. As in grep, `--` marks a gap and no line comes twice."""
+    near = {row for number in matches for row in range(number - context, number + context + 1)}
+    lines: dict[int, str] = {}
+    first = 1
+    for block in filter(None, _whole_lines(chunks)):
+        for row, line in _lines(block, 0, first):
+            if row in near:
+                lines.setdefault(row, f"{name}-{row}-{_around(line, 0)}")
+        if (first := first + block.count("\n")) > max(near):
+            break
+    last = -1
+    for number, following in zip(matches, [*matches, math.inf][1:], strict=True):
+        rows = range(max(number - context, last + 1, 1), number + context + 1)
+        lines[number] = f"{name}:{number}:{matches[number]}"
+        shown = [row for row in rows if row in lines and row < following]
+        yield "\n".join((["--"] if shown[0] > last + 1 else []) + [lines[row] for row in shown])
+        last = shown[-1]
 
 
 async def _gather(
-    path: str, find: Callable[[_Deadline], Iterable[str]], most: int, what: str
+    ctx: ToolContext, path: str, find: Callable[[_Deadline], Iterable[str]], most: int, what: str
 ) -> tuple[list[str], list[str]]:
     """The lines that fit, and a note if there may be more."""
     deadline = _Deadline()
@@ -102,7 +133,7 @@ async def _gather(
         try:
             for line in find(deadline):
                 size += len(line) + 1
-                if len(lines) == most or size > PAGE_CHARS:
+                if len(lines) == most or size > ctx.page:
                     return lines, [f"[Cut after {len(lines)} {what}. Narrow the path or pattern.]"]
                 lines.append(line)
         except MemoryError:
@@ -125,7 +156,7 @@ def _tree(
     ctx: ToolContext, path: str, glob: str | None, deadline: _Deadline
 ) -> Iterator[tuple[str, str | None]]:
     """Each entry's name for the model, and its real path if it is a regular file."""
-    workspace, start = ctx.bench.workspace, allowed_paths.readable(ctx.bench, path)
+    workspace, start = ctx.bench.workspace, allowed_paths.for_tools(ctx, path)
     name = (start.relative_to(workspace) if start.is_relative_to(workspace) else start).as_posix()
     if not start.is_dir():
         allowed_paths.regular_file(start, path)
@@ -136,9 +167,11 @@ def _tree(
     except BadGlob as error:
         raise ToolError(str(error)) from None
     prefix = "" if name == "." else name + "/"
+    own = (workspace, *ctx.bench.readable)
+    is_library = not any(start.is_relative_to(folder) for folder in own)
     for relative, entry in walk(start, workspace, allowed_paths.hidden_folder(start)):
         deadline.left()
-        if glob and relative.endswith("/"):
+        if (glob and relative.endswith("/")) or (is_library and libraries.is_hidden(relative)):
             continue
         if wanted(relative) or (prefix and "/" in (glob or "") and wanted(prefix + relative)):
             real = os.fspath(entry) if entry.is_file(follow_symlinks=False) else None

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 import hashlib
 import importlib
 import importlib.util
+import io
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from saage.config import McpServer
 from saage.errors import Halt, UsageError
+from saage.harness.tools import images
 from saage.harness.tools.base import (
     CALL,
+    Output,
     Tool,
     ToolContext,
     ToolError,
@@ -33,6 +37,7 @@ if TYPE_CHECKING:
     from saage.harness.tools.mcp_connection import Connection
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
+_MOST_IMAGES = 8  # of one result
 
 
 def require_mcp() -> None:
@@ -69,9 +74,15 @@ def filled(
 class McpServers:
     """The connections of one run. A program runs once for each workspace that uses it."""
 
-    def __init__(self, variables: Mapping[str, str], masker: Masker, log_folder: Path) -> None:
+    def __init__(
+        self,
+        variables: Mapping[str, str],
+        masker: Masker,
+        log_folder: Path,
+        warn: Callable[[str], None],
+    ) -> None:
         self._variables, self._masker = variables, masker
-        self._log_folder = log_folder
+        self._log_folder, self._warn = log_folder, warn
         self._connections: dict[tuple[str, str, Path | None], Connection] = {}
 
     async def tools(self, name: str, server: McpServer, cwd: Path) -> list[Tool]:
@@ -112,24 +123,23 @@ class McpServers:
         written = {k: v for k, v in (server.env | server.headers).items() if "${" not in v}
         masker = self._masker.extended({**written, **used})
         log = ServerLog(self._log_folder / f"{_legal(f'mcp-{name}')}.log", masker)
-        return Connection(name, ready, cwd, log)
+        return Connection(name, ready, cwd, log, self._warn)
 
     def _tool(self, name: str, server: McpServer, cwd: Path, tool: mcp_types.Tool) -> Tool:
         reads = bool(tool.annotations and tool.annotations.read_only_hint)
         schema = ToolSchema(
-            _legal(f"mcp__{name}__{tool.name}"),
-            tool.description or tool.title or tool.name,
-            {"type": "object", "properties": {}, **tool.input_schema},
+            _legal(f"mcp__{name}__{tool.name}"), tool.description or tool.name, tool.input_schema
         )
 
-        async def call(ctx: ToolContext, arguments: dict[str, Any]) -> str:
+        async def call(ctx: ToolContext, arguments: dict[str, Any]) -> Output:
             if ctx.effects.intent(CALL) is not None:
                 raise outcome_unknown(schema.name)
             # Before the intent, so that a server that cannot start leaves nothing in doubt.
             connection = await self._connect(name, server, cwd)
 
-            async def perform() -> str:
-                return _text(await connection.call(tool.name, arguments))
+            async def perform() -> Output:
+                result = await connection.call(tool.name, arguments)
+                return await in_daemon_thread(lambda: _output(result))
 
             return await (perform() if reads else at_most_once(ctx, schema.name, perform))
 
@@ -144,18 +154,47 @@ def _legal(name: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:57]}_{digest}"
 
 
-def _text(result: mcp_types.CallToolResult) -> str:
-    text = "\n".join(map(_block_text, result.content))
-    if not text and result.structured_content is not None:
-        text = json.dumps(result.structured_content, ensure_ascii=False)
+def _output(result: mcp_types.CallToolResult) -> Output:
+    blocks: list[Output] = []
+    for block in result.content:
+        has_room = sum(len(each.images) for each in blocks) < _MOST_IMAGES
+        blocks.append(_block(block, with_image=has_room and not result.is_error))
+    texts, data = [block.text for block in blocks], result.structured_content
+    if data is not None and not _is_repeated(data, texts):
+        texts.append(json.dumps(data, ensure_ascii=False))
+    text = "\n".join(texts)
     if result.is_error:
         raise ToolError(text or "the tool failed, and did not say why")
-    return text or "[The tool gave no output.]"
+    shown = tuple(image for block in blocks for image in block.images)
+    return Output(text or "[The tool gave no output.]", shown)
 
 
-def _block_text(block: Any) -> str:
+def _block(block: Any, with_image: bool) -> Output:
     part = getattr(block, "resource", block)
     if isinstance(text := getattr(part, "text", None), str):
+        return Output(text)
+    media_type, uri = getattr(part, "mime_type", None) or "", getattr(part, "uri", None)
+    data = getattr(part, "data", None) or getattr(part, "blob", None)
+    if with_image and data and media_type.startswith("image/"):
+        try:
+            return images.shown(io.BytesIO(base64.b64decode(data)), str(uri or media_type))
+        except (ToolError, ValueError) as error:
+            return Output(f"[Not shown: {error}]")
+    return Output(f"[Not shown: {' '.join(map(str, filter(None, (block.type, media_type, uri))))}]")
+
+
+def _is_repeated(data: Any, texts: list[str]) -> bool:
+    """Most servers also give structured content as text: whole, its one field, or item by item."""
+    values = list(map(_parsed, texts))
+    if texts and isinstance(data, dict) and len(data) == 1:
+        [inner] = data.values()
+        if inner in (*texts, *values, texts, values):
+            return True
+    return data in values
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
         return text
-    about = (block.type, getattr(part, "mime_type", None), getattr(part, "uri", None))
-    return f"[Not shown: {' '.join(map(str, filter(None, about)))}]"

@@ -7,8 +7,8 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -24,6 +24,7 @@ from mcp.shared.exceptions import MCPError
 from saage.config import McpServer
 from saage.errors import Halt
 from saage.harness.tools.base import ToolError
+from saage.harness.tools.mcp_schemas import usable_tools
 from saage.masking import Masker
 from saage.threads import in_daemon_thread
 
@@ -33,6 +34,13 @@ CALL_SECONDS = 600.0
 _MOST_PAGES = 1000
 _LOG_BYTES = 10 * 1024 * 1024
 _TAIL_BYTES = 1500
+# Without these, `npx` and `uvx` cannot fetch a server from behind a proxy.
+_NETWORK_VARIABLES = re.compile(
+    r"(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL|AWS)_CA_BUNDLE|GIT_SSL_CAINFO|PIP_CERT"
+    r"|NODE_(EXTRA_CA_CERTS|USE_ENV_PROXY|USE_SYSTEM_CA)|UV_(NATIVE_TLS|SYSTEM_CERTS)"
+    r"|NPM_CONFIG_(CAFILE|PROXY|HTTPS_PROXY|NOPROXY)",
+    re.IGNORECASE,
+)
 
 
 class ServerLog:
@@ -71,10 +79,50 @@ class ServerLog:
                             file.write(chunk)
 
 
+class _Mending:
+    """A transport's incoming messages, with each list of tools mended before the SDK checks it."""
+
+    def __init__(self, stream: Any, warn: Callable[[str], None]) -> None:
+        self._stream, self._warn = stream, warn
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    async def receive(self) -> Any:
+        return self._mended(await self._stream.receive())
+
+    def __aiter__(self) -> _Mending:
+        return self
+
+    async def __anext__(self) -> Any:
+        return self._mended(await anext(self._stream))
+
+    async def __aenter__(self) -> _Mending:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._stream.aclose()
+
+    def _mended(self, item: Any) -> Any:
+        result = getattr(getattr(item, "message", None), "result", None)
+        if isinstance(result, dict) and isinstance(result.get("tools"), list):
+            result["tools"] = usable_tools(result["tools"], self._warn)
+        return item
+
+
+@asynccontextmanager
+async def _mending(transport: Any, warn: Callable[[str], None]) -> AsyncIterator[Any]:
+    async with transport as (reader, writer):
+        yield _Mending(reader, warn), writer
+
+
 class Connection:
     """The SDK's contexts must end in the task that began them, so a task of its own holds them."""
 
-    def __init__(self, name: str, server: McpServer, cwd: Path, log: ServerLog) -> None:
+    def __init__(
+        self, name: str, server: McpServer, cwd: Path, log: ServerLog, warn: Callable[[str], None]
+    ) -> None:
+        self._warn = warn
         self.tools: list[mcp_types.Tool] = []
         self.is_broken = False
         self._name, self._server, self._cwd, self._log = name, server, cwd, log
@@ -142,12 +190,16 @@ class Connection:
                 http_client=await stack.enter_async_context(http),
             )
         else:
+            env = {k: v for k, v in os.environ.items() if _NETWORK_VARIABLES.fullmatch(k)}
             program = StdioServerParameters(
-                command=server.command or "", args=list(server.args), env=server.env, cwd=self._cwd
+                command=server.command or "",
+                args=list(server.args),
+                env=env | server.env,
+                cwd=self._cwd,
             )
             transport = stdio_client(program, stack.enter_context(self._log.pipe()))
         client = Client(
-            transport,
+            _mending(transport, lambda text: self._warn(f"MCP server '{self._name}': {text}")),
             read_timeout_seconds=CALL_SECONDS,
             client_info=mcp_types.Implementation(name="saage", version=version("saage")),
         )

@@ -14,7 +14,7 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 import msgspec
 
 from saage.errors import UsageError, did_you_mean
-from saage.harness.tools.base import Access, Tool, ToolContext, ToolError, at_most_once
+from saage.harness.tools.base import Access, Output, Tool, ToolContext, ToolError, at_most_once
 from saage.providers.base import ToolSchema
 from saage.threads import in_daemon_thread
 
@@ -22,12 +22,12 @@ LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider accepts
 
 
 def builtin(
-    function: Callable[..., Awaitable[str]], access: Access, *, concurrent: bool = False
+    function: Callable[..., Awaitable[str | Output]], access: Access, *, concurrent: bool = False
 ) -> Tool:
     """`function` takes the ToolContext, then the model's arguments."""
     signature = _Signature(function, function.__name__, skip=1)
 
-    async def call(ctx: ToolContext, arguments: dict[str, Any]) -> str:
+    async def call(ctx: ToolContext, arguments: dict[str, Any]) -> str | Output:
         return await function(ctx, **signature.check(arguments))
 
     return Tool(signature.schema, access, call, concurrent)

@@ -66,6 +66,10 @@ def is_utf8(file: BinaryIO, size: int) -> bool:
     return True
 
 
+def numbered(lines: Iterable[str], first: int) -> Iterator[str]:
+    return (f"{number}\t{line}" for number, line in enumerate(lines, first))
+
+
 def unix(text: str) -> str:
     return text.replace("\r\n", "\n")
 

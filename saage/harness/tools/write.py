@@ -5,10 +5,13 @@ from __future__ import annotations
 import difflib
 import io
 import os
+import re
 import shlex
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import cache, partial
 from pathlib import Path
 
 from saage.harness.policy import is_guarded
@@ -29,6 +32,7 @@ from saage.harness.tools.text import (
     Document,
     is_utf8,
     masked,
+    numbered,
     surely_ascii,
     unix,
     visible,
@@ -42,6 +46,8 @@ _REPLACE_IT = "To put a UTF-8 file in its place, use delete_file first."
 _SHOWN_LINES = 30
 _LINE_CHARS = 300
 _COMPARED_LINES = 5000  # by likeness, which is slow
+_AROUND = 3  # lines shown on each side of an edit
+_LINE_NUMBER = re.compile(r"(?m)^ *\d+\t")
 
 
 async def write_file(ctx: ToolContext, path: str, content: str) -> str:
@@ -87,9 +93,14 @@ async def append_file(ctx: ToolContext, path: str, content: str) -> str:
         return await replace(ctx.effects, target, path, plan)
 
 
-async def edit_file(ctx: ToolContext, path: str, old: str, new: str) -> str:
+async def edit_file(
+    ctx: ToolContext, path: str, old: str, new: str, replace_all: bool = False
+) -> str:
     """Replace the text `old` with `new`. `old` must stand in the file exactly once, with the same
-    indentation: take in nearby lines to make it unique. Line endings need not match."""
+    indentation: take in nearby lines to make it unique, or set `replace_all` to change every place.
+    Leave out the number and tab that read_file puts before each line. Line endings need not match.
+    """
+    masker = ctx.effects.recorder.masker
     if not old:
         raise ToolError("`old` is empty; use append_file or write_file to add text")
 
@@ -103,11 +114,24 @@ async def edit_file(ctx: ToolContext, path: str, old: str, new: str) -> str:
         if not is_known and not (old + new).isascii():
             raise _only_ascii(path, "`old` and `new`")
         _keep_secrets(ctx, document, f"{old}\n{new}")
-        text = document.text
-        start, end = locate(old, text, masked(text, ctx.effects.recorder.masker), path, is_known)
-        edited = text[:start] + document.adapt(new, text[start:end]) + text[end:]
-        line = text.count("\n", 0, start) + 1
-        result = f"Edited {path} at line {line}." if edited != text else f"{path} is unchanged."
+        text, shown = document.text, masked(document.text, masker)
+        spans = locate(old, text, shown, path, is_known, replace_all)
+        adapted, parts, done = cache(partial(document.adapt, new)), [], 0
+        for start, end in spans:
+            parts += [text[done:start], adapted(text[start:end])]
+            done = end
+        edited = "".join(parts) + text[done:]
+        if edited == text:
+            return Change(data, f"{path} is unchanged.")
+        after = masked(edited, masker)
+        if replace_all and _secrets_in(edited, after) < _secrets_in(text, shown):
+            raise ToolError("that would also change a secret in the file; make `old` longer")
+        line = masked(parts[0], masker).count("\n") + 1
+        where = f"line {line}"
+        if len(spans) > 1:
+            where = f"{len(spans):,} places (lines {_lines_of(unix(old), shown)}). The first"
+        excerpt = _excerpt(after, line, line + new.removesuffix("\n").count("\n"))
+        result = f"Edited {path} at {where}:\n{excerpt}"
         return Change(document.bom + document.encode(edited), result)
 
     async with _text_file(ctx, path) as target:
@@ -187,14 +211,34 @@ def _keep_secrets(ctx: ToolContext, document: Document, given: str) -> None:
                 )
 
 
-def locate(old: str, text: str, shown: str, path: str, is_known: bool) -> tuple[int, int]:
-    """The span of `old` in `text`. Errors tell only of `shown`, which has no secrets.
+def _secrets_in(text: str, shown: str) -> int:
+    return len(MASK.findall(shown)) - len(MASK.findall(text))
+
+
+def _excerpt(shown: str, first: int, last: int) -> str:
+    """Those lines and their neighbours, without the middle of a long stretch."""
+    start = max(first - _AROUND, 1)
+    lines = shown.removesuffix("\n").split("\n", last + _AROUND)[start - 1 : last + _AROUND]
+    cut = (line[:_LINE_CHARS] + "..." if len(line) > _LINE_CHARS else line for line in lines)
+    rows, edge = list(numbered(cut, start)), 2 * _AROUND
+    return "\n".join(rows if len(rows) <= 3 * edge else [*rows[:edge], "...", *rows[-edge:]])
+
+
+def locate(
+    old: str, text: str, shown: str, path: str, is_known: bool, replace_all: bool
+) -> list[tuple[int, int]]:
+    """The spans of `old` in `text`. Errors tell only of `shown`, which has no secrets.
 
     `is_known` says whether the file's encoding is.
     """
     old, plain = unix(old), visible(unix(text))
     first = shown.find(old)
     if first < 0 or old not in plain:
+        if (bare := _LINE_NUMBER.sub("", old)) != old and bare in shown:
+            raise ToolError(
+                f"`old` has read_file's line numbers, which are not in {path}. Leave out the"
+                " number and the tab at the start of each line, in `new` too."
+            )
         raise ToolError(f"`old` is not in {path}. {_nearest(old, shown)}")
     if not is_known and old not in (plain := surely_ascii(plain)):
         raise ToolError(
@@ -202,19 +246,19 @@ def locate(old: str, text: str, shown: str, path: str, is_known: bool) -> tuple[
             f" (line {_lines_of(old, shown)}). Start `old` further from the text that is not"
             " ASCII, or use a command that knows the file's encoding."
         )
-    start = plain.find(old)
-    if plain.find(old, start + 1) >= 0:
+    starts = [found.start() for found in re.finditer(re.escape(old), plain)]
+    if not replace_all and plain.find(old, starts[0] + 1) >= 0:
         raise ToolError(
             f"`old` stands in {path} more than once (lines {_lines_of(old, shown)})."
-            " Take in nearby lines to make it unique."
+            " Take in nearby lines to make it unique, or set `replace_all`."
         )
-    return _offset(text, plain, start), _offset(text, plain, start + len(old))
+    # Where `plain` has a newline that follows a CR in `text`.
+    crs = [found.start() - n for n, found in enumerate(re.finditer("\r\n", text))]
 
+    def offset(index: int) -> int:
+        return index + bisect_left(crs, index)
 
-def _offset(text: str, plain: str, index: int) -> int:
-    """Where `plain[index]` lies in `text`, which may also have CRs."""
-    row, column = plain.count("\n", 0, index), index - plain.rfind("\n", 0, index) - 1
-    return len(text) - len(text.split("\n", row)[-1]) + column
+    return [(offset(start), offset(start + len(old))) for start in starts]
 
 
 def _lines_of(old: str, shown: str) -> str:

@@ -8,7 +8,7 @@ import pytest
 from support.recording import open_step
 
 from saage.config import CommandPolicy, Sandbox
-from saage.harness.tools.base import ToolContext, ToolError, Workbench
+from saage.harness.tools.base import RESULT_CHARS, ToolContext, ToolError, Workbench
 from saage.harness.tools.catalog import builtin_tools
 from saage.spec.tool_allow_lists import Grant
 
@@ -18,6 +18,7 @@ class Agent:
 
     secret = "hunter2-hunter2-hunter2"
     key_file = "BEGIN KEY\nabcdefgh\nEND KEY"
+    limit = RESULT_CHARS
 
     def __init__(self, workspace):
         self.tools = builtin_tools()
@@ -51,7 +52,8 @@ class Agent:
         tool = self.tools[tool] if isinstance(tool, str) else tool
         effects = self.effects.at(at or f"tool[{next(self._calls)}]")
         try:
-            return await tool.call(ToolContext(self.bench, effects), arguments)
+            result = await tool.call(ToolContext(self.bench, effects, self.limit), arguments)
+            return getattr(result, "text", result)
         except ToolError as error:
             return f"ERROR: {error}"
 

@@ -143,3 +143,18 @@ def test_a_pattern_that_runs_on_over_lines_is_tried_on_each_instead():
 
 def test_flags_that_clash_are_an_error(agent):
     assert "not a valid regular expression" in agent("search_files", pattern="(?V0)(?V1)a")
+
+
+def test_context_lines_come_once_each(agent, make):
+    make({"a": "hit\n2\nhit\nhit\n5\n6\n7\nhit\n", "b": "1\nhit"})
+    found = agent("search_files", pattern="hit", context=1).split("\n")
+    assert (
+        " ".join(found) == "a:1:hit a-2-2 a:3:hit a:4:hit a-5-5 -- a-7-7 a:8:hit -- b-1-1 b:2:hit"
+    )
+
+
+def test_a_small_window_gets_a_true_note(agent, make):
+    agent.limit = 1000
+    make({"a": "hit\n" * 150})
+    *lines, note = agent("search_files", pattern="hit").split("\n")
+    assert f"Cut after {len(lines)} matches" in note and len(lines) < 100

@@ -40,7 +40,7 @@ def test_a_first_commit_with_no_identity(agent, work, make):
     make({"é.txt": "one\n", "-A": ""})
     assert "?? é.txt" in agent("git_status")
     agent("git_add", paths="é.txt")
-    assert agent("git_diff") == "No changes."
+    assert agent("git_diff", path="a.txt") == "No changes."
     assert "+one" in agent("git_diff", staged=True)
     message = "--amend $(touch x) 'it'\n\n# Body"
     assert "1 file changed" in agent("git_commit", message=message)
@@ -154,3 +154,31 @@ def test_commands_and_git_run_in_the_sandbox(agent, repo, home):
 def test_no_repository(agent, work):
     agent.configure(variables=lambda: {"GIT_CEILING_DIRECTORIES": str(work.parent), "LC_ALL": "C"})
     assert agent("git_diff").startswith("ERROR: fatal: not a git repository")
+
+
+def test_a_diff_shows_new_files_and_leaves_the_repository_alone(agent, repo, make):
+    odd = 'sub/-[x] "é"\n.txt'
+    make({"a.txt": "two\n", odd: "fresh\n", ".gitignore": "*.log", "x.log": "no", "sub/.env": "no"})
+    git(repo, "init", "-q", "nested")
+    before = {file: file.read_bytes() for file in (repo / ".git").rglob("*") if file.is_file()}
+    diff = agent("git_diff")
+    assert "+two" in diff and "+fresh" in diff and "+no" not in diff
+    assert before == {f: f.read_bytes() for f in (repo / ".git").rglob("*") if f.is_file()}
+    assert "+two" not in (diff := agent("git_diff", path="sub")) and "+fresh" in diff
+    assert "does not exist" in agent("git_diff", path="bus")
+    make({f"many/{number}": "x" for number in range(201)})
+    assert "201 new files" in agent("git_diff", path="many")
+
+
+def test_a_diff_against_a_ref_stays_in_the_workspace(agent, outer, work, make):
+    make({"work/a.txt": "two\n", "theirs.txt": "private\n"}, outer)
+    commit_all(outer)
+    make({"work/new.txt": "fresh\n", "other.txt": "private\n"}, outer)
+    diff = agent("git_diff", ref="HEAD~1")
+    assert "+two" in diff and "+++ b/new.txt" in diff and "private" not in diff
+    assert "+two" in (diff := agent("git_diff", ref="HEAD~1..HEAD")) and "fresh" not in diff
+    for ref in ("--output=made", "HEAD:theirs.txt", "$(touch made)", "a.txt"):
+        assert agent("git_diff", ref=ref).startswith("ERROR")
+    assert agent("git_diff", path="../theirs.txt").startswith("ERROR")
+    assert agent("git_diff", path="--output=made").startswith("No changes")
+    assert not (work / "made").exists()

@@ -21,7 +21,9 @@ TOKEN = {"TOKEN": "${TOKEN}"}
 
 @pytest.fixture
 def servers(agent, tmp_path):
-    return McpServers({"PLAIN": "plain", "TOKEN": agent.secret}, Masker({}), tmp_path / "logs")
+    return McpServers(
+        {"PLAIN": "plain", "TOKEN": agent.secret}, Masker({}), tmp_path / "logs", pytest.fail
+    )
 
 
 def program(*args, env=TOKEN):
@@ -34,6 +36,9 @@ async def tools_of(servers, server, cwd):
 
 def test_a_stdio_server(agent, servers, work, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    network = {"https_proxy": "http://me:pass-word@127.0.0.1:9", "NODE_EXTRA_CA_CERTS": "/ca.pem"}
+    for name, value in network.items():
+        monkeypatch.setenv(name, value)
     server = program(SERVER, env={"TOKEN": "${TOKEN}", "MIXED": "a-${PLAIN}"})
 
     async def use():
@@ -50,10 +55,10 @@ def test_a_stdio_server(agent, servers, work, tmp_path, monkeypatch, capfd):
             assert re.fullmatch(r"mcp__s__notes_add_\w{6}", note.schema.name)
             assert (await agent.acall(add, a="x")).startswith("ERROR")
             assert re.match("ERROR: .*out of paper", await agent.acall(tools["fail"]))
-            assert await agent.acall(tools["picture"]) == "[Not shown: image image/png]"
+            assert "Not shown: image/png cannot be read" in await agent.acall(tools["picture"])
 
             names = {"TOKEN": agent.secret, "MIXED": "a-plain", "OPENAI_API_KEY": "unset"}
-            for name, value in names.items():
+            for name, value in (names | network).items():
                 assert await agent.acall(tools["variable"], name=name) == value
 
             assert await agent.acall(add, at="add", a=1, b=2) == "3"
@@ -85,7 +90,7 @@ from saage.config import McpServer
 from saage.harness.tools.mcp import McpServers
 from saage.masking import Masker
 async def main():
-    servers = McpServers({{"TOKEN": "made-up-token"}}, Masker({{}}), pathlib.Path("logs"))
+    servers = McpServers({{"TOKEN": "made-up-token"}}, Masker({{}}), pathlib.Path("logs"), print)
     server = McpServer(sys.executable, ({SERVER!r}, "paged"), {TOKEN!r})
     print(*(tool.schema.name for tool in await servers.tools("s", server, pathlib.Path.cwd())))
     await servers.aclose()

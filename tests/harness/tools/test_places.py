@@ -41,7 +41,7 @@ def test_a_skills_folder_can_be_read_but_not_written(agent, work, make):
     skill = work.with_name("skill")
     make({"notes.md": "kept"}, skill)
     agent.configure(readable=(skill,))
-    assert agent("read_file", path=f"{skill}/notes.md") == "kept"
+    assert agent("read_file", path=f"{skill}/notes.md") == "1\tkept"
     assert agent("list_files", path=str(skill)) == f"{skill}/notes.md"
     refused(agent, WRITERS | DELETER, f"{skill}/notes.md", "outside the workspace")
 
@@ -64,7 +64,7 @@ def test_the_definition_and_protected_files_are_never_written(agent, work, make)
     refused(agent, WRITERS | DELETER, "tests/a.py", "protected")
     refused(agent, WRITERS, "tests/new.py", "protected")
     refused(agent, WRITERS, "alias", "protected")
-    assert agent("read_file", path="tests/a.py") == "kept"
+    assert agent("read_file", path="tests/a.py") == "1\tkept"
     assert agent("write_file", path="skill/out.txt", content="x").startswith("Wrote")
 
 
@@ -79,7 +79,9 @@ def test_saages_home_inside_the_workspace_is_hidden(agent, home, make):
 def test_a_workspace_inside_saages_home_is_usable(agent, home, make):
     make({"a.txt": "kept"}, home / ".saage/worktrees/1")
     agent.configure(workspace=home / ".saage/worktrees/1")
-    assert agent("edit_file", path="a.txt", old="kept", new="new") == "Edited a.txt at line 1."
+    assert (
+        agent("edit_file", path="a.txt", old="kept", new="new") == "Edited a.txt at line 1:\n1\tnew"
+    )
     assert agent("search_files", pattern="new") == "a.txt:1:new"
 
 

@@ -19,14 +19,14 @@ def test_the_catalog_has_every_tool_with_its_parameters():
     tools = builtin_tools()
     assert tuple(tools) == DEFAULT_TOOLS + NAMED_ONLY_TOOLS
     fixed = {
-        "read_file": "path offset limit",
+        "read_file": "path offset limit column",
         "write_file": "path content",
         "append_file": "path content",
-        "edit_file": "path old new",
+        "edit_file": "path old new replace_all",
         "delete_file": "path",
         "run_command": "command timeout",
         "git_status": "",
-        "git_diff": "staged",
+        "git_diff": "staged path ref",
         "git_add": "paths",
         "git_commit": "message",
         "git_branch": "name",

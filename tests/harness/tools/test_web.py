@@ -118,10 +118,11 @@ def test_a_certificate_must_be_the_named_hosts(agent, server, site, tmp_path, mo
 
 
 def test_long_text_comes_in_parts(agent, server, site):
-    server.pages["/"] = (200, {"Content-Type": "application/json"}, b"a" * web.PAGE_CHARS + b"end")
+    agent.limit = 1000
+    server.pages["/"] = (200, {"Content-Type": "application/json"}, b"a" * 500 + b"end")
     server.pages["/deep"] = (200, HTML, b"<div>" * 3000 + b"found")
-    assert agent("web_fetch", url=site).endswith(f"go on with offset={web.PAGE_CHARS}.]")
-    assert agent("web_fetch", url=site, offset=web.PAGE_CHARS) == "end"
+    assert agent("web_fetch", url=site).endswith(f"go on with offset={500}.]")
+    assert agent("web_fetch", url=site, offset=500) == "end"
     assert agent("web_fetch", url=f"{site}/deep") == "found"
 
 

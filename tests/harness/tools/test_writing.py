@@ -16,7 +16,10 @@ from saage.runs.recorder import Recorder
 def test_write_append_edit_delete(agent, work):
     assert agent("write_file", path="a/b/f", content="one\n") == "Wrote a/b/f (4 bytes)."
     assert agent("append_file", path="a/b/f", content="two\n") == "Appended 4 bytes to a/b/f."
-    assert agent("edit_file", path="a/b/f", old="two", new="2") == "Edited a/b/f at line 2."
+    assert (
+        agent("edit_file", path="a/b/f", old="two", new="2")
+        == "Edited a/b/f at line 2:\n1\tone\n2\t2"
+    )
     assert (work / "a/b/f").read_bytes() == b"one\n2\n"
     assert "not empty" in agent("delete_file", path="a")
     for path in ("a/b/f", "a/b/", "a"):
@@ -122,7 +125,7 @@ def test_one_byte_anywhere_shows_that_a_file_is_not_utf8(agent, work, make):
 
 def test_no_encoding_is_guessed(agent, work, make):
     make({"latin": b"caf\xe9", "wide": "ab".encode("utf-16-le")})
-    assert agent("read_file", path="latin") == "caf\ufffd"
+    assert agent("read_file", path="latin") == "1\tcaf\ufffd"
     assert "delete_file first" in agent("write_file", path="wide", content="c")
     assert (work / "wide").read_bytes() == b"a\0b\0"
 
@@ -250,7 +253,7 @@ forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
     ("tool", "arguments", "result", "files"),
     [
         ("append_file", {"content": "a"}, "Appended 1 bytes to f.", {"f": "aa"}),
-        ("edit_file", {"old": "a", "new": "ab"}, "Edited f at line 1.", {"f": "ab"}),
+        ("edit_file", {"old": "a", "new": "ab"}, "Edited f at line 1:\n1\tab", {"f": "ab"}),
         ("write_file", {"content": "b"}, "Wrote f (1 bytes).", {"f": "b"}),
         ("delete_file", {}, "Deleted f.", {}),
     ],
@@ -299,3 +302,35 @@ def test_an_append_that_was_cut_short_is_finished(agent, work, make):
 def test_the_ledger_gets_no_content(agent):
     agent("write_file", path="f", content="a long novel")
     assert b"novel" not in (agent.effects.recorder.folder.path / "ledger.jsonl").read_bytes()
+
+
+def test_replace_all_keeps_line_endings_and_shows_the_first_place(agent, make, work):
+    make({"f": "a\r\nx\r\nb\nx\nc"})
+    assert "replace_all" in agent("edit_file", path="f", old="x\n", new="y\n")
+    told = agent("edit_file", path="f", old="x\n", new="y\n", replace_all=True)
+    assert "2 places (lines 2, 4)" in told and "1\ta\n2\ty\n3\tb" in told
+    assert (work / "f").read_bytes() == b"a\r\ny\r\nb\ny\nc"
+
+
+def test_replace_all_leaves_secrets_whole_and_unseen(agent, make, work):
+    make({"f": f"hunter TOKEN\n{agent.secret}"})
+    assert "a secret" in agent("edit_file", path="f", old="hunter", new="x", replace_all=True)
+    told = agent("edit_file", path="f", old="TOKEN", new="KEY", replace_all=True)
+    assert told.endswith("1\thunter KEY\n2\t[masked:TOKEN]")
+    assert agent.secret in (work / "f").read_text()
+
+
+def test_pasted_line_numbers_are_pointed_out(agent, make):
+    make({"f": "a\n\tb\n"})
+    assert "line numbers" in agent("edit_file", path="f", old=agent("read_file", path="f"), new="")
+
+
+def test_extended_attributes_are_kept(agent, make, work):
+    make({"f": "a"})
+    try:
+        os.setxattr(work / "f", "user.note", b"mine")
+    except (OSError, AttributeError):
+        pytest.skip("this file system has no extended attributes")
+    (work / "f").chmod(0o444)
+    agent("edit_file", path="f", old="a", new="b")
+    assert (work / "f").read_text() == "b" and os.getxattr(work / "f", "user.note") == b"mine"
