@@ -42,8 +42,8 @@ def test_a_tools_error_goes_back_to_the_model(project, model, reply):
 
 @pytest.mark.parametrize("is_resumed", [False, True])
 def test_only_a_failed_call_is_sent_as_one(project, model, is_resumed):
-    project.write("app.log", "ERROR: disk full\n")
-    reads = [("read_file", {"path": "app.log"}), ("read_file", {"path": "absent.log"})]
+    project.write("ERROR: disk full.log", "")
+    reads = [("list_files", {"pattern": "*.log"}), ("read_file", {"path": "absent.log"})]
     model.queue(Say(calls=reads), *[Fail(401)] * is_resumed, "Done.")
     flags = ("--provider", "anthropic", "--model", "m", "--base-url", model.url("anthropic"))
     with pytest.MonkeyPatch.context() as patch:

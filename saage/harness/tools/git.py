@@ -37,7 +37,7 @@ _NEW_FILES = """\
 folder=$(mktemp -d) || exit
 trap 'rm -rf "$folder"' EXIT
 git ls-files --others --exclude-standard -x node_modules -x __pycache__ -x .venv \\
-  -x '*.env' -x '.env.*' -x .envrc -x '!.env.example' -- "$@" | grep -v '/$' >"$folder/all"
+  -x '*.env' -x '.env.*' -x .envrc -x '!.env.example' -- "$@" | grep -av '/$' >"$folder/all"
 [ -s "$folder/all" ] || exit 0
 head -n 200 "$folder/all" >"$folder/new"
 export GIT_INDEX_FILE="$folder/index" GIT_OBJECT_DIRECTORY="$folder"

@@ -40,7 +40,7 @@ def test_a_first_commit_with_no_identity(agent, work, make):
     make({"é.txt": "one\n", "-A": ""})
     assert "?? é.txt" in agent("git_status")
     agent("git_add", paths="é.txt")
-    assert agent("git_diff", path="a.txt") == "No changes."
+    assert "+one" not in agent("git_diff")
     assert "+one" in agent("git_diff", staged=True)
     message = "--amend $(touch x) 'it'\n\n# Body"
     assert "1 file changed" in agent("git_commit", message=message)
