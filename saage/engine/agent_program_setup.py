@@ -67,7 +67,8 @@ def command(run: Run, step: steps.Agent, spec: ProviderSpec) -> tuple[str, ...]:
 def limits(run: Run, flow: Flow, step: steps.Agent, variables: Mapping[str, str]) -> Limits:
     grant = run.grant(flow, step)
     servers = {name: filled(name, run.mcp_server(flow, name), variables)[0] for name in step.mcp}
-    return Limits(grant, run.settings.mode_of(flow), run.config.command_policy, servers)
+    mode = run.settings.mode_of(flow)
+    return Limits(grant, mode, run.config.command_policy, servers, step.instructions)
 
 
 def _problems(run: Run, use: Use, spec: ProviderSpec) -> Iterator[str]:

@@ -40,8 +40,9 @@ def program_system_prompt(scope: Scope, step: steps.Agent) -> str:
     return "\n\n".join(filter(None, (own, offer)))
 
 
-def skill_text(scope: Scope, step: steps.Agent, text: str) -> str:
-    return scope.render(text) if step.template else text
+def skill_text(scope: Scope, step: steps.Agent, skill: Skill, text: str) -> str:
+    is_template = skill.is_template if step.template is None else step.template
+    return scope.render(text) if is_template else text
 
 
 def workbench(scope: Scope, step: steps.Agent) -> Workbench:
@@ -65,6 +66,8 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
         read_only=config,
         writable=(*scope.isolation.linked, *([venv] if venv.exists() or is_apart else [])),
         tracker=scope.tracker,
+        instructions=step.instructions,
+        is_worktree=bool(scope.isolation.worktrees or run.settings.origin),
     )
 
 
@@ -119,7 +122,7 @@ def _helper(
 
 
 def _instructions(scope: Scope, step: steps.Agent, skill: Skill) -> str:
-    body = skill_text(scope, step, skill.body)
+    body = skill_text(scope, step, skill, skill.body)
     return body if skill.folder == scope.flow.folder else skill_tools.instructions(skill, body)
 
 

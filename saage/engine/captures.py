@@ -6,18 +6,17 @@ import re
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 from saage.masking import MASK
 from saage.runs.output import parse_json
+from saage.spec import json_schemas
 from saage.spec.steps import Capture
-from saage.values import head_and_tail, number_or_text
+from saage.values import number_or_text
 
 Search = Callable[[re.Pattern[str]], re.Match[str] | None]
 
 _FENCED = re.compile(r"^```[a-z]*[ \t]*\r?\n(.*?)^```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
-_SHOWN_ERRORS = 5
 _LONGEST_MASK = 200
 
 
@@ -62,7 +61,7 @@ def fitting_json(answers: Sequence[str], schema: Mapping[str, Any]) -> tuple[Any
     for answer in reversed(answers):
         with suppress(ValueError):
             value = _json_in(answer)
-            problems = schema_problems(value, schema)
+            problems = json_schemas.misfits(value, schema)
             return (None if problems else value), problems
     return None, "it is not valid JSON"
 
@@ -80,20 +79,3 @@ def _json_in(text: str) -> Any:
         except (ValueError, RecursionError):
             continue
     raise ValueError("it is not valid JSON")
-
-
-def schema_problems(value: Any, schema: Mapping[str, Any]) -> str:
-    """How `value` departs from `schema`; empty if it fits."""
-    from jsonschema.validators import validator_for
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-
-    # An empty registry, so that a `$ref` never reaches for the network.
-    validator = validator_for(schema)(schema, registry=Registry())
-    try:
-        errors = list(islice(validator.iter_errors(value), _SHOWN_ERRORS))
-    except (ArithmeticError, RecursionError) as error:
-        return f"it cannot be checked ({error})"
-    except Unresolvable as error:
-        return f"the schema's reference {error.ref} leads nowhere"
-    return "; ".join(f"{e.json_path}: {head_and_tail(e.message, 300)}" for e in errors)

@@ -57,6 +57,10 @@ class Context:
             text = f"{messages.pop().text}\n\n{text}"
         self.add(UserMessage(text))
 
+    def holds(self, text: str) -> bool:
+        """Whether the model can still see it, which it cannot after a summary."""
+        return any(text in message.text for message in self._conversation.messages)
+
     def take_up(self, task: str) -> None:
         """Go on with a further task, or with feedback on the first."""
         self._task = f"{self._first_task}\n\nLater, you were told:\n\n{task}"

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
+from msgspec.structs import replace
+
 from saage.errors import FailureKind
+from saage.harness.base_prompt import BasePrompt, system_text
 from saage.harness.calls import Caller
 from saage.harness.context_window import Context, Model, TooLarge
 from saage.harness.tools.base import RESULT_CHARS, Tool, Workbench
 from saage.providers.base import Conversation
-from saage.runs import effect_kinds
+from saage.runs import effect_kinds, shared_texts
 from saage.runs.effect_kinds import FOLLOW_UP, REMINDER, Kind
 from saage.runs.effects import Effects
 from saage.runs.messages import Prompt, Reply, ToolCall, UserMessage
@@ -75,17 +78,28 @@ async def converse(effects: Effects, task: ModelTask) -> Ending:
     """Every message is an effect, so a resume rebuilds the conversation and carries on."""
     effects.at("opening").remember(effect_kinds.PROMPT, task.prompt)
     steps = _steps_of_conversation(effects)
-    loop = _Loop(task, effects.step, first=steps[0][1])
-    for (place, _), (_, following) in pairwise(steps):
+    base = BasePrompt(task.bench, task.tools, task.model.context_window)
+    told = [_base_of(place) for place, _ in steps[:-1]]
+    if not (effects.at("base").effect or _turn(effects, 1).effect):  # 0.1.0 began without one
+        await base.record(effects.at("base"), chain(*told))
+    told.append(_base_of(effects))
+    first = replace(steps[0][1], system=system_text(told[0], steps[0][1].system))
+    loop = _Loop(task, effects.step, first, base)
+    for ((place, _), (_, following)), news in zip(pairwise(steps), told[1:], strict=True):
         with place.read_back():
             await loop.replay(place)
-        loop.context.take_up(following.message)
+        loop.context.take_up("\n\n".join((*news, following.message)))
     return await loop.run(effects, await loop.replay(effects))
 
 
 def prompt_of(step: Effects) -> Prompt | None:
     with step.read_back():
         return step.at("opening").recorded(effect_kinds.PROMPT)
+
+
+def _base_of(step: Effects) -> list[str]:
+    with step.read_back():
+        return shared_texts.recorded(step.at("base"))
 
 
 def _steps_of_conversation(effects: Effects) -> list[tuple[Effects, Prompt]]:
@@ -103,12 +117,13 @@ def _turn(effects: Effects, number: int) -> Effects:
 
 
 class _Loop:
-    def __init__(self, task: ModelTask, step: str, first: Prompt) -> None:
+    def __init__(self, task: ModelTask, step: str, first: Prompt, base: BasePrompt) -> None:
         schemas = tuple(tool.schema for tool in task.tools.values())
         opening = UserMessage(first.text)
         conversation = Conversation(step, first.system, [opening], schemas, task.schema)
         self.context = Context(task.model, conversation)
         self._task, self._caller = task, Caller(task.tools, task.bench)
+        self._base = base
 
     async def replay(self, effects: Effects) -> int:
         """Take in the turns of a finished step, or of this one's earlier tries. Gives the count."""
@@ -116,7 +131,7 @@ class _Loop:
         while (turn := _turn(effects, done + 1)).effect and (
             effects.is_over or turn.is_from_earlier_try
         ):
-            await self._take_turn(turn)
+            await self._take_turn(turn, _turn(effects, done + 2))
             self._follow_up(turn)
             done += 1
         return done
@@ -131,7 +146,7 @@ class _Loop:
         while True:
             turn = _turn(effects, number := number + 1)
             try:
-                reply, ending_call = await self._take_turn(turn)
+                reply, ending_call = await self._take_turn(turn, _turn(effects, number + 1))
             except TooLarge as error:
                 return Ending(answers, ("truncated", str(error)))
             empty = empty + 1 if reply.stop == "empty" else 0
@@ -154,13 +169,18 @@ class _Loop:
                 place.record(kind, UserMessage(text))
             self._follow_up(turn)
 
-    async def _take_turn(self, turn: Effects) -> tuple[Reply, ToolCall | None]:
+    async def _take_turn(self, turn: Effects, following: Effects) -> tuple[Reply, ToolCall | None]:
         """The model's reply, and the call in it that ends the conversation, if there is one."""
         reply, tools = await self.context.next_reply(turn), self._task.tools
         if not reply.calls:
             return reply, None
         limit = min(RESULT_CHARS, self._task.model.context_window() or RESULT_CHARS)
         results = await self._caller.call_all(turn, reply.calls, limit)
+        place = turn.at("instructions")
+        if not (place.effect or following.effect or turn.is_over):
+            self._base.record_sub_folders(place, reply.calls, self.context.holds)
+        if sections := shared_texts.recorded(place):
+            results[-1] = replace(results[-1], text="\n\n".join((results[-1].text, *sections)))
         self.context.add(*results)
         made = (c for c, result in zip(reply.calls, results, strict=True) if not result.is_error)
         return reply, next((c for c in made if c.name in tools and tools[c.name].ends), None)

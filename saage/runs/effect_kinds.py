@@ -41,6 +41,11 @@ class CommandLine(Struct, frozen=True):
     shown: str
 
 
+class SharedTexts(Struct, frozen=True, omit_defaults=True):
+    digests: tuple[str, ...]
+    new: dict[str, str] = {}  # by digest: those that no earlier line holds
+
+
 # Intents
 COMMAND_LINE = Kind("command", CommandLine)
 QUESTION = Kind("gate", str)
@@ -49,6 +54,7 @@ QUESTION = Kind("gate", str)
 COMMAND = Kind("command", CommandOutput)
 ANSWER = Kind("gate", Answer)
 PROMPT = Kind("opening", Prompt)
+SHARED_TEXTS = Kind("texts", SharedTexts)  # a base prompt, or a sub-folder's instructions
 MODEL = Kind("model", Reply)
 SUMMARY = Kind("summary", Reply)
 REPORT = Kind("report", Reply)  # of an agent that has run out of calls

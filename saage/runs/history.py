@@ -66,6 +66,8 @@ class History:
         self.is_started = False
         self.steps: dict[str, StepState] = {}  # by path, in the order that they started
         self.intents: dict[str, Intent] = {}  # by path; those that have no result yet
+        self.last_intent_on = 0  # the line on which the run last set out to do something
+        self.texts: dict[str, str] = {}  # by digest; they outlast the steps that recorded them
         self.versions = Versions()
         self.ended: RunEnded | None = None
         self.warnings: list[str] = []  # since it was last opened
@@ -109,7 +111,7 @@ class History:
             case StepFinished():
                 return self._finish(record)
             case Intent():
-                self.intents[record.path] = record
+                self.intents[record.path], self.last_intent_on = record, self.lines
                 if record.kind == effect_kinds.QUESTION:
                     self._set_waiting(record.step, True)
             case Effect():
@@ -163,6 +165,8 @@ class History:
         state = self.steps[record.step]
         state.effects[record.part] = (self.lines, record)
         self._settle(record.path)
+        if record.kind == effect_kinds.SHARED_TEXTS:
+            self.texts |= effect_kinds.SHARED_TEXTS.read(record).new
         if record.usage is not None:
             for path in (*paths.enclosing(record.step), record.step):
                 if outer := self.steps.get(path):

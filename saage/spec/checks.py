@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -13,8 +14,8 @@ from msgspec import Struct, field
 
 from saage.documents.nodes import Node
 from saage.documents.parse_context import Mark, MarkedValue, ParseContext
-from saage.spec import field_types, templates
-from saage.spec.flow import Flow, FlowFile
+from saage.spec import field_types, json_schemas, templates
+from saage.spec.flow import Flow, FlowFile, Skill
 from saage.spec.skills import SkillFile
 from saage.spec.steps import Agent, Commit, HillClimb, Parallel, Step, SubFlow, shared_writes, walk
 from saage.spec.templates import is_template
@@ -48,7 +49,9 @@ class Checker(Struct):
     names: NameChecker
     loader: Loader
     extra_tools: Collection[str]
+    given: Collection[str]  # the names that the run is given
     deepest: int = 0
+    templated: set[Skill] = field(default_factory=set)  # published in form, but made for this flow
     _id_lines: dict[str, int] = field(default_factory=dict)
     _faults: dict[str, list[tuple[list[Any], str]]] = field(default_factory=dict)
 
@@ -116,7 +119,7 @@ class Checker(Struct):
     def _schema(self, schema: dict[str, Any], node: Node) -> None:
         key = repr(schema)
         if key not in self._faults:
-            self._faults[key] = _schema_faults(schema)
+            self._faults[key] = json_schemas.faults(schema)
         for path, message in self._faults[key]:
             place = node
             for part in path:
@@ -154,15 +157,40 @@ class Checker(Struct):
             self.loader.skill(name, node.at("skills"))
         own = self.loader.skill(step.skill, node.at("skill")) if step.skill else None
         delegates = [self.loader.skill(name, node.at("agents")) for name in step.agents if name]
-        for used in filter(None, [own, *delegates] if step.template else []):
-            for text in used.texts:
-                self.names.check(field_types.TEMPLATE, text, _SKILL_TEXT, used.context, local)
+        for used in filter(None, [own, *delegates]):
+            self._skill_texts(step, used, local)
         known = [tool for tool in step.tools or () if not check_tool(tool, self.extra_tools)]
         if own and (wider := widens(known, own.skill.tools)):
             message = f"skill {step.skill!r} does not allow {', '.join(wider)}"
             self.context.report(
                 node.at("tools").line, f"{message}; a step can only narrow its tools"
             )
+
+    def _skill_texts(self, step: Agent, used: SkillFile, local: LocalNames) -> None:
+        if self._is_template(used, local) if step.template is None else step.template:
+            for text in used.texts:
+                self.names.check(field_types.TEMPLATE, text, _SKILL_TEXT, used.context, local)
+
+    def _is_template(self, used: SkillFile, local: LocalNames) -> bool:
+        """A published skill's braces are JSX or the like, unless they all read the flow's names."""
+        whole = "\n".join(text.text or "" for text in used.texts)
+        if used.skill.is_template or not is_template(whole):
+            return used.skill.is_template
+        known = self.names.defined.union(self.names.written, self.given, *local)
+        with suppress(templates.TemplateProblem):
+            if (
+                templates.template_names(whole) <= known
+                and templates.mentioned_names(whole) & known
+            ):
+                self.templated.add(used.skill)
+                return True
+        if meant := known.intersection(re.findall(r"(?<!\$)\{\{-?\s*(\w+)", whole)):
+            message = (
+                f"{{{{ {min(meant)} }}}} is not filled in, since this skill's other braces are not"
+                " for this flow; give its step template: true, or template: false if that is right"
+            )
+            used.context.report(used.texts[0].line, message, warning=True)
+        return False
 
 
 def texts_in(node: Node) -> Iterator[Node]:
@@ -267,13 +295,13 @@ class NameChecker:
 
     def _assume_skipped_steps(self, root: Node) -> None:
         """A step of unknown type is reported once, and not again by each reader of its names."""
-        for step in _mappings(root):
+        for step in mappings_in(root):
             self.step_ids.add(step.at("id").text or "")
             for written in filter(None, (step.get("set"), step.get("values"))):
                 self.defined.update(written.value if isinstance(written.value, dict) else ())
 
 
-def _mappings(node: Node) -> Iterator[Node]:
+def mappings_in(node: Node) -> Iterator[Node]:
     pending = [node]
     while pending:
         node = pending.pop()
@@ -333,37 +361,3 @@ def _unordered(
         for need in needs[step]:
             waits_for[step] |= waits_for[need] | (1 << bit[need] if need in bit else 0)
     return ((name, a, b) for name, a, b in doubtful if not waits_for[b] >> bit[a] & 1)
-
-
-def _schema_faults(schema: dict[str, Any]) -> list[tuple[list[Any], str]]:
-    """Each fault, with the keys and indexes that lead to it."""
-    from jsonschema import Draft202012Validator, validators
-    from jsonschema.exceptions import best_match
-    from referencing import Registry, Resource
-    from referencing.jsonschema import DRAFT202012
-
-    if not isinstance(schema.get("$schema", ""), str):
-        return [(["$schema"], "$schema must be text")]
-    try:
-        dialect = validators.validator_for(schema, default=Draft202012Validator)
-        meta = dialect(dialect.META_SCHEMA, format_checker=dialect.FORMAT_CHECKER)
-        errors = [best_match([error]) for error in meta.iter_errors(schema)]
-        if errors:
-            return [(list(e.absolute_path), head_and_tail(e.message, 300)) for e in errors]
-        root = Resource.from_contents(schema, default_specification=DRAFT202012)
-        dangling = _dangling(root, Registry().resolver_with_root(root))
-        return [([], f"$ref {ref!r} points at nothing in this schema") for ref in dangling]
-    except (RecursionError, OverflowError, ValueError) as error:
-        return [([], str(error))]
-
-
-def _dangling(resource: Any, resolver: Any) -> Iterator[str]:
-    from referencing.exceptions import Unresolvable
-
-    if isinstance(resource.contents, dict) and "$ref" in resource.contents:
-        try:
-            resolver.lookup(resource.contents["$ref"])
-        except (Unresolvable, TypeError, AttributeError):  # the last two: a path through a scalar
-            yield resource.contents["$ref"]
-    for inner in resource.subresources():
-        yield from _dangling(inner, resolver.in_subresource(inner))

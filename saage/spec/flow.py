@@ -57,6 +57,7 @@ class Skill(Struct, frozen=True):
     description: str
     body: str
     tools: tuple[str, ...] | None  # None: the default tools
+    is_template: bool = True  # for a step that does not say
 
 
 class Flow(Struct, frozen=True):

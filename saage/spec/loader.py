@@ -19,8 +19,8 @@ from saage.documents.parser import parse
 from saage.documents.shapes import Field, record_of, shape_of
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
-from saage.spec import catalog, field_types
-from saage.spec.checks import Checker, NameChecker, texts_in
+from saage.spec import catalog, field_types, json_schemas
+from saage.spec.checks import Checker, NameChecker, mappings_in, texts_in
 from saage.spec.flow import Flow, FlowFile
 from saage.spec.knobs import required_inputs, unknown_knob
 from saage.spec.skills import SkillFile, find_skill, read_skill, skill_names
@@ -49,7 +49,7 @@ def load_flow(
     tools. What `found` names is not searched for, and what is searched for is added to it.
     Raises `UsageError`; an `InvalidFile` holds every problem, warnings included.
     """
-    loader = _Loader(extra_tools, found)
+    loader = _Loader(extra_tools, found, given)
     if isinstance(source, Mapping):
         context = loader.new_context("<flow>")
         builder = _FlowBuilder(loader, context, Path(folder or "."), None)
@@ -75,6 +75,7 @@ class _Loader(Struct):
 
     extra_tools: Collection[str]
     found: Found | None
+    given: Collection[str]
     contexts: list[ParseContext] = field(default_factory=list)
     flows: dict[Path, _Loaded | None] = field(default_factory=dict)
     in_progress: list[Path] = field(default_factory=list)  # outermost first
@@ -146,8 +147,9 @@ class _FlowBuilder(Struct):
         if spec is None:
             return None
         names = NameChecker(spec, root, self.context)
-        checker = Checker(self.context, names, self, self.loader.extra_tools)
+        checker = Checker(self.context, names, self, self.loader.extra_tools, self.loader.given)
         checker.check(spec)
+        skills = {name: found.skill for name, found in self.skills.items() if found}
         folder = self.folder.resolve()
         is_named = self.path is not None and self.path.name not in catalog.FLOW_FILES
         flow = Flow(
@@ -155,7 +157,10 @@ class _FlowBuilder(Struct):
             folder=folder,
             path=self.path,
             spec=replace(spec, description=spec.description.strip() or comment),
-            skills={name: found.skill for name, found in self.skills.items() if found},
+            skills={
+                name: replace(skill, is_template=True) if skill in checker.templated else skill
+                for name, skill in skills.items()
+            },
             subflows=self.subflows,
             files=self.files,
             warnings=(),
@@ -177,15 +182,23 @@ class _FlowBuilder(Struct):
 
     def _schema(self, node: Node) -> Node:
         """A path stands for the schema in that file."""
-        if not isinstance(node.value, str):
+        name, read = "", partial(self._schema_file, node)
+        if isinstance(node.value, str):
+            name, schema = node.value, read(node.value)
+        elif isinstance(node.value, dict) and any(map(_refers_elsewhere, mappings_in(node))):
+            schema = plain(shape_of(dict[str, Any]).convert(node, self.context))
+        else:
             return _plain_numbers(node)
-        if node.value not in self.schemas:
-            self.schemas[node.value] = self._read_schema(node)
-        schema = self.schemas[node.value]
-        return node_of(schema, self.context.file, node.line) if schema else Node(None, node.line)
+        if not schema:
+            return Node(None, node.line)
+        return node_of(json_schemas.bundled(schema, name, read), self.context.file, node.line)
 
-    def _read_schema(self, node: Node) -> Any:
-        name = node.value
+    def _schema_file(self, node: Node, name: str) -> Any:
+        if name not in self.schemas:
+            self.schemas[name] = self._read_schema(node, name)
+        return self.schemas[name]
+
+    def _read_schema(self, node: Node, name: str) -> Any:
         file = self.find(f"schema {name}", lambda: self.folder / os.path.expanduser(name))
         context = self.loader.new_context(os.path.normpath(file))
         try:
@@ -359,6 +372,11 @@ def _sequence_id(node: Node) -> str:
         prefix, node = prefix + "_seq_", node.value[0]
     name = node.at("id").text if node.get("id") else None
     return prefix + (name if name and name.replace("-", "_").isidentifier() else f"_{node.line}")
+
+
+def _refers_elsewhere(schema: Node) -> bool:
+    ref = schema.get("$ref")
+    return ref is not None and not (ref.text or "#").startswith("#")
 
 
 def _parse_schema(file: Path, text: str, context: ParseContext) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +32,17 @@ _PROSE = (
     r"(?im)^(?!(?:allowed.?)?tools)([\w-]+:[ \t]+)"
     r"((?:\{[{%]|(?<=argument-hint: )\[|[^\s\[{'\"|>&#]).*"
     r"(?:\n[ \t]+(?![ \t]|(?:allowed.?)?tools\s*:).*)*)"
+)
+# A description as sub-agent files have it: unindented lines of prose and of dialogue. It ends at
+# the last such line before a setting, above all before anything that looks like a limit.
+_SETTING = (
+    r"[ \t'\"]*[\w -]{0,12}tools?\W*[:=\[]|(?:name|model|colou?r|skills|hooks|metadata|secrets"
+    r"|permission.?mode|max.?(?:turns|steps)|mcp.?servers|allowed.?agents)\s*:"
+)
+_NOT_KEYS = ("assistant", "Context", "Examples")  # such prose that happens to be YAML too
+_LONG_DESCRIPTION = (
+    rf"(?m)^description:[ \t]*(?![ \t'\"])(?:[|>][+-]?$)?(.*(?:\n(?!(?i:{_SETTING})).*)*"
+    rf"\n(?!(?i:{_SETTING}))(?:user:|assistant:|(?![a-z][\w-]*:)[^\s#]).*)"
 )
 # An allow-list in frontmatter that does not open the file, and so would restrict nothing.
 _STRAY_TOOLS = r"(?m)^(?:allowed.?[Tt]|t)ools:.*\n(?:.+\n)*?[-\u2013\u2014]+ *$"
@@ -72,7 +85,8 @@ def read_skill(
             context.report(marked.node.line, problem)
     folder = path.parent.resolve()
     name = front.name or (folder.name if path.name in (*SKILL_FILES, WORKFLOW_FILE) else path.stem)
-    skill = Skill(name, folder, front.description.strip(), body.value, front.tools)
+    is_own = not _looks_published(path, front)
+    skill = Skill(name, folder, front.description.strip(), body.value, front.tools, is_own)
     return SkillFile(skill, context, (body, *filter(None, [known.get("description")])))
 
 
@@ -83,6 +97,15 @@ def read_frontmatter(text: str, context: ParseContext) -> tuple[Node, Node]:
     if not isinstance(root.value, dict):
         context.refuse(root.line, f"the frontmatter must be a mapping, not {root}")
     return root, body
+
+
+def _looks_published(path: Path, front: Frontmatter) -> bool:
+    """It lies where Claude's skills do, or has the form of one of its skills or sub-agents."""
+    if path.absolute().parent.parent.as_posix().endswith(_SKILL_FOLDERS):
+        return True
+    # The listing, since some file systems ignore case.
+    is_ours = path.name == "skill.md" and path.name in list_folder(path.parent)
+    return bool(front.name) and not is_ours
 
 
 def _places(flow_folder: Path) -> Iterator[Path]:
@@ -127,15 +150,22 @@ def _split(text: str, context: ParseContext) -> tuple[str, Node]:
 
 
 def _parse_header(header: str, context: ParseContext) -> Node:
-    try:
-        strict = ParseContext(context.file)
-        root = parse(header, strict)
-        if not strict.problems:
-            return root
-    except InvalidFile:
-        pass
-    quoted = re.sub(_PROSE, lambda m: m[1] + "'" + m[2].rstrip().replace("'", "''") + "'", header)
-    return parse(quoted, context)
+    for text in (header, _quoted(header)):
+        with suppress(InvalidFile):
+            root = parse(text, strict := ParseContext(context.file))
+            if not strict.problems and not any(map(root.get, _NOT_KEYS)):
+                return root
+    return parse(_quoted(re.sub(_LONG_DESCRIPTION, _on_one_line, header, count=1)), context)
+
+
+def _quoted(header: str) -> str:
+    return re.sub(_PROSE, lambda m: m[1] + "'" + m[2].rstrip().replace("'", "''") + "'", header)
+
+
+def _on_one_line(description: re.Match[str]) -> str:
+    """Padded, so that the keys below keep their lines."""
+    text = description[1]
+    return f"description: {json.dumps(text, ensure_ascii=False)}" + "\n" * text.count("\n")
 
 
 def _known_keys(root: Node, context: ParseContext) -> Node:

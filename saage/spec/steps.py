@@ -153,7 +153,8 @@ class Agent(BaseStep, frozen=True, kw_only=True, tag="agent"):
     model: Annotated[str | None, SHOWN, "The model for this step."] = None
     provider: Annotated[Provider, "The provider for this step."] = None
     uses: Uses = None
-    template: Annotated[bool, "false takes the skill's text literally."] = True
+    template: Annotated[bool | None, "Whether the skill's text is a template."] = None
+    instructions: Annotated[bool, "false leaves out the project's AGENTS.md or CLAUDE.md."] = True
 
     def writes(self) -> Collection[str]:
         return self.set

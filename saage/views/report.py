@@ -274,7 +274,7 @@ class Report:
             started_at=started.at,
             seconds=tree.seconds(run),
             usage=state.usage or Usage(),
-            entries=transcript(records, self._folder),
+            entries=transcript(records, self._folder, self.history.texts if show is whole else {}),
         )
         if finished is not None:
             detail.verdict, detail.failure = finished.verdict, finished.failure

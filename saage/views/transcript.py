@@ -25,11 +25,12 @@ _LINE_CHARS = 100
 
 EntryKind = Literal[
     "system", "task", "reply", "call", "result", "summary", "follow_up", "reminder", "report",
-    "command", "stdout", "stderr", "question", "answer", "note", "warning",
+    "command", "stdout", "stderr", "question", "answer", "note", "warning", "context",
 ]  # fmt: skip
 
 _TITLES = {
     "system": "system prompt",
+    "context": "told of the project",
     "summary": "summary of the conversation so far",
     "follow_up": "asked again",
 }
@@ -82,13 +83,16 @@ def as_text(value: Any, indent: int | None = 2) -> str:
     return json.dumps(value, ensure_ascii=False, indent=indent) if is_long else line
 
 
-def transcript(records: Iterable[Record], folder: RunFolder) -> list[TranscriptEntry]:
-    return list(_Transcriber(folder).entries(records))
+def transcript(
+    records: Iterable[Record], folder: RunFolder, texts: Mapping[str, str]
+) -> list[TranscriptEntry]:
+    """A shared text that is not among `texts` is shown only where it was first recorded."""
+    return list(_Transcriber(folder, texts).entries(records))
 
 
 class _Transcriber:
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, texts: Mapping[str, str]) -> None:
+        self._folder, self._texts = folder, texts
         # By part; each is shown just before its result.
         self._calls: dict[str, TranscriptEntry] = {}
         self._tools: dict[str, str] = {}
@@ -154,6 +158,11 @@ class _Transcriber:
                     yield TranscriptEntry("system", prompt.system, record.at, record.part, depth)
                 text = prompt.message or prompt.text
                 yield TranscriptEntry("task", text, record.at, record.part, depth)
+            case effect_kinds.SHARED_TEXTS:
+                given = effect_kinds.SHARED_TEXTS.read(record)
+                found = (given.new.get(each) or self._texts.get(each) for each in given.digests)
+                if text := "\n\n".join(filter(None, found)):
+                    yield _entry(record, "context", text)
             case effect_kinds.REMINDER:
                 yield _entry(record, "reminder", effect_kinds.REMINDER.read(record).text)
             case effect_kinds.FOLLOW_UP:

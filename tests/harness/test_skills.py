@@ -100,3 +100,23 @@ def test_a_sub_agent_gets_no_server_whose_name_only_starts_like_one_of_its_own(p
     servers = {"calc": {"command": sys.executable, "args": [str(MCP_SERVER)]}}
     save(project, agent(mcp=["calc"], agents=["scout"]), mcp_servers=servers).run()
     assert "mcp__calc__add" in model.requests[0].tools and not model.requests[1].tools
+
+
+@pytest.mark.parametrize(
+    ("body", "told", "warns"),
+    [
+        ("<p style={{ margin: 0 }} /> {% if %}", None, False),
+        ("{{ user.name }}, ${{ github.sha }}, {{ 'a' }}, {{ port | default(80) }}", None, False),
+        ("{{ topic }} and {{ user }}", None, True),
+        ("{{ topic }} and {{ given }}", "cats and dogs", False),
+    ],
+)
+@pytest.mark.parametrize(("folder", "name"), [(".claude/skills/ui", ""), ("ui", "name: ui")])
+def test_a_published_skills_braces_stay_unless_they_are_the_flows(
+    project, model, folder, name, body, told, warns
+):
+    skill(project, folder, "Builds pages.", body, name)
+    model.queue("Done.")
+    save(project, agent(skill="ui", prompt="{{ given }}", tools=[]), shared={"topic": "cats"})
+    ran = project.run("--set", "given=dogs")
+    assert (model.requests[0].system, "template: true" in ran.stderr) == (told or body, warns)

@@ -120,3 +120,23 @@ def test_skills_are_found_beside_the_flow_then_in_the_project_then_at_home(tmp_p
         assert load_flow(using(), folder=folder).skills["s"].folder == place / "s"
     path = "../../.claude/skills/s"
     assert load_flow(using(skill=path), folder=folder).skills[path].folder == shelves[0] / "s"
+
+
+EXAMPLE = 'Context: A test fails.\nuser: "Why: now?"\nassistant: "I will look \\ see."'
+
+
+@pytest.mark.parametrize(
+    "description",
+    [
+        f"Use when: it fails.\\n<example>\n{EXAMPLE}\n</example>\n\n<example>\n{EXAMPLE}\n</example>",
+        "Finds bugs.\nuser: Why?\nassistant: I will look.",
+        "Finds bugs.\n\nExamples:\n- one\n  - two\n- three",
+    ],
+)
+def test_a_description_may_run_over_unindented_lines(skill_from, tmp_path, description):
+    header = f"---\nname: x\ndescription: {description}\ncategory: test\n"
+    skill = skill_from(f"{header}tools:\n- Read\nmodel: opus\n---\nBody")
+    assert (skill.description, skill.tools) == (description, ("Read",))
+    for limit in ("alowed-tools: Read", "tools:Read", "tools: Raed"):
+        write(tmp_path / "s/SKILL.md", f"{header}{limit}\n---\nBody")
+        assert problems_of(using(), folder=tmp_path)[0].line >= header.count("\n") + 1

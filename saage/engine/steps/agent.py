@@ -95,8 +95,8 @@ class Node(StepNode[steps.Agent, Task]):
         if step.prompt is not None:
             task = scope.render(step.prompt)
         else:
-            described = scope.flow.skills[step.skill or ""].description
-            task = agent_setup.skill_text(scope, step, described) or step.description
+            skill = scope.flow.skills[step.skill or ""]
+            task = agent_setup.skill_text(scope, step, skill, skill.description) or step.description
         parts = [task if task.strip() else "Follow your instructions.", *scope.prompt_notes]
         if step.schema is not None:
             parts.append(

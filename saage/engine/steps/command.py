@@ -16,7 +16,7 @@ from saage.runs.output import DATA_BYTES, CommandOutput, CommandResult
 from saage.shell import commands
 from saage.shell.output_files import LARGE_BYTES, last_match
 from saage.shell.pipefail import failed_command, with_pipefail, without_notes
-from saage.spec import steps
+from saage.spec import json_schemas, steps
 
 _TAIL_BYTES = 2000
 
@@ -112,7 +112,7 @@ class Node(StepNode[steps.Command, commands.Command]):
             if output.stdout.size > DATA_BYTES:
                 raise StepError("schema", "its stdout is over the limit of 64 MiB for JSON")
             try:
-                problems = captures.schema_problems(result["json"], self.step.schema)
+                problems = json_schemas.misfits(result["json"], self.step.schema)
             except (ValueError, RecursionError) as error:
                 raise StepError("schema", f"its stdout is not JSON: {error}") from None
             if problems:

@@ -25,6 +25,8 @@ def unenforceable(limits: Limits) -> Iterator[str]:
         yield f"--mode {limits.mode}: {why}"
     if limits.policy.deny:
         yield f"the `deny` rules of your command_policy: {why}"
+    if not limits.instructions:
+        yield "`instructions: false`: an ACP program decides for itself which files it reads"
 
 
 def drive(request: Request, events: EventWriter) -> None:

@@ -142,6 +142,7 @@ def _environment(request: Request, folder: Path) -> dict[str, str]:
         "CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD": "1",
         "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
         "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
+        **({} if request.limits.instructions else {"CLAUDE_CODE_DISABLE_CLAUDE_MDS": "1"}),
     }
 
 

@@ -85,6 +85,8 @@ def _argv(request: Request, environment: dict[str, str]) -> list[str]:
         "shell_environment_policy.set": dict.fromkeys(hidden, "") or None,
         "mcp_servers": servers or None,
         "web_search": None if request.limits.grant.allows("web_search") else "disabled",
+        "project_doc_fallback_filenames": ["CLAUDE.md"],
+        "project_doc_max_bytes": None if request.limits.instructions else 0,
         "agents.enabled": False,
         "features.apps": False,
         "features.plugins": False,

@@ -34,6 +34,7 @@ class Limits(Struct, frozen=True):
     mode: Mode
     policy: CommandPolicy
     mcp: dict[str, McpServer]
+    instructions: bool = True  # whether it reads the project's AGENTS.md or CLAUDE.md
 
 
 class Files(Struct, frozen=True):

@@ -43,6 +43,8 @@ class Workbench:
     read_only: tuple[Path, ...] = ()  # files that the sandbox keeps so, even in the workspace
     writable: tuple[Path, ...] = ()  # what the default sandbox opens for this workspace
     tracker: Tracker | None = None  # if the run takes snapshots of this workspace
+    instructions: bool = True  # whether the agent is given the project's AGENTS.md
+    is_worktree: bool = False
 
 
 @dataclass(frozen=True)

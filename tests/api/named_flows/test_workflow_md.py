@@ -30,7 +30,7 @@ def test_the_body_is_the_system_prompt_and_the_answer_is_printed_whole(project, 
     model.queue(call("read_file", path="notes.txt"), call("read_file", path=words), "y" * 3000)
     assert project.saage("run", "ask", "What is {{ this }}?", code=0).stdout == "y" * 3000 + "\n"
     first, *_, last = model.requests
-    assert first.system.startswith("Be {{ brief }}.") and first.prompts == ["What is {{ this }}?"]
+    assert "Be {{ brief }}." in first.system and first.prompts == ["What is {{ this }}?"]
     assert first.body["model"] == "large"
     assert {"read_file", "load_skill", "delegate"} <= set(first.tools)
     assert not {"write_file", "run_command", "git_commit"} & set(first.tools)

@@ -126,6 +126,21 @@ def test_the_model_and_only_the_named_mcp_servers(project, monkeypatch, name):
     assert "mcp__private" not in json.dumps(server.requests[0].body)
 
 
+@pytest.mark.parametrize("name", ["claude", "codex"])
+@isolated
+def test_a_program_has_the_projects_instructions_once_or_not_at_all(project, monkeypatch, name):
+    cases = [("AGENTS.md", False), ("AGENTS.md", True), ("CLAUDE.md", False), ("CLAUDE.md", True)]
+    counts = []
+    with model_server(monkeypatch) as server:
+        for file, is_given in cases:
+            written = project.write(file, "Mind the zebra.")
+            server.queue("Done.")
+            flow(project, name, f"instructions: {is_given}").saage("run", "flow.yaml", code=0)
+            counts.append(json.dumps(server.requests[-1].body).count("Mind the zebra."))
+            written.unlink()
+    assert counts == [0, 1, 0, 1]
+
+
 @isolated
 def test_claude_keeps_to_the_tools_the_policy_and_the_workspace(project, monkeypatch, home):
     project.write("CLAUDE.md", "Mind the zebra.")

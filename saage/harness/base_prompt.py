@@ -1,0 +1,182 @@
+"""What an agent with file or command tools is told besides the flow's own text.
+
+It comes in sections, each under a heading. A run stores each section once, and a conversation
+records which it was given, so that a replay says the same whatever has changed since.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+
+from saage.harness import project_instructions
+from saage.harness.tools.base import Workbench
+from saage.runs import shared_texts
+from saage.runs.effects import Effects
+from saage.runs.messages import ToolCall
+from saage.shell.pool import find_shell
+from saage.values import head_and_tail
+
+_WRITING = {"write_file", "append_file", "edit_file", "delete_file"}
+_WORKSPACE_TOOLS = {
+    *("read_file", "list_files", "search_files", "run_command", *_WRITING),
+    *("git_status", "git_diff", "git_log", "git_add", "git_commit", "git_branch", "git_checkout"),
+}
+_INSTRUCTION_CHARS = 40_000
+_FITS_ANY_WINDOW = 2000
+_BEGAN = "# When you began"
+_SYSTEMS = {"Darwin": "macOS"}
+
+
+def system_text(sections: Sequence[str], own: str) -> str:
+    """What agents have in common comes first, since providers cache by prefix."""
+    if not sections:
+        return own
+    *stable, state = sections
+    return "\n\n".join(filter(None, (*stable, own and f"# This step\n{own}", state)))
+
+
+def heading(section: str) -> str:
+    return section.partition("\n")[0]
+
+
+class BasePrompt:
+    def __init__(
+        self, bench: Workbench, tools: Collection[str], window: Callable[[], int | None]
+    ) -> None:
+        self._bench, self._tools, self._window = bench, tools, window
+        self._applies = not _WORKSPACE_TOOLS.isdisjoint(tools)
+
+    async def record(self, place: Effects, earlier: Iterable[str]) -> None:
+        """Put its sections on record, less those that the conversation has had `earlier`."""
+        if not self._applies:
+            return
+        told, bench = {heading(section): section for section in earlier}, self._bench
+        folders = project_instructions.folders_down_to(bench.workspace, self._top)
+        sections = [
+            "\n- ".join(("# How to work", *_conduct(self._tools))),
+            *self._instructions(place, folders if bench.instructions else ()),
+            "\n- ".join(("# Where you are", *_surroundings(bench, self._tools))),
+        ]
+        if _BEGAN not in told:
+            sections.append(f"{_BEGAN}\nIt was {date.today()}. {await self._git(place)}".strip())
+        masked = map(place.recorder.masker.text, sections)
+        shared_texts.record(place, [each for each in masked if told.get(heading(each)) != each])
+
+    def record_sub_folders(
+        self, place: Effects, calls: Sequence[ToolCall], is_known: Callable[[str], bool]
+    ) -> None:
+        """Put on record the instructions of the folders that these calls worked in, if new."""
+        if not (self._applies and self._bench.instructions):
+            return
+        folders: dict[Path, None] = {}
+        for call in (call for call in calls if call.name in _WORKSPACE_TOOLS):
+            path, command = (str(call.arguments.get(key, "")) for key in ("path", "command"))
+            named = project_instructions.folders_named(self._bench.workspace, path, command)
+            folders |= dict.fromkeys(named)
+        sections = self._instructions(place, folders)
+        shared_texts.record(place, [each for each in sections if not is_known(heading(each))])
+
+    def _instructions(self, place: Effects, folders: Iterable[Path]) -> Iterator[str]:
+        seen: set[str] = set()
+        for folder in folders:
+            if found := project_instructions.read(folder, self._top, seen):
+                name = Path(os.path.relpath(found[0], self._bench.workspace)).as_posix()
+                # Masked first, since a cut could leave half of a secret.
+                text = place.recorder.masker.text(
+                    f"# Project instructions, from {name}\n{found[1]}"
+                )
+                window = self._window() if len(text) > _FITS_ANY_WINDOW else None
+                room = min(_INSTRUCTION_CHARS, window // 2) if window else _INSTRUCTION_CHARS
+                if len(text) > room:
+                    text = f"{text[:room]}\n[Cut here; the rest is in {name}.]"
+                yield text
+
+    async def _git(self, place: Effects) -> str:
+        if (top := self._repository) is None:
+            return "The workspace was not in a git repository."
+        from saage.harness.git_state import GitState
+
+        state = place.recorder.shared((GitState, self._bench.workspace), lambda: GitState(top))
+        return await place.in_time(state.describe(place, self._bench))
+
+    @cached_property
+    def _repository(self) -> Path | None:
+        return project_instructions.repository_top(self._bench.workspace)
+
+    @property
+    def _top(self) -> Path:
+        return self._repository or self._bench.workspace
+
+
+def _conduct(tools: Collection[str]) -> Iterator[str]:
+    can_run = "run_command" in tools
+    yield (
+        "You are doing one step of an automated workflow. A reply with no tool call is your final"
+        " answer, so keep going until the task is done. Where this step's instructions differ from"
+        " this advice or the project's, they win."
+    )
+    if "ask_user" in tools:
+        yield (
+            "A person answers ask_user, perhaps only after hours. Ask only what you cannot find out"
+            " or sensibly decide."
+        )
+    else:
+        yield "Nobody can answer a question. Decide sensibly, and say what you assumed."
+    yield "Look before you conclude. Calls that do not depend on each other can go in one reply."
+    if can_run or not _WRITING.isdisjoint(tools):
+        yield (
+            "If the task is to change something, fix the cause, follow the conventions around you,"
+            " and change no more than it needs. Never weaken a test or a check to make it pass."
+            " Leave no scratch files behind."
+        )
+    else:
+        yield "The file tools that you have only read."
+    if can_run:
+        yield "Verify your work by running it: the nearest tests first, then the wider checks."
+    if can_run or "git_commit" in tools:
+        yield "Do not commit, push, switch branches or discard changes unless the task says to."
+    yield (
+        "Your answer is acted on, perhaps with nobody checking it. Give it in the form asked for,"
+        " and be plain about what failed, what is left and what you did not verify."
+    )
+    if "give_up" in tools:
+        yield "If the task cannot honestly be done, call give_up with the reason."
+
+
+def _surroundings(bench: Workbench, tools: Collection[str]) -> Iterator[str]:
+    yield f"The workspace is {bench.workspace}. Relative paths start there."
+    if bench.is_worktree:
+        yield "It is a git worktree, made for this work. Files that git ignores may be missing."
+    system = platform.system()
+    yield f"The platform is {_SYSTEMS.get(system, system)} on {platform.machine()}."
+    if "run_command" in tools:
+        yield f"Commands run under {find_shell()}, with no terminal."
+        for patterns in bench.grant.command_patterns:
+            yield f"A command must match one of these: {_listed(patterns)}"
+        if venv := bench.variables().get("VIRTUAL_ENV") or bench.environment.get("VIRTUAL_ENV"):
+            yield f"The Python environment {venv} is active already."
+        yield from _sandbox(bench)
+    if bench.protect and ("run_command" in tools or not _WRITING.isdisjoint(tools)):
+        yield f"These are protected, and changing them fails the step: {_listed(bench.protect)}"
+
+
+def _sandbox(bench: Workbench) -> Iterator[str]:
+    sandbox = bench.sandbox
+    more = "".join(f", {path}" for path in sandbox.paths)
+    if sandbox.mode == "writes":
+        yield (
+            "Have commands write only to the workspace, its git folder, temp, the active"
+            f" environment, caches{more}; a sandbox may refuse anything else, and sudo."
+        )
+    elif sandbox.mode == "workspace":
+        network = "" if sandbox.network else " They have no network."
+        yield f"Commands can write only to the workspace, temp{more}.{network}"
+
+
+def _listed(patterns: Iterable[str]) -> str:
+    return head_and_tail(", ".join(f"`{pattern}`" for pattern in patterns), 2000)

@@ -1,0 +1,76 @@
+"""The state of the workspace's repository, in a few lines for an agent that is about to begin."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from saage.harness.tools.base import Workbench
+from saage.runs import paths
+from saage.runs.effects import Effects
+from saage.threads import in_daemon_thread
+from saage.workspace.git import GitError, UserGit
+from saage.workspace.walk import folders_above
+
+_MOST_PATHS = 20
+_PAUSE = 50  # in a fan-out, git rests this many times as long as it took
+_STATUS = ("status", "--porcelain", "--branch", "--no-renames", "--ignore-submodules=dirty")
+
+
+class GitState:
+    """One for each workspace. Agents share its answer until the run has done something."""
+
+    def __init__(self, top: Path) -> None:
+        self._top, self._lock = top, asyncio.Lock()
+        self._text, self._asked_on, self._rests_until = "", -1, 0.0
+
+    async def describe(self, effects: Effects, bench: Workbench) -> str:
+        history = effects.recorder.history
+        outer = filter(None, map(history.steps.get, paths.enclosing(effects.step)))
+        is_item = any(state.started.type == "item" for state in outer)
+        async with self._lock:
+            is_resting = is_item and time.monotonic() < self._rests_until
+            if self._asked_on < history.last_intent_on and not is_resting:
+                line, began = history.lines, time.monotonic()
+                own = bench.tracker.files_changed_by(paths.ROOT) if bench.tracker else None
+                self._text = await in_daemon_thread(lambda: self._ask(bench.workspace, own))
+                now = time.monotonic()
+                self._asked_on, self._rests_until = line, now + (now - began) * _PAUSE
+            return self._text
+
+    def _ask(self, workspace: Path, own: Collection[str] | None) -> str:
+        """`own` is what the run has changed, if that is known."""
+        try:
+            branch, *changes = _without_filters(UserGit(workspace)).names(*_STATUS, "--", ".")
+        except GitError:
+            return ""
+        heading = f"Git branch: {branch.removeprefix('## ')}."
+        if not changes:
+            return f"{heading} Nothing was uncommitted."
+        prefix = "".join(f"{name}/" for name in workspace.relative_to(self._top).parts)
+        touched = {name for path in own or () for name in (path, *folders_above(path))}
+        lines = []
+        for change in changes[:_MOST_PATHS]:
+            path = change[3:].removeprefix(prefix) or "./"
+            mark = " (this run)" if path.rstrip("/") in touched else ""
+            lines.append(f"{change[:3]}{path if path.isprintable() else ascii(path)}{mark}")
+        if more := changes[_MOST_PATHS:]:
+            lines.append(f"and {len(more):,} more")
+        whose = "may be the user's" if own is None else "are the user's unless marked"
+        return "\n".join((f"{heading} These uncommitted changes {whose}; keep them:", *lines))
+
+
+def _without_filters(git: UserGit) -> UserGit:
+    """An agent may have set the repository's filters, and this git runs outside the sandbox."""
+    listed = git.names("config", "--list", "--show-scope", "--name-only")
+    filters = {
+        key.rpartition(".")[0]
+        for scope, key in zip(listed[::2], listed[1::2], strict=False)
+        if key.startswith("filter.") and scope in ("local", "worktree")
+    }
+    keys = (f"{name}.{key}" for name in filters for key in ("clean", "process", "required"))
+    options = [f"--config-env={key}=SAAGE_NOTHING" for key in keys]
+    return replace(git, options=options, variables={"SAAGE_NOTHING": ""})
