@@ -6,7 +6,6 @@ records which it was given, so that a replay says the same whatever has changed 
 
 from __future__ import annotations
 
-import os
 import platform
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import date
@@ -14,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from saage.harness import project_instructions
+from saage.harness.project_instructions import MOST_CHARS
 from saage.harness.tools.base import Workbench
 from saage.runs import shared_texts
 from saage.runs.effects import Effects
@@ -26,7 +26,6 @@ _WORKSPACE_TOOLS = {
     *("read_file", "list_files", "search_files", "run_command", *_WRITING),
     *("git_status", "git_diff", "git_log", "git_add", "git_commit", "git_branch", "git_checkout"),
 }
-_INSTRUCTION_CHARS = 40_000
 _FITS_ANY_WINDOW = 2000
 _BEGAN = "# When you began"
 _SYSTEMS = {"Darwin": "macOS"}
@@ -85,16 +84,11 @@ class BasePrompt:
         seen: set[str] = set()
         for folder in folders:
             if found := project_instructions.read(folder, self._top, seen):
-                name = Path(os.path.relpath(found[0], self._bench.workspace)).as_posix()
                 # Masked first, since a cut could leave half of a secret.
-                text = place.recorder.masker.text(
-                    f"# Project instructions, from {name}\n{found[1]}"
-                )
+                file, text = found[0], place.recorder.masker.text(found[1])
                 window = self._window() if len(text) > _FITS_ANY_WINDOW else None
-                room = min(_INSTRUCTION_CHARS, window // 2) if window else _INSTRUCTION_CHARS
-                if len(text) > room:
-                    text = f"{text[:room]}\n[Cut here; the rest is in {name}.]"
-                yield text
+                room = min(MOST_CHARS, window // 2) if window else MOST_CHARS
+                yield project_instructions.section(self._bench.workspace, file, text, room)
 
     async def _git(self, place: Effects) -> str:
         if (top := self._repository) is None:

@@ -12,6 +12,7 @@ from saage.workspace.env_files import is_env_file
 from saage.workspace.walk import is_installed
 
 _NAMES = ("AGENTS.md", "CLAUDE.md")
+MOST_CHARS = 40_000
 _MOST_BYTES = 1024 * 1024
 _IMPORT = re.compile(r"^```(?s:.*?)^```|^@(\S+\.md)[ \t]*$", re.MULTILINE)  # not in fenced code
 _WORD = re.compile(r"""[^\s'"`;&|<>()=,:\0]+""")
@@ -51,6 +52,12 @@ def read(folder: Path, top: Path, seen: set[str]) -> tuple[Path, str] | None:
         except OSError:
             continue
     return None
+
+
+def section(workspace: Path, file: Path, text: str, room: int = MOST_CHARS) -> str:
+    name = Path(os.path.relpath(file, workspace)).as_posix()
+    cut = f"\n[Cut here; the rest is in {name}.]" if len(text) > room else ""
+    return f"# Project instructions, from {name}\n{text[:room]}{cut}"
 
 
 def _text(file: str, top: Path, seen: set[str]) -> str:

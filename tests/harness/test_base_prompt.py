@@ -8,6 +8,8 @@ from support.repos import commit_all, git
 from support.standin import Say, call
 from support.steps import after, agent, save, sh, step
 
+from saage.api import find_run
+from saage.views.report import Report
 from saage.workspace.git import UserGit
 
 RULE = "Indent {{ with }} tabs."
@@ -131,4 +133,4 @@ def test_a_fan_out_stores_the_text_once_and_keeps_it_through_a_rewind_and_a_fork
     assert all(RULE in request.system for request in model.requests)
     assert json.dumps(project.ledger()).count(RULE) == 1
     assert project.saage("report", "r", "--format", "json").stdout.count(RULE) == 1
-    assert RULE in project.saage("report", "r", "--step", "last").stdout
+    assert any(RULE in entry.text for entry in Report(find_run("r")).step("last").entries)

@@ -90,7 +90,8 @@ def test_a_few_cheap_first_replies_do_not_open_the_full_width(project, seed):
 @pytest.mark.parametrize(("items", "usd"), [(103, 200), (250, 10)])
 def test_far_from_its_budget_a_fan_out_keeps_its_width(project, items, usd):
     provider = Metered(lambda _: 0.01, lambda _: 0.05)
-    assert run(provider, fan_out(items=items), usd=usd).status == "completed"
+    body = agent(tools=[])  # with no base prompt, it sends no more than the provider counts
+    assert run(provider, fan_out(items=items, body=body), usd=usd).status == "completed"
     assert provider.widest == 100
 
 

@@ -76,7 +76,8 @@ class Page(HTMLParser):
 
 def test_a_transcript_has_sub_agents_and_re_asks_in_order(parked):
     step = Report(api.find_run()).step("work")
-    assert [(e.depth, e.kind, e.text[:13]) for e in step.entries if e.kind != "system"] == [
+    said = [e for e in step.entries if e.kind not in ("system", "context")]
+    assert [(e.depth, e.kind, e.text[:13]) for e in said] == [
         (0, "task", "Find the bug."),
         (0, "reply", "Asking."),
         (0, "call", "agent: finder"),

@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from saage.config import ProviderSpec
+from saage.harness import project_instructions
 from saage.harness.external.driver_process import Process
 from saage.harness.external.driver_protocol import (
     EventWriter,
@@ -97,6 +98,7 @@ def _argv(request: Request, folder: Path) -> list[str]:
         return str(folder / name)
 
     encode = msgspec.json.encode
+    system = "\n\n".join(filter(None, (*_unread_instructions(request), request.system)))
     guard = [
         *python_command("claude_hook"),
         file("rules.json", encode((request.limits, request.files))),
@@ -117,9 +119,7 @@ def _argv(request: Request, folder: Path) -> list[str]:
         "setting-sources": "user",
         "settings": file("settings.json", encode(settings)),
         "mcp-config": file("mcp.json", encode({"mcpServers": servers})),
-        "append-system-prompt-file": file("system.md", request.system.encode())
-        if request.system
-        else None,
+        "append-system-prompt-file": file("system.md", system.encode()) if system else None,
         "add-dir": request.files.workspace,  # for its CLAUDE.md
         "max-turns": request.max_steps,
         "max-budget-usd": None if request.spec.price else request.usd,
@@ -130,6 +130,18 @@ def _argv(request: Request, folder: Path) -> list[str]:
     flags = "-p --verbose --include-partial-messages --strict-mcp-config --disable-slash-commands"
     given = (f"--{name}={value}" for name, value in options.items() if value is not None)
     return [*request.command, *flags.split(), *given]
+
+
+def _unread_instructions(request: Request) -> Iterator[str]:
+    """Without the project's settings, it reads only the workspace's own CLAUDE.md."""
+    workspace, seen = Path(request.files.workspace), set[str]()
+    top = project_instructions.repository_top(workspace) or workspace
+    folders = project_instructions.folders_down_to(workspace, top)
+    if (workspace / "CLAUDE.md").exists():
+        folders.pop()
+    for folder in folders if request.limits.instructions else ():
+        if found := project_instructions.read(folder, top, seen):
+            yield project_instructions.section(workspace, *found)
 
 
 def _environment(request: Request, folder: Path) -> dict[str, str]:
