@@ -43,6 +43,11 @@ def heading(section: str) -> str:
     return section.partition("\n")[0]
 
 
+class _Latest:
+    key: object = None
+    sections: list[str]
+
+
 class BasePrompt:
     def __init__(
         self, bench: Workbench, tools: Collection[str], window: Callable[[], int | None]
@@ -54,17 +59,27 @@ class BasePrompt:
         """Put its sections on record, less those that the conversation has had `earlier`."""
         if not self._applies:
             return
-        told, bench = {heading(section): section for section in earlier}, self._bench
-        folders = project_instructions.folders_down_to(bench.workspace, self._top)
-        sections = [
-            "\n- ".join(("# How to work", *_conduct(self._tools))),
-            *self._instructions(place, folders if bench.instructions else ()),
-            "\n- ".join(("# Where you are", *_surroundings(bench, self._tools))),
-        ]
+        told = {heading(section): section for section in earlier}
+        sections = [each for each in self._stable(place) if told.get(heading(each)) != each]
         if _BEGAN not in told:
             sections.append(f"{_BEGAN}\nIt was {date.today()}. {await self._git(place)}".strip())
-        masked = map(place.recorder.masker.text, sections)
-        shared_texts.record(place, [each for each in masked if told.get(heading(each)) != each])
+        shared_texts.record(place, sections)
+
+    def _stable(self, place: Effects) -> list[str]:
+        """Agents that are alike share these, until the run does something that may change them."""
+        bench, recorder = self._bench, place.recorder
+        alike = (bench.workspace, bench.protect, bench.grant, bench.instructions, self._window)
+        key = (*alike, list(self._tools), recorder.history.last_action_on)
+        latest = recorder.shared(_Latest, _Latest)
+        if latest.key != key:
+            folders = project_instructions.folders_down_to(bench.workspace, self._top)
+            sections = (
+                "\n- ".join(("# How to work", *_conduct(self._tools))),
+                *self._instructions(place, folders if bench.instructions else ()),
+                "\n- ".join(("# Where you are", *_surroundings(bench, self._tools))),
+            )
+            latest.key, latest.sections = key, list(map(recorder.masker.text, sections))
+        return latest.sections
 
     def record_sub_folders(
         self, place: Effects, calls: Sequence[ToolCall], is_known: Callable[[str], bool]

@@ -33,7 +33,7 @@ class GitState:
         is_item = any(state.started.type == "item" for state in outer)
         async with self._lock:
             is_resting = is_item and time.monotonic() < self._rests_until
-            if self._asked_on < history.last_intent_on and not is_resting:
+            if self._asked_on < history.last_action_on and not is_resting:
                 line, began = history.lines, time.monotonic()
                 own = bench.tracker.files_changed_by(paths.ROOT) if bench.tracker else None
                 self._text = await in_daemon_thread(lambda: self._ask(bench.workspace, own))

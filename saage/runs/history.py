@@ -66,7 +66,7 @@ class History:
         self.is_started = False
         self.steps: dict[str, StepState] = {}  # by path, in the order that they started
         self.intents: dict[str, Intent] = {}  # by path; those that have no result yet
-        self.last_intent_on = 0  # the line on which the run last set out to do something
+        self.last_action_on = 0  # the latest line with an intent, or with its result
         self.texts: dict[str, str] = {}  # by digest; they outlast the steps that recorded them
         self.versions = Versions()
         self.ended: RunEnded | None = None
@@ -111,7 +111,7 @@ class History:
             case StepFinished():
                 return self._finish(record)
             case Intent():
-                self.intents[record.path], self.last_intent_on = record, self.lines
+                self.intents[record.path], self.last_action_on = record, self.lines
                 if record.kind == effect_kinds.QUESTION:
                     self._set_waiting(record.step, True)
             case Effect():
@@ -177,6 +177,8 @@ class History:
 
     def _settle(self, path: str) -> None:
         intent = self.intents.pop(path, None)
+        if intent is not None:
+            self.last_action_on = self.lines
         if intent is not None and intent.kind == effect_kinds.QUESTION:
             self._set_waiting(intent.step, False)
 

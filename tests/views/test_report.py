@@ -84,14 +84,14 @@ def test_a_transcript_has_sub_agents_and_re_asks_in_order(parked):
         (1, "task", "Where?"),
         (1, "reply", ""),
         (1, "call", "path: missing"),
-        (1, "result", step.entries[8].text[:13]),
+        (1, "result", said[6].text[:13]),
         (1, "reply", MARKUP[:13]),
         (0, "result", MARKUP[:13]),
         (0, "reply", "Found it."),
         (0, "follow_up", "Your answer m"),
         (0, "reply", "line=7"),
     ]
-    assert step.entries[8].text.startswith("ERROR:")
+    assert said[6].text.startswith("ERROR:")
     assert step.writes == {"line": 7}
     with pytest.raises(UsageError, match="did you mean 'work'"):
         Report(api.find_run()).step("wrok")
