@@ -25,6 +25,7 @@ inputs:
 
 defaults:
   max_steps: "{{ max_steps }}"
+  instructions: false # the branch could rewrite AGENTS.md, so `diff` gives the base's
 
 workflow:
   - id: example

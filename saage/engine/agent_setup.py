@@ -36,8 +36,9 @@ def program_system_prompt(scope: Scope, step: steps.Agent) -> str:
     return "\n\n".join(filter(None, (own, offer)))
 
 
-def skill_text(scope: Scope, step: steps.Agent, text: str) -> str:
-    return scope.render(text) if step.template else text
+def skill_text(scope: Scope, step: steps.Agent, skill: Skill, text: str) -> str:
+    is_template = skill.is_template if step.template is None else step.template
+    return scope.render(text) if is_template else text
 
 
 def workbench(scope: Scope, step: steps.Agent) -> Workbench:
@@ -61,6 +62,8 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
         read_only=config,
         writable=(*scope.isolation.linked, *([venv] if venv.exists() or is_apart else [])),
         tracker=scope.tracker,
+        instructions=step.instructions,
+        is_worktree=bool(scope.isolation.worktrees or run.settings.origin),
     )
 
 
@@ -85,7 +88,7 @@ async def with_tools(
 
 
 def instructions(scope: Scope, step: steps.Agent, skill: Skill) -> str:
-    body = skill_text(scope, step, skill.body)
+    body = skill_text(scope, step, skill, skill.body)
     return body if skill.folder == scope.flow.folder else skill_tools.instructions(skill, body)
 
 

@@ -55,6 +55,11 @@ class Heard(Struct, frozen=True, omit_defaults=True):
     climbs: tuple[str, ...] = ()  # in which it proposes, so that later proposers get them too
 
 
+class SharedTexts(Struct, frozen=True, omit_defaults=True):
+    digests: tuple[str, ...]
+    new: dict[str, str] = {}  # by digest: those that no earlier line holds
+
+
 # Intents
 COMMAND_LINE = Kind("command", CommandLine)
 QUESTION = Kind("gate", str)  # a gate's, or with a `part` an agent's
@@ -65,6 +70,7 @@ ANSWER = Kind("gate", Answer)
 SAID = Kind("said", Said)  # in the flow's own step
 HEARD = Kind("heard", Heard)
 PROMPT = Kind("opening", Prompt)
+SHARED_TEXTS = Kind("texts", SharedTexts)  # a base prompt, or a sub-folder's instructions
 MODEL = Kind("model", Reply)
 SUMMARY = Kind("summary", Reply)
 REPORT = Kind("report", Reply)  # of an agent that has run out of calls

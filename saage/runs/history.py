@@ -67,6 +67,8 @@ class History:
         self.is_started = False
         self.steps: dict[str, StepState] = {}  # by path, in the order that they started
         self.intents: dict[str, Intent] = {}  # by path; those that have no result yet
+        self.last_action_on = 0  # the latest line with an intent, or with its result
+        self.texts: dict[str, str] = {}  # by digest; they outlast the steps that recorded them
         self.versions = Versions()
         self.said = SaidLog()
         self.ended: RunEnded | None = None
@@ -111,7 +113,7 @@ class History:
             case StepFinished():
                 return self._finish(record)
             case Intent():
-                self.intents[record.path] = record
+                self.intents[record.path], self.last_action_on = record, self.lines
                 if record.kind == effect_kinds.QUESTION:
                     self._set_waiting(record.step, True)
             case Effect():
@@ -167,6 +169,8 @@ class History:
         state.effects[record.part] = (self.lines, record)
         self._settle(record.path)
         self.said.apply(record)
+        if record.kind == effect_kinds.SHARED_TEXTS:
+            self.texts |= effect_kinds.SHARED_TEXTS.read(record).new
         if record.usage is not None:
             for path in (*paths.enclosing(record.step), record.step):
                 if outer := self.steps.get(path):
@@ -177,6 +181,8 @@ class History:
 
     def _settle(self, path: str) -> None:
         intent = self.intents.pop(path, None)
+        if intent is not None:
+            self.last_action_on = self.lines
         if intent is not None and intent.kind == effect_kinds.QUESTION:
             self._set_waiting(intent.step, False)
 

@@ -297,7 +297,12 @@ class Report:
             started_at=started.at,
             seconds=tree.seconds(run),
             usage=state.usage or Usage(),
-            entries=transcript(records, self._folder, self.history.said),
+            entries=transcript(
+                records,
+                self._folder,
+                self.history.said,
+                self.history.texts if show is whole else {},
+            ),
         )
         if finished is not None:
             detail.verdict, detail.failure = finished.verdict, finished.failure

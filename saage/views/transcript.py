@@ -27,10 +27,12 @@ _LINE_CHARS = 100
 EntryKind = Literal[
     "system", "task", "reply", "call", "result", "summary", "follow_up", "reminder", "report",
     "command", "stdout", "stderr", "question", "answer", "note", "warning", "message",
+    "context",
 ]  # fmt: skip
 
 _TITLES = {
     "system": "system prompt",
+    "context": "told of the project",
     "summary": "summary of the conversation so far",
     "follow_up": "asked again",
     "message": "message from the user",
@@ -87,15 +89,16 @@ def as_text(value: Any, indent: int | None = 2) -> str:
 
 
 def transcript(
-    records: Iterable[Record], folder: RunFolder, said: SaidLog
+    records: Iterable[Record], folder: RunFolder, said: SaidLog, texts: Mapping[str, str]
 ) -> list[TranscriptEntry]:
-    transcriber = _Transcriber(folder, said)
+    """A shared text that is not among `texts` is shown only where it was first recorded."""
+    transcriber = _Transcriber(folder, said, texts)
     return list(map(transcriber.with_speaker, transcriber.entries(records)))
 
 
 class _Transcriber:
-    def __init__(self, folder: RunFolder, said: SaidLog) -> None:
-        self._folder, self._messages = folder, said
+    def __init__(self, folder: RunFolder, said: SaidLog, texts: Mapping[str, str]) -> None:
+        self._folder, self._messages, self._texts = folder, said, texts
         # By part; each is shown just before its result.
         self._calls: dict[str, TranscriptEntry] = {}
         self._tools: dict[str, str] = {}
@@ -171,6 +174,11 @@ class _Transcriber:
             case effect_kinds.SPEAKER:
                 place = record.part.rpartition("/")[0]
                 self._speakers[place] = effect_kinds.SPEAKER.read(record).name
+            case effect_kinds.SHARED_TEXTS:
+                given = effect_kinds.SHARED_TEXTS.read(record)
+                found = (given.new.get(each) or self._texts.get(each) for each in given.digests)
+                if text := "\n\n".join(filter(None, found)):
+                    yield _entry(record, "context", text)
             case effect_kinds.REMINDER:
                 yield _entry(record, "reminder", effect_kinds.REMINDER.read(record).text)
             case effect_kinds.FOLLOW_UP:

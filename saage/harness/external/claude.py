@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from saage.config import ProviderSpec
+from saage.harness import project_instructions
 from saage.harness.external.driver_process import Process
 from saage.harness.external.driver_protocol import (
     EventWriter,
@@ -97,6 +98,7 @@ def _argv(request: Request, folder: Path) -> list[str]:
         return str(folder / name)
 
     encode = msgspec.json.encode
+    system = "\n\n".join(filter(None, (*_unread_instructions(request), request.system)))
     guard = [
         *python_command("claude_hook"),
         file("rules.json", encode((request.limits, request.files))),
@@ -117,9 +119,7 @@ def _argv(request: Request, folder: Path) -> list[str]:
         "setting-sources": "user",
         "settings": file("settings.json", encode(settings)),
         "mcp-config": file("mcp.json", encode({"mcpServers": servers})),
-        "append-system-prompt-file": file("system.md", request.system.encode())
-        if request.system
-        else None,
+        "append-system-prompt-file": file("system.md", system.encode()) if system else None,
         "add-dir": request.files.workspace,  # for its CLAUDE.md
         "max-turns": request.max_steps,
         "max-budget-usd": None if request.spec.price else request.usd,
@@ -132,6 +132,18 @@ def _argv(request: Request, folder: Path) -> list[str]:
     return [*request.command, *flags.split(), *given]
 
 
+def _unread_instructions(request: Request) -> Iterator[str]:
+    """Without the project's settings, it reads only the workspace's own CLAUDE.md."""
+    workspace, seen = Path(request.files.workspace), set[str]()
+    top = project_instructions.repository_top(workspace) or workspace
+    folders = project_instructions.folders_down_to(workspace, top)
+    if (workspace / "CLAUDE.md").exists():
+        folders.pop()
+    for folder in folders if request.limits.instructions else ():
+        if found := project_instructions.read(folder, top, seen):
+            yield project_instructions.section(workspace, *found)
+
+
 def _environment(request: Request, folder: Path) -> dict[str, str]:
     before_commands = [f"unset {name}" for name in request.hidden]
     if os.name == "posix":  # a login profile may have put the venv off the PATH
@@ -142,6 +154,7 @@ def _environment(request: Request, folder: Path) -> dict[str, str]:
         "CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD": "1",
         "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",
         "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
+        **({} if request.limits.instructions else {"CLAUDE_CODE_DISABLE_CLAUDE_MDS": "1"}),
     }
 
 
