@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from msgspec import structs
 
 from saage.engine.scope import Scope
 from saage.harness import skill_tools
-from saage.harness.loop import ModelTask
+from saage.harness.loop import ModelTask, places_of_conversation
 from saage.harness.tools.base import Tool, Workbench
 from saage.runs.messages import Prompt
 from saage.spec import steps
@@ -66,6 +67,15 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
         writable=(*scope.isolation.linked, *([venv] if venv.exists() or is_apart else [])),
         tracker=scope.tracker,
     )
+
+
+def commands_of(scope: Scope, task: ModelTask) -> AbstractAsyncContextManager[None]:
+    """Take up the conversation's cut output and background commands, and leave none running."""
+    from saage.harness.tools import background, execution
+
+    steps = places_of_conversation(scope.effects)
+    task.bench.outputs.update(execution.named_outputs(steps))
+    return background.supervised(steps, task.bench)
 
 
 async def with_tools(scope: Scope, step: steps.Agent, bare: ModelTask) -> ModelTask:

@@ -68,7 +68,7 @@ class Caller:
             if is_new and may_write:
                 _refuse_masks(call, masker)
             masker.watch(call_paths(call), self._bench.workspace)
-            context = ToolContext(self._bench, effects)
+            context = ToolContext(self._bench, effects, limit)
             # A file tool has its one file recorded; any other that writes may change them all.
             tracker = self._bench.tracker if tool.access == "full" else None
             is_work = may_write or call.name.startswith("git_")  # git runs what its config names

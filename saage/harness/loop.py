@@ -88,6 +88,10 @@ def prompt_of(step: Effects) -> Prompt | None:
         return step.at("opening").recorded(effect_kinds.PROMPT)
 
 
+def places_of_conversation(effects: Effects) -> list[Effects]:
+    return [place for place, _ in _steps_of_conversation(effects)]
+
+
 def _steps_of_conversation(effects: Effects) -> list[tuple[Effects, Prompt]]:
     """The steps whose conversation this one continues, from the first, and then itself."""
     steps: list[tuple[Effects, Prompt]] = []

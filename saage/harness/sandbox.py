@@ -85,7 +85,12 @@ def _plan(
     workspace: Path, writable: Sequence[Path], readable: Sequence[Path], read_only: Sequence[Path]
 ) -> Plan:
     home, temps = Path.home(), _temps()
-    shown = [path for path in _existing(readable) if not path.is_relative_to(workspace)]
+    runs = (saage_home() / "runs").resolve()  # hidden, even in the workspace
+    shown = [
+        path
+        for path in _existing(readable)
+        if not path.is_relative_to(workspace) or (path.is_relative_to(runs) and path.is_file())
+    ]
     needed = [path for name in _NEEDED_IN_RUN for path in Path("/run").glob(name)]
     plan: Plan = {Path("/"): "read"}
     plan |= dict.fromkeys(_existing([home, *shown, Path("/etc/resolv.conf")]), "read")

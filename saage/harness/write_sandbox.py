@@ -40,7 +40,8 @@ _NOTE = (
 def confined(command: Command, bench: Workbench, recorder: Recorder) -> Command:
     """An agent's command, in whichever sandbox the user has chosen."""
     if bench.sandbox.mode != "writes":
-        wrap = sandbox_argv(bench.sandbox, bench.workspace, bench.readable, bench.read_only)
+        readable = (*bench.readable, *bench.outputs)
+        wrap = sandbox_argv(bench.sandbox, bench.workspace, readable, bench.read_only)
         return replace(command, wrap=wrap)
     if not (paths := _WriteSandbox.of(bench, recorder).paths):
         return command

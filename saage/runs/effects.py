@@ -112,6 +112,15 @@ class Effects(Struct, frozen=True):
             else self.recorder.codec.decode_value(effect.value, kind.value_type)
         )
 
+    def all_recorded(self, kind: Kind[T]) -> list[tuple[Effects, T]]:
+        """The results of this kind in the whole step, with their places."""
+        decode = self.recorder.codec.decode_value
+        return [
+            (replace(self, part=effect.part), decode(effect.value, kind.value_type))
+            for _, effect in self.recorder.history.steps[self.step].effects.values()
+            if effect.kind == kind
+        ]
+
     def record(
         self, kind: Kind[T], value: T, usage: Usage | None = None, is_error: bool | None = None
     ) -> T:

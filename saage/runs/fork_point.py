@@ -91,7 +91,8 @@ class ForkPoint:
         if paths.within_any(step, self.restarted):
             return True
         is_call = state.started.type == "agent" and state.finished is None
-        return is_call and work[len(step) + 1 :] not in state.effects
+        # A background command is at work after its call has returned, and is never repeated.
+        return is_call and work[len(step) + 1 :].removesuffix("/command") not in state.effects
 
     def was_a_result(self, value: str) -> bool:
         """Whether a step gave it before the place."""

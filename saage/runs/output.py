@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -17,6 +18,7 @@ from saage.values import MAX_DEPTH, Lazy, is_shallow, number_or_text
 INLINE_BYTES = 1024
 DATA_BYTES = 64 * 1024 * 1024  # the most of a stream that a flow can read
 _CUT_BYTES = 1024 * 1024  # how much of a larger one is printed
+NAMED_FILE = re.compile(r"\[\.\.\. cut: [\d,]+ bytes in all, in (.+) \.\.\.\]")
 
 
 class Stream(Struct, frozen=True, omit_defaults=True):
@@ -34,13 +36,15 @@ class Stream(Struct, frozen=True, omit_defaults=True):
         except OSError as error:
             raise Halt("storage", f"cannot read a command's kept output: {error}") from None
 
-    def excerpt(self, logs: Path, limit: int) -> str:
-        """The whole, or its head and tail in about `limit` bytes."""
+    def excerpt(self, logs: Path, limit: int, start: int = 0, *, names_file: bool = False) -> str:
+        """All from byte `start` on, or its head and tail in about `limit` bytes."""
         size = self.size if self.log else len(self.text.encode())
         with self.open(logs) as file:
-            if size <= limit:
-                return file.read(size).decode(errors="replace")
-            mark = f"\n[... cut: {size:,} bytes in all ...]\n".encode()
+            file.seek(start)
+            if size - start <= limit:
+                return file.read(size - start).decode(errors="replace")
+            where = f", in {(logs / self.log).resolve()}" if names_file and self.log else ""
+            mark = f"\n[... cut: {size:,} bytes in all{where} ...]\n".encode(errors="replace")
             half = max((limit - len(mark)) // 2, 1)
             head = file.read(half)
             file.seek(size - half)

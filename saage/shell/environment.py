@@ -19,6 +19,18 @@ _LOOKS_SECRET = re.compile(
 # These only lose their credentials. If they were unset, an installer would look for private
 # packages on the public index, and git would not start.
 _NEVER_UNSET = re.compile(r"(^|_)(INDEX|REGISTRY)(_URL)?$|^GOPROXY$|^GIT_CONFIG_", re.IGNORECASE)
+_INTERACTIVE_EDITOR = re.compile(
+    r"(\S*/)?((g|m|n)?vim?|vim\.\w+|nano|pico|micro|hx|kak|joe|mcedit|emacs(client)?|code|codium"
+    r"|cursor|subl|zed|mate|gedit|kate)( +(-w|--wait|-f|-nw|-t|-c))*"
+)
+_EDITORS = ("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR")
+_NO_PAGER = dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER"), "cat")
+_NO_PROMPTS = {
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_ASKPASS": "",  # which also overrides core.askPass
+    "GCM_INTERACTIVE": "never",
+    "SSH_ASKPASS_REQUIRE": "never",
+}
 
 
 class Environments:
@@ -35,8 +47,23 @@ class Environments:
         keys = {name.upper() for name in key_names}
         inherited = {name: value for name, value in os.environ.items() if name.upper() not in keys}
         inherited["SAAGE_PYTHON"] = sys.executable
-        self.for_step = inherited | self.secrets
-        self.for_agent = dict(_without_credentials(inherited)) | self.secrets
+        self.for_step = _without_interactive_editor(inherited) | self.secrets
+        self.for_agent = _unattended(dict(_without_credentials(inherited))) | self.secrets
+
+
+def _without_interactive_editor(variables: Mapping[str, str]) -> dict[str, str]:
+    """vim waits for ever, even with no terminal. An editor that is a script still works."""
+    dropped = [name for name in _EDITORS if _INTERACTIVE_EDITOR.fullmatch(variables.get(name, ""))]
+    return {"EDITOR": "false"} | {n: value for n, value in variables.items() if n not in dropped}
+
+
+def _unattended(variables: Mapping[str, str]) -> dict[str, str]:
+    """Nothing that the user has set up may wait for them. Git keeps the text that it proposes."""
+    kept = {name: value for name, value in variables.items() if name not in (*_EDITORS, "GPG_TTY")}
+    # As `git -c` does: this overrides the user's files, and a command can override it in turn.
+    git = f"{kept.get('GIT_CONFIG_PARAMETERS', '')} 'core.editor=true' 'sequence.editor=true'"
+    editors = {"EDITOR": "false", "GIT_CONFIG_PARAMETERS": git.lstrip()}
+    return kept | editors | _NO_PAGER | _NO_PROMPTS
 
 
 def _without_credentials(variables: Mapping[str, str]) -> Iterator[tuple[str, str]]:

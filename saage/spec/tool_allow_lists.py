@@ -28,6 +28,7 @@ DEFAULT_TOOLS = (
     "git_log",
 )
 NAMED_ONLY_TOOLS = ("ask_user", "web_search", "web_fetch", "give_up")
+_CHECK_COMMAND = "check_command"  # it comes with run_command, named or not
 READING_TOOLS = (
     *("read_file", "list_files", "search_files", "git_status", "git_diff", "git_log"),
     *NAMED_ONLY_TOOLS,
@@ -146,7 +147,7 @@ class Grant:
         )
 
     def allows(self, tool_name: str) -> bool:
-        return tool_name in self.tools
+        return ("run_command" if tool_name == _CHECK_COMMAND else tool_name) in self.tools
 
     def allows_mcp(self, server: str, tool: str) -> bool:
         """For a server in the step's `mcp`: all its tools, unless a list names some of them."""
@@ -160,7 +161,7 @@ class Grant:
 
 
 def _is_built_in(name: str) -> bool:
-    is_ours = name in DEFAULT_TOOLS or name in NAMED_ONLY_TOOLS
+    is_ours = name in DEFAULT_TOOLS or name in NAMED_ONLY_TOOLS or name == _CHECK_COMMAND
     return is_ours or bool(_CLAUDE_ONLY.fullmatch(name) or _MCP.fullmatch(name))
 
 

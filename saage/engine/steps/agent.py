@@ -82,9 +82,10 @@ class Node(StepNode[steps.Agent, Task]):
 
     async def _converse(self, scope: Scope, task: Task) -> Ending:
         if isinstance(task, ModelTask):
-            return await converse(
-                scope.effects, await agent_setup.with_tools(scope, self.step, task)
-            )
+            async with agent_setup.commands_of(scope, task):
+                return await converse(
+                    scope.effects, await agent_setup.with_tools(scope, self.step, task)
+                )
         from saage.harness.external import conversation
 
         async with at_work(scope.effects, scope.tracker):

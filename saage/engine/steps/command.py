@@ -83,7 +83,9 @@ class Node(StepNode[steps.Command, commands.Command]):
         if outcome.failure or (scope.judged and not outcome.passes):
             streams = [s for s in (output.stdout, output.stderr) if s.text or s.log]
             share = verdicts.FEEDBACK_CHARS // max(len(streams), 1) - 200
-            outcome.feedback = "\n".join(s.excerpt(logs, share).rstrip() for s in streams)
+            outcome.feedback = "\n".join(
+                s.excerpt(logs, share, names_file=True).rstrip() for s in streams
+            )
         return outcome
 
     def _read(self, scope: Scope, output: CommandOutput) -> CommandResult:

@@ -18,7 +18,7 @@ _MOST_NEIGHBOURS = 2000  # names compared for a did-you-mean
 
 def readable(bench: Workbench, path: str) -> Path:
     """The real path of `path`, which need not exist."""
-    return _confined(_real(bench, path), path, (bench.workspace, *bench.readable))
+    return _confined(_real(bench, path), path, (bench.workspace, *bench.readable, *bench.outputs))
 
 
 def in_workspace(bench: Workbench, path: str) -> Path:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -41,6 +41,7 @@ class Workbench:
     variables: Callable[[], dict[str, str]]  # what to add to it now, such as the venv's PATH
     ask: Callable[[str], Awaitable[str]] | None  # None: there is no terminal
     read_only: tuple[Path, ...] = ()  # files that the sandbox keeps so, even in the workspace
+    outputs: set[Path] = field(default_factory=set)  # logs that were named to it, and so are open
     writable: tuple[Path, ...] = ()  # what the default sandbox opens for this workspace
     tracker: Tracker | None = None  # if the run takes snapshots of this workspace
 
@@ -49,6 +50,7 @@ class Workbench:
 class ToolContext:
     bench: Workbench
     effects: Effects  # this call's place in the run
+    limit: int = RESULT_CHARS  # the most characters of a result that the model is shown
 
 
 @dataclass(frozen=True)

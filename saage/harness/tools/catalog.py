@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from saage import plugins
-from saage.harness.tools import command, git, list_and_search, read, web, write
+from saage.harness.tools import background, command, git, list_and_search, read, web, write
 from saage.harness.tools.base import Tool, ToolContext, ToolError
 from saage.harness.tools.signature import builtin, from_function
 
@@ -22,6 +22,7 @@ def builtin_tools() -> dict[str, Tool]:
         builtin(list_and_search.list_files, "read", concurrent=True),
         builtin(list_and_search.search_files, "read", concurrent=True),
         builtin(command.run_command, "full"),
+        builtin(background.check_command, "full"),
         builtin(git.git_status, "read", concurrent=True),
         builtin(git.git_diff, "read", concurrent=True),
         builtin(git.git_add, "full"),

@@ -11,7 +11,7 @@ from msgspec import Meta
 from saage.harness.policy import refusal
 from saage.harness.tools import allowed_paths
 from saage.harness.tools.base import ToolContext, ToolError
-from saage.harness.tools.command import execute, printed
+from saage.harness.tools.execution import execute, printed
 
 _VARIABLES = {
     "GIT_EDITOR": "false",
