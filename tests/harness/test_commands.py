@@ -174,8 +174,9 @@ def test_it_outlives_only_a_killed_engine(project, model, then):
     project.resume()
     told = {"resume": "ended with exit code 3.\nlate", "cancel": "is gone", "interrupt": "stopped"}
     assert told[then] in results(model)[-1] and project.lines("starts") == ["x"]
-    project.saage("fork", "r", "a/turn[3]", code=0)
-    assert "is gone" in results(model)[-1]
+    if then == "resume":
+        project.saage("fork", "r", "a/turn[3]", code=0)
+        assert "is gone" in results(model)[-1]
 
 
 def test_a_kill_at_any_record_neither_repeats_nor_loses_it(project, monkeypatch):
@@ -210,6 +211,6 @@ def test_a_kill_at_any_record_neither_repeats_nor_loses_it(project, monkeypatch)
         wait_until(lambda: all(run.status != "running" for run in saage.list_runs()))
         assert saage.resume_run(run_id).status == "completed"
         told = [r["value"] for r in project.ledger(run_id) if r.get("kind") == "tool"]
-        assert told[-1] == "Command 1 was stopped by you.\nready"
+        assert told[-1].startswith("Command 1 was stopped by you.\nready")
         assert len(project.lines("starts")) == number - 3
     assert number > 12

@@ -18,7 +18,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from saage.harness.tools.base import ToolContext, ToolError, Workbench
-from saage.harness.tools.execution import NOTE_CHARS, execute, printed, shown
+from saage.harness.tools.execution import NOTE_CHARS, execute, shown
 from saage.harness.tools.list_and_search import Search
 from saage.harness.write_sandbox import denial_note
 from saage.runs.effect_kinds import COMMAND, Kind
@@ -44,7 +44,8 @@ class _Started(Struct, frozen=True):
     id: int
     command: str
     seconds: float
-    launch: commands.Launch
+    log: str  # the name of the copy of its output
+    launch: commands.Launch | None  # None if it had ended before it was seen
 
 
 class _Read(Struct, frozen=True):
@@ -81,7 +82,9 @@ class _Command:
         if self.stopped and (output is None or output.exit in _STOPPED_EXITS):
             return f"was stopped {self.stopped}"
         if output is None or output.exit < 0:
-            return "is gone, with no exit code: the run was stopped or forked while it ran"
+            return (
+                "is gone, with no exit code: its step or the run was stopped, or the run was forked"
+            )
         return f"has ended with exit code {output.exit}"
 
     def load(self) -> None:
@@ -102,15 +105,17 @@ class _Command:
     async def copy_output(self) -> Stream:
         """Bring a masked copy of all that it has printed up to date."""
         recorder, launch = self.call.recorder, self.started.launch
-        copy, mode = recorder.logs / f"{launch.token}.log", "ab" if self.cursor else "wb"
+        copy, mode = recorder.logs / self.started.log, "ab" if self.cursor else "wb"
         self.cursor = cursor = self.cursor or Cursor()
-        if self.is_running:
+        if self.output or not launch:
+            chunks = cursor.read_kept(
+                self.output.stdout if self.output else Stream(), recorder.logs
+            )
+        elif self.is_running:
             raw = commands.raw_files(launch, recorder.folder)[0]
             chunks = cursor.read_spool(raw, recorder.masker, has_ended=False)
         else:
-            kept = self.output.stdout if self.output else None
-            kept = kept or abandoned_streams(launch, recorder.folder)[0]
-            chunks = cursor.read_kept(kept, recorder.logs)
+            chunks = cursor.read_kept(abandoned_streams(launch, recorder.folder)[0], recorder.logs)
         with copy.open(mode) as file:
             await to_its_end(file.writelines, chunks)
             return Stream(log=copy.name, size=file.tell())
@@ -150,7 +155,7 @@ async def _stop_all(known: list[_Command]) -> None:
     running = [one for one in known if one.is_running]
     try:
         why = "when your step ended or the run stopped"
-        await asyncio.gather(*(one.stop(why) for one in running), return_exceptions=True)
+        await asyncio.gather(*(one.stop(why) for one in known), return_exceptions=True)
     finally:
         for one in running:
             if one.task and one.call.at("command").intent(commands.LAUNCH):
@@ -181,9 +186,8 @@ async def start(ctx: ToolContext, command: str, seconds: float) -> str:
         task = _run(ctx, command, seconds)
         try:
             launch = await _begun(ctx.effects.at("command"), task)
-            if launch is None:
-                return _ended_at_once(ctx)
-            started = _Started(max(known, default=0) + 1, command, seconds, launch)
+            log = f"background-{ctx.effects.recorder.history.lines}.log"
+            started = _Started(max(known, default=0) + 1, command, seconds, log, launch)
             started = place.record(_STARTED, started)
         except BaseException:
             task.cancel()
@@ -203,16 +207,9 @@ async def _begun(place: Effects, task: asyncio.Task[None]) -> commands.Launch | 
         launch = place.intent(commands.LAUNCH) or launch
         if launch and commands.raw_files(launch, place.recorder.folder)[0].exists():
             return launch
-        await asyncio.sleep(0.002 if launch else 0)
+        await asyncio.sleep(0.002)
     task.result()
     return launch
-
-
-def _ended_at_once(ctx: ToolContext) -> str:
-    output = ctx.effects.at("command").recorded(COMMAND)
-    assert output is not None
-    how = "no exit code" if output.exit < 0 or output.timed_out else f"exit code {output.exit}"
-    return f"It has ended already, with {how}.\n{printed(ctx, output)}".rstrip("\n")
 
 
 async def check_command(
