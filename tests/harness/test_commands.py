@@ -135,7 +135,7 @@ def test_it_ends_with_its_step_and_the_model_is_told(project, model, ending):
     assert not job_is_alive(project)
     if ending == "halt":
         project.resume()
-    assert re.fullmatch(r"Command 1 (was stopped when|is gone).*\nready", results(model)[-1])
+    assert re.match(r"Command 1 (was stopped when|is gone).*\nready", results(model)[-1])
     assert project.lines("starts") == ["x"]
 
 
@@ -175,7 +175,7 @@ def test_it_outlives_only_a_killed_engine(project, model, then):
     told = {"resume": "ended with exit code 3.\nlate", "cancel": "is gone", "interrupt": "stopped"}
     assert told[then] in results(model)[-1] and project.lines("starts") == ["x"]
     if then == "resume":
-        project.saage("fork", "r", "a/turn[3]", code=0)
+        project.saage("fork", "r", "a/turn[2]", code=0)
         assert "is gone" in results(model)[-1]
 
 

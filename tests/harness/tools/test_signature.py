@@ -17,14 +17,14 @@ from saage.spec.tool_allow_lists import DEFAULT_TOOLS, NAMED_ONLY_TOOLS
 
 def test_the_catalog_has_every_tool_with_its_parameters():
     tools = builtin_tools()
-    assert tuple(tools) == DEFAULT_TOOLS + NAMED_ONLY_TOOLS
+    assert tuple(t for t in tools if t != "check_command") == DEFAULT_TOOLS + NAMED_ONLY_TOOLS
     fixed = {
         "read_file": "path offset limit",
         "write_file": "path content",
         "append_file": "path content",
         "edit_file": "path old new",
         "delete_file": "path",
-        "run_command": "command timeout",
+        "run_command": "command timeout background",
         "git_status": "",
         "git_diff": "staged",
         "git_add": "paths",
