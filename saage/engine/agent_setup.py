@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from msgspec import structs
 from saage.engine.answers import asker
 from saage.engine.scope import Scope
 from saage.harness import skill_tools
-from saage.harness.loop import ModelTask
+from saage.harness.loop import ModelTask, places_of_conversation
 from saage.harness.tools.base import Workbench
 from saage.spec import steps
 from saage.spec.flow import Skill
@@ -65,6 +66,15 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
         instructions=step.instructions,
         is_worktree=bool(scope.isolation.worktrees or run.settings.origin),
     )
+
+
+def commands_of(scope: Scope, bench: Workbench) -> AbstractAsyncContextManager[None]:
+    """Take up the conversation's cut output and background commands, and see those to their end."""
+    from saage.harness.tools import background, execution
+
+    steps = places_of_conversation(scope.effects)
+    bench.outputs.update(execution.named_outputs(steps))
+    return background.supervised(steps, bench)
 
 
 async def with_tools(

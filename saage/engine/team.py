@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import count, takewhile
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from msgspec import structs
@@ -54,6 +55,7 @@ class Team:
         self._members: dict[str, steps.Member | None] = {
             **scope.run.models.members(scope.flow, scope.pin, step, scope.store)
         }
+        self._outputs: set[Path] = set()  # what cuts have named to any member
         self._has_members = bool(self._members)
         self._max_hand_offs = scope.count("max_hand_offs", step.max_hand_offs)
         self.first = scope.render(step.member).strip() if step.member and self._members else ""
@@ -146,7 +148,8 @@ class Team:
         bench = agent_setup.workbench(scope, step)
         skills = (each.skill for each in self._members.values() if each and each.skill)
         readable = (*bench.readable, *(scope.flow.skills[skill].folder for skill in skills))
-        bench = replace(bench, grant=grant, readable=tuple(dict.fromkeys(readable)))
+        readable = tuple(dict.fromkeys(readable))
+        bench = replace(bench, grant=grant, readable=readable, outputs=self._outputs)
         max_steps = scope.count("max_steps", step.max_steps, least=1)
         if spec is None:
             model = models.for_step(scope.pin, self._step, member)

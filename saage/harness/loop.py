@@ -104,6 +104,10 @@ def _base_of(step: Effects) -> list[str]:
         return shared_texts.recorded(step.at("base"))
 
 
+def places_of_conversation(effects: Effects) -> list[Effects]:
+    return [place for place, _ in _steps_of_conversation(effects)]
+
+
 def _steps_of_conversation(effects: Effects) -> list[tuple[Effects, Prompt]]:
     """The steps whose conversation this one continues, from the first, and then itself."""
     steps: list[tuple[Effects, Prompt]] = []

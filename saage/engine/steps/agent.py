@@ -47,7 +47,10 @@ class Node(StepNode[steps.Agent, tuple[Team, Task]]):
     async def perform(self, scope: Scope, plan: tuple[Team, Task]) -> Outcome:
         team, task = plan
         await _record_prompt(scope, task, team)
-        async with protecting(scope, task.bench.protect, scope.try_number):
+        async with (
+            protecting(scope, task.bench.protect, scope.try_number),
+            agent_setup.commands_of(scope, task.bench),
+        ):
             ending = await team.do_step(task)
         return self._outcome(scope, ending)
 

@@ -21,7 +21,7 @@ _KEPT_RESULT = re.compile(r"[/\\]logs[/\\](result-[0-9a-f]{24}\.txt)\Z")
 
 def readable(bench: Workbench, path: str) -> Path:
     """The real path of `path`, which need not exist."""
-    return _confined(_real(bench, path), path, (bench.workspace, *bench.readable))
+    return _confined(_real(bench, path), path, (bench.workspace, *bench.readable, *bench.outputs))
 
 
 def for_tools(ctx: ToolContext, path: str) -> Path:
