@@ -9,7 +9,9 @@ from pathlib import Path
 from msgspec import structs
 
 from saage.engine.answers import asker
+from saage.engine.branches import Parked
 from saage.engine.scope import Scope
+from saage.errors import Halt
 from saage.harness import skill_tools
 from saage.harness.loop import ModelTask, places_of_conversation
 from saage.harness.tools.base import Workbench
@@ -74,7 +76,12 @@ def commands_of(scope: Scope, bench: Workbench) -> AbstractAsyncContextManager[N
 
     steps = places_of_conversation(scope.effects)
     bench.outputs.update(execution.named_outputs(steps))
-    return background.supervised(steps, bench)
+    return background.supervised(steps, bench, _is_pause)
+
+
+def _is_pause(stop: BaseException) -> bool:
+    """An outage or a question must not cost hours of a job's work. A spent budget ends it."""
+    return isinstance(stop, Parked) or (isinstance(stop, Halt) and stop.kind == "provider")
 
 
 async def with_tools(

@@ -541,7 +541,7 @@ async def _end(run: RunContext, ended: RunEnded) -> None:
     recorder = run.recorder
     # After a halt, a command that no step has adopted yet is still work that a resume wants.
     if ended.error is None or recorder.halt is None:
-        await stop_commands(recorder)
+        await stop_commands(recorder, _not_waiting(recorder.history, ended.status))
         is_paused = ended.status in ("waiting", "interrupted")
         if not is_paused and (recorder.folder.path / "git").exists():
             from saage.engine.worktrees.cleanup import sweep
@@ -554,6 +554,13 @@ async def _end(run: RunContext, ended: RunEnded) -> None:
     commands.sweep(recorder.history, recorder.folder)
     if ended.status == "completed" or not _is_protecting(recorder.history):
         shutil.rmtree(recorder.folder.protected, ignore_errors=True)
+
+
+def _not_waiting(history: History, status: RunStatus) -> set[str]:
+    """The steps whose commands end with this engine. An agent with a question keeps its own."""
+    asking = {history.intents[path].step for path in history.gate_prompts()}
+    running = {i.step for i in history.intents.values() if i.kind == effect_kinds.COMMAND}
+    return running - asking if status == "waiting" and running & asking else {paths.ROOT}
 
 
 async def _note_files(run: RunContext, ended: RunEnded) -> None:

@@ -44,6 +44,7 @@ from saage.threads import to_its_end
 
 __all__ = [
     "LAUNCH",
+    "LET_GO",
     "Command",
     "Job",
     "Launch",
@@ -61,6 +62,7 @@ __all__ = [
 
 T = TypeVar("T")
 
+LET_GO = "let go"  # cancelled with this message, a wait leaves its command for a resume to adopt
 _TIMED_OUT = State("finished", 0, 124, timed_out=True)
 _LOST = State("finished", 0, -1, "it died with no exit code while saage was not running")
 
@@ -169,6 +171,8 @@ class _Execution:
             while state.exit is None:
                 state = await self._start_again(state)
         except (TimeUp, asyncio.CancelledError) as reason:
+            if reason.args == (LET_GO,):
+                raise
             output = await self._cut_short(reason)
         else:
             output = await self._record(state)

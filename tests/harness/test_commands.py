@@ -125,18 +125,28 @@ def test_a_background_command_is_read_awaited_and_stopped(project, model, home):
     assert "late" in project.saage("logs", "r").stdout
 
 
-@pytest.mark.parametrize("ending", ["answer", "halt", "timeout"])
+@pytest.mark.parametrize("ending", ["answer", "timeout"])
 def test_it_ends_with_its_step_and_the_model_is_told(project, model, ending):
-    last = {"answer": "done", "halt": Fail(401), "timeout": call("check_command", id=1, wait=99)}
+    last = {"answer": "done", "timeout": call("check_command", id=1, wait=99)}
     model.queue(START, HAS_BEGUN, last[ending], call("check_command", id=1), "done", "done")
     first = agent(timeout=1 if ending == "timeout" else 99, on_failure="continue")
     is_gone = sh("gone", "! kill -0 $(cat pid) || grep zombie /proc/$(cat pid)/status")
-    save(project, first, is_gone, agent("b", continues="a")).run(code=int(ending == "halt"))
+    save(project, first, is_gone, agent("b", continues="a")).run()
     assert not job_is_alive(project)
-    if ending == "halt":
-        project.resume()
     assert re.match(r"Command 1 (was stopped when|is gone).*\nready", results(model)[-1])
     assert project.lines("starts") == ["x"]
+
+
+@pytest.mark.parametrize("pause", [Fail(401), call("ask_user", prompt="Go on?")])
+def test_it_outlasts_an_outage_and_a_question(project, model, pause):
+    model.queue(START, HAS_BEGUN, pause, call("check_command", id=1, wait=99), "done")
+    save(project, agent(tools=["run_command", "ask_user"], protect=["tests/"]))
+    has_halted = finish(project.spawn(*project.run_args())).code == 1
+    assert job_is_alive(project)
+    project.write("go", "")
+    project.saage(*(("resume", "r") if has_halted else ("say", "r", "Yes.")), code=0)
+    assert results(model)[-1].startswith("Command 1 has ended with exit code 3.\nready\nlate")
+    assert project.lines("starts") == ["x"] and "made" in project.saage("diff", "r").stdout
 
 
 def test_its_writes_are_the_steps(project, model):

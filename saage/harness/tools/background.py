@@ -1,7 +1,7 @@
 """An agent's background commands, and check_command, the tool that reads, awaits and stops them.
 
 Each is a command like any other, at the place of the call that started it, and a task awaits it.
-It ends when the engine leaves the step, for whatever reason. Only a killed engine leaves it going.
+It ends with its step. If the run only pauses, or its engine is killed, a resume adopts it.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import io
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,7 +30,7 @@ from saage.threads import to_its_end
 from saage.values import listed, one_line
 from saage.workspace.protection import at_work
 
-BACKGROUND_SECONDS = 6 * 3600.0  # it bounds a command that a killed engine has left
+BACKGROUND_SECONDS = 6 * 3600.0  # it bounds a command that no engine watches
 _UNTIL_SECONDS = 600.0
 _POLL_SECONDS = 0.05
 _SEARCH_SECONDS = 10.0
@@ -127,7 +127,9 @@ def _known(effects: Effects) -> dict[int, _Command]:
 
 
 @asynccontextmanager
-async def supervised(steps: Sequence[Effects], bench: Workbench) -> AsyncIterator[None]:
+async def supervised(
+    steps: Sequence[Effects], bench: Workbench, is_pause: Callable[[BaseException], bool]
+) -> AsyncIterator[None]:
     """`steps` are those of one conversation, of which the last is under way inside."""
     known = _known(steps[-1])
     known.clear()
@@ -145,6 +147,14 @@ async def supervised(steps: Sequence[Effects], bench: Workbench) -> AsyncIterato
             one.task = _run(ToolContext(bench, one.call), one.started.command, one.started.seconds)
     try:
         yield
+    except BaseException as stop:
+        if is_pause(stop):
+            tasks = [one.task for one in known.values() if one.task]
+            known.clear()
+            for task in tasks:
+                task.cancel(commands.LET_GO)
+            await asyncio.gather(*tasks, return_exceptions=True)
+        raise
     finally:
         if known:
             await _stop_all(list(known.values()))
