@@ -154,7 +154,7 @@ def test_its_writes_are_the_steps(project, model):
     write = "until [ -e go ]; do sleep .01; done; echo gutted > tests/a.py; touch done; sleep 99"
 
     def respond(request):
-        if len(request.messages) == 1:
+        if not request.tool_results:
             return call("run_command", command=write, background=True)
         project.write("go", "")
         wait_until((project.folder / "done").exists)
