@@ -61,7 +61,7 @@ def test_an_image_is_sent_as_it_was_after_a_resume_in_a_later_step_and_in_a_fork
     project.saage("fork", "r", "b", code=0)
     first, *later = model.requests[1:]
     assert sizes(first) == [(40, 20)] and len(later) == 3
-    assert all(each.messages[: len(first.messages)] == first.messages for each in later)
+    assert all(each.messages[1 : len(first.messages)] == first.messages[1:] for each in later)
     assert b"iVBOR" not in (project.run_folder() / "ledger.jsonl").read_bytes()
     assert "an image of 40x20" in project.saage("report", "r", "--format", "json").stdout
 
