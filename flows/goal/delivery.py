@@ -131,6 +131,22 @@ def ready(_: Path, branch: str, checked: str, proposal: str) -> None:
     git("update-ref", "-d", f"{PROPOSALS}/{proposal}")
 
 
+def merge(scratch: Path, branch: str, commit: str, proposal: str) -> None:
+    """Moves the branch, and keeps what the user has staged. Runs begun with 0.1.0 call this."""
+    git = Git()
+    head, parent = git("rev-parse", "HEAD", f"{commit}^").split()
+    if _branch(git) != branch:
+        sys.exit(f"The goal is for the branch {branch}. Switch back to it, and resume.")
+    if head not in (parent, commit):
+        sys.exit(f"{branch} has moved since the last checks. The goal is in the commit {commit}.")
+    clash = "what you have staged. Unstage that, and resume"
+    staged = _applied(scratch, ".", git("write-tree"), parent, commit, clash=clash)
+    paths = git.raw("diff-tree", "-r", "--name-only", "-z", parent, commit)
+    git("reset", "-q", staged, "--pathspec-from-file=-", "--pathspec-file-nul", given=paths)
+    git("update-ref", "-m", "saage: goal", "HEAD", commit, head)
+    git("update-ref", "-d", f"{PROPOSALS}/{proposal}")
+
+
 def _branch(git: Git) -> str:
     ref = git.need("No branch is checked out.", "symbolic-ref", "HEAD")
     return ref.removeprefix("refs/heads/")
@@ -159,7 +175,7 @@ def _commit(top: str, parent: str, tree: str, message: str) -> str:
 
 
 if __name__ == "__main__":
-    actions: list[Callable[..., None]] = [look, offer, settle, ready]
+    actions: list[Callable[..., None]] = [look, offer, settle, ready, merge]
     action = next(each for each in actions if each.__name__ == sys.argv[1])
     with tempfile.TemporaryDirectory() as folder:
         try:

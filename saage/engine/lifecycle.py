@@ -54,7 +54,7 @@ from saage.runs.steering import report_unheard, take_in
 from saage.shell import commands
 from saage.shell.launch_state import this_system
 from saage.shell.pool import Shells
-from saage.spec import knobs
+from saage.spec import catalog, knobs
 from saage.spec.flow import Flow
 from saage.spec.loader import Found, load_flow
 from saage.threads import to_its_end
@@ -226,7 +226,8 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
         from saage.engine.run_files import ResumedFiles
 
         files = await to_its_end(ResumedFiles, folder, history, rewound)
-    cleaned_up = history.ended is not None and any(paths.FINALLY in p for p in history.steps)
+    cleaned_up = history.ended is not None and _has_cleaned_up(history)
+    is_upgraded = bool(_replaced_by_upgrade(folder, history, resume))
     clock, outlived = opened.clock_at_death()
     folder.inbox.remove(CANCEL)  # meant for an engine that is gone
     async with _recording(run, folder, history, opened.size, clock) as recorder:
@@ -239,12 +240,25 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
             recorder.warn(warning)
         if rewound and not files:
             recorder.warn("no files were rewound, since this run has no `snapshots`")
+        if is_upgraded:
+            recorder.warn(
+                f"the built-in flow {flow.name} has changed. This run goes on with the flow as it "
+                "was; new runs get the new one."
+            )
         if cleaned_up and resume.from_step is None and not resume.to_cancel:
             recorder.warn(
                 "`finally` has run, and may have removed what later steps need. "
                 "To redo the steps that set it up, resume with --from STEP."
             )
         yield run
+
+
+def _has_cleaned_up(history: History) -> bool:
+    return any(
+        paths.FINALLY in path.rpartition("/")[0]
+        and not (state.finished and state.finished.status == "skipped")
+        for path, state in history.steps.items()
+    )
 
 
 def _definition(
@@ -277,7 +291,30 @@ def load_again(folder: RunFolder, history: History, resume: Resume, hooks: Hooks
             f"the run's flow is gone: {created.flow_path}. "
             f"Put it back first; there is a copy in {folder.definition}"
         )
-    return load(created.flow_path)
+    return load(created.flow_path, kept=_replaced_by_upgrade(folder, history, resume))
+
+
+def _replaced_by_upgrade(folder: RunFolder, history: History, resume: Resume) -> dict[Path, bytes]:
+    """The run's own copies of the files of a built-in flow that are no longer as it had them.
+
+    Its finished steps need not fit a newer flow, and the user did not ask for one.
+    """
+    flow_dir = Path(history.created.flow_dir)
+    takes_edits = resume.force and not resume.to_cancel and catalog.is_checkout()
+    if takes_edits or catalog.origin(flow_dir) != "built-in":
+        return {}
+    kept = {}
+    for name, digest in history.opened.definition.items():
+        path = Path(name)
+        if catalog.is_built_in(path.parent) and not _has(path, digest):
+            copy = folder.copy_of(path, flow_dir)
+            if _has(copy, digest):
+                kept[path] = copy.read_bytes()
+    return kept
+
+
+def _has(file: Path, digest: str) -> bool:
+    return file.is_file() and hashlib.sha256(file.read_bytes()).hexdigest() == digest
 
 
 def _refuse_if_overwritten(

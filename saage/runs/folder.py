@@ -150,11 +150,15 @@ class RunFolder:
         except RunIsLive:
             return True
 
+    def copy_of(self, path: Path, flow_dir: Path) -> Path:
+        """Where the run keeps a file of its definition."""
+        if path.is_relative_to(flow_dir):
+            return self.definition / path.relative_to(flow_dir)
+        return self.definition.joinpath("_outside", *path.parts[1:])
+
     def save_definition(self, files: Mapping[Path, bytes], flow_dir: Path) -> None:
         for path, content in files.items():
-            inside = path.is_relative_to(flow_dir)
-            name = path.relative_to(flow_dir) if inside else Path("_outside", *path.parts[1:])
-            copy = self.definition / name
+            copy = self.copy_of(path, flow_dir)
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(content)
 

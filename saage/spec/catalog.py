@@ -71,6 +71,11 @@ def is_built_in(flow_folder: Path) -> bool:
     return flow_folder.resolve().is_relative_to(_built_in_place())
 
 
+def is_checkout() -> bool:
+    """Whether saage runs from its source, where the built-in flows may be edited."""
+    return _built_in_place().name == "flows"
+
+
 def install_place() -> Path:
     return saage_home() / "flows"
 

@@ -42,14 +42,16 @@ def load_flow(
     folder: Path | None = None,
     extra_tools: Collection[str] = (),
     found: Found | None = None,
+    kept: Mapping[Path, bytes] | None = None,
 ) -> Flow:
     """Load a file, a folder, a name or a dict (whose flow folder is `folder`).
 
     `given` is the names that the run will be given, and `extra_tools` those of the caller's own
     tools. What `found` names is not searched for, and what is searched for is added to it.
+    A file in `kept` is read from there, whatever is on the disk.
     Raises `UsageError`; an `InvalidFile` holds every problem, warnings included.
     """
-    loader = _Loader(extra_tools, found, given)
+    loader = _Loader(extra_tools, found, given, kept or {})
     if isinstance(source, Mapping):
         context = loader.new_context("<flow>")
         builder = _FlowBuilder(loader, context, Path(folder or "."), None)
@@ -76,6 +78,7 @@ class _Loader(Struct):
     extra_tools: Collection[str]
     found: Found | None
     given: Collection[str]
+    kept: Mapping[Path, bytes]
     contexts: list[ParseContext] = field(default_factory=list)
     flows: dict[Path, _Loaded | None] = field(default_factory=dict)
     in_progress: list[Path] = field(default_factory=list)  # outermost first
@@ -129,14 +132,15 @@ class _FlowBuilder(Struct):
     height: int = 0
 
     def read(self, file: Path) -> str:
-        data = self.files[_absolute(file)] = read_bytes(file)
+        path = _absolute(file)
+        data = self.files[path] = self.loader.kept.get(path) or read_bytes(file)
         return decode(data, str(file))
 
     def find(self, what: str, search: Callable[[], P]) -> P | Path:
         if self.loader.found is None:
             return search()
         known = self.loader.found.setdefault(str(self.folder.resolve()), {})
-        if what in known and os.path.isfile(known[what]):
+        if what in known and (os.path.isfile(known[what]) or Path(known[what]) in self.loader.kept):
             return Path(known[what])
         if (file := search()) is not None:
             known[what] = str(_absolute(file))
