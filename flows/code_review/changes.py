@@ -151,7 +151,7 @@ def for_reviewers(since: str, diff: str, left_out: list[str]) -> str:
     parts = {
         "What it is meant to do": sys.stdin.buffer.read().decode(errors="replace").strip(),
         "Its commits, newest first": readable(ask(*log, "--", "."))[:20000],
-        "Changed, but not shown": "\n".join(left_out)[:4000],
+        "Changed, but left out of this review": "\n".join(left_out)[:4000],
         "The diff": diff,
     }
     change = "\n\n".join(f"{title}:\n{text}" for title, text in parts.items() if text)

@@ -98,6 +98,7 @@ workflow:
         properties:
           reason: {type: string}
           real: {type: boolean}
+          severity: {enum: [high, medium, low]}
 
   - &report
     id: report
@@ -131,7 +132,7 @@ workflow:
         | split | join(' ') | truncate(280) }} >&2
       {% endfor -%}
       echo "Confirmed findings that are {{ fail_on }} or worse: {{ len(blocking) }}. See {{ results.report.json.file }}" >&2
-      echo "A plain resume keeps this review. After a fix: saage resume {{ run.id }} --from diff" >&2
+      echo "A plain resume keeps this review. After a fix: saage resume {{ run.id }} --from diff --keep-files" >&2
       exit 1
 
 finally:

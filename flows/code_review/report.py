@@ -8,6 +8,8 @@ from typing import Any
 
 SEVERITIES = ["high", "medium", "low"]
 
+CODE_BLOCK = re.compile(r"^ *```\w*\n(.*?)\n *``` *$", re.DOTALL | re.MULTILINE)
+
 Json = dict[str, Any]
 
 
@@ -28,12 +30,22 @@ def merged(reviews: list[Json], groups: list[list[int]]) -> list[Json]:
 def plain(text: str) -> str:
     """One line, with no HTML or image outside code: a report may be posted as it is."""
     pieces = re.split(r"((?<![`\\])`[^`]+`(?!`))", " ".join(text.split()))
-    pieces[::2] = [re.sub(r"([\\`<\[])", r"\\\1", piece) for piece in pieces[::2]]
+    pieces[::2] = [re.sub(r"([\\`<\[]|~(?=~~))", r"\\\1", piece) for piece in pieces[::2]]
     return "".join(pieces)
 
 
+def with_code(text: str) -> str:
+    """Like `plain`, but a block of code keeps its lines, in a fence that it cannot close."""
+    pieces = CODE_BLOCK.split("\n".join(text.splitlines()))
+    fence = "``" + max(re.findall("`+", "\n".join(pieces[1::2])), key=len, default="`")
+    pieces[::2] = map(plain, pieces[::2])
+    pieces[1::2] = [f"{fence}\n{code}\n{fence}" for code in pieces[1::2]]
+    return "\n\n".join(filter(None, pieces))
+
+
 def place(finding: Json) -> str:
-    return plain(f"{finding['file']}:{finding['line']}")
+    text = f"{finding['file']}:{finding['line']}"
+    return plain(f"`{text}`" if "__" in text else text)  # or __init__ would turn bold
 
 
 def why_failed(entry: Json) -> str:
@@ -41,7 +53,8 @@ def why_failed(entry: Json) -> str:
 
 
 def section(title: str, rows: list[str]) -> list[str]:
-    return [f"## {title}", "\n".join(f"- {row}" for row in rows)] if rows else []
+    items = ("- " + row.replace("\n", "\n  ") for row in rows)
+    return [f"## {title}", "\n".join(items)] if rows else []
 
 
 def write(file: str, about: Json, reviews: list[Json], checks: list[Json]) -> Json:
@@ -50,6 +63,8 @@ def write(file: str, about: Json, reviews: list[Json], checks: list[Json]) -> Js
     judged = [entry for entry in checks if entry["status"] == "ok"]
     judged.sort(key=lambda entry: (entry["item"]["file"], entry["item"]["line"]))
     confirmed = [entry for entry in judged if entry["result"]["real"]]
+    for entry in confirmed:
+        entry["item"]["severity"] = entry["result"].get("severity") or entry["item"]["severity"]
     dismissed = [entry for entry in judged if not entry["result"]["real"]]
     summary = f"{len(confirmed)} confirmed, {len(dismissed)} dismissed."
     if unreviewed or unverified:
@@ -64,11 +79,12 @@ def write(file: str, about: Json, reviews: list[Json], checks: list[Json]) -> Js
     parts = [f"# Review of the changes since {plain(about['base'])} ({about['since']})", summary]
     for entry in sorted(confirmed, key=lambda entry: SEVERITIES.index(entry["item"]["severity"])):
         finding = entry["item"]
-        rows = [f"Verified: {plain(entry['result']['reason'])}", f"Fix: {plain(finding['fix'])}"]
+        rows = [f"Verified: {plain(entry['result']['reason'])}"]
+        rows.append(with_code(f"Suggested fix:\n{finding['fix']}"))
         if others := sorted(set(map(place, finding["also"])) - {place(finding)}):
             rows.append(f"Also at: {', '.join(others)}")
         title, body = section(f"{place(finding)} ({finding['severity']})", rows)
-        parts += [title, plain(finding["problem"]), body]
+        parts += [title, with_code(finding["problem"]), body]
     parts += section("Not reviewed", [f"{plain(e['item'])}. {why_failed(e)}" for e in unreviewed])
     parts += section("Not verified", [f"{row(e['item'])} {why_failed(e)}" for e in unverified])
     parts += section(

@@ -114,6 +114,24 @@ def test_each_finding_appears_once_and_fail_on_comes_after_the_report(project, m
     assert project.saage(*advice, "--json", code=0).json["outputs"]["findings"] == []
 
 
+def test_code_keeps_its_lines_and_the_verifier_sets_the_severity(project):
+    finding = {"file": "a/__init__.py", "line": 1, "severity": "high", "problem": "~~~ <b>"}
+    finding["fix"] = "```python\nif a[0]:\r    b = '```'\n```\nThen <b>."
+    verdict = {"json": {**REAL["json"], "severity": "low"}}
+    review(
+        project, {"review": {"json": {"findings": [finding]}}, "verify": verdict}, fail_on="high"
+    )
+    report = project.read("review-r.md")
+    assert "## `a/__init__.py:1` (low)\n\n\\~~~ \\<b>" in report
+    assert "  `````\n  if a[0]:\n      b = '```'\n  `````\n  \n  Then \\<b>." in report
+
+
+def test_a_resume_warns_of_finally_only_if_a_step_of_it_ran(project):
+    review(project, {"review": GIVE_UP}, 1, base="nowhere")
+    assert "`finally` has run" not in project.saage("resume", "r", "--set", "base=main").stderr
+    assert "`finally` has run" in project.saage("resume", "r").stderr
+
+
 def test_a_reviewer_or_verifier_that_fails_is_reported_and_a_resume_does_only_that(project):
     replies = {
         "reviews[0]/review": [GIVE_UP, CLEAN],
