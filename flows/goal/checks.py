@@ -119,8 +119,9 @@ def _result(number: int, command: str) -> dict[str, object]:
     with tempfile.TemporaryFile() as log:
 
         def tail() -> str:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL))
-            return log.read().decode(errors="replace")
+            start = log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL))
+            cut = "[Only the end is shown. Run the command to see it all.]\n" if start else ""
+            return cut + log.read().decode(errors="replace")
 
         try:
             code = subprocess.call(["sh", "-ec", command], stdout=log, stderr=log)

@@ -75,7 +75,7 @@ workflow:
           id: define
           type: agent
           skill: define
-          schema: define/checks.yaml
+          schema: schemas/checks.yaml
           worktree: {merge: false, link: &links ["{{ results.links.stdout | lines }}"]}
         check:
           id: confirm_checks
@@ -125,7 +125,7 @@ workflow:
         run: &survey "{{ python }} {{ flow_dir }}/checks.py survey {{ checks | tojson }}"
         schema: &surveyed {type: object, required: [passing, failing]}
 
-      - &planner {id: plan, type: agent, skill: plan, schema: plan/stages.yaml, worktree: {merge: false}}
+      - &planner {id: plan, type: agent, skill: plan, schema: schemas/plan.yaml, worktree: {merge: false}}
       - {id: first_plan, type: assign, values: {planned: results.plan, plan_notes: "[]"}}
       - id: planning
         type: retry_loop

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -55,11 +56,14 @@ class Progress:
         if self.history is None or (self._quiet and not isinstance(record, Notice)):
             return
         lines: Iterable[Line] = narrate(record, self.history, self._logs)
+        if isinstance(record, Intent) and record.kind == effect_kinds.QUESTION:
+            # A person at the terminal is asked in turn. Otherwise the summary has the question.
+            read = f"saage logs {self.history.created.run_id} {shlex.quote(record.step)}"
+            waiting = Line("warning", f"? {record.step} is waiting; for its question: {read}")
+            lines = () if self.person else (waiting,)
         if self._quiet:
             lines = (line for line in lines if line.tone == "warning")
         if self._live is not None:
-            if self.person and isinstance(record, Intent) and record.kind == effect_kinds.QUESTION:
-                lines = ()  # the question is put when its turn comes
             self._live.show(record, lines)
         elif text := "".join([f"{line.text}\n" for line in lines]):
             sys.stderr.write(printable(text))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 
 from saage.runs import paths
 from saage.runs.history import History
 from saage.runs.narration import RUN_TONES, Line, label, spending
 from saage.runs.records import Failure
 from saage.runs.result import OpenQuestion, RunResult
+from saage.spec import catalog
 from saage.values import counted, duration, head_and_tail, listed
 from saage.views.climb import climbs, text_chart
 from saage.views.transcript import as_text, excerpted
@@ -51,7 +53,7 @@ def summary(result: RunResult, history: History | None, *, brief: bool) -> Itera
     yield from _rest(len(result.tolerated) - _MOST_LISTED, "tolerated failure", result)
     if result.status != "completed" or result.tolerated or not brief:
         yield _status(result, history)
-    yield from _next_steps(result)
+    yield from _next_steps(result, history, brief)
 
 
 def _changes(run: str, history: History) -> Iterator[Line]:
@@ -109,14 +111,14 @@ def _climbs(result: RunResult, history: History) -> Iterator[Line]:
     yield from _rest(len(found) - _MOST_CHARTS, "climb", result)
 
 
-def _next_steps(result: RunResult) -> Iterator[Line]:
+def _next_steps(result: RunResult, history: History | None, brief: bool) -> Iterator[Line]:
     run = result.run_id
     if result.error is not None:
-        yield from _failure(result.error, run)
+        yield from _failure(result.error, run, history)
     elif result.status == "waiting":
         for gate in result.gates[:_MOST_LISTED]:
             named = f" {shlex.quote(gate.path)}" if len(result.gates) > 1 else ""
-            prompt = head_and_tail(gate.prompt, 2000).rstrip()
+            prompt = (head_and_tail(gate.prompt, 2000) if brief or named else gate.prompt).rstrip()
             gap = "\n" if "\n" in prompt else " "
             if isinstance(gate, OpenQuestion):
                 yield Line("plain", f"{gate.step} asks:{gap}{prompt}")
@@ -134,7 +136,7 @@ def _next_steps(result: RunResult) -> Iterator[Line]:
         yield Line("plain", f"Continue it with: saage resume {run}")
 
 
-def _failure(error: Failure, run: str) -> Iterator[Line]:
+def _failure(error: Failure, run: str, history: History | None) -> Iterator[Line]:
     reason, *details = error.message.splitlines() or [""]
     if error.kind in ("budget", "provider", "storage", "internal"):
         place = f" at {error.step}" if error.step else ""
@@ -149,5 +151,6 @@ def _failure(error: Failure, run: str) -> Iterator[Line]:
         yield Line("plain", f"See its output with: saage logs {run} {shlex.quote(error.step)}")
     hint = _HINTS.get(error.kind, "Finished steps are not repeated.")
     yield Line("plain", f"Mend the cause, then: saage resume {run}    ({hint})")
-    if error.step:
-        yield Line("plain", "In a flow of your own, `on_failure: continue` goes on past a failure.")
+    is_editable = history and catalog.origin(Path(history.created.flow_dir)) != "built-in"
+    if error.step and is_editable:
+        yield Line("plain", "In the flow, `on_failure: continue` goes on past a failure.")

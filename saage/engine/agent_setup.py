@@ -67,6 +67,8 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
         tracker=scope.tracker,
         instructions=step.instructions,
         is_worktree=bool(scope.isolation.worktrees or run.settings.origin),
+        copy_of=next((each.repository.top for each in scope.isolation.worktrees), None),
+        linked=scope.isolation.linked,
     )
 
 

@@ -71,6 +71,8 @@ def _complaint(record: StepFinished) -> str:
     failure = record.failure
     if failure is None or failure.step != record.path:
         return record.feedback or (failure.message if failure else f"{record.id} did not pass.")
+    if failure.kind == "rejected" and record.result and (note := record.result["note"].strip()):
+        return f"The user rejected it, with this note:\n{note}"
     # The feedback holds the output, which the message's later lines only repeat.
     reason = failure.message.partition("\n")[0] if record.feedback else failure.message
     return f"Step {record.id or record.path} failed: {reason}\n{record.feedback}".rstrip()

@@ -98,7 +98,7 @@ class BasePrompt:
     def _instructions(self, place: Effects, folders: Iterable[Path]) -> Iterator[str]:
         seen: set[str] = set()
         for folder in folders:
-            if found := project_instructions.read(folder, self._top, seen):
+            if found := project_instructions.read(folder, self._top, seen, self._bench.copy_of):
                 # Masked first, since a cut could leave half of a secret.
                 file, text = found[0], place.recorder.masker.text(found[1])
                 window = self._window() if len(text) > _FITS_ANY_WINDOW else None
@@ -161,6 +161,11 @@ def _surroundings(bench: Workbench, tools: Collection[str]) -> Iterator[str]:
     yield f"The workspace is {bench.workspace}. Relative paths start there."
     if bench.is_worktree:
         yield "It is a git worktree, made for this work. Files that git ignores may be missing."
+    if bench.copy_of:
+        yield "It began with a commit of all the files as they then were, committed or not."
+    if bench.linked:
+        shared = _listed(map(str, bench.linked))
+        yield f"It has links to these, so a change there is a change to the user's own: {shared}"
     system = platform.system()
     yield f"The platform is {_SYSTEMS.get(system, system)} on {platform.machine()}."
     if "run_command" in tools:

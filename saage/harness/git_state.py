@@ -36,18 +36,24 @@ class GitState:
             if self._asked_on < history.last_action_on and not is_resting:
                 line, began = history.lines, time.monotonic()
                 own = bench.tracker.files_changed_by(paths.ROOT) if bench.tracker else None
-                self._text = await in_daemon_thread(lambda: self._ask(bench.workspace, own))
+                self._text = await in_daemon_thread(lambda: self._ask(bench, own))
                 now = time.monotonic()
                 self._asked_on, self._rests_until = line, now + (now - began) * _PAUSE
             return self._text
 
-    def _ask(self, workspace: Path, own: Collection[str] | None) -> str:
+    def _ask(self, bench: Workbench, own: Collection[str] | None) -> str:
         """`own` is what the run has changed, if that is known."""
+        workspace = bench.workspace
         try:
             branch, *changes = _without_filters(UserGit(workspace)).names(*_STATUS, "--", ".")
         except GitError:
             return ""
-        heading = f"Git branch: {branch.removeprefix('## ')}."
+        branch = branch.removeprefix("## ")
+        heading = (
+            "No git branch was checked out."
+            if "(no branch)" in branch
+            else f"Git branch: {branch}."
+        )
         if not changes:
             return f"{heading} Nothing was uncommitted."
         prefix = "".join(f"{name}/" for name in workspace.relative_to(self._top).parts)
@@ -60,6 +66,8 @@ class GitState:
         if more := changes[_MOST_PATHS:]:
             lines.append(f"and {len(more):,} more")
         whose = "may be the user's" if own is None else "are the user's unless marked"
+        if bench.copy_of:  # the user's are in its first commit
+            whose = "are this run's work so far"
         return "\n".join((f"{heading} These uncommitted changes {whose}; keep them:", *lines))
 
 

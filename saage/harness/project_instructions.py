@@ -41,14 +41,22 @@ def folders_named(workspace: Path, path: str, command: str) -> Iterator[Path]:
             yield Path(folder)
 
 
-def read(folder: Path, top: Path, seen: set[str]) -> tuple[Path, str] | None:
-    """The folder's file and its text. `seen` has the real paths that are not to be given again."""
+def read(
+    folder: Path, top: Path, seen: set[str], copy_of: Path | None = None
+) -> tuple[Path, str] | None:
+    """The folder's file and its text. `seen` has the real paths that are not to be given again.
+
+    A worktree lacks what git ignores, so that is read from the repository it is a `copy_of`.
+    """
     for name in _NAMES:
+        place, root = folder, top
+        if copy_of and not os.path.exists(folder / name):
+            place, root = copy_of / folder.relative_to(top), copy_of
         try:
             # Some file systems ignore case, and a page called agents.md is something else.
-            is_there = os.path.isfile(file := os.path.join(folder, name))
-            if is_there and name in os.listdir(folder) and (text := _text(file, top, seen)):
-                return Path(file), text
+            is_there = os.path.isfile(file := os.path.join(place, name))
+            if is_there and name in os.listdir(place) and (text := _text(file, root, seen)):
+                return folder / name, text
         except OSError:
             continue
     return None

@@ -122,6 +122,8 @@ def _finished(record: StepFinished, usage: Usage | None) -> Line:
     own = paths.within(record.path, failure.step)
     why = _first_line(failure.message) if own else f"because {failure.step} did"
     going_on = "; going on" if record.tolerated else ""
+    if own and failure.kind == "rejected":
+        return Line("bad", f"x {record.path}: {why} ({facts_text}){going_on}")
     return Line("bad", f"x {record.path} failed as {failure.kind}: {why} ({facts_text}){going_on}")
 
 

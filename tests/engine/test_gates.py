@@ -11,7 +11,7 @@ def test_a_gate_parks_the_run_until_it_is_approved(project):
     steps = mark("before"), gate(prompt="Ship {{ v }}?"), mark("after")
     parked = save(project, *steps, shared={"v": 2}, finally_=[mark("tidy")]).run(code=3)
     assert (parked.json["status"], parked.error) == ("waiting", None)
-    assert "Ship 2?" in parked.stderr
+    assert parked.stderr.count("Ship 2?") == 1
     assert "saage approve r" in parked.stderr
     project.resume(code=3)
     assert project.lines("trace") == ["before"]

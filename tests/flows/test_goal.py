@@ -236,7 +236,7 @@ def test_notes_on_the_plan_and_the_diff_go_back_to_the_agents(project, first_com
     (review,), mends = told(project, "review"), told(project, "mend")
     assert "CAVEAT" in review and "b/out" not in review and "b/.coverage" not in review
     assert "PLAN-NOTE" in review and "GO-NOTE" in told(project, "implement")[0]
-    assert "NOTE-1" in mends[0] and "NOTE-2" in mends[1]
+    assert "The user rejected it, with this note:\nNOTE-1" in mends[0] and "NOTE-2" in mends[1]
     assert all(note in told(project, "review_all")[1] for note in ("NOTE-1", "NOTE-2", "CAVEAT"))
     assert continued(project) == ["build/plan", "build/offers[2]/whole[1]/mend"]
 
@@ -264,6 +264,11 @@ def test_a_command_that_could_hide_text_never_reaches_the_gate(project, first_co
     assert "touch" not in question(goal(project, {"define": drafts}))
 
 
+def test_a_failure_does_not_advise_editing_a_built_in_flow(project):
+    failed = goal(project, {}, code=1)
+    assert "saage resume r" in failed.stderr and "on_failure" not in failed.stderr
+
+
 def test_a_missing_remote_is_found_before_any_work(project, first_commit):
     assert "no remote named origin" in goal(project, {}, code=1, push=True).error["message"]
 
@@ -288,8 +293,11 @@ def test_the_planner_assigns_members_and_every_reviewer_must_pass(project):
         "reviews[1]/review": ["It has no test.\nACTION: fail", PASS],
     }
     team = [{"name": "fast"}, {"name": "deep", "description": "For hard parts."}]
-    ran = small_goal(
-        project, {}, replies=replies, team=team, reviewers=[{"name": "x"}, {"name": "y"}]
+    reviewers = [{"name": "x"}, {"name": "y", "description": "Minds tests."}]
+    ran = small_goal(project, {}, replies=replies, team=team, reviewers=reviewers)
+    assert (
+        sum("Minds tests." in text.partition("Agents that")[0] for text in told(project, "review"))
+        == 2
     )
     assert "deep: For hard parts." in told(project, "plan")[-1]
     assert "It has no test." in told(project, "implement")[-1]

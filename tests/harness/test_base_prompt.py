@@ -50,6 +50,24 @@ def test_git_is_described_as_it_is_when_each_agent_begins(project, model):
     assert not (project.folder / "filtered").exists()
 
 
+def test_a_worktree_has_ignored_instructions_and_only_the_runs_changes(project, model):
+    project.write(".gitignore", "AGENTS.md\ndeps\n")
+    project.write("AGENTS.md", RULE)
+    project.write("web/AGENTS.md", "Use pnpm.")
+    project.write("web/a.js", "")
+    project.write("deps/lib.js", "")
+    model.queue(call("read_file", path="web/a.js"), "Done.")
+    body = [sh("change", "touch new.txt"), agent()]
+    save(project, step("sequence", "apart", body=body, worktree={"link": ["deps"]}))
+    commit_all(project)
+    project.write("mine.txt", "")
+    project.run()
+    system = model.requests[0].system
+    assert f"from AGENTS.md\n{RULE}" in system and f"`{project.folder / 'deps'}`" in system
+    assert system.endswith("this run's work so far; keep them:\n?? new.txt")
+    assert "Use pnpm." in json.dumps(model.requests[1].body)
+
+
 def test_instructions_come_from_the_repositorys_top_down_and_from_nowhere_else(
     project, model, home, monkeypatch
 ):

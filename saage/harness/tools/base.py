@@ -55,6 +55,8 @@ class Workbench:
     tracker: Tracker | None = None  # if the run takes snapshots of this workspace
     instructions: bool = True  # whether the agent is given the project's AGENTS.md
     is_worktree: bool = False
+    copy_of: Path | None = None  # in a step's worktree: the top of the run's repository
+    linked: tuple[Path, ...] = ()  # what a worktree shares with the user's workspace
 
 
 @dataclass(frozen=True)
