@@ -138,7 +138,9 @@ class Models:
         self, pin: ProviderSpec | None, step: steps.Agent, member: steps.Member | None
     ) -> Model:
         if self._own is not None:
-            return Model(self._own)
+            from saage.providers.scripted import ScriptedProvider
+
+            return Model(self._own, is_scripted=isinstance(self._own, ScriptedProvider))
         key = _key(pin, step, member)
         if key not in self._models:
             spec, providers = self._chosen[key], self._providers

@@ -44,10 +44,12 @@ class TooLarge(Exception):
 
 
 class Context:
-    def __init__(self, model: Model, conversation: Conversation) -> None:
+    def __init__(self, model: Model, conversation: Conversation, step_id: str) -> None:
         self._model, self._conversation = model, conversation
-        self._task = self._first_task = conversation.messages[0].text  # outlasts a summary
-        self._said = ""  # the user's messages, which outlast it too
+        # These outlast a summary: each step's task, the latest feedback, and the user's messages.
+        self._tasks = {step_id: conversation.messages[0].text}
+        self._feedback: tuple[str, ...] = ()
+        self._said = ""
         self._tokens = 0  # as the provider last counted them, plus a guess at what came since
         self._image_sizes: list[int] = []
 
@@ -75,9 +77,11 @@ class Context:
         """Whether the model can still see it, which it cannot after a summary."""
         return any(text in message.text for message in self._conversation.messages)
 
-    def take_up(self, task: str) -> None:
-        """Go on with a further task, or with feedback on the first."""
-        self._task = f"{self._first_task}\n\nLater, you were told:\n\n{task}"
+    def take_up(self, task: str, step_id: str) -> None:
+        """Go on with another step's task, or with feedback on an earlier one."""
+        is_feedback = step_id in self._tasks
+        self._tasks.setdefault(step_id, task)
+        self._feedback = (task,) if is_feedback else ()
         self.tell(task)
 
     async def aside(self, effects: Effects, question: str) -> str:
@@ -98,7 +102,8 @@ class Context:
                 summary = await self._summarise(summarising)
         if summary is not None:
             # A fresh conversation, because reasoning is bound to the history before it.
-            opening = UserMessage(self._task + _CARRY_ON + self._notes(summary) + self._said)
+            tasks = "\n\nLater, you were told:\n\n".join((*self._tasks.values(), *self._feedback))
+            opening = UserMessage(tasks + _CARRY_ON + self._notes(summary) + self._said)
             self._conversation = replace(self._conversation, messages=[opening], memo={})
             self._image_sizes.clear()
             reply = reply or await self._ask(turn, MODEL, self._conversation)

@@ -86,17 +86,21 @@ async def converse(effects: Effects, task: ModelTask) -> Ending:
         await base.record(effects.at("base"), chain(*told))
     told.append(_base_of(effects))
     first = replace(steps[0][1], system=system_text(told[0], steps[0][1].system))
-    loop = _Loop(task, effects, first, base)
-    for ((place, _), (_, following)), news in zip(pairwise(steps), told[1:], strict=True):
+    loop = _Loop(task, effects, first, _id_of(steps[0][0]), base)
+    for ((place, _), (later, following)), news in zip(pairwise(steps), told[1:], strict=True):
         with place.read_back():
             await loop.replay(place)
-        loop.context.take_up("\n\n".join((*news, following.message)))
+        loop.context.take_up("\n\n".join((*news, following.message)), _id_of(later))
     return await loop.run(effects, await loop.replay(effects))
 
 
 def prompt_of(step: Effects) -> Prompt | None:
     with step.read_back():
         return step.at("opening").recorded(effect_kinds.PROMPT)
+
+
+def _id_of(step: Effects) -> str:
+    return step.recorder.history.steps[step.step].started.id
 
 
 def _base_of(step: Effects) -> list[str]:
@@ -123,13 +127,18 @@ def _turn(effects: Effects, number: int) -> Effects:
 
 
 class _Loop:
-    def __init__(self, task: ModelTask, effects: Effects, first: Prompt, base: BasePrompt) -> None:
+    def __init__(
+        self, task: ModelTask, effects: Effects, first: Prompt, first_id: str, base: BasePrompt
+    ) -> None:
         schemas = tuple(tool.schema for tool in task.tools.values())
         opening = UserMessage(first.text)
         conversation = Conversation(effects.step, first.system, [opening], schemas, task.schema)
-        self.context = Context(task.model, conversation)
+        self.context = Context(task.model, conversation, first_id)
         self._task, self._caller = task, Caller(task.tools, task.bench)
-        self._listener = Listener(effects, task.audience)
+        whole_step = replace(effects, part="")  # of which a hand-off's taker has a part
+        self._listener = Listener(
+            effects, task.audience, lambda: places_of_conversation(whole_step)
+        )
         self._base = base
 
     async def replay(self, effects: Effects) -> int:

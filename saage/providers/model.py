@@ -102,7 +102,7 @@ class ServiceModel:
             raw = raw._replace(usage=_estimated(body, raw, conversation, state))
         elif self.spec.type == "local":
             _check_nothing_was_dropped(raw.usage, state)
-        return finish(raw, conversation, state.call_ids, self._wire.name)
+        return finish(raw, conversation, state, self._wire.name)
 
     def _simplified(
         self, conversation: Conversation, sent: RequestState, error: CallError

@@ -87,6 +87,7 @@ class RequestState:
     words: int = 0  # fewer than its tokens, with any tokenizer
     has_schema: bool = False
     has_native: bool = False
+    prefix: str = ""  # a digest of the tools and the system prompt, with which reasoning is signed
     tools: list[str] = field(default_factory=list)
     with_images: list[int] = field(default_factory=list)  # indexes of messages
 
@@ -139,6 +140,7 @@ class Wire(ABC):
         state.has_schema = schema is not None
         tools = tuple(tool for tool in conversation.tools if tool.name not in state.without_tools)
         conversation, state.tools = replace(conversation, tools=tools), [t.name for t in tools]
+        state.prefix = digest(repr((tools, conversation.system)))[:8]
         fields = {"model": self.spec.model, "stream": True, **self.settings(conversation, schema)}
         for key, value in self.spec.options.items():
             if isinstance(ours := fields.get(key), dict) and isinstance(value, dict):
@@ -156,7 +158,7 @@ class Wire(ABC):
             message, native = messages[index], None
             if isinstance(message, Reply):
                 state.call_ids.update(call.id for call in message.calls)
-                if index >= state.native_from and self._wrote(message):
+                if index >= state.native_from and self._wrote(message, state.prefix):
                     native, state.has_native = message.native["parts"], True
             else:
                 state.words += len(message.text.split())
@@ -167,9 +169,12 @@ class Wire(ABC):
                     state.with_images.append(index)
             state.items.append(self.items(message, native))
 
-    def _wrote(self, reply: Reply) -> bool:
-        """Whether its `native` part is this model's. A plug-in's can have any shape."""
-        return isinstance(reply.native, dict) and reply.native.get("by") == self.name
+    def _wrote(self, reply: Reply, prefix: str) -> bool:
+        """Whether this model wrote its `native` part, after the same tools and system prompt."""
+        native = (
+            reply.native if isinstance(reply.native, dict) else {}
+        )  # a plug-in's may be anything
+        return native.get("by") == self.name and native.get("after", prefix) == prefix
 
 
 def _breakpoints(messages: list[Message]) -> Iterator[int]:
@@ -243,7 +248,7 @@ def usage_from(
     return Usage(max(int(total or 0), read + written), int(output or 0), read, written, cost)
 
 
-def finish(raw: RawReply, conversation: Conversation, used_ids: Collection[str], by: str) -> Reply:
+def finish(raw: RawReply, conversation: Conversation, sent: RequestState, by: str) -> Reply:
     """`by` names the provider and model, which alone are ever sent this reply's `native` part."""
     stop = raw.stop
     if stop == "calls":
@@ -253,10 +258,12 @@ def finish(raw: RawReply, conversation: Conversation, used_ids: Collection[str],
     if stop not in ("end", "pause"):
         # A call that was cut short can look whole with an argument missing.
         return Reply(raw.text, stop=stop, usage=raw.usage)
-    native = {"by": by, "parts": raw.native} if raw.native else None
+    native = {"by": by, "after": sent.prefix, "parts": raw.native} if raw.native else None
     if native and stop == "end" and not (raw.calls or raw.text.strip()):
         return Reply(stop="empty", usage=raw.usage, native=native)
-    return Reply(raw.text, tuple(_tool_calls(raw.calls, used_ids)), stop, raw.usage, "", native)
+    return Reply(
+        raw.text, tuple(_tool_calls(raw.calls, sent.call_ids)), stop, raw.usage, "", native
+    )
 
 
 def _tool_calls(calls: Iterable[RawCall], used_ids: Collection[str]) -> Iterator[ToolCall]:

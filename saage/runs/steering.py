@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from itertools import count
 from typing import Literal
 
@@ -74,8 +75,17 @@ def _is_open(history: History, path: str) -> bool:
 class Listener:
     """The messages of one conversation. Each delivery is an effect, so a replay has it too."""
 
-    def __init__(self, effects: Effects, audience: Audience | None) -> None:
-        """With no `audience`, as for a sub-agent, it gets no new messages."""
+    def __init__(
+        self,
+        effects: Effects,
+        audience: Audience | None,
+        continued: Callable[[], Iterable[Effects]] = tuple,
+    ) -> None:
+        """With no `audience`, as for a sub-agent, it gets no new messages.
+
+        It gets those that other members of a team heard in the steps that are `continued`.
+        """
+        self._continued = continued
         self._recorder, self._step, self._audience = effects.recorder, effects.step, audience
         self._history = effects.recorder.history
         self.ids: list[str] = []  # those that the conversation has
@@ -119,9 +129,13 @@ class Listener:
         # Advice to a climb must not sway those who score it, unless it names them.
         if climbs and self._audience != "proposer" and (not to or paths.is_under(climbs[-1], to)):
             return False
-        if paths.within_any(self._step, state.meant_for):
+        if paths.within_any(self._step, state.meant_for) or state.heard_by & self._earlier:
             return True
         return not state.heard_by and not any(_is_open(self._history, p) for p in state.meant_for)
+
+    @cached_property
+    def _earlier(self) -> set[str]:
+        return {place.step for place in self._continued()}
 
     def _climbs(self) -> tuple[str, ...]:
         steps = self._history.steps

@@ -51,7 +51,7 @@ class ScriptedReply(Frozen, frozen=True):
     text: str = ""
     json: Any = ...  # an answer for a step with a schema
     calls: Annotated[tuple[Call, ...], _ONE_OR_MANY] = ()
-    stop: Literal["end", "pause", "truncated", "refused", "malformed"] = "end"
+    stop: Literal["end", "pause", "truncated", "refused", "malformed", "empty"] = "end"
     usage: ScriptedUsage = ScriptedUsage()
 
 

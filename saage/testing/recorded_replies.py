@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from saage.runs import effect_kinds, paths
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Reply
@@ -14,7 +16,7 @@ from saage.runs.records import Effect, Retired
 from saage.spec.script_yaml import keys_for
 
 _CLOSING = re.compile(rf"(?<={paths.FINALLY})\d+")
-_SCRIPTED = (effect_kinds.MODEL, effect_kinds.TOOL, effect_kinds.ANSWER)
+_SCRIPTED = (effect_kinds.MODEL, effect_kinds.TOOL, effect_kinds.ANSWER, effect_kinds.HEARD)
 
 
 def transcript(reader: LedgerReader) -> dict[str, Any]:
@@ -23,11 +25,12 @@ def transcript(reader: LedgerReader) -> dict[str, Any]:
     gates: dict[str, list[Any]] = {}
     answers: list[str] = []
     questions: set[str] = set()
-    for effect in _standing(reader):
+    for effect, later in _standing(reader):
         step = _CLOSING.sub("1", effect.step)  # a replay runs `finally` once
         if effect.kind == effect_kinds.MODEL:
             reply = effect_kinds.MODEL.read(effect)
-            replies.setdefault(step, []).append(_scripted(reply))
+            if kept := _unless_replaced(reply, later):
+                replies.setdefault(step, []).append(_scripted(kept))
             asking = (i for i, call in enumerate(reply.calls) if call.name == "ask_user")
             questions.update(f"{effect.path}/tool[{index}]" for index in asking)
         elif effect.kind == effect_kinds.ANSWER and not effect.part:
@@ -38,8 +41,11 @@ def transcript(reader: LedgerReader) -> dict[str, Any]:
     return _filled(replies=_keyed(replies), gates=_keyed(gates), answers=answers)
 
 
-def _standing(reader: LedgerReader) -> Iterable[Effect]:
-    """Leaves out the effects of steps that were run again, and of an earlier `finally`."""
+def _standing(reader: LedgerReader) -> Iterable[tuple[Effect, list[Effect]]]:
+    """Each effect with those after it in its step.
+
+    Leaves out the effects of steps that were run again, and of an earlier `finally`.
+    """
     runs: dict[str, list[Effect]] = {}
     for record in reader:
         if isinstance(record, Effect) and record.kind in _SCRIPTED:
@@ -48,7 +54,17 @@ def _standing(reader: LedgerReader) -> Iterable[Effect]:
             gone = set(record.steps)
             runs = {step: run for step, run in runs.items() if not paths.within_any(step, gone)}
     latest = {_CLOSING.sub("1", step): run for step, run in runs.items()}
-    return (effect for run in latest.values() for effect in run)
+    return ((effect, run[i + 1 :]) for run in latest.values() for i, effect in enumerate(run))
+
+
+def _unless_replaced(reply: Reply, later: list[Effect]) -> Reply | None:
+    """A replay gets no message and no resume, so it would end where the agent had to go on."""
+    if not any(effect.kind == effect_kinds.MODEL for effect in later):
+        return reply
+    if calls := tuple(call for call in reply.calls if call.name != "give_up"):
+        return replace(reply, calls=calls)
+    is_replaced = reply.calls or (reply.stop == "end" and later[0].kind == effect_kinds.HEARD)
+    return None if is_replaced else reply
 
 
 def _scripted(reply: Reply) -> str | dict[str, Any]:

@@ -148,6 +148,8 @@ def check(folder, tree):
         [("hill_climb", False, [leaf("assign")])],
         [("counting_loop", False, [leaf("assign"), ("flow", True, [leaf("assign", False)])])],
         [leaf("commit")],
+        [("retry_loop", True, [leaf("team")])],
+        [leaf("team", False)],
     ],
     ids=[
         "loops",
@@ -159,6 +161,8 @@ def check(folder, tree):
         "climb",
         "growth",
         "commit",
+        "team",
+        "out of steps",
     ],
 )
 def test_each_step_type(tmp_path, tree):

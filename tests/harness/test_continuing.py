@@ -57,6 +57,32 @@ def test_continues_takes_up_another_steps_conversation_with_new_instructions(pro
     assert "You write docs." in model.requests[3].last
 
 
+def test_a_summary_keeps_each_steps_task_and_the_latest_feedback(project, model):
+    model.queue("planned", "first", Say("second", usage=(9000, 1)), "Notes.", "third")
+    build = agent("b", "Build it.", continues="a", provider={"context_window": 10000})
+    save(project, agent(), retry(build)).run()
+    (opening,) = model.requests[-1].prompts
+    assert [opening.count(text) for text in ("Work.", "Build it.", "miss 1", "miss 2")] == [
+        1,
+        1,
+        0,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("provider", "name"), [("anthropic", "claude-opus-4-8"), ("openai", "gpt-5"), ("local", "x")]
+)
+def test_reasoning_goes_back_only_with_the_tools_that_it_was_signed_with(
+    project, model, monkeypatch, provider, name
+):
+    monkeypatch.setenv(f"{provider.upper()}_API_KEY", "made-up-key")
+    model.queue(Say(calls=LOOK.calls, thinking="Aha."), *[Say("Done.", thinking="Hm.")] * 3)
+    save(project, agent(), agent("b", continues="a", tools=[]), agent("c", continues="b"))
+    project.run("--provider", provider, "--model", name, "--base-url", model.url(provider))
+    assert ["Aha." in str(request.body) for request in model.requests] == [False, True, False, True]
+
+
 def test_continues_must_name_an_agent(project):
     refused = save(project, sh("plan", "true"), agent(continues="plan")).run(code=2)
     assert "no agent step of this flow has the id 'plan'" in refused.stderr
@@ -109,6 +135,13 @@ def test_giving_up_spends_no_more_attempts_until_a_resume(project, model):
     assert len(model.requests) == 1
     project.resume()
     assert len(model.requests[1].tool_results) == 1
+
+
+def test_a_recording_runs_out_of_steps_as_the_run_did_and_skips_a_resumed_give_up(project, model):
+    model.queue(call("give_up", reason="No."), "Done.", LOOK, "Half is done.")
+    save(project, agent(), agent("b", max_steps=1)).run(code=1)
+    assert failure(project.resume(code=1)) == ("max_steps", "b")
+    project.saage("test", ".", "--record", "r", code=0)
 
 
 def test_reasoning_alone_is_no_answer(project, model):

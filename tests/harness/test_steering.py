@@ -54,6 +54,23 @@ def test_a_sub_agent_does_not_get_it(project, model):
     assert list(map(times_told, model.requests)) == [0, 0, 0, 1]
 
 
+@pytest.mark.parametrize(("number", "told"), [(2, [0, 0, 1, 1, 1]), (1, [0, 1, 1, 1, 1])])
+def test_whoever_has_the_task_after_a_hand_off_knows_it(project, model, number, told):
+    hand_off = call("hand_off", agent="big", note="Yours.")
+    saying_at(model, number, hand_off, LOOK, "Done.", hand_off, "Done again.")
+    check = sh("check", "test {{ iteration }} = 2")
+    fix = step("retry_loop", "fix", action=agent(agents=[{"name": "big"}]), check=check)
+    save(project, fix).run()
+    assert list(map(times_told, model.requests)) == told
+
+
+@pytest.mark.parametrize("first", ["n=1", call("give_up", reason="No."), Say(thinking="Hm.")])
+def test_a_recording_has_only_the_answer_that_stood(project, model, first):
+    saying_at(model, 1, first, "n=2")
+    save(project, agent(set={"n": r"n=(\d)"}), sh("c", "test {{ n }} = 2")).run()
+    project.saage("test", ".", "--record", "r", code=0)
+
+
 def test_it_outlasts_a_summary(project, model):
     saying_at(model, 1, LOOK, Say(calls=LOOK.calls, usage=(9000, 1)), "Notes.", "Done.")
     save(project, agent(provider={"context_window": 10000})).run()

@@ -1,10 +1,11 @@
 """Random flows of every step type, in which each effect leaves a mark that can be counted."""
 
+import zlib
 from itertools import count, product
 
 from hypothesis import strategies as st
 
-from saage import Reply, ToolCall, Usage
+from saage import Reply, ToolCall, Usage, say_async
 
 # What the step can see, so that a store that is replayed wrongly shows in the marks too.
 PLACE = "{{ iteration | default(0) }} {{ item | default('-') }} {{ n }} {{ results | sort | join(',') }}"
@@ -79,6 +80,10 @@ class Builder:
             case "agent":
                 task = f"{head['id']} {PLACE}"
                 return head | {"prompt": task, "set": {name: r"n=(\d+)"} if variant else {}}
+            case "team":  # a hand-off, or else out of steps
+                limits = {} if variant else {"max_steps": 1, "on_failure": "continue"}
+                team = {"type": "agent", "prompt": "team", "agents": [{"name": "other"}]}
+                return head | team | limits
             case "assign":
                 log = "log" if alone else f"log_{head['id']}"
                 grown = "log ~ n" if variant else "n ~ log"
@@ -139,6 +144,8 @@ class Model:
         with open(self._calls, "a") as file:
             file.write(f"{conversation.step} {turn}\n")
         usage = Usage(10, 1, cost_usd=0.25)
+        if task == "team":
+            return Reply("done", await self._team_calls(conversation), usage=usage)
         if turn > 1:  # the first answer lacks a capture, so a step that wants one asks again
             return Reply(f"n={turn}" if turn > 4 else "done", usage=usage)
         file = f"{task.split()[0]}.txt"
@@ -147,3 +154,23 @@ class Model:
             ToolCall("b", "run_command", {"command": f"echo 'tool {task}' >> {self._marks}"}),
         )
         return Reply(calls=calls, usage=usage)
+
+    async def _team_calls(self, conversation):
+        """All that it is told leaves a mark, so a resume must rebuild every request exactly."""
+        messages = conversation.messages
+        told = repr([conversation.system, *(message.text for message in messages)])
+        with open(self._calls, "a") as file:
+            file.write(f"{conversation.step} told {zlib.crc32(told.encode())}\n")
+        if "handed over to you" in messages[0].text:
+            return ()
+        if len(messages) == 1:
+            job = {"command": f"echo job >> {self._marks}; echo ok", "background": True}
+            return (
+                ToolCall("a", "write_file", {"path": "sub/AGENTS.md", "content": "Be brief."}),
+                ToolCall("b", "run_command", job),
+                ToolCall("c", "check_command", {"id": 1, "wait": 30}),
+            )
+        if len(messages) == 5:
+            await say_async("r", "Use tabs.")
+            return (ToolCall("d", "hand_off", {"agent": "other", "note": "Yours."}),)
+        return ()
