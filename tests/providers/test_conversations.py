@@ -76,7 +76,7 @@ def test_reasoning_that_no_longer_fits_its_history_is_dropped(talk, server, kind
     first.answer()
     forced = talk(kind)
     forced.conversation.messages[:] = first.conversation.messages
-    forced.conversation.system = "The skill was edited."
+    forced.conversation.messages[0] = UserMessage("A secret was masked here.")
     forced.ask(Say(calls=[("read_file", {})], thinking="new thought"))
     forced.answer()
     forced.ask("Done.")
