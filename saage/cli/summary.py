@@ -24,8 +24,8 @@ _STATUSES = {"running": "is running in another process", "waiting": "is waiting"
 _HINTS = {
     "timeout": "A resume gives it a fresh allowance of time.",
     "exhausted": "A resume gives it a fresh allowance of attempts.",
-    "max_steps": "A resume gives it as many calls again, in the same conversation.",
-    "gave_up": "A resume continues its conversation.",
+    "max_steps": "A resume gives it as many calls again.",
+    "gave_up": "To tell it something first: saage say RUN TEXT",
     "rejected": "A resume asks again.",
 }
 
@@ -149,7 +149,7 @@ def _failure(error: Failure, run: str, history: History | None) -> Iterator[Line
     yield from (Line("faint", f"    | {line[:300]}") for line in details)
     if error.step:
         yield Line("plain", f"See its output with: saage logs {run} {shlex.quote(error.step)}")
-    hint = _HINTS.get(error.kind, "Finished steps are not repeated.")
+    hint = _HINTS.get(error.kind, "Finished steps are not repeated.").replace("RUN", run)
     yield Line("plain", f"Mend the cause, then: saage resume {run}    ({hint})")
     is_editable = history and catalog.origin(Path(history.created.flow_dir)) != "built-in"
     if error.step and is_editable:

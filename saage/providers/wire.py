@@ -171,9 +171,7 @@ class Wire(ABC):
 
     def _wrote(self, reply: Reply, prefix: str) -> bool:
         """Whether this model wrote its `native` part, after the same tools and system prompt."""
-        native = (
-            reply.native if isinstance(reply.native, dict) else {}
-        )  # a plug-in's may be anything
+        native = reply.native if isinstance(reply.native, dict) else {}  # a plug-in's may not be
         return native.get("by") == self.name and native.get("after", prefix) == prefix
 
 
