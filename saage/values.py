@@ -161,7 +161,7 @@ def duration(seconds: float) -> str:
         return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
     minutes, seconds = divmod(round(seconds), 60)
     if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
+        return f"{minutes // 60} h {minutes % 60} min".removesuffix(" 0 min")
     return f"{minutes} min {seconds} s" if seconds else f"{minutes} min"
 
 

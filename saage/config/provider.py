@@ -50,6 +50,7 @@ class Retry(Frozen, frozen=True):
     max_attempts: int = 5
     base_delay: _Delay = 0.5
     max_delay: _Delay = 30
+    outage: _Delay = "1h"
 
 
 class Price(Frozen, frozen=True):

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from saage.errors import Halt
+from saage.harness.waits import StepWaits
 from saage.providers.base import ContextOverflow, Conversation, Provider
 from saage.runs.budget import Tariff
 from saage.runs.effect_kinds import MODEL, REPORT, SUMMARY, Kind
@@ -150,6 +151,7 @@ class Context:
         """None if the conversation is too long for the model."""
         await effects.recorder.sync()  # what this call is paid to build on must be safe
         effects.check()
+        conversation.waits = StepWaits(effects)
         async with effects.spending(self._model.tariff, self._input_tokens(conversation)):
             try:
                 reply = await effects.in_time(self._model.provider.complete(conversation))

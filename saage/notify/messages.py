@@ -76,6 +76,13 @@ def about_gates(history: History, prompts: Mapping[str, str], server: str | None
     return Notification(title, "\n".join(lines), "warning")
 
 
+def about_outage(history: History, text: str, server: str | None) -> Notification:
+    run_id = history.created.run_id
+    lines = [*_link(server, run_id), f"It goes on by itself. To stop it: saage cancel {run_id}"]
+    title = f"{_name(history.created.flow)} is waiting for its provider"
+    return Notification(title, "\n".join([*lines, *_quoted(text, _QUOTED_CHARS)]), "warning")
+
+
 def about_trigger(name: str, problem: str) -> Notification:
     body = "\n".join(_quoted(problem, _QUOTED_CHARS))
     return Notification(f"The trigger {_name(name)} could not start its run", body, "failure")

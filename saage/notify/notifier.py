@@ -1,9 +1,10 @@
-"""Sends notifications: about a run's gates and its end, and for the server."""
+"""Sends notifications: about a run's gates, outages and end, and for the server."""
 
 from __future__ import annotations
 
 import asyncio
 import json
+import math
 import subprocess
 import threading
 import time
@@ -15,13 +16,14 @@ from saage.errors import Halt
 from saage.notify import messages
 from saage.notify.addresses import Addresses, server_url
 from saage.notify.messages import Notification
+from saage.runs.effect_kinds import PAUSE
 from saage.runs.inbox import Subject, answer_to, notified_of
 from saage.runs.recorder import Recorder
-from saage.runs.records import Intent, RunEnded
+from saage.runs.records import Intent, Record, RunEnded
 from saage.shell.processes import start_detached
 
 _GATHER_SECONDS = 0.2  # the gates of a fan-out ask together, and share one message
-
+_OUTAGE_SECONDS = 3600  # a provider that keeps going down is reported once in this time
 _PATIENCE_SECONDS = 5
 
 
@@ -35,6 +37,8 @@ class Notifier:
         self._asked: dict[str, Intent] = {}  # by gate
         self._timer: asyncio.TimerHandle | None = None
         self._watchers: set[asyncio.Task[None]] = set()
+        self._outage_told_at = -math.inf
+        recorder.listeners.append(self._hear)
         for problem in addresses.unset:
             self._warn(f"nothing can be sent to a `notify` URL: {problem}")
 
@@ -62,6 +66,14 @@ class Notifier:
         finally:
             for watcher in self._watchers:
                 watcher.cancel()
+
+    def _hear(self, record: Record) -> None:
+        if not (isinstance(record, Intent) and record.kind == PAUSE):
+            return
+        is_news = record.clock - self._outage_told_at > _OUTAGE_SECONDS
+        if is_news and "waiting" in self._notify.events and (text := PAUSE.read(record)):
+            self._outage_told_at, server = record.clock, server_url(self._notify)
+            self._send(messages.about_outage(self._recorder.history, text, server), [])
 
     def _notify_gates(self) -> None:
         history = self._recorder.history

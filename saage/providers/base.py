@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +16,19 @@ class ToolSchema(NamedTuple):
     parameters: dict[str, Any]
 
 
+class Waits:
+    """How a call waits for its provider. In a run, the step is told."""
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    def off_the_clock(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def tell_of_outage(self, text: str) -> None:
+        """Called off the clock."""
+
+
 @dataclass
 class Conversation:
     """What a model is asked. `messages` only ever grows, so prefixes stay cacheable."""
@@ -24,6 +39,7 @@ class Conversation:
     tools: tuple[ToolSchema, ...] = ()
     schema: dict[str, Any] | None = None  # the JSON Schema of the final answer
     memo: dict[Any, Any] = field(default_factory=dict)  # a provider's notes on this conversation
+    waits: Waits = field(default_factory=Waits)
 
 
 class ContextOverflow(Exception):

@@ -19,6 +19,13 @@ _OVERFLOW = re.compile(
 )
 _QUOTA = re.compile(r"insufficient_quota|spend_limit_reached|billing_error|credit balance")
 _REFUSED = {"invalid_prompt", "content_filter", "bio_policy", "misalignment_policy_violation"}
+_AMOUNT = (
+    r"(\d{1,9}(?:\.\d+)?) ?(milliseconds?|ms|seconds?|secs?|s|minutes?|mins?|m|hours?|h)(?![a-z])"
+)
+_WAIT = re.compile(
+    rf"(?:(?:try again|retry) (?:in|after)|retry_?delay\W+|wait) ?((?:{_AMOUNT} ?)+)", re.IGNORECASE
+)
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 # An error inside a 200 has no status of its own, only a name.
 _STATUS_BY_NAME = {
     "invalid_request_error": 400,
@@ -35,11 +42,14 @@ _STATUS_BY_NAME = {
 class CallError(Exception):
     """One attempt that gave no usable reply."""
 
+    is_passing = True  # of an outage: it may be over in some minutes
+    is_refused = False  # nothing listens at the address
+
     def __init__(self, kind: ErrorKind, message: str, status: int = 0, wait: float = 0) -> None:
         super().__init__(message)
         self.kind = kind
         self.status = status
-        self.wait = wait  # seconds, from Retry-After
+        self.wait = wait  # seconds, as the server asks
 
 
 def error_from(body: Any, status: int = 0, headers: Mapping[str, str] | None = None) -> CallError:
@@ -53,7 +63,10 @@ def error_from(body: Any, status: int = 0, headers: Mapping[str, str] | None = N
     meant = status or _status_named(names)
     kind = _kind(meant, names, str(body))
     return CallError(
-        kind, f"HTTP {status}: {message}" if status else message, meant, _wait(headers)
+        kind,
+        f"HTTP {status}: {message}" if status else message,
+        meant,
+        _wait(headers) or _wait_in_words(str(body)),
     )
 
 
@@ -81,9 +94,18 @@ def _kind(status: int, names: list[str], whole: str) -> ErrorKind:
         return "overflow"
     if _REFUSED.intersection(names):
         return "refused"
-    if status in (408, 429) or status >= 500:
+    if status in (408, 409, 429) or status >= 500:
         return "outage"
     return "key" if status in (401, 403) else "rejected"
+
+
+def _wait_in_words(text: str) -> float:
+    found = _WAIT.search(text)
+    amounts = re.findall(_AMOUNT, found[1].lower()) if found else ()
+    return sum(
+        float(number) * _UNITS["ms" if unit.startswith(("ms", "mill")) else unit[0]]
+        for number, unit in amounts
+    )
 
 
 def _wait(headers: Mapping[str, str] | None) -> float:

@@ -1,12 +1,11 @@
-"""Calls to one model, with their retries and price, and the chain of a model's fallbacks."""
+"""Calls to one model, with their retries and price."""
 
 from __future__ import annotations
 
 import asyncio
 import random
 import re
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
 
@@ -17,23 +16,19 @@ from saage.config import ProviderSpec, Retry
 from saage.errors import Halt
 from saage.providers.anthropic import Messages
 from saage.providers.base import ContextOverflow, Conversation, Provider
-from saage.providers.catalog import is_plugin, key_variable_of, name_of, shown, url_of
 from saage.providers.errors import CallError
 from saage.providers.openai_chat import Chat
 from saage.providers.openai_responses import Responses
+from saage.providers.pace import LONGEST_WAIT, Pace
 from saage.providers.prices import Listing, cost_of
 from saage.providers.wire import Json, RawReply, RequestState, Wire, encode, finish, usage_from
 from saage.runs.messages import Reply, ToolResult, Usage
-from saage.values import seconds
 
 if TYPE_CHECKING:
     from saage.providers.sdk_client import Endpoint
 
 T = TypeVar("T")
 
-LONGEST_WAIT = 3600  # a longer Retry-After counts as an outage at once
-# A model that is down goes to the back for this long, so that every turn does not wait for it.
-REST_SECONDS = 300
 _WIRES: dict[str | None, type[Wire]] = {"anthropic": Messages, "openai": Responses}
 _ABOUT_SCHEMA = re.compile(r"schema|grammar|response_format", re.IGNORECASE)
 _ABOUT_IMAGES = re.compile(r"image|vision|multi-?modal", re.IGNORECASE)
@@ -57,31 +52,59 @@ class ServiceModel:
         self._endpoint, self._listing, self._warn = endpoint, listing, warn
         self._safe = safe
         self._retry = spec.retry or Retry()
+        self.pace = Pace(self._retry)
+        self._was_reached = False
         self._rejected_schemas: list[object] = []
         self._rejected_tools: frozenset[str] = frozenset()
 
     async def complete(self, conversation: Conversation) -> Reply:
         """Raises the last `CallError` once there is nothing more to try."""
         listing, endpoint = await _loaded(self._listing()), await _loaded(self._endpoint())
+        waits = conversation.waits
+
+        async def attempt() -> Reply:
+            async with self.pace.attempt(waits):
+                try:
+                    reply = await self._attempt(endpoint, conversation)
+                except CallError as error:
+                    self._was_reached |= not error.is_refused
+                    raise
+            self._was_reached = True
+            return reply
+
+        async def sleep(seconds: float) -> None:
+            with waits.off_the_clock():
+                await waits.sleep(seconds)
+
         retrying = AsyncRetrying(
-            retry=retry_if_exception(_is_retryable),
+            retry=retry_if_exception(self._is_retryable),
             stop=stop_after_attempt(self._retry.max_attempts),
             wait=self._wait,
-            sleep=asyncio.sleep,
+            sleep=sleep,
             before_sleep=self._announce,
             reraise=True,
         )
         try:
-            reply: Reply = await retrying(self._attempt, endpoint, conversation)
+            reply: Reply = await retrying(attempt)
         except CallError as error:
             # A server whose model cannot see may just crash on an image, every time.
-            if error.status != 500 or not (sent := conversation.memo[self]).with_images:
+            sent = conversation.memo.get(self)
+            if error.status != 500 or not (sent and sent.with_images):
                 raise
             self._warn_of(error, "going on without its images")
             conversation.memo[self] = sent.anew(images_from=len(conversation.messages))
             reply = await self._attempt(endpoint, conversation)
         usage = replace(reply.usage, cost_usd=cost_of(reply.usage, self.spec, listing))
         return replace(reply, usage=usage, model=str(self.spec.model))
+
+    def may_recover(self, error: CallError) -> bool:
+        """Whether waiting can help. A server that was never there may have another address."""
+        return error.kind == "outage" and error.is_passing and self._was_reached
+
+    def _is_retryable(self, error: BaseException) -> bool:
+        if not isinstance(error, CallError) or self.pace.is_down:
+            return False
+        return error.kind == "outage" and error.wait <= LONGEST_WAIT
 
     async def _attempt(self, endpoint: Endpoint, conversation: Conversation) -> Reply:
         if self not in conversation.memo:
@@ -136,8 +159,7 @@ class ServiceModel:
         return sent.anew(images_from=sent.with_images[(len(sent.with_images) - 1) // 2] + 1)
 
     def _wait(self, state: RetryCallState) -> float:
-        doubled = seconds(self._retry.base_delay) * 2.0 ** min(state.attempt_number - 1, 60)
-        delay = min(doubled, seconds(self._retry.max_delay))
+        delay = self.pace.delay(state.attempt_number)
         # Jitter comes on top of Retry-After too, or every waiting branch would return at once.
         return max(delay / 2, _last_error(state).wait) + random.uniform(0, delay / 2)
 
@@ -160,10 +182,6 @@ def _mcp_tool_named(message: str, tools: list[str]) -> str | None:
 async def _loaded(future: Future[T]) -> T:
     # Shielded, because other calls wait for the same future.
     return future.result() if future.done() else await asyncio.shield(asyncio.wrap_future(future))
-
-
-def _is_retryable(error: BaseException) -> bool:
-    return isinstance(error, CallError) and error.kind == "outage" and error.wait <= LONGEST_WAIT
 
 
 def _last_error(state: RetryCallState) -> CallError:
@@ -211,53 +229,3 @@ class PluginModel:
             raise CallError("outage", str(halt)) from None
         except Exception as error:
             raise CallError("outage", repr(error)) from None
-
-
-class FallbackChain:
-    """A model and its fallbacks, as one provider."""
-
-    def __init__(
-        self,
-        models: Sequence[ServiceModel | PluginModel],
-        warn: Callable[[str], None],
-        safe: Callable[[CallError], str],
-    ) -> None:
-        self._rests_until = dict.fromkeys(models, 0.0)
-        self._warn, self._safe = warn, safe
-
-    async def complete(self, conversation: Conversation) -> Reply:
-        now = time.monotonic()
-        waiting = sorted(self._rests_until, key=lambda model: self._rests_until[model] > now)
-        failures = []
-        while True:
-            model = waiting.pop(0)
-            try:
-                return await model.complete(conversation)
-            except CallError as error:
-                spec = model.spec
-                where = f" at {shown(url)}" if (url := url_of(spec)) else ""
-                failures.append(f"{name_of(spec)}{where}: {self._safe(error)}")
-                if error.kind == "overflow":
-                    raise ContextOverflow(failures[-1]) from None
-                if error.kind not in ("outage", "quota") or not waiting:
-                    message = "\n".join([*failures, _advice(error, spec)])
-                    raise Halt("provider", message, conversation.step) from None
-                self._rests_until[model] = time.monotonic() + max(REST_SECONDS, error.wait)
-                self._warn(f"{failures[-1]}; falling back to {name_of(waiting[0].spec)}")
-
-
-def _advice(error: CallError, spec: ProviderSpec) -> str:
-    if is_plugin(spec):
-        fix = "Check the plug-in and its settings"
-    elif error.kind == "key":
-        variable = key_variable_of(spec)
-        fix = f"Check the key in {variable}" if variable else "Name its key with `api_key_env`"
-    elif error.kind == "quota":
-        fix = "Add credit or raise the account's spending limit"
-    elif error.kind == "rejected":
-        fix = "Check the model's name, the base URL and the provider's settings"
-    elif error.wait:
-        fix = f"Wait {error.wait:,.0f} s, as the provider asks"
-    else:
-        fix = "Check that the server is up and can be reached"
-    return f"{fix}, then continue with `saage resume`."

@@ -97,7 +97,7 @@ class Providers:
         """The provider for a spec that `choose` gave."""
         name = repr(spec)
         if name not in self._providers:
-            from saage.providers.model import FallbackChain
+            from saage.providers.fallbacks import FallbackChain
 
             models = [self._model(each) for each in _models(spec)]
             self._providers[name] = FallbackChain(models, self._warn, self._safe)
@@ -279,7 +279,7 @@ def _check_request(spec: ProviderSpec, where: str) -> None:
 def _check_numbers(spec: ProviderSpec, where: str) -> None:
     retry = spec.retry or Retry()
     try:
-        seconds(retry.base_delay), seconds(retry.max_delay)
+        seconds(retry.base_delay), seconds(retry.max_delay), seconds(retry.outage)
         timeout = None if spec.timeout is None else seconds(spec.timeout)
     except ValueError as error:
         raise UsageError(f"{where}: {error}") from None

@@ -115,9 +115,12 @@ class Endpoint:
             return CallError(
                 "outage", f"the server was silent for {self._idle:g} s (see `timeout`)"
             )
-        return CallError(
+        lost = CallError(
             "outage", f"{type(cause).__name__}: {str(cause) or 'the connection failed'}"
         )
+        lost.is_refused = _is_caused_by(error, ConnectionRefusedError)
+        lost.is_passing = not _is_caused_by(error, ssl.SSLCertVerificationError)
+        return lost
 
     def _new_client(self) -> Any:
         # Redirects are not followed: the conversation goes only where the user sent it.
@@ -136,6 +139,13 @@ class Endpoint:
         return headers | {"authorization": f"Bearer {key}" if key else self._sdk.omit}
 
 
+def _is_caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
+    if error is None or isinstance(error, kind):
+        return error is not None
+    causes = getattr(error, "exceptions", None) or [error.__cause__ or error.__context__]
+    return any(_is_caused_by(cause, kind) for cause in causes)
+
+
 def _feed(event: httpx2.ServerSentEvent, reader: Reader) -> bool:
     """True for the event that closes the stream."""
     if event.event == "error":
@@ -150,7 +160,9 @@ async def _read_document(response: httpx2.Response, reader: Reader) -> None:
     await response.aread()
     document = _parsed(response.text)
     if not isinstance(document, dict):
-        raise CallError("outage", f"the answer is not a model's reply: {document}")
+        error = CallError("outage", f"the answer is not a model's reply: {document}")
+        error.is_passing = False
+        raise error
     reader.whole(document)
 
 

@@ -63,6 +63,8 @@ class SharedTexts(Struct, frozen=True, omit_defaults=True):
 # Intents
 COMMAND_LINE = Kind("command", CommandLine)
 QUESTION = Kind("gate", str)  # a gate's, or with a `part` an agent's
+PAUSE = Kind("pause", str)  # for a provider: what its outage is, if it has one
+WAITS = (QUESTION, PAUSE)  # nothing is done meanwhile, and the step's clock stands still
 
 # Effects
 COMMAND = Kind("command", CommandOutput)

@@ -72,7 +72,7 @@ class ForkPoint:
     def acts_later(self) -> bool:
         """Whether the first run went on to do anything that could change a file."""
         records = (*self.before.intents.values(), *self._later)
-        return any(isinstance(r, Intent) and r.kind != effect_kinds.QUESTION for r in records)
+        return any(isinstance(r, Intent) and r.kind not in effect_kinds.WAITS for r in records)
 
     @property
     def next_pause(self) -> int:

@@ -114,7 +114,7 @@ class History:
                 return self._finish(record)
             case Intent():
                 self.intents[record.path], self.last_action_on = record, self.lines
-                if record.kind == effect_kinds.QUESTION:
+                if record.kind in effect_kinds.WAITS:
                     self._set_waiting(record.step, True)
             case Effect():
                 self._effect(record)
@@ -130,6 +130,8 @@ class History:
                 self.has_new_knobs |= self.is_started and record.given != self.opened.given
                 self.opened, self.ended, self.is_started = record, None, True
                 self.warnings = []
+                for path in [p for p, i in self.intents.items() if i.kind == effect_kinds.PAUSE]:
+                    self._settle(path)  # it ended with its engine
                 self.versions.open(record, self.lines)
                 self._rent = (self.rent(record.clock), record.clock, record.hourly_usd)
                 if record.outlived:
@@ -183,7 +185,7 @@ class History:
         intent = self.intents.pop(path, None)
         if intent is not None:
             self.last_action_on = self.lines
-        if intent is not None and intent.kind == effect_kinds.QUESTION:
+        if intent is not None and intent.kind in effect_kinds.WAITS:
             self._set_waiting(intent.step, False)
 
     def _set_waiting(self, path: str, is_waiting: bool) -> None:
@@ -293,6 +295,11 @@ class History:
         records = (state.finished for state in self.steps.values() if state.finished)
         failures = [failure for record in records for failure in record.tolerated_failures]
         return sorted(failures, key=lambda failure: paths.natural_order(failure.step))
+
+    def outages(self) -> Iterator[str]:
+        """What each step that waits out an outage has been told."""
+        pauses = (intent for intent in self.intents.values() if intent.kind == effect_kinds.PAUSE)
+        return filter(None, map(effect_kinds.PAUSE.read, pauses))
 
     def gate_prompts(self) -> dict[str, str]:
         """The gates and agents' questions that wait for an answer, by path."""

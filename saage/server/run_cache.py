@@ -45,6 +45,7 @@ class RunSummary(Struct):
     usage: dict[str, Any]
     rent_usd: float
     gates: list[OpenGate]
+    outage: str | None
     error: dict[str, str] | None
     tolerated: list[dict[str, str]]  # the first hundred
     tolerated_count: int
@@ -87,6 +88,7 @@ class RunView:
             usage=asdict(history.usage),
             rent_usd=report.rent_usd,
             gates=self._gates(),
+            outage=next(history.outages(), None) if report.status == "running" else None,
             error=ended.error.as_json() if ended and ended.error else None,
             tolerated=[failure.as_json() for failure in tolerated[:_MOST_TOLERATED]],
             tolerated_count=len(tolerated),

@@ -12,7 +12,7 @@ def model(home):
             "model": "small",
             "base_url": server.url(),
             "price": {"input": 1000, "output": 2000},
-            "retry": {"max_attempts": 2, "base_delay": 0.001},
+            "retry": {"max_attempts": 2, "base_delay": 0.001, "outage": 0},
         }
         (home / ".saage").mkdir()
         (home / ".saage/config.yaml").write_text(yaml.safe_dump({"provider": provider}))

@@ -10,10 +10,10 @@ import pytest
 from support.standin import Events, Fail, Say, StandIn, call
 
 from saage.errors import Halt
-from saage.providers import model, sdk_client
+from saage.providers import fallbacks, pace, sdk_client
 from saage.providers.base import ContextOverflow
 
-ONCE = {"max_attempts": 1}
+ONCE = {"max_attempts": 1, "base_delay": 0}
 
 
 def halt_of(chat, *replies):
@@ -35,10 +35,11 @@ def waits(monkeypatch):
         await sleep(0)
 
     monkeypatch.setattr(asyncio, "sleep", record)
+    monkeypatch.setattr(pace, "monotonic", lambda: time.monotonic() + sum(recorded))
     return recorded
 
 
-@pytest.mark.parametrize("status", [408, 429, 500, 503, 529])
+@pytest.mark.parametrize("status", [408, 409, 429, 500, 503, 529])
 def test_a_passing_error_is_retried(talk, kind, status):
     chat = talk(kind)
     assert chat.ask(Fail(status, "busy"), "Done.").text == "Done."
@@ -182,6 +183,33 @@ def test_retry_after_is_honoured_past_the_cap(talk, kind, waits):
     assert 90 <= waits[0] < 91 and 1.5 <= waits[1] < 2 and 400 < waits[2] < 601 and waits[3] < 1
 
 
+@pytest.mark.parametrize(
+    ("words", "seconds"),
+    [
+        ("Rate limit reached. Please try again in 11.054s. Visit the docs.", 11.054),
+        ("Please try again in 1m30s.", 90),
+        ("Try again in 1500ms", 1.5),
+        ("Please retry after 6 seconds.", 6),
+        ("Please retry in 2.5 minutes", 150),
+        ("'retryDelay': '37s'", 37),
+        ("Try again in 3 steps.", 0),
+    ],
+)
+def test_a_wait_in_words_is_honoured(talk, kind, waits, words, seconds):
+    error = {"type": "error", "error": {"code": "rate_limit_exceeded", "message": words}}
+    talk(kind).ask(Events([error]), "Done.")
+    assert seconds <= waits[0] < seconds + 0.01
+
+
+def test_a_refusal_falls_back_for_that_call_and_both_are_paid(talk, spare, kind):
+    chat = with_spare(talk, kind, spare)
+    reply = chat.ask(Say("No.", stop="refused", usage=(1_000_000, 1)))
+    assert (reply.text, reply.usage.input_tokens > 1_000_000) == ("From the spare.", True)
+    chat.say("More.")
+    spare.queue(Say("No.", stop="refused"))
+    assert chat.ask(Say("No.", stop="refused")).stop == "refused"
+
+
 def test_a_very_long_retry_after_halts_at_once(talk):
     assert "Wait 86,400 s" in halt_of(talk("local"), Fail(429, headers={"retry-after": 86400}))
 
@@ -237,7 +265,7 @@ def test_a_fallback_takes_over_the_conversation(talk, server, spare, kind, outag
 
 
 def test_the_first_choice_is_tried_again_after_a_rest(talk, server, spare, kind, monkeypatch):
-    monkeypatch.setattr(model, "REST_SECONDS", 0)
+    monkeypatch.setattr(fallbacks, "REST_SECONDS", 0)
     chat = with_spare(talk, kind, spare)
     spare.queue(call("read_file"))
     assert chat.ask(*[Fail(503)] * 3).model == "spare"

@@ -110,6 +110,21 @@ def test_an_agents_question_is_shown_and_cannot_be_approved(served, tmp_path):
     served.post("/api/jobs/asks/cancel")
 
 
+def test_the_page_says_that_a_run_waits_for_its_provider(served, tmp_path):
+    with StandIn(lambda request: Fail(529, "Overloaded")) as server:
+        provider = (
+            f"{{type: local, model: m, base_url: '{server.url()}', retry: {{max_attempts: 1}}}}"
+        )
+        (tmp_path / "flow.yaml").write_text(
+            f"workflow: [{{id: a, type: agent, prompt: Go., provider: {provider}}}]"
+        )
+        served.saage("run", tmp_path, "--run-id", "down", "--detach")
+        wait_until(lambda: "Overloaded" in (served.until("down", "running")["outage"] or ""))
+        assert "Waiting for the provider" in served.client.get("/jobs/down").text
+        served.post("/api/jobs/down/cancel")
+        assert served.until("down", "cancelled")["outage"] is None
+
+
 def test_cancelling_a_parked_job_cleans_up_in_a_process_of_its_own(served):
     job = served.launch("gated")
     served.until(job, "waiting")

@@ -139,7 +139,7 @@ class Checkpoints:
     def _has_no_intents(self) -> bool:
         steps = self._history.steps
         return all(
-            intent.kind == effect_kinds.QUESTION or steps[intent.step].finished is not None
+            intent.kind in effect_kinds.WAITS or steps[intent.step].finished is not None
             for intent in self._history.intents.values()
         )
 
