@@ -11,6 +11,8 @@ from saage.runs.effects import Effects
 
 
 class StepWaits(Waits):
+    is_patient = True
+
     def __init__(self, call: Effects) -> None:
         self._call = call
         self._is_paused = False

@@ -19,6 +19,8 @@ class ToolSchema(NamedTuple):
 class Waits:
     """How a call waits for its provider. In a run, the step is told."""
 
+    is_patient = False  # outside a run, a person is waiting, so an outage is an error
+
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 

@@ -80,7 +80,7 @@ class FallbackChain:
                     if isinstance(model, ServiceModel) and model.may_recover(error)
                     if waited + error.wait < self._patience
                 ]
-                if not passing:
+                if not (passing and waits.is_patient):
                     break
                 model = passing[0][0]
                 if all(each.pace.is_down for each, _ in passing):  # else this call was unlucky

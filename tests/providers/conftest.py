@@ -31,8 +31,7 @@ class Talk:
             "base_url": server.url(kind),
             "retry": {"max_attempts": 3, "base_delay": 0.001},
         }
-        flags |= settings
-        flags = msgspec.convert(flags | {"retry": {"outage": 0} | flags["retry"]}, ProviderSpec)
+        flags = msgspec.convert(flags | settings, ProviderSpec)
         self.providers = Providers(flags, Config(), Credentials, self.warnings.append)
         self.spec = self.providers.choose(None, None, None)
         self.provider = self.providers.get(self.spec)
