@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import count
 from typing import NamedTuple
 
 from saage.errors import Halt
 from saage.providers.base import ContextOverflow, Conversation, Provider
 from saage.runs.budget import Tariff
-from saage.runs.effect_kinds import MODEL, REPORT, SUMMARY, Kind
+from saage.runs.effect_kinds import MODEL, OVERFLOW, REPORT, SUMMARY, Kind
 from saage.runs.effects import Effects
 from saage.runs.messages import Message, Reply, ToolResult, UserMessage
 from saage.values import head_and_tail
@@ -97,7 +98,8 @@ class Context:
         summarising = turn.at("summary")
         summary, reply = summarising.recorded(SUMMARY), turn.recorded(MODEL)
         if summary is None and reply is None:
-            reply = None if self._is_full() else await self._ask(turn, MODEL, self._conversation)
+            is_full = self._is_full() or self._has_overflowed(turn)
+            reply = None if is_full else await self._ask(turn, MODEL, self._conversation)
             if reply is None:
                 summary = await self._summarise(summarising)
         if summary is not None:
@@ -129,6 +131,11 @@ class Context:
         window = self._model.context_window()
         return window is not None and self._tokens > window * _FULL
 
+    def _has_overflowed(self, turn: Effects) -> bool:
+        """Before a resume, which need not pay to find that out again."""
+        is_first = len(self._conversation.messages) == 1  # a resume may bring a larger model
+        return not is_first and turn.at("overflow[1]").effect is not None
+
     async def _summarise(self, effects: Effects) -> Reply:
         messages = self._conversation.messages
         if len(messages) == 1:
@@ -157,7 +164,19 @@ class Context:
                 return None
             except Halt as halt:
                 raise effects.halt(halt) from None
-            return effects.record(kind, reply, reply.usage)
+            if not self._filled_window(reply, conversation):
+                return effects.record(kind, reply, reply.usage)
+            places = (effects.at(f"overflow[{number}]") for number in count(1))
+            dropped = Reply(stop="overflow", usage=reply.usage, model=reply.model)
+            next(p for p in places if not p.effect).record(OVERFLOW, dropped, reply.usage)
+            return None
+
+    def _filled_window(self, reply: Reply, conversation: Conversation) -> bool:
+        """Most servers report that as they do a reply that has reached `max_tokens`."""
+        if reply.stop != "truncated" or len(conversation.messages) == 1:
+            return reply.stop == "overflow"
+        window = self._model.context_window()
+        return window is not None and reply.usage.tokens >= window * 0.99
 
     def _input_tokens(self, conversation: Conversation) -> int:
         if len(conversation.messages) > 1:

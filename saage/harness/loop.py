@@ -31,7 +31,10 @@ _ASK_AGAIN = {
     "malformed": "ERROR: that tool call could not be read, so it was not run. "
     "Call tools through the tool-calling interface, with JSON arguments.",
     "empty": "Your reply had reasoning, but no answer and no tool call. Go on.",
+    "off_schema": "Your answer did not fit the JSON Schema, so it was discarded. "
+    "Answer again, with only JSON that fits it.",
 }
+_NO_TOOLS = "Your reply could not be read. You have no tools here, so call none: just answer."
 _RUNNING_OUT = (
     "You have {} left, your answer included. Finish what matters most, and leave the files in a "
     "working state. If the task will not be done by then, do not answer as if it were."
@@ -155,7 +158,7 @@ class _Loop:
     async def run(self, effects: Effects, number: int) -> Ending:
         """`number` turns are behind it."""
         task, answers = self._task, list[str]()
-        left, empty = task.max_steps, 0
+        left, unusable = task.max_steps, 0
         if number and not (place := _turn(effects, number).at("follow_up")).effect:
             place.record(REMINDER, UserMessage(RESUMED.format(left)))
             self._follow_up(_turn(effects, number))
@@ -165,8 +168,9 @@ class _Loop:
                 reply, ending_call = await self._take_turn(turn, _turn(effects, number + 1))
             except TooLarge as error:
                 return Ending(answers, ("truncated", str(error)))
-            empty = empty + 1 if reply.stop == "empty" else 0
-            if failure := _cut_short(reply, empty):
+            is_garbled = reply.stop == "malformed" and not task.tools
+            unusable = unusable + 1 if is_garbled or reply.stop in ("empty", "off_schema") else 0
+            if failure := _cut_short(reply, unusable):
                 return Ending([*answers, reply.text], failure)
             is_answer = reply.stop == "end" and not reply.calls
             gives_up = ending_call is not None and ending_call.name == "give_up"
@@ -185,7 +189,8 @@ class _Loop:
                 report = await self.context.aside(turn.at("report"), _REPORT) or reply.text
                 return Ending([*answers, report], task.out_of_steps(report))
             else:
-                kind, text = _between_turns(reply, left, task.max_steps)
+                again = _NO_TOOLS if is_garbled else _ASK_AGAIN.get(reply.stop, "")
+                kind, text = _between_turns(again, left, task.max_steps)
             place = turn.at("follow_up")
             if text and not (place.effect or _turn(effects, number + 1).effect):
                 place.record(kind, UserMessage(text))
@@ -217,22 +222,24 @@ class _Loop:
             self.context.tell(message.text)
 
 
-def _between_turns(reply: Reply, left: int, max_steps: int) -> tuple[Kind[UserMessage], str]:
-    again = _ASK_AGAIN.get(reply.stop, "")
+def _between_turns(again: str, left: int, max_steps: int) -> tuple[Kind[UserMessage], str]:
     if left == min(max(max_steps // 5, 1), 10):
         warning = _RUNNING_OUT.format(counted(left, "model call"))
         return REMINDER, f"{again}\n\n{warning}".lstrip()
     return FOLLOW_UP, again
 
 
-def _cut_short(reply: Reply, empty: int) -> tuple[FailureKind, str] | None:
+def _cut_short(reply: Reply, unusable: int) -> tuple[FailureKind, str] | None:
     if reply.stop == "truncated":
         return "truncated", "the model's reply was cut off; raise the provider's max_tokens"
     if reply.stop == "refused":
         return "refused", f"the model refused to answer\n{reply.text[:500]}".rstrip()
-    if empty > REASKS:
-        return "truncated", f"the model gave reasoning but no answer, {empty} times in a row"
-    return None
+    if unusable <= REASKS:
+        return None
+    if reply.stop == "off_schema":
+        return "schema", f"the provider could not fit the answer to the schema, {unusable} times"
+    what = "reasoning but no answer" if reply.stop == "empty" else "a tool call but has no tools"
+    return "truncated", f"the model gave {what}, {unusable} times in a row"
 
 
 def _ended_by(call: ToolCall, answers: list[str]) -> Ending:

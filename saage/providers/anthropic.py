@@ -6,7 +6,9 @@ from collections import defaultdict
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
+from saage.config import ProviderSpec
 from saage.providers.base import Conversation
 from saage.providers.errors import error_from
 from saage.providers.wire import (
@@ -26,16 +28,22 @@ from saage.providers.wire import (
 )
 from saage.runs.messages import Image, Message, Reply, ToolResult
 
-DEFAULT_MAX_TOKENS = 32_000
 _STOPS: dict[str, Stop] = {
     "end_turn": "end",
     "stop_sequence": "end",
     "tool_use": "calls",
     "pause_turn": "pause",
     "refusal": "refused",
-    "schema_enforcement_failed": "malformed",
+    "schema_enforcement_failed": "off_schema",
+    "model_context_window_exceeded": "overflow",
 }
 _DELTA_FIELDS = ("text", "thinking", "signature", "partial_json")
+
+
+def max_tokens_of(spec: ProviderSpec) -> int:
+    """Thinking counts against it, and at high effort can use up the usual amount by itself."""
+    usual = 64_000 if spec.effort in ("high", "xhigh", "max") else 32_000
+    return spec.max_tokens or min(usual, spec.context_window // 4 if spec.context_window else usual)
 
 
 class Messages(Wire):
@@ -43,16 +51,15 @@ class Messages(Wire):
     requires_every_property = False
 
     def settings(self, conversation: Conversation, schema: Json | None) -> Json:
-        spec, system = self.spec, conversation.system
-        room = spec.context_window // 4 if spec.context_window else DEFAULT_MAX_TOKENS
+        system = conversation.system
         shape = schema and {"type": "json_schema", "schema": schema}
         tools = [
             {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
             for tool in conversation.tools
         ]
         return {
-            "max_tokens": spec.max_tokens or min(room, DEFAULT_MAX_TOKENS),
-            "output_config": without_none({"effort": spec.effort, "format": shape}) or None,
+            "max_tokens": max_tokens_of(replace(self.spec, effort=self.effort)),
+            "output_config": without_none({"effort": self.effort, "format": shape}) or None,
             "tools": tools or None,
             "system": [_text(system) | CACHE_MARK] if system.strip() else None,
         }
@@ -130,6 +137,7 @@ class _Reader:
         self._deltas: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         self._usage: Json = {}
         self._stop: str | None = None
+        self._stop_details: Json = {}
         self._stopped = False
 
     def feed(self, event: Json) -> bool:
@@ -145,6 +153,7 @@ class _Reader:
         elif kind == "message_delta":
             self._usage |= without_none(event.get("usage") or {})
             self._stop = event["delta"].get("stop_reason") or self._stop
+            self._stop_details = event["delta"].get("stop_details") or self._stop_details
         elif kind == "message_stop":
             self._stopped = True
         elif kind == "error" or event.get("error"):
@@ -156,6 +165,7 @@ class _Reader:
         if isinstance(content := document.get("content"), list):
             self._blocks, self._usage = dict(enumerate(content)), document.get("usage") or {}
             self._stop, self._stopped = document.get("stop_reason", "end_turn"), True
+            self._stop_details = document.get("stop_details") or {}
 
     def raw_reply(self) -> RawReply | None:
         if not (self._stopped and self._stop):
@@ -173,7 +183,10 @@ class _Reader:
             if block["type"] == "tool_use"
         ]
         stop = _STOPS.get(self._stop, "truncated")
-        parts = [] if stop == "truncated" else [_part(block) for block in blocks]
+        parts = [_part(block) for block in blocks] if stop in ("end", "calls", "pause") else []
+        if stop == "refused":  # the reason comes first, since only the start is shown
+            why = (self._stop_details.get(key) for key in ("category", "explanation"))
+            text = f"{': '.join(filter(None, why))}\n{text}".strip()
         fresh, read, written = (
             self._usage.get(f"{kind}input_tokens") or 0
             for kind in ("", "cache_read_", "cache_creation_")

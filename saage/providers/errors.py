@@ -10,15 +10,26 @@ from typing import Any, Literal
 
 ErrorKind = Literal["outage", "quota", "key", "overflow", "refused", "rejected"]
 
-# Servers have no common error code for this, so their wording is matched.
+# Servers have no common error code for this, and each has its own words, so the idea is matched.
+_CONTEXT = r"(context|max\w*[ _](allowed )?(input|prompt|model|seq\w*))[ _](len|size|window|limit)"
+_TOO_MUCH = r"exceed|overflow|(great|long|larg)er than|too (long|large|many|small)|is only|reached"
 _OVERFLOW = re.compile(
-    r"prompt is too long|input is too long|exceeds? (the )?(available )?context"
-    r"|maximum (context|allowed input|prompt|model) length|context[ _](length|size|window)"
-    r"[ _](has been )?exceeded|exceed_context_size|input token count.{0,30}exceeds",
+    rf"{_CONTEXT}.{{0,60}}({_TOO_MUCH})|({_TOO_MUCH}).{{0,60}}{_CONTEXT}"
+    r"|maximum (context|allowed input|prompt|model) length|context (the )?overflow"
+    r"|exceeds? (the )?(available )?context|exceeded model token limit|too many input tokens"
+    r"|(prompt|input|conversation) (is |was )?too long|range of input length"
+    r"|(prompt|input) (tokens?|length)\b.{0,30}exceed|`inputs`.{0,40}must (be <=|have less)",
     re.IGNORECASE,
 )
-_QUOTA = re.compile(r"insufficient_quota|spend_limit_reached|billing_error|credit balance")
-_REFUSED = {"invalid_prompt", "content_filter", "bio_policy", "misalignment_policy_violation"}
+# Not "exceeded your current quota": Gemini says that of a limit per minute.
+_QUOTA = re.compile(
+    r"insufficient_quota|(spend|hard)_limit_(reached|exceeded)|billing_(error|not_active)"
+    r"|credit[ _]balance|specified (workspace )?API usage limits"
+)
+_REFUSED = {
+    *("invalid_prompt", "content_filter", "content_policy_violation"),
+    *("bio_policy", "cyber_policy", "misalignment_policy_violation"),
+}
 # An error inside a 200 has no status of its own, only a name.
 _STATUS_BY_NAME = {
     "invalid_request_error": 400,
@@ -28,6 +39,7 @@ _STATUS_BY_NAME = {
     "permission_error": 403,
     "not_found_error": 404,
     "request_too_large": 413,
+    "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
 }
 

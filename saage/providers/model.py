@@ -109,6 +109,10 @@ class ServiceModel:
     ) -> RequestState:
         """The conversation without an extra that the server may have objected to."""
         rejected = error.kind == "rejected"
+        if rejected and (need := self._wire.learn(str(error), sent)):
+            if need == "no_effort":
+                self._warn_of(error, "going on without `effort`")
+            return sent.anew()
         if rejected and (tool := _mcp_tool_named(str(error), sent.tools)):
             self._warn_of(error, f"going on without the tool {tool}")
             self._rejected_tools |= {tool}
@@ -175,6 +179,7 @@ def _last_error(state: RetryCallState) -> CallError:
 def _estimated(body: Json, raw: RawReply, conversation: Conversation, sent: RequestState) -> Usage:
     """Four characters a token, so that budgets also hold on a server that reports no usage."""
     written = len(raw.text) + sum(len(str(call.arguments)) for call in raw.calls)
+    written += len(encode(raw.native)) if raw.native else 0  # its reasoning
     read = len(encode(body)) // 4
     for message in (conversation.messages[index] for index in sent.with_images):
         assert isinstance(message, ToolResult)

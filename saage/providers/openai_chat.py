@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import chain
@@ -13,6 +12,7 @@ from saage.providers.base import Conversation
 from saage.providers.errors import CallError, error_from
 from saage.providers.wire import (
     CACHE_MARK,
+    DONE,
     EMPTY,
     Json,
     RawCall,
@@ -25,6 +25,8 @@ from saage.providers.wire import (
     identifier,
     is_json,
     non_empty,
+    output_tokens,
+    thought_in,
     usage_from,
     without_none,
 )
@@ -34,12 +36,13 @@ _STOPS: dict[str, Stop] = {
     **dict.fromkeys(("stop", "eos", "eos_token", "end_turn", "stop_sequence"), "end"),
     **dict.fromkeys(("tool_calls", "function_call", "tool_use"), "calls"),
     **dict.fromkeys(("content_filter", "refusal", "safety"), "refused"),
-    "malformed_function_call": "malformed",
+    **dict.fromkeys(("malformed_function_call", "function_call_filter"), "malformed"),
+    **dict.fromkeys(("model_context_window_exceeded", "model_length"), "overflow"),
 }
 _BROKEN = ("error", "abort", "insufficient_system_resource")
 _STREAMED = ("content", "refusal", "reasoning_content", "reasoning")
 _IMAGES = "images"  # the role of an entry that `messages` has yet to place
-_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 class Chat(Wire):
@@ -51,9 +54,11 @@ class Chat(Wire):
         self._routed = spec.type == "openrouter"
         self._asks_for_cache = self._routed and "claude" in model
         self._no_user_after_tool = "stral" in model  # Mistral, Devstral, Codestral...
+        if "gemini" in model and not self._routed:
+            self.needs |= {"signatures"}
 
     def settings(self, conversation: Conversation, schema: Json | None) -> Json:
-        effort = self.spec.effort
+        effort = self.effort
         shape = {"name": "answer", "strict": True, "schema": schema}
         tools = [{"type": "function", "function": tool._asdict()} for tool in conversation.tools]
         return {
@@ -67,7 +72,7 @@ class Chat(Wire):
 
     def items(self, message: Message, native: Any) -> list[Json]:
         if isinstance(message, Reply):
-            entries = [_assistant(message, native or {})]
+            entries = [self._completed(_assistant(message, native or {}))]
         elif isinstance(message, ToolResult):
             content = self._content(message.text)
             entries = [{"role": "tool", "tool_call_id": message.call_id, "content": content}]
@@ -77,6 +82,14 @@ class Chat(Wire):
         else:
             entries = [{"role": "user", "content": self._content(message.text)}]
         return entries
+
+    def _completed(self, entry: Json) -> Json:
+        """With stand-ins for the reasoning that a server demands, and that was not kept for it."""
+        if "signatures" in self.needs and "tool_calls" in entry:
+            entry["tool_calls"][0].setdefault("extra_content", _UNSIGNED)
+        if "reasoning_content" in self.needs:
+            entry["reasoning_content"] = entry.get("reasoning_content") or EMPTY
+        return entry
 
     def messages(self, conversation: Conversation, items: list[list[Json]]) -> Json:
         if conversation.system.strip():
@@ -112,7 +125,7 @@ class Chat(Wire):
         return [*items[:-1], items[-1] | {"content": [*parts, last | CACHE_MARK]}]
 
     def reader(self) -> _Reader:
-        return _Reader(states_cost=self._routed)
+        return _Reader(self._routed, self.spec.max_tokens)
 
     def _content(self, text: str) -> Any:
         """A cache breakpoint can stand only on a part, and not every server takes parts."""
@@ -166,8 +179,9 @@ def _is_whole(fragments: list[str]) -> bool:
 
 
 class _Reader:
-    def __init__(self, states_cost: bool) -> None:
-        self._states_cost = states_cost
+    def __init__(self, states_cost: bool, max_tokens: int | None) -> None:
+        self._states_cost, self._max_tokens = states_cost, max_tokens
+        self._has_reasoned = False
         self._texts: defaultdict[str, list[str]] = defaultdict(list)
         self._details: list[list[Json]] = []
         self._calls: list[_Call] = []
@@ -178,13 +192,16 @@ class _Reader:
     def feed(self, event: Json) -> bool:
         if event.get("error") or event.get("object") == "error":
             raise error_from(event)
+        if event is DONE and not self._finish:
+            self._finish = self._implied_finish()
         self._usage = event.get("usage") or self._usage
         for choice in event.get("choices") or ():
             if choice.get("error"):
                 raise error_from(choice)
             if not choice.get("index"):
                 self._add(choice.get("delta") or choice.get("message") or {})
-                self._end(str(choice.get("finish_reason") or "").lower())
+                # Gemini adds a detail, as in `function_call_filter: MALFORMED_FUNCTION_CALL`.
+                self._end(str(choice.get("finish_reason") or "").lower().partition(":")[0])
         return False  # the counts can still follow; only [DONE] closes this stream
 
     def whole(self, document: Json) -> None:
@@ -193,6 +210,15 @@ class _Reader:
                 choice.setdefault("finish_reason", "stop")
         self.feed(document)
 
+    def _implied_finish(self) -> str:
+        """A proxy closes a broken stream too, so only the counts show that it came to its end."""
+        written = self._usage.get("completion_tokens") or 0
+        if self._max_tokens and written >= self._max_tokens:
+            return "length"
+        has_content = self._calls or any(map(any, self._texts.values()))
+        is_whole = all(_is_whole(call.arguments) for call in self._calls)
+        return "stop" if written and has_content and is_whole else ""
+
     def _end(self, reason: str) -> None:
         if reason in _BROKEN:
             raise CallError("outage", f"the reply ended with finish reason '{reason}'")
@@ -200,6 +226,8 @@ class _Reader:
             self._finish = reason
 
     def _add(self, delta: Json) -> None:
+        if isinstance(content := delta.get("content"), list):
+            delta = delta | {"content": "".join(map(self._text_of, content))}
         for name in _STREAMED:
             if (fragment := delta.get(name)) is not None:
                 self._texts[name].append(fragment)
@@ -210,6 +238,15 @@ class _Reader:
                 self._details.append([detail])
         for part in delta.get("tool_calls") or ():
             self._add_to_call(part)
+
+    def _text_of(self, part: Json | str) -> str:
+        if isinstance(part, str):
+            return part
+        kind = part.get("type", "text")
+        self._has_reasoned |= kind in ("thinking", "reasoning")
+        if kind == "refusal":
+            self._texts["refusal"].append(part["refusal"])
+        return part.get("text") or "" if kind in ("text", "output_text") else ""
 
     def _add_to_call(self, part: Json) -> None:
         function = part.get("function") or {}
@@ -234,7 +271,7 @@ class _Reader:
             return None
         texts: Json = {name: "".join(fragments) for name, fragments in self._texts.items()}
         text, refusal = texts.pop("content", ""), texts.pop("refusal", "")
-        thought = found[0] if (found := _THOUGHT.match(text)) else ""
+        thought = thought_in(text)
         if self._details:
             texts = {"reasoning_details": [_merged(each) for each in self._details]}
         extras = {str(index): call.extra for index, call in enumerate(self._calls) if call.extra}
@@ -245,6 +282,7 @@ class _Reader:
             "refused" if refusal else _STOPS.get(self._finish, "truncated"),
             self._counted(),
             {key: value for key, value in native.items() if value},
+            self._has_reasoned,
         )
 
     def _counted(self) -> Usage:
@@ -255,7 +293,8 @@ class _Reader:
             upstream = (usage.get("cost_details") or {}).get("upstream_inference_cost") or 0
             cost = float(usage["cost"] + (upstream if usage.get("is_byok") else 0))
         read = cached.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")
-        total, output = usage.get("prompt_tokens"), usage.get("completion_tokens")
+        total = usage.get("prompt_tokens")
+        output = output_tokens(usage, "prompt_tokens", "completion_tokens")
         return usage_from(total, output, read, cached.get("cache_write_tokens"), cost)
 
 

@@ -19,6 +19,7 @@ from saage.providers.wire import (
     digest,
     identifier,
     non_empty,
+    output_tokens,
     split_text,
     usage_from,
     without_none,
@@ -36,10 +37,9 @@ class Responses(Wire):
         tools = [{"type": "function", **t._asdict(), "strict": False} for t in conversation.tools]
         return {
             "store": False,
-            "include": ["reasoning.encrypted_content"],
             "prompt_cache_key": digest(conversation.system + conversation.messages[0].text),
             "max_output_tokens": spec.max_tokens,
-            "reasoning": {"effort": spec.effort} if spec.effort else None,
+            "reasoning": {"effort": self.effort} if self.effort else None,
             "text": {"format": shape} if schema else None,
             "tools": tools or None,
             "instructions": conversation.system or None,
@@ -138,7 +138,7 @@ class _Reader:
         cached = counts.get("input_tokens_details") or {}
         usage = usage_from(
             counts.get("input_tokens"),
-            counts.get("output_tokens"),
+            output_tokens(counts, "input_tokens", "output_tokens"),
             cached.get("cached_tokens"),
             cached.get("cache_write_tokens"),
         )

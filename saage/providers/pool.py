@@ -23,7 +23,8 @@ from saage.providers.base import Provider
 from saage.providers.catalog import KEY_VARIABLES, NOT_SERVICES, SERVICES, is_plugin, shown, url_of
 from saage.providers.errors import CallError
 from saage.providers.keys import Keyring
-from saage.providers.prices import LISTED_TYPES, Listing, cost_of, look_up
+from saage.providers.prices import LISTED_TYPES, Listing, cost_of
+from saage.providers.sent_prices import listing_of
 from saage.runs.budget import ANY_CALL, Tariff
 from saage.runs.messages import Usage
 from saage.values import head_and_tail, seconds
@@ -111,12 +112,12 @@ class Providers:
 
     def tariff(self, spec: ProviderSpec) -> Tariff:
         """The worst of a model and its fallbacks."""
-        from saage.providers.anthropic import DEFAULT_MAX_TOKENS
+        from saage.providers.anthropic import max_tokens_of
 
         read = written = 0
         for each in _models(spec):
             window = self.context_window(each) or ANY_CALL.input_tokens
-            by_default = DEFAULT_MAX_TOKENS if each.type == "anthropic" else window
+            by_default = max_tokens_of(each) if each.type == "anthropic" else window
             read, written = max(read, window), max(written, each.max_tokens or by_default)
         listed = [(each, self._listing(each).result()) for each in _models(spec)]
 
@@ -168,7 +169,7 @@ class Providers:
         name = (spec.type, spec.model, repr(spec.options))
         if name not in self._listings:
             if spec.type in LISTED_TYPES:
-                self._listings[name] = self._loader.submit(look_up, spec)
+                self._listings[name] = self._loader.submit(listing_of, spec)
             else:
                 self._listings[name] = Future()
                 self._listings[name].set_result(Listing())

@@ -13,7 +13,7 @@ import msgspec
 from saage.config import ProviderSpec
 from saage.providers.catalog import service_of, url_of
 from saage.providers.errors import CallError, error_from
-from saage.providers.wire import Json, RawReply, Reader, encode
+from saage.providers.wire import DONE, Json, RawReply, Reader, encode
 from saage.values import seconds
 
 TOTAL_SECONDS = 3600
@@ -140,9 +140,10 @@ def _feed(event: httpx2.ServerSentEvent, reader: Reader) -> bool:
     """True for the event that closes the stream."""
     if event.event == "error":
         raise error_from(_parsed(event.data))
-    return event.data == "[DONE]" or (
-        bool(event.data) and reader.feed(msgspec.json.decode(event.data))
-    )
+    if event.data == "[DONE]":
+        reader.feed(DONE)
+        return True
+    return bool(event.data) and reader.feed(msgspec.json.decode(event.data))
 
 
 async def _read_document(response: httpx2.Response, reader: Reader) -> None:

@@ -34,6 +34,8 @@ def _close(node: Any, all_required: bool) -> dict[str, Any]:
     if "anyOf" in node:
         fitted["anyOf"] = [_close(option, all_required) for option in node["anyOf"]]
     types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+    if len(types) > 1 and "enum" in node and not all_required:
+        del fitted["type"]  # Anthropic refuses a list of types beside `enum`
     if "array" in types:
         fitted["items"] = _close(node.get("items"), all_required)
     if "object" in types:

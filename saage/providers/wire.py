@@ -18,21 +18,37 @@ from saage.config import ProviderSpec
 from saage.providers.base import Conversation
 from saage.providers.catalog import name_of
 from saage.providers.strict_schema import closed
+from saage.providers.tool_schemas import adapted
 from saage.runs.messages import Image, Message, Reply, ToolCall, ToolResult, Usage
 from saage.values import plain
 
 Json = dict[str, Any]
 
 CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
+DONE: Json = {"type": "[DONE]"}  # what a reader is fed for the line that closes a stream
 # Servers reject an empty message, and some reject two user messages in a row.
 EMPTY = "(empty)"
 _UNSEEN = "\n[The image was left out: your server does not take it, or not this many images.]"
 # Other models obey a schema through a grammar, which leaves them no way to call a tool.
 _SCHEMA_BESIDE_TOOLS = re.compile(r"(anthropic|openai|openrouter)/(.*[/.])?(claude|gpt-\d|o\d)")
 # `calls`: the server says that the model stopped in order to call a tool.
-Stop = Literal["end", "calls", "pause", "truncated", "refused", "malformed"]
+Stop = Literal[
+    "end", "calls", "pause", "truncated", "refused", "malformed", "overflow", "off_schema"
+]
+# What a server turns out to need in every request, and the complaint that shows it.
+Need = Literal["signatures", "reasoning_content", "no_effort"]
+_COMPLAINTS: dict[Need, str] = {
+    "signatures": r"missing a `?thought_signature",
+    "reasoning_content": r"reasoning_content`? (.{0,30}must be|is missing)|Missing `?reasoning_con",
+    "no_effort": r"(Unsupported parameter|Unrecognized request argument).{0,25}effort"
+    r"|does not support (the effort parameter|parameter reasoning_?[eE]ffort)",
+}
 
 _CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
+_THOUGHT = re.compile(r"\s*<think>.*?(</think>\s*|\Z)", re.DOTALL)
+_NO_THINK_TAGS = re.compile(r"claude|gpt-\d")
+# The tag in quotes, or as a word in a sentence.
+_TAG_MENTIONED = re.compile(r"""(["'])</think>\1|(?<=[\w,] )</think>(?=[.,;:)?]| [a-z(]|\s*\Z)""")
 _CALL_MARKUP = re.compile(
     r"<(?:tool_call|function_call|toolcall)>\s*(?:[{\[<]|\w+\s*[<{(])|<function=\w|<invoke name="
     r"|\[TOOL_CALLS\]|<\|python_tag\|>|<.tool.calls?.(?:section.)?begin.>",
@@ -55,6 +71,7 @@ class RawReply(NamedTuple):
     stop: Stop
     usage: Usage
     native: Any = None
+    has_reasoned: bool = False  # in a form that cannot be sent back
 
 
 class Reader(Protocol):
@@ -89,6 +106,7 @@ class RequestState:
     has_native: bool = False
     prefix: str = ""  # a digest of the tools and the system prompt, with which reasoning is signed
     tools: list[str] = field(default_factory=list)
+    needs: frozenset[Need] = frozenset()  # those that were known when it was begun
     with_images: list[int] = field(default_factory=list)  # indexes of messages
 
     def anew(self, **changes: Any) -> RequestState:
@@ -106,6 +124,19 @@ class Wire(ABC):
     def __init__(self, spec: ProviderSpec) -> None:
         self.spec = spec
         self.name = name_of(spec)
+        self.needs: frozenset[Need] = frozenset()
+
+    @property
+    def effort(self) -> str | None:
+        return None if "no_effort" in self.needs else self.spec.effort
+
+    def learn(self, complaint: str, sent: RequestState) -> Need | None:
+        """The need that the server complains of, if the request was made without knowing it."""
+        for need, words in _COMPLAINTS.items():
+            if need not in sent.needs and re.search(words, complaint):
+                self.needs |= {need}
+                return need
+        return None
 
     @abstractmethod
     def settings(self, conversation: Conversation, schema: Json | None) -> Json:
@@ -141,6 +172,10 @@ class Wire(ABC):
         tools = tuple(tool for tool in conversation.tools if tool.name not in state.without_tools)
         conversation, state.tools = replace(conversation, tools=tools), [t.name for t in tools]
         state.prefix = digest(repr((tools, conversation.system)))[:8]
+        state.needs, state.words = self.needs, len(conversation.system.split())
+        model = str(self.spec.model)
+        tools = tuple(tool._replace(parameters=adapted(tool.parameters, model)) for tool in tools)
+        conversation = replace(conversation, tools=tools)
         fields = {"model": self.spec.model, "stream": True, **self.settings(conversation, schema)}
         for key, value in self.spec.options.items():
             if isinstance(ours := fields.get(key), dict) and isinstance(value, dict):
@@ -160,8 +195,8 @@ class Wire(ABC):
                 state.call_ids.update(call.id for call in message.calls)
                 if index >= state.native_from and self._wrote(message, state.prefix):
                     native, state.has_native = message.native["parts"], True
-            else:
-                state.words += len(message.text.split())
+                state.words += sum(len(arguments_text(call).split()) for call in message.calls)
+            state.words += len(message.text.split())
             if isinstance(message, ToolResult) and message.images:
                 if self.spec.vision is False or index < state.images_from:
                     message = ToolResult(message.call_id, message.text + _UNSEEN, message.is_error)
@@ -246,9 +281,41 @@ def usage_from(
     return Usage(max(int(total or 0), read + written), int(output or 0), read, written, cost)
 
 
+def output_tokens(counts: Json, input_name: str, output_name: str) -> int:
+    """With the reasoning, which some servers count only in the total, or in the details."""
+    read, written = (int(counts.get(name) or 0) for name in (input_name, output_name))
+    details = counts.get(f"{output_name}_details") or {}
+    reasoning = int(details.get("reasoning_tokens") or counts.get("reasoning_tokens") or 0)
+    rest = int(counts.get("total_tokens") or 0) - read if read else 0
+    return max(rest, written + reasoning if reasoning > written else written)
+
+
+def thought_in(text: str) -> str:
+    """The reasoning that a text begins with. Its opening tag may have been in the prompt."""
+    if opened := _THOUGHT.match(text):
+        return opened[0]
+    if "</think>" not in text or is_json(text):
+        return ""
+    plain_text = _TAG_MENTIONED.sub(_blanked, text)
+    if text.count("```") % 2 == 0:  # a draft can leave a fence open
+        plain_text = _CODE.sub(_blanked, plain_text)
+    before, tag, _ = plain_text.partition("</think>")
+    if not tag or "<think>" in before:
+        return ""
+    return text.removesuffix(text[len(before + tag) :].lstrip())
+
+
+def _blanked(found: re.Match[str]) -> str:
+    return "_" * len(found[0])
+
+
 def finish(raw: RawReply, conversation: Conversation, sent: RequestState, by: str) -> Reply:
     """`by` names the provider and model, which alone are ever sent this reply's `native` part."""
-    stop = raw.stop
+    stop, has_reasoned = raw.stop, raw.has_reasoned or bool(raw.native)
+    if not (has_reasoned or _NO_THINK_TAGS.search(by)) and (thought := thought_in(raw.text)):
+        raw, has_reasoned = raw._replace(text=raw.text.removeprefix(thought)), True
+    if stop == "off_schema" and not conversation.schema:
+        stop = "malformed"
     if stop == "calls":
         stop = "end" if raw.calls else "malformed"
     if stop == "end" and not raw.calls and _is_call_as_text(raw.text, conversation):
@@ -257,7 +324,7 @@ def finish(raw: RawReply, conversation: Conversation, sent: RequestState, by: st
         # A call that was cut short can look whole with an argument missing.
         return Reply(raw.text, stop=stop, usage=raw.usage)
     native = {"by": by, "after": sent.prefix, "parts": raw.native} if raw.native else None
-    if native and stop == "end" and not (raw.calls or raw.text.strip()):
+    if has_reasoned and stop == "end" and not (raw.calls or raw.text.strip()):
         return Reply(stop="empty", usage=raw.usage, native=native)
     return Reply(
         raw.text, tuple(_tool_calls(raw.calls, sent.call_ids)), stop, raw.usage, "", native

@@ -180,6 +180,9 @@ def _with_options(needs: Needs, given: Mapping[str, Any]) -> tuple[Needs, dict[s
         base = saved if saved and saved.type == spec.type else ProviderSpec()
         names = ["type"] if isinstance(provider, str) else provider
         needs = needs.with_providers([replace(base, **{n: getattr(spec, n) for n in names})])
+    if spec.model:  # without a type, it is of one that the run already uses
+        types = [spec.type] if spec.type else {name.split()[0] for name in needs.prices}
+        needs = needs.with_prices(replace(spec, type=each) for each in types)
     return needs, options
 
 

@@ -176,7 +176,7 @@ def _checked(
     }
     if start.venv and Path(run.settings.venv).is_relative_to(run.settings.workspace):
         options["venv"] = Path(run.settings.venv).relative_to(run.settings.workspace).as_posix()
-    return run, needs.with_providers(run.models.specs), options
+    return run, needs.with_providers(run.models.specs).with_prices(run.models.specs), options
 
 
 @contextmanager

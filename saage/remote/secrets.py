@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from saage.config import ProviderSpec, credentials_path, load_config, load_credentials
 from saage.errors import UsageError
 from saage.notify.addresses import portable
+from saage.providers import sent_prices
 from saage.providers.catalog import SERVICES, key_variable_of, service_of, url_of
 from saage.providers.keys import Keyring
 from saage.remote.protocol import Secrets
@@ -31,6 +32,7 @@ class Needs(Struct, frozen=True):
     variables: dict[str, str] = {}
     mcp_servers: tuple[str, ...] = ()
     config: str | None = None
+    prices: dict[str, sent_prices.SentPrice] = {}
 
     def with_env(self, pairs: Iterable[str]) -> Needs:
         """A bare NAME is a secret, whose value is in no argument and no file."""
@@ -55,9 +57,15 @@ class Needs(Struct, frozen=True):
                 variables.setdefault(name, os.environ[name])
         return replace(self, keys=tuple(keys), variables=variables)
 
+    def with_prices(self, specs: Iterable[ProviderSpec]) -> Needs:
+        prices = sent_prices.prices_to_send(_with_fallbacks(specs))
+        return replace(self, prices=self.prices | prices)
+
     def environment(self, *, insist: bool) -> dict[str, str]:
         credentials = cache(load_credentials)
         values = dict(self.variables)
+        if self.prices:
+            values[sent_prices.VARIABLE] = msgspec.json.encode(self.prices).decode()
         with suppress(UsageError):  # `gather` reports a config that cannot be read
             values |= portable(load_config(Path(self.config) if self.config else None).notify)[1]
         saved = Keyring((), credentials).known() if self.keys else {}

@@ -73,6 +73,7 @@ PROMPT = Kind("opening", Prompt)
 SHARED_TEXTS = Kind("texts", SharedTexts)  # a base prompt, or a sub-folder's instructions
 MODEL = Kind("model", Reply)
 SUMMARY = Kind("summary", Reply)
+OVERFLOW = Kind("overflow", Reply)  # paid for, but dropped since it filled the context window
 REPORT = Kind("report", Reply)  # of an agent that has run out of calls
 FOLLOW_UP = Kind("follow_up", UserMessage)  # an agent is asked again
 REMINDER = Kind("reminder", UserMessage)  # it is told how many calls it has
@@ -83,7 +84,7 @@ MAX_FAILURES = Kind("max_failures", int)  # what a template gave; its part is it
 EXPERIMENT: Kind[dict[str, Any]] = Kind("experiment", dict)
 PROTECTED: Kind[dict[str, Any]] = Kind("protect", dict)  # the files as they were
 
-REPLIES = (MODEL, SUMMARY, REPORT)
+REPLIES = (MODEL, SUMMARY, REPORT, OVERFLOW)
 
 
 def is_failed_call(record: Effect) -> bool:

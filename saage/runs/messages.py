@@ -58,8 +58,11 @@ class Reply(Struct, frozen=True, omit_defaults=True, tag="assistant", tag_field=
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
     # `pause`: send the conversation again. `malformed`: it tried to call a tool and garbled it.
-    # `empty`: it has nothing but reasoning.
-    stop: Literal["end", "pause", "truncated", "refused", "malformed", "empty"] = "end"
+    # `empty`: it has nothing but reasoning. `overflow`: the context window filled up meanwhile.
+    # `off_schema`: the service found that it does not fit the schema.
+    stop: Literal[
+        "end", "pause", "truncated", "refused", "malformed", "empty", "overflow", "off_schema"
+    ] = "end"
     usage: Usage = Usage()
     model: str = ""
     native: Any = None  # what only its own provider understands and wants back, such as reasoning

@@ -153,6 +153,8 @@ def _effect(record: Effect, who: str, logs: Path | None) -> Iterator[Line]:
             note = one_line(effect_kinds.SPEAKER.read(record).note[:400], 200)
             doing = f"takes over: {note}" if note else "does the step"
             yield Line("plain", f"  {who}: {doing}", record.step)
+        case effect_kinds.OVERFLOW:
+            yield Line("plain", f"  {who}: its reply filled the context window, and was dropped")
         case effect_kinds.SUMMARY:
             yield Line("plain", f"  {who}: summarised its conversation to make room")
         case effect_kinds.FOLLOW_UP:

@@ -51,7 +51,9 @@ class ScriptedReply(Frozen, frozen=True):
     text: str = ""
     json: Any = ...  # an answer for a step with a schema
     calls: Annotated[tuple[Call, ...], _ONE_OR_MANY] = ()
-    stop: Literal["end", "pause", "truncated", "refused", "malformed", "empty"] = "end"
+    stop: Literal["end", "pause", "truncated", "refused", "malformed", "empty", "off_schema"] = (
+        "end"
+    )
     usage: ScriptedUsage = ScriptedUsage()
 
 

@@ -23,7 +23,7 @@ def blocks(*content, stop="end_turn"):
     [
         ("stop_sequence", "end"),
         ("pause_turn", "pause"),
-        ("model_context_window_exceeded", "truncated"),
+        ("model_context_window_exceeded", "overflow"),
         ("schema_enforcement_failed", "malformed"),
         ("tool_use", "malformed"),
     ],

@@ -6,7 +6,7 @@ import os
 import psutil
 from support.project import finish, wait_until
 from support.sshd import free_port
-from support.standin import StandIn, call
+from support.standin import Say, StandIn, call
 
 from saage.config import saage_home
 from saage.remote.remote_run import RemoteRun
@@ -299,3 +299,18 @@ def test_two_first_handoffs_at_once_and_rent_in_the_budget(laptop):
     laptop.remote("resume", "r", "--budget", "usd=10000")
     laptop.wait()
     assert laptop.remote("status", "other", "--json").json["status"] == "completed"
+
+
+def test_a_price_that_only_home_knows_travels_with_the_run(laptop, monkeypatch):
+    laptop.box()
+    rates = [1000, 2000, 0, 0]
+    price = {"rates": rates, "long_rates": rates, "long_from": 0, "context_window": None}
+    # This stands for a newer list at home; ssh does not pass it on.
+    monkeypatch.setenv("SAAGE_SENT_PRICES", json.dumps({"openai brand-new": price}))
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    laptop.flow("workflow: [{id: ask, type: agent, prompt: Go., tools: []}]")
+    with StandIn(lambda request: Say("Done.", usage=(100, 50))) as server:
+        flags = ("--provider", "openai", "--model", "brand-new", "--base-url", server.url())
+        laptop.handoff(*flags, "--budget", "usd=5")
+        laptop.wait()
+    assert laptop.saage("runs", "--json").json[0]["usage"]["cost_usd"] == 0.2

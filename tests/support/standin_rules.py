@@ -92,6 +92,10 @@ class Rules:
         require(sum(marked for _, marked in blocks(request)) <= 4, "at most 4 cache breakpoints")
         if request.schema:
             _check_schema(request.schema, all_required=request.protocol != "messages")
+        for tool in body.get("tools", []):
+            schema = tool.get("input_schema") or tool.get("function", tool).get("parameters", {})
+            require(not {"oneOf", "anyOf", "allOf"} & set(schema), "a union at a tool's top level")
+            _check_items(schema)
         turns = list(getattr(self, f"_{request.protocol}")(request))
         _check_pairs(turns)
 
@@ -189,7 +193,17 @@ def _check_pairs(turns):
     require(not unanswered, "tool calls must be followed by their results")
 
 
+def _check_items(node):
+    require(node.get("type") != "array" or "items" in node, "array schema missing items")
+    children = [*node.get("properties", {}).values(), node.get("items"), *node.get("anyOf", [])]
+    for child in children:
+        if isinstance(child, dict):
+            _check_items(child)
+
+
 def _check_schema(node, all_required):
+    is_ambiguous = "enum" in node and isinstance(node.get("type"), list)
+    require(all_required or not is_ambiguous, "schema: enum does not match the declared type")
     require(not {"oneOf", "minimum", "maxLength"} & set(node), "schema: unsupported keyword")
     properties = node.get("properties", {})
     if node.get("type") == "object":
