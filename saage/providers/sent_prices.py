@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from saage.config import ProviderSpec
-from saage.providers.prices import LISTED_TYPES, Listing, look_up
+from saage.providers.prices import Listing, look_up
 from saage.runs.messages import Usage
 
 VARIABLE = "SAAGE_SENT_PRICES"
@@ -50,8 +50,8 @@ def listing_of(spec: ProviderSpec) -> Listing:
 
 
 def prices_to_send(specs: Iterable[ProviderSpec]) -> dict[str, SentPrice]:
-    listed = {_name(spec): spec for spec in specs if spec.type in LISTED_TYPES}
-    listings = {name: listing_of(spec) for name, spec in listed.items()}
+    unique = {_name(spec): spec for spec in specs}
+    listings = {name: listing_of(spec) for name, spec in unique.items()}
     return {name: _measured(x.cost, x.context_window) for name, x in listings.items() if x.cost}
 
 
