@@ -313,4 +313,4 @@ def test_a_price_that_only_home_knows_travels_with_the_run(laptop, monkeypatch):
         flags = ("--provider", "openai", "--model", "brand-new", "--base-url", server.url())
         laptop.handoff(*flags, "--budget", "usd=5")
         laptop.wait()
-    assert laptop.saage("runs", "--json").json[0]["usage"]["cost_usd"] == 0.2
+    assert laptop.saage("runs", "--json").json[0]["cost_usd"] == 0.2
