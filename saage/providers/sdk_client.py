@@ -12,8 +12,8 @@ import msgspec
 
 from saage.config import ProviderSpec
 from saage.providers.catalog import service_of, url_of
-from saage.providers.errors import CallError, error_from
-from saage.providers.wire import Json, RawReply, Reader, encode
+from saage.providers.errors import CallError, error_from, unreadable
+from saage.providers.wire import DONE, Json, RawReply, Reader, encode
 from saage.values import seconds
 
 TOTAL_SECONDS = 3600
@@ -72,14 +72,14 @@ class Endpoint:
         try:
             await self._exchange(client, path, content, reader)
             if (raw := reader.raw_reply()) is None:
-                raise CallError("outage", "the reply ended early")
+                raise unreadable("the reply ended early")
             return raw
         except self._sdk.APIStatusError as error:
             raise error_from(error.body, error.status_code, error.response.headers) from None
         except (self._sdk.APIConnectionError, httpx2.RequestError, OSError) as error:
             raise self._lost(error) from None
         except _UNREADABLE as error:
-            raise CallError("outage", f"the reply could not be read ({error!r})") from None
+            raise unreadable(f"the reply could not be read ({error!r})") from None
         finally:
             self._free.append(client)
 
@@ -150,9 +150,10 @@ def _feed(event: httpx2.ServerSentEvent, reader: Reader) -> bool:
     """True for the event that closes the stream."""
     if event.event == "error":
         raise error_from(_parsed(event.data))
-    return event.data == "[DONE]" or (
-        bool(event.data) and reader.feed(msgspec.json.decode(event.data))
-    )
+    if event.data == "[DONE]":
+        reader.feed(DONE)
+        return True
+    return bool(event.data) and reader.feed(msgspec.json.decode(event.data))
 
 
 async def _read_document(response: httpx2.Response, reader: Reader) -> None:
@@ -160,9 +161,7 @@ async def _read_document(response: httpx2.Response, reader: Reader) -> None:
     await response.aread()
     document = _parsed(response.text)
     if not isinstance(document, dict):
-        error = CallError("outage", f"the answer is not a model's reply: {document}")
-        error.is_passing = False
-        raise error
+        raise unreadable(f"the answer is not a model's reply: {document}")
     reader.whole(document)
 
 

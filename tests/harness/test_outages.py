@@ -35,10 +35,11 @@ def down_for(seconds):
 
 
 def test_an_outage_is_told_once_and_counts_toward_no_timeout(project, home):
-    with StandIn(down_for(1.5)) as server, receiving() as receiver:
+    with StandIn(down_for(2.5)) as server, receiving() as receiver:
         use(home, server.url(), notify=[f"json://127.0.0.1:{receiver.server_port}"])
-        each = step("for_each", "each", over=[1, 2, 3], max_concurrency=3, body=agent(timeout=1))
-        shown = save(project, each | {"timeout": 1}).run().stderr
+        each = step("for_each", "each", over=[1, 2, 3], max_concurrency=3, body=agent(timeout=2))
+        server.queue("The SDK has loaded.")
+        shown = save(project, agent("first"), each | {"timeout": 2}).run().stderr
     assert shown.count("Overloaded; waiting for up to 1 h") == shown.count("answers again") == 1
     titles = [message["title"] for message in receiver.messages]
     assert sorted(titles) == ["project finished", "project is waiting for its provider"]
@@ -74,8 +75,9 @@ def test_a_server_that_was_never_there_halts_at_once_but_one_that_went_is_awaite
 def test_the_wait_can_be_ended_and_the_clock_then_runs_again(project, home, end):
     with StandIn(lambda request: OVERLOADED) as server:
         use(home, server.url())
-        engine = save(project, agent(timeout=1)).spawn(*project.run_args())
-        wait_until(lambda: len(server.requests) > 6)
+        server.queue("The SDK has loaded.")
+        engine = save(project, agent("first"), agent(timeout=2)).spawn(*project.run_args())
+        wait_until(lambda: len(server.requests) > 7)
         if end == "cancel":
             project.saage("cancel", "r", code=0)
             assert finish(engine).json["status"] == "cancelled"
