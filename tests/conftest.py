@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 
 OUTSIDE_SETTINGS = re.compile(
     r"^(ANTHROPIC|OPENAI|OPENROUTER|NVIDIA|CLAUDE|CODEX|XDG|GIT)_|^SAAGE_(HOME|SHELL)$|_PROXY$"
+    r"|^(AWS|AZURE|GOOGLE|CLOUD_ML|CLOUDSDK)_"
     r"|_(KEY|TOKEN|SECRET)$|^(FORCE|NO)_COLOR$|^PYTHONDONTWRITEBYTECODE$|^PYTEST_ADDOPTS$",
     re.IGNORECASE,
 )
@@ -32,6 +33,8 @@ def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.setenv("USERPROFILE", str(folder))
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
     return folder
 
 

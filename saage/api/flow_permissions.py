@@ -106,7 +106,8 @@ def _server(server: McpServer | None) -> str:
 def _provider(spec: ProviderSpec | None, label: str) -> Iterator[tuple[str, str]]:
     if spec is None:
         return
-    written = {key: getattr(spec, key) for key in ("model", "base_url", "options")}
+    keys = ("model", "base_url", "region", "project", "resource", "headers", "options")
+    written = {key: getattr(spec, key) for key in keys}
     details = _also("with", {key: value for key, value in written.items() if value})
     heading = "Outside programs" if spec.type in PROGRAMS else "Providers"
     yield heading, f"{label}: {spec.type or 'yours'}{details}"

@@ -17,7 +17,16 @@ from saage.cli.output import styled
 from saage.config import PROGRAMS, ProviderSpec, credentials_path, load_config, load_credentials
 from saage.errors import UsageError
 from saage.harness.external.driver_protocol import missing_program
-from saage.providers.catalog import SERVICES, is_plugin, key_variable_of, name_of, shown, url_of
+from saage.providers.catalog import (
+    SERVICES,
+    is_plugin,
+    key_variable_of,
+    name_of,
+    place_of,
+    service_of,
+    shown,
+    url_of,
+)
 from saage.providers.pool import choose
 from saage.runs.narration import Line, Tone
 from saage.setup import agents, provider, skills
@@ -49,6 +58,9 @@ _SKILL_NEWS = {
 )
 @click.option("--model", help="Its model.")
 @click.option("--base-url", metavar="URL", help="Its address, if not the usual. '' removes it.")
+@click.option("--region", metavar="NAME", help="For bedrock and vertex. '' removes it.")
+@click.option("--project", metavar="ID", help="For vertex. '' removes it.")
+@click.option("--resource", metavar="NAME", help="For foundry and azure. '' removes it.")
 @click.option("--api-key-env", metavar="NAME", help="Its key's variable, if not the usual.")
 @click.option("--key-stdin", is_flag=True, help="Read the key from stdin, not from its variable.")
 @click.option("--no-check", is_flag=True, help="Save without the live call.")
@@ -66,7 +78,8 @@ def setup(key_stdin: bool, no_check: bool, wire: tuple[str, ...], **flags: Any) 
     \b
     Example:
       saage setup
-      saage setup --provider openai --model gpt-5.5 --key-stdin --wire all < key.txt
+      saage setup --provider openai --model gpt-6.2-sol --key-stdin --wire all < key.txt
+      saage setup --provider bedrock --model global.anthropic.claude-opus-5-6 --region us-east-1
     """
     asks = not (flags["type_"] or flags["model"] or key_stdin or wire)
     try:
@@ -87,7 +100,12 @@ def setup(key_stdin: bool, no_check: bool, wire: tuple[str, ...], **flags: Any) 
 
 
 def _choose_provider(
-    asks: bool, type_: Any, model: str | None, base_url: str | None, api_key_env: str | None
+    asks: bool,
+    type_: Any,
+    model: str | None,
+    base_url: str | None,
+    api_key_env: str | None,
+    **places: str | None,
 ) -> ProviderSpec:
     current = load_config().provider or ProviderSpec()
     offered = provider.offered_types()
@@ -103,7 +121,7 @@ def _choose_provider(
     if base_url is None:
         base_url = current.base_url
         if asks and type_ in SERVICES and (base_url or type_ == "local"):
-            usual = SERVICES[type_].usual_url
+            usual = url_of(ProviderSpec(type=type_))
             base_url = click.prompt("Base URL", base_url or usual).strip()
             base_url = None if base_url == usual else base_url
     spec = ProviderSpec(
@@ -112,8 +130,27 @@ def _choose_provider(
         base_url=(base_url or "").strip() or None,
         api_key_env=(current.api_key_env if api_key_env is None else api_key_env) or None,
     )
+    for name, given in places.items():
+        value = getattr(current, name) if given is None else given
+        spec = replace(spec, **{name: (value or "").strip() or None})
+        if asks and name in service_of(spec).places:
+            spec = replace(spec, **{name: _ask_place(spec, name)})
     choose(None, spec)
     return spec
+
+
+def _ask_place(spec: ProviderSpec, name: str) -> str | None:
+    if (
+        name == "resource"
+        and not spec.resource
+        and (spec.base_url or service_of(spec).exported_url)
+    ):
+        return None
+    known = place_of(spec, name)
+    answer = click.prompt(
+        name.capitalize(), known or ("" if name == "project" else None), show_default=bool(known)
+    )
+    return str(answer).strip() or None
 
 
 def _choose_model(asks: bool, type_: str, model: str | None) -> str | None:
@@ -143,6 +180,10 @@ def _save(spec: ProviderSpec, asks: bool, key_stdin: bool, no_check: bool) -> No
     key, is_new = _choose_key(spec, asks, key_stdin) if spec.type in SERVICES else (None, False)
     if key and not key_variable_of(spec):
         spec = replace(spec, api_key_env=_LOCAL_VARIABLE)
+    elif key and not spec.api_key_env and key_variable_of(spec) == service_of(spec).token_variable:
+        # A token may soon expire, so one that is only exported is not saved.
+        is_new = key != os.environ[str(key_variable_of(spec))].strip()
+        spec = replace(spec, api_key_env=key_variable_of(spec) if is_new else None)
     change = provider.plan_config(spec)
     if not no_check:
         _check(spec, key, asks)
@@ -162,15 +203,22 @@ def _choose_key(spec: ProviderSpec, asks: bool, key_stdin: bool) -> tuple[str | 
     exported = os.environ.get(variable or "", "").strip()
     saved = provider.saved_key(variable) if variable else None
     known, pasted = exported or saved, ""
+    has_login = service_of(spec).extra and not spec.api_key_env
+    is_needed = variable and not has_login
+    if has_login and not variable:
+        if key_stdin:
+            raise UsageError(f"--key-stdin: {spec.type} takes no key. {service_of(spec).sign_in}")
+        return None, False
     if key_stdin and not sys.stdin.isatty():
         pasted = sys.stdin.buffer.read(65536).decode("utf-8-sig", "replace").strip()
-    elif asks or key_stdin or (variable and not known and sys.stdin.isatty()):
+    elif asks or key_stdin or (is_needed and not known and sys.stdin.isatty()):
         kept = f"${variable}" if exported else "the saved one" if saved else "none"
+        kept += ": use the cloud's login" if has_login and not known else ""
         pasted = _ask_hidden(f"API key (hidden) [{kept}]").strip()
     key = pasted or known
     if key_stdin and not pasted:
         raise UsageError("stdin held no key")
-    if variable and not key:
+    if is_needed and not key:
         raise UsageError(f"no key: paste it at the prompt, pass --key-stdin, or set {variable}")
     if key and not (key.isascii() and key.isprintable() and " " not in key):
         raise UsageError("the key holds a space, a line break or a non-ASCII character")

@@ -12,7 +12,19 @@ from saage.config.field_types import Frozen, duration_problem, text_under, wait_
 from saage.documents.parse_context import Mark
 
 ProviderType = Literal[
-    "anthropic", "openai", "openrouter", "nvidia", "local", "scripted", "claude", "codex"
+    "anthropic",
+    "openai",
+    "gemini",
+    "openrouter",
+    "nvidia",
+    "local",
+    "bedrock",
+    "vertex",
+    "foundry",
+    "azure",
+    "scripted",
+    "claude",
+    "codex",
 ]
 PROGRAMS = ("claude", "codex", "acp")  # agent programs; only a step's `uses` can choose the last
 
@@ -73,6 +85,10 @@ class ProviderSpec(Frozen, frozen=True):
     options: dict[str, Any] = {}
     fallback: tuple[ProviderSpec, ...] = ()
     retry: Retry | None = None
+    headers: dict[str, str] = {}
+    region: str | None = None
+    project: str | None = None
+    resource: str | None = None
 
 
 PROVIDER = Mark(expand=text_under("type"), short_form=_TypeSchema())

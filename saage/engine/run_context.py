@@ -107,6 +107,7 @@ class RunContext:
         self.python_tool_names = [*self.own_tools, *self.plugin_tools]
         if not elsewhere:
             self._check_agents(flows)
+            self._providers.sign_in(self.models.specs)
         self._check_executors(flows)
 
     @property

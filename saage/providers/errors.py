@@ -23,6 +23,7 @@ _REFUSED = {"invalid_prompt", "content_filter", "bio_policy", "misalignment_poli
 _STATUS_BY_NAME = {
     "invalid_request_error": 400,
     "data_residency_mismatch": 400,
+    "validationException": 400,  # Bedrock's
     "authentication_error": 401,
     "invalid_api_key": 401,
     "permission_error": 403,

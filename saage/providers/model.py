@@ -17,8 +17,9 @@ from saage.config import ProviderSpec, Retry
 from saage.errors import Halt
 from saage.providers.anthropic import Messages
 from saage.providers.base import ContextOverflow, Conversation, Provider
-from saage.providers.catalog import is_plugin, key_variable_of, name_of, shown, url_of
+from saage.providers.catalog import is_plugin, name_of, service_of, shown, url_of
 from saage.providers.errors import CallError
+from saage.providers.keys import key_advice
 from saage.providers.openai_chat import Chat
 from saage.providers.openai_responses import Responses
 from saage.providers.prices import Listing, cost_of
@@ -34,7 +35,7 @@ T = TypeVar("T")
 LONGEST_WAIT = 3600  # a longer Retry-After counts as an outage at once
 # A model that is down goes to the back for this long, so that every turn does not wait for it.
 REST_SECONDS = 300
-_WIRES: dict[str | None, type[Wire]] = {"anthropic": Messages, "openai": Responses}
+_WIRES: dict[str, type[Wire]] = {"messages": Messages, "responses": Responses, "chat": Chat}
 _ABOUT_SCHEMA = re.compile(r"schema|grammar|response_format", re.IGNORECASE)
 _ABOUT_IMAGES = re.compile(r"image|vision|multi-?modal", re.IGNORECASE)
 _TOOL_INDEX = re.compile(r"(?:.*function_declarations|\btools)[.\[](\d+)")
@@ -53,7 +54,7 @@ class ServiceModel:
         safe: Callable[[CallError], str],
     ) -> None:
         self.spec = spec
-        self._wire = _WIRES.get(spec.type, Chat)(spec)
+        self._wire = _WIRES[service_of(spec).protocol](spec)
         self._endpoint, self._listing, self._warn = endpoint, listing, warn
         self._safe = safe
         self._retry = spec.retry or Retry()
@@ -250,8 +251,7 @@ def _advice(error: CallError, spec: ProviderSpec) -> str:
     if is_plugin(spec):
         fix = "Check the plug-in and its settings"
     elif error.kind == "key":
-        variable = key_variable_of(spec)
-        fix = f"Check the key in {variable}" if variable else "Name its key with `api_key_env`"
+        fix = key_advice(spec)
     elif error.kind == "quota":
         fix = "Add credit or raise the account's spending limit"
     elif error.kind == "rejected":

@@ -20,10 +20,20 @@ from saage.config.provider import type_problem
 from saage.errors import UsageError
 from saage.masking import Masker
 from saage.providers.base import Provider
-from saage.providers.catalog import KEY_VARIABLES, NOT_SERVICES, SERVICES, is_plugin, shown, url_of
+from saage.providers.catalog import (
+    KEY_VARIABLES,
+    NOT_SERVICES,
+    PLACES,
+    is_plugin,
+    place_of,
+    service_of,
+    shown,
+    url_of,
+)
 from saage.providers.errors import CallError
-from saage.providers.keys import Keyring
-from saage.providers.prices import LISTED_TYPES, Listing, cost_of, look_up
+from saage.providers.keys import Keyring, key_advice
+from saage.providers.logins import Login
+from saage.providers.prices import Listing, cost_of, look_up
 from saage.runs.budget import ANY_CALL, Tariff
 from saage.runs.messages import Usage
 from saage.values import head_and_tail, seconds
@@ -57,6 +67,7 @@ class Providers:
         self._plugins: dict[str, Provider] = {}
         self._listings: dict[object, Future[Listing]] = {}
         self._endpoints: dict[object, Future[Endpoint]] = {}
+        self._logins: dict[object, Login] = {}
 
     def choose(
         self, pin: ProviderSpec | None, step_provider: ProviderSpec | None, step_model: str | None
@@ -72,7 +83,20 @@ class Providers:
                 self._plugin(each)
             else:
                 self._keyring.key_for(each)
+                self._keyring.headers_for(each)
         return spec
+
+    def sign_in(self, specs: Iterable[ProviderSpec]) -> None:
+        """Raises `UsageError` if a cloud's login is missing. An outage is left to the calls."""
+        models = (each for spec in specs for each in _models(spec))
+        for login, spec in {self._login(each): each for each in models}.items():
+            try:
+                if login:
+                    login.access()
+            except CallError as error:
+                if error.kind == "key":
+                    message = f"provider {spec.type} {self._safe(error)}\n{key_advice(spec)}."
+                    raise UsageError(message) from None
 
     def choose_program(
         self, name: Any, pin: ProviderSpec | None, provider: ProviderSpec | None, model: str | None
@@ -116,7 +140,7 @@ class Providers:
         read = written = 0
         for each in _models(spec):
             window = self.context_window(each) or ANY_CALL.input_tokens
-            by_default = DEFAULT_MAX_TOKENS if each.type == "anthropic" else window
+            by_default = DEFAULT_MAX_TOKENS if service_of(each).protocol == "messages" else window
             read, written = max(read, window), max(written, each.max_tokens or by_default)
         listed = [(each, self._listing(each).result()) for each in _models(spec)]
 
@@ -167,7 +191,7 @@ class Providers:
     def _listing(self, spec: ProviderSpec) -> Future[Listing]:
         name = (spec.type, spec.model, repr(spec.options))
         if name not in self._listings:
-            if spec.type in LISTED_TYPES:
+            if service_of(spec).price_list:  # for other types the list is never imported
                 self._listings[name] = self._loader.submit(look_up, spec)
             else:
                 self._listings[name] = Future()
@@ -175,14 +199,25 @@ class Providers:
         return self._listings[name]
 
     def _endpoint(self, spec: ProviderSpec) -> Future[Endpoint]:
-        name = (spec.type, spec.base_url, spec.api_key_env, spec.timeout)
+        name = (*_account(spec), spec.base_url, spec.api_key_env, spec.timeout, repr(spec.headers))
         if name not in self._endpoints:
-            self._endpoints[name] = self._loader.submit(_open, spec, self._keyring.key_for(spec))
+            key, headers = self._keyring.key_for(spec), self._keyring.headers_for(spec)
+            self._endpoints[name] = self._loader.submit(
+                _open, spec, key, headers, self._login(spec)
+            )
         return self._endpoints[name]
+
+    def _login(self, spec: ProviderSpec) -> Login | None:
+        if not service_of(spec).extra or self._keyring.key_for(spec):
+            return None
+        return self._logins.setdefault(_account(spec), Login(spec))
 
     def _safe(self, error: Exception) -> str:
         """A server's words, short and without keys. Masked first: a cut could split a key."""
-        return " ".join(head_and_tail(Masker(self.keys()).text(str(error)), LONGEST_ERROR).split())
+        masker = Masker(self.keys())
+        for login in self._logins.values():
+            masker.add(login.secrets().items())
+        return " ".join(head_and_tail(masker.text(str(error)), LONGEST_ERROR).split())
 
 
 def _check_types(flags: ProviderSpec) -> None:
@@ -197,11 +232,17 @@ def _models(spec: ProviderSpec) -> tuple[ProviderSpec, ...]:
     return () if spec.type in NOT_SERVICES else (spec, *spec.fallback)
 
 
-def _open(spec: ProviderSpec, key: str | None) -> Endpoint:
+def _account(spec: ProviderSpec) -> tuple[str | None, ...]:
+    return spec.type, spec.region, spec.project, spec.resource
+
+
+def _open(
+    spec: ProviderSpec, key: str | None, headers: dict[str, str], login: Login | None
+) -> Endpoint:
     from saage.providers.sdk_client import Endpoint
 
     try:
-        return Endpoint(spec, key)
+        return Endpoint(spec, key, headers, login)
     except Exception as error:  # each library has its own error for these
         raise CallError(
             "rejected", f"the proxy or certificate settings cannot be used: {error!r}"
@@ -235,8 +276,8 @@ def _merge(layers: Sequence[ProviderSpec]) -> ProviderSpec:
             given = {key: value for key, value in given.items() if key in _ANY_TYPE}
         if "model" in given and merged.get("model", given["model"]) != given["model"]:
             merged = {key: value for key, value in merged.items() if key not in _ONE_MODEL}
-        if "options" in given:
-            given["options"] = merged.get("options", {}) | given["options"]
+        for key in given.keys() & {"options", "headers"}:
+            given[key] = merged.get(key, {}) | given[key]
         merged |= given
     return ProviderSpec(**merged)
 
@@ -253,8 +294,13 @@ def _fallbacks(spec: ProviderSpec, config: ProviderSpec | None) -> Iterator[Prov
 
 def _check(spec: ProviderSpec) -> None:
     where = f"provider {spec.type}"
+    for name in PLACES:
+        if getattr(spec, name) and name not in service_of(spec).places:
+            raise UsageError(f"{where} takes no `{name}`")
     if not is_plugin(spec):
         _check_request(spec, where)
+    elif spec.headers:
+        raise UsageError(f"{where} takes no `headers`; a plug-in's settings go under `options`")
     # The value is not shown, because the usual mistake is to paste the key itself.
     if spec.api_key_env and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", spec.api_key_env):
         raise UsageError(f"{where}: `api_key_env` takes the name of a variable, not the key")
@@ -267,13 +313,36 @@ def _check_request(spec: ProviderSpec, where: str) -> None:
             f"{where} has no model: pass --model, or set `model` beside `type: {spec.type}` "
             "in the flow or in config.yaml"
         )
+    _check_places(spec, where)
+    for name, value in spec.headers.items():  # a value is not shown, since it may be a secret
+        if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+            raise UsageError(f"{where}: a header's name has only letters, digits and dashes")
+        if not (value.isascii() and value.isprintable()):
+            raise UsageError(
+                f"{where}: the header {name} holds a line break or a non-ASCII character"
+            )
     if not _is_web_address(url_of(spec)):
         raise UsageError(
             f"{where}: the base URL {shown(url_of(spec))!r} is not a web address; "
-            f"write it like {SERVICES[str(spec.type)].url}"
+            f"write it like {service_of(spec).url}"
         )
     if reserved := sorted(_RESERVED_OPTIONS.intersection(spec.options)):
         raise UsageError(f"{where}: saage sets `{reserved[0]}` itself; remove it from `options`")
+
+
+def _check_places(spec: ProviderSpec, where: str) -> None:
+    service = service_of(spec)
+    for name, variables in service.places.items():
+        value = place_of(spec, name)
+        # These become parts of a host's name or of a path.
+        shape = r"[\w-]+([.:][\w-]+)*" if name == "project" else r"[\w-]+"
+        if value and not re.fullmatch(shape, value, re.ASCII):
+            raise UsageError(f"{where}: {value!r} is not the name of a {name}")
+        if not value and (name == "region" or f"{{{name}}}" in url_of(spec)):
+            raise UsageError(
+                f"{where} has no {name}: set {[*variables, service.url_variable][0]}, or set "
+                f"`{name}` beside `type: {spec.type}` in config.yaml, or run `saage setup`"
+            )
 
 
 def _check_numbers(spec: ProviderSpec, where: str) -> None:

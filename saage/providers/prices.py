@@ -6,10 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from saage.config import ProviderSpec
+from saage.providers.catalog import service_of
 from saage.runs.messages import Usage
-
-# The only types in genai-prices. For the others it is never imported.
-LISTED_TYPES = ("anthropic", "openai", "openrouter")
 
 
 class Listing(NamedTuple):
@@ -21,10 +19,11 @@ def look_up(spec: ProviderSpec) -> Listing:
     """The model's entry in the price list that ships with genai-prices. Slow the first time."""
     import genai_prices
 
+    model, price_list = str(spec.model), service_of(spec).price_list
+    if price_list in ("aws", "google"):  # an ARN ends in the model's id, as does `models/...`
+        model = model.rpartition("/")[2]
     try:
-        found = genai_prices.calc_price(
-            genai_prices.Usage(), str(spec.model), provider_id=spec.type
-        )
+        found = genai_prices.calc_price(genai_prices.Usage(), model, provider_id=price_list)
     except LookupError:
         return Listing()
     tier: Any = {key: spec.options[key] for key in ("service_tier", "speed") if key in spec.options}

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import ssl
+from functools import partial
 from typing import Any
 
 import anyio
@@ -11,16 +13,22 @@ import httpx2
 import msgspec
 
 from saage.config import ProviderSpec
-from saage.providers.catalog import service_of, url_of
+from saage.providers.catalog import key_variable_of, place_of, service_of, split_query, url_of
 from saage.providers.errors import CallError, error_from
+from saage.providers.logins import Access, Login
 from saage.providers.wire import Json, RawReply, Reader, encode
+from saage.threads import in_daemon_thread
 from saage.values import seconds
 
+# Our bodies are written for these. Left to the SDKs, they would change with an upgrade.
+ANTHROPIC_VERSION = "2026-10-21"
+AZURE_VERSION = "v1"
 TOTAL_SECONDS = 3600
 IDLE_SECONDS = 600  # a reasoning model, or a local one reading a long prompt, is silent for minutes
 CONNECT_SECONDS = 20
 LINGER_SECONDS = 1  # for a server to hang up, once it has said everything
 LARGEST_EVENT = 64 * 2**20
+_NO_KEY = "none"  # left unset, the SDK would take one from the environment
 # What reading a stream raises when its JSON has an unexpected shape.
 _UNREADABLE = (msgspec.DecodeError, LookupError, TypeError, AttributeError, ValueError)
 
@@ -32,29 +40,33 @@ class Endpoint:
     do, but its pool looks at every connection whenever any request starts or ends.
     """
 
-    def __init__(self, spec: ProviderSpec, key: str | None) -> None:
-        self._url = url_of(spec)
+    def __init__(
+        self, spec: ProviderSpec, key: str | None, headers: dict[str, str], login: Login | None
+    ) -> None:
+        self._url, self._login = url_of(spec), login
         self._sdk: Any
-        self._client_class: Any
-        if spec.type == "anthropic":
+        if service_of(spec).protocol == "messages":
             import anthropic
 
-            self._sdk, self._client_class = anthropic, anthropic.AsyncAnthropic
-            self._settings: dict[str, Any] = {"open_telemetry": False}
-            self._settings["base_url"] = self._url.removesuffix("/v1")
+            self._sdk, (name, self._settings) = anthropic, _anthropic_client(spec, key)
         else:
             import openai
 
-            self._sdk, self._client_class = openai, openai.AsyncOpenAI
-            self._settings = {"base_url": self._url}
+            self._sdk, (name, self._settings) = openai, _openai_client(spec, key)
+        self._client_class = getattr(self._sdk, name)
+        self._rewrites_body = spec.type in ("bedrock", "vertex")  # the model moves into the path
+        self._bad_frames: tuple[type[Exception], ...] = ()
+        if spec.type == "bedrock":
+            from botocore.eventstream import ParserError
+
+            self._bad_frames = (ParserError,)
         self._total = TOTAL_SECONDS if spec.timeout is None else seconds(spec.timeout)
         self._idle = IDLE_SECONDS if spec.timeout is None else self._total
         self._settings |= {
-            "api_key": key or "none",  # left unset, the SDK would take one from the environment
             "max_retries": 0,
             "timeout": httpx2.Timeout(self._idle, connect=CONNECT_SECONDS),
         }
-        self._options = {"headers": self._headers(spec, key)}
+        self._headers = self._usual_headers(spec, key) | headers
         # Loading certificates is slow, so it is done once, and not at all for plain HTTP.
         secure = self._url.lower().startswith("https")
         self._tls = (
@@ -90,9 +102,7 @@ class Endpoint:
     async def _exchange(self, client: Any, path: str, body: bytes, reader: Reader) -> None:
         closed = False
         with anyio.move_on_after(self._total) as limit:
-            response = await client.post(
-                path, cast_to=httpx2.Response, content=body, options=self._options, stream=True
-            )
+            response = await self._post(client, path, body)
             try:
                 if "text/event-stream" not in response.headers.get("content-type", ""):
                     await _read_document(response, reader)
@@ -104,10 +114,36 @@ class Endpoint:
             except (self._sdk.APIConnectionError, httpx2.TransportError):
                 if not closed:
                     raise
+            except self._bad_frames as error:
+                raise ValueError(error) from None
             finally:
                 await response.aclose()
         if limit.cancelled_caught and not closed:
             raise CallError("outage", f"no whole reply within {self._total:g} s (see `timeout`)")
+
+    async def _post(self, client: Any, path: str, body: bytes) -> httpx2.Response:
+        if self._login is None:
+            return await self._send(client, path, body, Access())
+        access = await in_daemon_thread(self._login.access)
+        try:
+            return await self._send(client, path, body, access)
+        except (self._sdk.AuthenticationError, self._sdk.PermissionDeniedError):
+            renewed = await in_daemon_thread(partial(self._login.access, refused=access))
+            if renewed == access:
+                raise
+            return await self._send(client, path, body, renewed)
+
+    async def _send(self, client: Any, path: str, body: bytes, access: Access) -> httpx2.Response:
+        for name, value in access.client_settings.items():
+            setattr(client, name, value)
+        headers = self._headers | (self._bearer(access.token) if access.token else {})
+        payload: Json = {"content": body}
+        if self._rewrites_body:
+            payload = {"body": {"anthropic_version": ANTHROPIC_VERSION} | msgspec.json.decode(body)}
+        response: httpx2.Response = await client.post(
+            path, cast_to=httpx2.Response, options={"headers": headers}, stream=True, **payload
+        )
+        return response
 
     def _lost(self, error: BaseException) -> CallError:
         cause = error.__cause__ if isinstance(error, self._sdk.APIConnectionError) else error
@@ -125,15 +161,66 @@ class Endpoint:
         self._clients.append(self._client_class(http_client=http, **self._settings))
         return self._clients[-1]
 
-    def _headers(self, spec: ProviderSpec, key: str | None) -> dict[str, Any]:
-        """Cancel what the SDK takes from the environment, except where it was meant to go."""
-        service = service_of(spec)
-        if service.url_variable and self._url == service.usual_url:
-            return {}
-        lines = os.environ.get(f"{self._sdk.__name__.upper()}_CUSTOM_HEADERS", "").split("\n")
-        names = [line.partition(":")[0].strip().lower() for line in lines if ":" in line]
-        headers = dict.fromkeys([*names, "openai-organization", "openai-project"], self._sdk.omit)
-        return headers | {"authorization": f"Bearer {key}" if key else self._sdk.omit}
+    def _usual_headers(self, spec: ProviderSpec, key: str | None) -> dict[str, Any]:
+        service, headers = service_of(spec), dict[str, Any]()
+        # Cancel what the SDK takes from the environment, except where it was meant to go.
+        if spec.type != self._sdk.__name__ or self._url != url_of(ProviderSpec(type=spec.type)):
+            lines = os.environ.get(f"{self._sdk.__name__.upper()}_CUSTOM_HEADERS", "").split("\n")
+            names = [line.partition(":")[0].strip().lower() for line in lines if ":" in line]
+            headers = dict.fromkeys(
+                [*names, "openai-organization", "openai-project"], self._sdk.omit
+            )
+            headers["authorization"] = self._sdk.omit
+            if key:
+                headers |= _key_headers(spec, key)
+        token_variable = service.token_variable
+        if key and token_variable and str(key_variable_of(spec)).endswith(token_variable):
+            headers |= self._bearer(key)
+        if service.protocol == "messages" and not self._rewrites_body:
+            headers["anthropic-version"] = ANTHROPIC_VERSION
+        return headers
+
+    def _bearer(self, token: str) -> dict[str, Any]:
+        no_keys = dict.fromkeys(("x-api-key", "api-key"), self._sdk.omit)
+        return no_keys | {"authorization": f"Bearer {token}"}
+
+
+def _key_headers(spec: ProviderSpec, key: str) -> dict[str, str]:
+    if spec.type == "foundry":
+        return {"x-api-key": key, "api-key": key}
+    return {"api-key": key} if spec.type == "azure" else {"authorization": f"Bearer {key}"}
+
+
+def _anthropic_client(spec: ProviderSpec, key: str | None) -> tuple[str, Json]:
+    """The name of the SDK's class, and its arguments."""
+    url, query = split_query(url_of(spec))
+    settings: Json = {"base_url": url, "default_query": query, "open_telemetry": False}
+    if spec.type == "bedrock":
+        settings |= {"api_key": key, "aws_region": place_of(spec, "region")}
+        return "AsyncAnthropicBedrock", settings | {"middleware": [_pass_on]}
+    if spec.type == "vertex":
+        settings |= {"region": place_of(spec, "region"), "project_id": place_of(spec, "project")}
+        return "AsyncAnthropicVertex", settings
+    settings["base_url"] = url.removesuffix("/v1/messages").removesuffix("/v1")
+    settings["api_key"] = key or _NO_KEY
+    return "AsyncAnthropicFoundry" if spec.type == "foundry" else "AsyncAnthropic", settings
+
+
+async def _pass_on(request: Any, call_next: Any) -> Any:
+    """With any middleware, the SDK turns AWS's binary frames into server-sent events."""
+    return await call_next(request)
+
+
+def _openai_client(spec: ProviderSpec, key: str | None) -> tuple[str, Json]:
+    url, query = split_query(url_of(spec))
+    settings = {"base_url": url, "default_query": query, "api_key": key or _NO_KEY}
+    if spec.type != "azure":
+        return "AsyncOpenAI", settings
+    # Azure's portal shows a resource's root, or a whole URL. Dated versions have no /v1.
+    version = query.get("api-version", AZURE_VERSION)
+    root = re.sub(r"/openai(/(v1|responses|deployments)(/.*)?)?$", "", url)
+    url = f"{root}/openai" if version[:1].isdigit() else f"{root}/openai/v1"
+    return "AsyncAzureOpenAI", settings | {"base_url": url, "api_version": version}
 
 
 def _feed(event: httpx2.ServerSentEvent, reader: Reader) -> bool:

@@ -28,7 +28,9 @@ CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 EMPTY = "(empty)"
 _UNSEEN = "\n[The image was left out: your server does not take it, or not this many images.]"
 # Other models obey a schema through a grammar, which leaves them no way to call a tool.
-_SCHEMA_BESIDE_TOOLS = re.compile(r"(anthropic|openai|openrouter)/(.*[/.])?(claude|gpt-\d|o\d)")
+_SCHEMA_BESIDE_TOOLS = re.compile(
+    r"(anthropic|openai|openrouter|bedrock|vertex|foundry|azure)/(.*[/.])?(claude|gpt-\d|o\d)"
+)
 # `calls`: the server says that the model stopped in order to call a tool.
 Stop = Literal["end", "calls", "pause", "truncated", "refused", "malformed"]
 

@@ -17,8 +17,15 @@ from msgspec.structs import replace
 from saage.config import ProviderSpec, credentials_path, load_config, load_credentials
 from saage.errors import UsageError
 from saage.notify.addresses import portable
-from saage.providers.catalog import SERVICES, key_variable_of, service_of, url_of
-from saage.providers.keys import Keyring
+from saage.providers.catalog import (
+    SERVICES,
+    header_variables,
+    key_variable_of,
+    place_of,
+    service_of,
+    url_of,
+)
+from saage.providers.keys import Keyring, uses_login
 from saage.remote.protocol import Secrets
 from saage.values import plain
 
@@ -49,10 +56,16 @@ class Needs(Struct, frozen=True):
     def with_providers(self, specs: Iterable[ProviderSpec]) -> Needs:
         keys, variables = dict.fromkeys(self.keys), dict(self.variables)
         for spec in _with_fallbacks(specs):
-            if name := key_variable_of(spec):
+            service = service_of(spec)
+            keys |= dict.fromkeys(header_variables(spec))
+            # A cloud's login opens far more than a model, so it stays here. The box has its own.
+            if (name := key_variable_of(spec)) and not uses_login(spec):
                 keys[name] = None
-            if (name := service_of(spec).url_variable) and os.environ.get(name):
+            if (name := service.url_variable) and os.environ.get(name):
                 variables.setdefault(name, os.environ[name])
+            for place, names in service.places.items():
+                if names and (value := place_of(ProviderSpec(type=spec.type), place)):
+                    variables.setdefault(names[0], value)
         return replace(self, keys=tuple(keys), variables=variables)
 
     def environment(self, *, insist: bool) -> dict[str, str]:

@@ -39,7 +39,7 @@ _CONNECT_SECONDS = 20
 
 _PACKAGE = Path(__file__).parent.parent
 _PROJECT = _PACKAGE.parent / "pyproject.toml"
-_EXTRAS = ("acp", "mcp", "remote")
+_EXTRAS = ("acp", "azure", "bedrock", "mcp", "remote", "vertex")
 _LEFT_OUT = ("__pycache__", "builtin_flows")  # a flow travels with its run
 _ENTRY = "from saage.remote.host.rpc import serve\n\nserve()\n"
 

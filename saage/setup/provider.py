@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,14 +24,13 @@ from saage.config import (
 from saage.config.provider import provider_types
 from saage.errors import Halt, UsageError
 from saage.providers.base import ContextOverflow, Conversation
-from saage.providers.catalog import SERVICES, is_plugin
+from saage.providers.catalog import PLACES, SERVICES, is_plugin, key_variable_of
 from saage.providers.pool import Providers, choose
 from saage.runs.messages import UserMessage
 from saage.setup import provider_yaml, toml_text
 from saage.setup.text_file import TextFile
 
-# Under its own variable's name, a key that is exported would be sent in place of the new one.
-_TRIAL_VARIABLE = "SAAGE_KEY_ON_TRIAL"
+_GEMINI = re.compile(r"gemini-[\d.]+-[a-z]+")  # no preview, and no variant for speech or images
 
 
 def offered_types() -> list[str]:
@@ -39,11 +39,18 @@ def offered_types() -> list[str]:
 
 def suggested_models(provider_type: str | None) -> tuple[str, ...]:
     """The head of the installed SDK's list, which has the newest first."""
-    if provider_type == "anthropic":
+    if provider_type in ("anthropic", "bedrock", "vertex", "foundry"):
         from anthropic.types import Model
 
-        return get_args(get_args(Model)[0])[:6]
-    if provider_type == "openai":
+        prefix = "global.anthropic." if provider_type == "bedrock" else ""
+        return tuple(prefix + name for name in get_args(get_args(Model)[0])[:6])
+    if provider_type == "gemini":  # it has no SDK here, so the price list stands in
+        from genai_prices.data import providers
+
+        listed = (m for each in providers if each.id == "google" for m in each.models)
+        names = [m.id for m in listed if (m.context_window or 0) >= 10**6]
+        return tuple(sorted(filter(_GEMINI.fullmatch, names), reverse=True)[:6])
+    if provider_type in ("openai", "azure"):
         from openai.types import ChatModel
 
         return get_args(ChatModel)[:8]
@@ -63,24 +70,30 @@ def _entry_for(variable: str, keys: dict[str, str]) -> str:
 
 async def problem_with(spec: ProviderSpec, key: str | None) -> str | None:
     """Ask the model for a few tokens. What went wrong, if anything did."""
+    # Under its own variable's name, a key that is exported would be sent in place of the new one.
+    variable = f"SAAGE_TRIAL_{key_variable_of(spec)}"
+    saved = load_config().provider
+    saved = saved if saved and saved.type in (None, spec.type) else ProviderSpec()
     trial = replace(
         spec,
-        api_key_env=_TRIAL_VARIABLE if key else None,
+        api_key_env=variable if key else None,
+        headers=saved.headers,
         max_tokens=16,  # the least that OpenAI takes; a cut reply still shows that it works
         timeout=120,  # a local server may have to load the model
         retry=Retry(max_attempts=2),
     )
     if is_plugin(spec):  # it reads its own key, and may need the options that are saved for it
-        saved = load_config().provider
-        options = saved.options if saved and saved.type in (None, spec.type) else {}
-        trial = replace(trial, api_key_env=spec.api_key_env, options=options)
-    credentials = Credentials(keys={_TRIAL_VARIABLE: key or ""})
+        trial = replace(trial, api_key_env=spec.api_key_env, options=saved.options)
+    credentials = Credentials(keys=load_credentials().keys | {variable: key or ""})
     providers = Providers(trial, Config(), lambda: credentials, lambda warning: None)
     async with aclosing(providers):
         try:
             model = providers.get(providers.choose(None, None, None))
+            providers.sign_in([trial])
             await model.complete(Conversation("setup", "Be brief.", [UserMessage("Say OK.")]))
-        except (Halt, ContextOverflow, UsageError) as error:
+        except UsageError as error:
+            return " ".join(str(error).split())
+        except (Halt, ContextOverflow) as error:
             return str(error).partition("\n")[0]  # the rest is advice on resuming a run
     return None
 
@@ -93,10 +106,12 @@ class ConfigChange:
 
 
 def plan_config(spec: ProviderSpec) -> ConfigChange:
-    """`spec` gives the type, the model, the base URL and the key's variable."""
+    """`spec` gives the type, the model, where it is and the key's variable."""
     current, file = load_config().provider or ProviderSpec(), TextFile(saage_home() / "config.yaml")
     stays = current.type in (None, spec.type)
-    beneath = replace(current, base_url=None, api_key_env=None, fallback=())
+    beneath = replace(
+        current, base_url=None, api_key_env=None, fallback=(), **dict.fromkeys(PLACES)
+    )
     carried = replace(choose(beneath, spec), fallback=current.fallback if stays else ())
     values, kept = to_builtins(spec), to_builtins(carried)
     dropped = [name for name in to_builtins(current) if name not in kept]

@@ -10,11 +10,14 @@ from saage.harness.external.driver_protocol import EventWriter, Limits, Request
 from saage.spec.tool_allow_lists import DEFAULT_TOOLS
 
 INSTALL = ""
-KEYS = ()
 SETTINGS = ("model",)
 BUDGETS = dict.fromkeys(
     ("usd", "tokens"), "ACP programs need not say what they spend. Use a budget in seconds"
 )
+
+
+def key_variables() -> tuple[str, ...]:
+    return ()
 
 
 def unenforceable(limits: Limits) -> Iterator[str]:

@@ -8,6 +8,7 @@ import re
 import shlex
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,10 +30,21 @@ from saage.runs.messages import ToolCall, Usage
 from saage.secret_detection import PROXIES
 
 INSTALL = "npm install -g @anthropic-ai/claude-code"
-KEYS = (
+_KEYS = (
     *("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
-    *("AWS_BEARER_TOKEN_BEDROCK", "ANTHROPIC_BASE_URL", "ANTHROPIC_CUSTOM_HEADERS", *PROXIES),
+    *("AWS_BEARER_TOKEN_BEDROCK", "ANTHROPIC_FOUNDRY_API_KEY", "ANTHROPIC_FOUNDRY_AUTH_TOKEN"),
+    *(f"ANTHROPIC_{cloud}BASE_URL" for cloud in ("", "BEDROCK_", "VERTEX_", "FOUNDRY_")),
+    *("ANTHROPIC_CUSTOM_HEADERS", *PROXIES),
 )
+# These open far more than a model, so it gets them only on that cloud. Google's are in a file.
+_CLOUD_KEYS = {
+    "CLAUDE_CODE_USE_BEDROCK": (
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+        "AWS_CONTAINER_AUTHORIZATION_TOKEN",
+    ),
+    "CLAUDE_CODE_USE_FOUNDRY": ("AZURE_CLIENT_SECRET", "AZURE_CLIENT_CERTIFICATE_PASSWORD"),
+}
 SETTINGS = ("model", "effort", "price")
 BUDGETS: Mapping[str, str] = {}
 _BEYOND = {"plan": ("Write", "Edit", "Bash"), "edit": ("Bash",), "full": ()}
@@ -59,6 +71,15 @@ TOOLS = {
     "Edit": ("edit_file", {"file_path": "path", "old_string": "old", "new_string": "new"}),
     "Bash": ("run_command", {"command": "command"}),
 }
+
+
+def key_variables() -> tuple[str, ...]:
+    switches = dict(os.environ)
+    folder = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        switches |= json.loads((folder / "settings.json").read_bytes())["env"]
+    used = (n for n in _CLOUD_KEYS if str(switches.get(n)).lower() in ("1", "true", "yes", "on"))
+    return (*_KEYS, *(key for name in used for key in _CLOUD_KEYS[name]))
 
 
 def unenforceable(limits: Limits) -> Iterator[str]:
@@ -233,7 +254,8 @@ class Reader:
     def _estimated(self, usage: Usage) -> Usage:
         """So that budgets see the cost at once. The result puts the sum right."""
         model = re.sub(r"\[.*\]$", "", self._events.model)
-        price = look_up(ProviderSpec(type="anthropic", model=model)).cost
+        type_ = "bedrock" if "anthropic." in model else "vertex" if "@" in model else "anthropic"
+        price = look_up(ProviderSpec(type=type_, model=model)).cost
         return replace(usage, cost_usd=price(usage)) if price else usage
 
     def _said(self, blocks: list[dict[str, Any]]) -> None:

@@ -20,7 +20,6 @@ from saage.runs.messages import ToolCall, Usage
 from saage.secret_detection import PROXIES
 
 INSTALL = "npm install -g @openai/codex"
-KEYS = ("CODEX_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL", *PROXIES)
 SETTINGS = ("model", "effort", "price")
 BUDGETS = {
     "usd": "it reports no cost. Give the step a `provider: {price: {input: .., output: ..}}`"
@@ -32,6 +31,10 @@ _FAILURES: dict[str, Stop] = {
     "context window": "truncated",
     "content_filter": "refused",
 }
+
+
+def key_variables() -> tuple[str, ...]:
+    return ("CODEX_API_KEY", "OPENAI_API_KEY", "OPENAI_BASE_URL", *PROXIES)
 
 
 def unenforceable(limits: Limits) -> Iterator[str]:

@@ -197,7 +197,8 @@ class _Conversation:
 
     async def _run(self, here: Effects, launch: _Start) -> ProgramEnd:
         bench, recorder = self._task.bench, here.recorder
-        keys = {name: os.environ[name] for name in self._program.KEYS if os.environ.get(name)}
+        names = self._program.key_variables()
+        keys = {name: os.environ[name] for name in names if os.environ.get(name)}
         file = recorder.folder.spool / f"{os.urandom(8).hex()}.job"
         try:
             file.write_bytes(msgspec.json.encode(self._request(keys)))

@@ -97,9 +97,11 @@ class Program(Protocol):
     """A program's module."""
 
     INSTALL: str
-    KEYS: tuple[str, ...]  # the variables that it logs in with
     SETTINGS: tuple[str, ...]  # the provider keys that it takes
     BUDGETS: Mapping[str, str]  # those that it cannot keep without a `price`, and why
+
+    def key_variables(self) -> tuple[str, ...]:
+        """The variables that it logs in with."""
 
     def unenforceable(self, limits: Limits) -> Iterator[str]: ...
 
