@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import logging
 import socket
 import subprocess
 import threading
@@ -106,6 +107,8 @@ def _google(spec: ProviderSpec) -> _Source:
 def _entra(spec: ProviderSpec) -> _Source:
     from azure.identity import DefaultAzureCredential, get_bearer_token_provider
 
+    # With no handler, it would print each error that it also raises.
+    logging.getLogger("azure.identity").addHandler(logging.NullHandler())
     scope = "https://cognitiveservices.azure.com/.default"
     token = get_bearer_token_provider(DefaultAzureCredential(), scope)
     return lambda: Access(token())
