@@ -41,6 +41,7 @@ _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _STATUS_BY_NAME = {
     "invalid_request_error": 400,
     "data_residency_mismatch": 400,
+    "validationException": 400,  # Bedrock's
     "authentication_error": 401,
     "invalid_api_key": 401,
     "permission_error": 403,
@@ -115,7 +116,7 @@ def _kind(status: int, names: list[str], whole: str) -> ErrorKind:
         return "refused"
     if status in (408, 409, 429) or status >= 500:
         return "outage"
-    return "key" if status in (401, 403) else "rejected"
+    return "key" if status in (401, 403) or "API_KEY_INVALID" in whole else "rejected"
 
 
 def _wait_in_words(text: str) -> float:

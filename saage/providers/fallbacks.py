@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from saage.config import ProviderSpec, Retry
 from saage.errors import Halt
 from saage.providers.base import ContextOverflow, Conversation
-from saage.providers.catalog import is_plugin, key_variable_of, name_of, shown, url_of
+from saage.providers.catalog import is_plugin, name_of, shown, url_of
 from saage.providers.errors import CallError
+from saage.providers.keys import key_advice
 from saage.providers.model import PluginModel, ServiceModel
 from saage.runs.messages import Reply
 from saage.values import duration, seconds
@@ -113,8 +114,7 @@ def _advice(error: CallError, spec: ProviderSpec) -> str:
     if is_plugin(spec):
         fix = "Check the plug-in and its settings"
     elif error.kind == "key":
-        variable = key_variable_of(spec)
-        fix = f"Check the key in {variable}" if variable else "Name its key with `api_key_env`"
+        fix = key_advice(spec)
     elif error.kind == "quota":
         fix = "Add credit or raise the account's spending limit"
     elif error.kind == "rejected":

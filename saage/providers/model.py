@@ -16,6 +16,7 @@ from saage.config import ProviderSpec, Retry
 from saage.errors import Halt
 from saage.providers.anthropic import Messages
 from saage.providers.base import ContextOverflow, Conversation, Provider
+from saage.providers.catalog import service_of
 from saage.providers.errors import CallError
 from saage.providers.openai_chat import Chat
 from saage.providers.openai_responses import Responses
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_WIRES: dict[str | None, type[Wire]] = {"anthropic": Messages, "openai": Responses}
+_WIRES: dict[str, type[Wire]] = {"messages": Messages, "responses": Responses, "chat": Chat}
 _ABOUT_SCHEMA = re.compile(r"schema|grammar|response_format", re.IGNORECASE)
 _ABOUT_IMAGES = re.compile(r"image|vision|multi-?modal", re.IGNORECASE)
 _TOOL_INDEX = re.compile(r"(?:.*function_declarations|\btools)[.\[](\d+)")
@@ -48,7 +49,7 @@ class ServiceModel:
         safe: Callable[[CallError], str],
     ) -> None:
         self.spec = spec
-        self._wire = _WIRES.get(spec.type, Chat)(spec)
+        self._wire = _WIRES[service_of(spec).protocol](spec)
         self._endpoint, self._listing, self._warn = endpoint, listing, warn
         self._safe = safe
         self._retry = spec.retry or Retry()

@@ -30,7 +30,9 @@ DONE: Json = {"type": "[DONE]"}  # what a reader is fed for the line that closes
 EMPTY = "(empty)"
 _UNSEEN = "\n[The image was left out: your server does not take it, or not this many images.]"
 # Other models obey a schema through a grammar, which leaves them no way to call a tool.
-_SCHEMA_BESIDE_TOOLS = re.compile(r"(anthropic|openai|openrouter)/(.*[/.])?(claude|gpt-\d|o\d)")
+_SCHEMA_BESIDE_TOOLS = re.compile(
+    r"(anthropic|openai|openrouter|bedrock|vertex|foundry|azure)/(.*[/.])?(claude|gpt-\d|o\d)"
+)
 # `calls`: the server says that the model stopped in order to call a tool.
 Stop = Literal[
     "end", "calls", "pause", "truncated", "refused", "malformed", "overflow", "off_schema"

@@ -64,6 +64,7 @@ def test_there_is_one_layer_of_retries(talk, server, kind):
         (Fail(400, "bad field"), "settings"),
         (Fail(404, "no such model"), "model's name"),
         (Fail(401, "bad key"), "key"),
+        (Fail(400, body={"error": {"details": [{"reason": "API_KEY_INVALID"}]}}), "key"),
         (Fail(402, "Insufficient credits"), "Add credit"),
         (Fail(429, "over quota", "insufficient_quota"), "Add credit"),
         (
