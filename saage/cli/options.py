@@ -45,7 +45,7 @@ mode_option: Callable[[Any], Any] = click.option(
     help="Limit agents' tools. By default full, or plan for a WORKFLOW.md.",
 )
 
-model_options: Callable[[Any], Any] = together(
+provider_options: Callable[[Any], Any] = together(
     click.option(
         "--provider",
         metavar="TYPE",
@@ -55,8 +55,12 @@ model_options: Callable[[Any], Any] = together(
     ),
     click.option("--model", metavar="NAME", help="The provider's model."),
     click.option("--base-url", metavar="URL", help="Where the provider is."),
-    click.option("--script", metavar="FILE", help="Replies for the scripted provider."),
     click.option("--config", metavar="FILE", help="An engine.yaml, over your saved settings."),
+)
+
+model_options: Callable[[Any], Any] = together(
+    provider_options,
+    click.option("--script", metavar="FILE", help="Replies for the scripted provider."),
     click.option(
         "--budget",
         metavar="KEY=N",

@@ -6,6 +6,7 @@ import asyncio
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from saage import plugins
 from saage.api.doctor import Finding, examine, missing_extra
+from saage.cli.options import provider_options
 from saage.cli.output import styled
 from saage.config import PROGRAMS, ProviderSpec, credentials_path, load_config, load_credentials
 from saage.errors import UsageError
@@ -230,15 +232,36 @@ def _wire(agent: agents.Agent) -> bool:
 
 
 @click.command()
-def doctor() -> None:
+@click.option("--live", is_flag=True, help="Check the provider with real calls, for a few cents.")
+@provider_options
+def doctor(live: bool, config: str | None, **flags: str | None) -> None:
     """Check this machine's set-up, and say how to mend each fault. It calls no provider.
+
+    With --live, check instead that agents can work on your provider and its fallbacks.
 
     \b
     Example:
       saage doctor
+      saage doctor --live --provider local --model qwen3
     """
-    findings: list[Finding] = list(examine())
-    for finding in findings:
-        mark, tone = _MARKS[finding.level]
-        click.echo(f"{styled(Line(tone, mark))}{finding.subject}: {finding.detail}")
-    sys.exit(any(finding.level == "fault" for finding in findings))
+    if live:
+        spec = ProviderSpec(flags["provider"], flags["model"], flags["base_url"])
+        faults = asyncio.run(_examine_provider(spec, Path(config) if config else None))
+    elif config or any(flags.values()):
+        raise UsageError("--provider, --model, --base-url and --config need --live")
+    else:
+        faults = [_show(finding) for finding in examine()]
+    sys.exit(any(faults))
+
+
+async def _examine_provider(flags: ProviderSpec, config: Path | None) -> list[bool]:
+    from saage.api.provider_checks import examine_provider
+
+    return [_show(finding) async for finding in examine_provider(flags, config)]
+
+
+def _show(finding: Finding) -> bool:
+    """Prints it, and says whether it is a fault."""
+    mark, tone = _MARKS[finding.level]
+    click.echo(f"{styled(Line(tone, mark))}{finding.subject}: {finding.detail}")
+    return finding.level == "fault"

@@ -98,6 +98,7 @@ class ServiceModel:
                 return Reply(self._safe(error), stop="refused")
             conversation.memo[self] = self._simplified(conversation, state, error)
             return await self._attempt(endpoint, conversation)
+        state.was_streamed, state.was_counted = raw.was_streamed, bool(raw.usage.tokens)
         if not raw.usage.tokens:
             raw = raw._replace(usage=_estimated(body, raw, conversation, state))
         elif self.spec.type == "local":

@@ -70,10 +70,10 @@ class Endpoint:
         content = encode(body)
         client = self._free.pop() if self._free else self._new_client()
         try:
-            await self._exchange(client, path, content, reader)
+            was_streamed = await self._exchange(client, path, content, reader)
             if (raw := reader.raw_reply()) is None:
                 raise CallError("outage", "the reply ended early")
-            return raw
+            return raw._replace(was_streamed=was_streamed)
         except self._sdk.APIStatusError as error:
             raise error_from(error.body, error.status_code, error.response.headers) from None
         except (self._sdk.APIConnectionError, httpx2.RequestError, OSError) as error:
@@ -87,7 +87,8 @@ class Endpoint:
         while self._clients:
             await self._clients.pop().close()
 
-    async def _exchange(self, client: Any, path: str, body: bytes, reader: Reader) -> None:
+    async def _exchange(self, client: Any, path: str, body: bytes, reader: Reader) -> bool:
+        """Whether the reply came as a stream."""
         closed = False
         with anyio.move_on_after(self._total) as limit:
             response = await client.post(
@@ -96,7 +97,7 @@ class Endpoint:
             try:
                 if "text/event-stream" not in response.headers.get("content-type", ""):
                     await _read_document(response, reader)
-                    return
+                    return False
                 # Read on to the very end, or the connection cannot be used again.
                 async for event in httpx2.EventSource(response, LARGEST_EVENT):
                     if not closed and (closed := _feed(event, reader)):
@@ -108,6 +109,7 @@ class Endpoint:
                 await response.aclose()
         if limit.cancelled_caught and not closed:
             raise CallError("outage", f"no whole reply within {self._total:g} s (see `timeout`)")
+        return True
 
     def _lost(self, error: BaseException) -> CallError:
         cause = error.__cause__ if isinstance(error, self._sdk.APIConnectionError) else error

@@ -55,6 +55,7 @@ class RawReply(NamedTuple):
     stop: Stop
     usage: Usage
     native: Any = None
+    was_streamed: bool = True
 
 
 class Reader(Protocol):
@@ -90,6 +91,9 @@ class RequestState:
     prefix: str = ""  # a digest of the tools and the system prompt, with which reasoning is signed
     tools: list[str] = field(default_factory=list)
     with_images: list[int] = field(default_factory=list)  # indexes of messages
+    # Of the last reply, for `saage doctor --live`.
+    was_streamed: bool = True
+    was_counted: bool = True
 
     def anew(self, **changes: Any) -> RequestState:
         """With nothing converted yet."""
