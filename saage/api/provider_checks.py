@@ -41,7 +41,7 @@ _REASONING = re.compile(r"thinking|thought|reasoning")
 _RESUME_ADVICE = re.compile(r", then continue with `saage resume`")
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _RAISE_CONTEXT = (
-    "Raise the server's context length (Ollama: OLLAMA_CONTEXT_LENGTH; llama.cpp: --ctx-size), "
+    "Agents need more. Raise OLLAMA_CONTEXT_LENGTH for Ollama, or --ctx-size for llama.cpp, "
     "and set `context_window` to match"
 )
 _TEMPLATE = "Use a model whose chat template has tools (llama.cpp needs --jinja)"
@@ -71,10 +71,9 @@ async def examine_provider(flags: ProviderSpec, config: Path | None) -> AsyncIte
                 "Name one with --provider and --model, or try a small flow with `saage run`"
             )
         masker, spent = Masker(providers.keys()), Usage()
-        for spec in (replace(chosen, fallback=()), *chosen.fallback):
+        for index, spec in enumerate((replace(chosen, fallback=()), *chosen.fallback)):
             where = f" at {shown(url)}" if (url := url_of(spec)) else ""
-            role = "fallback" if spec in chosen.fallback else "provider"
-            yield Finding("ok", role, f"{name_of(spec)}{where}")
+            yield Finding("ok", "fallback" if index else "provider", f"{name_of(spec)}{where}")
             checks = _Checks(providers, spec, masker, warnings)
             async for finding in checks.run():
                 yield finding._replace(detail=printable(masker.text(finding.detail)))
@@ -195,7 +194,7 @@ class _Checks:
             self._why_unfinished(reply)
             or f"the server {'ignores' if _sent(conversation).has_schema else 'does not take'} it. "
             "saage still checks each answer, and asks again, which costs more calls"
-            + ("" if self._spec.type == "local" else ". For llama.cpp, use `type: local`")
+            + ("" if self._spec.type == "local" else ". For llama.cpp or Ollama, use `type: local`")
         )
 
     async def _image(self) -> str:
@@ -226,7 +225,7 @@ class _Checks:
         try:
             read = (await self._ask(conversation)).usage.input_tokens
         except _TooLong as error:
-            raise Note(f"{words:,} words do not fit ({error}). {_RAISE_CONTEXT}") from None
+            raise Note(f"{words:,} words do not fit: {error}\n  {_RAISE_CONTEXT}") from None
         if self._is_counted and read < words:
             raise Note(f"the server cut {words:,} words to {read:,} tokens. {_RAISE_CONTEXT}")
         self._long = conversation

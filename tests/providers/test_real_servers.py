@@ -1,0 +1,148 @@
+"""saage against real llama.cpp, Ollama and LiteLLM. docs/providers.md says how to set them up."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from support.model_servers import litellm_proxy, llama_server, ollama_server
+
+pytestmark = pytest.mark.live
+
+KINDS = ("local", "anthropic", "openai")
+CONTEXT = 768
+OLLAMA_CONTEXT = 1100  # saage looks for a cut only above 1,024 tokens
+KEY = "sk-made-up-key-for-llama"
+TEMPLATE = Path(__file__).with_name("chatml_tools.jinja")
+
+
+def given(*variables):
+    return [os.environ.get(name) or pytest.skip(f"set {name}") for name in variables]
+
+
+def on(server, *kinds):
+    return pytest.mark.parametrize(("server", "kind"), [(server, kind) for kind in kinds])
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    files, folder = (
+        given("SAAGE_LLAMA_SERVER", "SAAGE_LLAMA_MODEL"),
+        tmp_path_factory.mktemp("llama"),
+    )
+    with llama_server(*files, TEMPLATE, folder, CONTEXT) as root:
+        yield f"{root}/v1"
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    files, folder = given("SAAGE_OLLAMA", "SAAGE_LLAMA_MODEL"), tmp_path_factory.mktemp("ollama")
+    with ollama_server(*files, TEMPLATE.with_suffix(".gotmpl"), folder, OLLAMA_CONTEXT) as root:
+        yield f"{root}/v1"
+
+
+@pytest.fixture(scope="module")
+def litellm(tmp_path_factory, llama):
+    folder = tmp_path_factory.mktemp("litellm")
+    with litellm_proxy(*given("SAAGE_LITELLM"), llama, KEY, folder) as root:
+        yield f"{root}/v1"
+
+
+@pytest.fixture
+def saage(request, tmp_path, server, kind):
+    """Runs a command with the provider flags; gives the exit code and the output."""
+    url = request.getfixturevalue(server)
+
+    def saage(*args, **settings):
+        provider = {"type": kind, "max_tokens": 80, "api_key_env": "PROXY_KEY", **settings}
+        (config := tmp_path / "engine.yaml").write_text(yaml.safe_dump({"provider": provider}))
+        flags = ["--provider", kind, "--model", "smollm2", "--base-url", url, "--config", config]
+        done = subprocess.run(
+            [sys.executable, "-m", "saage", *args, *flags],
+            env=os.environ | {"PROXY_KEY": KEY},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        return done.returncode, done.stdout
+
+    return saage
+
+
+@pytest.fixture
+def run(saage, tmp_path, home):
+    """Runs a flow of one agent step; gives the exit code and the `--json` object."""
+
+    def run(**step):
+        flow = {
+            "workflow": [{"id": "ask", "type": "agent", **step}],
+            "outputs": {"answer": "results.ask"},
+        }
+        (tmp_path / "flow.yaml").write_text(yaml.safe_dump(flow))
+        code, output = saage("run", tmp_path, "--json")
+        kept = [path for path in (home / ".saage").rglob("*") if path.is_file()]
+        assert kept and not any(KEY.encode() in path.read_bytes() for path in kept)
+        return code, json.loads(output)
+
+    return run
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("server", ["llama", "ollama", "litellm"])
+def test_a_tool_call(run, tmp_path):
+    (tmp_path / "animal.txt").write_text("purple walrus")
+    code, result = run(prompt="Read the file animal.txt.", tools=["read_file"])
+    assert (code, result["status"]) == (0, "completed")
+    assert "walrus" in result["outputs"]["answer"]
+    assert result["usage"]["input_tokens"] > 0 and result["usage"]["cost_usd"] is None
+
+
+@pytest.mark.parametrize(("server", "kind"), [("llama", "local"), ("litellm", "anthropic")])
+def test_doctor(saage):
+    code, output = saage("doctor", "--live", context_window=400)
+    assert (code, notes_in(output)) == (0, {"image", "price"}), output
+
+
+@on("ollama", "local")
+def test_doctor_finds_that_ollama_cuts_a_long_prompt(saage):
+    code, output = saage("doctor", "--live")
+    assert (code, notes_in(output)) == (0, {"image", "context", "cache", "price"}), output
+    assert re.search(r"context: .*1,100.*\n.*OLLAMA_CONTEXT_LENGTH", output)
+
+
+def notes_in(output):
+    return set(re.findall(r"^note +(\w+)", output, re.MULTILINE))
+
+
+@on("llama", *KINDS)
+def test_a_schema(run, kind):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    prompt = 'Name the capital of France as JSON, like {"city": "Paris"}.'
+    code, result = run(prompt=prompt, schema=schema, tools=[])
+    # llama.cpp enforces a schema only on Chat Completions, and so small a model needs that.
+    if kind == "local" or code == 0:
+        assert code == 0 and "Paris" in result["outputs"]["answer"]["city"]
+    else:
+        assert (code, result["error"]["kind"]) == (1, "schema")
+
+
+@on("llama", *KINDS)
+def test_a_conversation_that_overflows_the_context_is_summarised(run, tmp_path, home):
+    (tmp_path / "long.txt").write_text("word " * (CONTEXT - 100))
+    _, result = run(prompt="Read the file long.txt.", tools=["read_file"], max_steps=2)
+    ledger = (home / ".saage" / "runs" / result["run_id"] / "ledger.jsonl").read_text()
+    assert "turn[2]/summary" in ledger
+    assert (result["error"] or {}).get("kind") != "provider"
+
+
+@pytest.mark.parametrize(
+    ("server", "kind"),
+    [*(("llama", kind) for kind in KINDS), ("litellm", "local"), ("ollama", "local")],
+)
+def test_a_task_that_overflows_the_context_is_a_failure(run):
+    code, result = run(prompt="Count these: " + "word " * 2 * CONTEXT, tools=[])
+    assert (code, result["status"]) == (1, "failed")
+    assert "context" in result["error"]["message"]
