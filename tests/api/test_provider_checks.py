@@ -123,7 +123,7 @@ UNCOUNTED = [{"choices": [{"delta": {"content": "OK"}, "finish_reason": "stop"}]
         ("local", {"schema": lambda r: r.schema and Fail(400, "no")}, "schema: .* does not take"),
         ("local", {"image": "Blue."}, "image: the server took an orange square.*'Blue.'"),
         ("local", {"long": Fail(400, "prompt is too long")}, "context: .*do not fit"),
-        ("local", {"long": Say("OK", usage=(4096, 1))}, "context: .*4,096.*OLLAMA_CONTEXT_LENGTH"),
+        ("local", {"long": Say("OK", usage=(4096, 1))}, "context: .*4,096.*\n.*OLLAMA_CONTEXT"),
         ("anthropic", {"long": Say("OK", usage=(4096, 1))}, "context: .*4,096.*OLLAMA_CONTEXT"),
         ("local", {"long": Say("OK", usage=(5000, 1))}, "cache: the server reported no hit"),
     ],

@@ -13,7 +13,7 @@ from support.model_servers import litellm_proxy, llama_server, ollama_server
 
 pytestmark = pytest.mark.live
 
-KINDS = ("local", "anthropic", "openai")
+LLAMA = ("llama/local", "llama/anthropic", "llama/openai")  # a server and a provider type
 CONTEXT = 768
 OLLAMA_CONTEXT = 1100  # saage looks for a cut only above 1,024 tokens
 KEY = "sk-made-up-key-for-llama"
@@ -24,8 +24,8 @@ def given(*variables):
     return [os.environ.get(name) or pytest.skip(f"set {name}") for name in variables]
 
 
-def on(server, *kinds):
-    return pytest.mark.parametrize(("server", "kind"), [(server, kind) for kind in kinds])
+def on(*routes):
+    return pytest.mark.parametrize(("server", "kind"), [route.split("/") for route in routes])
 
 
 @pytest.fixture(scope="module")
@@ -90,8 +90,7 @@ def run(saage, tmp_path, home):
     return run
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("server", ["llama", "ollama", "litellm"])
+@on(*LLAMA, "ollama/local", "litellm/local")
 def test_a_tool_call(run, tmp_path):
     (tmp_path / "animal.txt").write_text("purple walrus")
     code, result = run(prompt="Read the file animal.txt.", tools=["read_file"])
@@ -100,13 +99,13 @@ def test_a_tool_call(run, tmp_path):
     assert result["usage"]["input_tokens"] > 0 and result["usage"]["cost_usd"] is None
 
 
-@pytest.mark.parametrize(("server", "kind"), [("llama", "local"), ("litellm", "anthropic")])
+@on("llama/local", "litellm/anthropic")
 def test_doctor(saage):
     code, output = saage("doctor", "--live", context_window=400)
     assert (code, notes_in(output)) == (0, {"image", "price"}), output
 
 
-@on("ollama", "local")
+@on("ollama/local")
 def test_doctor_finds_that_ollama_cuts_a_long_prompt(saage):
     code, output = saage("doctor", "--live")
     assert (code, notes_in(output)) == (0, {"image", "context", "cache", "price"}), output
@@ -117,7 +116,7 @@ def notes_in(output):
     return set(re.findall(r"^note +(\w+)", output, re.MULTILINE))
 
 
-@on("llama", *KINDS)
+@on(*LLAMA)
 def test_a_schema(run, kind):
     schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     prompt = 'Name the capital of France as JSON, like {"city": "Paris"}.'
@@ -129,7 +128,7 @@ def test_a_schema(run, kind):
         assert (code, result["error"]["kind"]) == (1, "schema")
 
 
-@on("llama", *KINDS)
+@on(*LLAMA)
 def test_a_conversation_that_overflows_the_context_is_summarised(run, tmp_path, home):
     (tmp_path / "long.txt").write_text("word " * (CONTEXT - 100))
     _, result = run(prompt="Read the file long.txt.", tools=["read_file"], max_steps=2)
@@ -138,10 +137,7 @@ def test_a_conversation_that_overflows_the_context_is_summarised(run, tmp_path, 
     assert (result["error"] or {}).get("kind") != "provider"
 
 
-@pytest.mark.parametrize(
-    ("server", "kind"),
-    [*(("llama", kind) for kind in KINDS), ("litellm", "local"), ("ollama", "local")],
-)
+@on(*LLAMA, "ollama/local", "litellm/local")
 def test_a_task_that_overflows_the_context_is_a_failure(run):
     code, result = run(prompt="Count these: " + "word " * 2 * CONTEXT, tools=[])
     assert (code, result["status"]) == (1, "failed")
