@@ -74,6 +74,7 @@ class RawReply(NamedTuple):
     usage: Usage
     native: Any = None
     has_reasoned: bool = False  # in a form that cannot be sent back
+    was_streamed: bool = True
 
 
 class Reader(Protocol):
@@ -110,6 +111,9 @@ class RequestState:
     tools: list[str] = field(default_factory=list)
     needs: frozenset[Need] = frozenset()  # those that were known when it was begun
     with_images: list[int] = field(default_factory=list)  # indexes of messages
+    # Of the last reply, for `saage doctor --live`.
+    was_streamed: bool = True
+    was_counted: bool = True
 
     def anew(self, **changes: Any) -> RequestState:
         """With nothing converted yet."""
