@@ -208,8 +208,8 @@ def _estimated(body: Json, raw: RawReply, conversation: Conversation, sent: Requ
 
 
 def _check_nothing_was_dropped(usage: Usage, state: RequestState) -> None:
-    """Ollama cuts a long prompt silently, which shows only in its token count."""
-    if 1024 < usage.input_tokens < state.words:
+    """Ollama silently cuts a long prompt, or drops old messages. Only its token count shows it."""
+    if state.words > 1024 and 0 < usage.input_tokens < state.words:
         raise CallError(
             "overflow",
             f"the server read only {usage.input_tokens:,} tokens of {state.words:,} words; "

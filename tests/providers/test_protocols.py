@@ -280,9 +280,10 @@ def test_chat_mistral_takes_no_user_message_after_a_tool_result(talk):
     assert [m["role"] for m in chat.sent.messages[-3:]] == ["tool", "assistant", "user"]
 
 
-def test_chat_a_prompt_that_was_cut_silently_is_an_overflow(talk):
+@pytest.mark.parametrize("read", [4096, 429])  # cut to fit, or without a whole message
+def test_chat_a_prompt_that_was_cut_silently_is_an_overflow(talk, read):
     chat = talk("local")
     chat.say("word " * 6000)
-    with pytest.raises(ContextOverflow, match="read only 4,096 tokens"):
-        chat.ask(Say("Sure.", usage=(4096, 5)))
+    with pytest.raises(ContextOverflow, match=f"read only {read:,} tokens"):
+        chat.ask(Say("Sure.", usage=(read, 5)))
     assert chat.ask(Say("Sure.", usage=(6100, 5))).text == "Sure."

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.live
 
 LLAMA = ("llama/local", "llama/anthropic", "llama/openai")  # a server and a provider type
 CONTEXT = 768
-OLLAMA_CONTEXT = 1100  # saage looks for a cut only above 1,024 tokens
+OLLAMA_CONTEXT = 1100  # saage looks for a cut only above 1,024 words
 KEY = "sk-made-up-key-for-llama"
 TEMPLATE = Path(__file__).with_name("chatml_tools.jinja")
 
