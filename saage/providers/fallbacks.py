@@ -30,6 +30,7 @@ class FallbackChain:
     def __init__(
         self, models: Sequence[Model], warn: Callable[[str], None], safe: Callable[[CallError], str]
     ) -> None:
+        self._first = models[0]
         self._rests_until = dict.fromkeys(models, 0.0)
         self._warn, self._safe = warn, safe
         self._patience = seconds((models[0].spec.retry or Retry()).outage)
@@ -56,7 +57,8 @@ class FallbackChain:
                 problem = self._described(model, error)
                 if error.kind == "overflow":
                     raise ContextOverflow(problem) from None
-                if error.kind not in ("outage", "quota"):
+                # A fallback's own mistake must not keep the call from the models that work.
+                if model is self._first and error.kind not in ("outage", "quota"):
                     break
                 if waiting:
                     self._rests_until[model] = time.monotonic() + max(REST_SECONDS, error.wait)

@@ -214,6 +214,15 @@ def test_a_token_service_that_is_down_is_an_outage(project, server, use, google,
         assert "cannot sign in" in project.flow(ASK).run().stderr
 
 
+def test_a_fallback_whose_login_has_ended_does_not_end_the_wait(project, server, use, aws):
+    server.aws_secrets["MADEUP"] = "another"
+    spare = {"type": "bedrock", "model": "m", "base_url": server.url("bedrock")}
+    use("local", retry={"max_attempts": 1, "base_delay": 0.001}, fallback=[spare])
+    server.queue(Fail(529), Fail(529), "Done.")
+    done = project.flow(ASK).run()
+    assert done.shared["results"]["a"] == "Done." and "signature does not match" in done.stderr
+
+
 @pytest.mark.parametrize("kind", ["foundry", "azure"])
 def test_entra_gives_one_token_for_many_calls(project, server, use, az, kind, export):
     export(ANTHROPIC_API_KEY=KEY, OPENAI_API_KEY=KEY)
