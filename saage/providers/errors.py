@@ -49,6 +49,8 @@ _STATUS_BY_NAME = {
     "request_too_large": 413,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
+    "throttlingException": 429,
+    "overloaded_error": 529,
 }
 
 

@@ -92,9 +92,13 @@ class ServiceModel:
             sent = conversation.memo.get(self)
             if error.status != 500 or not (sent and sent.with_images):
                 raise
-            self._warn_of(error, "going on without its images")
             conversation.memo[self] = sent.anew(images_from=len(conversation.messages))
-            reply = await self._attempt(endpoint, conversation)
+            try:
+                reply = await self._attempt(endpoint, conversation)
+            except CallError:
+                conversation.memo[self] = sent  # so the images were not the cause
+                raise
+            self._warn_of(error, "going on without its images")
         usage = replace(reply.usage, cost_usd=cost_of(reply.usage, self.spec, listing))
         return replace(reply, usage=usage, model=str(self.spec.model))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
-from support.standin import Fail, Say, call
+from support.standin import Events, Fail, Say, call
 from support.steps import agent, save
 
 SERVER = str(Path(__file__).parents[1] / "support" / "mcp_server.py")
@@ -81,6 +81,16 @@ def test_images_that_a_server_refuses_are_left_out(project, model, shot, refusal
     save(project, agent()).run()
     left_out = ["was left out" in text for text in model.requests[-1].tool_results]
     assert left_out == [True, not most]
+
+
+@pytest.mark.parametrize(
+    "outage", [[Fail(500)] * 3, [Events([{"error": {"type": "overloaded_error"}}])] * 2]
+)
+def test_an_outage_does_not_cost_a_conversation_its_images(project, model, shot, outage):
+    model.queue(LOOK, *outage, "Red.")
+    retry = {"max_attempts": 2, "base_delay": 0.001}
+    assert "without its images" not in save(project, agent(provider={"retry": retry})).run().stderr
+    assert model.requests[-1].images
 
 
 def test_a_model_can_be_said_not_to_see(project, model, shot):
