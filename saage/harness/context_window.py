@@ -113,7 +113,7 @@ class Context:
         if reply is None:
             raise TooLarge("its task and a summary of its work do not fit the model's context")
         self.add(reply)
-        self._tokens = reply.usage.tokens or self._tokens
+        self._tokens = reply.context_tokens or self._tokens
         return reply
 
     def _notes(self, summary: Reply) -> str:
@@ -178,7 +178,7 @@ class Context:
         if reply.stop != "truncated" or len(conversation.messages) == 1:
             return reply.stop == "overflow"
         window = self._model.context_window()
-        return window is not None and reply.usage.tokens >= window * 0.99
+        return window is not None and reply.context_tokens >= window * 0.99
 
     def _input_tokens(self, conversation: Conversation) -> int:
         if len(conversation.messages) > 1:

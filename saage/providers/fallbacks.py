@@ -64,7 +64,8 @@ class FallbackChain:
                     self._rests_until[model] = time.monotonic() + max(REST_SECONDS, error.wait)
             else:
                 if refusal is not None:  # it was paid for too
-                    reply = replace(reply, usage=reply.usage + refusal.usage)
+                    paid = refusal.usage
+                    reply = replace(reply, usage=reply.usage + paid, refused_tokens=paid.tokens)
                 if reply.stop != "refused":
                     return reply
                 refusal, problem = reply, f"{name_of(model.spec)} refused to answer"

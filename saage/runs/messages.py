@@ -66,6 +66,11 @@ class Reply(Struct, frozen=True, omit_defaults=True, tag="assistant", tag_field=
     usage: Usage = Usage()
     model: str = ""
     native: Any = None  # what only its own provider understands and wants back, such as reasoning
+    refused_tokens: int = 0  # the part of `usage` that went on other models, which refused
+
+    @property
+    def context_tokens(self) -> int:
+        return self.usage.tokens - self.refused_tokens
 
 
 class Image(Struct, frozen=True):

@@ -214,6 +214,15 @@ def test_a_token_service_that_is_down_is_an_outage(project, server, use, google,
         assert "cannot sign in" in project.flow(ASK).run().stderr
 
 
+def test_a_refusal_does_not_count_toward_the_context_window(project, server, use):
+    use("local", context_window=10_000, fallback=[{"model": "spare"}])
+    half = (5000, 10)
+    look = Say(calls=[("list_files", {})], usage=half)
+    server.queue(Say("No.", stop="refused", usage=half), look, "Done.")
+    assert project.flow(ASK).run().shared["results"]["a"] == "Done."
+    assert server.requests[-1].tool_results
+
+
 def test_a_fallback_whose_login_has_ended_does_not_end_the_wait(project, server, use, aws):
     server.aws_secrets["MADEUP"] = "another"
     spare = {"type": "bedrock", "model": "m", "base_url": server.url("bedrock")}
