@@ -226,7 +226,8 @@ def _choose_key(spec: ProviderSpec, asks: bool, key_stdin: bool) -> tuple[str | 
         raise UsageError("the key holds a space, a line break or a non-ASCII character")
     if not pasted and saved and key != saved:
         click.echo(f"Using the exported {variable}; the other key in {credentials_path()} stays.")
-    return key, bool(pasted) or not saved
+    # Bedrock's token may last only hours, and once saved it would hide the login for good.
+    return key, bool(pasted) or not (saved or variable == SERVICES["bedrock"].key_variable)
 
 
 def _ask_hidden(prompt: str) -> str:

@@ -432,6 +432,15 @@ def test_setup_checks_with_a_token_and_the_saved_headers(project, server, use, e
     assert not load_credentials().keys
 
 
+def test_setup_saves_bedrocks_token_only_if_it_is_pasted(project, export):
+    export(AWS_BEARER_TOKEN_BEDROCK=KEY, AWS_REGION="us-east-1")
+    setup = ["setup", "--provider", "bedrock", "--model", "m", "--no-check"]
+    project.saage(*setup, code=0)
+    assert not load_credentials().keys
+    CliRunner().invoke(cli, [*setup, "--key-stdin"], input=KEY)
+    assert load_credentials().keys == {"AWS_BEARER_TOKEN_BEDROCK": KEY}
+
+
 def test_a_box_gets_keys_and_places_but_no_login(aws, export):
     export(GATEWAY=KEY, AZURE_OPENAI_API_KEY=KEY, AZURE_OPENAI_ENDPOINT="https://a.example")
     specs = [ProviderSpec(type="bedrock", headers={"a": "${GATEWAY}"}), ProviderSpec(type="azure")]
