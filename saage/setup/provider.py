@@ -92,7 +92,7 @@ async def problem_with(spec: ProviderSpec, key: str | None) -> str | None:
             providers.sign_in([trial])
             await model.complete(Conversation("setup", "Be brief.", [UserMessage("Say OK.")]))
         except UsageError as error:
-            return " ".join(str(error).split())
+            return str(error)
         except (Halt, ContextOverflow) as error:
             return str(error).partition("\n")[0]  # the rest is advice on resuming a run
     return None

@@ -441,6 +441,11 @@ def test_setup_saves_bedrocks_token_only_if_it_is_pasted(project, export):
     assert load_credentials().keys == {"AWS_BEARER_TOKEN_BEDROCK": KEY}
 
 
+def test_setup_gives_the_advice_on_a_missing_login_its_own_line(project, use):
+    use("bedrock", region="us-east-1")
+    assert "found\nSign in to AWS" in project.saage("setup", "--model", "m", code=1).stderr
+
+
 def test_a_box_gets_keys_and_places_but_no_login(aws, export):
     export(GATEWAY=KEY, AZURE_OPENAI_API_KEY=KEY, AZURE_OPENAI_ENDPOINT="https://a.example")
     specs = [ProviderSpec(type="bedrock", headers={"a": "${GATEWAY}"}), ProviderSpec(type="azure")]
