@@ -65,7 +65,8 @@ class Pace:
         with waits.off_the_clock():
             async with self._queue:
                 while (left := self._seconds_left()) > 0:
-                    if self.is_down and self._error and self._failed_at > came:
+                    is_too_long = left > self._longest and not waits.is_patient
+                    if self.is_down and self._error and (self._failed_at > came or is_too_long):
                         raise self._error.with_traceback(None)
                     await waits.sleep(min(left, _LOOK_SECONDS))
 
