@@ -60,7 +60,7 @@ class Keyring:
             givers = [own for own in self._of_type(spec) if own.headers.get(name) == value]
             if not givers:
                 raise _not_named(spec, f"a header {name}")
-            is_meant = _is_usual(spec) and not all(own.base_url for own in givers)
+            is_meant = _is_usual(spec) and any(_goes_direct(own, spec) for own in givers)
             if not (is_meant or self._is_named(spec)):
                 raise _not_trusted(spec, f"your header {name}")
 
@@ -99,9 +99,11 @@ class Keyring:
         }
 
     def _may_send(self, variable: str | None, spec: ProviderSpec) -> bool:
-        service = service_of(spec)
-        its_keys = {service.key_variable, service.token_variable}
-        its_keys |= {own.api_key_env for own in self._of_type(spec) if not own.base_url}
+        service, specs = service_of(spec), self._of_type(spec)
+        its_keys = {service.key_variable}
+        its_keys |= {own.api_key_env for own in specs if _goes_direct(own, spec)}
+        if all(_goes_direct(own, spec) for own in (ProviderSpec(), *specs)):  # else a gateway's
+            its_keys.add(service.token_variable)
         return self._is_named(spec) or (_is_usual(spec) and variable in its_keys)
 
     def _is_named(self, spec: ProviderSpec) -> bool:
@@ -155,6 +157,11 @@ def _is_usual(spec: ProviderSpec) -> bool:
     if service.extra:
         return url_of(spec) == url_of(replace(spec, base_url=None))
     return url_of(spec) == service.url
+
+
+def _goes_direct(own: ProviderSpec, spec: ProviderSpec) -> bool:
+    """Whether the user's settings and environment put no gateway before `spec`'s provider."""
+    return _is_usual(replace(spec, base_url=own.base_url))
 
 
 def _not_trusted(spec: ProviderSpec, what: str) -> UsageError:

@@ -137,6 +137,22 @@ def test_a_gateways_key_does_not_go_to_the_provider_behind_it():
         choose(config=config, pin={"base_url": "https://api.anthropic.com"})
 
 
+@pytest.mark.parametrize("named_in", ["config", "environment"])
+@pytest.mark.parametrize("secret", ["ANTHROPIC_AUTH_TOKEN", "WORK_KEY", "your header X-Key"])
+def test_nor_does_anything_else_of_the_gateways(monkeypatch, named_in, secret):
+    config = CLAUDE | ({"base_url": ELSEWHERE} if named_in == "config" else {})
+    if named_in == "environment":
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", ELSEWHERE)
+    if secret == "ANTHROPIC_AUTH_TOKEN":
+        monkeypatch.setenv(secret, "made-up-token")
+        monkeypatch.delenv("ANTHROPIC_API_KEY")
+    else:
+        config |= {"api_key_env": secret} if secret == "WORK_KEY" else {"headers": {"X-Key": "k"}}
+    assert choose(config=config)
+    with pytest.raises(UsageError, match=f"would send {secret}"):
+        choose(config=config, pin={"base_url": "https://api.anthropic.com"})
+
+
 def test_a_flow_may_use_an_address_that_the_user_named(monkeypatch):
     pin = CLAUDE | {"base_url": ELSEWHERE + "/"}
     assert choose({"base_url": ELSEWHERE}, pin=pin)
