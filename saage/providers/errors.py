@@ -58,7 +58,7 @@ class CallError(Exception):
     """One attempt that gave no usable reply."""
 
     is_passing = True  # of an outage: it may be over in some minutes
-    is_refused = False  # nothing listens at the address
+    is_absent = False  # the host's name is unknown, or nothing listens there
 
     def __init__(self, kind: ErrorKind, message: str, status: int = 0, wait: float = 0) -> None:
         super().__init__(message)

@@ -68,7 +68,7 @@ class ServiceModel:
                 try:
                     reply = await self._attempt(endpoint, conversation)
                 except CallError as error:
-                    self._was_reached |= not error.is_refused
+                    self._was_reached |= not error.is_absent
                     raise
             self._was_reached = True
             return reply

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import socket
 import ssl
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -156,8 +158,9 @@ class Endpoint:
         lost = CallError(
             "outage", f"{type(cause).__name__}: {str(cause) or 'the connection failed'}"
         )
-        lost.is_refused = _is_caused_by(error, ConnectionRefusedError)
-        lost.is_passing = not _is_caused_by(error, ssl.SSLCertVerificationError)
+        causes = list(_causes(error))
+        lost.is_absent = any(map(_is_absence, causes))
+        lost.is_passing = not any(isinstance(x, ssl.SSLCertVerificationError) for x in causes)
         return lost
 
     def _new_client(self) -> Any:
@@ -228,11 +231,18 @@ def _openai_client(spec: ProviderSpec, key: str | None) -> tuple[str, Json]:
     return "AsyncAzureOpenAI", settings | {"base_url": url, "api_version": version}
 
 
-def _is_caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
-    if error is None or isinstance(error, kind):
-        return error is not None
-    causes = getattr(error, "exceptions", None) or [error.__cause__ or error.__context__]
-    return any(_is_caused_by(cause, kind) for cause in causes)
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    if error is not None:
+        yield error
+        for cause in getattr(error, "exceptions", None) or [error.__cause__ or error.__context__]:
+            yield from _causes(cause)
+
+
+def _is_absence(error: BaseException) -> bool:
+    """A mistyped region or host gives EAI_NONAME; a name server that is away, EAI_AGAIN."""
+    if isinstance(error, socket.gaierror):
+        return error.errno == socket.EAI_NONAME
+    return isinstance(error, ConnectionRefusedError)
 
 
 def _feed(event: httpx2.ServerSentEvent, reader: Reader) -> bool:

@@ -71,6 +71,20 @@ def test_a_server_that_was_never_there_halts_at_once_but_one_that_went_is_awaite
     assert halted.error.step == "b" and "retry.outage" in halted.error.message
 
 
+@pytest.mark.parametrize("code", [socket.EAI_NONAME, socket.EAI_AGAIN])
+def test_a_mistyped_host_halts_at_once_but_a_lost_network_is_awaited(
+    project, home, monkeypatch, code
+):
+    def look_up(*args, **kwargs):
+        raise socket.gaierror(code, "no address")
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    use(home, "http://mistyped.invalid/v1", QUICK | {"outage": 0.3})
+    save(project, agent())
+    message = saage.run_flow(project.folder / "flow.yaml").error.message
+    assert "no address" in message and ("retry.outage" in message) == (code == socket.EAI_AGAIN)
+
+
 @pytest.mark.parametrize("end", ["cancel", "kill"])
 def test_the_wait_can_be_ended_and_the_clock_then_runs_again(project, home, end):
     with StandIn(lambda request: OVERLOADED) as server:
