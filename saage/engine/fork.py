@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from saage import __version__
-from saage.engine.lifecycle import DICT_FLOW, Opened, load_again, resumed
+from saage.engine.open_run import DICT_FLOW, Opened, load_again, resumed
 from saage.engine.options import Resume
 from saage.engine.run_context import Hooks, RunContext
 from saage.engine.worktrees.whole_run import made_from, making

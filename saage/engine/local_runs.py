@@ -13,9 +13,10 @@ from contextlib import suppress
 
 import msgspec
 
-from saage.engine.lifecycle import Opened, drive, resumed, started
+from saage.engine.open_run import Opened, resumed, started
 from saage.engine.options import Resume, Start
 from saage.engine.run_context import Hooks
+from saage.engine.run_to_end import drive
 from saage.errors import UsageError
 from saage.runs import effect_kinds
 from saage.runs.folder import RunFolder, RunIsLive
@@ -114,7 +115,7 @@ async def send_answer(
 
 
 async def cancel_run(folder: RunFolder, *, detach: bool = False) -> RunResult:
-    from saage.engine.lifecycle import cancel
+    from saage.engine.open_run import cancel
 
     has_asked = detach and not folder.is_live()
     if has_asked:

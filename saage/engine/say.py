@@ -6,8 +6,8 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-from saage.engine.lifecycle import load_again
 from saage.engine.local_runs import read_result, resume_run, send_answer
+from saage.engine.open_run import load_again
 from saage.engine.options import Resume
 from saage.engine.run_context import Hooks
 from saage.errors import UsageError, did_you_mean

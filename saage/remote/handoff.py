@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from saage.engine.lifecycle import checked
+from saage.engine.open_run import checked
 from saage.engine.options import RunOptions, start_of
 from saage.engine.run_context import Hooks, RunContext
 from saage.errors import UsageError

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from saage import documents
 from saage.api.arguments import checked
-from saage.engine.lifecycle import drive, started
+from saage.engine.open_run import started
 from saage.engine.options import Place, Start
 from saage.engine.run_context import Hooks
+from saage.engine.run_to_end import drive
 from saage.errors import UsageError
 from saage.files import remove
 from saage.runs.result import RunResult

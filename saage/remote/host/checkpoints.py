@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from saage.engine.lifecycle import Opened
+from saage.engine.open_run import Opened
 from saage.engine.past_secrets import rebuilt_masker
 from saage.errors import Halt, UsageError
 from saage.masking import Masker
