@@ -20,7 +20,7 @@ from saage.errors import Halt, UsageError
 from saage.harness.tools.catalog import builtin_tools
 from saage.masking import Masker
 from saage.providers.base import ContextOverflow, Conversation
-from saage.providers.catalog import NOT_SERVICES, name_of, shown, url_of
+from saage.providers.catalog import NOT_SERVICES, name_and_url
 from saage.providers.pool import Providers
 from saage.providers.wire import RequestState
 from saage.runs.messages import Image, Message, Reply, ToolResult, Usage, UserMessage
@@ -72,8 +72,7 @@ async def examine_provider(flags: ProviderSpec, config: Path | None) -> AsyncIte
             )
         masker, spent = Masker(providers.keys()), Usage()
         for index, spec in enumerate((replace(chosen, fallback=()), *chosen.fallback)):
-            where = f" at {shown(url)}" if (url := url_of(spec)) else ""
-            yield Finding("ok", "fallback" if index else "provider", f"{name_of(spec)}{where}")
+            yield Finding("ok", "fallback" if index else "provider", name_and_url(spec))
             checks = _Checks(providers, spec, masker, warnings)
             async for finding in checks.run():
                 yield finding._replace(detail=printable(masker.text(finding.detail)))

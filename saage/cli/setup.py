@@ -23,10 +23,9 @@ from saage.providers.catalog import (
     SERVICES,
     is_plugin,
     key_variable_of,
-    name_of,
+    name_and_url,
     place_of,
     service_of,
-    shown,
     url_of,
 )
 from saage.providers.pool import choose
@@ -241,8 +240,7 @@ def _check(spec: ProviderSpec, key: str | None, asks: bool) -> None:
     if spec.type in PROGRAMS:
         problem = missing_program(spec.type, str(spec.type))
     else:
-        where = f" at {shown(url)}" if (url := url_of(spec)) else ""
-        click.echo(f"Checking {name_of(spec)}{where} ...")
+        click.echo(f"Checking {name_and_url(spec)} ...")
         problem = asyncio.run(provider.problem_with(spec, key))
     if problem is None:
         click.echo("Found it; it uses its own login." if spec.type in PROGRAMS else "It answers.")

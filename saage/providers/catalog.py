@@ -197,6 +197,11 @@ def name_of(spec: ProviderSpec) -> str:
     return f"{spec.type}/{spec.model}" if spec.model else str(spec.type)
 
 
+def name_and_url(spec: ProviderSpec) -> str:
+    url = url_of(spec)
+    return f"{name_of(spec)} at {shown(url)}" if url else name_of(spec)
+
+
 def shown(url: str) -> str:
     """A URL without the password or query that it may carry."""
     scheme, separator, rest = url.partition("://")

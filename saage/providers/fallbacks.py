@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from saage.config import ProviderSpec, Retry
 from saage.errors import Halt
 from saage.providers.base import ContextOverflow, Conversation
-from saage.providers.catalog import is_plugin, name_of, shown, url_of
+from saage.providers.catalog import is_plugin, name_and_url, name_of
 from saage.providers.errors import CallError
 from saage.providers.keys import key_advice
 from saage.providers.model import PluginModel, ServiceModel
@@ -109,8 +109,7 @@ class FallbackChain:
         return text
 
     def _described(self, model: Model, error: CallError) -> str:
-        where = f" at {shown(url)}" if (url := url_of(model.spec)) else ""
-        return f"{name_of(model.spec)}{where}: {self._safe(error)}"
+        return f"{name_and_url(model.spec)}: {self._safe(error)}"
 
 
 def _advice(error: CallError, spec: ProviderSpec) -> str:

@@ -77,7 +77,7 @@ class Keyring:
     def check_plugin(self, spec: ProviderSpec) -> None:
         """A plug-in reads its own key, so a flow may choose neither the key nor where it goes."""
         if not self._may_send(spec.api_key_env, spec):
-            raise _not_named(spec, "a `base_url`" if spec.base_url else "a `api_key_env`")
+            raise _not_named(spec, "a `base_url`" if spec.base_url else "an `api_key_env`")
         if spec.api_key_env:
             self._variables.add(spec.api_key_env)
 
