@@ -30,10 +30,10 @@ def for_tools(ctx: ToolContext, path: str) -> Path:
     # By its name alone, since a fork or a handoff has it in another folder than the model was told.
     if (kept := _KEPT_RESULT.search(path)) and (logs / kept[1]).is_file():
         return _confined(Path(os.path.realpath(logs / kept[1])), path, (logs.resolve(),))
-    real = _real(bench, path)
     try:
         return readable(bench, path)
     except ToolError as error:
+        real = _real(bench, path)
         if real.is_relative_to(bench.workspace):
             raise
         if not libraries.is_library(bench, real):
