@@ -91,6 +91,7 @@ class Scope(Struct):
     strict: bool = False  # `defaults: {on_failure: continue}` does not reach here
     may_park: bool = True  # not in a `finally` that a resume would begin afresh
     proposes: bool = False  # in a climb's `propose`
+    evaluates: bool = False  # in a climb's `evaluate` or `holdout`
     is_protected: bool = False  # inside a step that has `protect`
     retried: str | None = None  # the outermost retry_loop around it that is past its first attempt
     prompt_notes: tuple[str, ...] = ()  # appended to the task of every agent here

@@ -88,7 +88,7 @@ class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
         """The steps written directly inside this one, by their key."""
         parts = {key: steps for key, steps in self.marked(STEPS) if steps}
         if self.worktree and self.worktree.verify:
-            parts["verify"] = self.worktree.verify
+            parts["verify"] = (*parts.get("verify", ()), *self.worktree.verify)
         return parts
 
     def children(self) -> Iterator[Step]:
@@ -294,21 +294,34 @@ class HillClimb(BaseStep, frozen=True, kw_only=True, tag="hill_climb"):
     evaluate: Annotated[Steps, FILLED, "Sets the metric."]
     metric: Annotated[str, FILLED, SHOWN, "The name that evaluate sets."]
     goal: Annotated[Template, field_types.GOAL, SHOWN, "max or min."] = "max"
-    max_iterations: Annotated[Bound, SHOWN, "The most rounds."] = 10
-    candidates: Annotated[Positive, SHOWN, "Proposals per round, tried at once."] = 1
+    max_iterations: Annotated[
+        Bound | None, SHOWN, "The most rounds: 10, or no limit with a duration."
+    ] = None
+    candidates: Annotated[Positive, SHOWN, "Experiments at once, and in each round."] = 1
+    duration: Annotated[Timeout | None, SHOWN, "Stop after this long, such as 8h."] = None
     target: Annotated[Number | None, SHOWN, "Stop at this score."] = None
     patience: Annotated[Positive | None, "Stop after this many rounds without a gain."] = None
     repeats: Annotated[Positive, "Evaluations of the baseline and of a would-be winner."] = 1
     min_delta: Annotated[Number, at_least(0), "A gain must exceed this."] = 0
+    explore: Annotated[
+        Number, at_least(0), "When gains stop, the share that builds on near misses: 0 to 1."
+    ] = 0.5
+    max_concurrency: Annotated[
+        Positive | None, "The most evaluations at once; by default what the machine holds."
+    ] = None
     protect: Protect = ()
     link: Link = ()
+    writable: Annotated[tuple[Template, ...], "Linked paths that experiments may change."] = ()
+    hide: Annotated[tuple[Template, ...], "Paths that only the holdout can read."] = ()
     keep: Keep = ()
+    verify: Annotated[Steps, "Must pass before a gain is kept."] = ()
     holdout: Annotated[Steps, "Runs once, on the winner; no proposer sees it."] = ()
 
-    looped: ClassVar[tuple[str, ...]] = ("propose", "evaluate")
+    looped: ClassVar[tuple[str, ...]] = ("propose", "evaluate", "verify")
 
     def local_names(self, key: str) -> Collection[str]:
-        return ("iteration", "repeat") if key in ("propose", "evaluate", "holdout") else ()
+        is_inside = key in (*self.looped, "holdout")
+        return ("iteration", "repeat", "experiment") if is_inside else ()
 
 
 Step = (

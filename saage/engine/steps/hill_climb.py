@@ -66,7 +66,9 @@ class Node(StepNode[steps.HillClimb, Plan]):
         has_target = step.target is not None and scope.value(step.target) is not None
         rules = Rules(
             goal=goal,
-            rounds=scope.count("max_iterations", step.max_iterations),
+            rounds=scope.count(
+                "max_iterations", 10 if step.max_iterations is None else step.max_iterations
+            ),
             candidates=scope.count("candidates", step.candidates, least=1),
             min_delta=min_delta,
             target=scope.number("target", step.target or 0) if has_target else None,
