@@ -156,6 +156,17 @@ def listed(names: tuple[str, ...], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
+def figures(*scores: float) -> list[str]:
+    """Each with six digits, or with one more than it takes to tell them all apart."""
+
+    def distinct(digits: int) -> int:
+        return len({f"{score:.{digits}g}" for score in scores})
+
+    most = distinct(15)  # further digits are the noise of rounding
+    digits = next((n + 1 for n in range(5, 15) if distinct(n) >= most), 15)
+    return [f"{s:.0f}" if 10**digits <= abs(s) < 1e15 else f"{s:.{digits}g}" for s in scores]
+
+
 def duration(seconds: float) -> str:
     if seconds < 59.95:
         return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
