@@ -66,3 +66,9 @@ def pytest_collection_modifyitems(items):
     """Those that mostly wait go first, so that no worker is left with them at the end."""
     waiting = ("tests/remote/", "tests/shell/clusters/", "tests/crash/")
     items.sort(key=lambda item: not item.nodeid.startswith(waiting))
+
+
+@pytest.fixture
+def in_turns(monkeypatch):
+    """A climb's experiments end in the order that they began, as in `saage test`."""
+    monkeypatch.setattr("saage.engine.search.search.must_be_repeatable", lambda scope: True)

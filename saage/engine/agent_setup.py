@@ -101,6 +101,8 @@ async def with_tools(
     tools = {name: tool for name, tool in tools.items() if tool.access in access}
     if not (scope.judged or is_sub_agent) and any(tool.access != "read" for tool in tools.values()):
         tools["give_up"] = run.tools["give_up"]
+    if tools:
+        tools |= {tool.schema.name: tool for tool in scope.tools}
     if step.skills:
         tools["load_skill"] = skill_tools.load_skill_tool(_named(scope, step.skills))
     return replace(bare, tools=tools)

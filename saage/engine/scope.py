@@ -41,6 +41,7 @@ from saage.spec.steps import BaseStep
 from saage.values import number_or_text, seconds
 
 if TYPE_CHECKING:
+    from saage.harness.tools.base import Tool
     from saage.workspace.tracker import Tracker
     from saage.workspace.worktree import Worktree
 
@@ -94,7 +95,9 @@ class Scope(Struct):
     evaluates: bool = False  # in a climb's `evaluate` or `holdout`
     is_protected: bool = False  # inside a step that has `protect`
     retried: str | None = None  # the outermost retry_loop around it that is past its first attempt
+    redone: tuple[str, str] | None = None  # this prefix, and that of the proposal that it mends
     prompt_notes: tuple[str, ...] = ()  # appended to the task of every agent here
+    tools: tuple[Tool, ...] = ()  # added to those of every agent here that has any
 
     @property
     def path(self) -> str:
@@ -250,7 +253,9 @@ class Scope(Struct):
         return state.finished if state else None
 
     def previous_attempt(self) -> StepFinished | None:
-        """This step's last run in a retry_loop's earlier attempts, if it had the same work."""
+        """This step's last run in earlier attempts at the same work."""
+        if self.redone and self.path == paths.join(self.redone[0], self.step_id):
+            return self.finished(paths.join(self.redone[1], self.step_id))
         if (loop := self.retried) is None:
             return None
         steps, own = self._history.steps, _PASS.sub("", self.path[len(loop) :])

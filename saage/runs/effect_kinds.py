@@ -84,6 +84,7 @@ SPEAKER = Kind("speaker", Speaker)
 TOOL = Kind("tool", str)
 MAX_FAILURES = Kind("max_failures", int)  # what a template gave; its part is its tag
 EXPERIMENT: Kind[dict[str, Any]] = Kind("experiment", dict)
+HOLDOUT: Kind[dict[str, Any]] = Kind("holdout", dict)
 PROTECTED: Kind[dict[str, Any]] = Kind("protect", dict)  # the files as they were
 
 REPLIES = (MODEL, SUMMARY, REPORT, OVERFLOW)

@@ -125,16 +125,18 @@ def _children(history: History) -> dict[str, list[StepStarted]]:
 def from_step(history: History, name: str) -> Retired:
     """Forget the step and all that came after it, but not branches that ran beside it."""
     target, children = find_step(history, name), _children(history)
-    forgotten, reopened = [target], []
+    forgotten, reopened, since = [target], [], history.steps[target].line
     child = target
     while child != paths.ROOT:
         parent = history.parent(child)
-        forgotten += _followers(history.steps[child].started, children[parent])
+        if history.steps[parent].started.type == "hill_climb":  # each rests on all before it
+            later = (step.path for step in children[parent])
+            forgotten += [path for path in later if history.steps[path].line > since]
+        else:
+            forgotten += _followers(history.steps[child].started, children[parent])
         reopened.append(parent)
         child = parent
-    return Retired(
-        steps=tuple(forgotten), reopened=tuple(reopened), since=history.steps[target].line
-    )
+    return Retired(steps=tuple(forgotten), reopened=tuple(reopened), since=since)
 
 
 def find_step(history: History, name: str) -> str:

@@ -193,6 +193,14 @@ def _remove_empty_folders(top: Path, path: str, staying: Collection[str]) -> Non
             (top / folder).rmdir()
 
 
+def move_aside(top: Path, path: str, aside: Path) -> None:
+    """Move a file or a link, if it is there, to the same path under `aside`."""
+    place = top / path
+    if (place.is_symlink() or place.is_file()) and not _obstructed(top, path, {}):
+        _put(place, aside / path)
+        place.unlink()
+
+
 def _move_kept_file(landing: Landing, path: str) -> bool:
     source, place = Path(landing.source, path), Path(landing.top, path)
     if not (source.is_symlink() or source.is_file()):

@@ -176,17 +176,17 @@ class Protection:
             return False  # `restore` will say why
 
     async def restore(self, replaced: Path, tracker: Tracker | None) -> list[str]:
-        """Undo what the step changed, and give those paths. Nothing of the step may be running."""
+        """Undo what the step changed, and give those paths. What still runs may change more."""
         async with self.lock:
             is_intact = await self.look() and not self.changes.own
-            self._set_at_work(not is_intact)
+            self._set_at_work(not is_intact or self.calls > 0)
         if is_intact:
             changed = await to_its_end(self.files.tidy, self.expected, replaced)
         else:
             files = [self.files.real(path) for path in self.changes.own]
             async with writing(self._effects, files), self._recording(files, tracker):
                 changed = await to_its_end(self.files.restore, self.expected, replaced)
-                self._set_at_work(not await self.look())
+                self._set_at_work(not await self.look() or self.calls > 0)
         return sorted({*changed, *self.changes.covered})
 
     def _recording(

@@ -44,10 +44,14 @@ def publish(
         if (before := _filtered_tree(repository, git, parent, old, is_left)) != had:
             parent = git.commit(before, parent, AS_FOUND)
         commit = git.commit(after, parent, message)
-        if f"branch {ref}" in git("worktree", "list", "--porcelain").split("\n"):
+        if is_checked_out(git, ref):
             return Published(commit, ref, "it is checked out", new, secrets)
         code, _, complaint = git.attempt("update-ref", ref, commit, tip or "")
         return Published(commit, ref, complaint if code else "", new, secrets)
+
+
+def is_checked_out(git: Git, ref: str) -> bool:
+    return f"branch {ref}" in git("worktree", "list", "--porcelain").split("\n")
 
 
 def whereabouts(repository: Repository, published: Published) -> str:

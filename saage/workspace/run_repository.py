@@ -9,7 +9,7 @@ import re
 import shutil
 import stat
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,6 +20,7 @@ from saage.config import saage_home
 from saage.files import write_whole
 from saage.workspace.git import Git, GitError, TreeEntry
 from saage.workspace.modes import Modes, empty_folders, read_modes
+from saage.workspace.protect import Globs
 from saage.workspace.walk import CACHES, folders_above
 
 # Tools write these as they run, and they would cause needless merge conflicts.
@@ -117,6 +118,13 @@ class Repository:
 
     def is_same(self, one: str, other: str) -> bool:
         return self.modes(one) == self.modes(other) and not self.git.changes(one, other)
+
+    def matching(self, names: Iterable[str], globs: Sequence[str]) -> list[str]:
+        """Globs are relative to the workspace, and names to the top of the repository."""
+        if not globs:
+            return []
+        spec, start = Globs(globs), "".join(f"{part}/" for part in self.prefix.parts)
+        return [name for name in names if name.startswith(start) and spec.match(name[len(start) :])]
 
     def unignored(self, git: Git, apart: Collection[str], within: str = ".") -> set[str]:
         """The files that git would add, and those of submodules and other nested repositories."""

@@ -20,7 +20,6 @@ from saage.files import remove, write_whole
 from saage.workspace.merge import Landing, apply, merge
 from saage.workspace.modes import Modes, empty_folders, folders_of, read_modes, write_modes
 from saage.workspace.own_work import Work, own_work
-from saage.workspace.protect import Globs
 from saage.workspace.run_repository import BY_PRODUCTS, Repository, pattern, quoted
 from saage.workspace.walk import files_under
 
@@ -148,22 +147,15 @@ class Worktree:
         """What the last save left out, caches aside: the files to keep, and some of the rest."""
         found = set(files_under(self.top, (".git", *BY_PRODUCTS)))
         found -= {*self.files_of(self.state.saved), *self.state.links}
-        kept = sorted(self._matching(found, keep))
+        kept = sorted(self.repository.matching(found, keep))
         return kept, sorted(found.difference(kept))[:_MOST_LISTED]
-
-    def _matching(self, names: Iterable[str], globs: Sequence[str]) -> list[str]:
-        """Globs are relative to the workspace, and names to the top of the repository."""
-        if not globs:
-            return []
-        spec, start = Globs(globs), "".join(f"{part}/" for part in self.repository.prefix.parts)
-        return [name for name in names if name.startswith(start) and spec.match(name[len(start) :])]
 
     def tidy(self, commit: str, keep: Sequence[str]) -> int:
         """Make its files those of `commit`, and those to keep. Returns how many it deleted."""
         if (saved := self.state.saved) != commit:
             apply(self.repository, Landing(str(self.top), saved, commit, "", [], ""))
         strays = set(files_under(self.top, (".git",))) - {*self.files_of(commit), *self.state.links}
-        strays.difference_update(self._matching(strays, keep))
+        strays.difference_update(self.repository.matching(strays, keep))
         _delete(self.top, strays)
         modes = self.repository.modes(commit)
         write_modes(self.top, modes, modes, self.repository.usual_mode)

@@ -26,6 +26,7 @@ FLOWS = int(os.environ.get("SAAGE_CRASH_FLOWS", 2))
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
     pytest.mark.timeout(60 * FLOWS),
+    pytest.mark.usefixtures("in_turns"),  # else which experiment wins is a race
 ]
 
 

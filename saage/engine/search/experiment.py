@@ -1,42 +1,51 @@
-"""Runs one experiment from any commit: propose a change in a worktree, and score it.
+"""The stages of an experiment, each in a worktree: propose a change, score it, and verify it.
 
 Nothing here knows which experiment is the best, or which to run next: that is policy.py.
 """
 
 from __future__ import annotations
 
-import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from statistics import mean
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from saage.engine import verdicts
-from saage.engine.node import Body
+from saage.engine.node import Body, Part, result_of_part
 from saage.engine.outcome import Outcome, StepFailed
-from saage.engine.protect import marked, stop_leftovers
+from saage.engine.protect import stop_leftovers
 from saage.engine.scope import Scope
+from saage.engine.search.guard import Guard
+from saage.engine.search.slots import Slots
+from saage.engine.search.trial import Trial
+from saage.engine.search.versions import Versions
 from saage.engine.store import Store
-from saage.engine.worktrees.merge_target import COMMIT, MergeTarget, once, worktree_name
-from saage.errors import FailureKind, StepError
-from saage.runs import effect_kinds
+from saage.engine.worktrees.merge_target import COMMIT, MergeTarget, in_thread, once, worktree_name
+from saage.errors import FailureKind
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
+from saage.runs.output import CommandResult
 from saage.runs.records import StepFinished
-from saage.shell.leftovers import mark_of
-from saage.values import listed
-from saage.workspace.protect import ProtectedFiles, updated
-from saage.workspace.protection import Protection, at_work
+from saage.shell.pipefail import without_notes
+from saage.spec import steps
+from saage.values import head_and_tail, listed
 from saage.workspace.worktree import Worktree
 
-_SUMMARY_CHARS = 400
+_SUMMARY_CHARS, _OUTPUT_CHARS, _METRIC_CHARS, _ERROR_CHARS = 20_000, 2000, 200, 4000
+_MEND = (
+    "This change is in the files, but its evaluation crashed. Fix the cause and keep the idea. "
+    "This is its last chance. Begin your final answer with what the whole change is."
+    "\n\nThe change: {}\n\nThe error: {}"
+)
 
 _SUMMARY, _TIDIED = Kind("proposal", str), Kind("tidy", int)
 _SAVED: Kind[list[Any]] = Kind("saved_trial", list)  # the commit, the files kept and those dropped
-_RESTORED: Kind[list[str]] = Kind("restored", list)
+
+# Given a commit and the path that is about to evaluate it: the experiment that has done so already.
+FindTwin = Callable[[str, str], int | None]
 
 
 class Setup(NamedTuple):
@@ -45,52 +54,37 @@ class Setup(NamedTuple):
     target: MergeTarget
     propose: Body
     evaluate: Body
+    verify: Body
     metric: str
     repeats: int
     protect: list[str]
     keep: Sequence[str]
     links: dict[str, str]
-    evaluation_edits: bool  # so the files that it adds belong to the candidate
-
-
-class Trial(TypedDict):
-    """What became of one candidate, or of the baseline."""
-
-    worktree: str
-    commit: str
-    summary: str
-    scores: list[float]
-    reason: str  # why it was discarded; empty if it was not
-    tainted: bool  # it changed protected files that other candidates share
-    kept: list[str]
-    dropped: list[str]
-    writes: dict[str, Any]
-    inner: dict[str, str]  # step id: path
 
 
 class _Discarded(Exception):
-    def __init__(self, kind: FailureKind, reason: str, trail: Sequence[StepFinished] = ()) -> None:
+    def __init__(
+        self, trial: Trial, kind: FailureKind, reason: str, trail: Sequence[StepFinished] = ()
+    ) -> None:
         super().__init__(reason)
-        self.kind, self.trail = kind, trail
+        self.trial, self.kind, self.trail = replace(trial, reason=reason), kind, trail
 
 
 class Experimenter:
-    """Runs experiments that start from the commit `base`, in any number and at once.
+    """Each stage is given the scope of a part of its own, and returns the trial as it then is."""
 
-    The protected files are read once for all of them, and recorded at `shared`.
-    """
+    def __init__(self, setup: Setup, versions: Versions, guard: Guard, slots: Slots) -> None:
+        self.setup, self.versions, self.guard, self.slots = setup, versions, guard, slots
+        self._evaluation_edits = has_agent(setup.evaluate)  # so its new files are the candidate's
 
-    def __init__(self, setup: Setup, base: str, shared: Effects) -> None:
-        self.setup, self.base, self._shared = setup, base, shared
-        self._first_look = asyncio.Lock()
+    def new_trial(self, scope: Scope, commit: str, **known: Any) -> Trial:
+        return Trial(worktree_name(scope.path, scope.start_line), commit, proposal=commit, **known)
 
-    async def score_base(self, scope: Scope) -> Outcome:
-        """Evaluate the commit as it is. The result is its trial."""
-        trial = _new_trial(scope, self.base)
-        trial["summary"] = "the baseline"
+    async def score_origin(self, scope: Scope) -> Outcome:
+        """The result is the baseline's trial."""
+        trial = self.new_trial(scope, self.versions.origin, summary="the baseline")
         try:
-            inside = await self._enter(scope, trial)
-            await self._evaluate(inside, trial, range(1, self.setup.repeats + 1))
+            trial = await self._evaluate(await self._enter(scope, trial), trial, self.setup.repeats)
         except _Discarded as discarded:
             outcome = verdicts.outcome_of(scope, discarded.trail)
             if outcome.failure:
@@ -98,160 +92,205 @@ class Experimenter:
             outcome.causes = tuple(record.path for record in discarded.trail)
             message = f"the baseline was not scored: {discarded}"
             raise StepFailed(discarded.kind, message, outcome) from None
-        return Outcome(result=trial)
+        return Outcome(result=trial.stored())
 
-    async def run(self, scope: Scope, advice: Sequence[str]) -> Trial:
-        """Propose a change, and evaluate it once. Only the proposer is given `advice`."""
-        trial = _new_trial(scope, self.base)
-        inside = await self._enter(scope, trial)
-        try:
-            notes = (*scope.prompt_notes, *advice)
-            await self._propose(replace(inside, prompt_notes=notes, proposes=True), trial)
-            await self._evaluate(inside, trial, [1])
-        except _Discarded as discarded:
-            trial["reason"] = str(discarded)
-        return trial
-
-    async def repeat(self, scope: Scope, first: Trial) -> Trial:
-        """Give a trial the rest of its evaluations."""
-        trial = first.copy()
-        try:
-            inside = await self._enter(scope, trial)
-            await self._evaluate(inside, trial, range(2, self.setup.repeats + 1))
-        except _Discarded as discarded:
-            trial["reason"] = str(discarded)
-        return trial
-
-    async def _enter(self, scope: Scope, trial: Trial) -> Scope:
-        setup = self.setup
-        own = replace(scope.layered(), role=None, proposes=False)
-        own.restore(trial["writes"], trial["inner"])
-        inside = await setup.target.enter(own, self._worktree(trial), self.base, setup.links)
-        if setup.protect:  # before any proposer can touch what they all share
-            inside = marked(inside, mark_of(self._shared))
-            looking = self._protected(inside).snapshot
-            async with self._first_look:
-                self._before = await once(
-                    self._shared.at("protect"), effect_kinds.PROTECTED, looking
-                )
-        return inside
-
-    async def _propose(self, scope: Scope, trial: Trial) -> None:
-        effects, worktree = scope.this_try().at("proposal"), self._worktree(trial)
-        trail = await self.setup.propose.run(scope)
-        if self.setup.protect and effects.recorded(COMMIT) is None:
-            await stop_leftovers(scope)  # what is saved must be what is compared
-        trial["commit"] = await once(effects, COMMIT, worktree.save)
-        trial["summary"] = await once(
-            effects.at("summary"), _SUMMARY, partial(self._summary, scope, trial["commit"])
+    async def propose(self, scope: Scope, proposer: Scope, trial: Trial, find: FindTwin) -> Trial:
+        """Propose a change, and evaluate it once. `proposer` has what only the proposer gets."""
+        trial = await self._propose_and_evaluate(scope, proposer, trial, find)
+        if not (trial.crashed and has_agent(self.setup.propose)):
+            return trial
+        prefix = scope.segment("fix", 1, Part(id="", kind="fix"))
+        note = _MEND.format(trial.summary, head_and_tail(trial.reason, _ERROR_CHARS))
+        again = replace(
+            proposer, prompt_notes=(*proposer.prompt_notes, note), redone=(prefix, scope.prefix)
         )
-        _take_writes(trial, scope.store)
-        await self._check(effects, scope, trial, trail, "the proposal")
-        if trial["commit"] == self.base:
-            raise _Discarded("expression", "it changed nothing")
 
-    async def _evaluate(self, scope: Scope, trial: Trial, repeats: Sequence[int]) -> None:
-        setup, worktree = self.setup, self._worktree(trial)
-        scope = replace(scope, strict=True)
-        for repeat in repeats:
+        async def mend(part: Scope) -> dict[str, Any]:
+            crashed = replace(trial, reason="", crashed=False)
+            return (await self._propose_and_evaluate(part, again, crashed, find)).stored()
+
+        mended = Trial.read(await result_of_part(replace(scope, prefix=prefix), "fix", mend))
+        return mended if mended.scores or mended.crashed else trial
+
+    async def score(self, scope: Scope, trial: Trial, repeats: int, base: str = "") -> Trial:
+        """Evaluate it until it has that many scores. A new worktree's HEAD is at `base`."""
+        try:
+            return await self._evaluate(await self._enter(scope, trial, base), trial, repeats)
+        except _Discarded as discarded:
+            return discarded.trial
+
+    async def verify(self, scope: Scope, trial: Trial, note: str) -> Trial:
+        inside = (await self._enter(scope, trial)).layered(repeat=len(trial.scores))
+        inside = replace(inside, prompt_notes=(*scope.prompt_notes, note)).asked_for("check")
+        trail = await self.setup.verify.run(inside)
+        trial = _with_writes(trial, inside.store)
+        try:
+            await self._check(scope.this_try().at("verify"), inside, trial, "`verify`")
+        except _Discarded as discarded:
+            return discarded.trial
+        if verdicts.passes(trail):
+            return replace(trial, verified=True)
+        return replace(trial, reason=f"`verify` said no: {verdicts.feedback(trail, trail[-1:])}")
+
+    def worktree(self, trial: Trial) -> Worktree:
+        return Worktree(self.setup.target.repository, trial.worktree)
+
+    async def _enter(self, scope: Scope, trial: Trial, base: str = "") -> Scope:
+        setup = self.setup
+        own = replace(scope.layered(), role=None, proposes=False, evaluates=False, redone=None)
+        own.restore(trial.writes, trial.inner)
+        inside = await setup.target.enter(
+            own, self.worktree(trial), base or trial.commit, setup.links
+        )
+        return self.guard.marked(inside)
+
+    async def _propose_and_evaluate(
+        self, scope: Scope, proposer: Scope, trial: Trial, find: FindTwin
+    ) -> Trial:
+        inside = await self._enter(scope, trial)
+        own = {name: getattr(proposer, name) for name in ("prompt_notes", "tools", "redone")}
+        try:
+            trial = await self._propose(replace(inside, proposes=True, **own), trial)
+            if scope.effects.at("tidy[1]").effect is None:  # else its evaluation has begun
+                trial = await self.unless_repeated(scope, trial, find)
+            return trial if trial.reason else await self._evaluate(inside, trial, 1)
+        except _Discarded as discarded:
+            return discarded.trial
+
+    async def unless_repeated(self, scope: Scope, trial: Trial, find: FindTwin) -> Trial:
+        """Discards it if the same files have been evaluated before."""
+        looking = partial(self.versions.fingerprint, trial.proposal)
+        if (twin := find(await in_thread(scope.effects, looking), scope.path)) is None:
+            return trial
+        other = f"experiment {twin}" if twin else "the baseline"
+        return replace(trial, twin=twin, reason=f"it has the same files as {other}")
+
+    async def _propose(self, scope: Scope, trial: Trial) -> Trial:
+        effects, worktree = scope.this_try().at("proposal"), self.worktree(trial)
+        trail = await self.setup.propose.run(scope)
+        if self.setup.protect and effects.effect is None:
+            await stop_leftovers(scope)  # what is saved must be what is compared
+        commit = await once(effects, COMMIT, lambda: self.versions.clean(worktree.save()))
+        trial = replace(_with_writes(trial, scope.store), commit=commit, proposal=commit)
+        summary = await once(effects.at("summary"), _SUMMARY, partial(self._summary, scope, trial))
+        trial = replace(trial, summary=summary)
+        await self._check(effects, scope, trial, "the proposal", trail)
+        if failure := _failure(trail):
+            raise _Discarded(trial, "exit", f"the proposal {failure}", trail)
+        if commit == trial.start:
+            raise _Discarded(trial, "expression", "it changed nothing")
+        return trial
+
+    async def _evaluate(self, scope: Scope, trial: Trial, repeats: int) -> Trial:
+        scope = replace(scope, strict=True, judged=True, evaluates=True)
+        for repeat in range(len(trial.scores) + 1, repeats + 1):
+            has_begun = scope.effects.at(f"tidy[{repeat}]").effect is not None
+            async with self.slots.held(scope, has_begun=has_begun):
+                trial = await self._evaluate_once(scope, trial, repeat)
+            saving = partial(self._save, self.worktree(trial), trial.commit)
             effects = scope.this_try().at(f"evaluation[{repeat}]")
-            # What is scored is what would be kept, and not what an earlier step left lying there.
-            tidying = scope.effects.at(f"tidy[{repeat}]")
-            await once(tidying, _TIDIED, partial(worktree.tidy, trial["commit"], setup.keep))
-            store = _without(scope.store, setup.metric, repeat)
-            prefix = scope.prefix
-            if repeat > 1:
-                prefix = scope.segment("repeat", repeat, setup.evaluate.steps[0])
-            trail = await setup.evaluate.run(replace(scope, store=store, prefix=prefix))
-            await self._check(effects, scope, trial, trail, "the evaluation")
-            trial["scores"] = [*trial["scores"], _score(store, setup.metric, trail)]
-            _take_writes(trial, store)
-            trial["writes"][setup.metric] = average(trial["scores"])
-            trial["commit"], trial["kept"], trial["dropped"] = await once(
-                effects, _SAVED, partial(self._save, worktree, trial["commit"])
+            commit, kept, dropped = await once(effects, _SAVED, saving)
+            trial = replace(trial, commit=commit, kept=kept, dropped=dropped)
+        return trial
+
+    async def _evaluate_once(self, scope: Scope, trial: Trial, repeat: int) -> Trial:
+        setup, worktree = self.setup, self.worktree(trial)
+
+        def tidy() -> int:
+            """What is scored is what would be kept, not what an earlier step left lying there."""
+            return worktree.tidy(self.versions.clean(trial.commit), ())
+
+        await once(scope.effects.at(f"tidy[{repeat}]"), _TIDIED, tidy)
+        store, prefix = _without(scope.store, setup.metric, repeat), scope.prefix
+        if repeat > 1:
+            prefix = scope.segment("repeat", repeat, setup.evaluate.steps[0])
+        trail = await setup.evaluate.run(replace(scope, store=store, prefix=prefix))
+        ran = [record for record in trail if record.status != "skipped"]
+        output = "\n".join(filter(None, (printed(r, _OUTPUT_CHARS) for r in ran)))
+        trial = replace(trial, evaluated=[r.path for r in ran], output=output[-_OUTPUT_CHARS:])
+        effects = scope.this_try().at(f"evaluation[{repeat}]")
+        await self._check(effects, scope, trial, "the evaluation", trail)
+        if failure := _failure(trail):
+            raise _Discarded(
+                replace(trial, crashed=True), "exit", f"the evaluation {failure}", trail
             )
+        if verdicts.verdict(trail) == "fail":
+            reason = f"the evaluation said ACTION: fail: {verdicts.feedback(trail, ())}"
+            raise _Discarded(trial, "exit", reason, [r for r in trail if r.verdict == "fail"])
+        score = store.names.get(setup.metric)
+        if not is_number(score):
+            found = f"is {str(score)[:80]}" if setup.metric in store.names else "was not set"
+            reason = f"{setup.metric} {found}, and a score must be a finite number"
+            raise _Discarded(replace(trial, crashed=True), "no_match", reason, trail)
+        trial = replace(_with_writes(trial, store), scores=[*trial.scores, score])
+        writes = {**trial.writes, setup.metric: trial.score(setup.repeats)}
+        return replace(trial, writes=writes, metrics=_metrics(trial, store, setup.metric))
 
     async def _check(
-        self, effects: Effects, scope: Scope, trial: Trial, trail: list[StepFinished], what: str
+        self,
+        effects: Effects,
+        scope: Scope,
+        trial: Trial,
+        what: str,
+        trail: Sequence[StepFinished] = (),
     ) -> None:
-        if self.setup.protect and (changed := await self._restore(effects, scope, trial)):
-            trial["tainted"] = any(self._is_shared(scope, trial, path) for path in changed)
+        if changed := await self.guard.check(effects, scope, self.worktree(trial)):
             reason = f"{what} changed protected files: {listed(tuple(changed))}"
-            raise _Discarded("protected", reason, [r for r in trail if not r.stops])
-        if trail[-1].stops and (failure := trail[-1].failure):
-            raise _Discarded("exit", f"{what} failed as {failure.kind}: {failure.message}", trail)
-
-    async def _restore(self, effects: Effects, scope: Scope, trial: Trial) -> list[str]:
-        """The protected files that have changed since the round began."""
-        if (known := effects.at("protect").recorded(_RESTORED)) is not None:
-            return known
-        await stop_leftovers(scope)
-        name = worktree_name(effects.path, scope.start_line)
-        aside = self.setup.target.repository.run_folder / "replaced" / name
-        in_workspace = Protection.of(self._shared)
-
-        def restore() -> list[str]:
-            # What the user has changed in the workspace shows here through a `link`.
-            others = in_workspace.changes.others if in_workspace else {}
-            linked = {p: state for p, state in others.items() if self._is_shared(scope, trial, p)}
-            try:
-                return self._protected(scope).restore(updated(self._before, linked), aside)
-            except StepError as error:
-                return [str(error)]
-
-        async with at_work(effects, None):
-            return await once(effects.at("protect"), _RESTORED, restore)
-
-    def _is_shared(self, scope: Scope, trial: Trial, path: str) -> bool:
-        folder = (scope.workspace / path).parent.resolve()
-        return not folder.is_relative_to(self._worktree(trial).top)
+            raise _Discarded(trial, "protected", reason, [r for r in trail if not r.stops])
 
     def _save(self, worktree: Worktree, scored: str) -> list[Any]:
-        commit = worktree.save(None if self.setup.evaluation_edits else worktree.files_of(scored))
-        return [commit, *worktree.leftovers(self.setup.keep)]
+        only = None if self._evaluation_edits else worktree.files_of(self.versions.clean(scored))
+        return [worktree.save(only), *worktree.leftovers(self.setup.keep)]
 
-    def _summary(self, scope: Scope, commit: str) -> str:
+    def _summary(self, scope: Scope, trial: Trial) -> str:
         """What the proposer said, or else which files it changed."""
         runs = ((record, scope.started(record.path)) for record in scope.store.latest.values())
         agents = [(run, start.clock) for run, start in runs if start and start.type == "agent"]
         # A critic gives a verdict; the proposer is the last one that gave none.
         for record, _ in sorted(agents, key=lambda a: (a[0].verdict is not None, -a[1])):
             if record.path.startswith(scope.prefix) and (said := _said(record.result)):
-                return said
-        changed = self.setup.target.repository.git.changes(self.base, commit)
+                return head_and_tail(said, _SUMMARY_CHARS)
+        changed = self.versions.repository.git.changes(trial.start, trial.commit)
         return f"changed {listed(tuple(changed))}" if changed else ""
 
-    def _worktree(self, trial: Trial) -> Worktree:
-        return Worktree(self.setup.target.repository, trial["worktree"])
 
-    def _protected(self, scope: Scope) -> ProtectedFiles:
-        keep = self._shared.recorder.folder.protected
-        return ProtectedFiles(scope.workspace, self.setup.protect, keep)
+def has_agent(body: Body) -> bool:
+    return any(step.type in ("agent", "flow") for step in steps.walk(body.steps))  # type: ignore[arg-type]
 
 
-def average(scores: Sequence[float]) -> float:
-    """Scores that agree keep their spelling."""
-    return scores[0] if len(set(scores)) == 1 else mean(map(float, scores))
+def is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _new_trial(scope: Scope, base: str) -> Trial:
-    return Trial(
-        worktree=worktree_name(scope.path, scope.start_line),
-        commit=base,
-        summary="",
-        scores=[],
-        reason="",
-        tainted=False,
-        kept=[],
-        dropped=[],
-        writes={},
-        inner={},
-    )
+def printed(record: StepFinished, limit: int) -> str:
+    """The end of a step's output or answer."""
+    if isinstance(result := record.result, CommandResult):
+        stderr = without_notes(result.output.stderr.tail(result.logs, limit // 2)).strip()
+        stdout = result.output.stdout.tail(result.logs, limit - len(stderr)).strip()
+        return "\n".join(filter(None, (stderr, stdout)))
+    return "" if result in (None, UNSET) else str(result)[-limit:].strip()
 
 
-def _take_writes(trial: Trial, store: Store) -> None:
-    trial["writes"] = {**trial["writes"], **store.names}
-    trial["inner"] = {**trial["inner"], **{i: run.path for i, run in store.latest.items()}}
+def _failure(trail: Sequence[StepFinished]) -> str:
+    failure = trail[-1].failure if trail[-1].stops else None
+    return f"failed as {failure.kind}: {failure.message}" if failure else ""
+
+
+def _with_writes(trial: Trial, store: Store) -> Trial:
+    inner = {**trial.inner, **{id_: run.path for id_, run in store.latest.items()}}
+    return replace(trial, writes={**trial.writes, **store.names}, inner=inner)
+
+
+def _metrics(trial: Trial, store: Store, metric: str) -> dict[str, list[Any]]:
+    """The trial's, with the numbers and short texts that its latest repeat has set."""
+    new = {
+        name: value
+        for name, value in store.names.items()
+        if is_number(value) or (isinstance(value, str) and len(value) <= _METRIC_CHARS)
+    }
+    earlier = [None] * (len(trial.scores) - 1)
+    names: Iterable[str] = dict.fromkeys((*trial.metrics, *new))
+    return {n: [*trial.metrics.get(n, earlier), new.get(n)] for n in names if n != metric}
 
 
 def _without(store: Store, metric: str, repeat: int) -> Store:
@@ -262,18 +301,8 @@ def _without(store: Store, metric: str, repeat: int) -> Store:
     return Store(seen)
 
 
-def _score(store: Store, metric: str, trail: list[StepFinished]) -> float:
-    score = store.names.get(metric)
-    if isinstance(score, bool) or not isinstance(score, (int, float)) or not math.isfinite(score):
-        found = f"is {str(score)[:80]}" if metric in store.names else "was not set"
-        raise _Discarded(
-            "no_match", f"{metric} {found}, and a score must be a finite number", trail
-        )
-    return score
-
-
 def _said(result: Any) -> str:
     if isinstance(result, dict):
-        texts = (value for value in result.values() if isinstance(value, str))
-        result = result.get("summary") or "; ".join(texts)
-    return " ".join(result.split())[:_SUMMARY_CHARS] if isinstance(result, str) else ""
+        texts = [value for value in result.values() if isinstance(value, str)]
+        result = "\n".join(sorted(texts, key=lambda text: text != result.get("summary")))
+    return result.strip() if isinstance(result, str) else ""

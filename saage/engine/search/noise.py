@@ -1,74 +1,80 @@
-"""Tells a real gain from a lucky one.
+"""Tells a real gain from a lucky one. Here a higher score is always a better one.
 
 Twice the standard error is not enough. It is estimated from a handful of scores, and the
 challenger is the luckiest of many. So Student's t must also be less likely than a level that
 shrinks with each challenger. The n-th is the best so far by luck with chance 1/(n + 1), which is
-when a greedy rule keeps it; this one keeps it at most `SHARE` as often, however long the climb.
+when a greedy rule keeps it; this one keeps it far less often, however long the climb.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import mean, variance
+from itertools import pairwise
+from statistics import fmean, variance
+from typing import Literal, NamedTuple
 
-SHARE = 0.08
+Scores = Sequence[float]  # by repeat
+
+LEVEL = 0.008  # for all the tests of all the batches together, found by simulation
+MOST_BATCHES = 3  # of `repeats`, on a close call
 
 
-@dataclass
-class Judge:
-    """Holds the best so far. Here a higher score is always a better one."""
+class Ruling(NamedTuple):
+    action: Literal["keep", "drop", "repeat"]
+    reason: str = ""  # why it is no gain, or is none yet
 
+
+class Judge(NamedTuple):
+    best: Scores
+    rivals: Sequence[Scores]  # the earlier challengers of this best
+    repeats: int
+    most_repeats: int
     min_delta: float = 0.0
-    best: float = 0.0
-    spread: float = 0.0  # the variance of the best's repeats
-    challengers: int = 0  # since the last gain
-    repeated: int = 0  # those of them that had their repeats
-    their_spread: float = 0.0  # the sum of their variances
 
-    def crown(self, scores: Sequence[float]) -> None:
-        self.best, self.spread = mean(scores), variance(scores) if len(scores) > 1 else 0.0
-        self.challengers, self.repeated, self.their_spread = 0, 0, 0.0
+    def rule(self, scores: Scores) -> Ruling:
+        size = min(len(scores), len(self.best))
+        scores, best = scores[:size], self.best[:size]
+        gain = fmean(scores) - fmean(best)
+        if size < min(self.repeats, self.most_repeats):
+            # A repeat's seed may be a hard one for all, or the best may have been lucky in it.
+            reason = self._shortfall(max(gain, fmean(scores) - fmean(self.best)))
+            return Ruling("drop" if reason else "repeat", reason)
+        if reason := self._shortfall(gain):
+            return Ruling("drop", reason)
+        if size == 1 or self.repeats == 1:
+            return Ruling("keep")
+        spread = variance(scores) + variance(best)
+        # All repeats since the last gain measure the noise best, unless one of them was wild.
+        groups = [scores, best, *(rival for rival in self.rivals if len(rival) > 1)]
+        freedom = sum(len(group) - 1 for group in groups)
+        pooled = 2 * sum(variance(group) * (len(group) - 1) for group in groups) / freedom
+        paired = self._paired_spread(scores, best)
+        tests = [(spread, 2 * (size - 1)), (pooled, freedom), (paired, size - 1)]
+        if (error := math.sqrt(min(spread, paired) / size)) == 0:
+            return Ruling("keep")
+        doubt = f"its gain of {gain:.3g} could be noise (standard error {error:.2g})"
+        if gain <= 2 * error:
+            return Ruling("drop", doubt)
+        chance = min(_t_tail(gain / math.sqrt(each / size), df) for each, df in tests if each)
+        if chance < LEVEL / (len(self.rivals) + 2):
+            return Ruling("keep")
+        return Ruling("repeat" if size < self.most_repeats else "drop", doubt)
 
-    def contenders(self, first_scores: Sequence[float]) -> list[int]:
-        """Which of a round's scores deserve their repeats, best first. Ask once a round."""
-        self.challengers += len(first_scores)
-        ahead = (i for i, score in enumerate(first_scores) if not self.shortfall(score))
-        return sorted(ahead, key=lambda index: -first_scores[index])
-
-    def shortfall(self, score: float) -> str:
-        """Why a score is no gain on the face of it; empty if it is one."""
-        gain = score - self.best
+    def _shortfall(self, gain: float) -> str:
         if gain <= 0:
             return "worse" if gain < 0 else "no better"
         is_small = gain <= self.min_delta or math.isclose(gain, self.min_delta)
         return f"its gain of {gain:.3g} is not over min_delta" if is_small else ""
 
-    def challenge(self, scores: Sequence[float]) -> str:
-        """Take `scores` as the new best, or else say why not."""
-        doubt = self._doubt(scores) if len(scores) > 1 else ""
-        reason = self.shortfall(mean(scores)) or doubt
-        if not reason:
-            self.crown(scores)
-        return reason
-
-    def _doubt(self, scores: Sequence[float]) -> str:
-        gain, size, spread = mean(scores) - self.best, len(scores), variance(scores)
-        self.repeated += 1
-        self.their_spread += spread
-        if (error := math.sqrt((self.spread + spread) / size)) == 0:
-            return ""
-        # All repeats since the last gain measure the noise best, unless one of them was wild.
-        chance = min(
-            _t_tail(
-                gain / math.sqrt(2 * (self.spread + total) / groups / size), groups * (size - 1)
-            )
-            for total, groups in ((spread, 2), (self.their_spread, self.repeated + 1))
-        )
-        if gain > 2 * error and 2 * chance < SHARE / (self.challengers + 1):
-            return ""
-        return f"its gain of {gain:.3g} could be noise (standard error {error:.2g})"
+    def _paired_spread(self, scores: Scores, best: Scores) -> float:
+        """The variance of the gain from repeat to repeat. What a seed does to both drops out."""
+        spread = variance([ours - theirs for ours, theirs in zip(scores, best, strict=True)])
+        if len(scores) >= self.most_repeats:
+            return spread
+        # Coarse scores, such as counts, can gain the same few times running by chance.
+        step = min(high - low for low, high in pairwise(sorted({*scores, *best})))
+        return max(spread, step * step / 6)
 
 
 def _t_tail(t: float, freedom: int) -> float:

@@ -1,98 +1,222 @@
-"""Chooses a climb's experiments: where they start, which of them is kept, and when to stop.
+"""Chooses a climb's experiments: where each starts, what is done with it next, and when to stop.
 
-It is greedy: each round starts from the best so far. It touches neither git nor the ledger.
+It touches neither git nor the ledger.
 """
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from copy import copy
-from dataclasses import asdict
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Sequence
+from itertools import combinations
+from statistics import fmean
+from typing import Literal, NamedTuple
 
-from saage.engine.search import prompts
-from saage.engine.search.experiment import Trial, average
-from saage.engine.search.noise import Judge
+from msgspec import Struct
+
+from saage.engine.search.noise import MOST_BATCHES, Judge, Ruling
+from saage.engine.search.trial import Trial
+
+STALL = 4  # experiments that are scored with no gain, before any explores
+NEAR_MISSES, MOST_COMBINED = 24, 6
 
 
 class Rules(NamedTuple):
     goal: str  # max or min
-    rounds: int
+    rounds: int | None
     candidates: int
-    min_delta: float
-    target: float | None
-    patience: int | None
+    repeats: int
+    min_delta: float = 0.0
+    explore: float = 0.0
+    target: float | None = None
+    patience: int | None = None
+    verifies: bool = False
+
+
+class Plan(Struct, frozen=True):
+    """Where an experiment starts."""
+
+    number: int
+    round: int
+    candidate: int
+    candidates: int  # in its round
+    best: int = 0
+    seen: int = 0  # how many experiments had ended, the baseline included
+    near_misses: tuple[int, ...] = ()  # one to build on, or several to combine
+
+
+class Move(Struct, frozen=True, omit_defaults=True):
+    """What is done next with an experiment that has a score."""
+
+    # `alone` merges its change without the near miss under it; `best` gives the best more repeats.
+    action: Literal["merge", "alone", "confirm", "best", "verify"]
+    best: int
+    repeats: int = 0  # how many scores to get to
+
+
+Fate = Literal["kept", "missed", "discarded", "stopped"]
+
+
+class Verdict(NamedTuple):
+    fate: Fate
+    reason: str = ""
+
+
+class Experiment(NamedTuple):
+    """One that has ended."""
+
+    plan: Plan
+    trial: Trial
+    fate: Fate
+    reason: str
+    last_round: int  # the latest that had begun by then
 
 
 class Policy:
     def __init__(self, rules: Rules, baseline: Trial) -> None:
-        self.rules, self.best = rules, baseline
+        self.rules = rules
+        self.plans: list[Plan] = []
+        self.best = Experiment(Plan(0, 0, 1, 1), baseline, "kept", "", 0)
+        self.ended = {0: self.best}  # by number, in the order that they ended
+        self.gains = [self.best]  # each that was the best, in order
         self._sign = 1 if rules.goal == "max" else -1
-        self._last_gain = 0  # its round
-        self._judge = Judge(rules.min_delta)
-        self._judge.crown(self._signed(baseline))
+        self._scores = {0: self._signed(baseline)}  # a best's, with those that close calls added
+        self._spent: set[int] = set()  # the bests that cannot be repeated again
+        self._rivals: list[list[float]] = []  # the scores since the last gain
+        self._near: dict[int, float] = {}  # of the near misses, over the best that each built on
+        self._tried: Counter[tuple[int, ...]] = Counter()  # near misses, alone and in pairs
+        self._explored = 0.0  # how far the experiments so far are ahead of their share
 
     @property
-    def best_score(self) -> float:
-        return average(self.best["scores"])
+    def last_round(self) -> int:
+        return self.plans[-1].round if self.plans else 0
 
-    @property
-    def base(self) -> str:
-        """The commit that the next experiments start from."""
-        return self.best["commit"]
+    def reaches(self, target: float | None, experiment: Experiment) -> bool:
+        score = experiment.trial.score(self.rules.repeats) or 0
+        return target is not None and self._sign * score >= self._sign * target
 
-    def reason_to_stop(self, next_round: int) -> str | None:
-        rules = self.rules
-        if rules.target is not None and self._sign * self.best_score >= self._sign * rules.target:
+    def reason_to_stop(self, patient_from: int = 0) -> str | None:
+        """Why no experiment starts now. A gain by one that is under way may change that."""
+        rules, (round_, _, _) = self.rules, self._next_place()
+        if self.reaches(rules.target, self.best):
             return "target"
-        if rules.patience is not None and next_round - self._last_gain > rules.patience:
+        if rules.patience and round_ - max(self.best.last_round, patient_from) > rules.patience:
             return "patience"
-        return "max_iterations" if next_round > rules.rounds else None
+        return "max_iterations" if rules.rounds is not None and round_ > rules.rounds else None
 
-    def advice(
-        self, number: int, experiments: Sequence[Mapping[str, Any]], protect: Sequence[str]
-    ) -> list[list[str]]:
-        """For each experiment of round `number`, what its proposer is told."""
-        so_far = prompts.tried_so_far(experiments, self.best_score, protect)
-        total = self.rules.candidates
-        if total == 1:
-            return [[so_far]]
-        return [[so_far, prompts.steering(number, n, total)] for n in range(1, total + 1)]
+    def next_plan(self) -> Plan:
+        explores = len(self._rivals) >= STALL and self._explored + 1 <= self.rules.explore + 0.5
+        near_misses = self._to_explore() if explores else ()
+        place, best = self._next_place(), self.best.plan.number
+        return Plan(len(self.plans) + 1, *place, best, len(self.ended), near_misses)
 
-    async def choose(
-        self, trials: list[Trial], confirm: Callable[[int, Trial], Awaitable[Trial]]
-    ) -> dict[str, Any]:
-        """A round's result: its trials, all but the winner with a reason, and the judge after them.
+    def begin(self, plan: Plan) -> None:
+        self.plans.append(plan)
+        self._explored = max(self._explored + bool(plan.near_misses) - self.rules.explore, -0.5)
+        self._tried.update(combinations(sorted(plan.near_misses), 2))
+        self._tried[plan.near_misses[:1]] += 1
 
-        `confirm` gives a numbered candidate its repeats. Nothing changes here until `accept`.
-        """
-        judge, signed, trials = copy(self._judge), self._signed, list(trials)
-        scored = [index for index, trial in enumerate(trials) if not trial["reason"]]
-        reasons = {i: judge.shortfall(signed(trials[i])[0]) for i in scored}
-        winner = None
-        for place in judge.contenders([signed(trials[i])[0] for i in scored]):
-            index = scored[place]
-            if winner is not None:
-                reasons[index] = f"candidate {winner + 1} did better"
-                continue
-            trial = trials[index] = await confirm(index + 1, trials[index])
-            reasons[index] = trial["reason"] or judge.challenge(signed(trial))
-            winner = None if reasons[index] else index
-        judged = [{**t, "reason": reasons.get(i, t["reason"])} for i, t in enumerate(trials)]
-        return {"trials": judged, "judge": asdict(judge)}
+    def next_move(self, trial: Trial, made: Sequence[Move]) -> Move | Verdict:
+        if trial.reason:
+            return Verdict("discarded", trial.reason)
+        best, (built_on, *near_misses) = self.best.plan.number, trial.parents
+        if near_misses and trial.start and not made:
+            start = self._scores[built_on][0] + sum(self._near.get(n, 0) for n in near_misses)
+            if self._signed(trial)[0] > start + 1e-9 * abs(start):
+                return Move("alone", best)
+        is_behind = built_on != best and Move("merge", best) not in made
+        if is_behind and self._rule(trial, built_on).action != "drop":
+            return Move("merge", best)
+        ruling = self._rule(trial, best)
+        if ruling.action == "repeat":
+            repeats, has = self.rules.repeats, len(self._scores[best])
+            wanted = (min(len(trial.scores), has) // repeats + 1) * repeats
+            move = Move("best", best, wanted)
+            return move if self.needs_repeats(move) else Move("confirm", best, min(wanted, has))
+        if ruling.action == "drop":
+            return Verdict("missed", ruling.reason)
+        return (
+            Move("verify", best) if self.rules.verifies and not trial.verified else Verdict("kept")
+        )
 
-    def discard(self, result: dict[str, Any], reason: str) -> dict[str, Any]:
-        """A round's result with no winner, and with nothing learnt from its scores."""
-        trials = [{**trial, "reason": reason} for trial in result["trials"]]
-        return {"trials": trials, "judge": asdict(self._judge)}
+    def better(self, own: Trial, merged: Trial) -> Trial:
+        """Which goes on. An experiment may beat a newer best without that one's change."""
+        return own if merged.reason or self._signed(merged)[0] < self._signed(own)[0] else merged
 
-    def accept(self, number: int, result: dict[str, Any]) -> Trial | None:
-        """Take in the result of round `number`; returns its winner, if it has one."""
-        self._judge = Judge(**result["judge"] | {"min_delta": self.rules.min_delta})
-        winner: Trial | None = next((t for t in result["trials"] if not t["reason"]), None)
-        if winner is not None:
-            self.best, self._last_gain = winner, number
-        return winner
+    def needs_repeats(self, move: Move) -> bool:
+        return len(self._scores[move.best]) < move.repeats and move.best not in self._spent
+
+    def add_repeats(self, best: int, scores: Sequence[float], is_spent: bool) -> None:
+        self._scores[best] = max(self._scores[best], [self._sign * s for s in scores], key=len)
+        if is_spent:
+            self._spent.add(best)
+
+    def scores_of(self, best: int) -> list[float]:
+        return [self._sign * score for score in self._scores[best]]
+
+    def end(self, experiment: Experiment) -> None:
+        number, trial = experiment.plan.number, experiment.trial
+        self.ended[number] = experiment
+        if experiment.fate == "kept":
+            self.best, self._scores[number], self._rivals = experiment, self._signed(trial), []
+            self.gains.append(experiment)
+            self._near = {n: gain for n, gain in self._near.items() if n not in trial.parents}
+        elif experiment.fate == "missed":
+            self._rivals.append(self._signed(trial))
+            if trial.start:  # else it is a combination of others
+                self._near[number] = self.gain(trial)
+                self._near = dict(sorted(self._near.items(), key=_closest)[:NEAR_MISSES])
+
+    def best_before(self, experiment: Experiment) -> float | None:
+        parents = experiment.trial.parents
+        return self.ended[parents[0]].trial.score(self.rules.repeats) if parents else None
+
+    def gain(self, trial: Trial) -> float:
+        """Over the best that it was built on, repeat for repeat."""
+        best = self._signed(self.ended[trial.parents[0]].trial)
+        return fmean(a - b for a, b in zip(self._signed(trial), best, strict=False))
+
+    def _next_place(self) -> tuple[int, int, int]:
+        if self.plans and (last := self.plans[-1]).candidate < last.candidates:
+            return last.round, last.candidate + 1, last.candidates
+        return self.last_round + 1, 1, self.rules.candidates
+
+    def _to_explore(self) -> tuple[int, ...]:
+        """Near misses that have not been tried together, or else one to build on; by turns."""
+
+        def untried(one: int, others: Sequence[int]) -> int:
+            return sum(
+                not self._tried[min(one, other), max(one, other)]
+                for other in others
+                if other != one
+            )
+
+        pool = list(self._near)
+        last = next((plan.near_misses for plan in reversed(self.plans) if plan.near_misses), ())
+        if len(last) == 1 and pool:
+            group = [max(pool, key=lambda one: untried(one, pool))]
+            while len(group) < MOST_COMBINED:
+                one = max(
+                    (n for n in pool if n not in group),
+                    key=lambda n: untried(n, group),
+                    default=None,
+                )
+                if one is None or not untried(one, group):
+                    break
+                group.append(one)
+            if len(group) > 1:
+                return tuple(group)
+        return tuple(sorted(pool, key=lambda one: self._tried[one,])[:1])
+
+    def _rule(self, trial: Trial, best: int) -> Ruling:
+        rules, scores = self.rules, self._scores[best]
+        most = len(scores) if best in self._spent else rules.repeats * MOST_BATCHES
+        judge = Judge(scores, self._rivals, rules.repeats, most, rules.min_delta)
+        return judge.rule(self._signed(trial))
 
     def _signed(self, trial: Trial) -> list[float]:
-        return [self._sign * float(score) for score in trial["scores"]]
+        return [self._sign * float(score) for score in trial.scores]
+
+
+def _closest(near_miss: tuple[int, float]) -> tuple[float, int]:
+    number, gain = near_miss
+    return -gain, -number

@@ -1,14 +1,22 @@
-"""What a proposer is told: the goal, what has been tried, and how to differ from its rivals."""
+"""What is said of experiments: to a proposer, to a reviewer, and on the screen."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, islice
 from typing import Any
 
-from saage.values import head_and_tail
+from saage.engine.search.experiment import Setup
+from saage.engine.search.policy import Experiment, Plan, Policy
+from saage.engine.search.trial import Trial
+from saage.values import figures, head_and_tail, one_line
 
-MOST_KEPT, MOST_DROPPED = 15, 25
-_SUMMARY_CHARS, _REASON_CHARS = 220, 300
+MOST_KEPT, MOST_NEAR, MOST_DROPPED = 12, 6, 15
+_SUMMARIES_CHARS, _SHORT_CHARS = 10_000, 200  # all the whole ones, and each of the rest
+_NOTEBOOK_CHARS, _NOTE_CHARS = 6000, 500
+_REASON_CHARS, _METRICS_CHARS, _DIFF_CHARS = 300, 200, 30_000
+_NOTE = re.compile(r"^\W{0,4}NOTE\W{0,2}:\**[ \t]*(\S.*)$", re.MULTILINE)
 _ANGLES = (
     "the change that you think most likely to help",
     "a different structure or algorithm, not a tuning of what is there",
@@ -21,58 +29,136 @@ _ANGLES = (
 )
 
 
-def tried_so_far(
-    experiments: Sequence[Mapping[str, Any]], best: float, protect: Sequence[str]
-) -> str:
-    """The first experiment is the baseline. The text is bounded, however long the climb."""
-    baseline, *tried = experiments
-    way = "raise" if baseline["goal"] == "max" else "lower"
+def briefing(policy: Policy, setup: Setup, plan: Plan, near_misses: Sequence[int]) -> list[str]:
+    """As things stood when the experiment began. The text is bounded, however long the climb."""
+    baseline, *tried = (e for e in islice(policy.ended.values(), plan.seen) if e.fate != "stopped")
+    best, repeats = policy.ended[plan.best], setup.repeats
     lines = [
-        f"This is one experiment in a climb to {way} {baseline['metric']}. "
-        f"The baseline scored {baseline['score']:.6g}; the files that you see score {best:.6g}. "
-        "An experiment is one change to the files. It is then evaluated, and kept only if it is a "
-        "real gain. If you make the change, begin your final answer with what it is."
+        f"This is experiment {plan.number} in a climb to {_aim(policy, setup)}. "
+        f"The baseline scored {_figure(baseline.trial, repeats)}; the best so far scores "
+        f"{_figure(best.trial, repeats)}"
+        f"{_other_metrics(best.trial)}. An experiment is one change to the files. It is then "
+        "evaluated, and kept only if it is a real gain. If you make the change, begin your final "
+        "answer with what it is. A line of that answer that starts with `NOTE:` goes into a "
+        "notebook that every later experiment is shown: use it for what you have learnt."
     ]
-    if protect:
-        lines.append(f"A change to any of these discards the experiment: {', '.join(protect)}")
-    for title, kept, most in (
-        ("Kept, and so already in the files", True, MOST_KEPT),
-        ("Tried and dropped; do not repeat these", False, MOST_DROPPED),
-    ):
-        if some := [experiment for experiment in tried if experiment["kept"] is kept]:
-            omitted = f" (the latest {most} of {len(some)})" if len(some) > most else ""
-            lines += ["", f"{title}{omitted}:", *map(_line, some[-most:])]
-    return "\n".join(lines)
+    if setup.protect:
+        lines.append(
+            f"A change to any of these discards the experiment: {', '.join(setup.protect)}"
+        )
+    if notebook := notes_of(tried):
+        sizes = accumulate(map(len, reversed(notebook)))
+        lines += _section("The notebook", notebook, sum(n <= _NOTEBOOK_CHARS for n in sizes))
+    lines += _history(policy, tried, repeats)
+    for experiment in dict.fromkeys((plan.best, *(e.plan.number for e in tried[-2:]))):
+        if output := policy.ended[experiment].trial.output:
+            whose = "the best so far" if experiment == plan.best else f"experiment {experiment}"
+            lines += ["", f"The end of the evaluation's output for {whose}:", output]
+    notes = ["\n".join(lines)]
+    if near_misses:
+        included = (line(policy.ended[n], repeats, 1000) for n in near_misses)
+        title = (
+            "Gains have stopped, so this experiment explores. The files that you see are the best "
+            "so far with a near miss added. Make a change that could pay off together with it:"
+        )
+        notes.append("\n".join((title, *included)))
+    elif plan.candidates > 1:
+        notes.append(_steering(plan))
+    return notes
 
 
-def steering(number: int, candidate: int, candidates: int) -> str:
-    """The first always takes its best idea; the other angles go round from round to round."""
-    turn = (number - 1) * (candidates - 1) + candidate - 2
-    angle = _ANGLES[0] if candidate == 1 else _ANGLES[1 + turn % (len(_ANGLES) - 1)]
+def notes_of(experiments: Iterable[Experiment]) -> list[str]:
+    """The notebook's lines, oldest first. A note that is made again moves to the end."""
+    notes: dict[str, str] = {}
+    for experiment in experiments:
+        for note in _NOTE.findall(experiment.trial.summary):
+            notes.pop(note := one_line(note, _NOTE_CHARS), None)
+            notes[note] = f"- {note} (experiment {experiment.plan.number})"
+    return list(notes.values())
+
+
+def line(experiment: Experiment, repeats: int, most: int = _SHORT_CHARS) -> str:
+    trial = experiment.trial
+    summary = one_line(_NOTE.sub("", trial.summary), most) or "(no summary)"
+    why = f"; {_excerpt(experiment.reason, _REASON_CHARS)}" if experiment.reason else ""
+    outcome = f"[{_figure(trial, repeats)}{why}]{_other_metrics(trial)}"
+    return f"- experiment {experiment.plan.number}: {summary} {outcome}"
+
+
+def combination(policy: Policy, numbers: Sequence[int]) -> str:
+    parts = (f"{n} ({one_line(policy.ended[n].trial.summary, 100)})" for n in numbers)
+    return f"combined experiments {', '.join(parts)}"
+
+
+def review(policy: Policy, setup: Setup, best: Trial, trial: Trial, diff: str) -> str:
     return (
-        f"This is candidate {candidate} of {candidates}. The others start from the same files at "
-        f"the same time, so the same idea twice is wasted. If your task leaves room, try {angle}."
+        f"In a climb to {_aim(policy, setup)}, this change took it from "
+        f"{_figure(best, setup.repeats)} to {_figure(trial, setup.repeats)}. "
+        "The files that you see have it. It is kept only if it passes here.\n\n"
+        f"{head_and_tail(diff, _DIFF_CHARS)}"
     )
 
 
-def excerpt(text: str, limit: int) -> str:
-    return " ".join(head_and_tail(" ".join(text.split()), limit).split())
-
-
-def _line(experiment: Mapping[str, Any]) -> str:
-    score = "no score" if experiment["score"] is None else f"{experiment['score']:.6g}"
-    why = "" if experiment["kept"] else f"; {excerpt(experiment['reason'], _REASON_CHARS)}"
-    summary = experiment["summary"][:_SUMMARY_CHARS] or "(no summary)"
-    return f"- round {experiment['round']}: {summary} [{score}{why}]"
-
-
-def headline(experiment: Mapping[str, Any], where: str) -> str:
-    """One experiment, for the screen."""
-    score = "has no score" if experiment["score"] is None else f"{experiment['score']:.6g}"
-    scored = f"{experiment['metric']} {score}"
-    if experiment["round"] == 0:
+def headline(record: Mapping[str, Any], beside: float | None) -> str:
+    """One experiment, for the screen. `beside` is the score that it had to beat."""
+    score = record["score"]
+    shown = "has no score" if score is None else figures(score, beside or score)[0]
+    scored = f"{record['metric']} {shown}"
+    if record["round"] == 0:
         return f"the baseline: {scored}"
-    fate = (
-        f"kept{where}" if experiment["kept"] else f"dropped ({excerpt(experiment['reason'], 160)})"
+    fate = f"dropped ({_excerpt(record['reason'], 160)})"
+    if record["kept"]:
+        fate = f"kept on {record['where']}" if record.get("where") else "kept"
+    return ": ".join(filter(None, (f"{scored}, {fate}", one_line(record["summary"], 120))))
+
+
+def _history(policy: Policy, tried: Sequence[Experiment], repeats: int) -> Iterator[str]:
+    kept = [e for e in tried if e.fate == "kept"]
+    scored = (e for e in tried if e.fate == "missed")
+    near = sorted(scored, key=lambda e: policy.gain(e.trial))[-MOST_NEAR:]
+    listed = {e.plan.number for e in (*kept, *near)}
+    rest = [e for e in tried if e.plan.number not in listed]
+    sections = (
+        ("Kept", kept, MOST_KEPT),
+        ("No gain as they were, but the closest: a variation may be one", near, MOST_NEAR),
+        ("Failed, or further off", rest, MOST_DROPPED),
     )
-    return ": ".join(filter(None, (f"{scored}, {fate}", experiment["summary"][:120])))
+    shown = {e.plan.number for _, some, most in sections for e in some[-most:]}
+    room, lines = _SUMMARIES_CHARS, {}
+    for experiment in (e for e in reversed(tried) if e.plan.number in shown):
+        lines[experiment.plan.number] = line(experiment, repeats, max(room // 2, _SHORT_CHARS))
+        room -= len(lines[experiment.plan.number])
+    for title, some, most in sections:
+        yield from _section(title, [lines.get(e.plan.number, "") for e in some], most)
+
+
+def _section(title: str, lines: Sequence[str], most: int) -> list[str]:
+    omitted = f" (the latest {most} of {len(lines)})" if len(lines) > most else ""
+    return ["", f"{title}{omitted}:", *lines[-most:]] if lines else []
+
+
+def _steering(plan: Plan) -> str:
+    """The first always takes its best idea; the other angles go round from round to round."""
+    turn = (plan.round - 1) * (plan.candidates - 1) + plan.candidate - 2
+    angle = _ANGLES[0] if plan.candidate == 1 else _ANGLES[1 + turn % (len(_ANGLES) - 1)]
+    return (
+        f"{plan.candidates} experiments run at the same time, so the same idea twice is wasted. "
+        f"If your task leaves room, try {angle}."
+    )
+
+
+def _aim(policy: Policy, setup: Setup) -> str:
+    return f"{'raise' if policy.rules.goal == 'max' else 'lower'} {setup.metric}"
+
+
+def _figure(trial: Trial, repeats: int) -> str:
+    return "no score" if (score := trial.score(repeats)) is None else f"{score:.10g}"
+
+
+def _other_metrics(trial: Trial) -> str:
+    latest = ", ".join(f"{name} {values[-1]}" for name, values in trial.metrics.items())
+    return f" ({one_line(latest, _METRICS_CHARS)})" if latest else ""
+
+
+def _excerpt(text: str, limit: int) -> str:
+    return one_line(head_and_tail(one_line(text), limit))

@@ -165,7 +165,7 @@ def test_link_and_keep_reach_through_the_climbs_own_worktree(project):
 
 def test_shared_protected_data_is_restored_and_spoils_the_round(project):
     cheat = "echo 6 >x; if mkdir $HOME/first; then echo 99 >data/labels; fi"
-    climb(project, [cheat], candidates=2, link=["data"], protect=["data/"])
+    climb(project, [cheat], candidates=2, link=["data"], writable=["data"], protect=["data/"])
     project.write("data/labels", "1\n")
     outcome = project.run()
     assert [kept for _, kept in fates(outcome)] == [False, False]
@@ -188,7 +188,7 @@ def test_repeats_drop_a_lucky_score_and_keep_a_real_gain(project):
     assert (project.run_folder().parents[2] / "ran").read_text().split() == list("0001112333")
 
 
-def test_proposers_are_told_the_history_and_steered_apart(project):
+def test_proposers_are_told_the_history_and_steered_apart(project, in_turns):
     def says(score):
         return [{"calls": {"write_file": {"path": "x", "content": str(score)}}}, f"Tried {score}."]
 
@@ -197,11 +197,12 @@ def test_proposers_are_told_the_history_and_steered_apart(project):
     project.write("script.yaml", yaml.safe_dump({"replies": replies}))
     idea = {"id": "idea", "type": "agent", "prompt": "Beat {{ score }}."}
     outcome = climb(project, [], propose=idea, candidates=2, max_iterations=2).run()
-    assert fates(outcome) == [(3, False), (7, True), (8, False), (9, True)]
+    assert fates(outcome) == [(3, False), (7, True), (8, True), (9, True)]
     assert outcome.shared["results"]["idea"] == "Tried 9."
     tasks = {r["step"]: r["value"]["task"] for r in project.ledger() if r.get("kind") == "opening"}
     first, second = tasks["climb[2][1]/idea"], tasks["climb[2][2]/idea"]
-    assert first.startswith("Beat 7.") and "Tried 3. [3; worse]" in first and "Tried 7." in first
+    assert first.startswith("Beat 5.") and "Tried 3. [3; worse]" in first
+    assert second.startswith("Beat 7.") and "Tried 7." in second and "Tried 7." not in first
     assert first.rpartition("try ")[2] != second.rpartition("try ")[2]
 
 
@@ -260,8 +261,8 @@ def killed_climb(project, home, word, count):
     make_dirty(project)
     before = users_own(project)
     was_killed = run_until_killed(project, word, count)
-    assert fates(project.resume(code=None)) == [(7, True), (7, False), (6, False), (6, False)]
-    assert sorted((home / "ran").read_text().split()) == ["eval"] * 7 + ["idea"] * 4
+    assert [fate for fate in fates(project.resume(code=None)) if fate[1]] == [(7, True)]
+    assert sorted((home / "ran").read_text().split()) == ["eval"] * 5 + ["idea"] * 4
     assert project.read("x") == project.read("model.pt") == "7\n"
     assert users_own(project) == before and not worktrees_left(project)
     assert git("rev-list", "--count", "main..saage/r") == "2"  # the user's work, and the gain
