@@ -81,6 +81,16 @@ def test_in_a_climb_after_a_kept_round(project, unpack):
     assert_each_ran_once(project, [*scores, *proposals, "score-3-1"], killed=["score-2-2"])
 
 
+def test_in_a_round_of_several_candidates(project, unpack):
+    unpack("candidates")
+    assert project.resume().json["outputs"] == {"best": 32, "tried": [1, 2, 21, 22, 31, 32]}
+    assert project.lines("flow/work/score") == project.lines("flow/work/model") == ["32"]
+    assert git("show", "saage/r:score", cwd="flow/work") == "32"
+    begun = Counter(project.lines("flow/begun"))
+    assert set(begun.values()) == {1} and sum(name.startswith("propose") for name in begun) == 6
+    assert project.resume("--from", "climb[3]").json["outputs"]["best"] == 32
+
+
 def test_at_a_gate(project, unpack):
     unpack("gate", status="waiting")
     (gate,) = project.saage("approve", "r", "--json", code=3).json["gates"]

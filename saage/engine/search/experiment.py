@@ -214,17 +214,18 @@ class Experimenter:
             raise _Discarded(
                 replace(trial, crashed=True), "exit", f"the evaluation {failure}", trail
             )
-        if verdicts.verdict(trail) == "fail":
-            reason = f"the evaluation said ACTION: fail: {verdicts.feedback(trail, ())}"
-            raise _Discarded(trial, "exit", reason, [r for r in trail if r.verdict == "fail"])
-        score = store.names.get(setup.metric)
+        if is_number(score := store.names.get(setup.metric)):
+            trial = replace(_with_writes(trial, store), scores=[*trial.scores, score])
+            writes = {**trial.writes, setup.metric: trial.score(setup.repeats)}
+            trial = replace(trial, writes=writes, metrics=_metrics(trial, store, setup.metric))
+        if against := [record for record in trail if record.verdict == "fail"]:
+            reason = f"the evaluation's verdict was fail: {verdicts.feedback(against, ())}"
+            raise _Discarded(trial, "exit", reason, against)
         if not is_number(score):
             found = f"is {str(score)[:80]}" if setup.metric in store.names else "was not set"
             reason = f"{setup.metric} {found}, and a score must be a finite number"
             raise _Discarded(replace(trial, crashed=True), "no_match", reason, trail)
-        trial = replace(_with_writes(trial, store), scores=[*trial.scores, score])
-        writes = {**trial.writes, setup.metric: trial.score(setup.repeats)}
-        return replace(trial, writes=writes, metrics=_metrics(trial, store, setup.metric))
+        return trial
 
     async def _check(
         self,

@@ -121,7 +121,6 @@ class Journal:
         plan, trial, setup, policy = experiment.plan, experiment.trial, self._setup, self.policy
         is_kept = experiment.fate == "kept"
         published = self.published if is_kept else None
-        twin = policy.ended.get(-1 if trial.twin is None else trial.twin)
         parent = policy.ended[trial.parents[0]].trial if trial.parents else trial
         record = {
             "number": plan.number,
@@ -129,7 +128,7 @@ class Journal:
             "candidate": plan.candidate,
             "path": path_of(self._scope.path, plan),
             "parents": list(trial.parents),
-            "score": (twin.trial if twin else trial).score(setup.repeats),
+            "score": policy.score_of(trial),
             "scores": list(trial.scores),
             "metrics": trial.metrics,
             "kept": is_kept,

@@ -16,7 +16,8 @@ from msgspec import Struct
 from saage.engine.search.noise import MOST_BATCHES, Judge, Ruling
 from saage.engine.search.trial import Trial
 
-STALL = 4  # experiments that are scored with no gain, before any explores
+# Experiments with no gain before any explores: at first, added by each plain gain, and at most.
+LEAST_STALL, MORE_STALL, MOST_STALL = 4, 3, 24
 NEAR_MISSES, MOST_COMBINED = 24, 6
 
 
@@ -84,6 +85,7 @@ class Policy:
         self._rivals: list[list[float]] = []  # the scores since the last gain
         self._near: dict[int, float] = {}  # of the near misses, over the best that each built on
         self._tried: Counter[tuple[int, ...]] = Counter()  # near misses, alone and in pairs
+        self._stalled, self._stall = 0, LEAST_STALL  # experiments since the last gain, and enough
         self._explored = 0.0  # how far the experiments so far are ahead of their share
 
     @property
@@ -101,10 +103,13 @@ class Policy:
             return "target"
         if rules.patience and round_ - max(self.best.last_round, patient_from) > rules.patience:
             return "patience"
-        return "max_iterations" if rules.rounds is not None and round_ > rules.rounds else None
+        return None if self.is_within_cap(round_) else "max_iterations"
+
+    def is_within_cap(self, round_: int) -> bool:
+        return self.rules.rounds is None or round_ <= self.rules.rounds
 
     def next_plan(self) -> Plan:
-        explores = len(self._rivals) >= STALL and self._explored + 1 <= self.rules.explore + 0.5
+        explores = self._stalled >= self._stall and self._explored + 0.5 <= self.rules.explore
         near_misses = self._to_explore() if explores else ()
         place, best = self._next_place(), self.best.plan.number
         return Plan(len(self.plans) + 1, *place, best, len(self.ended), near_misses)
@@ -156,7 +161,11 @@ class Policy:
     def end(self, experiment: Experiment) -> None:
         number, trial = experiment.plan.number, experiment.trial
         self.ended[number] = experiment
+        self._stalled += 1
         if experiment.fate == "kept":
+            # Where plain changes have paid, a dry spell is more likely to be bad luck.
+            stall = LEAST_STALL if trial.parents[1:] else self._stall + MORE_STALL
+            self._stalled, self._stall = 0, min(stall, MOST_STALL)
             self.best, self._scores[number], self._rivals = experiment, self._signed(trial), []
             self.gains.append(experiment)
             self._near = {n: gain for n, gain in self._near.items() if n not in trial.parents}
@@ -165,6 +174,11 @@ class Policy:
             if trial.start:  # else it is a combination of others
                 self._near[number] = self.gain(trial)
                 self._near = dict(sorted(self._near.items(), key=_closest)[:NEAR_MISSES])
+
+    def score_of(self, trial: Trial) -> float | None:
+        """One that repeats another's files has that one's score, once it has ended."""
+        twin = None if trial.twin is None else self.ended.get(trial.twin)
+        return (twin.trial if twin else trial).score(self.rules.repeats)
 
     def best_before(self, experiment: Experiment) -> float | None:
         parents = experiment.trial.parents
@@ -181,31 +195,25 @@ class Policy:
         return self.last_round + 1, 1, self.rules.candidates
 
     def _to_explore(self) -> tuple[int, ...]:
-        """Near misses that have not been tried together, or else one to build on; by turns."""
-
-        def untried(one: int, others: Sequence[int]) -> int:
-            return sum(
-                not self._tried[min(one, other), max(one, other)]
-                for other in others
-                if other != one
-            )
-
-        pool = list(self._near)
+        """By turns, near misses that have not been tried together, and one to build on."""
         last = next((plan.near_misses for plan in reversed(self.plans) if plan.near_misses), ())
-        if len(last) == 1 and pool:
-            group = [max(pool, key=lambda one: untried(one, pool))]
-            while len(group) < MOST_COMBINED:
-                one = max(
-                    (n for n in pool if n not in group),
-                    key=lambda n: untried(n, group),
-                    default=None,
-                )
-                if one is None or not untried(one, group):
-                    break
-                group.append(one)
-            if len(group) > 1:
-                return tuple(group)
-        return tuple(sorted(pool, key=lambda one: self._tried[one,])[:1])
+        if len(last) == 1 and len(group := self._to_combine()) > 1:
+            return group
+        return tuple(sorted(self._near, key=lambda one: self._tried[one,])[:1])
+
+    def _to_combine(self) -> tuple[int, ...]:
+        """Several at once, since one evaluation then tries every pair among them."""
+        group: list[int] = []
+        left = list(self._near)
+
+        def new_pairs(one: int) -> int:
+            others = (other for other in group or left if other != one)
+            return sum(not self._tried[min(one, other), max(one, other)] for other in others)
+
+        while left and len(group) < MOST_COMBINED and new_pairs(one := max(left, key=new_pairs)):
+            group.append(one)
+            left.remove(one)
+        return tuple(group)
 
     def _rule(self, trial: Trial, best: int) -> Ruling:
         rules, scores = self.rules, self._scores[best]

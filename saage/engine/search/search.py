@@ -63,8 +63,9 @@ class Search:
         origin = partial(self._versions.fingerprint, self._versions.origin)
         self._find_twin(0, await in_thread(scope.effects, origin), "")
         self._take_in_more()
-        unfinished = [plan for plan in policy.plans if plan.number not in policy.ended]
-        self._under_way.update(plan.number for plan in unfinished)
+        begun = [plan for plan in policy.plans if plan.number not in policy.ended]
+        self._under_way.update(plan.number for plan in begun)
+        unfinished = [plan for plan in begun if policy.is_within_cap(plan.round)]
         limit = self._time_limit()
         limited = replace(scope, effects=scope.effects.limited(limit)) if limit else scope
 

@@ -184,12 +184,16 @@ class _Climb:
             raise StepError("expression", f"{message}; resume with --from {scope.path}")
 
     def _result(self, journal: Journal) -> dict[str, Any]:
-        baseline, *experiments = (record for _, record in sorted(journal.records.items()))
+        policy = journal.policy
+        baseline, *experiments = (
+            record | {"score": policy.score_of(policy.ended[number].trial)}
+            for number, record in sorted(journal.records.items())
+        )
         return {
             "metric": self._setup.metric,
             "goal": self._plan.rules.goal,
             "baseline": baseline["score"],
-            "best": journal.policy.best.trial.score(self._setup.repeats),
+            "best": policy.score_of(policy.best.trial),
             "commit": journal.published.commit if journal.published else None,
             "holdout": {},
             "experiments": [
