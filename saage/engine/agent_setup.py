@@ -36,7 +36,7 @@ def program_system_prompt(scope: Scope, step: steps.Agent) -> str:
     title = "Skills that you can use. To use one, read the skill.md or SKILL.md in its folder:"
     offer = skill_tools.offer(title, {str(skill.folder): skill for skill in skills})
     own = system_prompt(scope, structs.replace(step, skills=()))
-    return "\n\n".join(filter(None, (own, offer)))
+    return "\n\n".join(filter(None, (own, offer, scope.isolation.access.description())))
 
 
 def skill_text(scope: Scope, step: steps.Agent, skill: Skill, text: str) -> str:
@@ -69,6 +69,7 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
         is_worktree=bool(scope.isolation.worktrees or run.settings.origin),
         copy_of=next((each.repository.top for each in scope.isolation.worktrees), None),
         linked=scope.isolation.linked,
+        access=scope.isolation.access,
     )
 
 

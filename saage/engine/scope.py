@@ -34,6 +34,7 @@ from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects, TimeLimit
 from saage.runs.history import History, StepState
 from saage.runs.records import Progress, Retired, StepFinished, StepStarted
+from saage.shell.access import UNLIMITED, Access
 from saage.shell.environment import Environments
 from saage.spec import templates
 from saage.spec.flow import Flow
@@ -59,6 +60,7 @@ class Isolation(Struct, frozen=True):
     variables: Mapping[str, str] = {}  # added to the environment of every command
     definition_copies: frozenset[Path] = frozenset()  # the worktree's copies of the flow's files
     linked: tuple[Path, ...] = ()  # what the worktree shares with the workspace
+    access: Access = UNLIMITED  # in a climb: what is read-only or hidden
 
 
 class Allowance(NamedTuple):

@@ -166,6 +166,8 @@ def _surroundings(bench: Workbench, tools: Collection[str]) -> Iterator[str]:
     if bench.linked:
         shared = _listed(map(str, bench.linked))
         yield f"It has links to these, so a change there is a change to the user's own: {shared}"
+    if read_only := bench.access.description():
+        yield read_only
     system = platform.system()
     yield f"The platform is {_SYSTEMS.get(system, system)} on {platform.machine()}."
     if "run_command" in tools:

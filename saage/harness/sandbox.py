@@ -11,13 +11,10 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
 
 from saage.config import Sandbox, credentials_path, saage_home
 from saage.errors import UsageError
-
-# What a command may do under each path. The deepest path above a file decides.
-Plan = dict[Path, Literal["read", "write", "hide"]]
+from saage.shell.access import UNLIMITED, Access, Level, Plan
 
 _HOME_CREDENTIALS = (
     ".ssh .aws .azure .gnupg .kube .netrc .git-credentials .pgpass .pypirc .npmrc .vault-token"
@@ -60,7 +57,11 @@ def check_sandbox(sandbox: Sandbox) -> None:
 
 
 def sandbox_argv(
-    sandbox: Sandbox, workspace: Path, readable: Sequence[Path] = (), read_only: Sequence[Path] = ()
+    sandbox: Sandbox,
+    workspace: Path,
+    readable: Sequence[Path] = (),
+    read_only: Sequence[Path] = (),
+    access: Access = UNLIMITED,
 ) -> list[str]:
     """What to put before `sh -c SCRIPT`. `readable` shows folders that would be hidden."""
     if sandbox.mode != "workspace":
@@ -74,6 +75,7 @@ def sandbox_argv(
         raise _unenforceable(f"{name} is not on PATH{package}")
     options = _bubblewrap if name == "bwrap" else _seatbelt
     plan = _plan(workspace.resolve(), sandbox.paths, readable, read_only)
+    plan = dict(sorted(_pinned(_narrowed(plan, access)).items()))
     return [program, *options(plan, bool(sandbox.network)), "/usr/bin/env", *_caches()]
 
 
@@ -109,7 +111,16 @@ def _plan(
     plan |= dict.fromkeys(_existing(hidden), "hide")
     plan[workspace] = "write"
     plan |= {path: "read" for path in _existing(read_only) if _access(plan, path) == "write"}
-    return dict(sorted(_pinned(plan).items()))
+    return plan
+
+
+def _narrowed(plan: Plan, access: Access) -> Plan:
+    """Each path gets the less of what the two allow."""
+    strictest_first = ("hide", "read", "write")
+    return {
+        path: min(_access(plan, path), access.level(path), key=strictest_first.index)
+        for path in (*plan, *filter(os.path.exists, access.plan))
+    }
 
 
 def _temps() -> set[Path]:
@@ -132,7 +143,7 @@ def _pinned(plan: Plan) -> Plan:
     return pins | plan
 
 
-def _access(plan: Plan, path: Path) -> str:
+def _access(plan: Plan, path: Path) -> Level:
     return next(plan[above] for above in (path, *path.parents) if above in plan)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -20,9 +19,9 @@ from saage.harness.sandbox import sandbox_argv
 from saage.harness.tools.base import Workbench
 from saage.runs.effects import Effects
 from saage.runs.recorder import Recorder
+from saage.shell.access import SANDBOX_EXEC, load_cuda_driver
 from saage.shell.commands import Command
 
-_SANDBOX_EXEC = "/usr/bin/sandbox-exec"
 _ERROR = "operation not permitted" if sys.platform == "darwin" else "permission denied"
 # As programs report it, and not as source code quotes it or as ssh refuses a key.
 _DENIED = re.compile(
@@ -39,19 +38,22 @@ _NOTE = (
 
 def confined(command: Command, bench: Workbench, recorder: Recorder) -> Command:
     """An agent's command, in whichever sandbox the user has chosen."""
-    if bench.sandbox.mode != "writes":
+    if bench.sandbox.mode == "workspace":
         readable = (*bench.readable, *bench.outputs)
-        wrap = sandbox_argv(bench.sandbox, bench.workspace, readable, bench.read_only)
+        wrap = sandbox_argv(bench.sandbox, bench.workspace, readable, bench.read_only, bench.access)
         return replace(command, wrap=wrap)
-    if not (paths := _WriteSandbox.of(bench, recorder).paths):
-        return command
-    if sys.platform == "darwin":
-        return replace(command, wrap=_seatbelt(paths))
-    return replace(command, writable=paths)
+    if bench.sandbox.mode == "writes" and (paths := _WriteSandbox.of(bench, recorder).paths):
+        if sys.platform == "darwin":
+            command = replace(command, wrap=_seatbelt(paths))
+        else:
+            command = replace(command, writable=paths)
+    return bench.access.applied(command)
 
 
 def denial_note(bench: Workbench, effects: Effects, code: int, printed: str) -> str:
     """What to add to a command's output, if the sandbox may have denied it something."""
+    if note := bench.access.explain(effects, printed):
+        return f"\n[Note: {note}.]"
     if bench.sandbox.mode != "writes" or code == _NOT_EXECUTABLE:
         return ""
     sandbox = _WriteSandbox.of(bench, effects.recorder)
@@ -93,7 +95,7 @@ class _WriteSandbox:
         for path in sorted(needed):
             if not self._allows(os.path.dirname(path)):
                 _make(path)
-        _load_cuda_driver()
+        load_cuda_driver()
 
     @classmethod
     def of(cls, bench: Workbench, recorder: Recorder) -> _WriteSandbox:
@@ -134,17 +136,10 @@ def _make(folder: str) -> bool:
     return False
 
 
-def _load_cuda_driver() -> None:
-    """CUDA would on its first use, through this setuid program, which Landlock disables."""
-    is_due = os.path.exists("/proc/driver/nvidia") and not os.path.exists("/dev/nvidia-uvm")
-    if is_due and (program := shutil.which("nvidia-modprobe")):
-        subprocess.run([program, "-u", "-c=0"], capture_output=True)
-
-
 def _seatbelt(paths: Iterable[str]) -> list[str]:
     subpaths = "".join(f"(subpath {json.dumps(path, ensure_ascii=False)})" for path in paths)
     profile = (  # `ps` is setuid, and so cannot start in a sandbox
         f"(version 1)(allow default)(deny file-write*)(allow file-write* {subpaths})"
         '(allow process-exec (with no-sandbox) (literal "/bin/ps"))'
     )
-    return [_SANDBOX_EXEC, "-p", profile]
+    return [SANDBOX_EXEC, "-p", profile]

@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -209,9 +209,12 @@ class _Relay:
 
 
 def _confined_thread(writable: Writable) -> Executor:
+    """A thread that can write only under these paths. It ends when it is no longer referred to."""
     from saage.shell import landlock
 
-    return landlock.confined_thread(path for path, _, _ in writable)
+    thread = ThreadPoolExecutor(1)
+    thread.submit(landlock.allow_writing, [path for path, _, _ in writable]).result()
+    return thread
 
 
 def _pipe(closing: ExitStack) -> tuple[int, int]:

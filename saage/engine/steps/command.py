@@ -38,8 +38,8 @@ class Node(StepNode[steps.Command, commands.Command]):
         if executor and not scope.run.hooks.is_test:
             from saage.engine.executors import on_executor
 
-            return on_executor(executor, scope, step, command)
-        return command
+            command = on_executor(executor, scope, step, command)
+        return scope.isolation.access.applied(command)
 
     async def perform(self, scope: Scope, command: commands.Command) -> Outcome:
         async with scope.changing_files():
@@ -78,7 +78,9 @@ class Node(StepNode[steps.Command, commands.Command]):
             shown = without_notes(stderr) if error.kind == "exit" else ""
             if not shown.strip():
                 shown = output.stdout.tail(logs, _TAIL_BYTES) or without_notes(stderr)
-            message = "\n".join([str(error), *shown.splitlines()[-10:]])
+            lines = shown.splitlines()[-10:]
+            note = scope.isolation.access.explain(scope.effects, stderr + shown)
+            message = "\n".join([f"{error}; {note}" if note else str(error), *lines])
             outcome = failed(scope.path, StepFailed(error.kind, message, outcome))
         if outcome.failure or (scope.judged and not outcome.passes):
             streams = [s for s in (output.stdout, output.stderr) if s.text or s.log]

@@ -180,11 +180,13 @@ class MergeTarget:
         variables = variables_in(tops, links, scope.run.settings)
         variables["SAAGE_WORKTREE_START"] = (state := worktree.state).start or state.base
         scope.store.provided = {**scope.store.provided, "workspace": str(worktree.workspace)}
+        linked, access = (Path(to).resolve() for to in links.values()), scope.isolation.access
         isolation = Isolation(
             worktrees=worktrees,
             variables={**scope.isolation.variables, **variables},
             definition_copies=frozenset(copies),
-            linked=tuple(Path(target).resolve() for target in links.values()),
+            linked=tuple(path for path in linked if access.level(path) != "hide"),
+            access=access,
         )
         return replace(scope, workspace=worktree.workspace, isolation=isolation)
 

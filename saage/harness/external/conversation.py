@@ -212,6 +212,7 @@ class _Conversation:
             variables=bench.variables() | keys,
             rerun_if_lost=False,
         )
+        command = bench.access.applied(command)
         try:
             return await launch.run(command, lambda: self._listener.has_news(here, is_past=False))
         finally:

@@ -51,6 +51,11 @@ def in_workspace(bench: Workbench, path: str) -> Path:
 def writable(bench: Workbench, path: str, *, follow: bool = True) -> Path:
     """The real path to change. With `follow`, a link stands for the file that it leads to."""
     real = _real(bench, path)
+    if bench.access.level(real) == "read":
+        raise ToolError(
+            f"{path} is linked, and so is read-only in a climb. Commands can change only what the"
+            " flow lists under the climb's `writable`"
+        )
     target = _confined(real, path, (bench.workspace,)) if follow else in_workspace(bench, path)
     if any(_within(file, real) for file in bench.definition) and not target.is_dir():
         raise ToolError(f"{path} is part of the flow's definition, which a run may not change")
@@ -65,6 +70,10 @@ def hidden_folder(root: Path) -> Path | None:
     """saage's own home, if `root` takes it in."""
     home = Path(os.path.realpath(saage_home()))
     return home if _within(home, root) else None
+
+
+def is_hidden(bench: Workbench, real: str | Path) -> bool:
+    return any(_within(real, hidden) for hidden in bench.access.paths("hide"))
 
 
 def regular_file(real: Path, path: str) -> os.stat_result:
@@ -110,6 +119,8 @@ def _real(bench: Workbench, path: str) -> Path:
     # After a loop of links, realpath drops `..` unresolved, and can return a path through a link.
     if os.path.realpath(real) != real:
         raise ToolError(f"{path} leads through a loop of links")
+    if is_hidden(bench, real):
+        raise ToolError(f"{path} is hidden: only the climb's holdout may read it")
     return Path(real)
 
 
@@ -131,6 +142,6 @@ def _check_name(bench: Workbench, relative: Path, path: str) -> None:
         raise ToolError(f"{path} is protected: this step must do its task without changing it")
 
 
-def _within(path: Path, folder: Path) -> bool:
+def _within(path: str | Path, folder: Path) -> bool:
     """For refusals, so it ignores case, as some file systems do."""
     return os.path.join(path, "").casefold().startswith(os.path.join(folder, "").casefold())

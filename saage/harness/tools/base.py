@@ -12,6 +12,8 @@ from saage.providers.base import ToolSchema
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import Effects
 from saage.runs.messages import Image
+from saage.shell.access import UNLIMITED
+from saage.shell.access import Access as PathAccess
 from saage.spec.tool_allow_lists import Grant
 
 if TYPE_CHECKING:
@@ -57,6 +59,7 @@ class Workbench:
     is_worktree: bool = False
     copy_of: Path | None = None  # in a step's worktree: the top of the run's repository
     linked: tuple[Path, ...] = ()  # what a worktree shares with the user's workspace
+    access: PathAccess = UNLIMITED  # in a climb: what is read-only or hidden
 
 
 @dataclass(frozen=True)

@@ -173,6 +173,8 @@ def _tree(
         deadline.left()
         if (glob and relative.endswith("/")) or (is_library and libraries.is_hidden(relative)):
             continue
+        if ctx.bench.access.plan and allowed_paths.is_hidden(ctx.bench, os.fspath(entry)):
+            continue
         if wanted(relative) or (prefix and "/" in (glob or "") and wanted(prefix + relative)):
             real = os.fspath(entry) if entry.is_file(follow_symlinks=False) else None
             yield visible(prefix + relative), real
