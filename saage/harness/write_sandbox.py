@@ -52,7 +52,7 @@ def confined(command: Command, bench: Workbench, recorder: Recorder) -> Command:
 
 def denial_note(bench: Workbench, effects: Effects, code: int, printed: str) -> str:
     """What to add to a command's output, if the sandbox may have denied it something."""
-    if note := bench.access.explain(effects, printed):
+    if note := bench.access.explain(effects, printed, bench.sandbox.mode == "workspace"):
         return f"\n[Note: {note}.]"
     if bench.sandbox.mode != "writes" or code == _NOT_EXECUTABLE:
         return ""

@@ -1,4 +1,4 @@
-"""Paths that a command may not change, or not even read, and how the system is made to see to it."""
+"""Paths that a command may not change, or not even read, and what enforces that."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Access(Struct, frozen=True):
         but = f" (but for {writable})" if writable else ""
         return read_only and f"These are read-only here, also through a link: {read_only}{but}"
 
-    def explain(self, effects: Effects, printed: str) -> str:
+    def explain(self, effects: Effects, printed: str, is_strict: bool = False) -> str:
         """A note for a command that seems to have met this plan. The user gets it too."""
         read_only = self.paths("read")
         signs = ("read-only file system", "readonly database", _REFUSALS.get(self.mechanism))
@@ -73,7 +73,9 @@ class Access(Struct, frozen=True):
             f"a command may have tried to change what the climb links, which is read-only:"
             f" {_listed(read_only)}. The flow can allow a path under the climb's `writable`"
         )
-        if self.mechanism == "landlock":
+        if is_strict:
+            note += ", if the user's `sandbox.writable` has it too"
+        elif self.mechanism == "landlock":
             note += ". On this machine, the folders above those cannot be given new files either"
         effects.recorder.warn(note, effects.step)
         return note

@@ -1,8 +1,9 @@
 """Linux: starts a program that cannot change some paths, and cannot read others.
 
-    python confine.py namespace|landlock [read:PATH | write:PATH | hide:PATH | only:PATH]... -- PROGRAM...
+    python confine.py namespace|landlock LEVEL:PATH... -- PROGRAM ARGUMENT...
 
-The deepest path above a file decides. With `only`, the program can write nowhere else.
+The levels are `read`, `write` and `hide`, and the deepest path above a file decides. If there are
+paths with `only`, the program can write nowhere else.
 It runs as a script with no site packages, and imports little, since each command waits for it.
 """
 
@@ -71,7 +72,7 @@ def _mount_all(plan: dict[str, str]) -> None:
             _make_read_only(point)
     for path in (path for path, level in plan.items() if level == "hide"):
         if os.path.isdir(path):
-            landlock.call("mount", b"hidden", os.fsencode(path), b"tmpfs", _READ_ONLY, b"mode=0")
+            landlock.call("mount", b"hidden", os.fsencode(path), b"tmpfs", _READ_ONLY, b"mode=555")
         else:  # a device that cannot be opened, even by root
             _mount(os.devnull, path, _BIND)
             _make_read_only(path, _NO_DEVICES)

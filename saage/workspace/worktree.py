@@ -31,7 +31,7 @@ _COPIED = ("config", "packed-refs", "shallow", "info/attributes", "info/exclude"
 class WorktreeState(msgspec.Struct, frozen=True):
     base: str  # its changes are those since this commit
     saved: str  # the commit of its files at the last `save`
-    links: dict[str, str]  # path: the workspace's own file or folder
+    links: dict[str, str]  # path: the workspace's own file or folder, or nothing for a hidden one
     start: str = ""  # where saage last put its HEAD
 
 
@@ -99,8 +99,9 @@ class Worktree:
         self._write_modes(self.shelf, state.saved)
         for path, target in state.links.items():
             remove(link := self.shelf / path)
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(target, os.path.isdir(target))
+            if target:
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(target, os.path.isdir(target))
         (self.shelf / self.repository.prefix).mkdir(parents=True, exist_ok=True)
         remove(self.shelf / ".git")
         (self.shelf / ".git").write_bytes(os.fsencode(f"gitdir: {self._own.as_posix()}\n"))

@@ -1,4 +1,4 @@
-"""What a climb's experiments can reach: links are read-only, and `hide` is for the holdout alone."""
+"""What a climb's experiments can reach: links are read-only, and `hide` is for the holdout."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from saage.spec import steps, templates
 from saage.spec.flow import Flow
 from saage.values import listed
 from saage.workspace.walk import CACHES, is_venv, walk_all
+from saage.workspace.worktree import Worktree
 
 _MOST_ENTRIES, _MOST_LINKS = 10_000, 200  # of a linked folder, when looking for links in it
 
@@ -36,8 +37,8 @@ class Reach:
         self._top = target.top
         self._shared = target.links(scope, step.link)
         self._hidden = [self._to_hide(written) for written in scope.texts(step.hide)]
-        # As a link, a hidden path stays out of commits, and so out of worktrees and diffs.
-        links = {name: str(self._top / name) for name in self._in_repository()} | self._shared
+        # As a link to nothing, a hidden path stays out of commits, worktrees and diffs.
+        links = self._shared | dict.fromkeys(self._in_repository(), "")
         self.links = {
             p: to for p, to in links.items() if not any(p.startswith(f"{q}/") for q in links)
         }
@@ -68,6 +69,18 @@ class Reach:
 
     def limited(self, scope: Scope) -> Scope:
         return replace(scope, isolation=replace(scope.isolation, access=self._access))
+
+    def replaced(self, worktree: Worktree) -> list[str]:
+        """The links that it has swapped for files of its own, as `sed -i` does to a linked file."""
+
+        def is_intact(link: Path, to: str) -> bool:
+            if not to:
+                return not os.path.lexists(link)
+            real = Path(os.path.realpath(to))
+            return self._access.level(real) == "write" or Path(os.path.realpath(link)) == real
+
+        links = worktree.state.links.items()
+        return [name for name, to in links if not is_intact(worktree.top / name, to)]
 
     def changed(self) -> str:
         """Where nothing keeps the links read-only: how they differ from the baseline's, if so."""
@@ -108,7 +121,10 @@ class Reach:
     def _plan(self) -> Plan:
         scope, folder = self._scope, self._repository.run_folder
         outer = scope.isolation.access  # a climb inside another cannot loosen that one's limits
-        linked = {*scope.isolation.linked, *(Path(to).resolve() for to in self._shared.values())}
+        linked = {
+            *scope.isolation.linked,
+            *(Path(to).resolve() for to in self._shared.values() if to),
+        }
         linked |= {end for path in linked for end in islice(_links_in(path), _MOST_LINKS)}
         writable = [path for path in self._writable(linked) if outer.level(path) == "write"]
         plan: Plan = dict.fromkeys(outer.paths("read"), "read")
@@ -177,9 +193,9 @@ def _links_in(folder: Path) -> Iterator[Path]:
     """Where a linked folder's own links lead, since a data set is often on another disk."""
     if not is_venv(str(folder)):
         for _, entry in islice(walk_all(folder), _MOST_ENTRIES):
-            if entry.is_symlink() and (os.path.isdir(entry) or os.path.isfile(entry)):
-                if not (end := Path(entry).resolve()).is_relative_to(folder):
-                    yield end
+            leads_on = entry.is_symlink() and (os.path.isdir(entry) or os.path.isfile(entry))
+            if leads_on and not (end := Path(entry).resolve()).is_relative_to(folder):
+                yield end
 
 
 def _executors(inside: Sequence[steps.Step], flow: Flow) -> Iterator[str]:

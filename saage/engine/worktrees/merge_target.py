@@ -161,9 +161,10 @@ class MergeTarget:
         self, scope: Scope, worktree: Worktree, base: str, links: dict[str, str]
     ) -> Scope:
         """The scope for work in `worktree`, which is made if it is not there."""
+        targets = list(filter(None, links.values()))
 
         def prepare() -> None:
-            for target in links.values():
+            for target in targets:
                 if not os.path.lexists(target):
                     os.makedirs(target, exist_ok=True)
             worktree.create(base, links)
@@ -180,13 +181,12 @@ class MergeTarget:
         variables = variables_in(tops, links, scope.run.settings)
         variables["SAAGE_WORKTREE_START"] = (state := worktree.state).start or state.base
         scope.store.provided = {**scope.store.provided, "workspace": str(worktree.workspace)}
-        linked, access = (Path(to).resolve() for to in links.values()), scope.isolation.access
         isolation = Isolation(
             worktrees=worktrees,
             variables={**scope.isolation.variables, **variables},
             definition_copies=frozenset(copies),
-            linked=tuple(path for path in linked if access.level(path) != "hide"),
-            access=access,
+            linked=tuple(Path(target).resolve() for target in targets),
+            access=scope.isolation.access,
         )
         return replace(scope, workspace=worktree.workspace, isolation=isolation)
 
