@@ -13,10 +13,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from saage.engine.scope import Scope
-from saage.engine.worktrees.merge_target import MergeTarget, in_thread, worktree_name
+from saage.engine.worktrees.merge_target import MergeTarget, in_thread, once, worktree_name
 from saage.errors import StepError
 from saage.files import write_whole
 from saage.harness import writable_paths
+from saage.runs.effect_kinds import Kind
+from saage.runs.effects import Effects
 from saage.shell.access import NO_JOBS, Access, Plan, enforced
 from saage.spec import steps, templates
 from saage.spec.flow import Flow
@@ -26,6 +28,7 @@ from saage.workspace.worktree import Worktree
 
 _MOST_ENTRIES, _MOST_LINKS = 10_000, 200  # of a linked folder, when looking for links in it
 
+_OBJECTION = Kind("links", str)
 _Stamps = dict[str, dict[str, list[int]]]  # by read-only path: each file's size and time
 
 
@@ -43,10 +46,10 @@ class Reach:
             p: to for p, to in links.items() if not any(p.startswith(f"{q}/") for q in links)
         }
         self._access = scope.isolation.access
-        self._stamps: _Stamps = {}  # if the links must be watched
+        self._stamps: _Stamps = {}  # if nothing keeps the links read-only, so they are watched
+        self.changed = ""  # the files in which they have then been seen to differ
 
-    async def open(self, is_new: bool) -> None:
-        """`is_new` until the baseline is scored: till then, the user may still mend the links."""
+    async def open(self) -> None:
         scope, step = self._scope, self._step
         plan = await in_thread(scope.effects, self._plan)
         self._access = await in_thread(scope.effects, partial(enforced, plan, scope.workspace))
@@ -65,31 +68,55 @@ class Reach:
         if self._access.mechanism == "landlock":
             _make_caches(scope)
         if self._access.paths("read") and (executors or not self._access.mechanism):
-            self._stamps = await in_thread(scope.effects, partial(self._first_stamps, is_new))
+            await in_thread(scope.effects, self._watch)
 
     def limited(self, scope: Scope) -> Scope:
         return replace(scope, isolation=replace(scope.isolation, access=self._access))
 
-    def replaced(self, worktree: Worktree) -> list[str]:
-        """The links that it has swapped for files of its own, as `sed -i` does to a linked file."""
+    async def objection(self, effects: Effects, worktree: Worktree) -> str:
+        """Why the stage that has just ended there cannot be trusted."""
 
-        def is_intact(link: Path, to: str) -> bool:
+        def look() -> str:
+            if self._stamps and (changed := self._changed()):
+                self.changed = changed
+                return f"linked files changed, and `writable` does not list them: {changed}"
+            if names := listed(tuple(self._replaced(worktree))):
+                return (
+                    f"it removed or replaced links, or wrote where a hidden path would be: {names}"
+                )
+            return ""
+
+        return await once(effects.at("links"), _OBJECTION, look) if self._access.plan else ""
+
+    def error(self) -> StepError:
+        """For a climb that has stopped because its links have `changed`."""
+        return StepError(
+            "protected",
+            f"linked files have changed since the baseline, so scores cannot be compared:"
+            f" {self.changed}\nPut them back as they were, with their times, and resume. If they"
+            " do not affect the score, list them under `writable` and resume with --force. To"
+            f" begin again on the files as they are, resume with --from {self._scope.path}",
+        )
+
+    def _replaced(self, worktree: Worktree) -> Iterator[str]:
+        """`sed -i` on a linked file, for one, swaps the link for an edited copy."""
+        for name, to in worktree.state.links.items():
+            link, real = worktree.top / name, Path(os.path.realpath(to))
             if not to:
-                return not os.path.lexists(link)
-            real = Path(os.path.realpath(to))
-            return self._access.level(real) == "write" or Path(os.path.realpath(link)) == real
+                is_intact = not os.path.lexists(link)
+            else:
+                is_intact = self._access.level(real) == "write" or os.path.realpath(link) == str(
+                    real
+                )
+            if not is_intact:
+                yield name
 
-        links = worktree.state.links.items()
-        return [name for name, to in links if not is_intact(worktree.top / name, to)]
-
-    def changed(self) -> str:
-        """Where nothing keeps the links read-only: how they differ from the baseline's, if so."""
+    def _changed(self) -> str:
         names = []
-        for top, now in (self._scan() if self._stamps else {}).items():
+        for top, now in self._scan().items():
             then = self._stamps.get(top, now)
             names += [name for name in then | now if then.get(name) != now.get(name)]
-        names = sorted(name for name in names if self._access.level(Path(name)) == "read")
-        return f"linked files have changed: {listed(tuple(names))}" if names else ""
+        return listed(tuple(sorted(n for n in names if self._access.level(Path(n)) == "read")))
 
     def _to_hide(self, written: str) -> Path:
         scope = self._scope
@@ -170,12 +197,15 @@ class Reach:
                     " For a true holdout, use files that were never committed"
                 )
 
-    def _first_stamps(self, is_new: bool) -> _Stamps:
-        name = worktree_name(self._scope.path, self._scope.start_line)
-        file = self._repository.folder / f"linked-{name}.json"
-        if is_new or not file.exists():
-            write_whole(file, json.dumps(self._scan()).encode())
-        return dict(json.loads(file.read_bytes()))
+    def _watch(self) -> None:
+        scope = self._scope
+        file = self._repository.folder / f"linked-{worktree_name(scope.path, scope.start_line)}"
+        if scope.finished(f"{scope.prefix}[0]") and file.exists():
+            self._stamps = json.loads(file.read_bytes())
+            self.changed = self._changed()
+        else:  # until the baseline is scored, the user may still mend the files
+            self._stamps = self._scan()
+            write_whole(file, json.dumps(self._stamps).encode())
 
     def _scan(self) -> _Stamps:
         return {str(top): dict(_stamps_under(top)) for top in self._access.paths("read")}

@@ -18,6 +18,7 @@ from saage.engine.node import Body, Part, result_of_part
 from saage.engine.outcome import Outcome, StepFailed
 from saage.engine.protect import stop_leftovers
 from saage.engine.scope import Scope
+from saage.engine.search.access import Reach
 from saage.engine.search.guard import Guard
 from saage.engine.search.slots import Slots
 from saage.engine.search.trial import Trial
@@ -59,7 +60,7 @@ class Setup(NamedTuple):
     repeats: int
     protect: list[str]
     keep: Sequence[str]
-    links: dict[str, str]
+    reach: Reach
 
 
 class _Discarded(Exception):
@@ -140,7 +141,7 @@ class Experimenter:
         own = replace(scope.layered(), role=None, proposes=False, evaluates=False, redone=None)
         own.restore(trial.writes, trial.inner)
         inside = await setup.target.enter(
-            own, self.worktree(trial), base or trial.commit, setup.links
+            setup.reach.limited(own), self.worktree(trial), base or trial.commit, setup.reach.links
         )
         return self.guard.marked(inside)
 
@@ -237,6 +238,8 @@ class Experimenter:
     ) -> None:
         if changed := await self.guard.check(effects, scope, self.worktree(trial)):
             reason = f"{what} changed protected files: {listed(tuple(changed))}"
+            raise _Discarded(trial, "protected", reason, [r for r in trail if not r.stops])
+        if reason := await self.setup.reach.objection(effects, self.worktree(trial)):
             raise _Discarded(trial, "protected", reason, [r for r in trail if not r.stops])
 
     def _save(self, worktree: Worktree, scored: str) -> list[Any]:

@@ -54,7 +54,7 @@ async def land(scope: Scope, experimenter: Experimenter, journal: Journal) -> st
     async with target.lock(scope):
         for number in range(1, MERGES + 1):
             at = effects.at(f"merge[{number}]")
-            merged = await target.merge(at, landed, best.commit, experimenter.setup.links)
+            merged = await target.merge(at, landed, best.commit, experimenter.setup.reach.links)
             conflicts = merged.conflicts or await target.land(
                 scope, at.at("landing"), merged, shelf, list(best.kept)
             )

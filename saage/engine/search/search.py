@@ -57,7 +57,7 @@ class Search:
 
     async def run(self) -> str:
         """Returns why it stopped."""
-        scope, policy = self._scope, self._policy
+        scope, policy, reach = self._scope, self._policy, self._experimenter.setup.reach
         for _, repeated in scope.effects.all_recorded(_REPEATED):
             policy.add_repeats(*repeated)
         origin = partial(self._versions.fingerprint, self._versions.origin)
@@ -75,7 +75,9 @@ class Search:
                 return None
             if unfinished:
                 return self._experiment(limited, unfinished.pop(0))
-            return None if self._reason_to_stop() else self._next_experiment(limited)
+            return (
+                None if self._reason_to_stop() or reach.changed else self._next_experiment(limited)
+            )
 
         try:
             await run_branches(scope.effects.recorder, next_branch, policy.rules.candidates)
@@ -84,6 +86,9 @@ class Search:
                 raise
             self._ending().record(_REASON, "duration")
         reason = self._ending().recorded(_REASON) or self._reason_to_stop()
+        # A holdout that has run may have changed the links itself.
+        if reach.changed and not (reason and scope.effects.at("held_out").effect):
+            raise reach.error()
         assert reason is not None
         await self._give_up()
         return reason

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from saage.engine.node import Body, Hydrate, StepNode, run_part
 from saage.engine.outcome import Outcome, kept_on_failure
 from saage.engine.scope import Scope
+from saage.engine.search.access import Reach
 from saage.engine.search.branch import rewind_branch
 from saage.engine.search.experiment import Experimenter, Setup
 from saage.engine.search.guard import Guard
@@ -105,7 +106,7 @@ class _Climb:
             repeats=plan.rules.repeats,
             protect=plan.protect,
             keep=plan.keep,
-            links=target.links(scope, node.step.link),
+            reach=Reach(scope, node.step, target),
         )
 
     async def run(self) -> Outcome:
@@ -135,6 +136,7 @@ class _Climb:
 
     async def _prepare(self) -> Experimenter:
         scope, setup, plan = self._scope, self._setup, self._plan
+        await setup.reach.open()
         rewinding = partial(rewind_branch, setup.target.repository, branch_of(scope))
         rewound = scope.effects.recorder.shared(
             rewind_branch, lambda: asyncio.ensure_future(in_thread(scope.effects, rewinding))
@@ -142,7 +144,7 @@ class _Climb:
         await asyncio.shield(rewound)
         versions = Versions(setup.target.repository, await self._origin(), setup.keep)
         guard = Guard(scope, setup.protect)
-        await guard.open(setup.target, versions.origin, setup.links)
+        await guard.open(setup.target, versions.origin, setup.reach.links)
         slots = Slots(plan.max_concurrency or plan.rules.candidates)
         return Experimenter(setup, versions, guard, slots)
 
@@ -170,7 +172,7 @@ class _Climb:
         if earlier and scope.finished(baseline):
             return earlier
         now = await self._setup.target.snapshot(
-            scope.this_try("base").at("look"), self._setup.links
+            scope.this_try("base").at("look"), self._setup.reach.links
         )
         changes = await in_thread(effects, partial(git.changes, earlier, now)) if earlier else {}
         outdated = [baseline] if changes else None

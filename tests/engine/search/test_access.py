@@ -46,6 +46,12 @@ def mechanism(request, monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def any_mechanism(tmp_path):
+    if not access.enforced({tmp_path: "read"}, tmp_path).mechanism:
+        pytest.skip("nothing here can make a path read-only")
+
+
+@pytest.fixture
 def data(project, tmp_path):
     for name, text in {**FILES, "x": "5", ".gitignore": "data\nprivate\n.venv\n"}.items():
         project.write(name, text)
@@ -122,7 +128,7 @@ def test_nor_does_an_agent(data, home, mechanism, mode):
     assert_untouched(data)
 
 
-def test_nor_does_an_agent_program(data, mechanism, tmp_path, monkeypatch):
+def test_nor_does_an_agent_program(data, any_mechanism, tmp_path, monkeypatch):
     (programs := tmp_path / "programs").mkdir()
     fake = Path(__file__).parents[2] / "support/agent_programs_fake.py"
     command = shlex.join([sys.executable, "-S", str(fake), "claude", str(programs)])
@@ -155,7 +161,7 @@ def test_commands_work_as_before(data, mechanism, home, monkeypatch, tmp_path):
     )
 
 
-def test_a_command_is_adopted_and_the_user_can_write_meanwhile(data, mechanism, home):
+def test_a_command_is_adopted_and_the_user_can_write_meanwhile(data, any_mechanism, home):
     (out := home / "out").mkdir()
     propose = f"echo once >>{out}/ran; {after(out / 'go')}; {routes(data)}; echo 6 >x"
     engine = save(data, guarded(propose)).spawn(*data.run_args())
@@ -174,7 +180,7 @@ def test_a_link_that_is_swapped_for_a_copy_discards_the_candidate(data):
     assert data.read("data/val") == FILES["data/val"]
 
 
-def test_a_hidden_path_that_git_tracks_stays_out_of_worktrees(data, mechanism, tmp_path):
+def test_a_hidden_path_that_git_tracks_stays_out_of_worktrees(data, any_mechanism, tmp_path):
     data.write("cases/y", LABELS)
     propose = (
         f"cat cases/y {data.folder}/cases/y {tmp_path}/far >seen; test ! -e cases && echo 6 >x"
@@ -194,9 +200,12 @@ def test_a_hidden_path_that_git_tracks_stays_out_of_worktrees(data, mechanism, t
         ({"hide": [".."]}, "work inside"),
         ({"writable": ["data/cache"]}, "write data/cache/"),
         ({"hide": ["private"]}, "cannot be enforced here"),
+        ({"hide": ["private"], "verify": sh("job", ":", runs_on="far")}, "on a cluster"),
     ],
 )
-def test_what_cannot_hold_is_refused(data, monkeypatch, keys, said):
+def test_what_cannot_hold_is_refused(data, home, monkeypatch, keys, said):
+    (home / ".saage").mkdir()
+    (home / ".saage/config.yaml").write_text("executors: {far: {type: slurm}}")
     monkeypatch.setattr(access, "MECHANISMS", ())
     outcome = save(data, climb("echo 6 >x", **keys)).run(code=1)
     assert failure(outcome) == ("expression", "climb") and said in outcome.error["message"]
