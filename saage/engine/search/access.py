@@ -189,12 +189,12 @@ class Reach:
                 yield path
 
     def _warn_of_history(self) -> None:
-        user = self._repository.user
-        for name in self._in_repository() if user else ():
-            if user and user.maybe("rev-list", "-1", "--all", "--", name):
+        around = [worktree.state.base for worktree in self._scope.isolation.worktrees]
+        for name in self._in_repository():
+            if self._repository.git.maybe("rev-list", "-1", "--all", *around, "--", name):
                 self._scope.warn(
                     f"`hide`: git's history holds {name}, and an experiment can read it there."
-                    " For a true holdout, use files that were never committed"
+                    " For a true holdout, use ignored files that were never committed"
                 )
 
     def _watch(self) -> None:
