@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec import structs
 
+from saage.engine import climbed_skills
 from saage.engine.answers import asker
 from saage.engine.branches import Parked
 from saage.engine.scope import Scope
@@ -50,11 +51,12 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
     config = (Path(run.settings.config).resolve(),) if run.settings.config else ()
     venv = Path(run.settings.venv)
     is_apart = not venv.is_relative_to(run.settings.workspace)  # else a missing one is not made
+    copies = scope.isolation.definition_copies - climbed_skills.editable(scope)
     return Workbench(
         workspace=scope.workspace,
         readable=tuple(skills[n].folder for n in (step.skill, *step.skills) if n)
         + scope.isolation.linked,
-        definition=run.definition.union(scope.isolation.definition_copies, config),
+        definition=run.definition.union(copies, config),
         protect=tuple(scope.texts(step.protect)),
         grant=run.grant(scope.flow, step, run.own_tools),
         policy=run.config.command_policy,

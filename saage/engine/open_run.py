@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from saage import __version__
+from saage.engine import climbed_skills
 from saage.engine.abandon import retire, stop_commands
 from saage.engine.options import Resume, Start, first_settings, resumed_settings
 from saage.engine.past_secrets import check_values, rebuilt_masker, recall_secrets
@@ -266,15 +267,16 @@ def load_again(folder: RunFolder, history: History, resume: Resume, hooks: Hooks
     load = partial(
         load_flow, given=given, extra_tools=hooks.tool_names, found=earlier.settings.found
     )
+    kept = {} if resume.force else climbed_skills.as_loaded(folder, history)
     if created.flow_path is None:
         written = json.loads((folder.path / DICT_FLOW).read_bytes())
-        return load(written, folder=Path(created.flow_dir))
+        return load(written, folder=Path(created.flow_dir), kept=kept)
     if not os.path.isfile(created.flow_path):
         raise UsageError(
             f"the run's flow is gone: {created.flow_path}. "
             f"Put it back first; there is a copy in {folder.definition}"
         )
-    return load(created.flow_path, kept=_replaced_by_upgrade(folder, history, resume))
+    return load(created.flow_path, kept=kept | _replaced_by_upgrade(folder, history, resume))
 
 
 def _replaced_by_upgrade(folder: RunFolder, history: History, resume: Resume) -> dict[Path, bytes]:

@@ -95,6 +95,7 @@ class Scope(Struct):
     may_park: bool = True  # not in a `finally` that a resume would begin afresh
     proposes: bool = False  # in a climb's `propose`
     evaluates: bool = False  # in a climb's `evaluate` or `holdout`
+    climbed: frozenset[Path] = frozenset()  # the skills that the climbs around it may rewrite
     is_protected: bool = False  # inside a step that has `protect`
     retried: str | None = None  # the outermost retry_loop around it that is past its first attempt
     redone: tuple[str, str] | None = None  # this prefix, and that of the proposal that it mends

@@ -53,6 +53,7 @@ class FlowFile(Frozen, frozen=True, rename={"cleanup": "finally"}):
 
 class Skill(Struct, frozen=True):
     name: str
+    file: Path  # as the flow's `files` have it
     folder: Path
     description: str
     body: str

@@ -86,7 +86,8 @@ def read_skill(
     folder = path.parent.resolve()
     name = front.name or (folder.name if path.name in (*SKILL_FILES, WORKFLOW_FILE) else path.stem)
     is_own = not _looks_published(path, front)
-    skill = Skill(name, folder, front.description.strip(), body.value, front.tools, is_own)
+    description = front.description.strip()
+    skill = Skill(name, folder / path.name, folder, description, body.value, front.tools, is_own)
     return SkillFile(skill, context, (body, *filter(None, [known.get("description")])))
 
 

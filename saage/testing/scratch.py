@@ -97,7 +97,7 @@ class _PathMap:
                 path=flow.path and self.of(flow.path),
                 spec=structs.replace(flow.spec, secrets=secrets),
                 skills={
-                    k: structs.replace(s, folder=self._copied(s.folder))
+                    k: structs.replace(s, file=self._copied(s.file), folder=self._copied(s.folder))
                     for k, s in flow.skills.items()
                 },
                 subflows={name: self.flow(subflow) for name, subflow in flow.subflows.items()},

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from saage.engine import agent_setup, captures, verdict_text, verdicts
+from saage.engine import agent_setup, captures, climbed_skills, verdict_text, verdicts
 from saage.engine.continuation import prompt_for
 from saage.engine.node import StepNode
 from saage.engine.outcome import Outcome, StepFailed
@@ -35,18 +35,27 @@ class _Reading(NamedTuple):
     misfit: str  # how the answer departs from the schema
 
 
-class Node(StepNode[steps.Agent, tuple[Team, Task]]):
-    def render(self, scope: Scope) -> tuple[Team, Task]:
+class _Plan(NamedTuple):
+    team: Team
+    task: Task
+    skill_texts: dict[str, str]
+
+
+class Node(StepNode[steps.Agent, _Plan]):
+    def render(self, scope: Scope) -> _Plan:
+        skill_texts = climbed_skills.texts_for(scope, self.step)
+        scope = climbed_skills.with_texts(scope, skill_texts)
         if scope.texts(self.step.protect):
             scope = marked(scope)
         team = Team(scope, self.step, partial(self._review, scope))
         task = team.task_of(team.first)
         prompt = self._prompt(scope, task.prompt.system, team.program_of(team.first))
-        return team, replace(task, prompt=prompt)
+        return _Plan(team, replace(task, prompt=prompt), skill_texts)
 
-    async def perform(self, scope: Scope, plan: tuple[Team, Task]) -> Outcome:
-        team, task = plan
+    async def perform(self, scope: Scope, plan: _Plan) -> Outcome:
+        team, task, skill_texts = plan
         await _record_prompt(scope, task, team)
+        climbed_skills.record(scope, skill_texts)
         async with (
             protecting(scope, task.bench.protect, scope.try_number),
             agent_setup.commands_of(scope, task.bench),

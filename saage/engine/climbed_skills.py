@@ -1,0 +1,241 @@
+"""Skills that a climb's candidates may rewrite.
+
+The rest of a flow's definition is fixed when the flow is loaded. Once such a climb has begun, these
+skills are read from the files where an agent works: a candidate's, or after the landing the
+workspace's. The climb's own proposers and reviewers keep the text that was loaded.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from saage.documents.parse_context import ParseContext
+from saage.documents.text import decode, read_bytes
+from saage.engine.scope import Scope
+from saage.errors import InvalidFile, StepError, UsageError, did_you_mean
+from saage.runs.effect_kinds import Kind
+from saage.runs.folder import RunFolder
+from saage.runs.history import History
+from saage.spec import steps
+from saage.spec.flow import Flow, Skill
+from saage.spec.skills import read_skill
+from saage.threads import to_its_end
+from saage.values import listed
+
+if TYPE_CHECKING:
+    from saage.workspace.run_repository import Repository
+
+_CLIMBED: Kind[list[str]] = Kind("climbed_skills", list)  # their files, on the climb's step
+_TEXTS: Kind[dict[str, str]] = Kind("skill_texts", dict)  # by file, on an agent's step
+
+
+# For the climb
+
+
+async def begin(scope: Scope, step: steps.HillClimb, repository: Repository) -> Scope:
+    """The scope for a climb's steps, which knows what its candidates may rewrite."""
+    files, chosen = set(), _chosen(scope.flow, step)
+    copied = await to_its_end(_copied, repository) if chosen else set()
+    for name, skill in chosen:
+        if _in_run(scope, skill.file) in copied:
+            files.add(skill.file)
+        elif step.skills:
+            message = (
+                f"skills: {name} cannot be climbed, since {skill.file} is outside the workspace's "
+                "repository, or git ignores it. Put it there, or copy its whole flow: "
+                f"saage new FOLDER --from {scope.flow.name}"
+            )
+            raise StepError("expression", message)
+    if files:
+        place, names = scope.effects.at("skills"), sorted(map(str, files))
+        if place.recorded(_CLIMBED) != names:
+            place.record(_CLIMBED, names)
+            if step.skills is None:
+                scope.warn(
+                    f"candidates may rewrite {listed(tuple(names))}, which `evaluate` runs. "
+                    "If a grader is among them, name only the others under the climb's `skills`."
+                )
+        _begun(scope).update(files)
+    return replace(scope, climbed=scope.climbed | files)
+
+
+def objection(scope: Scope, changed: Iterable[str]) -> str:
+    """Why a candidate that changed these files of its worktree cannot be scored, if it cannot.
+
+    Any other edit to the definition would land without having been run.
+    """
+    paths = {scope.isolation.worktrees[0].top / name for name in changed}
+    skills = {s.file: s for flow in scope.run.flow.with_subflows() for s in flow.skills.values()}
+    for file in scope.run.flow.files:
+        if (copy := _copy_of(scope, file)) not in paths:
+            continue
+        if file not in scope.climbed:
+            hint = "; a skill that they may rewrite goes under `skills`" if file in skills else ""
+            name = _shown(scope, copy)
+            return f"it changed {name}, which is part of the flow and not for candidates{hint}"
+        try:
+            _rewritten(scope, skills[file], _text(scope, file))
+        except StepError as error:
+            return str(error)
+    return ""
+
+
+def _chosen(flow: Flow, step: steps.HillClimb) -> list[tuple[str, Skill]]:
+    """By default those of the first agent, since a grader comes after the work that it grades."""
+    leaves = list(_leaves(flow, step.evaluate))
+    agents = [(each, leaf) for each, leaf in leaves if isinstance(leaf, steps.Agent)]
+    if step.skills is not None:
+        known = [pair for agent in agents for pair in _skills_of(*agent)]
+        names = [name for name, _ in known]
+        if unknown := [name for name in step.skills if name not in names]:
+            hint = did_you_mean(unknown[0], names)
+            raise StepError("expression", f"skills: `evaluate` runs no skill {unknown[0]!r}{hint}")
+        return [(name, skill) for name, skill in known if name in step.skills]
+    if not agents:
+        return []
+    first = agents[0][1]
+    is_grader = step.metric in first.set or leaves[-1][1] is first
+    if is_grader and any(leaf.type == "agent" for _, leaf in _leaves(flow, step.propose)):
+        return []
+    return _skills_of(*agents[0])
+
+
+def _leaves(flow: Flow, body: Iterable[steps.Step]) -> Iterator[tuple[Flow, steps.Step]]:
+    """The agents and commands, in order, with those of sub-flows."""
+    for step in steps.walk(body):
+        if isinstance(step, steps.SubFlow):
+            subflow = flow.subflows[step.flow]
+            yield from _leaves(subflow, subflow.spec.workflow)
+        elif isinstance(step, (steps.Agent, steps.Command)):
+            yield flow, step
+
+
+def _skills_of(flow: Flow, step: steps.Agent) -> list[tuple[str, Skill]]:
+    names = filter(None, (step.skill, *step.skills, *(member.skill for member in step.agents)))
+    skills = ((name, flow.skills[name]) for name in names)
+    return [(name, skill) for name, skill in skills if skill.file != flow.path]  # a WORKFLOW.md
+
+
+def _copied(repository: Repository) -> set[Path]:
+    """The files that worktrees have a copy of."""
+    git = repository.user or repository.git.on(repository.top, repository.folder)
+    names = repository.unignored(git, (), repository.prefix.as_posix())
+    return {repository.top / name for name in names}
+
+
+# For an agent step
+
+
+def texts_for(scope: Scope, step: steps.Agent) -> dict[str, str]:
+    """The texts that take the place of the loaded ones, by file. A resume gets the same."""
+    live = _begun(scope)
+    if scope.proposes or not scope.evaluates:
+        live = live - scope.climbed
+    if not live:
+        return {}
+    known = None if scope.run.forced else scope.effects.at("skills").recorded(_TEXTS)
+    # A team from a knob may name any of the flow's skills.
+    used = scope.flow.skills.items() if step.team else _skills_of(scope.flow, step)
+    return known or {str(s.file): _text(scope, s.file) for _, s in used if s.file in live}
+
+
+def record(scope: Scope, texts: dict[str, str]) -> None:
+    if texts and (place := scope.effects.at("skills")).recorded(_TEXTS) != texts:
+        place.record(_TEXTS, texts)
+
+
+def with_texts(scope: Scope, texts: dict[str, str]) -> Scope:
+    if not texts:
+        return scope
+    skills = {
+        name: _rewritten(scope, skill, texts[str(skill.file)])
+        for name, skill in scope.flow.skills.items()
+        if str(skill.file) in texts
+    }
+    return replace(scope, flow=replace(scope.flow, skills={**scope.flow.skills, **skills}))
+
+
+def editable(scope: Scope) -> set[Path]:
+    """The copies of the definition's files that file tools may change here."""
+    return {_copy_of(scope, file) for file in scope.climbed} if scope.proposes else set()
+
+
+# For a resume
+
+
+def as_loaded(folder: RunFolder, history: History) -> dict[Path, bytes]:
+    """The run's own copies of these skills, so that a winner's text is no change to the flow."""
+    flow_dir = Path(history.created.flow_dir)
+    copies = {file: folder.copy_of(file, flow_dir) for file in _recorded(history)}
+    return {file: copy.read_bytes() for file, copy in copies.items() if copy.is_file()}
+
+
+def _recorded(history: History) -> set[Path]:
+    climbs = (state for state in history.steps.values() if state.started.type == "hill_climb")
+    effects = (state.effects["skills"][1] for state in climbs if "skills" in state.effects)
+    return {Path(name) for effect in effects for name in _CLIMBED.read(effect)}
+
+
+def _begun(scope: Scope) -> set[Path]:
+    recorder = scope.effects.recorder
+    return recorder.shared(_CLIMBED, partial(_recorded, recorder.history))
+
+
+# Reading a copy
+
+
+def _in_run(scope: Scope, file: Path) -> Path:
+    """Where the run has this file of the user's, which is elsewhere in a run with `--worktree`."""
+    file, origin = file.resolve(), scope.run.settings.origin
+    if origin is None or not file.is_relative_to(origin.top):
+        return file
+    from saage.workspace.run_worktree import place_in
+
+    return place_in(scope.effects.recorder.folder) / file.relative_to(origin.top)
+
+
+def _copy_of(scope: Scope, file: Path) -> Path:
+    file = _in_run(scope, file)
+    for worktree in scope.isolation.worktrees[:1]:
+        if file.is_relative_to(top := worktree.repository.top):
+            return worktree.top / file.relative_to(top)
+    return file
+
+
+def _shown(scope: Scope, copy: Path) -> str:
+    return os.path.relpath(copy, scope.workspace)
+
+
+def _text(scope: Scope, file: Path) -> str:
+    copy = _copy_of(scope, file)
+    # A link could lead to what is hidden from candidates, and a pipe would never end.
+    if not copy.is_file() or copy.resolve() != copy:
+        message = f"the skill {_shown(scope, copy)} is gone, or is no longer a plain file"
+        raise StepError("expression", message)
+    try:
+        return decode(read_bytes(copy), _shown(scope, copy))
+    except UsageError as error:
+        raise StepError("expression", f"a skill is broken: {error}") from None
+
+
+def _rewritten(scope: Scope, skill: Skill, text: str) -> Skill:
+    copy = _copy_of(scope, skill.file)
+    context = ParseContext(_shown(scope, copy))
+    try:
+        new = read_skill(copy, text, context, scope.run.own_tools).skill
+        if problems := [problem for problem in context.problems if not problem.warning]:
+            raise InvalidFile(problems)
+    except InvalidFile as error:
+        raise StepError("expression", f"a skill is broken: {error}") from None
+    if new.tools != skill.tools:
+        message = f"the skill {context.file} must keep the `tools` that it had"
+        raise StepError("expression", message)
+    is_apart = skill.folder != scope.flow.folder
+    folder = _copy_of(scope, skill.folder) if is_apart else skill.folder
+    return replace(skill, folder=folder, description=new.description, body=new.body)
