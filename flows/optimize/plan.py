@@ -14,7 +14,7 @@ from fnmatch import fnmatch
 from pathlib import PurePosixPath
 
 TEST_FOLDERS = ("tests", "test", "__tests__", "spec", "testdata")
-TEST_FILES = ("test_*.py", "*_test.*", "*.test.*", "*.spec.*", "conftest.py", "pytest.ini")
+TEST_STEMS = ("test_*", "*_test", "*.test", "*.spec", "conftest", "pytest")
 # The files that say what a program does when it is given a task's name.
 RECIPES = {
     **dict.fromkeys(("make", "gmake"), ("Makefile", "makefile", "GNUmakefile")),
@@ -38,28 +38,25 @@ DATA = re.compile(r"\.(csv|tsv|jsonl|np[yz]|parquet|pkl|bin|dat|gz|zip)$", re.I)
 
 
 def main(samples: str, run: str, check: str) -> None:
-    readings = json.loads(samples)
+    readings, start = json.loads(samples), os.environ["SAAGE_WORKTREE_START"]
     # What the commands write cannot be protected, since every evaluation would break the rule.
-    start = os.environ["SAAGE_WORKTREE_START"]
-    written = {*git("diff", "--name-only", "--relative", start), *git("ls-files", "--others")}
+    written = {
+        *git("diff", "--name-only", "--relative", start),
+        *git("ls-files", "--others", "--directory", "--exclude=__pycache__"),
+    }
     files = set(git("ls-tree", "-r", "--name-only", start)) - written
     refuse_absolute_paths(f"{run} {check}", files)
-    tests = {file for file in files if is_test(file)}
-    evaluator = evaluator_of(run, files) | {f for f in files if BENCHMARK.search(f)}
-    guarded = evaluator | evaluator_of(check, files)
+    evaluator = evaluator_of(run, files)
+    globs = {file: literal(file) for file in evaluator | evaluator_of(check, files)}
+    globs |= {file: glob for file in files if (glob := usual_glob(file))}
     exposed = set()
-    if not has_subject(files - guarded - tests, evaluator):
-        exposed = {file for file in evaluator - tests if CODE.search(file)}
+    if not has_subject(files - globs.keys(), evaluator):
+        exposed = {file for file in evaluator if CODE.search(file)}
         exposed = {file for file in exposed if not EVALUATOR.search(file)} or exposed
-    parts = {part for file in tests for part in PurePosixPath(file).parts[:-1]}
-    protect = [
-        *map(literal, sorted(guarded - exposed - tests)),
-        *(f"{name}/" for name in TEST_FOLDERS if name in parts),
-        *(glob for glob in TEST_FILES if any(fnmatch(base_name(file), glob) for file in tests)),
-        *(f"!{literal(file)}" for file in sorted(written) if is_test(file) and file[-4:] != ".pyc"),
-    ]
+    protect = sorted({glob for file, glob in globs.items() if file not in exposed})
+    freed = (file for file in sorted(written | exposed) if usual_glob(file) in protect)
     plan = {
-        "protect": protect,
+        "protect": [*protect, *(f"!{literal(file)}" for file in freed)],
         "exposed": sorted(exposed),
         "repeats": repeats_for([reading["score"] for reading in readings]),
         "timeout": max(60, round(10 * max(reading["seconds"] for reading in readings))),
@@ -123,9 +120,19 @@ def refuse_absolute_paths(command: str, files: set[str]) -> None:
             )
 
 
-def is_test(file: str) -> bool:
-    *folders, name = PurePosixPath(file).parts
-    return any(f in TEST_FOLDERS for f in folders) or any(fnmatch(name, g) for g in TEST_FILES)
+def usual_glob(file: str) -> str:
+    """One that covers this file, if its name or its folder's is that of a test or a benchmark."""
+    path = PurePosixPath(file)
+    for folder in reversed(path.parents):
+        if folder.name in TEST_FOLDERS:
+            return f"{literal(str(folder))}/"
+        if BENCHMARK.fullmatch(folder.name) and CODE.search(file):  # results are often put there
+            return f"{literal(str(folder))}/**/*{path.suffix}"
+    if path.name == "pytest.ini" or CODE.search(file):
+        for glob in (stem + path.suffix for stem in TEST_STEMS):
+            if fnmatch(path.name, glob):
+                return glob
+    return literal(file) if BENCHMARK.search(path.stem) and CODE.search(file) else ""
 
 
 def is_recipe(file: str) -> bool:

@@ -35,7 +35,7 @@ def test_cheats_are_dropped_and_a_gain_lands_beside_uncommitted_work(project):
         assert words in reason
     outputs = outcome.json["outputs"]
     assert (outputs["baseline"], outputs["best"], outputs["metric"]) == (50, 40, "cost (ms)")
-    assert outputs["protected"] == ["/bench.sh", "tests/"]
+    assert outputs["protected"] == ["/bench.sh", "/tests/"]
     assert git("status", "--short").splitlines() == [" M a", " M code.sh", "A  notes"]
 
 
@@ -105,7 +105,7 @@ def measure(action, printed, metric, first):
         (
             "make -C c time",
             {"c/Makefile": "cc a.c", "c/a.c": "x", "c/a_test.c": "x"},
-            ["/c/Makefile", "*_test.*"],
+            ["*_test.c", "/c/Makefile"],
             [],
         ),
         ("python 'my run.py' d.csv", {"my run.py": "x", "d.csv": "x"}, ["/d.csv"], ["my run.py"]),
