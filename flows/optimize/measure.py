@@ -97,8 +97,8 @@ def _run_as_found(command: str) -> list[str]:
         linked = [name for name in json.loads(os.environ["OPTIMIZE_LINK"]) if name not in likely]
         setting = shlex.quote(f"link={json.dumps(linked + likely)}")
         raise Failed(
-            f"{failure}\nIt ran in a copy, which lacks what git ignores. "
-            f"If it needs these, start a new run with --set {setting}"
+            f"{failure}\nIt ran in a copy, which lacks what git ignores. Have it build what is "
+            f"built from your code. If it needs these as they are, start a new run with --set {setting}"
         ) from None
 
 
