@@ -11,7 +11,7 @@ workflow:
     target: 1
     max_iterations: "{{ rounds }}"
     repeats: "{{ repeats }}"
-    skills: [route]
+    rewrite: [route]
     protect: [/cases.jsonl, /grade.py]
     hide: [held_out.jsonl]
     propose: {id: edit, type: agent, skill: editor}

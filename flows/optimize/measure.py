@@ -98,7 +98,8 @@ def _run_as_found(command: str) -> list[str]:
         setting = shlex.quote(f"link={json.dumps(linked + likely)}")
         raise Failed(
             f"{failure}\nIt ran in a copy, which lacks what git ignores. Have it build what is "
-            f"built from your code. If it needs these as they are, start a new run with --set {setting}"
+            "built from your code. If it needs these as they are, "
+            f"start a new run with --set {setting}"
         ) from None
 
 

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _CLIMBED: Kind[list[str]] = Kind("climbed_skills", list)  # their files, on the climb's step
 _TEXTS: Kind[dict[str, str]] = Kind("skill_texts", dict)  # by file, on an agent's step
+_OBJECTION = Kind("objection", str)
 
 
 # For the climb
@@ -45,9 +46,9 @@ async def begin(scope: Scope, step: steps.HillClimb, repository: Repository) -> 
     for name, skill in chosen:
         if _in_run(scope, skill.file) in copied:
             files.add(skill.file)
-        elif step.skills:
+        elif step.rewrite:
             message = (
-                f"skills: {name} cannot be climbed, since {skill.file} is outside the workspace's "
+                f"rewrite: {name} cannot be climbed, since {skill.file} is outside the workspace's "
                 "repository, or git ignores it. Put it there, or copy its whole flow: "
                 f"saage new FOLDER --from {scope.flow.name}"
             )
@@ -56,28 +57,36 @@ async def begin(scope: Scope, step: steps.HillClimb, repository: Repository) -> 
         place, names = scope.effects.at("skills"), sorted(map(str, files))
         if place.recorded(_CLIMBED) != names:
             place.record(_CLIMBED, names)
-            if step.skills is None:
+            if step.rewrite is None:
                 scope.warn(
                     f"candidates may rewrite {listed(tuple(names))}, which `evaluate` runs. "
-                    "If a grader is among them, name only the others under the climb's `skills`."
+                    "If a grader is among them, name only the others under the climb's `rewrite`."
                 )
         _begun(scope).update(files)
     return replace(scope, climbed=scope.climbed | files)
 
 
-def objection(scope: Scope, changed: Iterable[str]) -> str:
-    """Why a candidate that changed these files of its worktree cannot be scored, if it cannot.
+async def objection(scope: Scope, start: str, proposal: str) -> str:
+    """Why this worktree's proposal cannot be scored, if it cannot."""
+    worktree = scope.isolation.worktrees[0]
+    copies = {_copy_of(scope, file): file for file in scope.run.flow.files}
+    if not any(copy.is_relative_to(worktree.top) for copy in copies):
+        return ""
+    place = scope.this_try().at("objection")
+    if (known := place.recorded(_OBJECTION)) is not None:
+        return known
+    changes = await to_its_end(worktree.repository.git.changes, start, proposal)
+    changed = (copies.get(worktree.top / name) for name in changes)
+    return place.record(_OBJECTION, _fault_in(scope, filter(None, changed)))
 
-    Any other edit to the definition would land without having been run.
-    """
-    paths = {scope.isolation.worktrees[0].top / name for name in changed}
+
+def _fault_in(scope: Scope, changed: Iterable[Path]) -> str:
+    """An edit to the rest of the definition would land without having been run."""
     skills = {s.file: s for flow in scope.run.flow.with_subflows() for s in flow.skills.values()}
-    for file in scope.run.flow.files:
-        if (copy := _copy_of(scope, file)) not in paths:
-            continue
+    for file in changed:
         if file not in scope.climbed:
-            hint = "; a skill that they may rewrite goes under `skills`" if file in skills else ""
-            name = _shown(scope, copy)
+            hint = "; to climb it, name it under `rewrite`" if file in skills else ""
+            name = _shown(scope, _copy_of(scope, file))
             return f"it changed {name}, which is part of the flow and not for candidates{hint}"
         try:
             _rewritten(scope, skills[file], _text(scope, file))
@@ -90,13 +99,13 @@ def _chosen(flow: Flow, step: steps.HillClimb) -> list[tuple[str, Skill]]:
     """By default those of the first agent, since a grader comes after the work that it grades."""
     leaves = list(_leaves(flow, step.evaluate))
     agents = [(each, leaf) for each, leaf in leaves if isinstance(leaf, steps.Agent)]
-    if step.skills is not None:
+    if step.rewrite is not None:
         known = [pair for agent in agents for pair in _skills_of(*agent)]
         names = [name for name, _ in known]
-        if unknown := [name for name in step.skills if name not in names]:
+        if unknown := [name for name in step.rewrite if name not in names]:
             hint = did_you_mean(unknown[0], names)
-            raise StepError("expression", f"skills: `evaluate` runs no skill {unknown[0]!r}{hint}")
-        return [(name, skill) for name, skill in known if name in step.skills]
+            raise StepError("expression", f"rewrite: `evaluate` runs no skill {unknown[0]!r}{hint}")
+        return [(name, skill) for name, skill in known if name in step.rewrite]
     if not agents:
         return []
     first = agents[0][1]

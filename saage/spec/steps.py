@@ -314,7 +314,7 @@ class HillClimb(BaseStep, frozen=True, kw_only=True, tag="hill_climb"):
     writable: Annotated[tuple[Template, ...], "Linked paths that experiments may change."] = ()
     hide: Annotated[tuple[Template, ...], "Paths that only the holdout can read."] = ()
     keep: Keep = ()
-    skills: Annotated[
+    rewrite: Annotated[
         tuple[str, ...] | None, "The skills of evaluate that candidates may rewrite."
     ] = None
     verify: Annotated[Steps, "Must pass before a gain is kept."] = ()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from saage.engine import verdicts
+from saage.engine import climbed_skills, verdicts
 from saage.engine.node import Body, Part, result_of_part
 from saage.engine.outcome import Outcome, StepFailed
 from saage.engine.protect import stop_leftovers
@@ -180,6 +180,8 @@ class Experimenter:
             raise _Discarded(trial, "exit", f"the proposal {failure}", trail)
         if commit == trial.start:
             raise _Discarded(trial, "expression", "it changed nothing")
+        if objection := await climbed_skills.objection(scope, trial.start, commit):
+            raise _Discarded(trial, "protected", objection)
         return trial
 
     async def _evaluate(self, scope: Scope, trial: Trial, repeats: int) -> Trial:

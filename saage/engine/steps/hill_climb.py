@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from saage.engine import climbed_skills
 from saage.engine.node import Body, Hydrate, StepNode, run_part
 from saage.engine.outcome import Outcome, kept_on_failure
 from saage.engine.scope import Scope
@@ -25,12 +26,13 @@ from saage.engine.search.slots import Slots
 from saage.engine.search.trial import Trial
 from saage.engine.search.versions import Versions
 from saage.engine.verdicts import outcome_of
-from saage.engine.worktrees.merge_target import SNAPSHOT, MergeTarget, in_thread
+from saage.engine.worktrees.merge_target import SNAPSHOT, MergeTarget, in_thread, tell
 from saage.errors import StepError
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import TimeUp
 from saage.runs.records import StepFinished
 from saage.spec import steps
+from saage.values import listed
 
 _ROUNDS = 10
 _FOR_VIEWS = ("metric", "goal", "output", "where", "shelf")
@@ -89,7 +91,12 @@ class Node(StepNode[steps.HillClimb, Plan]):
         outcome = Outcome(metrics={"iterations": 0, "exit_reason": "failed"})
         scope = replace(scope, keep=(*scope.keep, *plan.keep))
         with kept_on_failure(scope.path, outcome):
-            return await _Climb(self, scope, plan, await MergeTarget.of(scope), outcome).run()
+            target = await MergeTarget.of(scope)
+            scope = await climbed_skills.begin(scope, self.step, target.repository)
+            if plan.protect:
+                text = f"{scope.path}: protects {listed(tuple(plan.protect), 30)}"
+                tell(scope.effects.at("told_protected"), text)
+            return await _Climb(self, scope, plan, target, outcome).run()
 
 
 class _Climb:

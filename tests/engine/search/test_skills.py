@@ -44,7 +44,7 @@ def test_a_winner_is_run_from_its_evaluation_on_but_not_by_its_reviewer(project,
         climb(
             [agent("think", **answer), IMPROVE],
             agent("try", set=SCORE, **answer),
-            skills=["answer"],
+            rewrite=["answer"],
             verify=agent("review", **answer),
             holdout=[agent("held", **answer), gate()],
         ),
@@ -139,5 +139,5 @@ def test_a_resume_keeps_the_text_that_an_agent_began_with(project):
 def test_a_skill_that_cannot_be_climbed_is_refused_at_once(project, name, words):
     skills(project, "answer")
     project.write(".gitignore", "answer/\n")
-    save(project, climb(IMPROVE, agent("try", skill="answer"), GRADE, skills=[name]), replies={})
+    save(project, climb(IMPROVE, agent("try", skill="answer"), GRADE, rewrite=[name]), replies={})
     assert words in project.run(code=1).error["message"]
