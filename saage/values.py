@@ -164,7 +164,7 @@ def figures(*scores: float) -> list[str]:
 
     most = distinct(15)  # further digits are the noise of rounding
     digits = next((n + 1 for n in range(5, 15) if distinct(n) >= most), 15)
-    return [f"{s:.0f}" if 10**digits <= abs(s) < 1e15 else f"{s:.{digits}g}" for s in scores]
+    return [f"{s:.0f}" if 10**digits - 1 < abs(s) < 1e15 else f"{s:.{digits}g}" for s in scores]
 
 
 def duration(seconds: float) -> str:

@@ -17,7 +17,7 @@ from saage.cli import output
 from saage.cli.options import complete_flow, complete_run_id, mode_option, model_options, together
 from saage.cli.output import print_json, until_pipe_closes
 from saage.cli.progress import Progress
-from saage.cli.summary import summary
+from saage.cli.summary import stopped_climbs, summary
 from saage.engine.local_runs import read_result
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
@@ -197,6 +197,8 @@ def _follow(
     if as_json:
         print_json(result.as_json())
     if not detach:
+        for line in stopped_climbs(folder):
+            output.say(line)
         sys.exit({"completed": 0, "waiting": 3}.get(result.status, 1))
 
 

@@ -15,6 +15,7 @@ from saage import api
 from saage.api.runs import remote_progress
 from saage.cli.options import complete_run_id
 from saage.cli.output import coloured, say, table, until_pipe_closes
+from saage.cli.summary import stopped_climbs
 from saage.errors import UsageError
 from saage.runs.narration import label
 from saage.runs.run_list import RunInfo
@@ -109,7 +110,7 @@ def _reader_has_left() -> bool:
     "format_",
     type=click.Choice(get_args(Format)),
     default="text",
-    help="By default, text.",
+    help="By default, text. csv lists a climb's experiments.",
 )
 def report(run_id: str | None, format_: Format) -> None:
     """Print how RUN came out, what each step took, and its trace. By default, the latest run.
@@ -145,6 +146,8 @@ def cancel(run_id: str) -> None:
         click.echo(printable(f"warning: {warning}"), err=True)
     outcome = "is cancelled" if result.status == "cancelled" else f"had already {result.status}"
     click.echo(f"run {result.run_id} {outcome}", err=True)
+    for line in stopped_climbs(api.find_run(result.run_id)):
+        say(line)
 
 
 @click.command()

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from saage.runs import paths
+from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.narration import RUN_TONES, Line, label, spending
 from saage.runs.records import Failure
-from saage.runs.result import OpenQuestion, RunResult
+from saage.runs.result import OpenQuestion, RunResult, status_of
 from saage.spec import catalog
 from saage.values import counted, duration, head_and_tail, listed
-from saage.views.climb import climbs, text_chart
+from saage.views.chart import text_chart
+from saage.views.climb import Climb, climbs, stop_lines
 from saage.views.transcript import as_text, excerpted
 from saage.views.tree import StepTree
 
@@ -32,10 +34,11 @@ _HINTS = {
 
 def summary(result: RunResult, history: History | None, *, brief: bool) -> Iterator[Line]:
     """`history` is None if this process did not drive the run."""
+    found = climbs(history, RunFolder.find(result.run_id), result.status) if history else []
     if history is not None and not brief:
         yield Line("plain", "")
         yield from _steps(result, history)
-        yield from _climbs(result, history)
+        yield from _climbs(result, found)
         if history.ended and history.ended.files:
             more = ", and maybe others" if history.ended.more_files else ""
             yield Line("plain", f"files written: {listed(history.ended.files)}{more}")
@@ -54,6 +57,13 @@ def summary(result: RunResult, history: History | None, *, brief: bool) -> Itera
     if result.status != "completed" or result.tolerated or not brief:
         yield _status(result, history)
     yield from _next_steps(result, history, brief)
+    yield from (Line("plain", line) for line in stop_lines(found))
+
+
+def stopped_climbs(folder: RunFolder) -> Iterator[str]:
+    """Where their best waits, for a run that this process did not drive."""
+    history = History.read(folder)
+    return stop_lines(climbs(history, folder, status_of(history, live=folder.is_live())))
 
 
 def _changes(run: str, history: History) -> Iterator[Line]:
@@ -103,12 +113,15 @@ def _steps(result: RunResult, history: History) -> Iterator[Line]:
     yield from _rest(len(totals) - _MOST_ROWS, "step", result)
 
 
-def _climbs(result: RunResult, history: History) -> Iterator[Line]:
-    found = climbs(history)
+def _climbs(result: RunResult, found: list[Climb]) -> Iterator[Line]:
     for climb in found[:_MOST_CHARTS]:
         yield Line("plain", f"{climb.path}: {climb.headline}")
         yield from (Line("plain", f"  {row}") for row in text_chart(climb, rows=6))
+        for title, fact in climb.facts.items():
+            yield Line("warning" if title == "doubt" else "plain", f"  {title}: {fact}")
     yield from _rest(len(found) - _MOST_CHARTS, "climb", result)
+    if found and result.status == "completed":
+        yield Line("faint", f"  For N more rounds: saage resume {result.run_id} --more N")
 
 
 def _next_steps(result: RunResult, history: History | None, brief: bool) -> Iterator[Line]:

@@ -14,9 +14,10 @@ from saage.remote.remote_run import RemoteRun
 from saage.runs.history import History
 from saage.runs.messages import Usage
 from saage.runs.narration import label, spending
-from saage.runs.result import RunResult
+from saage.runs.result import RunResult, status_of
 from saage.runs.run_list import read_info
 from saage.values import cost, duration, listed
+from saage.views.climb import climbs, stop_lines
 
 
 def status_facts(run: RemoteRun, state: RunState | Unreachable) -> dict[str, Any]:
@@ -44,6 +45,8 @@ def status_facts(run: RemoteRun, state: RunState | Unreachable) -> dict[str, Any
         # The ledger's clock stands still during a long command.
         clock = history.clock + (max(time.time() - history.at, 0) if status == "running" else 0)
         facts |= {"seconds": round(clock, 3), "rent_usd": round(history.rent(clock), 4)}
+        found = climbs(history, run.folder, status_of(history, live=status == "running"))
+        facts["stopped_climbs"] = [line.strip() for line in stop_lines(found)]
     return facts
 
 
@@ -63,6 +66,8 @@ def status_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield "error", f"{error['kind']}: {error['message']}".splitlines()[0]
         for gate in facts["gates"] if state != "cancelled" else ():
             yield "gate", f"{gate['path']} asks: {gate['prompt'].strip()[:500]}"
+        for number, line in enumerate(facts["stopped_climbs"]):
+            yield "" if number else "climb", line
     for name, key in (("checkpoint", "checkpoint_at"), ("in storage", "mirrored_at")):
         if facts[key]:
             yield name, f"as of {duration(max(time.time() - facts[key], 0))} ago"

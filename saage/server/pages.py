@@ -18,7 +18,7 @@ from saage.server.run_cache import QUICK_BYTES
 from saage.server.run_list import matching
 from saage.server.state import State
 from saage.spec.catalog import origin
-from saage.views.climb import climbs
+from saage.views.climb_csv import as_csv
 from saage.views.log import LogText, RunLog
 from saage.views.report import Report
 from saage.views.report_html import report_page
@@ -91,7 +91,7 @@ def run(
         return as_page("reading.html", info=state.listing.info(job_id), size=size)
     with cached.view() as view:
         job, nodes = view.summary(), view.graph.nodes(step)
-        all_climbs = climbs(view.report.history)
+        all_climbs = view.report.climbs()
         with suppress(NotFound):  # it has yet to start, or is about to be done again
             detail = view.step(step) if step else None
     # A first experiment must not take the log away from someone who is reading it.
@@ -125,6 +125,13 @@ def report(state: State, job_id: str) -> Response:
     pieces = report_page(Report(state.listing.folder(job_id)))
     headers = {"Content-Security-Policy": _REPORT_POLICY}
     return StreamingResponse(_in_blocks(pieces), 200, headers, "text/html")
+
+
+@router.get("/jobs/{job_id}/experiments.csv")
+def experiments(state: State, job_id: str) -> Response:
+    with state.runs.get(job_id).view() as view:
+        rows = as_csv(job_id, view.report.climbs())
+    return Response(rows.encode(errors="replace"), media_type="text/csv")
 
 
 @router.get("/jobs/{job_id}/log.txt")

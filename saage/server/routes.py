@@ -16,7 +16,6 @@ from saage.server import plain_words, streams
 from saage.server.replies import as_json
 from saage.server.run_list import matching
 from saage.server.state import State
-from saage.views.climb import climbs
 
 router = APIRouter(prefix="/api")
 
@@ -121,7 +120,7 @@ def get_step(state: State, job_id: str, path: str) -> Response:
 @router.get("/jobs/{job_id}/climbs")
 def get_climbs(state: State, job_id: str) -> Response:
     with state.runs.get(job_id).view() as run:
-        return as_json(climbs(run.report.history))
+        return as_json(run.report.climbs())
 
 
 @router.get("/jobs/{job_id}/logs", response_class=StreamingResponse, responses=_STREAM)

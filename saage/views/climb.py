@@ -1,134 +1,215 @@
-"""A `hill_climb`'s experiments, and charts of their scores."""
+"""A `hill_climb` as its records tell it: its experiments, its holdout, and where its best is."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
 from saage.runs.codec import Codec
-from saage.runs.effect_kinds import EXPERIMENT
-from saage.runs.history import History
-from saage.values import counted
+from saage.runs.effect_kinds import EXPERIMENT, HOLDOUT, Kind
+from saage.runs.folder import RunFolder
+from saage.runs.history import History, StepState
+from saage.runs.records import RunStatus
+from saage.values import as_text, counted, figures, listed, one_line, plain
 
-_COLUMNS = 60
+NO_SCORE = "no score"
+
+_CODEC = Codec(Path())  # a climb's records name no log
+_LANDED: Kind[dict[str, Any]] = Kind("landing", dict)
+_METRIC_CHARS = 200
 
 
 class Experiment(Struct, frozen=True):
-    number: int  # its place on the chart; the baseline is 0
+    number: int  # the baseline is 0
     round: int
     candidate: int | None
     score: float | None  # None unless it is finite
     kept: bool
-    reason: str
-    summary: str
-    commit: str | None
-    diff: str
+    reason: str = ""
+    summary: str = ""
+    commit: str | None = None
+    diff: str = ""
+    path: str = ""
+    scores: list[float] = []  # by repeat
+    metrics: dict[str, list[Any]] = {}  # the evaluation's other captures, by repeat
+    parents: list[int] = []  # the best that it was built on, then any near misses
+    output: str = ""
+    crashed: bool = False
+    kept_files: list[str] = []
+    kept_repeat: int | None = None
 
     @property
     def outcome(self) -> str:
-        return "baseline" if self.round == 0 else "kept" if self.kept else "dropped"
+        if self.round == 0:
+            return "baseline"
+        return "kept" if self.kept else "crashed" if self.crashed else "dropped"
 
     @property
     def counts(self) -> bool:
         """Whether it became the best so far."""
         return self.score is not None and (self.kept or self.round == 0)
 
+    @property
+    def facts(self) -> dict[str, str]:
+        metrics = (
+            f"{name}: {', '.join(one_line(as_text(value), _METRIC_CHARS) for value in values)}"
+            for name, values in self.metrics.items()
+        )
+        facts = {
+            "reason": self.reason,
+            "summary": self.summary,
+            "repeats": ", ".join(figures(*self.scores)) if self.scores[1:] else "",
+            "metrics": "\n".join(metrics),
+            "parents": ", ".join(map(str, self.parents)),
+            "path": self.path,
+            "commit": self.commit,
+            "output": self.output,
+        }
+        return {name: fact for name, fact in facts.items() if fact}
+
+
+class Unlanded(Struct, frozen=True):
+    """Where the best waits when a climb has stopped before it reached the workspace."""
+
+    code: str  # empty if nothing has beaten the baseline
+    files: str  # the folder of its kept files, if that is on this machine
+    fetch: str  # the command that brings both from a box
+    finish: str  # the command that lands them, if the run can go on
+
 
 class Climb(Struct, frozen=True):
     path: str
     metric: str
     goal: str
-    experiments: list[Experiment]
+    experiments: list[Experiment]  # in the order that they were judged
+    holdout: dict[str, Any] = {}
+    doubt: str = ""  # why the holdout disagrees with the gains
+    unlanded: Unlanded | None = None
+
+    @property
+    def gains(self) -> list[Experiment]:
+        """The baseline, then each that became the best."""
+        return [experiment for experiment in self.experiments if experiment.counts]
+
+    @property
+    def best(self) -> Experiment:
+        return (self.gains or self.experiments[:1])[-1]
 
     @property
     def headline(self) -> str:
-        scores = [figure(e.score) for e in self.experiments if e.counts] or [figure(None)]
+        scores = [e.score for e in self.gains if e.score is not None]
+        first, last = figures(scores[0], scores[-1]) if scores else (NO_SCORE, NO_SCORE)
         tried = [e for e in self.experiments if e.round]
         kept = sum(e.kept for e in tried)
-        moved = f"from {scores[0]} to {scores[-1]}" if kept else f"stayed at {scores[0]}"
+        moved = f"from {first} to {last}" if kept else f"stayed at {first}"
         share = f"{kept} of {counted(len(tried), 'experiment')} kept"
         return f"{self.metric} ({self.goal}) {moved}; {share}"
 
+    @property
+    def shown(self) -> dict[float | None, str]:
+        """Each experiment's score as text."""
+        scores = [e.score for e in self.experiments if e.score is not None]
+        return {None: NO_SCORE, **dict(zip(scores, figures(*scores), strict=True))}
 
-def climbs(history: History) -> list[Climb]:
-    found, codec = [], Codec(Path())  # an experiment names no log
-    for path, state in history.steps.items():
-        if state.started.type == "hill_climb":
-            effects = (effect for _, effect in state.effects.values() if effect.kind == EXPERIMENT)
-            values = [codec.decode_value(effect.value, EXPERIMENT.value_type) for effect in effects]
-            values.sort(key=lambda value: (value["round"], value.get("candidate") or 0))
-            if values:
-                experiments = [_experiment(*numbered) for numbered in enumerate(values)]
-                found.append(Climb(path, values[0]["metric"], values[0]["goal"], experiments))
-    return found
+    @property
+    def facts(self) -> dict[str, str]:
+        """What goes with the headline."""
+        best, facts = self.best, {}
+        if self.holdout:
+            facts["holdout"] = ", ".join(f"{name} {score}" for name, score in self.holdout.items())
+        if self.doubt:
+            facts["doubt"] = self.doubt
+        if best.kept_files and best.kept_repeat and best.scores[1:]:
+            repeat = f"repeat {best.kept_repeat} of {len(best.scores)}"
+            scored = f"{self.metric} {figures(*best.scores)[best.kept_repeat - 1]}"
+            facts["kept files"] = f"{listed(tuple(best.kept_files))}, from {repeat} ({scored})"
+        if found := [e for e in self.gains if e.parents[1:]]:
+            each = (f"{e.number} (from {' and '.join(map(str, e.parents[1:]))})" for e in found)
+            facts["gains from near misses"] = listed(tuple(each), 5)
+        return facts
+
+    @property
+    def stop(self) -> tuple[str, dict[str, str]]:
+        """For one that is `unlanded`: a sentence, then places and commands by their titles."""
+        best, left = self.best, self.unlanded or Unlanded("", "", "", "")
+        scored = f"{self.metric} {self.shown[best.score]}"
+        sentence = f"Nothing in {self.path} has beaten the baseline ({scored})."
+        if best.round:
+            which = f"experiment {best.number}, {scored}"
+            sentence = f"The best of {self.path} ({which}) is not in the workspace."
+        finish = "End the climb and land it" if best.round else "End the climb there"
+        facts = {
+            "Its code": left.code,
+            "Its kept files": left.files,
+            "Bring it from the box": left.fetch,
+            finish: left.finish,
+        }
+        return sentence, {title: fact for title, fact in facts.items() if fact}
 
 
-def _experiment(number: int, value: dict[str, Any]) -> Experiment:
-    score = value["score"]
-    return Experiment(
-        number=number,
-        round=value["round"],
-        candidate=value.get("candidate"),
-        score=float(score) if isinstance(score, (int, float)) and math.isfinite(score) else None,
-        kept=value["kept"],
-        reason=value.get("reason") or "",
-        summary=value.get("summary") or "",
-        commit=value.get("commit"),
-        diff=value.get("diff") or "",
+def climbs(history: History, folder: RunFolder, status: RunStatus) -> list[Climb]:
+    """Those that have scored their baseline."""
+    steps = (state for state in history.steps.values() if state.started.type == "hill_climb")
+    return [climb for state in steps if (climb := _climb(state, folder, status))]
+
+
+def stop_lines(found: list[Climb]) -> Iterator[str]:
+    """Where the best of each stopped climb is, and how to land it."""
+    for sentence, facts in (climb.stop for climb in found if climb.unlanded):
+        yield sentence
+        yield from (f"  {title}: {fact}" for title, fact in facts.items())
+
+
+def _climb(state: StepState, folder: RunFolder, status: RunStatus) -> Climb | None:
+    if not (records := _recorded(state, EXPERIMENT)):
+        return None
+    line, best = ([record for record in records if record[1]["kept"]] or records)[-1]
+    is_done = state.finished is not None and state.finished.failure is None
+
+    def latest(kind: Kind[dict[str, Any]]) -> dict[str, Any]:
+        """Unless it is of an earlier best, as in a climb that was given more rounds."""
+        at, value = max(_recorded(state, kind), key=lambda record: record[0], default=(0, {}))
+        return value if is_done or at > line else {}
+
+    has_landed = is_done or latest(_LANDED).get("blocked") == []
+    holdout = latest(HOLDOUT)
+    return Climb(
+        path=state.started.path,
+        metric=best["metric"],
+        goal=best["goal"],
+        experiments=[_experiment(place, value) for place, (_, value) in enumerate(records)],
+        holdout=plain(holdout.get("scores", {})),
+        doubt=holdout.get("doubt", ""),
+        unlanded=None if has_landed or status == "running" else _unlanded(best, folder, status),
     )
 
 
-def figure(score: float | None) -> str:
-    return "no score" if score is None else f"{score:.6g}"
+def _recorded(state: StepState, kind: Kind[dict[str, Any]]) -> list[tuple[int, dict[str, Any]]]:
+    """With their lines in the ledger. One that was written again keeps its place in the list."""
+    return [
+        (line, _CODEC.decode_value(effect.value, kind.value_type))
+        for line, effect in state.effects.values()
+        if effect.kind == kind
+    ]
 
 
-class Scale(NamedTuple):
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, climb: Climb) -> Scale:
-        """Outliers are left off the scale, or one diverged training would flatten the rest."""
-        scores = sorted(e.score for e in climb.experiments if e.score is not None) or [0.0]
-        kept = [e.score for e in climb.experiments if e.counts and e.score is not None]
-        quarter = (len(scores) + 2) // 4 if len(scores) > 3 else 0
-        core = (*kept, scores[quarter], scores[-1 - quarter])
-        low, high = min(core), max(core)
-        reach = 4 * (high - low) or math.inf
-        near = [score for score in scores if low - reach <= score <= high + reach]
-        return cls(near[0], near[-1])
-
-    def height(self, score: float) -> float:
-        """From 0 to 1. Halved first, since the difference of two floats can overflow."""
-        span = self.high / 2 - self.low / 2
-        return min(max((score / 2 - self.low / 2) / span, 0.0), 1.0) if span else 0.5
-
-    def holds(self, score: float) -> bool:
-        return self.low <= score <= self.high
+def _experiment(place: int, value: dict[str, Any]) -> Experiment:
+    """A record of 0.1.0 has no number, and of its repeats only the mean."""
+    fields = {key: plain(value[key]) for key in Experiment.__struct_fields__ if key in value}
+    if not isinstance(fields["score"], (int, float)):  # `plain` makes text of a NaN
+        fields["score"] = None
+    return Experiment(**{"number": place, **fields})
 
 
-def text_chart(climb: Climb, rows: int) -> Iterator[str]:
-    scale, count = Scale.of(climb), len(climb.experiments)
-    rows = rows if scale.low < scale.high else 1
-    stride = min(3.0, _COLUMNS / count)
-    width = int((count - 1) * stride) + 1
-    grid, axis = [[" "] * width for _ in range(rows)], ["-"] * width
-    for experiment in sorted(climb.experiments, key=lambda e: e.counts):  # the kept go on top
-        column, score = int(experiment.number * stride), experiment.score
-        if score is None:
-            axis[column] = "x"
-        else:
-            mark = "*" if experiment.counts else "o" if scale.holds(score) else "!"
-            grid[round((1 - scale.height(score)) * (rows - 1))][column] = mark
-    labels = {0: figure(scale.high), rows - 1: figure(scale.low)}
-    margin = max(map(len, labels.values()))
-    for row, marks in enumerate(grid):
-        yield f"{labels.get(row, ''):>{margin}} | {''.join(marks)}".rstrip()
-    yield f"{'':>{margin}} +-{''.join(axis)}"
-    drawn = {mark for marks in (*grid, axis) for mark in marks}
-    legend = {"*": "kept", "o": "dropped", "!": "dropped, off the scale", "x": "no score"}
-    yield f"{'':>{margin}}   " + "   ".join(f"{m} {t}" for m, t in legend.items() if m in drawn)
+def _unlanded(best: dict[str, Any], folder: RunFolder, status: RunStatus) -> Unlanded:
+    shelf = folder.path / best["shelf"] if best.get("kept_files") and best.get("shelf") else None
+    has_gained = bool(best["round"])
+    return Unlanded(
+        code=(best.get("where") or f"commit {best['commit']}") if has_gained else "",
+        files=str(shelf) if shelf and shelf.is_dir() else "",
+        fetch=f"saage remote fetch {folder.id}" if folder.is_remote and has_gained else "",
+        finish="" if status == "completed" else f"saage finish {folder.id}",
+    )

@@ -13,11 +13,12 @@ from saage.runs.messages import Usage
 from saage.runs.records import Failure
 from saage.runs.result import OpenQuestion
 from saage.values import printable
-from saage.views.climb import Climb, figure, text_chart
+from saage.views.chart import text_chart
+from saage.views.climb import Climb
 from saage.views.report import TOTALS_HEADER, Overview, Report, StepDetail, total_cells
 from saage.views.transcript import as_text
 
-Format = Literal["text", "markdown", "json", "jsonl", "html"]
+Format = Literal["text", "markdown", "json", "jsonl", "html", "csv"]
 
 _NO_USAGE = msgspec.structs.asdict(Usage())
 
@@ -27,6 +28,10 @@ def render(report: Report, format_: Format) -> Iterator[str]:
         from saage.views.report_html import report_page
 
         return report_page(report)
+    if format_ == "csv":
+        from saage.views.climb_csv import as_csv
+
+        return iter([as_csv(report.overview.run_id, report.overview.climbs)])
     if format_ in ("json", "jsonl"):
         return _as_json(report) if format_ == "json" else _as_json_lines(report)
     return map(as_plain if format_ == "text" else as_markdown, _blocks(report))
@@ -108,6 +113,10 @@ def _conclusions(overview: Overview) -> Iterator[Block]:
     if overview.error:
         yield Paragraph(("Error",), 2)
         yield _failure(overview.error)
+    for sentence, facts in (climb.stop for climb in overview.climbs if climb.unlanded):
+        yield Paragraph(("Unfinished climb",), 2)
+        yield Paragraph((Verbatim(sentence),))
+        yield from (Paragraph((f"{title}: ", Verbatim(fact))) for title, fact in facts.items())
     if overview.gates:
         yield Paragraph(("Waiting for an answer",), 2)
     for gate in overview.gates:
@@ -141,11 +150,12 @@ def _values(title: str, values: Mapping[str, Any]) -> Iterator[Block]:
 def _climb(climb: Climb) -> Iterator[Block]:
     yield Paragraph(("Experiments of ", Verbatim(climb.path)), 2)
     yield Quote("\n".join(text_chart(climb, rows=10)), (Verbatim(climb.headline),))
+    yield from (Paragraph((f"{title}: ", Verbatim(fact))) for title, fact in climb.facts.items())
+    shown = climb.shown
     for one in climb.experiments:
-        heading = f"Experiment {one.number}, round {one.round}: {figure(one.score)}, {one.outcome}"
+        heading = f"Experiment {one.number}, round {one.round}: {shown[one.score]}, {one.outcome}"
         yield Paragraph((heading,), 3)
-        texts = {"reason": one.reason, "summary": one.summary, "commit": one.commit}
-        yield from (Quote(text, (title,)) for title, text in texts.items() if text)
+        yield from (Quote(text, (title,)) for title, text in one.facts.items())
         if one.diff:
             yield Quote(one.diff, ("diff",), "diff")
 

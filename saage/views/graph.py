@@ -28,6 +28,8 @@ from saage.views.tree import FlowStep, Outline, StepRun, StepTree, outline, pass
 _WIDTH = 60  # of an option's value
 _WINDOW = 100  # how many passes are listed at a time
 _MOST_FAILED = 12
+_OVER = ("ok", "partial", "failed")
+_STAGE = re.compile(r"/((?:fix|repeat)[\[:]\d+\]?)$")  # these are in a path, but are no step
 _NOUNS = {
     "for_each": "item",
     "retry_loop": "attempt",
@@ -212,12 +214,15 @@ class RunGraph:
                 node.outcome, node.verdict = loop_outcome(finished.metrics), finished.verdict
                 went_on = bool(finished.tolerated_failures) and not finished.stops
                 node.tolerated = finished.tolerated or went_on
+            if started.type == "hill_climb":
+                node.inside = self._experiment(run, parts, selected, node.passes)
+                return node
             inside = list(self._shown_inside(run, selected, node.passes))
         node.inside = self._nodes(inside, parts, selected)
         return node
 
     def _shown_inside(self, run: StepRun, selected: str, found: list[Passes]) -> Iterator[StepRun]:
-        """The steps of the pass that is shown. An item, a round or a candidate only wraps them."""
+        """The steps of the pass that is shown. An item only wraps them."""
         statuses = {n: self._pass_status(runs) for n, runs in run.by_pass.items() if n is not None}
         if statuses:
             found.append(passes := _passes(run, statuses, selected))
@@ -228,14 +233,83 @@ class RunGraph:
                     yield from self._shown_inside(inner, selected, found)
         yield from run.by_pass.get(None, ())
 
+    def _experiment(
+        self, climb: StepRun, parts: Outline, selected: str, found: list[Passes]
+    ) -> list[Node]:
+        """One experiment's steps and stages as they ran, then those to come and the holdout."""
+        rounds = {n: _candidates(runs) for n, runs in climb.by_pass.items() if n is not None}
+        statuses = {
+            number: {candidate: self._pass_status(runs) for candidate, runs in candidates.items()}
+            for number, candidates in rounds.items()
+        }
+        runs: list[StepRun] = []
+        if rounds:
+            overall = {number: _round_status(set(of.values())) for number, of in statuses.items()}
+            found.append(_passes(climb, overall, selected))
+            number = found[-1].shown
+            candidates, candidate = rounds.get(number, {}), 1
+            if any(own[0].state.started.type == "candidate" for own in candidates.values()):
+                path = f"{climb.path}[{number}]"
+                found.append(_candidate_passes(path, statuses[number], selected))
+                candidate = found[-1].shown
+            if own := candidates.get(candidate):
+                runs = [*own[0].by_pass.get(None, ()), *own[1:]]
+        nodes = self._nodes([*runs, *climb.by_pass.get(None, ())], parts, selected)
+        for node in nodes:
+            if node.path and (stage := _STAGE.search(node.path.rpartition("/")[0])):
+                node.part = f"{node.part} · {stage[1]}" if node.part else stage[1]
+        staged = {inner.id for node in nodes if not node.part for inner in node.inside}
+        order = {run.path: place for place, run in enumerate(runs)}
+        # The baseline has only an evaluation.
+        idle = ("propose", "verify") if found and not found[0].shown else ()
+        nodes = [n for n in nodes if n.path or not (n.id in staged or n.part in idle)]
+        return sorted(nodes, key=lambda node: order.get(node.path or "", len(order)))
+
     def _pass_status(self, runs: list[StepRun]) -> str:
         """That of its last step. A check whose verdict is `fail` fails the pass."""
         last = runs[-1]
         if (finished := last.state.finished) is None:
             return self._tree.status(last)
-        if last.state.started.type == "candidate" and (inside := last.by_pass.get(None)):
-            return self._pass_status(inside)  # a candidate is `ok` even if its steps failed
+        if runs[0].has_crashed:
+            return "failed"
+        if last.is_stage and (inside := last.by_pass.get(None)):
+            return self._pass_status(inside)
         return "failed" if finished.failure or finished.verdict == "fail" else "ok"
+
+
+def _candidates(runs: list[StepRun]) -> dict[int, list[StepRun]]:
+    """A round's experiments: the step of each, then its later stages, such as `confirm[2]`."""
+    if runs[0].state.started.type == "round":
+        if not runs[0].by_pass.keys() - {None}:
+            return {1: runs}
+        runs = [run for same in runs[0].by_pass.values() for run in same]  # 0.1.0 wrapped them
+    found: dict[int, list[StepRun]] = {}
+    for run in runs:
+        found.setdefault(int(re.findall(r"\d+", run.path)[-1]), []).append(run)
+    return found
+
+
+def _round_status(statuses: set[str]) -> str:
+    """From those of its candidates."""
+    if statuses == {"ok", "failed"}:
+        return "partial"
+    return next(s for s in ("running", "waiting", "unfinished", "failed", "ok") if s in statuses)
+
+
+def _candidate_passes(path: str, statuses: dict[int, str], selected: str) -> Passes:
+    asked = re.match(rf"{re.escape(path)}(?:/[\w-]+)?[\[:](\d{{1,9}})", selected)
+    shown = next((n for n, status in statuses.items() if status not in _OVER), max(statuses))
+    return Passes(
+        path=path,
+        noun="candidate",
+        total=None,
+        shown=int(asked[1]) if asked and int(asked[1]) in statuses else shown,
+        counts=dict(Counter(statuses.values())),
+        window=dict(sorted(statuses.items())),
+        first=min(statuses),
+        last=max(statuses),
+        failed=sorted(n for n, status in statuses.items() if status == "failed")[:_MOST_FAILED],
+    )
 
 
 def _pending(part: str, written: FlowStep) -> Node:
@@ -256,7 +330,7 @@ def _passes(run: StepRun, statuses: dict[int, str], selected: str) -> Passes:
     failed = [number for number, status in statuses.items() if status == "failed"]
     return Passes(
         path=run.path,
-        noun=_NOUNS.get(type_, "candidate" if type_ == "round" else "iteration"),
+        noun=_NOUNS.get(type_, "iteration"),
         total=total,
         shown=shown,
         counts=dict(Counter(statuses.values())),
@@ -273,7 +347,7 @@ def _default_pass(run: StepRun, statuses: dict[int, str]) -> int:
     failure = finished.failure if finished else None
     if failure and (number := pass_number(failure.step, run.path)) is not None:
         return number
-    open_ = (n for n, status in statuses.items() if status not in ("ok", "failed"))
+    open_ = (n for n, status in statuses.items() if status not in _OVER)
     is_over = finished and run.state.started.type == "for_each"
     failed = (n for n, status in statuses.items() if is_over and status == "failed")
     return next(open_, min(failed, default=max(statuses)))

@@ -183,6 +183,9 @@ class Report:
         """Those that an answer can still reach."""
         return [] if self.status in ("completed", "cancelled") else open_gates(self.history)
 
+    def climbs(self) -> list[Climb]:
+        return climbs(self.history, self._folder, self.status)
+
     def trace(self) -> Iterator[StepDetail]:
         """Every run of every step, each before those inside it. A large value is shown once."""
         pending = [(root, 0)] if (root := self.tree.latest.get(paths.ROOT)) else []
@@ -249,7 +252,7 @@ class Report:
             gates=self.gates,
             tolerated=result.tolerated,
             outputs=excerpted(result.outputs),
-            climbs=climbs(history),
+            climbs=self.climbs(),
             warnings=list(self._warnings),
             started_at=created.at,
             updated_at=history.at,

@@ -41,6 +41,14 @@ _PASS = re.compile(r"\[(\d+)\]")
 _UNCOUNTED = frozenset({"retry_loop", "polling_loop"})
 
 
+class _Judged(Struct):
+    path: str = ""
+    crashed: bool = False
+
+
+_JUDGED = effect_kinds.Kind(effect_kinds.EXPERIMENT.tag, _Judged)  # reads no diff
+
+
 class FlowStep(NamedTuple):
     """A step as it is written."""
 
@@ -101,6 +109,8 @@ class StepRun:
     inside: list[StepRun] = field(default_factory=list)  # as they started, retired ones too
     # Those of `inside` that are not retired, by `number`.
     by_pass: dict[int | None, list[StepRun]] = field(default_factory=dict)
+    is_stage: bool = False  # a climb's round or candidate, or a later stage such as `confirm`
+    has_crashed: bool = False  # as the record of its experiment says
 
     @property
     def path(self) -> str:
@@ -133,12 +143,19 @@ class StepTree:
         self.latest: dict[str, StepRun] = {}  # by path
         for path in history.steps:
             self._add(path)
+        for run in self.runs:
+            if run.state.started.type == "hill_climb":
+                for _, effect in run.state.effects.values():
+                    self.apply(effect)
         self.set_status(status, history.clock)
 
     def apply(self, record: Record) -> None:
         """The history has `record` folded in already. Call `set_status` after the last one."""
         if isinstance(record, StepStarted):
             self._add(record.path)
+        elif isinstance(record, Effect) and record.kind == _JUDGED:
+            if (judged := _JUDGED.read(record)).crashed and judged.path in self.latest:
+                self.latest[judged.path].has_crashed = True
         elif isinstance(record, Retired) and record.steps:
             self._drop_retired()
 
@@ -156,7 +173,7 @@ class StepTree:
 
     def status(self, run: StepRun) -> Status:
         if run.state.finished is not None:
-            return run.state.finished.status
+            return "failed" if _went_wrong(run) else run.state.finished.status
         if not self._may_go_on(run):
             return "unfinished"
         if run.path in self._waiting:
@@ -199,6 +216,9 @@ class StepTree:
             parent, id_ = self.latest[self._history.parent(path)], state.started.id
             run.name = paths.join(parent.name, id_) if id_ else parent.name
             run.number = pass_number(path, parent.path)
+            run.is_stage = not id_ and (
+                parent.is_stage or parent.state.started.type == "hill_climb"
+            )
             parent.inside.append(run)
             parent.by_pass.setdefault(run.number, []).append(run)
         self.latest[path] = run
@@ -213,7 +233,24 @@ class StepTree:
 
     def _may_go_on(self, run: StepRun) -> bool:
         outers = map(self._history.steps.get, paths.enclosing(run.path))
-        return not self.is_retired(run) and not any(o and o.finished for o in outers)
+        if self.is_retired(run) or any(outer and outer.finished for outer in outers):
+            return False
+        around = map(self.latest.get, paths.enclosing(run.path))
+        return not any(outer and _is_cut_short(run, outer) for outer in around)
+
+
+def _went_wrong(run: StepRun) -> bool:
+    """To the ledger a climb's stage is `ok` even if its steps failed, since the climb goes on."""
+    last = run.by_pass.get(None, [run])[-1].state.finished
+    return run.has_crashed or bool(run.is_stage and last and last.stops)
+
+
+def _is_cut_short(run: StepRun, outer: StepRun) -> bool:
+    """Whether it lies in an experiment of `outer`, which has since gone on to its holdout."""
+    if outer.state.started.type != "hill_climb" or pass_number(run.path, outer.path) is None:
+        return False
+    since = max(run.state.line, outer.state.reopened_on)
+    return any(holdout.state.line > since for holdout in outer.by_pass.get(None, ()))
 
 
 def pass_number(path: str, loop: str) -> int | None:
@@ -251,7 +288,7 @@ class Activity:
         """The history has `record` folded in already."""
         match record:
             case StepStarted():
-                self.steps[record.path] = OpenStep(record.type, record.clock)
+                self._start(record)
             case StepFinished():
                 self._finish(record)
             case Progress():
@@ -270,13 +307,24 @@ class Activity:
         outer = {outer for path in steps for outer in paths.enclosing(path)}
         return {path: step for path, step in steps.items() if path and path not in outer}
 
+    def _start(self, record: StepStarted) -> None:
+        outer = record.path.rpartition("/")[0]
+        if outer in self.steps and self.steps[outer].type == "hill_climb":  # so it is a holdout
+            self._drop(f"{outer}[")
+        self.steps[record.path] = OpenStep(record.type, record.clock)
+
+    def _drop(self, *prefixes: str) -> None:
+        """Steps that were cut short get no ending."""
+        self.steps = {p: step for p, step in self.steps.items() if not p.startswith(prefixes)}
+        self.counts = {p: count for p, count in self.counts.items() if p in self.steps}
+
     def _finish(self, record: StepFinished) -> None:
         history, path = self._history, record.path
         step = self.steps.pop(path, None)
         self.counts.pop(path, None)
-        if record.failure and record.failure.kind == "timeout":  # the steps inside get no ending
-            self.steps = {p: t for p, t in self.steps.items() if not paths.within(p, path)}
-            self.counts = {p: c for p, c in self.counts.items() if p in self.steps}
+        is_timed_out = record.failure and record.failure.kind == "timeout"
+        if is_timed_out or (step and step.type == "hill_climb"):
+            self._drop(f"{path}/" if path else "", f"{path}[")
         if step and step.type == "item" and (parent := history.parent(path)) in self.counts:
             progress = history.steps[parent].progress
             if progress is not None:
