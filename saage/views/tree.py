@@ -288,7 +288,8 @@ class Activity:
         """The history has `record` folded in already."""
         match record:
             case StepStarted():
-                self._start(record)
+                self._end_experiments(record.path)
+                self.steps[record.path] = OpenStep(record.type, record.clock)
             case StepFinished():
                 self._finish(record)
             case Progress():
@@ -307,11 +308,11 @@ class Activity:
         outer = {outer for path in steps for outer in paths.enclosing(path)}
         return {path: step for path, step in steps.items() if path and path not in outer}
 
-    def _start(self, record: StepStarted) -> None:
-        outer = record.path.rpartition("/")[0]
-        if outer in self.steps and self.steps[outer].type == "hill_climb":  # so it is a holdout
+    def _end_experiments(self, started: str) -> None:
+        """If the step that has started is a climb's holdout."""
+        outer = started.rpartition("/")[0]
+        if outer in self.steps and self.steps[outer].type == "hill_climb":
             self._drop(f"{outer}[")
-        self.steps[record.path] = OpenStep(record.type, record.clock)
 
     def _drop(self, *prefixes: str) -> None:
         """Steps that were cut short get no ending."""
@@ -358,6 +359,8 @@ class Activity:
                 items[history.parent(path)] += 1
         self.steps, self.counts = steps, {}
         for path in steps:
+            self._end_experiments(path)
+        for path in self.steps:
             if (progress := history.steps[path].progress) is not None:
                 self._count(progress, items[path])
 

@@ -3,7 +3,7 @@ import sys
 
 from saage.runs.history import History
 from saage.runs.records import Failure, Progress, StepFinished, StepStarted
-from saage.views.tree import Activity, Count
+from saage.views.tree import Activity, Count, StepTree
 
 
 def watched(*records):
@@ -46,6 +46,18 @@ def test_what_a_timeout_cut_short_is_not_running():
         StepFinished(path="outer", status="failed", failure=Failure("timeout", "outer", "")),
     ):
         assert (activity.innermost(), activity.counts) == ({}, {})
+
+
+def test_experiments_that_a_climb_cut_short_are_not_running_during_its_holdout():
+    for activity in watched(
+        started("climb", "hill_climb"),
+        started("climb[1][2]", "candidate"),
+        started("climb[1][2]/train", "command"),
+        started("climb/test", "command"),
+    ):
+        assert list(activity.innermost()) == ["climb/test"]
+        tree = StepTree(activity._history)
+        assert [tree.status(run) for run in tree.runs[2:]] == ["unfinished"] * 2 + ["running"]
 
 
 def test_rich_waits_until_there_is_an_area_to_draw():

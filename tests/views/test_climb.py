@@ -157,7 +157,12 @@ def test_the_summary_and_the_report_show_a_real_climb(climbing):
     assert all(part in summary for part in said) and "saage finish" not in summary
 
     data = json.loads(report(climbing, "json"))
-    assert [t["name"].rpartition("/")[2] for t in data["totals"]] == ["climb", "score", "idea", "test"]
+    assert [t["name"].rpartition("/")[2] for t in data["totals"]] == [
+        "climb",
+        "score",
+        "idea",
+        "test",
+    ]
     assert [step["path"] for step in data["steps"] if step["status"] == "failed"] == ["climb[2]"]
     (climb,) = data["climbs"]
     assert (climb["holdout"], climb["unlanded"]) == ({"tested": 0.4242}, None)
