@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
+from saage.runs import paths
 from saage.runs.codec import Codec
 from saage.runs.effect_kinds import EXPERIMENT, HOLDOUT, Kind
 from saage.runs.folder import RunFolder
@@ -142,7 +144,7 @@ class Climb(Struct, frozen=True):
             sentence = f"The best of {self.path} ({which}) is not in the workspace."
         finish = "End the climb and land it" if best.round else "End the climb there"
         facts = {
-            "Its code": left.code,
+            "Its code, in git": left.code,
             "Its kept files": left.files,
             "Bring it from the box": left.fetch,
             finish: left.finish,
@@ -153,7 +155,7 @@ class Climb(Struct, frozen=True):
 def climbs(history: History, folder: RunFolder, status: RunStatus) -> list[Climb]:
     """Those that have scored their baseline."""
     steps = (state for state in history.steps.values() if state.started.type == "hill_climb")
-    return [climb for state in steps if (climb := _climb(state, folder, status))]
+    return [climb for state in steps if (climb := _climb(state, history, folder, status))]
 
 
 def stop_lines(found: list[Climb]) -> Iterator[str]:
@@ -163,7 +165,9 @@ def stop_lines(found: list[Climb]) -> Iterator[str]:
         yield from (f"  {title}: {fact}" for title, fact in facts.items())
 
 
-def _climb(state: StepState, folder: RunFolder, status: RunStatus) -> Climb | None:
+def _climb(
+    state: StepState, history: History, folder: RunFolder, status: RunStatus
+) -> Climb | None:
     if not (records := _recorded(state, EXPERIMENT)):
         return None
     line, best = ([record for record in records if record[1]["kept"]] or records)[-1]
@@ -175,15 +179,19 @@ def _climb(state: StepState, folder: RunFolder, status: RunStatus) -> Climb | No
         return value if is_done or at > line else {}
 
     has_landed = is_done or latest(_LANDED).get("blocked") == []
-    holdout = latest(HOLDOUT)
+    holdout, path, unlanded = latest(HOLDOUT), state.started.path, None
+    if not has_landed and status != "running":
+        around = (history.steps.get(outer) for outer in (*paths.enclosing(path), path))
+        is_past = any(step and step.finished and not step.finished.stops for step in around)
+        unlanded = _unlanded(best, folder, can_finish=not is_past)
     return Climb(
-        path=state.started.path,
+        path=path,
         metric=best["metric"],
         goal=best["goal"],
         experiments=[_experiment(place, value) for place, (_, value) in enumerate(records)],
         holdout=plain(holdout.get("scores", {})),
         doubt=holdout.get("doubt", ""),
-        unlanded=None if has_landed or status == "running" else _unlanded(best, folder, status),
+        unlanded=unlanded,
     )
 
 
@@ -204,12 +212,12 @@ def _experiment(place: int, value: dict[str, Any]) -> Experiment:
     return Experiment(**{"number": place, **fields})
 
 
-def _unlanded(best: dict[str, Any], folder: RunFolder, status: RunStatus) -> Unlanded:
-    shelf = folder.path / best["shelf"] if best.get("kept_files") and best.get("shelf") else None
-    has_gained = bool(best["round"])
+def _unlanded(best: dict[str, Any], folder: RunFolder, can_finish: bool) -> Unlanded:
+    shelf, has_gained = folder.path / best.get("shelf", ""), bool(best["round"])
+    is_there = any(os.path.lexists(shelf / name) for name in best.get("kept_files", ()))
     return Unlanded(
-        code=(best.get("where") or f"commit {best['commit']}") if has_gained else "",
-        files=str(shelf) if shelf and shelf.is_dir() else "",
+        code=(best.get("where") or best["commit"]) if has_gained else "",
+        files=str(shelf) if is_there else "",
         fetch=f"saage remote fetch {folder.id}" if folder.is_remote and has_gained else "",
-        finish="" if status == "completed" else f"saage finish {folder.id}",
+        finish=f"saage finish {folder.id}" if can_finish else "",
     )

@@ -29,7 +29,7 @@ _WIDTH = 60  # of an option's value
 _WINDOW = 100  # how many passes are listed at a time
 _MOST_FAILED = 12
 _OVER = ("ok", "partial", "failed")
-_STAGE = re.compile(r"/((?:fix|repeat)[\[:]\d+\]?)$")  # these are in a path, but are no step
+_REPEAT = re.compile(r"/repeat[\[:](\d+)\]?/[^/]+$")
 _NOUNS = {
     "for_each": "item",
     "retry_loop": "attempt",
@@ -255,9 +255,9 @@ class RunGraph:
             if own := candidates.get(candidate):
                 runs = [*own[0].by_pass.get(None, ()), *own[1:]]
         nodes = self._nodes([*runs, *climb.by_pass.get(None, ())], parts, selected)
-        for node in nodes:
-            if node.path and (stage := _STAGE.search(node.path.rpartition("/")[0])):
-                node.part = f"{node.part} · {stage[1]}" if node.part else stage[1]
+        for node in (*nodes, *(inner for stage in nodes for inner in stage.inside)):
+            if repeat := _REPEAT.search(node.path or ""):
+                node.part = f"repeat {repeat[1]}"
         staged = {inner.id for node in nodes if not node.part for inner in node.inside}
         order = {run.path: place for place, run in enumerate(runs)}
         # The baseline has only an evaluation.
@@ -284,7 +284,7 @@ def _candidates(runs: list[StepRun]) -> dict[int, list[StepRun]]:
             return {1: runs}
         runs = [run for same in runs[0].by_pass.values() for run in same]  # 0.1.0 wrapped them
     found: dict[int, list[StepRun]] = {}
-    for run in runs:
+    for run in sorted(runs, key=lambda run: run.state.line):
         found.setdefault(int(re.findall(r"\d+", run.path)[-1]), []).append(run)
     return found
 

@@ -14,7 +14,7 @@ from saage.engine.search.trial import Trial
 from saage.engine.worktrees.merge_target import PUBLISHED, in_thread, once, tell, tell_left_out
 from saage.runs.effect_kinds import EXPERIMENT, Kind
 from saage.runs.effects import Effects
-from saage.values import head_and_tail
+from saage.values import figures, head_and_tail
 from saage.workspace.publish import Published, publish, whereabouts
 from saage.workspace.worktree import Worktree
 
@@ -100,7 +100,8 @@ class Journal:
 
     async def _publish(self, gain: Experiment) -> None:
         setup, trial, effects = self._setup, gain.trial, self.place(gain.plan).at("commit")
-        title = f"{setup.metric} {trial.score(setup.repeats):.6g} in round {gain.plan.round}"
+        score = figures(trial.score(setup.repeats) or 0, self.policy.best_before(gain) or 0)[0]
+        title = f"{setup.metric} {score} in round {gain.plan.round}"
         publishing = partial(
             publish,
             Worktree(self._repository, trial.worktree),
