@@ -157,13 +157,19 @@ def listed(names: tuple[str, ...], most: int = 8) -> str:
 
 
 def figures(*scores: float) -> list[str]:
-    """Each with six digits, or with one more than it takes to tell them all apart."""
+    """Each with six digits, or with as many more as it takes to show how they differ."""
 
-    def distinct(digits: int) -> int:
-        return len({f"{score:.{digits}g}" for score in scores})
+    def rounded(digits: int) -> list[float]:
+        return [float(f"{score:.{digits}g}") for score in scores]
 
-    most = distinct(15)  # further digits are the noise of rounding
-    digits = next((n + 1 for n in range(5, 15) if distinct(n) >= most), 15)
+    exact = rounded(15)  # further digits are the noise of arithmetic
+    slack = (max(exact) - min(exact)) / 50 if len(set(exact)) > 1 else math.inf
+
+    def is_enough(digits: int) -> bool:
+        errors = (abs(near - score) for near, score in zip(rounded(digits), exact, strict=True))
+        return len(set(rounded(digits))) >= len(set(exact)) and max(errors, default=0) <= slack
+
+    digits = next(filter(is_enough, range(5, 15)), 14) + 1
     return [f"{s:.0f}" if 10**digits - 1 < abs(s) < 1e15 else f"{s:.{digits}g}" for s in scores]
 
 

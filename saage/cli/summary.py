@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from saage.runs import paths
-from saage.runs.folder import RunFolder
+from saage.runs.folder import RunFolder, runs_root
 from saage.runs.history import History
 from saage.runs.narration import RUN_TONES, Line, label, spending
 from saage.runs.records import Failure
@@ -34,7 +34,8 @@ _HINTS = {
 
 def summary(result: RunResult, history: History | None, *, brief: bool) -> Iterator[Line]:
     """`history` is None if this process did not drive the run."""
-    found = climbs(history, RunFolder.find(result.run_id), result.status) if history else []
+    folder = RunFolder(runs_root() / result.run_id)
+    found = climbs(history, folder, result.status) if history else []
     if history is not None and not brief:
         yield Line("plain", "")
         yield from _steps(result, history)
