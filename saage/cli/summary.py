@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from saage.errors import UsageError
 from saage.runs import paths
 from saage.runs.folder import RunFolder, runs_root
 from saage.runs.history import History
@@ -63,8 +65,9 @@ def summary(result: RunResult, history: History | None, *, brief: bool) -> Itera
 
 def stopped_climbs(folder: RunFolder) -> Iterator[str]:
     """Where their best waits, for a run that this process did not drive."""
-    history = History.read(folder)
-    return stop_lines(climbs(history, folder, status_of(history, live=folder.is_live())))
+    with suppress(UsageError):  # a handed-off run can stop before it has a ledger
+        history = History.read(folder)
+        yield from stop_lines(climbs(history, folder, status_of(history, live=folder.is_live())))
 
 
 def _changes(run: str, history: History) -> Iterator[Line]:

@@ -185,4 +185,6 @@ def test_a_point_on_a_climbs_chart_opens_its_diff(page, served):
     expect(page.locator(".added").last).to_have_text("+2")
     with page.expect_download() as download:
         page.get_by_role("link", name="CSV").click()
-    assert download.value.path().read_text() == served.saage("report", job, "--format", "csv").stdout
+    assert (
+        download.value.path().read_text() == served.saage("report", job, "--format", "csv").stdout
+    )
