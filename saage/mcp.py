@@ -75,7 +75,7 @@ def build_server() -> MCPServer:
         job_logs,
         job_diff,
     ]
-    acting: list[_Tool] = [launch_flow, cancel_job, resume_job, say_to_job, test_flow]
+    acting: list[_Tool] = [launch_flow, cancel_job, finish_job, resume_job, say_to_job, test_flow]
     for tool in (*reading, *acting):
         server.add_tool(
             _with_errors_shown(tool),
@@ -173,6 +173,19 @@ async def cancel_job(job_id: JobId, context: Context) -> Result:
     return _job_result(await _with_progress(context, cancelling, lambda: "cancelling"))
 
 
+async def finish_job(
+    job_id: JobId,
+    step: Annotated[
+        str | None, Field(description="The loop's id or path, if not the outermost under way.")
+    ] = None,
+) -> Result:
+    """End a job's climb or counting loop as if at its cap: a climb's winner lands, and the flow
+    goes on. A stopped job is resumed in the background, and its commands then run past a spent
+    budget, so call this only if your user asks. It does not answer a gate."""
+    run = await asyncio.shield(api.finish_run_async(job_id, step or None, detach=True))
+    return {"job_id": run.run_id, "status": run.status}
+
+
 async def resume_job(
     job_id: JobId,
     force: Annotated[
@@ -182,10 +195,16 @@ async def resume_job(
         str | None,
         Field(description="Redo this step and all after it, and rewind their changes to files."),
     ] = None,
+    more: Annotated[
+        int | None,
+        Field(description="More rounds for its last climb, even if the job has completed."),
+    ] = None,
 ) -> Result:
     """Continue a failed, interrupted or cancelled job in the background, without repeating
     finished work. Prefer it to launching the flow anew. It does not answer a gate."""
-    resuming = api.resume_run_async(job_id, detach=True, force=force, from_step=from_step or None)
+    resuming = api.resume_run_async(
+        job_id, detach=True, force=force, from_step=from_step or None, more=more
+    )
     run = await asyncio.shield(resuming)
     return {"job_id": run.run_id, "status": run.status}
 

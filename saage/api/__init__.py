@@ -7,6 +7,7 @@ from saage.api.runs import (
     answer_gate_async,
     cancel_run_async,
     find_run,
+    finish_run_async,
     get_run,
     launch_flow_async,
     list_runs,
@@ -33,6 +34,7 @@ fork_run = blocking(fork_run_async)
 launch_flow = blocking(launch_flow_async)
 answer_gate = blocking(answer_gate_async)
 say = blocking(say_async)
+finish_run = blocking(finish_run_async)
 cancel_run = blocking(cancel_run_async)
 wait_for_run = blocking(wait_for_run_async)
 
@@ -69,6 +71,8 @@ __all__ = [
     "describe_flow",
     "diff_run",
     "find_run",
+    "finish_run",
+    "finish_run_async",
     "fork_run",
     "fork_run_async",
     "get_run",

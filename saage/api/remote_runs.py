@@ -51,6 +51,9 @@ class RemoteControl:
     ) -> RunResult:
         return await self._tell("say", {"text": text, "to": to, "answers": answers}, options)
 
+    async def finish(self, step: str, options: ResumeOptions) -> RunResult:
+        return await self._tell("finish", {"step": step}, options)
+
     async def _tell(
         self, action: Action, words: dict[str, Any], options: ResumeOptions
     ) -> RunResult:

@@ -53,6 +53,8 @@ async def resume_run_async(run: str | None = None, **options: Unpack[ResumeOptio
     """Continue a run: by default, the latest unfinished one on this machine that is not live."""
     if run is not None and (folder := RunFolder.find(run)).is_remote:
         return await _remote(folder).resume(options)
+    if run is None and options.get("more"):
+        raise UsageError("--more needs the run's id; `saage runs` lists them")
     resume, hooks = resume_of(options)
     folder = RunFolder.find(_latest_unfinished() if run is None else run)
     return await local_runs.resume_run(folder, resume, hooks, detach=options.get("detach", False))
@@ -105,6 +107,22 @@ async def say_async(
     resume, hooks = resume_of(options)
     detach = options.get("detach", False)
     return await say(folder, text, to, resume, hooks, answers=answers, detach=detach)
+
+
+@checked
+async def finish_run_async(
+    run: str, step: str | None = None, **options: Unpack[ResumeOptions]
+) -> RunResult:
+    """End the climb or counting loop under way as if at its cap, so that the flow goes on.
+
+    A live run is left a message. One that has stopped is resumed with `options`.
+    """
+    from saage.engine.finish import finish
+
+    if (folder := RunFolder.find(run)).is_remote:
+        return await _remote(folder).finish(step or "", options)
+    resume, hooks = resume_of(options)
+    return await finish(folder, step or "", resume, hooks, detach=options.get("detach", False))
 
 
 @checked
@@ -212,6 +230,8 @@ def _reason_to_spare(folder: RunFolder) -> str:
     from saage.engine.worktrees.unmerged import unmerged_work
     from saage.workspace.run_apply import unapplied_work
 
+    if folder.is_remote:
+        return ""  # its repository here is only a fetch's copy
     try:
         return "\n".join((*unmerged_work(folder), *unapplied_work(folder)))
     except (UsageError, OSError) as error:

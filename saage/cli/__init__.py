@@ -21,6 +21,7 @@ from saage.errors import InvalidFile, UsageError, is_exhaustion, system_message
 _MODULES = {
     "run": "run",
     "resume": "run",
+    "finish": "run",
     "approve": "run",
     "reject": "run",
     "say": "run",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -298,7 +299,7 @@ def kill(run_id: str, target: str | None) -> None:
 @click.option("--dest", metavar="DIR", help="Where to put them; by default results/<run id>.")
 @click.option("--all", "whole", is_flag=True, help="Also large ignored files that it made.")
 def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
-    """Bring RUN's artifacts, outputs, changed files, ledger and commits here.
+    """Bring RUN's artifacts, outputs, changed and kept files, ledger and commits here.
 
     \b
     Example:
@@ -309,6 +310,7 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
     for names, what in (
         (got.artifacts, counted(len(got.artifacts), "artifact")),
         (got.changed, f"{counted(len(got.changed), 'other changed file')}, in changed/"),
+        (got.kept, "the best experiment's kept files"),
         (got.refs, f"commits, in {run.handoff.repository}"),
         (["commits.bundle"] if got.refs == [] else [], "commits"),
         (got.unsaved, "warning: large and ignored by git, so only --all fetches"),
@@ -316,6 +318,9 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
     ):
         if names:
             say(f"{what}: {listed(tuple(names), 5)}")
+    if got.experiments:
+        show = shlex.join(["git", "--git-dir", str(got.experiments), "show", "COMMIT"])
+        say(f"every experiment's commit, dropped ones too: {show}")
     info = read_info(run.folder)
     say(f"run {run.id}: {label(info.status, info.tolerated) if info else 'not started'}")
     click.echo(got.dest)
@@ -330,7 +335,8 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
 @click.option("--target", metavar="NAME", help="Go on there, from the last checkpoint.")
 @click.option("--force", is_flag=True, help="Go on though the flow has changed on the box.")
 @click.option("--from", "from_step", metavar="STEP", help="Redo this step and all after it.")
-@click.option("--keep-files", is_flag=True, help="With --from, leave the files as they are.")
+@click.option("--more", type=int, metavar="N", help="Continue its last climb for N more rounds.")
+@click.option("--keep-files", is_flag=True, help="With --from or --more, rewind no files.")
 @click.option(
     "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Change a knob from here on."
 )

@@ -1,4 +1,4 @@
-"""The commands that drive a run in this process: run, resume, fork, approve, reject and say."""
+"""The commands that drive a run in this process: run, resume, finish, fork, approve and say."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from saage.cli.summary import stopped_climbs, summary
 from saage.engine.local_runs import read_result
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
+from saage.runs.narration import order_line
 from saage.runs.result import RunResult
 from saage.spec.catalog import WORKFLOW_FILE
 from saage.values import printable
@@ -74,7 +75,8 @@ def run(flow: str, prompt: str | None, detach: bool, **options: Any) -> None:
 @click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_run_id)
 @click.option("--force", is_flag=True, help="Go on though the flow has changed.")
 @click.option("--from", "from_step", metavar="STEP", help="Redo this step and all after it.")
-@click.option("--keep-files", is_flag=True, help="With --from, leave the files as they are.")
+@click.option("--more", type=int, metavar="N", help="Continue its last climb for N more rounds.")
+@click.option("--keep-files", is_flag=True, help="With --from or --more, rewind no files.")
 @click.option(
     "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Change a knob from here on."
 )
@@ -89,6 +91,44 @@ def resume(run_id: str | None, **options: Any) -> None:
       saage resume 3fa9 --budget usd=10
     """
     _continue(run_id, partial(api.resume_run, run_id), **options)
+
+
+@click.command()
+@click.argument("run_id", metavar="RUN", shell_complete=complete_run_id)
+@click.argument("step", required=False)
+@click.option("--force", is_flag=True, help="Go on though the flow has changed.")
+@click.option(
+    "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Change a knob from here on."
+)
+@model_options
+@click.option("--detach", is_flag=True, help="Go on in the background.")
+@_display_options
+def finish(run_id: str, step: str | None, **options: Any) -> None:
+    """End RUN's climb or counting loop as if at its cap, so that the flow goes on. STEP names the
+    loop. A run that has stopped is resumed, and a spent budget does not hold up its commands.
+
+    \b
+    Example:
+      saage finish 3fa9
+    """
+    remote_progress.set(output.say)
+    if api.get_run(run_id).status != "running":
+        _continue(run_id, partial(api.finish_run, run_id, step), **options)
+        return
+    as_json, quiet, _ = options.pop("as_json"), options.pop("quiet"), options.pop("verbose")
+    folder = api.find_run(run_id)
+    earlier = History.read(folder).orders
+    options["detach"] = True  # in case it has stopped this moment
+    result = api.finish_run(run_id, step, **options)
+    if not quiet:
+        history = History.read(folder)
+        for order in history.orders[len(earlier) :]:
+            click.echo(order_line(order, history), err=True)
+        is_on = result.status in ("running", "completed")
+        then = "Follow it: saage logs -f" if is_on else "It has stopped. Continue it: saage resume"
+        click.echo(f"{then} {folder.id}", err=True)
+    if as_json:
+        print_json(result.as_json())
 
 
 @click.command()

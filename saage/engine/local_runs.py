@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import msgspec
 
-from saage.engine.open_run import Opened, resumed, started
+from saage.engine.open_run import Opened, refuse_for_completed, resumed, started
 from saage.engine.options import Resume, Start
 from saage.engine.run_context import Hooks
 from saage.engine.run_to_end import drive
@@ -50,12 +50,8 @@ async def resume_run(
     with folder.owned():
         opened = Opened(folder)
         ended = opened.history.ended
-        if ended and ended.status == "completed" and resume.from_step is None:
-            if resume.knobs or resume.sets:
-                raise UsageError(
-                    f"run {folder.id} has completed, so --set would change nothing. "
-                    "Add --from STEP to redo a part of it."
-                )
+        if ended and ended.status == "completed" and resume.from_step is None and not resume.more:
+            refuse_for_completed(opened.history, resume)
             return RunResult.of(opened.history).plain()
         async with resumed(opened, resume, hooks) as run:
             if not detach:

@@ -8,7 +8,7 @@ import logging
 import os
 import shlex
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -28,11 +28,14 @@ from saage.masking import MASK, Masker
 from saage.runs import paths
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
-from saage.runs.inbox import CANCEL
+from saage.runs.inbox import CANCEL, Finish
 from saage.runs.ledger import LedgerReader, LedgerWriter
+from saage.runs.loop_orders import last_climb, loops_to_finish, with_more_rounds
+from saage.runs.narration import order_line
 from saage.runs.recorder import Recorder
 from saage.runs.records import (
     FORMAT,
+    Notice,
     Retired,
     RunCreated,
     RunEnded,
@@ -40,6 +43,7 @@ from saage.runs.records import (
 )
 from saage.runs.result import RunResult, writers_of
 from saage.runs.run_list import announced
+from saage.runs.steering import take_in
 from saage.shell import commands
 from saage.shell.launch_state import this_system
 from saage.shell.pool import Shells
@@ -197,14 +201,15 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
         )
     if not os.path.isdir(settings.workspace):
         raise UsageError(f"the run's workspace is gone: {settings.workspace}. Put it back first.")
-    retired = _to_retire(history, flow, resume)
+    retried, redone = _to_retry(history, flow, resume), _to_redo(history, resume)
+    loops = () if resume.finish is None else loops_to_finish(history, resume.finish, retried)
     new_knobs = {**resume.knobs, **knobs.parse_sets(flow, resume.sets)}
     definition, given, values = _definition(history.opened, flow, resume, new_knobs)
     run = RunContext(flow, settings, hooks, values, forced=resume.force)
     for name in new_knobs:
         _check_storable(f"the knob '{name}'", values[name], run.masker)
-        _refuse_if_overwritten(history, name, retired, resume)
-    rewound = retired if resume.from_step is not None and not resume.keep_files else None
+        _refuse_if_overwritten(history, name, filter(None, (retried, redone)), resume)
+    rewound = redone if redone and redone.steps and not resume.keep_files else None
     files = None
     if folder.snapshots.exists():
         from saage.engine.run_files import ResumedFiles
@@ -215,11 +220,18 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
     clock, outlived = opened.clock_at_death()
     folder.inbox.remove(CANCEL)  # meant for an engine that is gone
     async with _recording(run, folder, history, opened.size, clock) as recorder:
+        if retried is not None:
+            await retire(recorder, retried)
         if files and rewound:
             await files.rewind(recorder, rewound)
-        elif retired is not None:
-            await retire(recorder, retired)
+        elif redone is not None:
+            await retire(recorder, redone)
         _record_opening(run, definition, given, values, outlived)
+        if loops:  # through the inbox, so that a kill cannot leave one of them without its order
+            folder.inbox.queue_finish(Finish(loops, history.lines, is_stopped=True))
+        take_in(recorder)
+        if redone and redone.then:
+            recorder.append(Notice(text=order_line(redone.then, history), warning=False))
         for warning in files.warnings() if files else ():
             recorder.warn(warning)
         if rewound and not files:
@@ -303,12 +315,13 @@ def _has(file: Path, digest: str) -> bool:
 
 
 def _refuse_if_overwritten(
-    history: History, name: str, retired: Retired | None, resume: Resume
+    history: History, name: str, retired: Iterable[Retired], resume: Resume
 ) -> None:
     """The value that a finished step gave the name would win over the knob's."""
     how = "Fork at" if resume.is_fork else "Add --from"
+    forgotten = {path for each in retired for path in each.steps}
     for path in writers_of(history, name):
-        if not (retired and paths.within_any(path, retired.steps)):
+        if not paths.within_any(path, forgotten):
             raise UsageError(
                 f"step {path} has given {name} a value, so --set would change nothing. "
                 f"{how} {shlex.quote(path)} to redo that step."
@@ -334,14 +347,34 @@ def _refuse_if_running_elsewhere(opened: Opened) -> None:
             )
 
 
-def _to_retire(history: History, flow: Flow, resume: Resume) -> Retired | None:
+def refuse_for_completed(history: History, resume: Resume) -> None:
+    """A plain resume of a completed run only gives its result, so no flag may promise more."""
+    run, advice = history.created.run_id, "Add --from STEP to redo a part of it."
+    if resume.finish is not None:
+        raise UsageError(f"run {run} has completed, so it has no loop to finish")
+    if climb := last_climb(history):
+        advice = f"Add --more N for N more rounds of {climb}, or --from STEP to redo a part."
+    if resume.knobs or resume.sets:
+        raise UsageError(f"run {run} has completed, so --set would change nothing. {advice}")
+    files = history.opened.definition.items()
+    if climb and resume.force and not all(_has(Path(file), digest) for file, digest in files):
+        raise UsageError(f"run {run} has completed, so the edit would change nothing. {advice}")
+
+
+def _to_redo(history: History, resume: Resume) -> Retired | None:
     from saage.runs import rewind  # `saage run` loads this file too, and needs none of it
 
     if resume.from_step is not None:
         return rewind.from_step(history, resume.from_step)
+    return with_more_rounds(history, resume.more) if resume.more else None
+
+
+def _to_retry(history: History, flow: Flow, resume: Resume) -> Retired | None:
+    from saage.runs import rewind
+
     root = history.steps.get(paths.ROOT)
     # Retry only a failure that was reported. Otherwise a crash would renew a loop's attempts.
-    if history.ended is None or root is None:
+    if history.ended is None or root is None or resume.from_step is not None:
         return None
     has_failed = root.finished.failure if root.finished else history.ended.error
     return rewind.after_failure(history, flow) if has_failed else None

@@ -61,7 +61,8 @@ class ForkOptions(Options, total=False):
 class ResumeOptions(Options, total=False):
     force: bool
     from_step: str | None
-    keep_files: bool  # with `from_step`, which otherwise rewinds the files too
+    more: int | None  # further rounds for the run's last climb
+    keep_files: bool  # with `from_step` or `more`, which otherwise rewind the files too
     knobs: Mapping[str, Any]
     sets: Sequence[str]
     detach: bool  # go on in a process that outlives this one, and return at once
@@ -92,6 +93,8 @@ class Start(Struct, frozen=True):
 class Resume(Struct, frozen=True):
     force: bool = False
     from_step: str | None = None
+    more: int | None = None
+    finish: str | None = None  # the loop to finish; if empty, the outermost ones under way
     keep_files: bool = False
     knobs: Mapping[str, Any] = field(default_factory=dict)
     sets: Sequence[str] = ()
@@ -125,8 +128,15 @@ def start_of(flow: Source, options: RunOptions) -> Start:
 
 
 def resume_of(options: ResumeOptions) -> tuple[Resume, Hooks]:
-    if options.get("keep_files") and options.get("from_step") is None:
-        raise UsageError("--keep-files goes with --from STEP; a plain resume rewinds no files")
+    more, redoes = options.get("more"), options.get("from_step") is not None
+    if more is not None and more < 1:
+        raise UsageError(f"--more takes a number of rounds from 1, not {more}")
+    if more and redoes:
+        raise UsageError("--more goes on from the climb's end and --from goes back; give only one")
+    if options.get("keep_files") and not (redoes or more):
+        raise UsageError(
+            "--keep-files goes with --from STEP or --more N; a plain resume rewinds no files"
+        )
     own = {k: v for k, v in options.items() if k not in (*Options.__annotations__, "detach")}
     resume = Resume(**own, **_shared(options))  # type: ignore[arg-type]
     return resume, hooks_of(options, options.get("detach"))

@@ -255,6 +255,17 @@ class Scope(Struct):
         state = self._history.steps.get(path)
         return state.finished if state else None
 
+    def has_begun_pass(self, number: int) -> bool:
+        """Whether anything was done in it. A step that a halt met at its start has done nothing."""
+        if number < self.iterations_begun or number <= self._state.reopened_in:
+            return True
+        prefix = f"{self.path}[{number}]"
+        inside = [state for p, state in self._history.steps.items() if paths.within(p, prefix)]
+        if inside and all(state.finished for state in inside):
+            return True
+        ran = (state.finished and state.finished.status != "skipped" for state in inside)
+        return any(ran) or any(state.has_acted or state.usage for state in inside)
+
     def previous_attempt(self) -> StepFinished | None:
         """This step's last run in earlier attempts at the same work."""
         if self.redone and self.path == paths.join(self.redone[0], self.step_id):

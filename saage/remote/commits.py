@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from saage.remote.checkpoint_mirror import FILES, RUN, Listing, Mirror, files_under
+from saage.remote.checkpoint_mirror import FILES, RUN, Listing, Mirror, files_under, is_in_place
 from saage.remote.protocol import Say
 from saage.remote.remote_run import RemoteRun
 from saage.workspace.git import GitError, UserGit, valid_ref
@@ -24,14 +24,7 @@ def bring_commits(
     if not (files := files_under(listing, root)):
         return None
     with tempfile.TemporaryDirectory(prefix="saage-") as folder:
-        git = UserGit(Path(folder))
-        # Only objects and refs: the box's git settings and hooks must not run here.
-        is_sha256 = len(handoff.sent_head or "") == 64
-        options = ["--object-format=sha256"] if is_sha256 else []
-        git("init", "-q", "--bare", "--template=", *options)
-        for name, entry in files.items():
-            if name.startswith(_GIT_PARTS) and not name.startswith("objects/info/"):
-                mirror.write_file(entry, git.folder / name)
+        git = _repository(run, mirror, files, Path(folder))
         if not (results := _result_refs(run, git)):
             return None
         for ref, commit in results.items():
@@ -40,6 +33,32 @@ def bring_commits(
         revisions = "".join(f"{ref}\n" for ref in results) + known
         git("bundle", "create", bundle, "--ignore-missing", "--stdin", stdin=revisions)
     return list(_fetch_refs(handoff.repository, bundle, results, say)) if handoff.repository else []
+
+
+def bring_experiments(run: RemoteRun, mirror: Mirror, listing: Listing) -> Path:
+    """Copy the run's own repository to where a run on this machine has it, and return that.
+
+    An experiment's commit has every file that git does not ignore, secret or not. So it stays in
+    the run's private folder, and out of the user's repository, from which it could be pushed.
+    """
+    files = files_under(listing, f"{RUN}git/")
+    if run.placement.repository:  # whose objects it borrows on the box
+        borrowed = files_under(listing, f"{FILES}{run.placement.repository}/.git/")
+        files |= {name: entry for name, entry in borrowed.items() if name.startswith("objects/")}
+    return _repository(run, mirror, files, run.folder.path / "git").folder
+
+
+def _repository(run: RemoteRun, mirror: Mirror, files: Listing, folder: Path) -> UserGit:
+    """Only objects and refs: the box's git settings and hooks must not run here."""
+    folder.mkdir(exist_ok=True)
+    git, is_sha256 = UserGit(folder), len(run.handoff.sent_head or "") == 64
+    options = ["--object-format=sha256"] if is_sha256 else []
+    git("init", "-q", "--bare", "--template=", *options)
+    for name, entry in files.items():
+        is_wanted = name.startswith(_GIT_PARTS) and not name.startswith("objects/info/")
+        if is_wanted and not is_in_place(entry, folder / name):
+            mirror.write_file(entry, folder / name)
+    return git
 
 
 def _result_refs(run: RemoteRun, git: UserGit) -> dict[str, str]:

@@ -82,11 +82,11 @@ def cancel(run: RemoteRun, say: Say) -> RunState:
 def tell(
     run: RemoteRun, action: Action, words: Mapping[str, Any], options: Mapping[str, Any], say: Say
 ) -> bool:
-    """Pass on an answer or a message. `options` are `resume_run`'s. Returns whether it was live."""
+    """Pass on what a person says. `options` are `resume_run`'s. Returns whether it was live."""
     needs, options = _with_options(run.handoff.needs, options)
     handoff = replace(run.handoff, needs=needs)
     request = engine_request(handoff, action, {**options, **words})
-    again = "say it" if action == "say" else "answer its gate"
+    again = {"say": "say it", "finish": "tell it to finish"}.get(action, "answer its gate")
     with _or_move(run, f"\nThen {again} again."), run.connect(say) as connection:
         was_live = run.sync(connection).status == "running"
         start_watchdog(connection, run.target(), request)

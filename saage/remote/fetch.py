@@ -1,4 +1,4 @@
-"""Brings a run's results here: its mirror, then artifacts, changed files and commits."""
+"""Brings a run's results here: its mirror, then artifacts, changed and kept files, and commits."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ from saage.remote.checkpoint_mirror import (
     is_in_place,
     source_over,
 )
-from saage.remote.commits import bring_commits
+from saage.remote.climbs import experiments_of, history_at, kept_files
+from saage.remote.commits import bring_commits, bring_experiments
 from saage.remote.protocol import Connection, Fetch, RunState, Say, Unreachable
 from saage.remote.remote_run import RemoteRun
 from saage.values import plain
@@ -33,6 +34,8 @@ class Fetched:
     dest: Path
     artifacts: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list)  # of a climb's best, by their paths in `dest`
+    experiments: Path | None = None  # the repository that has each one's commit
     spared: list[str] = field(default_factory=list)  # the user's own files were in the way
     refs: list[str] | None = None  # made in the user's repository; None if there are no commits
     unsaved: tuple[str, ...] = ()  # the run made them, and they were too large to come
@@ -91,7 +94,7 @@ def _unpack(run: RemoteRun, mirror: Mirror, manifest: Manifest, dest: Path, say:
     if outputs := _outputs(run):
         wanted["outputs.json"] = ledger._replace(size=len(outputs), chunks=[mirror.put(outputs)])
     for name, entry in sorted(files_under(listing, f"{FILES}{run.placement.workspace}/").items()):
-        if ".git" in name.lower().split("/"):
+        if _is_gits(name):
             continue
         if globs.match(name) and name not in ("ledger.jsonl", "commits.bundle"):
             fetched.artifacts.append(name)
@@ -99,9 +102,21 @@ def _unpack(run: RemoteRun, mirror: Mirror, manifest: Manifest, dest: Path, say:
         elif entry.mtime_ns > run.handoff.arrived_ns:
             fetched.changed.append(name)
             wanted[f"changed/{name}"] = entry
+    history = history_at(run.folder, snapshot)
+    experiments = experiments_of(run.folder, history)
+    for folder, files in kept_files(history, experiments, listing):
+        kept = {f"kept/{folder}/{name}": files[name] for name in files if not _is_gits(name)}
+        fetched.kept += kept
+        wanted |= kept
     fetched.spared = _write(run, mirror, wanted, dest.resolve())
     fetched.refs = bring_commits(run, mirror, listing, dest.absolute() / "commits.bundle", say)
+    if experiments:
+        fetched.experiments = bring_experiments(run, mirror, listing)
     return fetched
+
+
+def _is_gits(name: str) -> bool:
+    return ".git" in name.lower().split("/")
 
 
 def _outputs(run: RemoteRun) -> bytes:

@@ -26,7 +26,7 @@ _KINDS = _VALUE, _BYTES, _SAY, _ERROR, _MISSING = b"v", b"b", b"s", b"e", b"m"
 _GARBLED = "something on the box, such as a login script, garbles replies"
 BLOCK = 256 * 1024
 
-Action = Literal["run", "resume", "answer", "say", "cancel"]
+Action = Literal["run", "resume", "answer", "say", "finish", "cancel"]
 
 TAIL_BYTES = 4096
 IDLE_SECONDS = 30 * 60.0

@@ -15,6 +15,7 @@ import msgspec
 
 from saage.errors import UsageError
 from saage.runs import paths
+from saage.runs.effect_kinds import ORDER
 from saage.runs.history import History
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
@@ -78,6 +79,28 @@ def overspent(budget: Budget, history: History, path: str, now: float) -> str | 
         if used >= (limit := seconds(budget.seconds)):
             return _spent("seconds", f"{limit:g} s", f"{used:.1f} s")
     return None
+
+
+def refusal(recorder: Recorder, budget: Budget, path: str, *, is_free: bool) -> str | None:
+    """`overspent`, but a run that was told to finish may get to its end.
+
+    Work that `is_free` calls no model. It then goes on, unless rent counts toward the budget.
+    """
+    history, now = recorder.history, recorder.clock()
+    reason = overspent(budget, history, path, now)
+    if reason is None or not history.orders or ORDER.read(order := history.orders[-1]).more:
+        return reason
+    if budget.seconds is not None:
+        limit, since = seconds(budget.seconds), history.time_used(path, order.clock, now)
+        if history.time_used(path, history.steps[path].started.clock, now) - since >= limit > since:
+            budget = msgspec.structs.replace(budget, seconds=None)
+            recorder.warn(f"the budget of {limit:g} s is spent; to finish, the run gets it afresh")
+    if is_free and overspent(budget, history, path, now):
+        has_rent = path == paths.ROOT and history.opened.hourly_usd
+        budget = msgspec.structs.replace(budget, tokens=None, usd=budget.usd if has_rent else None)
+        if overspent(budget, history, path, now) is None:
+            recorder.warn("the budget for models is spent; to finish, commands still run")
+    return overspent(budget, history, path, now)
 
 
 def _rent(history: History, path: str, now: float) -> float:

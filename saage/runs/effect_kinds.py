@@ -55,6 +55,13 @@ class Heard(Struct, frozen=True, omit_defaults=True):
     climbs: tuple[str, ...] = ()  # in which it proposes, so that later proposers get them too
 
 
+class Order(Struct, frozen=True, omit_defaults=True):
+    """What a person has told a loop; see loop_orders.py."""
+
+    more: int = 0  # further rounds; with none, it is to finish
+    is_stopped: bool = False  # the run had no engine, so a climb's experiments were cut short
+
+
 class SharedTexts(Struct, frozen=True, omit_defaults=True):
     digests: tuple[str, ...]
     new: dict[str, str] = {}  # by digest: those that no earlier line holds
@@ -71,6 +78,7 @@ COMMAND = Kind("command", CommandOutput)
 ANSWER = Kind("gate", Answer)
 SAID = Kind("said", Said)  # in the flow's own step
 HEARD = Kind("heard", Heard)
+ORDER = Kind("order", Order)
 PROMPT = Kind("opening", Prompt)
 SHARED_TEXTS = Kind("texts", SharedTexts)  # a base prompt, or a sub-folder's instructions
 MODEL = Kind("model", Reply)

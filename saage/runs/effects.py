@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from saage.errors import Halt
 from saage.runs import paths
-from saage.runs.budget import Call, Reservations, Tariff, overspent
+from saage.runs.budget import Call, Reservations, Tariff, refusal
 from saage.runs.effect_kinds import QUESTION, Kind
 from saage.runs.ledger import LedgerIndex
 from saage.runs.messages import Usage
@@ -154,7 +154,7 @@ class Effects(Struct, frozen=True):
         known = self.recorded(kind)
         if known is not None:
             return known
-        self.check()
+        self.check(is_free=True)
         return self.record(kind, await self.in_time(perform()))
 
     def intent(self, kind: Kind[T]) -> T | None:
@@ -204,14 +204,14 @@ class Effects(Struct, frozen=True):
         if self.path in self.recorder.history.intents:
             self.recorder.append(Abandoned(step=self.step, part=self.part))
 
-    def check(self, *, budget: bool = True) -> None:
-        """Raise unless something new may start here."""
+    def check(self, *, budget: bool = True, is_free: bool = False) -> None:
+        """Raise unless something new may start here. What `is_free` calls no model."""
         recorder = self.recorder
         if recorder.halt is not None and not self.cleanup:
             raise recorder.halt
         self.check_time()
         for path, allowance in self.budgets if budget else ():
-            if reason := overspent(allowance, recorder.history, path, recorder.clock()):
+            if reason := refusal(recorder, allowance, path, is_free=is_free):
                 raise self.halt(Halt("budget", reason))
 
     def check_time(self) -> None:
@@ -274,7 +274,7 @@ class Effects(Struct, frozen=True):
         """Sleep, but wake for a time limit or a halt."""
         until = self.recorder.clock() + seconds
         while (left := until - self.recorder.clock()) > 0:
-            self.check(budget=not self.cleanup)
+            self.check(budget=not self.cleanup, is_free=True)
             await self.in_time(asyncio.sleep(min(left, 1.0)))
 
     def _tightest(self) -> tuple[TimeLimit, float]:

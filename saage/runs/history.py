@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from saage.errors import UsageError
 from saage.runs import effect_kinds, paths
@@ -40,6 +42,7 @@ class StepState:
     effects: dict[str, tuple[int, Effect]] = field(default_factory=dict)  # by part, with its line
     effect_lines: tuple[int, ...] = ()  # of a finished agent, whose effects have left memory
     has_children: bool = False
+    has_acted: bool = False  # it has had an intent, even if that was given up
     open_children: int = 0
     waiting_children: int = 0
     waits: tuple[float, ...] = ()  # start and end times, alternating, of its waits at gates
@@ -47,6 +50,7 @@ class StepState:
     reopenings: int = 0  # how often a resume has reopened it
     reopened_on: int = 0  # the line of the ledger at which its latest try began, if not its first
     spent_iterations: int = 0  # those it had made when it last failed and was resumed
+    reopened_in: int = 0  # the pass that a resume last found a failure in
     usage: Usage | None = None  # with all inside it; money spent by retired steps stays spent
     priced_usd: float = 0.0  # the part of its cost that is known
     unpriced_at: float = -1.0  # when it last made a call of unknown cost
@@ -71,6 +75,7 @@ class History:
         self.texts: dict[str, str] = {}  # by digest; they outlast the steps that recorded them
         self.versions = Versions()
         self.said = SaidLog()
+        self.orders: list[Effect] = []  # those to loops that still stand, oldest first
         self.ended: RunEnded | None = None
         self.warnings: list[str] = []  # since it was last opened
         self.has_new_knobs = False  # a resume has changed one
@@ -114,6 +119,7 @@ class History:
                 return self._finish(record)
             case Intent():
                 self.intents[record.path], self.last_action_on = record, self.lines
+                self.steps[record.step].has_acted = True
                 if record.kind in effect_kinds.WAITS:
                     self._set_waiting(record.step, True)
             case Effect():
@@ -171,6 +177,8 @@ class History:
         state.effects[record.part] = (self.lines, record)
         self._settle(record.path)
         self.said.apply(record)
+        if record.kind == effect_kinds.ORDER:
+            self.orders.append(record)
         if record.kind == effect_kinds.SHARED_TEXTS:
             self.texts |= effect_kinds.SHARED_TEXTS.read(record).new
         if record.usage is not None:
@@ -233,6 +241,14 @@ class History:
             elif earlier is not None and earlier.failure and earlier.failure.step == path:
                 state.clock_from = record.clock
                 state.spent_iterations = earlier.metrics.get("iterations", 0)
+            state.reopened_in = (state.progress and state.progress.iteration) or 0
+        self.orders = [
+            order
+            for order in self.orders
+            if order.step in self.steps and order.part in self.steps[order.step].effects
+        ]
+        if record.then is not None:
+            self._effect(replace(record.then, at=record.at, clock=record.clock))
 
     @property
     def usage(self) -> Usage:
@@ -249,6 +265,12 @@ class History:
         if record is None:
             raise KeyError(path)
         return record
+
+    def is_open(self, path: str, reopened: Container[str] = ()) -> bool:
+        """Whether the step has begun, and neither it nor one around it has finished."""
+        outer = (each for each in (path, *paths.enclosing(path)) if each not in reopened)
+        states = map(self.steps.get, outer)
+        return path in self.steps and not any(state and state.finished for state in states)
 
     def latest_runs(self, record: StepFinished) -> dict[str, StepFinished]:
         """By id, the latest run of each step that `record` covers, itself included."""

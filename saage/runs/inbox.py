@@ -29,6 +29,14 @@ class Said(Struct, frozen=True, omit_defaults=True):
     at_work: tuple[str, ...] = ()  # the agents and climbs that it found; the engine fills it in
 
 
+class Finish(Struct, frozen=True):
+    """A person's wish that these loops end as if at their caps."""
+
+    loops: tuple[str, ...]
+    line: int  # how long the ledger was, so that it cannot act on a later loop with such a path
+    is_stopped: bool = False
+
+
 class Subject(NamedTuple):
     """What a message is about. The inbox holds one message on a subject, so resending is safe."""
 
@@ -36,6 +44,7 @@ class Subject(NamedTuple):
 
 
 CANCEL = Subject("cancel")
+_FINISH = ".finish"  # ends the id of such a message in the queue
 
 
 def answer_to(question: Intent) -> Subject:
@@ -73,11 +82,19 @@ class Inbox:
 
     def queue(self, text: str, to: str) -> str:
         """Add a message for agents, behind those that wait already. Returns its id."""
-        self._queue.mkdir(mode=0o700, parents=True, exist_ok=True)
-        last = max((int(id_.partition("-")[0]) for id_ in self.queued()), default=0)
-        id_ = f"{max(time.time_ns(), last + 1):019}-{os.urandom(3).hex()}"
+        id_ = self._next_id()
         write_whole(self._queue / id_, msgspec.json.encode(Said(id_, text, to)))
         return id_
+
+    def queue_finish(self, finish: Finish) -> str:
+        id_ = self._next_id() + _FINISH
+        write_whole(self._queue / id_, msgspec.json.encode(finish))
+        return id_
+
+    def _next_id(self) -> str:
+        self._queue.mkdir(mode=0o700, parents=True, exist_ok=True)
+        last = max((int(id_.partition("-")[0]) for id_ in self.queued()), default=0)
+        return f"{max(time.time_ns(), last + 1):019}-{os.urandom(3).hex()}"
 
     def queued(self) -> list[str]:
         """The ids, oldest first. This is asked before every model call."""
@@ -86,11 +103,14 @@ class Inbox:
         except FileNotFoundError:
             return []
 
-    def read_queued(self, id_: str) -> Said | None:
+    def read_queued(self, id_: str) -> Said | Finish | None:
         try:
-            return msgspec.json.decode((self._queue / id_).read_bytes(), type=Said)
+            body = (self._queue / id_).read_bytes()
         except FileNotFoundError:
             return None
+        if id_.endswith(_FINISH):
+            return msgspec.json.decode(body, type=Finish)
+        return msgspec.json.decode(body, type=Said)
 
     def dequeue(self, id_: str) -> None:
         (self._queue / id_).unlink(missing_ok=True)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from itertools import count, takewhile
 
-from msgspec import Struct
+import msgspec
 
-from saage.runs.effect_kinds import Kind
+from saage.errors import UsageError
+from saage.runs import paths
+from saage.runs.effect_kinds import ORDER, Order
 from saage.runs.effects import Effects
+from saage.runs.history import History
+from saage.runs.inbox import Finish
+from saage.runs.recorder import Recorder
+from saage.runs.records import Effect, Retired
+from saage.values import listed
 
-
-class Order(Struct, frozen=True, omit_defaults=True):
-    more: int = 0  # further rounds; with none, it is to finish
-    is_stopped: bool = False  # the run had no engine, so a climb's experiments were cut short
-
-
-ORDER = Kind("order", Order)
+_CLIMB = "hill_climb"
+_LOOPS = (_CLIMB, "counting_loop")
 
 
 def orders_of(loop: Effects) -> list[tuple[Effects, Order]]:
@@ -25,4 +27,95 @@ def orders_of(loop: Effects) -> list[tuple[Effects, Order]]:
 
 
 def give(loop: Effects, order: Order) -> None:
-    loop.at(f"order[{len(orders_of(loop)) + 1}]").record(ORDER, order)
+    loop.at(_next_part(loop.recorder.history, loop.step)).record(ORDER, order)
+
+
+def _next_part(history: History, loop: str) -> str:
+    return f"order[{sum(each.step == loop for each in history.orders) + 1}]"
+
+
+# Finishing
+
+
+def loops_to_finish(history: History, name: str, retired: Retired | None = None) -> tuple[str, ...]:
+    """The outermost loops under way, or those called `name`, and the climbs under way in them.
+
+    `retired` is what a resume is about to reopen.
+    """
+    retired = retired or Retired()
+    loops = [
+        path
+        for path, state in history.steps.items()
+        if state.started.type in _LOOPS
+        and history.is_open(path, retired.reopened)
+        and not paths.within_any(path, retired.steps)
+    ]
+    run = history.created.run_id
+    if not loops:
+        raise UsageError(f"run {run} has no climb or counting loop under way, so none to finish")
+    named = [path for path in loops if not name or _is_called(history, path, name)]
+    if not named:
+        raise UsageError(f"run {run} has no loop '{name}' under way; it has {listed(tuple(loops))}")
+    chosen = [path for path in named if not _lies_in(history, path, named)]
+    climbs = [p for p in loops if history.steps[p].started.type == _CLIMB]
+    climbs = [path for path in climbs if paths.within_any(path, chosen)]
+    chosen += [path for path in climbs if not _lies_in(history, path, climbs)]
+    return tuple(dict.fromkeys(chosen))
+
+
+def obey(recorder: Recorder, finish: Finish) -> None:
+    """It passes over a loop that has ended, begun anew or had an order since `finish` was sent."""
+    history = recorder.history
+    for path in finish.loops:
+        if not history.is_open(path):
+            recorder.warn(f"{path} had ended by the time that it was told to finish")
+            continue
+        state = history.steps[path]
+        ordered = (line for line, effect in state.effects.values() if effect.kind == ORDER)
+        if max(state.line, state.reopened_on, *ordered) <= finish.line:
+            give(Effects(recorder, path), Order(is_stopped=finish.is_stopped))
+
+
+# Going on
+
+
+def last_climb(history: History) -> str | None:
+    """Of those that got as far as their baseline, and are no part of another's experiments."""
+    steps = history.steps
+    climbs = [
+        p for p, state in steps.items() if state.started.type == _CLIMB and state.has_children
+    ]
+    return next((p for p in reversed(climbs) if not _lies_in(history, p, climbs)), None)
+
+
+def with_more_rounds(history: History, rounds: int) -> Retired:
+    """The order for the last climb, in one record with all that must be reopened for it."""
+    from saage.runs.rewind import from_step
+
+    if (climb := last_climb(history)) is None:
+        raise UsageError(
+            f"--more continues a `hill_climb`, and run {history.created.run_id} has begun none"
+        )
+    value = msgspec.Raw(msgspec.json.encode(Order(more=rounds)))
+    order = Effect(step=climb, part=_next_part(history, climb), kind=ORDER.tag, value=value)
+    if history.is_open(climb):
+        return Retired(then=order)
+    redone = from_step(history, f"/{climb}")
+    return Retired(
+        steps=tuple(path for path in redone.steps if path != climb),
+        reopened=(climb, *redone.reopened),
+        since=history.lines + 1,  # so they lose no effect, and get their time again
+        then=order,
+    )
+
+
+def _is_called(history: History, path: str, name: str) -> bool:
+    return name.removeprefix("/") == path or name == history.steps[path].started.id
+
+
+def _lies_in(history: History, path: str, loops: list[str]) -> bool:
+    """A loop's rework in a new worktree has a path inside it, but is the loop itself."""
+    parent = history.parent(path)
+    if history.steps[parent].started.id == history.steps[path].started.id and parent in loops:
+        return _lies_in(history, parent, loops)
+    return paths.within_any(parent, loops)

@@ -57,6 +57,8 @@ def narrate(record: Record, history: History, logs: Path | None = None) -> Itera
         case Effect(kind=effect_kinds.HEARD):
             for text in history.said.texts(record):
                 yield Line("plain", f"  {record.step}: got your message: {one_line(text, 200)}")
+        case Effect(kind=effect_kinds.ORDER):
+            yield Line("plain", order_line(record, history))
         case Effect():
             yield from _effect(record, _who(record, history), logs)
         case Notice():
@@ -73,6 +75,17 @@ def ending(run_id: str, record: RunEnded) -> Iterator[Line]:
     why = f" ({record.error.kind}): {_first_line(record.error.message)}" if record.error else ""
     status = "is waiting" if record.status == "waiting" else label(record.status, record.tolerated)
     yield Line(RUN_TONES.get(status, "warning"), f"run {run_id} {status}{place}{why}")
+
+
+def order_line(record: Effect, history: History) -> str:
+    """What a loop will do, now that it has this order."""
+    order, loop = effect_kinds.ORDER.read(record), record.step
+    if order.more:
+        return f"{loop} goes on for {counted(order.more, 'more round')}"
+    if history.steps[loop].started.type != "hill_climb":
+        return f"{loop} will finish: it completes the pass under way, and starts no other"
+    under_way = "are given up" if order.is_stopped else "run to their end"
+    return f"{loop} will finish: experiments under way {under_way}, and then the winner lands"
 
 
 def label(status: str, tolerated: int) -> str:

@@ -189,6 +189,7 @@ class Retired(BaseRecord, kw_only=True, tag="retired"):
     steps: tuple[str, ...] = ()  # forgotten, with all inside them
     reopened: tuple[str, ...] = ()  # no longer finished; what is inside them stays
     since: int | None = None  # a rewind: reopened steps also lose their effects from this line on
+    then: Effect | None = None  # recorded in the same line, so that both hold or neither does
 
 
 class Notice(BaseRecord, kw_only=True, tag="notice"):

@@ -14,6 +14,8 @@ from saage.runs import paths
 from saage.runs.effect_kinds import HEARD, SAID, Heard
 from saage.runs.effects import Effects
 from saage.runs.history import History
+from saage.runs.inbox import Finish
+from saage.runs.loop_orders import obey
 from saage.runs.recorder import Recorder
 from saage.runs.records import RunStatus
 from saage.runs.said import SaidState, is_for
@@ -38,7 +40,9 @@ def take_in(recorder: Recorder) -> None:
         except msgspec.DecodeError as error:
             recorder.warn(f"a message that could not be read was ignored: {error}")
         else:
-            if said is not None and id_ not in history.said:
+            if isinstance(said, Finish):
+                obey(recorder, said)
+            elif said is not None and id_ not in history.said:
                 at_work = tuple(path for path in _at_work(history) if is_for(said, path))
                 place = Effects(recorder, paths.ROOT, f"said[{len(history.said) + 1}]")
                 place.record(SAID, replace(said, at_work=at_work))
@@ -62,14 +66,9 @@ def _at_work(history: History) -> list[str]:
         started = state.started
         is_agent = started.type == "agent" and not state.has_children  # else it holds a worktree
         is_left = paths.FINALLY in path and started.clock < history.opened.clock
-        if (is_agent or started.type == "hill_climb") and not is_left and _is_open(history, path):
+        if (is_agent or started.type == "hill_climb") and not is_left and history.is_open(path):
             found.append(path)
     return found
-
-
-def _is_open(history: History, path: str) -> bool:
-    states = map(history.steps.get, (path, *paths.enclosing(path)))
-    return path in history.steps and not any(state and state.finished for state in states)
 
 
 class Listener:
@@ -131,7 +130,7 @@ class Listener:
             return False
         if paths.within_any(self._step, state.meant_for) or state.heard_by & self._earlier:
             return True
-        return not state.heard_by and not any(_is_open(self._history, p) for p in state.meant_for)
+        return not state.heard_by and not any(map(self._history.is_open, state.meant_for))
 
     @cached_property
     def _earlier(self) -> set[str]:

@@ -228,7 +228,7 @@ class _Execution:
         effects = self._effects
         if self._cancelled is not None:
             raise self._cancelled
-        effects.check(budget=not effects.cleanup)
+        effects.check(budget=not effects.cleanup, is_free=True)
         check_startable(self._command)
         launch = await self._launcher.prepare(self._command)
         self._launch = launch = replace(launch, due=self._due())

@@ -11,6 +11,7 @@ from saage.engine.node import Body, Cycle, Hydrate, Stage, StepNode
 from saage.engine.outcome import Outcome, kept_on_failure
 from saage.engine.scope import Scope
 from saage.engine.verdicts import outcome_of
+from saage.runs.loop_orders import orders_of
 from saage.runs.records import StepFinished
 from saage.spec import steps
 
@@ -48,6 +49,10 @@ class Node(StepNode[steps.CountingLoop, int]):
 
     async def _run_body(self, loop: _Loop) -> str:
         scope, metrics, exit_when = loop.scope, loop.metrics, self.step.exit_when
+        # A pass that has begun is always completed, so a resume ends the loop at the same one.
+        if orders_of(scope.effects) and not scope.has_begun_pass(metrics["iterations"] + 1):
+            metrics["exit_reason"] = "finish"
+            return "done"
         metrics["iterations"] += 1
         loop.records = await self._body.run(scope.iteration(metrics["iterations"], loop.cap))
         if loop.records[-1].stops:

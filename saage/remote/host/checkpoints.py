@@ -92,7 +92,7 @@ class Checkpoints:
 
     def after(self, record: Record) -> None:
         kind = record.kind if isinstance(record, Effect) else None
-        is_progress = kind in ("model", "tool", "said") or isinstance(
+        is_progress = kind in ("model", "tool", "said", "order") or isinstance(
             record, (StepFinished, Progress)
         )
         if isinstance(record, (Intent, Effect)) and kind != "model":

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from saage.engine import local_runs
+from saage.engine.finish import finish
 from saage.engine.options import Start, resume_of, start_of
 from saage.engine.run_context import Hooks
 from saage.engine.say import say
@@ -150,6 +151,9 @@ class _Daemon:
         if action == "say":
             text, to, answers = map(options.pop, ("text", "to", "answers"))
             return await say(hosted.run, text, to, resume_of(options)[0], hooks, answers=answers)
+        if action == "finish":
+            step = options.pop("step")
+            return await finish(hosted.run, step, resume_of(options)[0], hooks)
         answer, gate = Answer(options.pop("approved"), options.pop("note")), options.pop("gate")
         return await local_runs.answer_gate(hosted.run, answer, gate, resume_of(options)[0], hooks)
 

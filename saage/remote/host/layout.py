@@ -29,6 +29,7 @@ _WORK = (
     effect_kinds.TOOL,
     effect_kinds.ANSWER,
     effect_kinds.SAID,
+    effect_kinds.ORDER,
 )
 _UNDOS = (b'{"cause":"undo"', b'{"cause":"redo"', b'{"written":')  # in the snapshots' log
 
@@ -117,8 +118,8 @@ class HostedRun:
         history, lines = History(), self.mirror().ledger(checkpoint).count(b"\n")
         since = []
         for record in islice(history.follow(LedgerReader(self.run)), lines, None):
-            if isinstance(record, Retired) and record.since is not None:
-                return True  # it would not know of a `--from`
+            if isinstance(record, Retired) and (record.since is not None or record.then):
+                return True  # it would not know of a `--from` or a `--more`
             if isinstance(record, StepFinished) or (
                 isinstance(record, Effect) and record.kind in _WORK
             ):

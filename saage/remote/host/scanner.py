@@ -28,6 +28,7 @@ from saage.remote.host.layout import HostedRun, text_of
 from saage.remote.protocol import Placement
 from saage.workspace.protect import Globs
 from saage.workspace.walk import Found, GitWalker, is_venv
+from saage.workspace.worktree import SHELF
 
 # What git ignores is mostly data and build output, and is mirrored only while it is small.
 IGNORED_BYTES, IGNORED_FILES = 100_000_000, 2000
@@ -73,6 +74,7 @@ class Scanner:
         self._top = str(hosted.files / (placement.repository or placement.workspace))
         run, mirror = hosted.run, self._mirror
         self._walker = GitWalker({self._top, *(str(run.path / name) for name in _STAYS + _GROWS)})
+        self._shelf = f"{run.path / SHELF}/"
         self._wanted = [Globs(globs) for globs in (placement.artifacts, placement.keep) if globs]
         self._ledger = _GrowingFile(run.ledger, mirror, _LINES_CHUNK)
         self._log = _GrowingFile(hosted.path_of(SNAPSHOT_LOG), mirror, _LINES_CHUNK)
@@ -130,6 +132,8 @@ class Scanner:
                 yield found.entry
             elif is_venv(found.entry.path):
                 left_out.append(found.entry.path)
+            elif found.entry.path.startswith(self._shelf):  # a kept folder may ignore itself
+                yield from self._with_contents(found.entry)
             elif (small := self._if_small(found.entry)) is not None:
                 yield from small
             else:

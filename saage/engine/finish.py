@@ -1,0 +1,39 @@
+"""`saage finish` for a run on this machine."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from saage.engine.local_runs import POLL_SECONDS, read_result, resume_run
+from saage.engine.options import Resume
+from saage.engine.run_context import Hooks
+from saage.errors import UsageError
+from saage.runs.folder import RunFolder, RunIsLive
+from saage.runs.history import History
+from saage.runs.inbox import Finish
+from saage.runs.loop_orders import loops_to_finish
+from saage.runs.result import RunResult
+
+
+async def finish(
+    folder: RunFolder, step: str, resume: Resume, hooks: Hooks, *, detach: bool = False
+) -> RunResult:
+    """A live run is left a message. One that has stopped is resumed with the order."""
+    if resume.from_step is not None or resume.more:
+        raise UsageError("finish goes with neither --from nor --more; those are for a resume")
+    if not folder.is_live():
+        with suppress(RunIsLive):
+            return await resume_run(folder, replace(resume, finish=step), hooks, detach=detach)
+    if replace(resume, force=False, config=None) != Resume():
+        raise UsageError(
+            f"run {folder.id} is running, so it keeps its knobs, provider and budget. "
+            f"Leave those out, or stop it first: saage cancel {folder.id}"
+        )
+    history = History.read(folder)
+    id_ = folder.inbox.queue_finish(Finish(loops_to_finish(history, step), history.lines))
+    while id_ in folder.inbox.queued() and folder.is_live():  # if not, a resume takes it in
+        await asyncio.sleep(POLL_SECONDS)
+    return read_result(folder)
