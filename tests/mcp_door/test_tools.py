@@ -15,7 +15,7 @@ from saage.setup.agents import server_entry
 
 TOOLS = {
     *("list_flows", "launch_flow", "wait_for_job", "job_status", "job_logs", "job_diff"),
-    *("cancel_job", "resume_job", "say_to_job", "validate_flow", "test_flow"),
+    *("cancel_job", "finish_job", "resume_job", "say_to_job", "validate_flow", "test_flow"),
 }
 HELD = "until [ -e go ]; do sleep 0.02; done"
 
@@ -168,6 +168,18 @@ async def test_a_failed_job_is_explained_resumed_and_cancelled(project):
     assert (await agent.call("job_status", job_id="r"))["position"].startswith("hold")
     assert (await agent.call("cancel_job", job_id="r"))["status"] == "cancelled"
     assert project.lines("count") == ["x"] and (project.folder / "cleaned").exists()
+
+
+@with_agent
+async def test_a_loop_is_finished(project):
+    project.flow("""
+        workflow:
+          - {id: loop, type: counting_loop, body: {id: n, type: command, run: echo x >> count}}
+        """).run("--budget", "seconds=0", code=1)
+    assert "has begun none" in await project.agent.refused("resume_job", job_id="r", more=2)
+    await project.agent.call("finish_job", job_id="r")
+    assert (await project.agent.call("wait_for_job", job_id="r"))["status"] == "completed"
+    assert project.lines("count") == []
 
 
 @with_agent
