@@ -112,13 +112,13 @@ def finish(run_id: str, step: str | None, **options: Any) -> None:
       saage finish 3fa9
     """
     remote_progress.set(output.say)
-    if api.get_run(run_id).status != "running":
+    if api.get_run(run_id).status != "running" and not options["detach"]:
         _continue(run_id, partial(api.finish_run, run_id, step), **options)
         return
     as_json, quiet, _ = options.pop("as_json"), options.pop("quiet"), options.pop("verbose")
     folder = api.find_run(run_id)
     earlier = History.read(folder).orders
-    options["detach"] = True  # in case it has stopped this moment
+    options["detach"] = True  # also if it has stopped this moment
     result = api.finish_run(run_id, step, **options)
     if not quiet:
         history = History.read(folder)

@@ -16,6 +16,7 @@ from saage.runs.history import History
 from saage.runs.inbox import Finish
 from saage.runs.loop_orders import loops_to_finish
 from saage.runs.result import RunResult
+from saage.values import listed
 
 
 async def finish(
@@ -27,13 +28,16 @@ async def finish(
     if not folder.is_live():
         with suppress(RunIsLive):
             return await resume_run(folder, replace(resume, finish=step), hooks, detach=detach)
-    if replace(resume, force=False, config=None) != Resume():
+    if resume.sets or replace(resume, sets=(), force=False, config=None) != Resume():
         raise UsageError(
             f"run {folder.id} is running, so it keeps its knobs, provider and budget. "
             f"Leave those out, or stop it first: saage cancel {folder.id}"
         )
     history = History.read(folder)
-    id_ = folder.inbox.queue_finish(Finish(loops_to_finish(history, step), history.lines))
+    loops = loops_to_finish(history, step)
+    id_ = folder.inbox.queue_finish(Finish(loops, history.lines))
     while id_ in folder.inbox.queued() and folder.is_live():  # if not, a resume takes it in
         await asyncio.sleep(POLL_SECONDS)
+    if id_ not in folder.inbox.queued() and History.read(folder).orders == history.orders:
+        raise UsageError(f"{listed(loops)} ended or began anew just now, so nothing was done")
     return read_result(folder)

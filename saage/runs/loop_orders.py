@@ -66,10 +66,7 @@ def loops_to_finish(history: History, name: str, retired: Retired | None = None)
 def obey(recorder: Recorder, finish: Finish) -> None:
     """It passes over a loop that has ended, begun anew or had an order since `finish` was sent."""
     history = recorder.history
-    for path in finish.loops:
-        if not history.is_open(path):
-            recorder.warn(f"{path} had ended by the time that it was told to finish")
-            continue
+    for path in filter(history.is_open, finish.loops):
         state = history.steps[path]
         ordered = (line for line, effect in state.effects.values() if effect.kind == ORDER)
         if max(state.line, state.reopened_on, *ordered) <= finish.line:

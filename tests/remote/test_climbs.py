@@ -23,7 +23,7 @@ def test_a_stopped_climb_is_fetched_finished_and_continued(laptop):
                 case {{ iteration }} in
                   1) echo 5 > x ;;
                   2) echo 0 > x ;;
-                  *) [ -e ~/go ] || { touch ~/stalled; sleep 600; }; echo 7 > x ;;
+                  *) touch ~/stalled; until [ -e ~/go ]; do sleep 0.05; done; echo 7 > x ;;
                 esac
             evaluate:
               id: train
@@ -48,8 +48,12 @@ def test_a_stopped_climb_is_fetched_finished_and_continued(laptop):
 
     done = laptop.saage("finish", "r", "--json", code=0)
     assert done.shared["step_metrics"]["climb"]["exit_reason"] == "finish"
+    (box.home / "stalled").unlink()
+    laptop.remote("resume", "r", "--more", "50")
+    wait_until((box.home / "stalled").exists)
+    assert "run to their end" in laptop.saage("finish", "r", code=0).stderr
     (box.home / "go").touch()
-    assert laptop.saage("resume", "r", "--more", "1", "--json", code=0).shared["acc"] == 7
+    assert "4 iterations: finish" in laptop.wait()
     assert "kept/" not in laptop.remote("fetch").stderr
     assert laptop.lines("results/r/changed/out/model.pt") == ["7"]
     assert laptop.saage("prune", "--older-than", "0s", code=0).stdout == "r\n"
