@@ -24,9 +24,9 @@ from saage.engine.search.slots import Slots
 from saage.engine.search.trial import Trial
 from saage.engine.worktrees.merge_target import in_thread, once, tell
 from saage.errors import Halt
-from saage.runs.effect_kinds import Kind
+from saage.runs.effect_kinds import Kind, Order
 from saage.runs.effects import Effects, TimeLimit, TimeUp
-from saage.runs.loop_orders import Order, orders_of
+from saage.runs.loop_orders import orders_of
 from saage.values import counted, listed
 
 _MOVE, _REASON = Kind("move", Move), Kind("exit_reason", str)
