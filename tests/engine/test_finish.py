@@ -1,5 +1,6 @@
 """`saage finish` ends a loop as if at its cap, and `saage resume --more` continues a climb."""
 
+import asyncio
 import shlex
 
 import pytest
@@ -8,6 +9,9 @@ from support.repos import git, make_dirty, run_until_killed
 from support.steps import after, agent, failure, gate, mark, save, sh, step
 
 import saage
+from saage.engine.finish import finish as finish_here
+from saage.engine.options import Resume
+from saage.engine.run_context import Hooks
 from saage.runs.folder import RunFolder
 from saage.runs.inbox import Finish
 
@@ -94,6 +98,14 @@ def test_after_a_finish_a_spent_budget_stops_models_but_no_command(project):
     assert failure(halted) == ("budget", "sum_up") and "commands still run" in halted.stderr
     assert project.lines("trace") == ["save"]
     assert ending(project.resume("--budget", "tokens=999"), "loop") == (2, "finish")
+
+
+def test_a_budget_that_counts_rent_still_stops_commands(project):
+    save(project, loop("loop", mark("a")), mark("b")).run("--budget", "usd=0", code=1)
+    on_a_box = finish_here(RunFolder.find("r"), "", Resume(), Hooks(hourly_usd=1))
+    assert asyncio.run(on_a_box).error.step == "b"
+    project.resume()
+    assert project.lines("trace") == ["b"]
 
 
 # Climbs
