@@ -108,8 +108,12 @@ def _chosen(flow: Flow, step: steps.HillClimb) -> list[tuple[str, Skill]]:
         return [(name, skill) for name, skill in known if name in step.rewrite]
     if not agents:
         return []
-    first = agents[0][1]
-    is_grader = step.metric in first.set or leaves[-1][1] is first
+    its_flow, first = agents[0]
+    tools = (
+        its_flow.skills[first.skill].tools if first.skill and first.tools is None else first.tools
+    )
+    sees_work = tools != () or leaves[0][1] is not first
+    is_grader = sees_work and (step.metric in first.set or leaves[-1][1] is first)
     if is_grader and any(leaf.type == "agent" for _, leaf in _leaves(flow, step.propose)):
         return []
     return _skills_of(*agents[0])

@@ -22,10 +22,11 @@ from saage.runs.folder import runs_root
 from saage.values import plain
 
 FLOWS = int(os.environ.get("SAAGE_CRASH_FLOWS", 2))
+STRIDE = int(os.environ.get("SAAGE_CRASH_STRIDE", 211))  # 1 kills a long climb at every record
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
-    pytest.mark.timeout(60 * FLOWS),
+    pytest.mark.timeout(max(60 * FLOWS, 7200 // STRIDE)),
     pytest.mark.usefixtures("in_turns"),  # else which experiment wins is a race
 ]
 
@@ -119,12 +120,12 @@ class Trial:
         return Counter(calls.read_text().splitlines() if calls.exists() else ())
 
 
-def check(folder, tree):
+def check(folder, tree, stride=1):
     trial = Trial(folder, tree)
     trial.reset()
     unbroken, calls = trial.end_state(), trial.model_calls()
     may_be_in_flight = any(kind in repr(tree) for kind in ("parallel", "for_each", "climb"))
-    for number in count():
+    for number in count(0, stride):
         trial.reset()
         was_killed = trial.killed_at(number)
         assert trial.end_state() == unbroken, f"killed at record {number}"
@@ -168,6 +169,34 @@ def check(folder, tree):
 )
 def test_each_step_type(tmp_path, tree):
     check(tmp_path, tree)
+
+
+def test_a_climbs_search(tmp_path):
+    check(tmp_path, [leaf("search")], STRIDE)
+    climb = saage.get_run("r").shared["results"]["s0"]
+    valley, first, second = (each for each in climb["experiments"] if each["kept"])
+    assert sorted(valley["parents"]) == [0, 1, 2] and second["parents"] == [first["number"]]
+    assert len(second["scores"]) > 2
+
+
+def test_a_climb_whose_experiments_race(tmp_path, monkeypatch):
+    """The order is a matter of timing, but a resume keeps what there was of it."""
+    monkeypatch.setattr("saage.engine.search.search.must_be_repeatable", lambda scope: False)
+    trial = Trial(tmp_path, [leaf("search")])
+    trial.reset()
+    for number in count(0, 13):
+        if not trial.killed_at(20 + number % 61):  # each time it goes on from the last kill
+            break
+    result = trial.carry_on()
+    climb = result.shared["results"]["s0"]
+    assert result.status == "completed" and len(climb["experiments"]) == 10 and climb["best"] > 1100
+    winner = max((e for e in climb["experiments"] if e["kept"]), key=lambda e: e["score"])
+    assert result.shared["held"] == winner["number"]
+    ledger = (runs_root() / "r/ledger.jsonl").read_text().splitlines()
+    ran = [r for r in map(json.loads, ledger) if r["t"] == "effect" and r["kind"] == "command"]
+    assert len((trial.state / "marks").read_text().splitlines()) == len(ran)
+    assert len({record["step"] for record in ran}) == len(ran)
+    assert sum('"kind":"ended"' in line for line in ledger) == 10
 
 
 @settings(max_examples=FLOWS, phases=[Phase.explicit, Phase.generate])

@@ -40,7 +40,7 @@ def test_candidates_train_apart_and_only_the_winners_checkpoint_is_added(project
         at(3, 2, "critic"): "That rate diverges. ACTION: fail",
         "critic": [PASS, PASS],
     }
-    outcome = climb(project, PLAIN, replies, candidates=3)
+    outcome = climb(project, PLAIN, replies, candidates=3, rounds=1)
     experiments = outcome.shared["results"]["climb"]["experiments"]
     assert [each["score"] for each in experiments] == [67, 77, None]
     assert "diverges" in experiments[2]["reason"] and len(finished(project, "train")) == 3

@@ -1,6 +1,7 @@
 """A `hill_climb` whose score is the number in the file `x`."""
 
 import yaml
+from support.steps import sh
 
 SCORE = "echo score=$(cat x)"
 
@@ -8,6 +9,8 @@ SCORE = "echo score=$(cat x)"
 def climb(project, proposals, evaluate=SCORE, top=None, **keys):
     """Round n runs the n-th of `proposals`."""
     cases = "".join(f"{number}) {run};; " for number, run in enumerate(proposals, 1))
+    if isinstance(evaluate, str):
+        evaluate = sh("eval", evaluate, set={"score": r"score=(\S+)"})
     step = {
         "id": "climb",
         "type": "hill_climb",
@@ -16,12 +19,7 @@ def climb(project, proposals, evaluate=SCORE, top=None, **keys):
             "type": "command",
             "run": f"case {{{{ iteration }}}} in {cases}esac",
         },
-        "evaluate": {
-            "id": "eval",
-            "type": "command",
-            "run": evaluate,
-            "set": {"score": r"score=(\S+)"},
-        },
+        "evaluate": evaluate,
         "metric": "score",
         "max_iterations": len(proposals),
         **keys,

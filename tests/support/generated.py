@@ -9,6 +9,7 @@ from saage import Reply, ToolCall, Usage, say_async
 
 # What the step can see, so that a store that is replayed wrongly shows in the marks too.
 PLACE = "{{ iteration | default(0) }} {{ item | default('-') }} {{ n }} {{ results | sort | join(',') }}"
+PLACE += " {{ experiment | default(0) }} {{ repeat | default(0) }}"
 PLACE += " {{ log | length }} {{ log[-12:] }}"
 LOG = "." * 3000  # large enough to be recorded as changes
 LEAVES = ("command", "agent", "failing", "skipped", "assign", "gate", "commit")
@@ -65,6 +66,31 @@ class Builder:
         mark = f'echo "{step_id} {PLACE}" >> {self._marks}'
         return {"id": step_id, "type": "command", "run": f"{mark}\n{run}", **keys}
 
+    def search(self):
+        """A race, a crash that is mended, a repeated tree, a close call, and a valley to cross."""
+        edits = "1) touch c bad;; 2|3) touch d;; 9) touch a;; 10) touch b;; *) :;;"
+        edit = f"if [ -e bad ]; then rm bad; else case {{{{ experiment }}}} in {edits} esac; fi"
+        score = (
+            "a=0; b=0; c=0; d=0; for f in ?; do case $f in [a-d]) export $f=1;; esac; done\n"
+            "test ! -e bad; echo {{ experiment }} > model\n"
+            "echo $((1000 + 100*a + b*(40 + {{ repeat }} % 2 * 9) - c - d + 200*c*d))"
+        )
+        idea = {"id": "idea", "type": "agent", "prompt": "idle"}
+        return {
+            "type": "hill_climb",
+            "propose": [idea, self.command(edit)],
+            "evaluate": self.command(score, set={"score": r"\d+"}),
+            "verify": self.command("test -e model"),
+            "holdout": self.command("cat model", set={"held": r"\d+"}),
+            "metric": "score",
+            "max_iterations": 5,
+            "candidates": 2,
+            "repeats": 2,
+            "explore": 1,
+            "keep": ["model"],
+            "protect": [SHARED],
+        }
+
     def step(self, kind, variant, children, alone):
         """`alone`: no step runs beside this one, so it may write `n` and `log`."""
         head = {"id": f"s{next(self._ids)}", "type": kind}
@@ -84,6 +110,8 @@ class Builder:
                 limits = {} if variant else {"max_steps": 1, "on_failure": "continue"}
                 team = {"type": "agent", "prompt": "team", "agents": [{"name": "other"}]}
                 return head | team | limits
+            case "search":
+                return head | self.search()
             case "assign":
                 log = "log" if alone else f"log_{head['id']}"
                 grown = "log ~ n" if variant else "n ~ log"
@@ -106,10 +134,13 @@ class Builder:
                 isolation = {"verify": self.command("true")} if variant else True
                 return head | {"type": "sequence", "body": body, "worktree": isolation}
             case "hill_climb":
-                file, metric = f"{head['id']}.txt", f"score_{head['id']}"
-                body.append(self.command(f"echo better >> {file}"))
-                score = self.command(f"cat {file} 2>/dev/null | wc -l", set={metric: r"\d+"})
+                # Each gains in a file of its own, so the second of two must be merged.
+                file, metric = f"{head['id']}-", f"score_{head['id']}"
+                body.append(self.command(f"echo better >> {file}{{{{ experiment }}}}"))
+                score = self.command(f"cat {file}* 2>/dev/null | wc -l || :", set={metric: r"\d+"})
                 limits = {"max_iterations": 1, "candidates": 1 + variant}
+                if variant:
+                    limits["verify"] = self.command("true")
                 return head | {"propose": body, "evaluate": score, "metric": metric} | limits
             case "counting_loop":
                 leave = {"exit_when": "n > 1"} if variant else {}
@@ -144,6 +175,8 @@ class Model:
         with open(self._calls, "a") as file:
             file.write(f"{conversation.step} {turn}\n")
         usage = Usage(10, 1, cost_usd=0.25)
+        if task == "idle":
+            return Reply("done", usage=usage)
         if task == "team":
             return Reply("done", await self._team_calls(conversation), usage=usage)
         if turn > 1:  # the first answer lacks a capture, so a step that wants one asks again

@@ -32,7 +32,7 @@ from saage.runs.output import CommandResult
 from saage.runs.records import StepFinished
 from saage.shell.pipefail import without_notes
 from saage.spec import steps
-from saage.values import head_and_tail, listed
+from saage.values import as_text, head_and_tail, listed
 from saage.workspace.worktree import Worktree
 
 _SUMMARY_CHARS, _OUTPUT_CHARS, _METRIC_CHARS, _ERROR_CHARS = 20_000, 2000, 200, 4000
@@ -274,7 +274,7 @@ def printed(record: StepFinished, limit: int) -> str:
         stderr = without_notes(result.output.stderr.tail(result.logs, limit // 2)).strip()
         stdout = result.output.stdout.tail(result.logs, limit - len(stderr)).strip()
         return "\n".join(filter(None, (stderr, stdout)))
-    return "" if result in (None, UNSET) else str(result)[-limit:].strip()
+    return "" if result is None or result is UNSET else as_text(result)[-limit:].strip()
 
 
 def _failure(trail: Sequence[StepFinished]) -> str:

@@ -102,8 +102,9 @@ def review(policy: Policy, setup: Setup, best: Trial, trial: Trial, diff: str) -
 def headline(record: Mapping[str, Any], beside: float | None) -> str:
     """One experiment, for the screen. `beside` is the score that it had to beat."""
     score = record["score"]
-    shown = "has no score" if score is None else figures(score, beside or score)[0]
-    scored = f"{record['metric']} {shown}"
+    scored = "no score"
+    if score is not None:
+        scored = f"{record['metric']} {figures(score, beside or score)[0]}"
     if record["round"] == 0:
         return f"the baseline: {scored}"
     fate = f"dropped ({_excerpt(record['reason'], 160)})"
@@ -161,4 +162,5 @@ def _other_metrics(trial: Trial) -> str:
 
 
 def _excerpt(text: str, limit: int) -> str:
-    return one_line(head_and_tail(one_line(text), limit))
+    text, half = one_line(text), limit // 2
+    return text if len(text) <= limit else f"{text[:half]} ... {text[-half:]}"

@@ -42,6 +42,10 @@ def must_be_repeatable(scope: Scope) -> bool:
     return scope.run.hooks.is_test
 
 
+class _NoMoreWork(Exception):
+    """The climb has ended, and an experiment needs a part that had not."""
+
+
 class Search:
     def __init__(
         self, scope: Scope, experimenter: Experimenter, journal: Journal, duration: float | None
@@ -53,7 +57,7 @@ class Search:
         self._turns = Slots(1 if must_be_repeatable(scope) else self._policy.rules.candidates)
         self._repeating = Slots(1)
         self._more = [(place, order) for place, order in orders_of(scope.effects) if order.more]
-        self._patient_from = 0
+        self._patient_from, self._is_over = 0, False
 
     async def run(self) -> str:
         """Returns why it stopped."""
@@ -131,10 +135,16 @@ class Search:
         recorder = self._scope.effects.recorder
         await stop_commands(recorder, [self._scope.path])
         withdraw_gates(recorder, self._scope.path)
-        text = f"{counted(len(numbers), 'experiment')} had not ended, and will not count"
-        tell(self._ending().at("told"), f"{self._scope.path}: {text}")
-        for number in numbers:
-            await self._end(self._policy.plans[number - 1], Trial("", ""), Verdict("stopped"), [])
+        self._is_over, stopped = True, 0
+        for plan in (self._policy.plans[number - 1] for number in numbers):
+            try:  # what it has scored so far may be enough for a verdict
+                await self._experiment(self._scope, plan)
+            except _NoMoreWork:
+                await self._end(plan, Trial("", ""), Verdict("stopped"), [])
+                stopped += 1
+        if stopped:
+            text = f"{counted(stopped, 'experiment')} had not ended, and will not count"
+            tell(self._ending().at("told"), f"{self._scope.path}: {text}")
 
     # One experiment
 
@@ -152,14 +162,25 @@ class Search:
         scope = self._scope_of(climb, plan)
         async with self._turns.held(climb):
             if plan.candidates == 1:
-                result = await result_of_part(scope, "round", partial(self._compete, plan, None))
+                result = await self._part(scope, "round", partial(self._compete, plan, None))
             else:
                 work = partial(self._begin, plan)
-                first = await result_of_part(scope, "candidate", work, concurrent=True)
+                first = await self._part(scope, "candidate", work, concurrent=True)
                 in_round = replace(scope, prefix=f"{climb.prefix}[{plan.round}]")
                 result = await self._compete(plan, first, in_round)
             verdict = Verdict(*result["verdict"])
             await self._end(plan, Trial.read(result["trial"]), verdict, result["worktrees"])
+
+    async def _part(
+        self,
+        scope: Scope,
+        type_: str,
+        work: Callable[[Scope], Awaitable[dict[str, Any]]],
+        concurrent: bool = False,
+    ) -> dict[str, Any]:
+        if self._is_over and not scope.finished(scope.prefix):
+            raise _NoMoreWork
+        return await result_of_part(scope, type_, work, concurrent=concurrent)
 
     def _scope_of(self, climb: Scope, plan: Plan) -> Scope:
         """Its steps see what the gains before it wrote."""
@@ -237,7 +258,10 @@ class Search:
             elif move.action == "verify":
                 trial = await stage(partial(self._verify, trial, move))
             else:
-                merged = await stage(partial(self._merge, plan, trial, move))
+                try:
+                    merged = await stage(partial(self._merge, plan, trial, move))
+                except _NoMoreWork:
+                    continue  # it may beat the best as it is
                 worktrees.append(merged.worktree)
                 trial = self._policy.better(trial, merged)
                 if merged.reason and merged.twin is None and move.action == "merge":
@@ -257,7 +281,7 @@ class Search:
             return (await work(part)).stored()
 
         own = replace(scope, prefix=scope.segment(name, plan.candidate, part))
-        result = await result_of_part(own, part.type, stored, concurrent=plan.candidates > 1)
+        result = await self._part(own, part.type, stored, concurrent=plan.candidates > 1)
         return Trial.read({"parents": [plan.best], **result})
 
     async def _merge(self, plan: Plan, own: Trial, move: Move, scope: Scope) -> Trial:

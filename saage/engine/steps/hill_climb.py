@@ -32,7 +32,7 @@ from saage.runs.effect_kinds import Kind
 from saage.runs.effects import TimeUp
 from saage.runs.records import StepFinished
 from saage.spec import steps
-from saage.values import listed
+from saage.values import listed, one_line
 
 _ROUNDS = 10
 _FOR_VIEWS = ("metric", "goal", "output", "where", "shelf")
@@ -195,7 +195,9 @@ class _Climb:
     def _result(self, journal: Journal) -> dict[str, Any]:
         policy = journal.policy
         baseline, *experiments = (
-            record | {"score": policy.score_of(policy.ended[number].trial)}
+            {key: value for key, value in record.items() if key not in _FOR_VIEWS}
+            | {"score": policy.score_of(policy.ended[number].trial)}
+            | {"summary": one_line(record["summary"])}
             for number, record in sorted(journal.records.items())
         )
         return {
@@ -205,8 +207,5 @@ class _Climb:
             "best": policy.score_of(policy.best.trial),
             "commit": journal.published.commit if journal.published else None,
             "holdout": {},
-            "experiments": [
-                {key: value for key, value in each.items() if key not in _FOR_VIEWS}
-                for each in experiments
-            ],
+            "experiments": experiments,
         }

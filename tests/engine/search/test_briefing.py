@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import yaml
 from support.climbs import climb
-from support.steps import agent, use
+from support.steps import agent, sh, use
 
 from saage.engine.search.policy import Experiment, Policy, Rules
 from saage.engine.search.prompts import briefing
@@ -18,10 +18,8 @@ def test_it_gets_metrics_output_summaries_notes_and_a_tool(project):
     replies = [use("write_file", path="x", content="4"), f"{LONG}\n**NOTE:** small x is bad"]
     project.write("script.yaml", yaml.safe_dump({"replies": {"idea": [*replies, *reading, "No."]}}))
     evaluate = "echo first line; seq 2000; echo case $(cat x) failed; echo score=$(cat x) loss=0.25"
-    climb(project, [], evaluate, propose=agent("idea"), max_iterations=2)
-    flow = yaml.safe_load(project.read("flow.yaml"))
-    flow["workflow"][0]["evaluate"]["set"]["loss"] = r"loss=(\S+)"
-    project.flow(yaml.safe_dump(flow)).run()
+    step = sh("eval", evaluate, set={"score": r"score=(\S+)", "loss": r"loss=(\S+)"})
+    climb(project, [], step, propose=agent("idea"), max_iterations=2).run()
     task = [r["value"]["task"] for r in project.ledger() if r.get("kind") == "opening"][-1]
     assert f"experiment 1: {LONG} [4; worse] (loss 0.25)" in task and "do not repeat" not in task
     assert "The notebook:\n- small x is bad (experiment 1)" in task

@@ -215,7 +215,7 @@ def test_the_branch_follows_the_repositorys_line_endings(project):
 
 
 def killed_climb(project, home, word, count):
-    proposals = [f"echo {score} >x; echo idea >>$HOME/ran" for score in (7, 6)]
+    proposals = [f"echo {score} >x; echo idea >>$HOME/ran" for score in (7, 4)]
     evaluate = f"cp x model.pt; echo eval >>$HOME/ran; {SCORE}"
     climb(
         project, proposals, evaluate, candidates=2, repeats=2, keep=["*.pt"], protect=["notes.txt"]

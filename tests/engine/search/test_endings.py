@@ -76,3 +76,15 @@ def test_from_leaves_the_users_own_commit_on_the_branch(project):
     project.resume("--from", "climb[1]")
     git("merge-base", "--is-ancestor", mine, "saage/r")
     assert git("show", "saage/r:x") == "6"
+
+
+def test_a_score_that_beats_the_best_counts_though_its_merge_was_cut_short(project, in_turns):
+    evaluate = [
+        sh("eval", "cat ? | sort -n | tail -n 1", set={"score": r"\d+"}),
+        sh("count", "ls -d ? | wc -l", set={"files": r"\d+"}),
+        gate(when="files == 3"),
+    ]
+    propose = sh("idea", "echo $((10 * {{ experiment }})) >{{ experiment }}")
+    climb(project, [""], evaluate, propose=propose, candidates=2).run(code=3)
+    assert fates(project.saage("finish", "r", "--json", code=0)) == [(10, True), (20, True)]
+    assert project.read("2") == "20\n"

@@ -3,7 +3,7 @@
 import pytest
 from support.climbs import SCORE, climb, fates, reasons
 from support.repos import commit_all
-from support.steps import after, agent, save, sh
+from support.steps import after, agent, sh
 
 TRAIN = "echo $(($(cat model || echo 0) + 10)) >model; echo score=$(($(cat model) + $(cat x)))"
 
@@ -51,9 +51,7 @@ def test_a_close_call_gets_more_repeats_on_both_sides(project, home, later, is_k
 def test_every_repeats_metrics_are_kept(project):
     captures = {"score": r"score=(\S+)", "loss": r"loss=(\S+)"}
     evaluate = sh("eval", f"{SCORE} loss=0.{{{{ repeat }}}}", set=captures)
-    save(project, {"id": "climb", "type": "hill_climb", "metric": "score", "repeats": 2}
-        | {"propose": sh("idea", "echo 6 >x"), "evaluate": evaluate, "max_iterations": 1})  # fmt: skip
-    project.write("x", "5")
+    climb(project, ["echo 6 >x"], evaluate, repeats=2)
     (experiment,) = project.run().shared["results"]["climb"]["experiments"]
     assert (experiment["scores"], experiment["metrics"]) == ([6, 6], {"loss": [0.1, 0.2]})
 
