@@ -13,7 +13,14 @@ from contextlib import suppress
 
 import msgspec
 
-from saage.engine.open_run import Opened, refuse_for_completed, resumed, started
+from saage.engine.open_run import (
+    Opened,
+    cancel,
+    has_nothing_to_cancel,
+    refuse_for_completed,
+    resumed,
+    started,
+)
 from saage.engine.options import Resume, Start
 from saage.engine.run_context import Hooks
 from saage.engine.run_to_end import drive
@@ -111,23 +118,39 @@ async def send_answer(
 
 
 async def cancel_run(folder: RunFolder, *, detach: bool = False) -> RunResult:
-    from saage.engine.open_run import cancel
+    result = await (_cancel_in_background(folder) if detach else _cancel_here(folder))
+    if left := commands_running(folder):
+        raise UsageError(
+            f"run {folder.id} is cancelled, but the jobs of {', '.join(left)} may still be "
+            "running, since their executor does not answer. Cancel it again later."
+        )
+    return result
 
-    has_asked = detach and not folder.is_live()
-    if has_asked:
-        await _in_background(folder, "cancel")
+
+async def _cancel_here(folder: RunFolder) -> RunResult:
+    has_asked = False
     while True:
         with suppress(RunIsLive), folder.owned(patience=0):
-            result = await cancel(Opened(folder))
-            if left := commands_running(folder):
-                raise UsageError(
-                    f"run {folder.id} is cancelled, but the jobs of {', '.join(left)} may still be "
-                    "running, since their executor does not answer. Cancel it again later."
-                )
-            return result.plain()
+            return (await cancel(Opened(folder))).plain()
         if not has_asked:
             folder.inbox.send(CANCEL)
             has_asked = True
+        await asyncio.sleep(POLL_SECONDS)
+
+
+async def _cancel_in_background(folder: RunFolder) -> RunResult:
+    if folder.is_live():
+        folder.inbox.send(CANCEL)
+        await _until_stopped(folder)
+    # Its engine may have parked or died before it read the message.
+    if not has_nothing_to_cancel(History.read(folder), folder):
+        await _in_background(folder, "cancel")
+        await _until_stopped(folder)
+    return read_result(folder)
+
+
+async def _until_stopped(folder: RunFolder) -> None:
+    while folder.is_live():
         await asyncio.sleep(POLL_SECONDS)
 
 

@@ -477,10 +477,14 @@ def _logging_errors(callback: Callable[[T], object]) -> Callable[[T], None]:
 # Cancelling a run that has no engine
 
 
+def has_nothing_to_cancel(history: History, folder: RunFolder) -> bool:
+    is_over = history.ended and history.ended.status in ("completed", "failed", "cancelled")
+    return bool(is_over) and not commands.launches(history, folder)
+
+
 async def cancel(opened: Opened) -> RunResult:
     history = opened.history
-    is_over = history.ended and history.ended.status in ("completed", "failed", "cancelled")
-    if is_over and not commands.launches(history, opened.folder):
+    if has_nothing_to_cancel(history, opened.folder):
         return RunResult.of(history)
     _refuse_if_running_elsewhere(opened)
     resume = Resume(force=True, to_cancel=True)

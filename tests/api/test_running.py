@@ -1,16 +1,19 @@
 import asyncio
 import json
 import math
+import os
 import subprocess
 import sys
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.project import wait_until
 from support.steps import after, agent, assign, gate, mark, save, sh, step
 
 import saage
 from saage.runs.history import History
-from saage.runs.inbox import answer_to
+from saage.runs.inbox import CANCEL, answer_to
 from saage.testing import check_flow
 
 
@@ -73,6 +76,17 @@ def test_the_blocking_form_works_inside_an_event_loop(project):
         return saage.run_flow({"workflow": [mark("c")]})
 
     assert asyncio.run(notebook()).status == "completed"
+
+
+def test_a_detached_cancel_of_a_run_that_is_just_parking_cleans_up_in_another_process(project):
+    save(project, gate("g"))
+    folder = saage.find_run(saage.run_flow("flow.yaml", run_id="r").run_id)
+    with ThreadPoolExecutor(1) as pool:
+        with folder.owned():  # as its engine does, for an instant after it has parked
+            cancelling = pool.submit(saage.cancel_run, "r", detach=True)
+            wait_until(lambda: CANCEL in folder.inbox)
+        assert cancelling.result().status == "cancelled"
+    assert [r["pid"] for r in project.ledger() if r["t"] == "opened"][-1] != os.getpid()
 
 
 def test_cancelling_the_task_interrupts_the_run(project):
