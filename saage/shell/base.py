@@ -36,6 +36,7 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     token: str  # the shell's name, a dash, and the command's number in that shell
     job: Job | None = None  # for a cluster job; the token is then its name, and there is no shell
     due: float | None = None  # the Unix time at which its time is up
+    since: float | None = None  # when its own time limit began, on the run's clock
 
 
 class Spawned(NamedTuple):

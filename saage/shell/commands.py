@@ -39,6 +39,7 @@ from saage.shell.pool import Local, Shells, find_shell
 from saage.shell.processes import let_go, start_detached
 from saage.shell.relay import ERR, OUT
 from saage.shell.script import Command, check_startable
+from saage.shell.timeout_watchdog import FILE_CLOCK_LAG
 from saage.shell.utilization import Sampler
 from saage.threads import to_its_end
 
@@ -206,9 +207,12 @@ class _Execution:
             if inspect(launch, self._recorder.folder).status == "running":
                 self._launch = launch = replace(launch, due=due)  # --force has given it more time
                 await self._effects.intend(LAUNCH, launch)
-        elif due <= time.time() and inspect(launch, self._recorder.folder).last_alive > was_due:
-            self._is_late = True
-            self._effects.check_time()
+        elif due <= time.time() + FILE_CLOCK_LAG:
+            state = inspect(launch, self._recorder.folder)
+            # An engine that stops a command on the dot leaves a file time from just before.
+            if state.last_alive > was_due - (FILE_CLOCK_LAG if state.status == "lost" else 0):
+                self._is_late = True
+                await self._effects.in_time(asyncio.sleep(2 * FILE_CLOCK_LAG))  # raises TimeUp
         return launch
 
     def _due(self) -> float | None:
@@ -231,7 +235,8 @@ class _Execution:
         effects.check(budget=not effects.cleanup, is_free=True)
         check_startable(self._command)
         launch = await self._launcher.prepare(self._command)
-        self._launch = launch = replace(launch, due=self._due())
+        since = next((limit.since for limit in effects.limits if limit.path == effects.path), None)
+        self._launch = launch = replace(launch, due=self._due(), since=since)
         self._watch(launch)
         await effects.intend(LAUNCH, launch)
         try:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from saage.shell.base import Launch
 
 _PULSE_SECONDS = 0.2
-_FILE_CLOCK_LAG = 0.05  # so that file times, which lag, show a resume that it was overdue
+FILE_CLOCK_LAG = 0.05  # so that file times, which lag, show a resume that it was overdue
 
 
 def main() -> None:
@@ -47,7 +47,7 @@ async def _watch(path: Path) -> None:
         for launch in still_open:
             if not launch.due or not (launch.job or inspect(launch, folder).status == "running"):
                 continue
-            if time.time() < launch.due + _FILE_CLOCK_LAG or folder.is_live():
+            if time.time() < launch.due + FILE_CLOCK_LAG or folder.is_live():
                 watched.add(launch.token)
             else:
                 stopping.append(asyncio.create_task(_stop(launch, folder)))

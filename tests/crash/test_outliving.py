@@ -236,7 +236,23 @@ def test_a_timeout_holds_with_no_engine(project, held, owner):
     assert project.lines("holds") == ["started"]
 
 
-def test_an_agent_is_told_that_its_command_timed_out_with_no_engine(project, held):
+def start_slowly(project):
+    """As if a second of the command's time had gone by before its intent was written."""
+    *earlier, intent = project.ledger()
+    intent |= {"at": intent["at"] + 1, "clock": intent["clock"] + 1}
+    lines = map(json.dumps, [*earlier, intent])
+    (project.run_folder() / "ledger.jsonl").write_text("\n".join(lines) + "\n")
+
+
+def stop_on_the_dot(project):
+    """As if the engine had begun to stop the command before it died. File times lag."""
+    due = project.ledger()[-1]["value"]["due"]
+    for file in (project.run_folder() / "spool").iterdir():
+        os.utime(file, (due - 0.004, due - 0.004))
+
+
+@pytest.mark.parametrize("mishap", [start_slowly, stop_on_the_dot])
+def test_an_agent_is_told_that_its_command_timed_out_with_no_engine(project, held, mishap):
     save(
         project,
         agent(),
@@ -244,6 +260,8 @@ def test_an_agent_is_told_that_its_command_timed_out_with_no_engine(project, hel
     )
     kill(engine := held())
     wait_until(lambda: not is_alive(engine.command))
+    if project.ledger()[-1]["t"] == "intent":  # else the engine lived to see the timeout
+        mishap(project)
     project.resume()
     assert "timed out after 1.5 s" in tool_results(project)[0]
 

@@ -31,8 +31,10 @@ async def execute(
     """Start the command, or adopt the one that an earlier engine started for this call."""
     bench, effects = ctx.bench, ctx.effects.at("command")
     recorder = effects.recorder
-    started = recorder.history.intents.get(effects.path)
-    limit = TimeLimit(effects.path, seconds, started.clock if started else recorder.clock())
+    since = recorder.clock()
+    if launch := effects.intent(commands.LAUNCH):
+        since = launch.since or recorder.history.intents[effects.path].clock
+    limit = TimeLimit(effects.path, seconds, since)
     command = commands.Command(
         script=script,
         shown=shown,
