@@ -17,6 +17,7 @@ from saage.engine.scope import Isolation, Scope
 from saage.engine.steps.flow import RootNode
 from saage.engine.store import Store
 from saage.errors import Halt
+from saage.files import remove
 from saage.runs import effect_kinds, paths
 from saage.runs.effects import Effects
 from saage.runs.history import History
@@ -164,6 +165,9 @@ async def _end(run: RunContext, ended: RunEnded) -> None:
             from saage.engine.worktrees.cleanup import sweep
 
             await sweep(run, resumable=ended.status != "completed")
+    if recorder.folder.spares.exists():
+        with suppress(OSError):
+            await asyncio.to_thread(remove, recorder.folder.spares)
     await _note_files(run, ended)
     report_unheard(recorder, ended.status)
     recorder.append(ended)

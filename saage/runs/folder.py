@@ -59,6 +59,11 @@ class RunFolder:
         return self.path / "definition"
 
     @property
+    def spares(self) -> Path:
+        """The folders of closed worktrees, which only the engine that closed them can reuse."""
+        return self.path / "spares"
+
+    @property
     def heartbeat(self) -> Path:
         """Its modification time is when an engine was last seen alive."""
         return self.path / "heartbeat"

@@ -61,15 +61,18 @@ def _older_versions(
 ) -> _Entries:
     """What git may have put in place of the base's files."""
     snapshot = repository.snapshot_under(base)
-    committed = repository.git.resolve(f"{snapshot}^")
-    if (fork := git.maybe("merge-base", "HEAD", start)) != start:
+    committed = repository.parent_of(snapshot)
+    head = git.folder / "HEAD"
+    is_in_place = head.is_file() and head.read_bytes() == f"{start}\n".encode()
+    if not is_in_place and (fork := git.maybe("merge-base", "HEAD", start)) != start:
         return {p: c.old for p, c in repository.git.changes(fork or committed, base).items()}
-    uncommitted = repository.git.changes(committed, snapshot) if committed else {}
+    uncommitted = repository.changes(committed, snapshot) if committed else {}
     if not committed or not (edited := {p for p, change in uncommitted.items() if change.old}):
         return {}
     # HEAD is in place. `git checkout main -- a.py` shows as the committed version, staged.
     listing = ("diff-index", "--cached", "--name-only")
-    staged = set(git.names(*listing, "HEAD", "--")).difference(git.names(*listing, committed, "--"))
+    if staged := set(git.names(*listing, "HEAD", "--")):
+        staged.difference_update(git.names(*listing, committed, "--"))
     # `git restore --source main .` shows only in that all of the uncommitted work is gone.
     left = (uncommitted.keys() - staged) & repository.git.changes(committed, files).keys()
     reverted = uncommitted if len(uncommitted) > 1 and not left else staged & edited

@@ -36,7 +36,7 @@ def publish(
         tip = git.resolve(ref)
         head = git.resolve("HEAD")  # it may have moved on since the snapshot
         parent = tip or (head and repository.git.maybe("merge-base", head, old))
-        had = git("rev-parse", f"{parent}^{{tree}}") if parent else None
+        had = repository.tree_of(parent) if parent else None
         is_left, secrets = _not_to_commit(worktree, parent, old, new, masker)
         after = _filtered_tree(repository, git, parent, new, is_left)
         if tip and after == had:
@@ -74,9 +74,9 @@ def _not_to_commit(
     as_is.update(path for facts, _, path in staged if facts[0] == "S" or facts[2:8] == GITLINK)
     tracked = {path for _, _, path in staged}
     git = repository.git
-    written = {path: change for path, change in git.changes(old, new).items() if change.new}
+    written = {path: change for path, change in repository.changes(old, new).items() if change.new}
     before, after = (
-        {p: c for p, c in git.changes(parent, commit).items() if c.new and p not in tracked}
+        {p: c for p, c in repository.changes(parent, commit).items() if c.new and p not in tracked}
         for commit in (old, new)
     )
     unwritten = {p for p, change in (before | after).items() if not (change.old or p in written)}
@@ -124,7 +124,9 @@ def _filtered_tree(
     commit: str,
     is_left: Callable[[str], bool],
 ) -> str:
-    changes = {p: c for p, c in repository.git.changes(parent, commit).items() if not is_left(p)}
+    changes = {p: c for p, c in repository.changes(parent, commit).items() if not is_left(p)}
+    if parent and not changes:
+        return repository.tree_of(parent)
     with target.scratch(repository.folder) as (_, scratch):
         written = [path for path, change in changes.items() if change.new]
         files = repository.git.extract(commit, written, scratch)

@@ -9,18 +9,21 @@ import re
 import shutil
 import stat
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from saage.config import saage_home
 from saage.files import write_whole
+from saage.runs.folder import RunFolder
+from saage.workspace.checkout import Checkout
 from saage.workspace.git import Git, GitError, TreeEntry
 from saage.workspace.modes import Modes, empty_folders, read_modes
 from saage.workspace.protect import Globs
+from saage.workspace.spares import Spares
 from saage.workspace.walk import CACHES, folders_above
 
 # Tools write these as they run, and they would cause needless merge conflicts.
@@ -57,13 +60,19 @@ class Repository:
         run_folder = run_folder.resolve()
         self.run_folder, self.folder = run_folder, run_folder / "git"
         self.publishing = threading.Lock()
+        self.checkouts: dict[str, Checkout] = {}  # by the name of an open worktree
+        self.spares = Spares(RunFolder(run_folder).spares)
+        self.varied: set[str] = set()  # the files of which worktrees have had several versions
+        self.first_opened = ""
         self._bare = Git(workspace, variables)
+        self._answers: dict[str, str] = {}
         # A `git init` in the middle of a run must not change what its worktrees are copies of.
         is_made = (self.folder / "config").exists()
         self.user = self._users_repository(workspace) if self.borrows or not is_made else None
         self.top = self.user.folder if self.user else workspace
         self.prefix = workspace.relative_to(self.top)
         self.git = self._bare.on(self.folder, self.folder)
+        self.changes = lru_cache(4)(self.git.changes)  # for commits given by their hashes
         if not is_made:
             self._create()
         # What the umask left when the run began, which a resume's may not.
@@ -87,7 +96,19 @@ class Repository:
 
     def snapshot_under(self, commit: str) -> str:
         """The latest commit of the workspace that `commit` builds on, or is."""
-        return self.git("rev-parse", f"{commit}^{{/^{AS_FOUND}}}")
+        return self._parsed(f"{commit}^{{/^{AS_FOUND}}}")
+
+    def tree_of(self, commit: str) -> str:
+        return self._parsed(f"{commit}^{{tree}}")
+
+    def parent_of(self, commit: str) -> str | None:
+        return self._parsed(f"{commit}^@").partition("\n")[0] or None
+
+    def _parsed(self, name: str) -> str:
+        """For a name that starts from a commit's hash, and so always means the same."""
+        if name not in self._answers:
+            self._answers[name] = self.git("rev-parse", name)
+        return self._answers[name]
 
     def commit(self, tree: str, parent: str | None, message: str, modes: Modes) -> str:
         """The modes go in a file beside it. Their hash tells it from one with other modes."""
@@ -126,12 +147,18 @@ class Repository:
         spec, start = Globs(globs), "".join(f"{part}/" for part in self.prefix.parts)
         return [name for name in names if name.startswith(start) and spec.match(name[len(start) :])]
 
-    def unignored(self, git: Git, apart: Collection[str], within: str = ".") -> set[str]:
-        """The files that git would add, and those of submodules and other nested repositories."""
+    def unignored(
+        self, git: Git, apart: Collection[str], within: str = ".", tracked: Set[str] | None = None
+    ) -> set[str]:
+        """The files that git would add, and those of submodules and other nested repositories.
+
+        `tracked` stands in for the index's files. New ones are looked for `within`, if it is given.
+        """
         apart = _with_home(git.folder, apart)
         skipped = (f"--exclude={pattern(path)}" for path in apart)
         options = ("--others", "--exclude-standard", *_IGNORING, *skipped)
-        listed = git.names("ls-files") + git.names("ls-files", *options, "--", within)
+        listed = git.names("ls-files") if tracked is None else list(tracked)
+        listed += git.names("ls-files", *options, "--", within) if within else ()
         found: set[str] = set()
         for name, mode in _readable(git.folder, listed, apart):
             if stat.S_ISDIR(mode):
@@ -146,16 +173,33 @@ class Repository:
 
     # git gives up on a file that changes as it reads, such as another step's log.
     @retry(retry=retry_if_exception_type(GitError), stop=stop_after_attempt(3), reraise=True)
-    def write_tree(self, top: Path, names: set[str], index: Path) -> str:
-        """`index` remembers the files' times, so that only those that changed are read again."""
+    def write_tree(
+        self,
+        top: Path,
+        names: set[str],
+        index: Path,
+        known: set[str] | None = None,
+        untouched: Set[str] = frozenset(),
+    ) -> str:
+        """`index` remembers the files' times, so that only those that changed are read again.
+
+        The caller may know which files it holds, and which of those need not be looked at.
+        """
         with self._bare.on(top, self.folder).scratch(self.folder) as (git, scratch):
             with suppress(FileNotFoundError):
                 shutil.copy2(index, scratch / "index")
-            known = set(git.names("ls-files"))
+            known = set(git.names("ls-files")) if known is None else known
             git.feed("update-index", "--force-remove", names=known - names)
             # One pack is far quicker to write than a file for each object.
             packed = ("-c", "core.bigFileThreshold=1") if len(names - known) > _MANY_FILES else ()
-            git.feed(*packed, "update-index", "--add", "--remove", "--replace", names=sorted(names))
+            git.feed(
+                *packed,
+                "update-index",
+                "--add",
+                "--remove",
+                "--replace",
+                names=sorted(names - untouched),
+            )
             tree = git("write-tree")
             with suppress(FileNotFoundError):
                 os.replace(scratch / "index", index)

@@ -2,7 +2,8 @@
 
 Each method can be killed at any instant and then called again. A worktree is complete exactly while
 its folder is under `worktrees/`. It is built and taken apart under `shelf/`, which also keeps the
-files that no commit holds until a resume or a merge needs them.
+files that no commit holds until a resume or a merge needs them. Where it can, it is built from
+the folder of one that was closed.
 """
 
 from __future__ import annotations
@@ -17,8 +18,9 @@ import msgspec
 from msgspec.structs import replace
 
 from saage.files import remove, write_whole
-from saage.workspace.merge import Landing, apply, merge
-from saage.workspace.modes import Modes, empty_folders, folders_of, read_modes, write_modes
+from saage.workspace.checkout import Checkout
+from saage.workspace.merge import merge
+from saage.workspace.modes import Modes, empty_folders, folders_of, read_modes
 from saage.workspace.own_work import Work, own_work
 from saage.workspace.run_repository import BY_PRODUCTS, Repository, pattern, quoted
 from saage.workspace.walk import files_under
@@ -53,7 +55,8 @@ class Worktree:
         return (self._own / "state").exists()
 
     def note(self, **commits: str) -> None:
-        write_whole(self._own / "state", msgspec.json.encode(replace(self.state, **commits)))
+        if (state := replace(self.state, **commits)) != self.state:
+            write_whole(self._own / "state", msgspec.json.encode(state))
 
     def create(self, base: str, links: dict[str, str]) -> None:
         """Make its git folder, unless that is done. It has no files until it is opened.
@@ -85,48 +88,61 @@ class Worktree:
     def open(self) -> None:
         if self.top.exists():
             return
-        state = self.state
-        self.shelf.mkdir(parents=True, exist_ok=True)
-        # Not through its own git folder, whose filters the step may have set.
-        shared = self.repository.git.on(self.shelf, self.repository.folder)
-        with shared.scratch(self._own) as (git, scratch):
-            git("read-tree", state.saved)
-            git("checkout-index", "--all", "--force", "--index")
-            if not (self._own / "index").exists():
-                shutil.copy2(scratch / "index", scratch / "copy")
-                os.replace(scratch / "copy", self._own / "index")
-            os.replace(scratch / "index", self._index)
-        self._write_modes(self.shelf, state.saved)
-        for path, target in state.links.items():
-            remove(link := self.shelf / path)
-            if target:
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(target, os.path.isdir(target))
-        (self.shelf / self.repository.prefix).mkdir(parents=True, exist_ok=True)
-        remove(self.shelf / ".git")
-        (self.shelf / ".git").write_bytes(os.fsencode(f"gitdir: {self._own.as_posix()}\n"))
+        repository, state = self.repository, self.state
+        if not self.shelf.exists() and (checkout := repository.spares.take(self.top)):
+            home = checkout.top.parent
+            checkout.move_index(self._index)
+        else:
+            home, checkout = None, self._new_checkout(self.shelf)
+            checkout.is_reusable = not self.shelf.exists()
+            self.shelf.mkdir(parents=True, exist_ok=True)
+            repository.first_opened = first = repository.first_opened or state.saved
+            if first != state.saved:
+                repository.varied.update(repository.git.changes(first, state.saved))
+        # A build folder that worktrees share goes by times, and may hold another version's output.
+        self._write(checkout, state.saved, set(repository.varied) if home else set())
+        if not (self._own / "index").exists():
+            with repository.git.scratch(self._own) as (_, scratch):
+                os.replace(shutil.copy2(self._index, scratch), self._own / "index")
+        self._point_to_git(checkout.top)
         # The sandbox believes a `.git` file only if its git folder points back.
         (self._own / "gitdir").write_bytes(os.fsencode(f"{self.top.as_posix()}/.git\n"))
         self.top.parent.mkdir(exist_ok=True)
-        self.shelf.rename(self.top)
+        checkout.top = checkout.top.rename(self.top)
+        repository.checkouts[self.name] = checkout
+        if home:
+            home.rmdir()
 
     def snapshot(self, apart: Collection[str] = (), only: set[str] | None = None) -> str:
         """A commit of its files as they are; with `only`, of no others than those."""
-        repository, state = self.repository, self.state
-        self.top.mkdir(exist_ok=True)  # the step may have deleted even this
+        repository, state, checkout = self.repository, self.state, self._look()
+        if not apart and checkout.commit == state.saved and checkout.is_intact:
+            has_no_more = only is None and set(checkout.others()) <= state.links.keys()
+            if has_no_more or only == checkout.entries.keys():
+                return state.saved
         git = repository.git.on(self.top, self._own).using(self._index)
         left_out = [*state.links, *apart]
-        names = repository.unignored(git, left_out)
+        untouched, known = (set(), None) if apart else (set(checkout.untouched), checkout.indexed)
+        if known is None:
+            names = repository.unignored(git, left_out)
+        else:
+            is_any_new = not known.issuperset(set(checkout.others()) - state.links.keys())
+            within = "." if is_any_new else ""
+            names = untouched | repository.unignored(git, left_out, within, known - untouched)
         if only is not None:
             names &= only
         # For a nested worktree, an index of its own keeps the paths `apart` in this one's.
         index = self._own / "inner-index" if apart else self._index
-        tree = repository.write_tree(self.top, names, index)
-        modes = self._read_modes(names, left_out, is_whole=only is None)
-        base_tree = repository.git("rev-parse", f"{state.base}^{{tree}}")
-        if (tree, modes) == (base_tree, repository.modes(state.base)):
-            return state.base
-        return repository.commit(tree, state.base, self.name, modes)
+        tree = repository.write_tree(self.top, names, index, known, untouched)
+        is_searched = only is None and checkout.may_have_empty_folders()
+        empty = empty_folders(self.top, Path(), names, left_out) if is_searched else ()
+        modes = self._read_modes(names, untouched, set(empty))
+        commit = state.base
+        if (tree, modes) != (repository.tree_of(commit), repository.modes(commit)):
+            commit = repository.commit(tree, state.base, self.name, modes)
+        if not apart:
+            checkout.note_index(names, commit)
+        return commit
 
     def save(self, only: set[str] | None = None) -> str:
         """A commit of its base with the step's own edits."""
@@ -142,26 +158,32 @@ class Worktree:
         return own_work(self.repository, git, state.start or state.base, state.base, state.saved)
 
     def files_of(self, commit: str) -> set[str]:
-        return set(self.repository.git.names("ls-tree", "-r", "--name-only", commit))
+        checkout = self.repository.checkouts.get(self.name)
+        if not (checkout and checkout.commit):
+            return set(self.repository.git.names("ls-tree", "-r", "--name-only", commit))
+        changes = (
+            {} if commit == checkout.commit else self.repository.changes(checkout.commit, commit)
+        )
+        return {*checkout.entries, *changes} - {p for p in changes if not changes[p].new}
 
     def leftovers(self, keep: Sequence[str]) -> tuple[list[str], list[str]]:
         """What the last save left out, caches aside: the files to keep, and some of the rest."""
-        found = set(files_under(self.top, (".git", *BY_PRODUCTS)))
-        found -= {*self.files_of(self.state.saved), *self.state.links}
+        checkout = self.repository.checkouts.get(self.name) or self._look()
+        found = checkout.other_files((".git", *BY_PRODUCTS)) - self.state.links.keys()
+        found -= self.files_of(self.state.saved) if found else found
         kept = sorted(self.repository.matching(found, keep))
         return kept, sorted(found.difference(kept))[:_MOST_LISTED]
 
     def tidy(self, commit: str, keep: Sequence[str]) -> int:
         """Make its files those of `commit`, and those to keep. Returns how many it deleted."""
-        if (saved := self.state.saved) != commit:
-            apply(self.repository, Landing(str(self.top), saved, commit, "", [], ""))
-        strays = set(files_under(self.top, (".git",))) - {*self.files_of(commit), *self.state.links}
-        strays.difference_update(self.repository.matching(strays, keep))
-        _delete(self.top, strays)
-        modes = self.repository.modes(commit)
-        write_modes(self.top, modes, modes, self.repository.usual_mode)
-        self.workspace.mkdir(parents=True, exist_ok=True)
-        return len(strays)
+        checkout = self._look()
+        found = checkout.other_files((".git",)) - self.state.links.keys()
+        strays = found - self.files_of(commit) if found else found
+        checkout.clear(kept := set(self.repository.matching(strays, keep)))
+        self._write(checkout, commit, set())
+        self._point_to_git(self.top)
+        self.note(saved=commit)
+        return len(strays - kept)
 
     def put_away(self) -> None:
         """Remove it in such a way that `open` brings it back as it was."""
@@ -172,6 +194,9 @@ class Worktree:
 
     def close(self, kept: Collection[str] = ()) -> None:
         """Remove it, but for the files `kept`, which wait on the shelf."""
+        checkout = self.repository.checkouts.get(self.name)
+        if checkout and self.repository.spares.wants(checkout) and self._link_to_shelf(kept):
+            self.repository.spares.give(self.repository.checkouts.pop(self.name))
         self._shelve()
         if kept:
             _delete(self.shelf, set(files_under(self.shelf)).difference(kept))
@@ -194,12 +219,44 @@ class Worktree:
             self.note(base=now, saved=merged, start=now)
         return not conflicts
 
-    def _read_modes(self, names: set[str], apart: Collection[str], is_whole: bool) -> Modes:
+    def _new_checkout(self, top: Path) -> Checkout:
+        repository = self.repository
+        return Checkout(repository.git, top, self._index, repository.usual_mode, repository.varied)
+
+    def _look(self) -> Checkout:
+        self.top.mkdir(exist_ok=True)  # the step may have deleted even this
+        checkout = self.repository.checkouts.setdefault(self.name, self._new_checkout(self.top))
+        checkout.look()
+        return checkout
+
+    def _write(self, checkout: Checkout, commit: str, also: set[str]) -> None:
+        modes = self.repository.modes(commit)
+        checkout.write(commit, modes, self.state.links, self.repository.prefix, also)
+
+    def _point_to_git(self, top: Path) -> None:
+        file, text = top / ".git", os.fsencode(f"gitdir: {self._own.as_posix()}\n")
+        # Its time says when the worktree was opened.
+        if top != self.top or not file.is_file() or file.read_bytes() != text:
+            remove(file)
+            file.write_bytes(text)
+
+    def _link_to_shelf(self, names: Iterable[str]) -> bool:
+        """The worktree stays whole meanwhile, so a kill loses nothing. False if it cannot be."""
+        if not self.top.is_dir() or self.top.is_symlink():
+            return False
+        remove(self.shelf)
+        try:
+            for name in names:
+                (self.shelf / name).parent.mkdir(parents=True, exist_ok=True)
+                os.link(self.top / name, self.shelf / name, follow_symlinks=False)
+        except OSError:
+            return False
+        return True
+
+    def _read_modes(self, names: set[str], untouched: set[str], empty: set[str]) -> Modes:
         usual, before = self.repository.usual_mode, self.repository.modes(self.state.saved)
-        folders = {path for path in before if path.endswith("/")}
-        if is_whole:
-            folders.update(empty_folders(self.top, Path(), names, apart))
-        modes = read_modes(self.top, names, folders, usual)
+        folders = empty | {path for path in before if path.endswith("/")}
+        modes = read_modes(self.top, (names - untouched) | (before.keys() & names), folders, usual)
         opened = _changed_at(self.top / ".git")
         if before and _changed_at(self._own / "index") > opened:  # the step's git has been at work
             # What git writes gets the usual mode. That is no chmod, and could expose a file.
@@ -214,17 +271,14 @@ class Worktree:
                 modes |= {p: before[p] for p in gone if deleted.isdisjoint(folders_of([p]))}
         return modes
 
-    def _write_modes(self, top: Path, commit: str) -> None:
-        names, modes = self.files_of(commit), self.repository.modes(commit)
-        paths = names | folders_of([*names, *modes])
-        write_modes(top, paths, modes, self.repository.usual_mode)
-
     def _shelve(self) -> None:
+        self.repository.checkouts.pop(self.name, None)
         if self.top.exists():
             remove(self.shelf)
+            self.shelf.parent.mkdir(exist_ok=True)
             self.top.rename(self.shelf)
-            # Else `git log --all` in the run's repository would look for the step's own commits.
-            (self._own / "gitdir").unlink(missing_ok=True)
+        # Else `git log --all` in the run's repository would look for the step's own commits.
+        (self._own / "gitdir").unlink(missing_ok=True)
 
 
 def _changed_at(path: Path) -> int:

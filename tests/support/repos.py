@@ -76,4 +76,5 @@ def run_until_killed(project, word, count, *args):
 
 
 def worktrees_left(project):
-    return [path.name for path in (project.run_folder() / "worktrees").glob("*")]
+    folders = (project.run_folder() / name for name in ("worktrees", "spares"))
+    return [path.name for folder in folders for path in folder.glob("*")]

@@ -34,7 +34,7 @@ from saage.workspace.worktree import SHELF
 IGNORED_BYTES, IGNORED_FILES = 100_000_000, 2000
 _FILE_CHUNK, _CONTENTS_CHUNK, _LINES_CHUNK = 4 * 1024 * 1024, 1024 * 1024, 128 * 1024
 # The spool holds unmasked output. The rest means something on this box only.
-_STAYS = ("spool", "inbox", "lock", "heartbeat", "reserve", "engine.log")
+_STAYS = ("spool", "spares", "inbox", "lock", "heartbeat", "reserve", "engine.log")
 _GROWS = ("ledger.jsonl", "snapshots")
 
 

@@ -47,7 +47,7 @@ def killed_fan_out(project, home, word, count):
     return was_killed
 
 
-@pytest.mark.parametrize(("word", "count"), [("--all", 1), ("_put", 2), ("rework", 4)])
+@pytest.mark.parametrize(("word", "count"), [("checkout-index", 1), ("_put", 2), ("rework", 4)])
 def test_a_kill_repeats_nothing_and_loses_nothing(project, home, word, count):
     assert killed_fan_out(project, home, word, count)
 

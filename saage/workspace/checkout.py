@@ -1,0 +1,290 @@
+"""Writes a commit's files into a folder, and later only those that differ.
+
+It remembers the status of each file as it wrote it. No write, link or chmod leaves a file's change
+time as it was, so one `lstat` tells that a file is untouched. Git's index cannot: it goes by whole
+seconds. All this is in memory, so after a kill no file is trusted.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable, KeysView, Mapping
+from contextlib import ExitStack, suppress
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
+
+from saage.files import remove
+from saage.workspace.git import Git, TreeEntry
+from saage.workspace.modes import Modes, changed_modes, folders_of, write_modes
+from saage.workspace.walk import CACHES, files_under, folders_above
+
+_Status = tuple[int, int, int, int]
+_status = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino")
+_TICK_MS = 20
+
+
+class _Folder(NamedTuple):
+    status: _Status | None  # None: list it each time
+    traits: object
+
+
+class Checkout:
+    def __init__(self, git: Git, top: Path, index: Path, usual: int, varied: set[str]) -> None:
+        """`git` is the run's. It adds to `varied` each file that it has had in two versions."""
+        self.top, self.index = top, index
+        self.commit = ""
+        self.entries: dict[str, TreeEntry] = {}
+        self.is_reusable = True
+        self.indexed: set[str] | None = None  # the files in its index, if that is known
+        self._git, self._usual, self._varied = git, usual, varied
+        self._modes: Modes = {}
+        self._files: dict[str, _Status] = {}  # those that are as they were written
+        self._folders: dict[str, _Folder] = {}  # likewise; each ends in `/`, but for the top
+        self._wanted: set[str] = set()  # the folders that it should have
+        self._strays: set[str] = set()  # what else those folders have been seen to hold
+        self._counts: Counter[str] = Counter()  # by folder, of the commit's files
+        self._indexed_commit = ""
+        self._index_status: _Status | None = None
+
+    @property
+    def untouched(self) -> KeysView[str]:
+        return self._files.keys()
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether the last look found all that was written, whatever else it found."""
+        return len(self._files) == len(self.entries) and self._wanted <= self._folders.keys()
+
+    def look(self) -> None:
+        """Find what has been touched or added."""
+        if self._index_status != _status_of(self.index):
+            self._forget("")
+            self.indexed, self._indexed_commit = None, ""
+        for prefix in sorted(self._folders):
+            folder, place = self._folders.get(prefix), os.path.join(self.top, prefix[:-1])
+            if folder and (folder.status is None or folder.status != _status_of(place)):
+                if folder.traits == _traits(place):
+                    self._list(prefix)
+                else:
+                    self._forget(prefix)
+        if "" not in self._folders:
+            self.is_reusable = False
+            self._list("")
+        for path in self._touched():
+            del self._files[path]
+            self._varied.add(path)
+
+    def others(self) -> list[str]:
+        """What the last look did not find untouched: files, links and whole folders."""
+        paths = (self._strays | self._lost()) - {".git"}
+        known = {"", *self._folders}  # the rest may lie behind a link
+        return [
+            path
+            for path in paths
+            if path[: path.rfind("/") + 1] in known and os.path.lexists(self.top / path)
+        ]
+
+    def other_files(self, skipped: Collection[str] = ()) -> set[str]:
+        """The files and links in `others`, but for those at or under the names `skipped`."""
+        found: set[str] = set()
+        for path in self.others():
+            if set(path.split("/")).isdisjoint(skipped):
+                if _is_folder(place := self.top / path):
+                    found.update(f"{path}/{name}" for name in files_under(place, skipped))
+                else:
+                    found.add(path)
+        return found
+
+    def may_have_empty_folders(self) -> bool:
+        """Besides those of the commit, and those in caches."""
+        if not self._wanted <= folders_of([*+self._counts, *self._modes]):
+            return True
+        others = self.others()
+        added = (self.top / path for path in others if path.split("/")[-1] not in CACHES)
+        return not self._lost().issubset(others) or any(map(_is_folder, added))
+
+    def move_index(self, place: Path) -> None:
+        self.index = self.index.replace(place)
+        self._index_status = _status_of(place)
+
+    def note_index(self, names: set[str], commit: str) -> None:
+        """The index now holds these files, as that commit has them."""
+        for path in self._files.keys() - names:
+            del self._files[path]
+        self.indexed, self._indexed_commit = names, commit
+        self._index_status = _status_of(self.index)
+
+    def clear(self, spared: Collection[str] = ()) -> None:
+        """Delete what the last look did not find untouched, but for the files `spared`."""
+        holding = {folder for path in spared for folder in folders_above(path)}
+        waiting = self.others()
+        self._strays = set(spared)
+        for path in waiting:
+            if path in holding:
+                waiting += (f"{path}/{name}" for name in os.listdir(self.top / path))
+            elif path not in spared:
+                try:
+                    remove(self.top / path, must=True)
+                except OSError:  # another user's, such as a container's
+                    self._strays.add(path)
+        self.is_reusable &= not self._strays
+
+    def write(
+        self, commit: str, modes: Modes, links: Mapping[str, str], workspace: Path, also: set[str]
+    ) -> None:
+        """Write what is missing or differs, and the files `also`. It deletes no strays."""
+        gone = TreeEntry("0", "0" * len(commit))
+        self._index_status = None  # if this fails midway, nothing is trusted
+        stale = self._take_entries(commit) | changed_modes(self._modes, modes) | also
+        self._modes = modes
+        for path in stale & self._files.keys():
+            del self._files[path]
+            os.unlink(self.top / path)
+        paths = self._lost()
+        self._wanted = folders_of([*+self._counts, *modes, *links, f"{workspace.as_posix()}/"])
+        self._wanted.discard("./")
+        for prefix in sorted(self._folders.keys() - self._wanted - {""}, reverse=True):
+            del self._folders[prefix]
+            self._strays.add(prefix[:-1])
+            with suppress(OSError):  # it holds a file that was spared
+                os.rmdir(self.top / prefix)
+        # Not through the worktree's own git folder, whose filters the step may have set.
+        with self._git.on(self.top, self._git.folder).scratch(self.index.parent) as (git, scratch):
+            if self.indexed is None:
+                git("read-tree", commit)
+            else:
+                shutil.copy2(self.index, scratch / "index")
+                if commit != self._indexed_commit:
+                    listed = (*self.indexed.difference(self.entries), *paths)
+                    lines = (f"{' '.join(self.entries.get(p, gone))}\t{p}" for p in listed)
+                    git.feed("update-index", names=lines, by="--index-info")
+            git.feed("checkout-index", "--force", "--index", names=sorted(paths))
+            os.replace(scratch / "index", self.index)
+        for path, target in links.items():
+            if _make_folder(self.top, path.rpartition("/")[0]):
+                remove(link := self.top / path)
+                link.symlink_to(target, os.path.isdir(target))
+        _make_folder(self.top, workspace.as_posix())
+        write_modes(self.top, paths | self._wanted, modes, self._usual)
+        self._remember(paths, links)
+
+    def _lost(self) -> set[str]:
+        """The commit's files that are not untouched."""
+        is_whole = len(self._files) == len(self.entries)
+        return set() if is_whole else self.entries.keys() - self._files.keys()
+
+    def _take_entries(self, commit: str) -> set[str]:
+        """Returns the paths that differ from the last commit's."""
+        if commit == self.commit:
+            return set()
+        changes = self._git.changes(self.commit or None, commit)
+        if self.commit:
+            self._varied.update(changes)
+        for path, change in changes.items():
+            self._counts[path[: path.rfind("/") + 1]] += bool(change.new) - bool(change.old)
+            if change.new:
+                self.entries[path] = change.new
+            else:
+                del self.entries[path]
+        self.commit = commit
+        return set(changes)
+
+    def _remember(self, paths: set[str], links: Collection[str]) -> None:
+        start, behind = os.path.join(self.top, ""), tuple(f"{path}/" for path in links)
+        files = {p: _status_of(start + p) for p in paths if not f"{p}/".startswith(behind)}
+        folders = {}
+        for prefix in ("", *sorted(self._wanted)):
+            status, known = _status_of(start + prefix[:-1]), self._folders.get(prefix)
+            if not (known and known.status == status):
+                folders[prefix] = status
+        now = self._clock_after([*files.values(), *folders.values()])
+        self._files |= {p: status for p, status in files.items() if status and status[0] < now}
+        for prefix, status in folders.items():
+            self._folders.pop(prefix, None)
+            is_reached = not prefix or prefix[: prefix.rfind("/", 0, -1) + 1] in self._folders
+            if status and is_reached and (traits := _traits(start + prefix[:-1])):
+                self._folders[prefix] = _Folder(status if status[0] < now else None, traits)
+        self._strays -= {p for p in self._strays if p in self._files or f"{p}/" in self._folders}
+        for prefix in folders.keys() & self._folders.keys():
+            self._list(prefix)
+        self.note_index(set(self.entries), self.commit)
+
+    def _clock_after(self, statuses: Iterable[_Status | None]) -> int:
+        """The file system's time. A file can change again within one tick, and keep its status."""
+        newest = max((status[0] for status in statuses if status), default=0)
+        for _ in range(_TICK_MS):
+            os.utime(self.index.parent)
+            if (now := self.index.parent.stat().st_mtime_ns) > newest:
+                break
+            time.sleep(0.001)
+        return now
+
+    def _touched(self) -> list[str]:
+        """Most of a look's time goes here, and short paths save a third of it."""
+        found, lstat = [], os.lstat
+        with ExitStack() as stack:
+            start, top = os.path.join(self.top, ""), None
+            if self._files and os.stat in os.supports_dir_fd:
+                start, top = "", os.open(self.top, os.O_RDONLY)
+                stack.callback(os.close, top)
+            for path, status in self._files.items():
+                try:
+                    if _status(lstat(start + path, dir_fd=top)) != status:
+                        found.append(path)
+                except OSError:
+                    found.append(path)
+        return found
+
+    def _list(self, prefix: str) -> None:
+        paths = (prefix + name for name in os.listdir(self.top / prefix))
+        self._strays.update(
+            path for path in paths if path not in self._files and f"{path}/" not in self._folders
+        )
+
+    def _forget(self, prefix: str) -> None:
+        self._varied.update(inside := [path for path in self._files if path.startswith(prefix)])
+        for path in inside:
+            del self._files[path]
+        self._folders = {p: each for p, each in self._folders.items() if not p.startswith(prefix)}
+        if prefix:
+            self._strays.add(prefix[:-1])
+
+
+def _status_of(place: str | Path) -> _Status | None:
+    try:
+        status: _Status = _status(os.lstat(place))
+    except OSError:
+        return None
+    return status
+
+
+def _traits(folder: str) -> object:
+    """What can be changed of a folder besides what it holds. None if it is no folder."""
+    try:
+        status = os.lstat(folder.rstrip(os.sep))
+    except OSError:
+        return None
+    attributes = {}
+    if hasattr(os, "listxattr"):
+        with suppress(OSError):
+            attributes = {name: os.getxattr(folder, name) for name in os.listxattr(folder)}
+    is_folder = stat.S_ISDIR(status.st_mode)
+    return (status.st_mode, status.st_uid, status.st_gid, attributes) if is_folder else None
+
+
+def _is_folder(place: Path) -> bool:
+    return place.is_dir() and not place.is_symlink()
+
+
+def _make_folder(top: Path, path: str) -> bool:
+    """False if the commit has a file or a link in the way."""
+    places = [top / folder for folder in (path, *folders_above(path)) if folder]
+    if any(place.is_symlink() or place.is_file() for place in places):
+        return False
+    (top / path).mkdir(parents=True, exist_ok=True)
+    return True

@@ -1,0 +1,102 @@
+"""Keeps the folders of closed worktrees for later ones, for as long as one engine runs."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from saage.files import remove
+from saage.shell.processes import read_proc, stat_fields
+from saage.workspace.checkout import Checkout
+
+# On a share, a file's status may be out of date, and another machine's processes cannot be seen.
+_LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "bcachefs", "zfs", "f2fs", "tmpfs", "overlay"}
+_KERNEL_THREAD = 0x200000
+
+
+class Spares:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._idle: list[Checkout] = []
+        self._taken_at: dict[Path, float] = {}
+        self._lock = threading.Lock()
+
+    def take(self, top: Path) -> Checkout | None:
+        """One for the worktree that is to be at `top`, if any is idle."""
+        if not self._is_possible:
+            return None
+        with self._lock:
+            if not self._taken_at:
+                remove(self._folder)  # what a killed engine left
+            self._taken_at[top] = _ticks()
+            return self._idle.pop() if self._idle else None
+
+    def wants(self, checkout: Checkout) -> bool:
+        return checkout.is_reusable and checkout.top in self._taken_at
+
+    def give(self, checkout: Checkout) -> None:
+        """Move it here. It is deleted if anything of its last user's may stay in it."""
+        was_at, home = checkout.top, self._folder / os.urandom(6).hex()
+        home.mkdir(parents=True)
+        checkout.top = was_at.rename(home / "files")
+        with suppress(OSError):
+            if not _is_in_use(was_at, checkout.top, self._taken_at[was_at]):
+                checkout.look()
+                checkout.clear()
+                if checkout.is_reusable:
+                    checkout.move_index(home / "index")
+                    self._idle.append(checkout)
+                    return
+        remove(home)
+
+    @cached_property
+    def _is_possible(self) -> bool:
+        if sys.platform != "linux":
+            return False
+        lines = os.fsdecode(read_proc("/proc/self/mounts")).replace("\\040", "\0").splitlines()
+        types = {place.replace("\0", " "): kind for _, place, kind, *_ in map(str.split, lines)}
+        above = (str(folder) for folder in self._folder.parents)
+        return next((types[folder] for folder in above if folder in types), "") in _LOCAL
+
+
+def _ticks() -> float:
+    """Now, as /proc gives the start of a process."""
+    if sys.platform != "linux":
+        return 0
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
+
+
+def _is_in_use(was_at: Path, top: Path, since: float) -> bool:
+    """Whether a process can still reach the folder that has just been moved."""
+    seen: set[str] = set()
+    # Until nothing is new: a process may fork and exit before it is read.
+    while new := set(filter(str.isdigit, os.listdir("/proc"))) - seen:
+        seen |= new
+        if any(_may_reach(int(pid), was_at, top, since) for pid in new):
+            return True
+    return False
+
+
+def _may_reach(pid: int, was_at: Path, top: Path, since: float) -> bool:
+    fields = stat_fields(pid)
+    is_dead = not fields or (fields[0] == b"Z" and fields[17] == b"1")
+    if is_dead or int(fields[6]) & _KERNEL_THREAD:
+        return False
+    is_new = int(fields[19]) >= since
+    places = (f"{was_at}/", f"{top}/")  # in a sandbox's own mounts it has its old path
+    try:
+        for name in ("cwd", *(f"fd/{number}" for number in os.listdir(f"/proc/{pid}/fd"))):
+            with suppress(FileNotFoundError):
+                if f"{os.readlink(f'/proc/{pid}/{name}')}/".startswith(places):
+                    return True
+    except PermissionError:
+        return is_new  # it may be the step's, as after `sudo` or `docker run`
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    mark = os.fsencode(top.parent.name)
+    return is_new and any(mark in read_proc(f"/proc/{pid}/{n}") for n in ("maps", "mountinfo"))
