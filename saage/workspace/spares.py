@@ -11,12 +11,12 @@ from functools import cached_property
 from pathlib import Path
 
 from saage.files import remove
-from saage.shell.processes import read_proc, stat_fields
+from saage.shell.processes import stat_fields
 from saage.workspace.checkout import Checkout
 
 # On a share, a file's status may be out of date, and another machine's processes cannot be seen.
 _LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "bcachefs", "zfs", "f2fs", "tmpfs", "overlay"}
-_KERNEL_THREAD = 0x200000
+_EXITING, _KERNEL_THREAD = 0x4, 0x200000  # a process's flags
 
 
 class Spares:
@@ -58,16 +58,16 @@ class Spares:
     def _is_possible(self) -> bool:
         if sys.platform != "linux":
             return False
-        lines = os.fsdecode(read_proc("/proc/self/mounts")).replace("\\040", "\0").splitlines()
-        types = {place.replace("\0", " "): kind for _, place, kind, *_ in map(str.split, lines)}
+        import psutil
+
+        types = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
         above = (str(folder) for folder in self._folder.parents)
         return next((types[folder] for folder in above if folder in types), "") in _LOCAL
 
 
 def _ticks() -> float:
     """Now, as /proc gives the start of a process."""
-    if sys.platform != "linux":
-        return 0
+    assert sys.platform == "linux"
     return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
 
 
@@ -83,20 +83,22 @@ def _is_in_use(was_at: Path, top: Path, since: float) -> bool:
 
 
 def _may_reach(pid: int, was_at: Path, top: Path, since: float) -> bool:
-    fields = stat_fields(pid)
-    is_dead = not fields or (fields[0] == b"Z" and fields[17] == b"1")
-    if is_dead or int(fields[6]) & _KERNEL_THREAD:
+    if not _is_running(fields := stat_fields(pid)):
         return False
-    is_new = int(fields[19]) >= since
+    process, is_new = Path(f"/proc/{pid}"), int(fields[19]) >= since
     places = (f"{was_at}/", f"{top}/")  # in a sandbox's own mounts it has its old path
     try:
-        for name in ("cwd", *(f"fd/{number}" for number in os.listdir(f"/proc/{pid}/fd"))):
+        for name in ("cwd", *(f"fd/{number}" for number in os.listdir(process / "fd"))):
             with suppress(FileNotFoundError):
-                if f"{os.readlink(f'/proc/{pid}/{name}')}/".startswith(places):
+                if f"{os.readlink(f'{process}/{name}')}/".startswith(places):
                     return True
-    except PermissionError:
-        return is_new  # it may be the step's, as after `sudo` or `docker run`
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-    mark = os.fsencode(top.parent.name)
-    return is_new and any(mark in read_proc(f"/proc/{pid}/{n}") for n in ("maps", "mountinfo"))
+        held = ((process / name).read_bytes() for name in ("maps", "mountinfo"))
+        return is_new and any(os.fsencode(top.parent.name) in text for text in held)
+    except OSError:  # another user's, which may yet be the step's, as after `sudo` or `docker run`
+        return is_new and _is_running(stat_fields(pid))
+
+
+def _is_running(fields: list[bytes]) -> bool:
+    """The first thread of a process may have exited while the others work on."""
+    flags = int(fields[6]) if fields else _KERNEL_THREAD
+    return not (flags & _KERNEL_THREAD or (flags & _EXITING and int(fields[17]) <= 1))

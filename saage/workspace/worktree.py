@@ -262,7 +262,11 @@ class Worktree:
             # What git writes gets the usual mode. That is no chmod, and could expose a file.
             for path in before.keys() & (names | folders):
                 is_usual = modes.get(path, usual) & 0o666 == usual
-                if is_usual and _changed_at(self.top / path) > opened:
+                if (
+                    is_usual
+                    and _changed_at(place := self.top / path) > opened
+                    and not place.is_symlink()
+                ):
                     modes[path] = before[path]
             # Nor does `git stash -u` mean to delete an empty folder, which `pop` leaves deleted.
             if gone := {path for path in folders if not os.path.lexists(self.top / path)}:
