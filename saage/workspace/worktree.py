@@ -261,12 +261,9 @@ class Worktree:
         if before and _changed_at(self._own / "index") > opened:  # the step's git has been at work
             # What git writes gets the usual mode. That is no chmod, and could expose a file.
             for path in before.keys() & (names | folders):
-                is_usual = modes.get(path, usual) & 0o666 == usual
-                if (
-                    is_usual
-                    and _changed_at(place := self.top / path) > opened
-                    and not place.is_symlink()
-                ):
+                place, is_usual = self.top / path, modes.get(path, usual) & 0o666 == usual
+                is_same_kind = not place.is_symlink() and place.is_dir() == path.endswith("/")
+                if is_usual and is_same_kind and _changed_at(place) > opened:
                     modes[path] = before[path]
             # Nor does `git stash -u` mean to delete an empty folder, which `pop` leaves deleted.
             if gone := {path for path in folders if not os.path.lexists(self.top / path)}:

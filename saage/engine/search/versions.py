@@ -42,7 +42,7 @@ class Versions:
         return merge(self.repository, self.clean(old), self.clean(onto), self.clean(new))
 
     def fingerprint(self, commit: str) -> str:
-        tree = self.repository.git("rev-parse", f"{commit}^{{tree}}")
+        tree = self.repository.tree_of(commit)
         text = ascii((tree, sorted(self.repository.modes(commit).items())))
         return hashlib.sha256(text.encode()).hexdigest()[:24]
 
