@@ -146,7 +146,8 @@ class Checkout:
             del self._files[path]
             os.unlink(self.top / path)
         paths = self._lost()
-        self._wanted = folders_of([*+self._counts, *modes, *links, f"{workspace.as_posix()}/"])
+        linked = filter(links.get, links)  # a hidden path has no target
+        self._wanted = folders_of([*+self._counts, *modes, *linked, f"{workspace.as_posix()}/"])
         self._wanted.discard("./")
         for prefix in sorted(self._folders.keys() - self._wanted - {""}, reverse=True):
             del self._folders[prefix]
@@ -166,10 +167,13 @@ class Checkout:
             git.feed("checkout-index", "--force", "--index", names=sorted(paths))
             os.replace(scratch / "index", self.index)
         for path, target in links.items():
-            if _make_folder(self.top, path.rpartition("/")[0]):
+            if _is_clear(self.top, path):
                 remove(link := self.top / path)
-                link.symlink_to(target, os.path.isdir(target))
-        _make_folder(self.top, workspace.as_posix())
+                if target:
+                    link.parent.mkdir(parents=True, exist_ok=True)
+                    link.symlink_to(target, os.path.isdir(target))
+        if _is_clear(self.top, f"{workspace.as_posix()}/"):
+            (self.top / workspace).mkdir(parents=True, exist_ok=True)
         write_modes(self.top, paths | self._wanted, modes, self._usual)
         self._remember(paths, links)
 
@@ -281,10 +285,7 @@ def _is_folder(place: Path) -> bool:
     return place.is_dir() and not place.is_symlink()
 
 
-def _make_folder(top: Path, path: str) -> bool:
-    """False if the commit has a file or a link in the way."""
-    places = [top / folder for folder in (path, *folders_above(path)) if folder]
-    if any(place.is_symlink() or place.is_file() for place in places):
-        return False
-    (top / path).mkdir(parents=True, exist_ok=True)
-    return True
+def _is_clear(top: Path, path: str) -> bool:
+    """Whether no file or link stands where a folder above it must."""
+    places = (top / folder for folder in folders_above(path))
+    return not any(place.is_symlink() or place.is_file() for place in places)

@@ -21,7 +21,19 @@ from saage.workspace.worktree import Worktree
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="folders are reused on Linux")
 
 FILES = ("a", "b", "run.sh", "src/a", "src/b", "src/deep/a", "lib/a", "private/key", "kept.log")
-PLACES = (*FILES, "src", "src/deep", "lib", "empty", "alias", "lib/data", "new", "new/a", "x.log")
+PLACES = (
+    *FILES,
+    "new/hidden",
+    "src",
+    "src/deep",
+    "lib",
+    "empty",
+    "alias",
+    "lib/data",
+    "new",
+    "new/a",
+    "x.log",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +65,7 @@ class Run:
     def __init__(self, workspace, folder):
         self.workspace, self.folder = workspace, folder
         self.repository = self.engine()
-        self.links = {"lib/data": str(workspace / "lib/data")}
+        self.links = {"lib/data": str(workspace / "lib/data"), "new/hidden": ""}
         self.base = self.repository.snapshot(self.links)
 
     def engine(self):
