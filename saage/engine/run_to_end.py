@@ -90,6 +90,10 @@ async def _walk(run: RunContext) -> StepFinished:
         from saage.engine.worktrees.whole_run import isolate
 
         isolation = isolate(run, run.settings.origin)
+    if (run.recorder.folder.path / "git/config").exists():
+        from saage.engine.worktrees.branch import rewind_branch
+
+        await to_its_end(rewind_branch, run)
     if run.takes_snapshots or run.settings.origin:
         from saage.engine.run_files import start_tracking
 

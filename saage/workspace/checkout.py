@@ -119,19 +119,14 @@ class Checkout:
         self.indexed, self._indexed_commit = names, commit
         self._index_status = _status_of(self.index)
 
-    def clear(self, spared: Collection[str] = ()) -> None:
-        """Delete what the last look did not find untouched, but for the files `spared`."""
-        holding = {folder for path in spared for folder in folders_above(path)}
-        waiting = self.others()
-        self._strays = set(spared)
-        for path in waiting:
-            if path in holding:
-                waiting += (f"{path}/{name}" for name in os.listdir(self.top / path))
-            elif path not in spared:
-                try:
-                    remove(self.top / path, must=True)
-                except OSError:  # another user's, such as a container's
-                    self._strays.add(path)
+    def clear(self) -> None:
+        """Delete what the last look did not find untouched."""
+        others, self._strays = self.others(), set()
+        for path in others:
+            try:
+                remove(self.top / path, must=True)
+            except OSError:  # another user's, such as a container's
+                self._strays.add(path)
         self.is_reusable &= not self._strays
 
     def write(
@@ -152,7 +147,7 @@ class Checkout:
         for prefix in sorted(self._folders.keys() - self._wanted - {""}, reverse=True):
             del self._folders[prefix]
             self._strays.add(prefix[:-1])
-            with suppress(OSError):  # it holds a file that was spared
+            with suppress(OSError):  # it holds a stray
                 os.rmdir(self.top / prefix)
         # Not through the worktree's own git folder, whose filters the step may have set.
         with self._git.on(self.top, self._git.folder).scratch(self.index.parent) as (git, scratch):

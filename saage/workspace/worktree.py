@@ -174,16 +174,16 @@ class Worktree:
         kept = sorted(self.repository.matching(found, keep))
         return kept, sorted(found.difference(kept))[:_MOST_LISTED]
 
-    def tidy(self, commit: str, keep: Sequence[str]) -> int:
-        """Make its files those of `commit`, and those to keep. Returns how many it deleted."""
+    def tidy(self, commit: str) -> int:
+        """Make its files those of `commit`. Returns how many others it deleted."""
         checkout = self._look()
         found = checkout.other_files((".git",)) - self.state.links.keys()
         strays = found - self.files_of(commit) if found else found
-        checkout.clear(kept := set(self.repository.matching(strays, keep)))
+        checkout.clear()
         self._write(checkout, commit, set())
         self._point_to_git(self.top)
         self.note(saved=commit)
-        return len(strays - kept)
+        return len(strays)
 
     def put_away(self) -> None:
         """Remove it in such a way that `open` brings it back as it was."""

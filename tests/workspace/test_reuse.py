@@ -162,7 +162,7 @@ def test_a_reused_worktree_equals_a_fresh_one_whatever_was_done_in_it(run, tmp_p
             commits.append(worktree.snapshot())
             assert run.repository.is_same(commits[-1], in_full)
             if dice.random() < 0.5:
-                worktree.tidy(commit := dice.choice(commits), ())
+                worktree.tidy(commit := dice.choice(commits))
                 assert_as_fresh(worktree, commit)
                 assert run.repository.is_same(worktree.snapshot(), commit)
         worktree.close()

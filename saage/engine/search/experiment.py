@@ -201,7 +201,7 @@ class Experimenter:
 
         def tidy() -> int:
             """What is scored is what would be kept, not what an earlier step left lying there."""
-            return worktree.tidy(self.versions.clean(trial.commit), ())
+            return worktree.tidy(self.versions.clean(trial.commit))
 
         await once(scope.effects.at(f"tidy[{repeat}]"), _TIDIED, tidy)
         store, prefix = _without(scope.store, setup.metric, repeat), scope.prefix

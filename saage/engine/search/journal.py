@@ -11,6 +11,7 @@ from saage.engine.search import prompts
 from saage.engine.search.experiment import Experimenter
 from saage.engine.search.policy import Experiment, Plan, Policy, Verdict
 from saage.engine.search.trial import Trial
+from saage.engine.worktrees.branch import branch_of
 from saage.engine.worktrees.merge_target import PUBLISHED, in_thread, once, tell, tell_left_out
 from saage.runs.effect_kinds import EXPERIMENT, Kind
 from saage.runs.effects import Effects
@@ -30,10 +31,6 @@ def path_of(climb: str, plan: Plan) -> str:
 
 def place_of(climb: Effects, plan: Plan) -> Effects:
     return climb.at(f"experiment[{plan.round}][{plan.candidate}]")
-
-
-def branch_of(scope: Scope) -> str:
-    return f"refs/heads/saage/{scope.run.run_id}"
 
 
 class Journal:
@@ -107,7 +104,7 @@ class Journal:
             Worktree(self._repository, trial.worktree),
             self._on_branch,  # so the first gain carries whatever evaluating the baseline changed
             trial.commit,
-            branch_of(self._scope),
+            branch_of(self._scope.run),
             f"{title} of {effects.step}\n\n{trial.summary}",
             effects.recorder.masker,
         )

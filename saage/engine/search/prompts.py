@@ -49,7 +49,7 @@ def briefing(policy: Policy, setup: Setup, plan: Plan, near_misses: Sequence[int
     if notebook := notes_of(tried):
         sizes = accumulate(map(len, reversed(notebook)))
         lines += _section("The notebook", notebook, sum(n <= _NOTEBOOK_CHARS for n in sizes))
-    lines += _history(policy, tried, repeats)
+    lines += _past(policy, tried, repeats)
     for experiment in dict.fromkeys((plan.best, *(e.plan.number for e in tried[-2:]))):
         if output := policy.ended[experiment].trial.output:
             whose = "the best so far" if experiment == plan.best else f"experiment {experiment}"
@@ -113,7 +113,7 @@ def headline(record: Mapping[str, Any], beside: float | None) -> str:
     return ": ".join(filter(None, (f"{scored}, {fate}", one_line(record["summary"], 120))))
 
 
-def _history(policy: Policy, tried: Sequence[Experiment], repeats: int) -> Iterator[str]:
+def _past(policy: Policy, tried: Sequence[Experiment], repeats: int) -> Iterator[str]:
     kept = [e for e in tried if e.fate == "kept"]
     scored = (e for e in tried if e.fate == "missed")
     near = sorted(scored, key=lambda e: policy.gain(e.trial))[-MOST_NEAR:]

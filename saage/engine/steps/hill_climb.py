@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,11 +12,10 @@ from saage.engine.node import Body, Hydrate, StepNode, run_part
 from saage.engine.outcome import Outcome, kept_on_failure
 from saage.engine.scope import Scope
 from saage.engine.search.access import Reach
-from saage.engine.search.branch import rewind_branch
 from saage.engine.search.experiment import Experimenter, Setup
 from saage.engine.search.guard import Guard
 from saage.engine.search.holdout import hold_out
-from saage.engine.search.journal import Journal, branch_of
+from saage.engine.search.journal import Journal
 from saage.engine.search.landing import land
 from saage.engine.search.migration import migrate_rounds
 from saage.engine.search.policy import Policy, Rules
@@ -144,11 +142,6 @@ class _Climb:
     async def _prepare(self) -> Experimenter:
         scope, setup, plan = self._scope, self._setup, self._plan
         await setup.reach.open()
-        rewinding = partial(rewind_branch, setup.target.repository, branch_of(scope))
-        rewound = scope.effects.recorder.shared(
-            rewind_branch, lambda: asyncio.ensure_future(in_thread(scope.effects, rewinding))
-        )
-        await asyncio.shield(rewound)
         versions = Versions(setup.target.repository, await self._origin(), setup.keep)
         guard = Guard(scope, setup.protect)
         await guard.open(setup.target, versions.origin, setup.reach.links)
