@@ -40,6 +40,7 @@ class Checkout:
         self.commit = ""
         self.entries: dict[str, TreeEntry] = {}
         self.is_reusable = True
+        self.is_at_rest = False  # nothing has been at work in it since the last look
         self.indexed: set[str] | None = None  # the files in its index, if that is known
         self._git, self._usual, self._varied = git, usual, varied
         self._modes: Modes = {}
@@ -62,6 +63,8 @@ class Checkout:
 
     def look(self) -> None:
         """Find what has been touched or added."""
+        if self.is_at_rest:
+            return
         if self._index_status != _status_of(self.index):
             self._forget("")
             self.indexed, self._indexed_commit = None, ""
@@ -134,6 +137,7 @@ class Checkout:
     ) -> None:
         """Write what is missing or differs, and the files `also`. It deletes no strays."""
         gone = TreeEntry("0", "0" * len(commit))
+        self.is_at_rest = False
         self._index_status = None  # if this fails midway, nothing is trusted
         stale = self._take_entries(commit) | changed_modes(self._modes, modes) | also
         self._modes = modes

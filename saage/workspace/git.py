@@ -138,13 +138,14 @@ class Git:
             )
         return changes
 
-    def extract(self, commit: str, names: Iterable[str], parent: Path) -> Path:
-        """Write some of a commit's files to a new folder under `parent`, and return that."""
+    def extract(self, entries: Mapping[str, TreeEntry], parent: Path) -> Path:
+        """Write these files to a new folder under `parent`, and return that."""
         folder = parent / "files"
         folder.mkdir()
         git = self.using(parent / "extracted")
-        git("read-tree", commit)
-        git.feed("checkout-index", f"--prefix={folder.as_posix()}/", names=names)
+        lines = (f"{' '.join(entry)}\t{path}" for path, entry in entries.items())
+        git.feed("update-index", names=lines, by="--index-info")
+        git.feed("checkout-index", f"--prefix={folder.as_posix()}/", names=entries)
         return folder
 
 
@@ -200,6 +201,10 @@ def _execute(
             raise GitError(_NO_GIT) from None
     # GitPython keeps bytes that are not UTF-8 as surrogates, which cannot be printed.
     return code, stdout, stderr.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def new_files(changes: Mapping[str, Change]) -> dict[str, TreeEntry]:
+    return {path: change.new for path, change in changes.items() if change.new}
 
 
 def merge_text(ours: bytes, base: bytes, theirs: bytes) -> bytes | None:

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from saage.files import read_chunks, remove, write_whole
 from saage.runs.folder import sync_folder
-from saage.workspace.git import LINK, Change, Git, TreeEntry, merge_text
+from saage.workspace.git import LINK, Change, Git, TreeEntry, merge_text, new_files
 from saage.workspace.modes import changed_modes, merged_modes, with_executable, write_modes
 from saage.workspace.run_repository import Repository
 from saage.workspace.walk import files_under, folders_above
@@ -104,7 +104,7 @@ def apply(repository: Repository, landing: Landing) -> Landed:
     staying, blocked = {f"{repository.prefix.as_posix()}/", *modes}, []
     with repository.git.scratch(repository.folder) as (git, scratch):
         changes = git.changes(landing.old, landing.new)
-        files = git.extract(landing.new, (p for p in changes if changes[p].new), scratch)
+        files = git.extract(new_files(changes), scratch)
         # Deletions first: a file may be giving way to a folder.
         for path, (old, new) in changes.items():
             if new is None and _holds(top / path, old) and not _obstructed(top, path, {}):

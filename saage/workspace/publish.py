@@ -8,10 +8,12 @@ from pathlib import Path
 import msgspec
 
 from saage.masking import Masker
-from saage.workspace.git import GITLINK, Git, valid_ref
+from saage.workspace.git import GITLINK, Git, TreeEntry, new_files, valid_ref
 from saage.workspace.run_repository import AS_FOUND, Repository, is_under
 from saage.workspace.secret_signs import holds_masked_value, may_be_secret
 from saage.workspace.worktree import Worktree
+
+_Entries = dict[str, TreeEntry]
 
 
 class Published(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -80,41 +82,44 @@ def _not_to_commit(
         for commit in (old, new)
     )
     unwritten = {p for p, change in (before | after).items() if not (change.old or p in written)}
-    secrets = _secrets(repository, old, before.keys() - unwritten, masker)
-    secrets |= _secrets(repository, new, after.keys() - unwritten, masker)
+    secrets: set[str] = set()
+    for commit, changes in ((old, before), (new, after)):
+        files = {p: entry for p, entry in new_files(changes).items() if p not in unwritten}
+        secrets |= _secrets(repository, commit, files, masker)
     # A copy of an untracked file is that file under another name, unless both are empty.
     private = {c.new.blob for c in before.values() if c.new and not c.old}
     private.discard(git("hash-object", "--stdin"))
     secrets.update(path for path, c in written.items() if c.new and c.new.blob in private)
     # Nor does a tracked file go in, if the step wrote one of the run's secrets into it.
-    if masker and (exposed := _masked(repository, new, written.keys() & tracked, masker)):
-        had = {path for path in exposed if written[path].old}
-        secrets |= exposed - _masked(repository, old, had, masker)
+    edited = {path: entry for path, entry in new_files(written).items() if path in tracked}
+    if masker and (exposed := _masked(repository, edited, masker)):
+        had = {path: entry for path in exposed if (entry := written[path].old)}
+        secrets |= exposed - _masked(repository, had, masker)
     left = unwritten | secrets
     return lambda path: path in left or is_under(path, as_is), tuple(sorted(secrets & {*written}))
 
 
-def _secrets(repository: Repository, commit: str, paths: set[str], masker: Masker) -> set[str]:
+def _secrets(repository: Repository, commit: str, entries: _Entries, masker: Masker) -> set[str]:
     def is_secret(path: str, file: Path) -> bool:
         is_private = not modes.get(path, 0o644) & 0o044
         return is_private or may_be_secret(path, file) or holds_masked_value(file, masker)
 
     modes = repository.modes(commit)
-    return _where(repository, commit, paths, is_secret)
+    return _where(repository, entries, is_secret)
 
 
-def _masked(repository: Repository, commit: str, paths: set[str], masker: Masker) -> set[str]:
-    return _where(repository, commit, paths, lambda _, file: holds_masked_value(file, masker))
+def _masked(repository: Repository, entries: _Entries, masker: Masker) -> set[str]:
+    return _where(repository, entries, lambda _, file: holds_masked_value(file, masker))
 
 
 def _where(
-    repository: Repository, commit: str, paths: set[str], test: Callable[[str, Path], bool]
+    repository: Repository, entries: _Entries, test: Callable[[str, Path], bool]
 ) -> set[str]:
-    if not paths:
+    if not entries:
         return set()
     with repository.git.scratch(repository.folder) as (git, scratch):
-        files = git.extract(commit, paths, scratch)
-        return {p for p in paths if not (files / p).is_symlink() and test(p, files / p)}
+        files = git.extract(entries, scratch)
+        return {p for p in entries if not (files / p).is_symlink() and test(p, files / p)}
 
 
 def _filtered_tree(
@@ -128,8 +133,7 @@ def _filtered_tree(
     if parent and not changes:
         return repository.tree_of(parent)
     with target.scratch(repository.folder) as (_, scratch):
-        written = [path for path, change in changes.items() if change.new]
-        files = repository.git.extract(commit, written, scratch)
+        files = repository.git.extract(written := new_files(changes), scratch)
         git = target.on(files, Path(target.variables["GIT_DIR"])).using(scratch / "index")
         git("read-tree", parent or "--empty")
         git.feed("update-index", "--force-remove", names=changes.keys() - written)

@@ -39,6 +39,11 @@ class Spares:
     def wants(self, checkout: Checkout) -> bool:
         return checkout.is_reusable and checkout.top in self._taken_at
 
+    def is_left_alone(self, checkout: Checkout) -> bool:
+        """Whether it is sure that no process is at work in it."""
+        top = checkout.top
+        return top in self._taken_at and not _is_in_use(top, top, self._taken_at[top])
+
     def give(self, checkout: Checkout) -> None:
         """Move it here. It is deleted if anything of its last user's may stay in it."""
         was_at, home = checkout.top, self._folder / os.urandom(6).hex()

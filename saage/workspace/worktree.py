@@ -87,6 +87,8 @@ class Worktree:
 
     def open(self) -> None:
         if self.top.exists():
+            if known := self.repository.checkouts.get(self.name):
+                known.is_at_rest = False
             return
         repository, state = self.repository, self.state
         if not self.shelf.exists() and (checkout := repository.spares.take(self.top)):
@@ -145,8 +147,13 @@ class Worktree:
         return commit
 
     def save(self, only: set[str] | None = None) -> str:
-        """A commit of its base with the step's own edits."""
-        return self.save_work(only).commit
+        """A commit of its base with the step's edits. No step works here until `open` or `tidy`."""
+        checkout = self._checkout
+        checkout.is_at_rest = False
+        is_left_alone = self.repository.spares.is_left_alone(checkout)
+        commit = self.save_work(only).commit
+        checkout.is_at_rest = is_left_alone
+        return commit
 
     def save_work(self, only: set[str] | None = None) -> Work:
         self.note(saved=self.snapshot(only=only))
@@ -223,11 +230,14 @@ class Worktree:
         repository = self.repository
         return Checkout(repository.git, top, self._index, repository.usual_mode, repository.varied)
 
+    @property
+    def _checkout(self) -> Checkout:
+        return self.repository.checkouts.setdefault(self.name, self._new_checkout(self.top))
+
     def _look(self) -> Checkout:
         self.top.mkdir(exist_ok=True)  # the step may have deleted even this
-        checkout = self.repository.checkouts.setdefault(self.name, self._new_checkout(self.top))
-        checkout.look()
-        return checkout
+        self._checkout.look()
+        return self._checkout
 
     def _write(self, checkout: Checkout, commit: str, also: set[str]) -> None:
         modes = self.repository.modes(commit)
