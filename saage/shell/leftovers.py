@@ -95,6 +95,10 @@ def stop(mark: str) -> list[int]:
     return [process.pid for process in left]
 
 
+def is_marked(pid: int, mark: str) -> bool:
+    return _read(pid, mark).is_marked
+
+
 class _Seen(NamedTuple):
     parent: int
     session: int | None
