@@ -69,7 +69,6 @@ def machine(tmp_path, monkeypatch):
 
 def test_a_command_that_waits_sets_no_limit_whatever_runs_beside_it(bench, busy_core):
     assert room_for(measured(bench, "sleep 0.3")) == Room(None, "")
-    other.kill()
 
 
 def test_a_program_that_only_starts_sets_no_limit(bench):
