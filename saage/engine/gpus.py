@@ -54,6 +54,7 @@ async def reserved(
     """Gives the command's effects, with its own timeout begun afresh, and the GPUs' names."""
     folder, pool = effects.recorder.folder, _Pool(effects)
     launch, slots = effects.intent(commands.LAUNCH), effects.at("gpus").recorded(_SLOTS)
+    steps_with_gpus(effects).add(effects.step)
     outer = replace(effects, limits=tuple(t for t in effects.limits if t.path != effects.step))
     is_over = effects.part in effects.recorder.history.steps[effects.step].effects or (
         launch is not None and commands.inspect(launch, folder).status == "finished"
@@ -68,6 +69,11 @@ async def reserved(
         yield replace(outer, limits=(*outer.limits, *own)), ",".join(slots.devices)
     finally:
         pool.release()
+
+
+def steps_with_gpus(effects: Effects) -> set[str]:
+    """The paths of the commands that have reserved any under this engine."""
+    return effects.recorder.shared(steps_with_gpus, set)
 
 
 async def _visible(count: int, environment: Mapping[str, str]) -> list[str]:

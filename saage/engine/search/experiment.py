@@ -19,8 +19,8 @@ from saage.engine.outcome import Outcome, StepFailed
 from saage.engine.protect import stop_leftovers
 from saage.engine.scope import Scope
 from saage.engine.search.access import Reach
+from saage.engine.search.evaluation_slots import EvaluationSlots
 from saage.engine.search.guard import Guard
-from saage.engine.search.slots import Slots
 from saage.engine.search.trial import Trial
 from saage.engine.search.versions import Versions
 from saage.engine.store import Store
@@ -74,7 +74,9 @@ class _Discarded(Exception):
 class Experimenter:
     """Each stage is given the scope of a part of its own, and returns the trial as it then is."""
 
-    def __init__(self, setup: Setup, versions: Versions, guard: Guard, slots: Slots) -> None:
+    def __init__(
+        self, setup: Setup, versions: Versions, guard: Guard, slots: EvaluationSlots
+    ) -> None:
         self.setup, self.versions, self.guard, self.slots = setup, versions, guard, slots
         self._evaluation_edits = has_agent(setup.evaluate)  # so its new files are the candidate's
 
@@ -188,8 +190,9 @@ class Experimenter:
         scope = replace(scope, strict=True, judged=True, evaluates=True)
         for repeat in range(len(trial.scores) + 1, repeats + 1):
             has_begun = scope.effects.at(f"tidy[{repeat}]").effect is not None
-            async with self.slots.held(scope, has_begun=has_begun):
-                trial = await self._evaluate_once(scope, trial, repeat)
+            is_first = repeat == 1 and not trial.parents
+            async with self.slots.held(scope, has_begun=has_begun, is_first=is_first) as own:
+                trial = await self._evaluate_once(own, trial, repeat)
             saving = partial(self._save, self.worktree(trial), trial.commit)
             effects = scope.this_try().at(f"evaluation[{repeat}]")
             commit, kept, dropped = await once(effects, _SAVED, saving)

@@ -12,6 +12,7 @@ from saage.engine.node import Body, Hydrate, StepNode, run_part
 from saage.engine.outcome import Outcome, kept_on_failure
 from saage.engine.scope import Scope
 from saage.engine.search.access import Reach
+from saage.engine.search.evaluation_slots import EvaluationSlots
 from saage.engine.search.experiment import Experimenter, Setup
 from saage.engine.search.guard import Guard
 from saage.engine.search.holdout import hold_out
@@ -20,7 +21,6 @@ from saage.engine.search.landing import land
 from saage.engine.search.migration import migrate_rounds
 from saage.engine.search.policy import Policy, Rules
 from saage.engine.search.search import Search
-from saage.engine.search.slots import Slots
 from saage.engine.search.trial import Trial
 from saage.engine.search.versions import Versions
 from saage.engine.verdicts import outcome_of
@@ -145,7 +145,7 @@ class _Climb:
         versions = Versions(setup.target.repository, await self._origin(), setup.keep)
         guard = Guard(scope, setup.protect)
         await guard.open(setup.target, versions.origin, setup.reach.links)
-        slots = Slots(plan.max_concurrency or plan.rules.candidates)
+        slots = EvaluationSlots(scope, plan.rules.candidates, plan.max_concurrency)
         return Experimenter(setup, versions, guard, slots)
 
     async def _search(self, experimenter: Experimenter, journal: Journal) -> None:
