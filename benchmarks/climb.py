@@ -1,6 +1,6 @@
-"""Measures hill_climb and worktrees on the real engine: `python benchmarks/climb.py [PART]...`.
+"""Measures hill_climb on the real engine: `python benchmarks/climb.py [PART]...`.
 
-The parts are noise, throughput and size. Commands stand in for the proposer, so no model is needed.
+The parts are noise and throughput. Commands stand in for the proposer, so no model is needed.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ def throughput() -> None:
     for candidates in (1, 4):
         evaluate = "sleep 2; echo score=$(cat level)"
         step = climb(
-            "echo {{ iteration }} >level", evaluate, max_iterations=8, candidates=candidates
+            "echo {{ experiment }} >level", evaluate, max_iterations=8, candidates=candidates
         )
         with workspace() as folder:
             (folder / "level").write_text("0")
@@ -93,38 +93,12 @@ def throughput() -> None:
     print(f"4 against 1: {rates[4] / rates[1]:.2f} times")
 
 
-def size() -> None:
-    edits = [
-        {"id": name, "type": "command", "worktree": True, "run": "echo more >> 0/0.txt"}
-        for name in ("first", "second")
-    ]
-    git = ["git", "-c", "user.name=b", "-c", "user.email=b@example.com", "-c", "gc.auto=0"]
-    for files in (100, 10_000, 100_000):
-        with workspace() as folder:
-            for number in range(files):
-                file = folder / str(number // 100) / f"{number}.txt"
-                file.parent.mkdir(exist_ok=True)
-                file.write_text(f"{number}\n" * 20)
-            for words in ("init -q", "-c core.bigFileThreshold=1 add -A", "commit -qm all"):
-                subprocess.run([*git, *words.split()], cwd=folder, check=True)
-            began = time.perf_counter()
-            for words in ("worktree add -q --detach ../plain", "worktree remove ../plain"):
-                subprocess.run([*git, *words.split()], cwd=folder, check=True)
-            floor = time.perf_counter() - began
-            metrics = run(folder, *edits)[0]["step_metrics"]
-        first, second = (metrics[edit["id"]]["wall_seconds"] for edit in edits)
-        print(
-            f"{files:,} files: first step {first:.2f} s, second {second:.2f} s; "
-            f"`git worktree add` and `remove` alone {floor:.2f} s"
-        )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["noise", "throughput", "size"])
+    parser.add_argument("parts", nargs="*", default=["noise", "throughput"])
     parser.add_argument("--climbs", type=int, default=60, help="for each figure under noise")
     options = parser.parse_args()
-    parts = {"noise": lambda: noise(options.climbs), "throughput": throughput, "size": size}
+    parts = {"noise": lambda: noise(options.climbs), "throughput": throughput}
     for part in options.parts:
         parts[part]()
 

@@ -32,11 +32,11 @@ WORK = [
 UNITS = {bench.commands: "/echo ok", bench.turns: "read_file(", bench.fan_out: "/agent ok"}
 
 
-def install_peers():
-    wanted, installed = bench.HERE / "contenders/requirements.txt", PEERS / "requirements.txt"
+def install_peers(venv=PEERS, requirements="requirements.txt"):
+    wanted, installed = bench.HERE / "contenders" / requirements, venv / requirements
     if not installed.exists() or installed.read_text() != wanted.read_text():
-        subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
-        subprocess.run([PEERS / "bin/pip", "install", "-q", "-r", wanted], check=True)
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        subprocess.run([venv / "bin/pip", "install", "-q", "-r", wanted], check=True)
         installed.write_text(wanted.read_text())
 
 
