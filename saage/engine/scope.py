@@ -206,10 +206,10 @@ class Scope(Struct):
         """Where to record what must be found out again once a resume has reopened the step."""
         return self.effects.at(f"{name}[{self.try_number}]")
 
-    def latest_try(self, name: str) -> Effects:
-        """`this_try`, as of the latest try that recorded something there."""
-        places = (self.effects.at(f"{name}[{n}]") for n in range(self.try_number, -1, -1))
-        return next((at for at in places if at.part in self._state.effects), self.this_try(name))
+    def latest_try(self, name: str, part: str = "") -> Effects:
+        """`this_try`, or that `part` of it, as of the latest try that recorded something there."""
+        places = [self.effects.at(f"{name}[{n}]").at(part) for n in range(self.try_number, -1, -1)]
+        return next((at for at in places if at.part in self._state.effects), places[0])
 
     async def while_unchanged(
         self, effects: Effects, kind: Kind[T], value: T, outdated: Callable[[T], list[str] | None]

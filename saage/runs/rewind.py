@@ -129,7 +129,7 @@ def from_step(history: History, name: str) -> Retired:
     child = target
     while child != paths.ROOT:
         parent = history.parent(child)
-        if history.steps[parent].started.type == "hill_climb":  # each rests on all before it
+        if history.steps[parent].started.type in ("hill_climb", "round"):  # each rests on the last
             later = (step.path for step in children[parent])
             forgotten += [path for path in later if history.steps[path].line > since]
         else:

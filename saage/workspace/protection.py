@@ -53,6 +53,7 @@ class Changes(Struct, frozen=True):
     beside: list[str] = []  # steps that had a command running when a change of its own appeared
 
 
+_GLOBS: Kind[list[str]] = Kind("protect_globs", list)
 _CHANGES = Kind("protect_changes", Changes)
 _AT_WORK = Kind("protect_at_work", str)  # the name of the witness's report; empty if not at work
 
@@ -132,9 +133,17 @@ class Protection:
         async with self.lock:
             if effects.effect is None:
                 work.record(_AT_WORK, "")
+                effects.at("globs").record(_GLOBS, list(self.files.globs))
             self._first = await effects.once(
                 effect_kinds.PROTECTED, lambda: asyncio.to_thread(self.files.snapshot)
             )
+            if (globs := effects.at("globs").recorded(_GLOBS)) not in (
+                None,
+                list(self.files.globs),
+            ):
+                first = await to_its_end(self._under_new_globs, globs)
+                self._first = effects.record(effect_kinds.PROTECTED, first)
+                effects.at("globs").record(_GLOBS, list(self.files.globs))
             if (report := work.recorded(_AT_WORK)) != "":  # 0.1.0 did not say, so it may have been
                 await self._take_over(report)
         await effects.recorder.sync()
@@ -188,6 +197,13 @@ class Protection:
                 changed = await to_its_end(self.files.restore, self.expected, replaced)
                 self._set_at_work(not await self.look() or self.calls > 0)
         return sorted({*changed, *self.changes.covered})
+
+    def _under_new_globs(self, globs: Sequence[str]) -> States:
+        """A file that a resume has only now protected is no new file of the step's."""
+        covered = ProtectedFiles(self.files.workspace, globs, self.files.keep).look()
+        now = self.files.snapshot()
+        kept = {p: state for p, state in self._first.items() if p in now or p not in covered}
+        return {p: state for p, state in now.items() if p not in covered} | kept
 
     def _recording(
         self, files: list[Path], tracker: Tracker | None

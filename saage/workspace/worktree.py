@@ -181,16 +181,12 @@ class Worktree:
         kept = sorted(self.repository.matching(found, keep))
         return kept, sorted(found.difference(kept))[:_MOST_LISTED]
 
-    def tidy(self, commit: str) -> int:
-        """Make its files those of `commit`. Returns how many others it deleted."""
-        checkout = self._look()
-        found = checkout.other_files((".git",)) - self.state.links.keys()
-        strays = found - self.files_of(commit) if found else found
-        checkout.clear()
+    def tidy(self, commit: str) -> None:
+        """Make its files those of `commit`, and no others."""
+        (checkout := self._look()).clear()
         self._write(checkout, commit, set())
         self._point_to_git(self.top)
         self.note(saved=commit)
-        return len(strays)
 
     def put_away(self) -> None:
         """Remove it in such a way that `open` brings it back as it was."""

@@ -6,6 +6,8 @@ Nothing here knows which experiment is the best, or which to run next: that is p
 from __future__ import annotations
 
 import math
+import os
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -42,7 +44,7 @@ _MEND = (
     "\n\nThe change: {}\n\nThe error: {}"
 )
 
-_SUMMARY, _TIDIED = Kind("proposal", str), Kind("tidy", int)
+_SUMMARY = Kind("proposal", str)
 _SAVED: Kind[list[Any]] = Kind("saved_trial", list)  # the commit, the files kept and those dropped
 
 # Given a commit and the path that is about to evaluate it: the experiment that has done so already.
@@ -78,7 +80,6 @@ class Experimenter:
         self, setup: Setup, versions: Versions, guard: Guard, slots: EvaluationSlots
     ) -> None:
         self.setup, self.versions, self.guard, self.slots = setup, versions, guard, slots
-        self._evaluation_edits = has_agent(setup.evaluate)  # so its new files are the candidate's
 
     def new_trial(self, scope: Scope, commit: str, **known: Any) -> Trial:
         return Trial(worktree_name(scope.path, scope.start_line), commit, proposal=commit, **known)
@@ -122,18 +123,33 @@ class Experimenter:
         except _Discarded as discarded:
             return discarded.trial
 
-    async def verify(self, scope: Scope, trial: Trial, note: str) -> Trial:
-        inside = (await self._enter(scope, trial)).layered(repeat=len(trial.scores))
+    async def verify(self, scope: Scope, trial: Trial, base: str, note: str) -> Trial:
+        """In a copy, so that a test which trains cannot replace the files to keep."""
+        copy = replace(trial, worktree=self.new_trial(scope, base).worktree)
+        inside = (await self._enter(scope, copy, base)).layered(repeat=len(trial.scores))
+        if not _has_begun(scope, self.setup.verify):
+            await in_thread(scope.effects, partial(self._fill, copy, trial))
         inside = replace(inside, prompt_notes=(*scope.prompt_notes, note)).asked_for("check")
         trail = await self.setup.verify.run(inside)
         trial = _with_writes(trial, inside.store)
+        if not verdicts.passes(trail):
+            trial = replace(
+                trial, reason=f"`verify` said no: {verdicts.feedback(trail, trail[-1:])}"
+            )
         try:
-            await self._check(scope.this_try().at("verify"), inside, trial, "`verify`")
+            await self._check(scope.this_try().at("verify"), inside, copy, "`verify`")
         except _Discarded as discarded:
-            return discarded.trial
-        if verdicts.passes(trail):
-            return replace(trial, verified=True)
-        return replace(trial, reason=f"`verify` said no: {verdicts.feedback(trail, trail[-1:])}")
+            trial = replace(trial, reason=str(discarded))
+        await scope.effects.recorder.sync()
+        await in_thread(scope.effects, self.worktree(copy).close)
+        return replace(trial, verified=True)
+
+    def _fill(self, copy: Trial, trial: Trial) -> None:
+        source, target = self.worktree(trial).top, self.worktree(copy)
+        target.tidy(trial.commit)
+        for name in (name for name in trial.kept if os.path.lexists(source / name)):
+            (target.top / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(source / name, target.top / name, follow_symlinks=False)
 
     def worktree(self, trial: Trial) -> Worktree:
         return Worktree(self.setup.target.repository, trial.worktree)
@@ -154,7 +170,7 @@ class Experimenter:
         own = {name: getattr(proposer, name) for name in ("prompt_notes", "tools", "redone")}
         try:
             trial = await self._propose(replace(inside, proposes=True, **own), trial)
-            if scope.effects.at("tidy[1]").effect is None:  # else its evaluation has begun
+            if not _has_begun(scope, self.setup.evaluate):
                 trial = await self.unless_repeated(scope, trial, find)
             return trial if trial.reason else await self._evaluate(inside, trial, 1)
         except _Discarded as discarded:
@@ -169,7 +185,9 @@ class Experimenter:
         return replace(trial, twin=twin, reason=f"it has the same files as {other}")
 
     async def _propose(self, scope: Scope, trial: Trial) -> Trial:
-        effects, worktree = scope.this_try().at("proposal"), self.worktree(trial)
+        effects, worktree = scope.latest_try("try", "proposal"), self.worktree(trial)
+        if scope.try_number and not _has_begun(scope, self.setup.propose):  # after `--from`
+            await in_thread(effects, partial(worktree.tidy, trial.proposal))
         trail = await self.setup.propose.run(scope)
         if self.setup.protect and effects.effect is None:
             await stop_leftovers(scope)  # what is saved must be what is compared
@@ -187,30 +205,30 @@ class Experimenter:
         return trial
 
     async def _evaluate(self, scope: Scope, trial: Trial, repeats: int) -> Trial:
+        setup, worktree = self.setup, self.worktree(trial)
         scope = replace(scope, strict=True, judged=True, evaluates=True)
         for repeat in range(len(trial.scores) + 1, repeats + 1):
-            has_begun = scope.effects.at(f"tidy[{repeat}]").effect is not None
-            is_first = repeat == 1 and not trial.parents
-            async with self.slots.held(scope, has_begun=has_begun, is_first=is_first) as own:
+            own = scope
+            if repeat > 1:
+                own = replace(
+                    scope, prefix=scope.segment("repeat", repeat, setup.evaluate.steps[0])
+                )
+            has_begun, is_first = _has_begun(own, setup.evaluate), repeat == 1 and not trial.parents
+            inputs = await in_thread(scope.effects, partial(self.versions.inputs, trial))
+            async with self.slots.held(own, has_begun=has_begun, is_first=is_first) as own:
+                if not has_begun:  # else it would score what an earlier step left lying there
+                    await in_thread(scope.effects, partial(worktree.tidy, inputs))
                 trial = await self._evaluate_once(own, trial, repeat)
-            saving = partial(self._save, self.worktree(trial), trial.commit)
             effects = scope.this_try().at(f"evaluation[{repeat}]")
-            commit, kept, dropped = await once(effects, _SAVED, saving)
+            commit, kept, dropped = await once(
+                effects, _SAVED, partial(self._save, worktree, inputs)
+            )
             trial = replace(trial, commit=commit, kept=kept, dropped=dropped)
         return trial
 
     async def _evaluate_once(self, scope: Scope, trial: Trial, repeat: int) -> Trial:
-        setup, worktree = self.setup, self.worktree(trial)
-
-        def tidy() -> int:
-            """What is scored is what would be kept, not what an earlier step left lying there."""
-            return worktree.tidy(self.versions.clean(trial.commit))
-
-        await once(scope.effects.at(f"tidy[{repeat}]"), _TIDIED, tidy)
-        store, prefix = _without(scope.store, setup.metric, repeat), scope.prefix
-        if repeat > 1:
-            prefix = scope.segment("repeat", repeat, setup.evaluate.steps[0])
-        trail = await setup.evaluate.run(replace(scope, store=store, prefix=prefix))
+        setup, store = self.setup, _without(scope.store, self.setup.metric, repeat)
+        trail = await setup.evaluate.run(replace(scope, store=store))
         ran = [record for record in trail if record.status != "skipped"]
         output = "\n".join(filter(None, (printed(r, _OUTPUT_CHARS) for r in ran)))
         trial = replace(trial, evaluated=[r.path for r in ran], output=output[-_OUTPUT_CHARS:])
@@ -247,8 +265,8 @@ class Experimenter:
         if reason := await self.setup.reach.objection(effects, self.worktree(trial)):
             raise _Discarded(trial, "protected", reason, [r for r in trail if not r.stops])
 
-    def _save(self, worktree: Worktree, scored: str) -> list[Any]:
-        only = None if self._evaluation_edits else worktree.files_of(self.versions.clean(scored))
+    def _save(self, worktree: Worktree, inputs: str) -> list[Any]:
+        only = None if self.versions.evaluation_edits else worktree.files_of(inputs)
         return [worktree.save(only), *worktree.leftovers(self.setup.keep)]
 
     def _summary(self, scope: Scope, trial: Trial) -> str:
@@ -278,6 +296,11 @@ def printed(record: StepFinished, limit: int) -> str:
         stdout = result.output.stdout.tail(result.logs, limit - len(stderr)).strip()
         return "\n".join(filter(None, (stderr, stdout)))
     return "" if result is None or result is UNSET else as_text(result)[-limit:].strip()
+
+
+def _has_begun(scope: Scope, body: Body) -> bool:
+    """Under an earlier engine, whose files are then still in use."""
+    return any(scope.started(f"{scope.prefix}/{step.id}") for step in body.steps)
 
 
 def _failure(trail: Sequence[StepFinished]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import zlib
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -41,15 +42,16 @@ class Guard:
         self._spoiled = [each for _, each in climb.effects.all_recorded(_SPOILED)]
         self._looking = asyncio.Lock()
 
-    async def open(self, target: MergeTarget, origin: str, links: dict[str, str]) -> None:
+    async def open(self, target: MergeTarget, commit: str, links: dict[str, str]) -> None:
         """Each try reads the protected files anew, so as not to undo the user's own edits."""
         if not self._globs:
             return
-        climb, effects = self._climb, self._climb.this_try().at("protected")
+        climb, globs = self._climb, zlib.crc32(ascii(self._globs).encode())  # --force may add some
+        effects = climb.this_try().at(f"protected[{globs}]")
         name = worktree_name(effects.path, climb.start_line)
         worktree = Worktree(target.repository, name)
         if effects.effect is None:
-            await target.enter(climb.layered(), worktree, origin, links)
+            await target.enter(climb.layered(), worktree, commit, links)
         files = self._files(worktree.workspace)
         self._before = await once(effects, effect_kinds.PROTECTED, files.snapshot)
         await in_thread(effects, worktree.close)

@@ -61,11 +61,11 @@ class Journal:
 
     async def end(self, plan: Plan, trial: Trial, verdict: Verdict, worktrees: list[str]) -> None:
         """The policy has it before anything else can run."""
-        ended = ending(plan, trial, verdict, self.policy.last_round) | {"worktrees": worktrees}
+        ended = ending(plan, trial, verdict, self.policy.last_round, worktrees)
         await self._take_in(self.place(plan).at("ended").record(ENDED, ended))
 
     def diff(self, old: Trial, new: Trial) -> str:
-        diff = self._versions.diff(*(self._versions.clean(each.commit) for each in (old, new)))
+        diff = self._versions.diff(*map(self._versions.inputs, (old, new)))
         return self._scope.effects.recorder.masker.text(diff)
 
     async def _take_in(self, ended: dict[str, Any]) -> None:
@@ -150,6 +150,8 @@ class Journal:
         return record
 
 
-def ending(plan: Plan, trial: Trial, verdict: Verdict, last_round: int) -> dict[str, Any]:
+def ending(
+    plan: Plan, trial: Trial, verdict: Verdict, last_round: int, worktrees: list[str]
+) -> dict[str, Any]:
     known = {"number": plan.number, "trial": trial.stored(), "last_round": last_round}
-    return known | verdict._asdict() | {"worktrees": [trial.worktree]}
+    return known | verdict._asdict() | {"worktrees": worktrees}

@@ -81,7 +81,7 @@ async def _evaluated_again(scope: Scope, experimenter: Experimenter, journal: Jo
     async def work(part: Scope) -> dict[str, Any]:
         part.warn("the winner's `keep` files are gone, so it is evaluated again to make them")
         trial = experimenter.new_trial(part, best.commit, writes=best.writes, inner=best.inner)
-        trial = replace(trial, scores=best.scores[:-1])
+        trial = replace(trial, proposal=best.proposal, scores=best.scores[:-1])
         trial = await experimenter.score(part, trial, len(best.scores))
         if trial.reason:
             raise StepError("exit", f"the winner's `keep` files cannot be made: {trial.reason}")

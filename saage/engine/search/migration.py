@@ -31,7 +31,9 @@ async def migrate_rounds(scope: Scope, candidates: int) -> None:
             place, trial = place_of(scope.effects, plan), Trial.read(stored | {"parents": [base]})
             place.at("plan").remember(PLAN, plan)
             verdict = Verdict("discarded" if trial.reason else "kept", trial.reason)
-            place.at("ended").remember(ENDED, ending(plan, trial, verdict, round_))
+            place.at("ended").remember(
+                ENDED, ending(plan, trial, verdict, round_, [trial.worktree])
+            )
             if verdict.fate == "kept":
                 best = number
                 if published := scope.effects.at(f"commit[{round_}]").recorded(PUBLISHED):

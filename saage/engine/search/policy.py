@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, takewhile
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -19,6 +19,7 @@ from saage.engine.search.trial import Trial
 # Experiments with no gain before any explores: at first, added by each plain gain, and at most.
 LEAST_STALL, MORE_STALL, MOST_STALL = 4, 3, 24
 NEAR_MISSES, MOST_COMBINED = 24, 6
+MERGES = 2
 
 
 class Rules(NamedTuple):
@@ -128,10 +129,12 @@ class Policy:
             start = self._scores[built_on][0] + sum(self._near.get(n, 0) for n in near_misses)
             if self._signed(trial)[0] > start + 1e-9 * abs(start):
                 return Move("alone", best)
-        is_behind = built_on != best and Move("merge", best) not in made
+        ruling = self._rule(trial, best)
+        # A slow gain would lose every race to quick, small ones. So in the end it replaces them.
+        may_replace = ruling.action != "drop" and sum(m.action == "merge" for m in made) >= MERGES
+        is_behind = built_on != best and Move("merge", best) not in made and not may_replace
         if is_behind and self._rule(trial, built_on).action != "drop":
             return Move("merge", best)
-        ruling = self._rule(trial, best)
         if ruling.action == "repeat":
             repeats, has = self.rules.repeats, len(self._scores[best])
             wanted = (min(len(trial.scores), has) // repeats + 1) * repeats
@@ -143,9 +146,9 @@ class Policy:
             Move("verify", best) if self.rules.verifies and not trial.verified else Verdict("kept")
         )
 
-    def better(self, own: Trial, merged: Trial) -> Trial:
-        """Which goes on. An experiment may beat a newer best without that one's change."""
-        return own if merged.reason or self._signed(merged)[0] < self._signed(own)[0] else merged
+    def is_as_good(self, merged: Trial, own: Trial) -> bool:
+        """An experiment may do better without a newer best's change than with it."""
+        return not merged.reason and self._signed(merged)[0] >= self._signed(own)[0]
 
     def needs_repeats(self, move: Move) -> bool:
         return len(self._scores[move.best]) < move.repeats and move.best not in self._spent
@@ -167,6 +170,8 @@ class Policy:
             stall = LEAST_STALL if trial.parents[1:] else self._stall + MORE_STALL
             self._stalled, self._stall = 0, min(stall, MOST_STALL)
             self.best, self._scores[number], self._rivals = experiment, self._signed(trial), []
+            later = takewhile(lambda gain: gain.plan.number != trial.parents[0], self.gains[::-1])
+            self._near |= {gain.plan.number: self.gain(gain.trial) for gain in later}  # replaced
             self.gains.append(experiment)
             self._near = {n: gain for n, gain in self._near.items() if n not in trial.parents}
         elif experiment.fate == "missed":

@@ -28,9 +28,10 @@ from saage.runs.effect_kinds import Kind, Order
 from saage.runs.effects import Effects, TimeLimit, TimeUp
 from saage.runs.loop_orders import orders_of
 from saage.values import counted, listed
+from saage.workspace.merge import merge
 
 _MOVE, _REASON = Kind("move", Move), Kind("exit_reason", str)
-_ROUND = Kind("round", int)
+_ROUND, _BEGAN = Kind("round", int), Kind("began", bool)
 _START: Kind[list[Any]] = Kind("start", list)  # a commit, and the near misses that are in it
 _MERGED: Kind[list[Any]] = Kind("merged", list)  # a commit, and the paths in conflict
 _FILES: Kind[list[Any]] = Kind("files", list)  # the experiment and the path that had them first
@@ -195,14 +196,10 @@ class Search:
     async def _begin(self, plan: Plan, scope: Scope) -> dict[str, Any]:
         """Propose or combine, and evaluate once."""
         experimenter, find = self._experimenter, partial(self._find_twin, plan.number)
-        start, near_misses = await once(
-            scope.effects.at("start"), _START, partial(self._start, plan)
-        )
+        starting = partial(self._start, plan)
+        start, near_misses = await once(scope.effects.at("start"), _START, starting)
         trial = experimenter.new_trial(scope, start, parents=[plan.best, *near_misses])
-        if (
-            len(near_misses) > 1
-            and not (await experimenter.unless_repeated(scope, trial, find)).reason
-        ):
+        if near_misses[1:] and not (await experimenter.unless_repeated(scope, trial, find)).reason:
             trial = replace(trial, summary=prompts.combination(self._policy, near_misses))
             base = self._policy.ended[plan.best].trial.commit
             return (await experimenter.score(scope, trial, 1, base)).stored()
@@ -219,7 +216,7 @@ class Search:
     def _start(self, plan: Plan) -> list[Any]:
         """The best, with those of the near misses that can be merged onto it."""
         ended, merged = self._policy.ended, []
-        start = self._versions.clean(ended[plan.best].trial.commit)
+        start = self._versions.inputs(ended[plan.best].trial)
         for number in plan.near_misses:
             commit, conflicts = self._merged(start, ended[number].trial)
             if not conflicts and not self._versions.repository.is_same(commit, start):
@@ -228,18 +225,22 @@ class Search:
         return [start, merged]
 
     def _merged(self, onto: str, trial: Trial, *, alone: bool = False) -> list[Any]:
-        old = trial.start if alone else self._policy.ended[trial.parents[0]].trial.commit
-        return [*self._versions.merged(onto, old, trial.proposal or trial.commit)]
+        """`onto` with the trial's change, and the paths in conflict."""
+        versions, best = self._versions, self._policy.ended[trial.parents[0]].trial
+        old = trial.start if alone else versions.inputs(best)
+        return [*merge(versions.repository, old, onto, trial.proposal or versions.inputs(trial))]
 
     async def _compete(
         self, plan: Plan, first: dict[str, Any] | None, scope: Scope
     ) -> dict[str, Any]:
         """Make the policy's moves until it gives its verdict."""
-        trial = Trial.read(first or await self._begin(plan, scope))
-        trial = replace(trial, parents=trial.parents or [plan.best])
+        trial = _trial_of(plan, first or await self._begin(plan, scope))
+        unmerged: Trial | None = None  # to go back to, if its merge is discarded
         made: list[Move] = []
         worktrees, remark = [trial.worktree], ""
         while True:
+            if trial.reason and unmerged:
+                trial, unmerged = unmerged, None
             place = self._journal.place(plan).at(f"move[{len(made) + 1}]")
             if (move := place.recorded(_MOVE)) is None:
                 objection = self._experimenter.guard.objection(plan.number)
@@ -252,9 +253,8 @@ class Search:
             if move.action == "best":
                 await self._repeat_best(scope, plan, made)
             elif move.action == "confirm":
-                trial = await stage(
-                    partial(self._experimenter.score, trial=trial, repeats=move.repeats)
-                )
+                score = partial(self._experimenter.score, trial=trial, repeats=move.repeats)
+                trial = await stage(score)
             elif move.action == "verify":
                 trial = await stage(partial(self._verify, trial, move))
             else:
@@ -263,8 +263,9 @@ class Search:
                 except _NoMoreWork:
                     continue  # it may beat the best as it is
                 worktrees.append(merged.worktree)
-                trial = self._policy.better(trial, merged)
-                if merged.reason and merged.twin is None and move.action == "merge":
+                if self._policy.is_as_good(merged, trial):
+                    trial, unmerged = merged, unmerged or trial
+                elif merged.reason and merged.twin is None and move.action == "merge":
                     remark = f"; on top of experiment {move.best}, {merged.reason}"
         reason = choice.reason + remark if choice.fate == "missed" else choice.reason
         return {"trial": trial.stored(), "verdict": [choice.fate, reason], "worktrees": worktrees}
@@ -282,11 +283,14 @@ class Search:
 
         own = replace(scope, prefix=scope.segment(name, plan.candidate, part))
         result = await self._part(own, part.type, stored, concurrent=plan.candidates > 1)
-        return Trial.read({"parents": [plan.best], **result})
+        return _trial_of(plan, result)
 
     async def _merge(self, plan: Plan, own: Trial, move: Move, scope: Scope) -> Trial:
-        experimenter, best = self._experimenter, self._policy.ended[move.best].trial.commit
-        merging = partial(self._merged, best, own, alone=move.action == "alone")
+        experimenter, best = self._experimenter, self._policy.ended[move.best].trial
+
+        def merging() -> list[Any]:
+            return self._merged(self._versions.inputs(best), own, alone=move.action == "alone")
+
         commit, conflicts = await once(scope.effects.at("merged"), _MERGED, merging)
         parents = [move.best, *(own.parents[1:] if move.action == "merge" else ())]
         known = {name: getattr(own, name) for name in ("summary", "writes", "inner")}
@@ -296,13 +300,13 @@ class Search:
         trial = await experimenter.unless_repeated(
             scope, trial, partial(self._find_twin, plan.number)
         )
-        return trial if trial.reason else await experimenter.score(scope, trial, 1, best)
+        return trial if trial.reason else await experimenter.score(scope, trial, 1, best.commit)
 
     async def _verify(self, trial: Trial, move: Move, scope: Scope) -> Trial:
         best = self._policy.ended[move.best].trial
         diff = await in_thread(scope.effects, partial(self._journal.diff, best, trial))
         note = prompts.review(self._policy, self._experimenter.setup, best, trial, diff)
-        return await self._experimenter.verify(scope, trial, note)
+        return await self._experimenter.verify(scope, trial, best.commit, note)
 
     async def _repeat_best(self, scope: Scope, plan: Plan, made: list[Move]) -> None:
         policy, experimenter, move = self._policy, self._experimenter, made[-1]
@@ -322,7 +326,7 @@ class Search:
         async with self._repeating.held(scope, has_begun=place.at("began").effect is not None):
             if place.at("repeated").effect or not policy.needs_repeats(move):
                 return  # another close call has seen to it
-            place.at("began").remember(_ROUND, plan.round)
+            place.at("began").remember(_BEGAN, True)
             trial = await self._stage(scope, plan, made, work)
             await in_thread(place, experimenter.worktree(trial).close)
             if not experimenter.guard.objection(plan.number):
@@ -340,6 +344,10 @@ class Search:
         if (ended and ended.fate == "stopped") or self._experimenter.guard.objection(twin):
             twin, its_path = place.record(_FILES, [number, path])
         return None if its_path == path else int(twin)
+
+
+def _trial_of(plan: Plan, stored: dict[str, Any]) -> Trial:
+    return Trial.read({"parents": [plan.best], **stored})  # 0.1.0 stored none
 
 
 async def _raise(stop: BaseException) -> None:

@@ -1,4 +1,4 @@
-"""The commits of a climb: leaving outputs out of them, merging them, and telling them apart."""
+"""The commits of a climb: leaving outputs out of them, and telling them apart."""
 
 from __future__ import annotations
 
@@ -6,21 +6,32 @@ import hashlib
 from collections.abc import Collection, Sequence
 
 from saage.engine.search.trial import Trial
-from saage.workspace.merge import merge
 from saage.workspace.run_repository import Repository
 
 
 class Versions:
     """Every method runs git, and blocks."""
 
-    def __init__(self, repository: Repository, origin: str, keep: Sequence[str]) -> None:
+    def __init__(
+        self, repository: Repository, origin: str, keep: Sequence[str], evaluation_edits: bool
+    ) -> None:
         self.repository, self.origin, self._keep = repository, origin, keep
+        self.evaluation_edits = evaluation_edits  # so what it writes is part of the change
         self._rewritten: Collection[str] | None = None  # until the baseline is scored
         self._made: Collection[str] = ()
 
-    def learn_outputs(self, baseline: Trial) -> None:
+    def learn_outputs(self, baseline: Trial) -> list[str]:
+        """Returns the files that it rewrote and that may be code, since `keep` names none."""
         self._rewritten = self.repository.git.changes(self.origin, baseline.commit)
         self._made = baseline.dropped
+        kept = self.repository.matching(self._rewritten, self._keep)
+        return [] if self.evaluation_edits else sorted(set(self._rewritten).difference(kept))
+
+    def inputs(self, trial: Trial) -> str:
+        """What its next evaluation starts from, and so does an experiment that builds on it."""
+        if trial.proposal and not self.evaluation_edits:
+            return trial.proposal
+        return self.clean(trial.commit)
 
     def clean(self, commit: str) -> str:
         """Without an evaluation's outputs, which git may not ignore, and a trainer may resume."""
@@ -36,10 +47,6 @@ class Versions:
         outputs += [path for path in self._made if path in changes and changes[path].old is None]
         entries = {path: changes[path].old for path in outputs}
         return self.repository.edited(commit, entries) if entries else commit
-
-    def merged(self, onto: str, old: str, new: str) -> tuple[str, list[str]]:
-        """`onto` with the change from `old` to `new`, or else the paths in conflict."""
-        return merge(self.repository, self.clean(old), self.clean(onto), self.clean(new))
 
     def fingerprint(self, commit: str) -> str:
         tree = self.repository.tree_of(commit)

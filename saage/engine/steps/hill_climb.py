@@ -13,7 +13,7 @@ from saage.engine.outcome import Outcome, kept_on_failure
 from saage.engine.scope import Scope
 from saage.engine.search.access import Reach
 from saage.engine.search.evaluation_slots import EvaluationSlots
-from saage.engine.search.experiment import Experimenter, Setup
+from saage.engine.search.experiment import Experimenter, Setup, has_agent
 from saage.engine.search.guard import Guard
 from saage.engine.search.holdout import hold_out
 from saage.engine.search.journal import Journal
@@ -38,7 +38,7 @@ _FOR_VIEWS = ("metric", "goal", "output", "where", "shelf")
 _AIM = Kind("aim", str)
 
 
-class Plan(NamedTuple):
+class _Rendered(NamedTuple):
     rules: Rules
     duration: float | None
     max_concurrency: int | None
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     keep: list[str]
 
 
-class Node(StepNode[steps.HillClimb, Plan]):
+class Node(StepNode[steps.HillClimb, _Rendered]):
     def __init__(self, step: steps.HillClimb, hydrate: Hydrate) -> None:
         super().__init__(step, hydrate)
         self.propose = Body(step.propose, hydrate)
@@ -54,7 +54,7 @@ class Node(StepNode[steps.HillClimb, Plan]):
         self.verify = Body(step.verify, hydrate)
         self.holdout = Body(step.holdout, hydrate)
 
-    def render(self, scope: Scope) -> Plan:
+    def render(self, scope: Scope) -> _Rendered:
         step = self.step
 
         def optional(key: str, read: Any, **limits: int) -> Any:
@@ -83,9 +83,11 @@ class Node(StepNode[steps.HillClimb, Plan]):
             verifies=bool(step.verify),
         )
         at_once = optional("max_concurrency", scope.count, least=1)
-        return Plan(rules, duration, at_once, scope.texts(step.protect), scope.texts(step.keep))
+        return _Rendered(
+            rules, duration, at_once, scope.texts(step.protect), scope.texts(step.keep)
+        )
 
-    async def perform(self, scope: Scope, plan: Plan) -> Outcome:
+    async def perform(self, scope: Scope, plan: _Rendered) -> Outcome:
         outcome = Outcome(metrics={"iterations": 0, "exit_reason": "failed"})
         scope = replace(scope, keep=(*scope.keep, *plan.keep))
         with kept_on_failure(scope.path, outcome):
@@ -99,7 +101,7 @@ class Node(StepNode[steps.HillClimb, Plan]):
 
 class _Climb:
     def __init__(
-        self, node: Node, scope: Scope, plan: Plan, target: MergeTarget, outcome: Outcome
+        self, node: Node, scope: Scope, plan: _Rendered, target: MergeTarget, outcome: Outcome
     ) -> None:
         self._node, self._scope, self._plan, self._outcome = node, scope, plan, outcome
         self._setup = Setup(
@@ -122,7 +124,12 @@ class _Climb:
             return self._failed_with([scored], result=None)
         self._refuse_another_aim()
         baseline = Trial.read(scored.result)
-        await in_thread(scope.effects, partial(experimenter.versions.learn_outputs, baseline))
+        learning = partial(experimenter.versions.learn_outputs, baseline)
+        if rewritten := listed(tuple(await in_thread(scope.effects, learning))):
+            scope.warn(
+                f"the evaluation rewrites {rewritten}. If that is its output, list it under `keep`;"
+                " otherwise what a proposer's trial run writes there counts as a part of its change"
+            )
         await migrate_rounds(scope, plan.rules.candidates)
         journal = Journal(scope, experimenter, Policy(plan.rules, baseline))
         await journal.catch_up()
@@ -142,15 +149,19 @@ class _Climb:
     async def _prepare(self) -> Experimenter:
         scope, setup, plan = self._scope, self._setup, self._plan
         await setup.reach.open()
-        versions = Versions(setup.target.repository, await self._origin(), setup.keep)
+        origin = await self._origin()
+        versions = Versions(setup.target.repository, origin, setup.keep, has_agent(setup.evaluate))
         guard = Guard(scope, setup.protect)
-        await guard.open(setup.target, versions.origin, setup.reach.links)
+        if not scope.finished(f"{scope.prefix}[0]"):
+            await guard.open(setup.target, origin, setup.reach.links)
         slots = EvaluationSlots(scope, plan.rules.candidates, plan.max_concurrency)
         return Experimenter(setup, versions, guard, slots)
 
     async def _search(self, experimenter: Experimenter, journal: Journal) -> None:
-        scope, outcome = self._scope, self._outcome
+        scope, outcome, setup = self._scope, self._outcome, self._setup
         try:
+            best = journal.policy.best.trial.commit
+            await experimenter.guard.open(setup.target, best, setup.reach.links)
             async with experimenter.guard.over_workspace():
                 search = Search(scope, experimenter, journal, self._plan.duration)
                 outcome.metrics["exit_reason"] = await search.run()

@@ -1,6 +1,8 @@
 """A climb lands its best, however it ends or is rewound."""
 
+import pytest
 from support.climbs import SCORE, climb, fates
+from support.project import finish
 from support.repos import commit_all, git, worktrees_left
 from support.steps import gate, sh
 
@@ -88,3 +90,33 @@ def test_a_score_that_beats_the_best_counts_though_its_merge_was_cut_short(proje
     climb(project, [""], evaluate, propose=propose, candidates=2).run(code=3)
     assert fates(project.saage("finish", "r", "--json", code=0)) == [(10, True), (20, True)]
     assert project.read("2") == "20\n"
+
+
+@pytest.mark.parametrize(("step", "score"), [("idea", 17), ("eval", 16)])
+def test_from_inside_an_experiment_starts_from_clean_files(project, home, step, score):
+    train = (
+        "echo $(($(cat model || echo 0) + 10)) >model; echo score=$(($(cat model x | paste -sd+)))"
+    )
+    climb(project, ["echo $(($(cat x) + $(cat $HOME/gain))) >x"], train, keep=["model"])
+    (home / "gain").write_text("1")
+    project.write("flow.yaml", project.read("flow.yaml") + "- {id: ask, type: gate, prompt: Go?}\n")
+    project.run(code=3)
+    (home / "gain").write_text("2")
+    project.resume("--from", f"climb[1]/{step}", code=3)
+    assert fates(project.saage("approve", "r", "--json", code=0)) == [(score, True)]
+
+
+def test_files_that_a_resume_protects_stay_where_they_are(project):
+    evaluate = [
+        sh("eval", SCORE, set={"score": r"\d+"}),
+        sh("stop", "kill -9 $(cat $HOME/pid)", when="experiment == 2"),
+    ]
+    proposals = ["echo 6 >x; echo 2 >a.csv", "echo 7 >x", "echo 8 >x", "echo 9 >x; rm a.csv"]
+    climb(project, proposals, evaluate, protect=["*.txt"]).write("a.csv", "1\n")
+    project.write("mine.csv", "mine")
+    engine = project.spawn(*project.run_args())
+    (project.run_folder().parents[2] / "pid").write_text(str(engine.pid))
+    assert finish(engine).code == -9
+    edit(project, "'*.txt'", "'*.csv'")
+    assert [kept for _, kept in fates(project.resume("--force"))] == [True, True, True, False]
+    assert (project.read("a.csv"), project.read("mine.csv")) == ("2\n", "mine")

@@ -71,6 +71,27 @@ def test_a_race_that_ends_in_a_conflict_says_so(project, in_turns):
     assert reasons(outcome) == ["", "worse; on top of experiment 1, it conflicts in x"]
 
 
+def test_a_gain_whose_merge_is_not_verified_competes_alone(project, in_turns):
+    verify = sh("tests", "! test -e a -a -e b")
+    search(project, ["touch a", "touch b"], "a + 9*b", candidates=2, verify=verify).run()
+    assert [name for name in "ab" if (project.folder / name).exists()] == ["b"]
+
+
+def test_a_slow_gain_is_not_held_off_by_quick_ones():
+    policy = Policy(Rules("max", None, 2, 1), Trial("", "", scores=[0]))
+    slow, made = Trial("", "", parents=[0], scores=[1000]), []
+    for score in range(1, 9):
+        policy.begin(plan := policy.next_plan())
+        policy.end(
+            Experiment(plan, Trial("", "", parents=[plan.best], scores=[score]), "kept", "", 1)
+        )
+        if (move := policy.next_move(slow, made)) == ("kept", ""):
+            break
+        made.append(move)
+        slow = Trial("", "", parents=[move.best], scores=[1000 + score])
+    assert [move.action for move in made] == ["merge", "merge"]
+
+
 VALLEY = "10*a*b - a - b - 2*c - 3*d"
 
 

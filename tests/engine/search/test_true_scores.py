@@ -104,3 +104,16 @@ def test_a_rival_is_not_kept_on_an_evaluator_that_another_has_changed(project):
     outcome = project.run()
     assert (outcome.shared["score"], project.read("eval.sh")) == (5, SCORE)
     assert all("protected files changed in the workspace" in why for why in reasons(outcome))
+
+
+def test_what_an_evaluation_rewrites_reaches_no_other(project):
+    climb(project, ["touch comment", "echo 6 >x"], TRAIN, repeats=2).write("model", "0")
+    outcome = project.run()
+    assert fates(outcome) == [(15, False), (16, True)] and project.read("model") == "10\n"
+    assert "the evaluation rewrites model" in outcome.stderr
+
+
+def test_verify_cannot_replace_the_files_to_keep(project):
+    verify = sh("smoke", "test $(cat model) = 6 && echo smoke >model")
+    climb(project, ["echo 6 >x"], f"cp x model; {SCORE}", verify=verify, keep=["model"]).run()
+    assert project.read("model") == "6\n"
