@@ -20,7 +20,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-FEW, MANY = 5, 25  # rounds
+FEW, MANY = 5, 55  # rounds
 
 
 def git(folder: Path, words: str) -> None:
@@ -86,15 +86,20 @@ def size() -> None:
 
 def climb(folder: Path, goal: str, rounds: int) -> None:
     """Each round scores higher, so `max` keeps every experiment and `min` drops it."""
-    (folder / "level").write_text("0")
+    (folder / "0/0.txt").write_text("0")
     step = {
         "id": "climb",
         "type": "hill_climb",
         "metric": "score",
         "goal": goal,
         "max_iterations": rounds,
-        "propose": {"id": "idea", "type": "command", "run": "echo {{ iteration }} >level"},
-        "evaluate": {"id": "eval", "type": "command", "run": "cat level", "set": {"score": "(.+)"}},
+        "propose": {"id": "idea", "type": "command", "run": "echo {{ iteration }} >0/0.txt"},
+        "evaluate": {
+            "id": "eval",
+            "type": "command",
+            "run": "cat 0/0.txt",
+            "set": {"score": "(.+)"},
+        },
     }
     run(folder, step)
 

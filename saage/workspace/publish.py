@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -36,7 +38,7 @@ def publish(
     git, ref = repository.user or repository.git, valid_ref(ref)
     with repository.publishing:
         tip = git.resolve(ref)
-        head = git.resolve("HEAD")  # it may have moved on since the snapshot
+        head = None if tip else git.resolve("HEAD")  # it may have moved on since the snapshot
         parent = tip or (head and repository.git.maybe("merge-base", head, old))
         had = repository.tree_of(parent) if parent else None
         is_left, secrets = _not_to_commit(worktree, parent, old, new, masker)
@@ -72,10 +74,8 @@ def _not_to_commit(
     repository, as_is = worktree.repository, set(worktree.state.links)
     if repository.user is None:
         return lambda path: is_under(path, as_is), ()
-    staged = [line.partition("\t") for line in repository.user.names("ls-files", "-t", "--stage")]
-    as_is.update(path for facts, _, path in staged if facts[0] == "S" or facts[2:8] == GITLINK)
-    tracked = {path for _, _, path in staged}
-    git = repository.git
+    tracked, apart = _tracked(repository.user.output("ls-files", "-z", "-t", "--stage"))
+    as_is.update(apart)
     written = {path: change for path, change in repository.changes(old, new).items() if change.new}
     before, after = (
         {p: c for p, c in repository.changes(parent, commit).items() if c.new and p not in tracked}
@@ -88,8 +88,9 @@ def _not_to_commit(
         secrets |= _secrets(repository, commit, files, masker)
     # A copy of an untracked file is that file under another name, unless both are empty.
     private = {c.new.blob for c in before.values() if c.new and not c.old}
-    private.discard(git("hash-object", "--stdin"))
-    secrets.update(path for path, c in written.items() if c.new and c.new.blob in private)
+    if copies := {path: e.blob for path, e in new_files(written).items() if e.blob in private}:
+        empty = repository.git("hash-object", "--stdin")
+        secrets.update(path for path, blob in copies.items() if blob != empty)
     # Nor does a tracked file go in, if the step wrote one of the run's secrets into it.
     edited = {path: entry for path, entry in new_files(written).items() if path in tracked}
     if masker and (exposed := _masked(repository, edited, masker)):
@@ -97,6 +98,14 @@ def _not_to_commit(
         secrets |= exposed - _masked(repository, had, masker)
     left = unwritten | secrets
     return lambda path: path in left or is_under(path, as_is), tuple(sorted(secrets & {*written}))
+
+
+@lru_cache(1)  # it seldom changes between a climb's gains
+def _tracked(listing: bytes) -> tuple[frozenset[str], tuple[str, ...]]:
+    """All tracked paths, and those that are submodules or that a sparse checkout leaves out."""
+    staged = [line.partition("\t") for line in os.fsdecode(listing).split("\0")[:-1]]
+    apart = (path for facts, _, path in staged if facts[0] == "S" or facts[2:8] == GITLINK)
+    return frozenset(path for _, _, path in staged), tuple(apart)
 
 
 def _secrets(repository: Repository, commit: str, entries: _Entries, masker: Masker) -> set[str]:
