@@ -1,6 +1,6 @@
 """How much of the optimum a climb finds, beside greed and OpenEvolve, with one blind proposer.
 
-python benchmarks/search.py [--seeds 3] [--no-peers] [LANDSCAPE]...
+python benchmarks/search.py [--seeds 5] [--no-peers] [LANDSCAPE]...
 
 Each contender has four workers and 96 evaluations, which sleep for uneven times. The baseline,
 repeats and merges all count. OpenEvolve is installed from PyPI into benchmarks/.peers on first use.
@@ -217,9 +217,9 @@ def print_row(name, contender, results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("landscapes", nargs="*", help=", ".join(LANDSCAPES))
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=2, help="an evaluation's mean")
-    parser.add_argument("--at-once", type=int, default=8, help="searches; more are less busy")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=4, help="an evaluation's mean")
+    parser.add_argument("--at-once", type=int, default=12, help="searches; more are less busy")
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
     if unknown := set(options.landscapes) - LANDSCAPES.keys():
