@@ -17,7 +17,7 @@ from saage.engine.search.noise import MOST_BATCHES, Judge, Ruling
 from saage.engine.search.trial import Trial
 
 # Experiments with no gain before any explores: at first, added by each plain gain, and at most.
-LEAST_STALL, MORE_STALL, MOST_STALL = 4, 3, 24
+LEAST_STALL, MORE_STALL, MOST_STALL = 4, 6, 40
 NEAR_MISSES, MOST_COMBINED = 24, 6
 MERGES = 2
 
