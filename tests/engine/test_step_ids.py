@@ -86,7 +86,7 @@ def test_a_released_run_keeps_the_paths_that_it_began_with(project):
     save(
         project, step("hill_climb", "climb", propose=sh("idea", "true"), evaluate=evaluate, **keys)
     )
-    assert run_until_killed(project, '"part":"tidy[3]"', 1)
+    assert run_until_killed(project, '"part":"try[0]/evaluation[2]"', 1)
     as_released(project, "repeat:2", "repeat[2]")
     project.resume()
     assert notes(project) == "..."

@@ -20,10 +20,13 @@ class Versions:
         self._rewritten: Collection[str] | None = None  # until the baseline is scored
         self._made: Collection[str] = ()
 
-    def learn_outputs(self, baseline: Trial) -> list[str]:
-        """Returns the files that it rewrote and that may be code, since `keep` names none."""
+    def learn_outputs(self, baseline: Trial, has_trial_runs: bool) -> list[str]:
+        """Returns the files that it rewrote and that may be code, since `keep` names none.
+
+        An agent's trial run leaves the files that the baseline made. A command means to write them.
+        """
         self._rewritten = self.repository.git.changes(self.origin, baseline.commit)
-        self._made = baseline.dropped
+        self._made = baseline.dropped if has_trial_runs else ()
         kept = self.repository.matching(self._rewritten, self._keep)
         return [] if self.evaluation_edits else sorted(set(self._rewritten).difference(kept))
 

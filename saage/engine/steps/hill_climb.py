@@ -124,7 +124,8 @@ class _Climb:
             return self._failed_with([scored], result=None)
         self._refuse_another_aim()
         baseline = Trial.read(scored.result)
-        learning = partial(experimenter.versions.learn_outputs, baseline)
+        has_trial_runs = has_agent(self._node.propose)
+        learning = partial(experimenter.versions.learn_outputs, baseline, has_trial_runs)
         if rewritten := listed(tuple(await in_thread(scope.effects, learning))):
             scope.warn(
                 f"the evaluation rewrites {rewritten}. If that is its output, list it under `keep`;"

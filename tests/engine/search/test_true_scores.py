@@ -1,24 +1,31 @@
 """A climb keeps no false gain, and loses no real one."""
 
 import pytest
+import yaml
 from support.climbs import SCORE, climb, fates, reasons
 from support.repos import commit_all
-from support.steps import after, agent, sh
+from support.steps import after, agent, sh, use
 
 TRAIN = "echo $(($(cat model || echo 0) + 10)) >model; echo score=$(($(cat model) + $(cat x)))"
 
 
-@pytest.mark.parametrize("model", ["ignored", "untracked", "committed", "not kept"])
+@pytest.mark.parametrize("model", ["ignored", "untracked", "committed"])
 def test_no_evaluation_resumes_from_an_earlier_checkpoint(project, model):
     proposals = [f"touch comment; {TRAIN}", "echo 6 >x", "touch other"]
-    climb(project, proposals, TRAIN, repeats=2, keep=["model"] * (model != "not kept"))
+    climb(project, proposals, TRAIN, repeats=2, keep=["model"])
     project.write(".gitignore", "model" if model == "ignored" else "")
     if model == "committed":
         project.write("model", "0")
     commit_all(project)
     outcome = project.run()
     assert fates(outcome) == [(15, False), (16, True), (16, False)]
-    assert project.lines("model") == ["10"] * (model != "not kept")
+    assert project.lines("model") == ["10"]
+
+
+def test_what_an_agents_trial_run_leaves_is_no_change_even_without_keep(project):
+    replies = [use("run_command", command=f"touch comment; {TRAIN}"), "Added a comment."]
+    project.write("script.yaml", yaml.safe_dump({"replies": {"idea": replies}}))
+    assert fates(climb(project, [""], TRAIN, propose=agent("idea")).run()) == [(15, False)]
 
 
 def test_keep_does_not_take_back_an_edit_to_code(project):
