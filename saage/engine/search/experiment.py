@@ -198,8 +198,9 @@ class Experimenter:
         await self._check(effects, scope, trial, "the proposal", trail)
         if failure := _failure(trail):
             raise _Discarded(trial, "exit", f"the proposal {failure}", trail)
-        if commit == trial.start:
-            raise _Discarded(trial, "expression", "it changed nothing")
+        if await in_thread(effects, partial(worktree.repository.is_same, commit, trial.start)):
+            but = "" if worktree.state.saved == commit else " but the evaluation's own outputs"
+            raise _Discarded(trial, "expression", f"it changed nothing{but}")
         if objection := await climbed_skills.objection(scope, trial.start, commit):
             raise _Discarded(trial, "protected", objection)
         return trial

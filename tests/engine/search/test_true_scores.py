@@ -124,3 +124,8 @@ def test_verify_cannot_replace_the_files_to_keep(project):
     verify = sh("smoke", "test $(cat model) = 6 && echo smoke >model")
     climb(project, ["echo 6 >x"], f"cp x model; {SCORE}", verify=verify, keep=["model"]).run()
     assert project.read("model") == "6\n"
+
+
+def test_a_proposal_of_outputs_alone_is_told_so(project):
+    outcome = climb(project, ["touch model"], keep=["model"]).run()
+    assert reasons(outcome) == ["it changed nothing but the evaluation's own outputs"]
