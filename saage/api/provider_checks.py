@@ -218,7 +218,9 @@ class _Checks:
     async def _context(self) -> str:
         self._long: Conversation | None = None
         window = self._providers.context_window(self._spec)
-        words = min(LONG_WORDS, window * 2 // 3) if window else LONG_WORDS
+        # A length that Ollama chose by itself is tried in full, since it may be too small.
+        stated = self._spec.context_window if self._spec.type == "local" else window
+        words = min(LONG_WORDS, stated * 2 // 3) if stated else LONG_WORDS
         text = " ".join(islice(cycle(_FILLER.split()), words))
         conversation = _conversation(UserMessage(f"{text}\n\nIgnore those words, and say OK."))
         try:

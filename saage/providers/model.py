@@ -18,6 +18,7 @@ from saage.providers.anthropic import Messages
 from saage.providers.base import ContextOverflow, Conversation, Provider
 from saage.providers.catalog import service_of
 from saage.providers.errors import CallError
+from saage.providers.ollama import Ollama
 from saage.providers.openai_chat import Chat
 from saage.providers.openai_responses import Responses
 from saage.providers.pace import LONGEST_WAIT, Pace
@@ -47,11 +48,12 @@ class ServiceModel:
         listing: Callable[[], Future[Listing]],
         warn: Callable[[str], None],
         safe: Callable[[CallError], str],
+        ollama: Ollama,
     ) -> None:
         self.spec = spec
         self._wire = _WIRES[service_of(spec).protocol](spec)
         self._endpoint, self._listing, self._warn = endpoint, listing, warn
-        self._safe = safe
+        self._safe, self._ollama = safe, ollama
         self._retry = spec.retry or Retry()
         self.pace = Pace(self._retry)
         self._was_reached = False
@@ -130,6 +132,10 @@ class ServiceModel:
         if not raw.usage.tokens:
             raw = raw._replace(usage=_estimated(body, raw, conversation, state))
         elif self.spec.type == "local":
+            if raw.is_from_ollama and await self._ollama.has_cut(endpoint, body, raw.usage):
+                cut = f"Ollama cut the conversation to fit {self._ollama.context_length:,} tokens"
+                self._warn(f"{self._wire.name}: {cut}; for more, raise OLLAMA_CONTEXT_LENGTH")
+                raise CallError("overflow", cut)
             _check_nothing_was_dropped(raw.usage, state)
         return finish(raw, conversation, state, self._wire.name)
 
@@ -212,7 +218,7 @@ def _estimated(body: Json, raw: RawReply, conversation: Conversation, sent: Requ
 
 
 def _check_nothing_was_dropped(usage: Usage, state: RequestState) -> None:
-    """Ollama silently cuts a long prompt, or drops old messages. Only its token count shows it."""
+    """A large silent cut shows in the count of any server, such as a gateway before Ollama."""
     if state.words > 1024 and 0 < usage.input_tokens < state.words:
         raise CallError(
             "overflow",

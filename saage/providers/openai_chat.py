@@ -181,7 +181,7 @@ def _is_whole(fragments: list[str]) -> bool:
 class _Reader:
     def __init__(self, states_cost: bool, max_tokens: int | None) -> None:
         self._states_cost, self._max_tokens = states_cost, max_tokens
-        self._has_reasoned = False
+        self._has_reasoned = self._is_from_ollama = False
         self._texts: defaultdict[str, list[str]] = defaultdict(list)
         self._details: list[list[Json]] = []
         self._calls: list[_Call] = []
@@ -195,6 +195,7 @@ class _Reader:
         if event is DONE and not self._finish:
             self._finish = self._implied_finish()
         self._usage = event.get("usage") or self._usage
+        self._is_from_ollama |= event.get("system_fingerprint") == "fp_ollama"
         for choice in event.get("choices") or ():
             if choice.get("error"):
                 raise error_from(choice)
@@ -283,6 +284,7 @@ class _Reader:
             self._counted(),
             {key: value for key, value in native.items() if value},
             self._has_reasoned,
+            self._is_from_ollama,
         )
 
     def _counted(self) -> Usage:

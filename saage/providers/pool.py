@@ -41,6 +41,7 @@ from saage.values import head_and_tail, seconds
 
 if TYPE_CHECKING:
     from saage.providers.model import PluginModel, ServiceModel
+    from saage.providers.ollama import Ollama
     from saage.providers.sdk_client import Endpoint
 
 __all__ = ["KEY_VARIABLES", "Providers"]
@@ -69,6 +70,7 @@ class Providers:
         self._listings: dict[object, Future[Listing]] = {}
         self._endpoints: dict[object, Future[Endpoint]] = {}
         self._logins: dict[object, Login] = {}
+        self._ollamas: dict[object, Ollama] = {}
 
     def choose(
         self, pin: ProviderSpec | None, step_provider: ProviderSpec | None, step_model: str | None
@@ -132,7 +134,10 @@ class Providers:
         return all(each.price or self._listing(each).result().cost for each in _models(spec))
 
     def context_window(self, spec: ProviderSpec) -> int | None:
-        return spec.context_window or self._listing(spec).result().context_window
+        """Ollama's is known once it has answered."""
+        ollama = self._ollamas.get((spec.base_url, spec.model))
+        learnt = ollama.context_length if ollama else None
+        return spec.context_window or learnt or self._listing(spec).result().context_window
 
     def tariff(self, spec: ProviderSpec) -> Tariff:
         """The worst of a model and its fallbacks."""
@@ -174,11 +179,13 @@ class Providers:
 
     def _model(self, spec: ProviderSpec) -> ServiceModel | PluginModel:
         from saage.providers.model import PluginModel, ServiceModel
+        from saage.providers.ollama import Ollama
 
         if is_plugin(spec):
             return PluginModel(spec, self._plugin(spec))
         endpoint, listing = partial(self._endpoint, spec), partial(self._listing, spec)
-        return ServiceModel(spec, endpoint, listing, self._warn, self._safe)
+        ollama = self._ollamas.setdefault((spec.base_url, spec.model), Ollama())
+        return ServiceModel(spec, endpoint, listing, self._warn, self._safe, ollama)
 
     def _plugin(self, spec: ProviderSpec) -> Provider:
         if (name := repr(spec)) not in self._plugins:

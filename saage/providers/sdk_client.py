@@ -97,6 +97,16 @@ class Endpoint:
         finally:
             self._free.append(client)
 
+    async def get(self, path: str) -> Any:
+        """What the server has at `path`, beside its /v1, asked without the key. None if refused."""
+        url = split_query(self._url)[0].removesuffix("/v1") + path
+        try:
+            async with httpx2.AsyncClient(verify=self._tls) as http:
+                response = await http.get(url)
+        except httpx2.RequestError:
+            return {}  # no refusal, so it is worth asking again
+        return _parsed(response.text) if response.is_success else None
+
     async def aclose(self) -> None:
         while self._clients:
             await self._clients.pop().close()

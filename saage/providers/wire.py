@@ -74,6 +74,7 @@ class RawReply(NamedTuple):
     usage: Usage
     native: Any = None
     has_reasoned: bool = False  # in a form that cannot be sent back
+    is_from_ollama: bool = False
     was_streamed: bool = True
 
 

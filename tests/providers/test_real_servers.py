@@ -11,11 +11,14 @@ import pytest
 import yaml
 from support.model_servers import litellm_proxy, llama_server, ollama_server
 
+from saage.providers.base import ContextOverflow
+from saage.runs.messages import Reply, ToolCall
+
 pytestmark = pytest.mark.live
 
 LLAMA = ("llama/local", "llama/anthropic", "llama/openai")  # a server and a provider type
 CONTEXT = 768
-OLLAMA_CONTEXT = 1100  # saage looks for a cut only above 1,024 words
+OLLAMA_CONTEXT = 1100
 KEY = "sk-made-up-key-for-llama"
 TEMPLATE = Path(__file__).with_name("chatml_tools.jinja")
 
@@ -142,3 +145,22 @@ def test_a_task_that_overflows_the_context_is_a_failure(run):
     code, result = run(prompt="Count these: " + "word " * 2 * CONTEXT, tools=[])
     assert (code, result["status"]) == (1, "failed")
     assert "context" in result["error"]["message"]
+
+
+@on("ollama/local")
+def test_a_task_that_ollama_cuts_a_little_is_a_failure(run):
+    code, result = run(prompt="Add these: " + "1" * OLLAMA_CONTEXT, tools=[])  # a token a digit
+    assert (code, result["status"]) == (1, "failed")
+    assert "context" in result["error"]["message"]
+
+
+def test_a_message_that_ollama_drops_is_noticed(talk, ollama):
+    chat = talk("local", model="smollm2", base_url=ollama, max_tokens=5)
+    chat.say("wonderful " * 500)  # so many bytes that saage has to ask what the model saw
+    chat.conversation.messages += [Reply(calls=(ToolCall("c", "read_file", {"path": "n"}),))]
+    chat.answer("1")
+    assert chat.ask().usage.input_tokens > 500
+    assert chat.providers.context_window(chat.spec) == OLLAMA_CONTEXT
+    chat.say("1" * 600)
+    with pytest.raises(ContextOverflow, match="Ollama cut"):
+        chat.ask()

@@ -137,6 +137,7 @@ class StandIn:
         self.respond = respond or (lambda request: Fail(400, "the stand-in has no reply queued"))
         self.context_window = context_window  # in tokens of four characters
         self.requests, self.rejections = [], []
+        self.pages, self.gets = {}, []  # what a GET finds, by path; the head of each GET
         self._queue = deque()
         self._rules, self._cache = Rules(), Cache()
         self._closing = threading.Event()
@@ -204,6 +205,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+    def do_GET(self):
+        self.server.standin.gets.append(f"{self.requestline}\n{self.headers}")
+        page = self.server.standin.pages.get(self.path)
+        self._fail(Fail(200 if page else 404, body=page), "chat")
 
     def do_POST(self):
         data = self.rfile.read(length := int(self.headers["content-length"]))
