@@ -42,7 +42,9 @@ def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[st
     It needs no checkout, and no recent git.
     """
     git = repository.git
-    here, there = git.changes(base, ours), git.changes(base, theirs)
+    if ours == base:
+        return theirs, []
+    here, there = repository.changes(base, ours), repository.changes(base, theirs)
     old_modes, our_modes, their_modes = map(repository.modes, (base, ours, theirs))
     if not here and our_modes == old_modes:
         return theirs, []

@@ -72,7 +72,7 @@ class Repository:
         self.top = self.user.folder if self.user else workspace
         self.prefix = workspace.relative_to(self.top)
         self.git = self._bare.on(self.folder, self.folder)
-        self.changes = lru_cache(4)(self.git.changes)  # for commits given by their hashes
+        self.changes = lru_cache(8)(self.git.changes)  # for commits given by their hashes
         if not is_made:
             self._create()
         # What the umask left when the run began, which a resume's may not.
@@ -138,7 +138,7 @@ class Repository:
             return self.commit(git("write-tree"), commit, "The step's changes, merged", modes)
 
     def is_same(self, one: str, other: str) -> bool:
-        return self.modes(one) == self.modes(other) and not self.git.changes(one, other)
+        return self.modes(one) == self.modes(other) and self.tree_of(one) == self.tree_of(other)
 
     def matching(self, names: Iterable[str], globs: Sequence[str]) -> list[str]:
         """Globs are relative to the workspace, and names to the top of the repository."""

@@ -151,9 +151,12 @@ class Worktree:
         checkout = self._checkout
         checkout.is_at_rest = False
         is_left_alone = self.repository.spares.is_left_alone(checkout)
-        commit = self.save_work(only).commit
+        saved = self.snapshot(only=only)
         checkout.is_at_rest = is_left_alone
-        return commit
+        if only is not None and saved == self.state.saved:
+            return saved
+        self.note(saved=saved)
+        return self.work().commit
 
     def save_work(self, only: set[str] | None = None) -> Work:
         self.note(saved=self.snapshot(only=only))
