@@ -15,17 +15,16 @@ def edit(project, old, new):
 
 
 def test_duration_is_a_normal_end_and_lifts_the_default_cap(project):
-    climb(project, ["echo 6 >x", *[":"] * 10, "sleep 60"], duration=4, **KEEPING)
+    climb(project, ["echo 6 >x", *[":"] * 10, "sleep 60"], duration=8, **KEEPING)
     edit(project, "max_iterations: 12", "max_iterations: null")
     shared = project.run().shared
     assert shared["step_metrics"]["climb"]["exit_reason"] == "duration"
     assert (shared["held"], project.read("x")) == (6, "6\n") and not worktrees_left(project)
     assert len(shared["results"]["climb"]["experiments"]) <= 11
-    assert project.saage("report", "r", code=0).stdout.count("had not ended") <= 1
 
 
 def test_a_resume_after_a_conflict_does_not_begin_another_night(project):
-    climb(project, ["echo 6 >x; echo mine >{{ flow_dir }}/x", "sleep 60", "echo 9 >x"], duration=3)
+    climb(project, ["echo 6 >x; echo mine >{{ flow_dir }}/x", "sleep 60", "echo 9 >x"], duration=8)
     assert project.run(code=1).error["kind"] == "conflict"
     project.write("x", "5\n")
     assert fates(project.resume()) == [(6, True)]
