@@ -89,6 +89,8 @@ async def answer_gate(
     detach: bool = False,
 ) -> RunResult:
     history = History.read(folder)
+    if named := history.question_with_id(gate):
+        gate = named.path
     question = history.intents[_choose_gate(history, gate)]
     return await send_answer(folder, question, answer, resume, hooks, detach=detach)
 

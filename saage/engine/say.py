@@ -32,6 +32,8 @@ async def say(
 ) -> RunResult:
     """Only an answer, or a step to redo from, continues a run that has stopped."""
     history, redoes = History.read(folder), resume.from_step is not None
+    if named := history.question_with_id(to):
+        to = named.path
     is_cancelled = history.ended is not None and history.ended.status == "cancelled"
     waiting = open_gates(history) if answers and not (redoes or is_cancelled) else []
     if question := question_for(waiting, to):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Container, Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from saage.errors import UsageError
 from saage.runs import effect_kinds, paths
 from saage.runs.folder import RunFolder
+from saage.runs.inbox import question_id
 from saage.runs.large_values import Versions
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
@@ -322,6 +324,18 @@ class History:
         """What each step that waits out an outage has been told."""
         pauses = (intent for intent in self.intents.values() if intent.kind == effect_kinds.PAUSE)
         return filter(None, map(effect_kinds.PAUSE.read, pauses))
+
+    def question_with_id(self, id_: str | None) -> Intent | None:
+        """None if `id_` is no such id, as a path is not. Refuses one that waits no longer."""
+        if not (found := re.fullmatch(r"(.+)@[\d.e-]+", id_ or "")):
+            return None
+        question, is_cancelled = (
+            self.intents.get(found[1]),
+            self.ended and self.ended.status == "cancelled",
+        )
+        if question is None or question_id(question) != id_ or is_cancelled:
+            raise UsageError(f"run {self.created.run_id} no longer waits for this answer")
+        return question
 
     def gate_prompts(self) -> dict[str, str]:
         """The gates and agents' questions that wait for an answer, by path."""

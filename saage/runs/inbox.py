@@ -52,6 +52,11 @@ def answer_to(question: Intent) -> Subject:
     return Subject(f"{question.path} {question.clock}")
 
 
+def question_id(question: Intent) -> str:
+    """Names one asking of a gate or a question, where its path names whichever waits there now."""
+    return f"{question.path}@{question.clock}"
+
+
 def notified_of(question: Intent) -> Subject:
     """Tells a later engine that the notification for this question has been sent."""
     return Subject(f"told {answer_to(question).name}")

@@ -69,7 +69,7 @@ def serve(settings: Settings, say: Callable[[str], None]) -> None:
         # Warm up for the first visit. An error will show then, and must not stop triggers.
         with suppress(Exception):
             state.runs.read_ahead()
-            pages.home(state)
+            pages.home.home(state)
         sys.setswitchinterval(0.001)  # a thread that folds a long ledger must let the others in
         _Server(config, partial(say, greeting)).run([listener])
 

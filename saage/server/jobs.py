@@ -51,16 +51,20 @@ class Jobs:
             return api.launch_flow(flow.path, **options)
 
     def resume(self, run_id: str, **options: Any) -> None:
-        with self._steering(run_id), self._listing.handing_over(run_id):
+        with self.steering(run_id), self._listing.handing_over(run_id):
             api.resume_run(run_id, detach=True, **options)
 
     def answer(self, run_id: str, **options: Any) -> None:
-        with self._steering(run_id), self._listing.handing_over(run_id):
+        with self.steering(run_id), self._listing.handing_over(run_id):
             api.answer_gate(run_id, detach=True, **options)
+
+    def say(self, run_id: str, text: str, **options: Any) -> None:
+        with self.steering(run_id), self._listing.handing_over(run_id):
+            api.say(run_id, text, detach=True, **options)
 
     def cancel(self, run_id: str) -> None:
         """Returns once the run has stopped, which may take as long as its `finally`."""
-        with self._steering(run_id):
+        with self.steering(run_id):
             api.cancel_run(run_id, detach=True)
 
     def _described(self, name: str, file: Path) -> api.FlowInfo:
@@ -77,7 +81,8 @@ class Jobs:
         return info
 
     @contextmanager
-    def _steering(self, run_id: str) -> Iterator[None]:
+    def steering(self, run_id: str) -> Iterator[None]:
+        """Around an API call on a job, so that its refusals have the right status."""
         self._listing.info(run_id)  # the whole id, never the start of one
         remote_progress.set(log)
         try:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import time
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlencode
 
 import msgspec
+from fastapi import Header
 from jinja2 import ChoiceLoader, Environment, PackageLoader
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
@@ -21,6 +22,9 @@ from saage.views.report_html import environment
 from saage.views.transcript import as_text
 
 _SHOWN_CHARS = 40_000  # of one value; the API has the whole
+
+# The `data-version` of each part that the browser has already, and that need not be made again.
+Have = Annotated[str, Header(alias="Saage-Have")]
 
 
 class NotFound(UsageError):

@@ -16,11 +16,11 @@ from saage.errors import UsageError
 from saage.runs import paths
 from saage.runs.inbox import answer_to
 from saage.runs.records import Failure, RunStatus
-from saage.runs.result import OpenGate
 from saage.runs.run_list import RunInfo
 from saage.server.replies import NotFound
 from saage.server.run_list import RunList
 from saage.server.streams import LogFeed
+from saage.views.gates import GateCard, gate_card
 from saage.views.graph import RunGraph
 from saage.views.report import Report, StepDetail
 from saage.views.transcript import excerpted
@@ -44,7 +44,7 @@ class RunSummary(Struct):
     seconds: float
     usage: dict[str, Any]
     rent_usd: float
-    gates: list[OpenGate]
+    gates: list[GateCard]
     outage: str | None
     error: dict[str, str] | None
     tolerated: list[dict[str, str]]  # the first hundred
@@ -110,11 +110,11 @@ class RunView:
         except UsageError as error:
             raise NotFound(str(error)) from None
 
-    def _gates(self) -> list[OpenGate]:
+    def _gates(self) -> list[GateCard]:
         """Those that can be answered: not one whose answer the engine has yet to pick up."""
         report = self.report
         return [
-            gate
+            gate_card(report.history, gate)
             for gate in report.gates
             if report.status != "running"
             or answer_to(report.history.intents[gate.path]) not in self.folder.inbox

@@ -124,9 +124,12 @@ class Settings(Frozen, frozen=True):
         """By name. Of two flows with one name, that in the earlier place wins."""
         places = [*(Path(path).expanduser() for path in self.flow_paths), *catalog.places()]
         # The built-in ones are for a newcomer; a trigger must never take one for a missing flow.
-        if self.flow_paths or self.triggers or catalog.flows_in(catalog.PROJECT_PLACES):
-            del places[-1]
-        return catalog.flows_in(place.absolute() for place in places)
+        if not (self.flow_paths or self.triggers or catalog.flows_in(catalog.PROJECT_PLACES)):
+            return catalog.flows_in(place.absolute() for place in places)
+        always = {
+            name: file for name, file in catalog.flows_in(places[-1:]).items() if name == "chat"
+        }
+        return always | catalog.flows_in(place.absolute() for place in places[:-1])
 
 
 def load_settings(

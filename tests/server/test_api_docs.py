@@ -9,8 +9,6 @@ from support.project import wait_until
 from support.served import Served
 from support.standin import StandIn
 
-from saage.server.routes import router
-
 PAGE = (Path(__file__).parents[2] / "docs/server_api.md").read_text()
 SECTIONS = dict(re.findall(r"^### (\w+ /api/\S+)\n(.*?)(?=^#+ |\Z)", PAGE, re.M | re.S))
 AFTERWARDS = {"reject": "failed", "resume": "waiting", "approve": "completed"}
@@ -30,9 +28,10 @@ def holds(real, shown):
     return real == shown
 
 
-def test_every_route_has_an_example():
-    routes = {f"{m} {r.path.replace('job_id', 'id')}" for r in router.routes for m in r.methods}
-    assert routes <= set(SECTIONS)
+def test_every_route_has_an_example(served):
+    paths = served.get("/api/openapi.json")["paths"]
+    routes = {f"{m.upper()} {path.replace('job_id', 'id')}" for path in paths for m in paths[path]}
+    assert {route for route in routes if " /api/" in route} <= set(SECTIONS)
 
 
 @pytest.mark.skipif(not (shutil.which("curl") and shutil.which("sh")), reason="needs curl")

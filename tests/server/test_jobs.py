@@ -82,7 +82,8 @@ def test_an_unknown_job_is_not_found(served, job):
 def test_a_gate_is_rejected_resumed_and_approved(served):
     job = served.launch("gated")
     at = f"/api/jobs/{job}"
-    assert served.until(job, "waiting")["gates"] == [{"path": "sign_off", "prompt": "Ship it?"}]
+    (gate,) = served.until(job, "waiting")["gates"]
+    assert (gate["kind"], gate["path"], gate["prompt"]) == ("gate", "sign_off", "Ship it?")
     assert "sign_off" in served.post(f"{at}/approve", 409, gate="other")["detail"]
     assert served.post(f"{at}/reject", note="not yet")["gates"] == []
     assert served.until(job, "failed")["error"]["message"] == "it was rejected: not yet"

@@ -1,4 +1,6 @@
 // Sends a form with `data-post` to the JSON API. A field named `a.b` goes to {a: {b}}.
+// The form gets the event `sending`, which may add to its body, and then `sent`. Unless that is
+// cancelled, the page is refreshed or, with `data-then`, left for the page of the job in the answer.
 import { detail, go, refresh } from "./live.js";
 
 document.addEventListener("submit", async (event) => {
@@ -16,7 +18,9 @@ document.addEventListener("submit", async (event) => {
     const problem = form.querySelector(".problem");
     problem.textContent = "";
     try {
-      await send(wish.post, valuesOf(form));
+      const request = { address: wish.post, body: valuesOf(form) };
+      form.dispatchEvent(new CustomEvent("sending", { bubbles: true, detail: request }));
+      await send(form, request.address, request.body);
     } catch (error) {
       problem.textContent = error instanceof TypeError ? "The server cannot be reached." : error.message;
     }
@@ -38,20 +42,22 @@ addEventListener("popstate", () => {
   }
 });
 
-async function send(address, body) {
+async function send(form, address, body) {
   const headers = { "Content-Type": "application/json" };
   const response = await fetch(address, { method: "POST", headers, body: JSON.stringify(body) });
   if (!response.ok) {
     const why = await detail(response);
     const canForce = response.status === 409 && why.includes("--force") && !body.force;
     if (!canForce) throw new Error(why);
-    if (await confirmed("Go on anyway?", why, "Go on")) await send(address, { ...body, force: true });
+    if (await confirmed("Go on anyway?", why, "Go on")) await send(form, address, { ...body, force: true });
     return;
   }
   const answer = await response.json();
   if (address === "/api/parse") return propose(answer);
-  if (address !== "/api/jobs") return refresh();
-  location.assign(`/jobs/${answer.job_id}`);
+  const sent = new CustomEvent("sent", { bubbles: true, cancelable: true, detail: { address, body, answer } });
+  if (!form.dispatchEvent(sent)) return;
+  if (!form.dataset.then) return refresh();
+  location.assign(form.dataset.then + answer.job_id);
   await new Promise((resolve) => setTimeout(resolve, 5000)); // no second launch while it loads
 }
 

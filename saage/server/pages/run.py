@@ -1,80 +1,27 @@
-"""The pages. To stay live, a page fetches itself again and keeps whatever has not changed."""
+"""A run's page, and its report and log."""
 
 from __future__ import annotations
 
-import math
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
 
-from saage.server.replies import NotFound, as_page, templates
+from saage.server.replies import Have, NotFound, as_page, templates
 from saage.server.run_cache import QUICK_BYTES
-from saage.server.run_list import matching
 from saage.server.state import State
-from saage.spec.catalog import origin
 from saage.views.climb_csv import as_csv
 from saage.views.log import LogText, RunLog
 from saage.views.report import Report
 from saage.views.report_html import report_page
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter()
 
-_ON_HOME, _RECENT, _PER_PAGE = 20, 8, 50
 _ENTRIES, _LATEST_LINES = 300, 24  # of a step's transcript, and of a command that is running
 _BLOCK_CHARS = 64 * 1024
 _REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'; sandbox"
-
-# The `data-version` of each part that the browser has already, and that need not be made again.
-Have = Annotated[str, Header(alias="Saage-Have")]
-
-
-@router.get("/")
-def home(state: State, have: Have = "") -> Response:
-    infos = state.listing.newest_first()
-    waiting, running = matching(infos, "waiting"), matching(infos, "running")
-    jobs = state.runs.summaries((*waiting[:_ON_HOME], *running[:_ON_HOME]))
-    ended = (info for info in infos if info.status not in ("waiting", "running"))
-    flows = None if "flows" in have.split() else state.jobs.flows()
-    return as_page(
-        "home.html",
-        asking=[job for job in jobs if job.gates],
-        running=[job for job in jobs if job.status == "running"],
-        more={"waiting": len(waiting[_ON_HOME:]), "running": len(running[_ON_HOME:])},
-        recent=list(islice(ended, _RECENT)),
-        flows=flows,
-        has_built_in=any(origin(Path(flow.path).parent) == "built-in" for flow in flows or ()),
-        here_path=Path.cwd(),
-        flow_paths=state.settings.flow_paths,
-    )
-
-
-@router.get("/history")
-def history(
-    state: State,
-    status: str = "",
-    flow: str = "",
-    q: str = "",
-    page: Annotated[int, Query(ge=1)] = 1,
-) -> Response:
-    everything = state.listing.newest_first()
-    of_any_status = matching(everything, "", flow, q)
-    infos = matching(of_any_status, status)
-    last = max(math.ceil(len(infos) / _PER_PAGE), 1)
-    start = (min(page, last) - 1) * _PER_PAGE
-    return as_page(
-        "history.html",
-        infos=infos[start : start + _PER_PAGE],
-        counts=Counter(info.status for info in of_any_status),
-        flows=sorted({info.flow for info in everything} - {""}),
-        filters={"status": status, "flow": flow, "q": q},
-        paging={"page": min(page, last), "last": last, "start": start, "total": len(infos)},
-    )
 
 
 @router.get("/jobs/{job_id}")

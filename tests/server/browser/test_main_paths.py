@@ -2,45 +2,10 @@ import re
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
+from support.pages import MARKUP, button, step
 from support.project import wait_until
-from support.served import CHROMIUM_FLAGS
 from support.standin import StandIn
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-MARKUP = "<img src=x onerror=alert(1)><b id=injected>"
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with sync_playwright() as playwright:
-        env = {"HOME": str(tmp_path_factory.mktemp("browser")), "PATH": "/usr/bin:/bin"}
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=CHROMIUM_FLAGS, env=env)
-
-
-@pytest.fixture
-def page(browser, served):
-    with browser.new_context(base_url=served.url, reduced_motion="reduce") as context:
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on(
-            "console", lambda said: "Content Security" in said.text and faults.append(said.text)
-        )
-        page.goto(served.link)
-        assert page.url == f"{served.url}/"
-        yield page
-        assert faults == []
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def step(page, id):
-    return page.locator(f"[data-step={id}]").get_by_role("img")
 
 
 def test_launch_answer_a_gate_and_redo_a_step(page, served):

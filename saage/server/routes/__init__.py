@@ -1,0 +1,10 @@
+"""The JSON API. A route that is not `async` runs on a thread, so it may read a ledger."""
+
+from fastapi import APIRouter
+
+from saage.server.routes import jobs, launch, steering
+
+router = APIRouter(prefix="/api")
+router.include_router(launch.router)
+router.include_router(jobs.router)
+router.include_router(steering.router)

@@ -1,0 +1,45 @@
+"""Routes that list flows and start one."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from fastapi import APIRouter, Response
+from pydantic import BaseModel, Field, JsonValue
+
+from saage.server import plain_words
+from saage.server.replies import as_json
+from saage.server.routes.fields import Budget, ModelName, ProviderName
+from saage.server.state import State
+
+router = APIRouter()
+
+
+class Words(BaseModel, extra="forbid"):
+    text: Annotated[str, Field(min_length=1, max_length=20_000)]
+
+
+class LaunchRequest(BaseModel, extra="forbid"):
+    flow: str
+    overrides: dict[str, JsonValue] = {}
+    provider: ProviderName | None = None
+    model: ModelName | None = None
+    budget: Budget = {}
+
+
+@router.get("/flows")
+def list_flows(state: State) -> Response:
+    return as_json(state.jobs.flows())
+
+
+@router.post("/parse")
+def parse_words(state: State, body: Words) -> Response:
+    return as_json(
+        plain_words.propose(body.text, state.jobs.flows(), state.settings.parser_provider)
+    )
+
+
+@router.post("/jobs", status_code=201)
+def launch_job(state: State, body: LaunchRequest) -> Response:
+    options = body.model_dump(include={"provider", "model", "budget"})
+    return as_json({"job_id": state.jobs.launch(body.flow, body.overrides, **options)}, 201)

@@ -1,0 +1,31 @@
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support.served import CHROMIUM_FLAGS
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    if not CHROMIUM:
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        env = {"HOME": str(tmp_path_factory.mktemp("browser")), "PATH": "/usr/bin:/bin"}
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=CHROMIUM_FLAGS, env=env)
+
+
+@pytest.fixture
+def page(browser, served):
+    with browser.new_context(base_url=served.url, reduced_motion="reduce") as context:
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on(
+            "console", lambda said: "Content Security" in said.text and faults.append(said.text)
+        )
+        page.goto(served.link)
+        assert page.url == f"{served.url}/"
+        yield page
+        assert faults == []
