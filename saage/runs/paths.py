@@ -9,6 +9,8 @@ ROOT = ""  # the flow itself
 FINALLY = "finally:"  # plus a number: the path segment for one run of a `finally`
 PROGRAM = "program["  # plus a number: the path segment for one start of an agent program
 HAND_OFF = "hand_off["  # plus a number: the path segment for an agent that took a step over
+MESSAGE = "message["  # plus a number: where a chat waits for that message, and records it
+PERMISSION = "permission["  # plus a number: where an agent program asks for one, as at a gate
 
 _SEPARATOR = re.compile(r"[/\[]")
 _DIGITS = re.compile(r"(\d+)")

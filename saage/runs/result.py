@@ -94,11 +94,20 @@ class OpenQuestion(OpenGate):
     command: str
 
 
+@dataclass(frozen=True)
+class OpenMessage(OpenQuestion):
+    """A chat's wait for the next message. Its prompt is the latest answer."""
+
+
 def open_gates(history: History) -> list[OpenGate]:
     gates = []
     for path, prompt in history.gate_prompts().items():
-        if (step := history.intents[path].step) == path:
+        step, part = history.intents[path].step, history.intents[path].part
+        if not part or paths.PERMISSION in part:
             gates.append(OpenGate(path, prompt))
+        elif part.startswith(paths.MESSAGE):
+            say = f"saage say {history.created.run_id} MESSAGE"
+            gates.append(OpenMessage(path, prompt, step, say))
         else:
             command = ["saage", "say", history.created.run_id, "--to", step, "ANSWER"]
             gates.append(OpenQuestion(path, prompt, step, shlex.join(command)))

@@ -11,6 +11,7 @@ from saage.config import saage_home
 from saage.errors import UsageError, did_you_mean
 
 WORKFLOW_FILE = "WORKFLOW.md"
+CHAT = "chat"  # the built-in flow that is a conversation
 FLOW_FILES = ("flow.yaml", "flow.yml", WORKFLOW_FILE)
 _WORKFLOWS = Path(".agents/workflows")
 PROJECT_PLACES = (Path("flows"), _WORKFLOWS)

@@ -2,8 +2,9 @@
 
 from fastapi import APIRouter
 
-from saage.server.pages import home, run
+from saage.server.pages import changes, home, run
 
 router = APIRouter(include_in_schema=False)
 router.include_router(home.router)
 router.include_router(run.router)
+router.include_router(changes.router)
