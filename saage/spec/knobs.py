@@ -37,8 +37,9 @@ def parse_sets(flow: Flow, pairs: Sequence[str]) -> dict[str, Any]:
     return values
 
 
-def names_in(pairs: Sequence[str]) -> list[str]:
-    return [pair.partition("=")[0].strip() for pair in pairs]
+def names_in(pairs: Sequence[str]) -> dict[str, str]:
+    """Each with its value as it was typed."""
+    return {name.strip(): text for name, _, text in (pair.partition("=") for pair in pairs)}
 
 
 def with_file_read(pair: str) -> str:
