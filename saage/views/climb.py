@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -16,6 +16,9 @@ from saage.runs.folder import RunFolder
 from saage.runs.history import History, StepState
 from saage.runs.records import RunStatus
 from saage.values import as_text, counted, figures, listed, one_line, plain
+
+if TYPE_CHECKING:
+    from saage.views.diff import Patch
 
 NO_SCORE = "no score"
 
@@ -48,6 +51,12 @@ class Experiment(Struct, frozen=True):
         if self.round == 0:
             return "baseline"
         return "kept" if self.kept else "crashed" if self.crashed else "dropped"
+
+    @property
+    def patch(self) -> Patch:
+        from saage.views.diff import Patch  # here, since every run's summary loads this file
+
+        return Patch(self.diff)
 
     @property
     def counts(self) -> bool:
