@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -5,16 +6,20 @@ from playwright.sync_api import expect, sync_playwright
 from support.served import CHROMIUM_FLAGS
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+FIREFOX = os.environ.get("SAAGE_FIREFOX")  # the program, to test in it instead
 expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
-    if not CHROMIUM:
+    if not (CHROMIUM or FIREFOX):
         pytest.skip("needs Chromium")
     with sync_playwright() as playwright:
         env = {"HOME": str(tmp_path_factory.mktemp("browser")), "PATH": "/usr/bin:/bin"}
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=CHROMIUM_FLAGS, env=env)
+        if FIREFOX:
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=FIREFOX, env=env)
+        else:
+            yield playwright.chromium.launch(executable_path=CHROMIUM, args=CHROMIUM_FLAGS, env=env)
 
 
 @pytest.fixture
