@@ -26,6 +26,7 @@ from msgspec.structs import replace
 
 from saage.config import ProviderSpec
 from saage.engine.abandon import retire
+from saage.engine.rejection import Rejection
 from saage.engine.run_context import RunContext
 from saage.engine.store import Store
 from saage.errors import StepError
@@ -93,6 +94,7 @@ class Scope(Struct):
     judged: bool = False  # anywhere under a check, so what goes wrong becomes feedback
     strict: bool = False  # `defaults: {on_failure: continue}` does not reach here
     may_park: bool = True  # not in a `finally` that a resume would begin afresh
+    rejection: Rejection = Rejection()  # what rejecting a gate here will do
     proposes: bool = False  # in a climb's `propose`
     evaluates: bool = False  # in a climb's `evaluate` or `holdout`
     climbed: frozenset[Path] = frozenset()  # the skills that the climbs around it may rewrite
@@ -183,7 +185,8 @@ class Scope(Struct):
         """The scope of a `check` or a `status`, or with None of a body that gives no verdict."""
         if role is None:
             return replace(self, role=None)
-        return replace(self, role=role, strict=True, judged=self.judged or role == "check")
+        judged, rejection = self.judged or role == "check", self.rejection.judged()
+        return replace(self, role=role, strict=True, judged=judged, rejection=rejection)
 
     def segment(
         self, name: str, number: int, first: BaseStep, siblings: Iterable[BaseStep] = ()

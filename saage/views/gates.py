@@ -19,6 +19,7 @@ class GateCard(Struct, frozen=True, omit_defaults=True):
     prompt: str
     asked_at: float
     if_rejected: str = ""  # what rejecting a gate will do, as a sentence
+    has_changes: bool = False  # the run had changed files when it asked
     command: str = ""  # that answers a question in a terminal
 
 

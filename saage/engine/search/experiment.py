@@ -43,6 +43,8 @@ _MEND = (
     "This is its last chance. Begin your final answer with what the whole change is."
     "\n\nThe change: {}\n\nThe error: {}"
 )
+_DISCARDED = "this experiment is discarded, and the run goes on"
+_FIXED = "the proposer gets one chance to fix this experiment"
 
 _SUMMARY = Kind("proposal", str)
 _SAVED: Kind[list[Any]] = Kind("saved_trial", list)  # the commit, the files kept and those dropped
@@ -88,7 +90,8 @@ class Experimenter:
         """The result is the baseline's trial."""
         trial = self.new_trial(scope, self.versions.origin, summary="the baseline")
         try:
-            trial = await self._evaluate(await self._enter(scope, trial), trial, self.setup.repeats)
+            inside = replace(await self._enter(scope, trial), rejection=scope.rejection)
+            trial = await self._evaluate(inside, trial, self.setup.repeats)
         except _Discarded as discarded:
             outcome = verdicts.outcome_of(scope, discarded.trail)
             if outcome.failure:
@@ -130,6 +133,7 @@ class Experimenter:
         if not _has_begun(scope, self.setup.verify):
             await in_thread(scope.effects, partial(self._fill, copy, trial))
         inside = replace(inside, prompt_notes=(*scope.prompt_notes, note)).asked_for("check")
+        inside.rejection = inside.rejection.instead(_DISCARDED)
         trail = await self.setup.verify.run(inside)
         trial = _with_writes(trial, inside.store)
         if not verdicts.passes(trail):
@@ -158,6 +162,7 @@ class Experimenter:
         setup = self.setup
         own = replace(scope.layered(), role=None, proposes=False, evaluates=False, redone=None)
         own.restore(trial.writes, trial.inner)
+        own.rejection = own.rejection.instead("").judged()  # a later score is the policy's to weigh
         inside = await setup.target.enter(
             setup.reach.limited(own), self.worktree(trial), base or trial.commit, setup.reach.links
         )
@@ -168,6 +173,9 @@ class Experimenter:
     ) -> Trial:
         inside = await self._enter(scope, trial)
         own = {name: getattr(proposer, name) for name in ("prompt_notes", "tools", "redone")}
+        own["rejection"] = inside.rejection.instead(_DISCARDED)
+        may_fix = has_agent(self.setup.propose) and not proposer.redone
+        inside.rejection = inside.rejection.instead(_FIXED if may_fix else _DISCARDED)
         try:
             trial = await self._propose(replace(inside, proposes=True, **own), trial)
             if not _has_begun(scope, self.setup.evaluate):

@@ -95,8 +95,10 @@ class FlowRunner:
             withdraw_gates(scope.effects.recorder, _closing_path(scope, earlier))
         store = scope.store
         store.provided = {**store.provided, "run": {**store.provided["run"], "status": status}}
+        skipped, outer = "the rest of the clean-up is skipped", scope.rejection
         scope = replace(
             scope,
+            rejection=outer.after(skipped) if status == "completed" else outer.instead(skipped),
             effects=replace(scope.effects, limits=(), cleanup=True),
             prefix=_closing_path(scope, number),
             role=None,

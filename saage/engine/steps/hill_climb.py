@@ -120,6 +120,7 @@ class _Climb:
         scope, outcome, plan = self._scope, self._outcome, self._plan
         experimenter = await self._prepare()
         own = replace(scope.layered(iteration=0, experiment=0), prefix=f"{scope.prefix}[0]")
+        own.rejection = scope.rejection.judged()
         if (scored := await run_part(own, "round", experimenter.score_origin)).failure:
             return self._failed_with([scored], result=None)
         self._refuse_another_aim()

@@ -76,7 +76,8 @@ class _Graph:
         self.layers[step_id] = Store(seen)
         if any(self.records[need].stops or need in self.blocked for need in needs):
             self.blocked[step_id] = None
-        scope = replace(self._scope, store=self.layers[step_id])
+        rejection = self._scope.rejection.among(len(self._nodes))
+        scope = replace(self._scope, store=self.layers[step_id], rejection=rejection)
         self.records[step_id] = await node.run_in(scope, is_blocked=step_id in self.blocked)
         self._sorter.done(step_id)
 

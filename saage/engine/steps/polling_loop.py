@@ -70,10 +70,12 @@ class Node(StepNode[steps.PollingLoop, Timing]):
         loop.number += 1
         loop.outcome.metrics["iterations"] = loop.number
         scope = loop.scope.iteration(loop.number)
+        scope.rejection = scope.rejection.as_other_failure()
         if self._status is None:
             loop.records = await self._poll.run(scope.asked_for("status"))
         else:
-            await self._poll.run(replace(scope, role=None, strict=True))
+            ignored = scope.rejection.instead("the job's status is checked all the same")
+            await self._poll.run(replace(scope, role=None, strict=True, rejection=ignored))
             loop.records = await self._status.run(scope.asked_for("status"))
         if loop.number <= loop.earlier_polls:
             return "running"

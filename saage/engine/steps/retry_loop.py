@@ -30,7 +30,11 @@ class _Loop:
     stopped_by: StepFinished | None = None
 
     def attempt(self) -> Scope:
-        return self.scope.iteration(self.number, self.allowance.cap)
+        scope, cap = self.scope, self.allowance.cap
+        rejection = scope.rejection.in_attempt(
+            scope.step_id, self.number, cap, self.stop_on_failure
+        )
+        return replace(scope.iteration(self.number, cap), rejection=rejection)
 
     def after_miss(self, records: list[StepFinished]) -> str:
         self.feedback = verdicts.feedback(records, records[-1:])
