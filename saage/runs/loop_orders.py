@@ -17,7 +17,7 @@ from saage.runs.records import Effect, Retired
 from saage.values import listed
 
 _CLIMB = "hill_climb"
-_LOOPS = (_CLIMB, "counting_loop")
+_LOOPS = (_CLIMB, "counting_loop", "chat")
 
 
 def orders_of(loop: Effects) -> list[tuple[Effects, Order]]:

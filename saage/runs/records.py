@@ -161,6 +161,8 @@ class Intent(EffectRecord, kw_only=True, tag="intent"):
 
     kind: str
     value: Raw
+    if_rejected: str = ""  # of a gate: what rejecting it will do, where that is known
+    has_changes: bool = False  # of a question: whether the run had changed files by then
 
 
 class Attachment(Struct, frozen=True, omit_defaults=True):

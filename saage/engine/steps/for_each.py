@@ -75,6 +75,9 @@ class Node(StepNode[steps.ForEach, FanOut]):
             own.names[self.step.name] = items[index]
             prefix = f"{scope.prefix}[{index}]"
             inside = replace(scope, store=own, prefix=prefix, strict=True)
+            inside.rejection = scope.rejection.in_fan_out(
+                self.step.id, len(items), plan.max_failures
+            )
             record = await (queue or self._item).run_in(inside)
             records[index] = record
             failures += record.stops

@@ -1,5 +1,6 @@
 // Starts the page's parts, and gives it its keys.
 import "./forms.js";
+import "./gates.js";
 import { followLog } from "./log.js";
 import { go, keepFresh } from "./live.js";
 
@@ -39,9 +40,6 @@ function reveal(link) {
 
 document.addEventListener("keydown", (event) => {
   const { key, target } = event;
-  if (key === "Enter" && (event.ctrlKey || event.metaKey) && target.form) {
-    target.form.querySelector("button.primary")?.click();
-  }
   if (event.ctrlKey || event.metaKey || event.altKey) return;
   if (target.closest("input, textarea, select, dialog")) return;
   const side = { ArrowLeft: "previousElementSibling", ArrowRight: "nextElementSibling" }[key];
