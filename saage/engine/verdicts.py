@@ -10,6 +10,7 @@ from saage.runs.records import StepFinished
 from saage.values import head_and_tail
 
 FEEDBACK_CHARS = 8000
+_REVIEW_CHARS = 100_000 + FEEDBACK_CHARS  # the longest note that a page can send, and the rest
 
 FITTING: dict[Role, tuple[str, ...]] = {
     "check": ("pass", "fail"),
@@ -37,7 +38,10 @@ def feedback(records: Sequence[StepFinished], deciding: Sequence[StepFinished]) 
     """Why `records` did not pass; `deciding` are those among them that had to."""
     must_pass = {record.path for record in deciding}
     against = [r for r in records if r.verdict == "fail" or (r.path in must_pass and not r.passes)]
-    return head_and_tail("\n\n".join(map(_complaint, against)), FEEDBACK_CHARS)
+    text = "\n\n".join(map(_complaint, against))
+    # A person's review may be long, and every comment in it is meant.
+    is_review = any(r.failure and r.failure.kind == "rejected" for r in against)
+    return head_and_tail(text, _REVIEW_CHARS if is_review else FEEDBACK_CHARS)
 
 
 def outcome_of(

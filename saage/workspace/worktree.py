@@ -38,8 +38,9 @@ class WorktreeState(msgspec.Struct, frozen=True):
 
 
 class Worktree:
-    def __init__(self, repository: Repository, name: str) -> None:
+    def __init__(self, repository: Repository, name: str, since: str = "") -> None:
         self.repository, self.name = repository, name
+        self.since = since  # if its base is itself the change: the commit that a gate shows it from
         self.top = repository.run_folder / OPEN / name
         self.shelf = repository.run_folder / SHELF / name
         self.workspace = self.top / repository.prefix

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from functools import partial
 
 from saage.engine.answers import answer_at
@@ -24,7 +25,7 @@ class Node(StepNode[steps.Gate, str]):
     async def perform(self, scope: Scope, prompt: str) -> Outcome:
         effects, decide = scope.effects, getattr(scope.run.hooks.person, "decide", None)
         if effects.effect is None and effects.intent(effect_kinds.QUESTION) is None:
-            _show_changes(scope)
+            await _show_changes(scope)
         answer = await answer_at(scope, effects, prompt, decide and partial(decide, effects.path))
         if answer is None:
             raise StepError("rejected", "nobody answered, and a stopping flow cannot wait")
@@ -35,8 +36,31 @@ class Node(StepNode[steps.Gate, str]):
         raise StepFailed("rejected", message, Outcome(result=result, verdict="fail"))
 
 
-def _show_changes(scope: Scope) -> None:
-    if changed := scope.tracker and scope.tracker.files_changed_by(paths.ROOT):
+async def _show_changes(scope: Scope) -> bool:
+    """Returns whether there are any."""
+    command = ["saage", "diff", scope.run.run_id]
+    if scope.isolation.worktrees:
+        changed = await _changes_in_worktree(scope)
+        command.append(scope.path)
+    else:
+        changed = scope.tracker.files_changed_by(paths.ROOT) if scope.tracker else {}
+    if changed:
         names = listed(tuple(f"{path} ({word})" for path, word in changed.items()))
-        text = f"so far: {names}. See the changes with: saage diff {scope.run.run_id}"
+        text = f"so far: {names}. See the changes with: {shlex.join(command)}"
         scope.effects.recorder.append(Notice(path=scope.path, text=text, warning=False))
+    return bool(changed)
+
+
+async def _changes_in_worktree(scope: Scope) -> dict[str, str]:
+    """Commits its files as they are, and records that for whoever reviews them."""
+    from saage.engine.worktrees.merge_target import MergeTarget, in_thread
+    from saage.workspace.gate_changes import COMMITS, PART, Commits
+
+    worktree, effects = scope.isolation.worktrees[0], scope.effects.at(PART)
+    new = await (await MergeTarget.of(scope)).snapshot(effects.at("files"), {})
+    old = effects.remember(COMMITS, Commits(worktree.since or worktree.state.base, new)).old
+    changes = await in_thread(effects, partial(worktree.repository.changes, old, new))
+    return {
+        path: "added" if not change.old else "changed" if change.new else "deleted"
+        for path, change in changes.items()
+    }

@@ -316,7 +316,7 @@ class _Visit:
         )
         name = worktree_name(f"{scope.prefix}/verify", scope.last_line)
         prefix, name = effects.at("verify").remember(_VERIFY_PLACE, [free, name])
-        worktree = Worktree(self._target.repository, name)
+        worktree = Worktree(self._target.repository, name, since=merged.old)
         checking = replace(scope.layered(), prefix=prefix).asked_for("check")
         trail = await body.run(
             await self._target.enter(checking, worktree, merged.new, self._links)
