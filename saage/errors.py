@@ -5,7 +5,10 @@ from __future__ import annotations
 import difflib
 import errno
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 FailureKind = Literal[
     "exit",
@@ -38,8 +41,34 @@ _EXHAUSTED = {
 }
 
 
-class UsageError(Exception):
-    """A bad flow, flag or configuration, or a refused request. Exit code 2."""
+class _Advised(BaseException):
+    """An error whose advice depends on where it is read.
+
+    `str()` gives the problem and then `cli`, which may name flags and commands. The attribute `web`
+    has the problem and then `web`, for pages and the JSON API.
+    """
+
+    def __init__(self, problem: str = "", *, cli: str = "", web: str = "") -> None:
+        super().__init__(problem + cli)
+        self.web = problem + web
+
+
+class UsageError(_Advised, Exception):
+    """A bad flow, flag or configuration, or a refused request. Exit code 2.
+
+    `field` is the part of a JSON request that would put it right: `force`, or `budget.usd`.
+    """
+
+    def __init__(self, problem: str = "", *, cli: str = "", web: str = "", field: str = "") -> None:
+        super().__init__(problem, cli=cli, web=web)
+        self.fields = {field: self.web} if field else {}
+
+    @classmethod
+    def of(cls, *errors: UsageError) -> Self:
+        """One error of this class that says what they all do."""
+        whole = cls(cli="\n".join(map(str, errors)), web="\n".join(each.web for each in errors))
+        whole.fields = {name: why for each in errors for name, why in each.fields.items()}
+        return whole
 
 
 class Problem(NamedTuple):
@@ -68,11 +97,13 @@ class StepError(Exception):
         self.kind: FailureKind = kind
 
 
-class Halt(BaseException):
+class Halt(_Advised):
     """Stops the run, resumably. Not an `Exception`, so that no step or tool can swallow it."""
 
-    def __init__(self, kind: HaltKind, message: str, step: str = "") -> None:
-        super().__init__(message)
+    def __init__(
+        self, kind: HaltKind, message: str, step: str = "", *, cli: str = "", web: str = ""
+    ) -> None:
+        super().__init__(message, cli=cli, web=web)
         self.kind: HaltKind = kind
         self.step = step
 

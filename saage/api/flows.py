@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any
 from msgspec import Struct
 
 from saage.api.arguments import checked
-from saage.engine.options import Source
+from saage.engine import open_run
+from saage.engine.options import RunOptions, Source, start_of
+from saage.engine.run_context import Hooks
 from saage.errors import UsageError
 from saage.spec import catalog, knobs
 from saage.spec.flow import Flow
@@ -49,6 +52,10 @@ def describe_flow(source: Source, name: str | None = None) -> FlowInfo:
         flow = load_flow(source if isinstance(source, Mapping) else os.fspath(source))
     except UsageError as error:
         return FlowInfo(name or str(source), str(source), errors=str(error).splitlines())
+    return flow_info(flow, name)
+
+
+def flow_info(flow: Flow, name: str | None = None) -> FlowInfo:
     return FlowInfo(
         name=name or flow.name,
         path=str(flow.path),
@@ -56,6 +63,16 @@ def describe_flow(source: Source, name: str | None = None) -> FlowInfo:
         knobs=_knobs(flow),
         warnings=list(map(str, flow.warnings)),
     )
+
+
+def check_start(flow: Flow, options: RunOptions) -> None:
+    """Raise what a start would, and start nothing."""
+
+    async def check() -> None:
+        run, _, _ = open_run.checked(start_of(flow.folder, options), flow, Hooks())
+        await run.aclose()
+
+    asyncio.run(check())
 
 
 def typed_values(flow: FlowInfo, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,9 +85,10 @@ def typed_values(flow: FlowInfo, overrides: Mapping[str, Any]) -> dict[str, Any]
             try:
                 values[knob.name] = read_as(wanted, values[knob.name])
             except ValueError as error:
-                problems.append(f"knob {knob.name!r} {error}")
+                field = f"overrides.{knob.name}"
+                problems.append(UsageError(f"knob {knob.name!r} {error}", field=field))
     if problems:
-        raise UsageError("\n".join(problems))
+        raise UsageError.of(*problems)
     return values
 
 

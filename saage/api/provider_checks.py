@@ -38,7 +38,6 @@ _FILE = "The animal of the day is the purple walrus.\n" * 8
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _FILLER = "one day the old man took his boat out to sea and came home with no fish"
 _REASONING = re.compile(r"thinking|thought|reasoning")
-_RESUME_ADVICE = re.compile(r", then continue with `saage resume`")
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _RAISE_CONTEXT = (
     "Agents need more. Raise OLLAMA_CONTEXT_LENGTH for Ollama, or --ctx-size for llama.cpp, "
@@ -280,7 +279,7 @@ class _Checks:
         except ContextOverflow as error:
             raise _TooLong(str(error)) from None
         except Halt as halt:
-            raise _Fault(_RESUME_ADVICE.sub("", str(halt)).replace("\n", "\n  ")) from None
+            raise _Fault(halt.web.replace("\n", "\n  ")) from None
         conversation.messages.append(reply)
         self.spent += reply.usage
         self._is_counted &= bool(reply.usage.tokens) and _sent(conversation).was_counted

@@ -31,7 +31,9 @@ async def finish(
     if resume.sets or replace(resume, sets=(), force=False, config=None) != Resume():
         raise UsageError(
             f"run {folder.id} is running, so it keeps its knobs, provider and budget. "
-            f"Leave those out, or stop it first: saage cancel {folder.id}"
+            "Leave those out, or stop it first",
+            cli=f": saage cancel {folder.id}",
+            web=".",
         )
     history = History.read(folder)
     loops = loops_to_finish(history, step)

@@ -92,8 +92,9 @@ def _taken_over(point: ForkPoint, theirs: Snapshots) -> list[Snapshot]:
         lack = "is too large for snapshots" if theirs.too_large else "has no snapshots"
         raise UsageError(
             f"run {run_id} {lack}, so its files cannot be put back as they were. Give the flow "
-            "`snapshots: true` and run it again, or redo that part on the files as they are: "
-            f"saage resume {run_id} --from {shlex.quote(point.step)} --keep-files"
+            "`snapshots: true` and run it again, or redo that part on the files as they are",
+            cli=f": saage resume {run_id} --from {shlex.quote(point.step)} --keep-files",
+            web=".",
         )
     if not _reach_back(point, theirs):
         return []
@@ -119,7 +120,9 @@ def _taken_over(point: ForkPoint, theirs: Snapshots) -> list[Snapshot]:
             outer = outer or next(p for p in point.before.steps if p and paths.within(beside, p))
             raise UsageError(
                 f"{beside} was at work beside {point.step}, and its changes to files cannot be "
-                f"told from those of other steps. Fork before both: {point.advice(outer)}"
+                f"told from those of other steps. Fork before both",
+                cli=f": {point.advice(outer)}",
+                web=f", at {outer or 'the start'}.",
             )
         else:
             taken.append(snapshot)

@@ -80,8 +80,8 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[RunContext]:
         history = History()
         if any(history.is_started for _ in history.follow(LedgerReader(folder))):
             raise UsageError(
-                f"run {folder.id} exists already. "
-                f"Continue it with `saage resume {folder.id}`, or choose another --run-id."
+                f"run {folder.id} exists already.",
+                cli=f" Continue it with `saage resume {folder.id}`, or choose another --run-id.",
             )
         warnings: list[str] = []
         if start.worktree:
@@ -120,11 +120,11 @@ def checked(
     given = {**(run.models.script.set if run.models.script else {}), **typed}
     values = knobs.first_values(flow, given)
     for name, value in values.items():
-        _check_storable(f"the knob '{name}'", value, run.masker)
+        _check_storable(f"the knob '{name}'", value, run.masker, f"overrides.{name}")
     return run, given, values
 
 
-def _check_storable(what: str, value: object, masker: Masker) -> None:
+def _check_storable(what: str, value: object, masker: Masker, field: str = "") -> None:
     """Refuse a value that the ledger would store changed, since a resume would see the change."""
 
     def other(part: object) -> object:
@@ -142,7 +142,8 @@ def _check_storable(what: str, value: object, masker: Masker) -> None:
         raise UsageError(
             f"{what} holds a secret, which would be stored as {found[0]}. "
             "Have the command read it instead: from its .env file, or from its variable, "
-            "which you then list under `secrets`."
+            "which you then list under `secrets`.",
+            field=field,
         )
 
 
@@ -151,7 +152,7 @@ def make_workspace(workspace: str) -> None:
         os.makedirs(workspace, exist_ok=True)
     except OSError as error:
         raise UsageError(
-            f"cannot make the workspace {workspace}: {error.strerror}; pass --workspace DIR"
+            f"cannot make the workspace {workspace}: {error.strerror}", cli="; pass --workspace DIR"
         ) from None
 
 
@@ -164,8 +165,8 @@ class Opened:
     def __init__(self, folder: RunFolder) -> None:
         if folder.is_remote:
             raise UsageError(
-                f"run {folder.id} was handed to another machine; "
-                "steer it with `saage remote resume`, `saage remote kill` or `saage approve`"
+                f"run {folder.id} was handed to another machine",
+                cli="; steer it with `saage remote resume`, `saage remote kill` or `saage approve`",
             )
         self.folder = folder
         self.history = History()
@@ -197,7 +198,9 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
     if settings.own_provider and hooks.provider is None:
         raise UsageError(
             f"run {folder.id} was started on a Python program's own provider. "
-            "Continue it from there, or name another with --provider."
+            "Continue it from there",
+            cli=", or name another with --provider.",
+            web=".",
         )
     if not os.path.isdir(settings.workspace):
         raise UsageError(f"the run's workspace is gone: {settings.workspace}. Put it back first.")
@@ -207,7 +210,7 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
     definition, given, values = _definition(history.opened, flow, resume, new_knobs)
     run = RunContext(flow, settings, hooks, values, forced=resume.force)
     for name in new_knobs:
-        _check_storable(f"the knob '{name}'", values[name], run.masker)
+        _check_storable(f"the knob '{name}'", values[name], run.masker, f"overrides.{name}")
         _refuse_if_overwritten(history, name, filter(None, (retried, redone)), resume)
     rewound = redone if redone and redone.steps and not resume.keep_files else None
     files = None
@@ -323,8 +326,10 @@ def _refuse_if_overwritten(
     for path in writers_of(history, name):
         if not paths.within_any(path, forgotten):
             raise UsageError(
-                f"step {path} has given {name} a value, so --set would change nothing. "
-                f"{how} {shlex.quote(path)} to redo that step."
+                f"step {path} has given {name} a value, so ",
+                cli=f"--set would change nothing. {how} {shlex.quote(path)} to redo that step.",
+                web="another would change nothing. Go back to that step or an earlier one.",
+                field=f"overrides.{name}",
             )
 
 
@@ -332,9 +337,11 @@ def _refuse_changes(opened: Opened, flow: Flow) -> None:
     before, now = opened.history.opened.definition, _fingerprint(flow)
     if changed := [file for file in before | now if before.get(file) != now.get(file)]:
         raise UsageError(
-            f"the flow has changed since run {opened.folder.id} last ran: {', '.join(changed)}\n"
-            f"To go on with the new definition and keep finished steps, add --force. "
-            f"The old one is in {opened.folder.definition}"
+            f"the flow has changed since run {opened.folder.id} last ran: {', '.join(changed)}\n",
+            cli="To go on with the new definition and keep finished steps, add --force. "
+            f"The old one is in {opened.folder.definition}",
+            web="Forced to go on, it keeps its finished steps and uses the new definition.",
+            field="force",
         )
 
 
@@ -343,7 +350,10 @@ def _refuse_if_running_elsewhere(opened: Opened) -> None:
         if commands.inspect(launch, opened.folder).status == "elsewhere":
             raise UsageError(
                 f"the command of {path} was started on {launch.host}, and may still be running. "
-                "Resume there or, once you know that it is dead, here with --force."
+                "Resume there or, once you know that it is dead, ",
+                cli="here with --force.",
+                web="force it to go on here.",
+                field="force",
             )
 
 
@@ -355,10 +365,18 @@ def refuse_for_completed(history: History, resume: Resume) -> None:
     if climb := last_climb(history):
         advice = f"Add --more N for N more rounds of {climb}, or --from STEP to redo a part."
     if resume.knobs or resume.sets:
-        raise UsageError(f"run {run} has completed, so --set would change nothing. {advice}")
+        raise UsageError(
+            f"run {run} has completed, so ",
+            cli=f"--set would change nothing. {advice}",
+            web="a new value would change nothing. Redo or fork it from a step.",
+        )
     files = history.opened.definition.items()
     if climb and resume.force and not all(_has(Path(file), digest) for file, digest in files):
-        raise UsageError(f"run {run} has completed, so the edit would change nothing. {advice}")
+        raise UsageError(
+            f"run {run} has completed, so the edit would change nothing. ",
+            cli=advice,
+            web="Redo or fork it from a step.",
+        )
 
 
 def _to_redo(history: History, resume: Resume) -> Retired | None:

@@ -216,8 +216,9 @@ def _default_workspace(start: Start, flow: Flow, typed: Mapping[str, Any]) -> Pa
     workspace = Path("." if origin == "built-in" else written)
     if workspace.resolve().is_relative_to(flow.folder):
         raise UsageError(
-            f"{flow.name} is installed, so it does not work in its own folder, {flow.folder}; "
-            "run it from another, or pass --workspace DIR"
+            f"{flow.name} is installed, so it does not work in its own folder, {flow.folder}; ",
+            cli="run it from another, or pass --workspace DIR",
+            web="start the server in another",
         )
     return workspace
 

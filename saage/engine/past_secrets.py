@@ -46,7 +46,10 @@ def recall_secrets(run: RunContext, folder: RunFolder, history: History) -> None
         if lost and not run.forced and any(size_of(str(file)) for file in raw):
             raise UsageError(
                 f"a command's output is still to be masked, and may hold {', '.join(sorted(lost))}."
-                " Export that as the run had it or, to keep the output as it is, add --force."
+                " Export that as the run had it or, to keep the output as it is, ",
+                cli="add --force.",
+                web="force it to go on.",
+                field="force",
             )
 
 

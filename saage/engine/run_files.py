@@ -100,8 +100,10 @@ class ResumedFiles:
             elif len(others) < len(snapshot.by):
                 raise UsageError(
                     f"{retired.steps[0]} ran beside {self._history.step_at(others[0])}, so their "
-                    "changes to files cannot be told apart. "
-                    f"Use --from {shlex.quote(paths.common(snapshot.by))}, {_KEEP_FILES}."
+                    "changes to files cannot be told apart. ",
+                    cli=f"Use --from {shlex.quote(paths.common(snapshot.by))}, {_KEEP_FILES}.",
+                    web=f"Redo from {paths.common(snapshot.by) or 'the start'}.",
+                    field="keep_files",
                 )
         return made
 
@@ -113,7 +115,10 @@ class ResumedFiles:
         except restore.Conflict as conflict:
             raise UsageError(
                 f"the files cannot be rewound, since later edits conflict in "
-                f"{listed(conflict.paths)}. Take those edits out, {_KEEP_FILES}."
+                f"{listed(conflict.paths)}. Take those edits out",
+                cli=f", {_KEEP_FILES}.",
+                web=" first.",
+                field="keep_files",
             ) from None
 
 

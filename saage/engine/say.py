@@ -49,8 +49,8 @@ async def say(
         result = read_result(folder)
         if result.status == "completed" and id_ in folder.inbox.queued():
             raise UsageError(
-                f"run {folder.id} has completed, so no agent would get the message. To redo a part "
-                f"of it with the message, add --from STEP{_such_as(history)}."
+                f"run {folder.id} has completed, so no agent would get the message.",
+                cli=f" To redo a part of it with the message, add --from STEP{_such_as(history)}.",
             )
     except UsageError:
         folder.inbox.dequeue(id_)  # a message that was refused must not act later
@@ -66,7 +66,12 @@ def question_for(gates: Sequence[OpenGate], to: str | None) -> OpenQuestion | No
     if len(fitting) > 1:
         is_apart = len({q.step for q in fitting}) == len(fitting)
         names = ", ".join(shlex.quote(q.step if is_apart else q.path) for q in fitting)
-        raise UsageError(f"several agents wait for an answer; name one with --to: {names}")
+        raise UsageError(
+            "several agents wait for an answer; ",
+            cli=f"name one with --to: {names}",
+            web=f"say which one it is for: {names}",
+            field="to",
+        )
     return fitting[0] if fitting else None
 
 

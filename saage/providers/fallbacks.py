@@ -98,7 +98,8 @@ class FallbackChain:
         if rounds > 1:
             lines.append(f"It was tried again for {duration(waited)} (retry.outage).")
         message = "\n".join([*lines, _advice(failures[-1][1], failures[-1][0].spec)])
-        raise Halt("provider", message, conversation.step)
+        resume = ", then continue with `saage resume`."
+        raise Halt("provider", message, conversation.step, cli=resume, web=".")
 
     def _announced(self, model: Model, error: CallError) -> str:
         patience = duration(self._patience)
@@ -125,4 +126,4 @@ def _advice(error: CallError, spec: ProviderSpec) -> str:
         fix = f"Wait {error.wait:,.0f} s, as the provider asks"
     else:
         fix = "Check that the server is up and can be reached"
-    return f"{fix}, then continue with `saage resume`."
+    return fix

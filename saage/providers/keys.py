@@ -44,12 +44,15 @@ class Keyring:
             raise _not_trusted(spec, str(what))
         key = self._value(variable) if variable else None
         if variable and not key and (spec.api_key_env or not is_cloud):
+            how = f"add {variable} under [keys] in {credentials_path()}"
             raise UsageError(
-                f"provider {spec.type} needs a key: set {variable}, or run `saage setup`, or add "
-                f"{variable} under [keys] in {credentials_path()}"
+                f"provider {spec.type} needs a key: ",
+                cli=f"set {variable}, or run `saage setup`, or {how}",
+                web=how,
+                field="provider",
             )
         if advice := missing_extra(spec, has_key=bool(key)):
-            raise UsageError(advice)
+            raise UsageError(advice, field="provider")
         return key
 
     def headers_for(self, spec: ProviderSpec) -> dict[str, str]:
@@ -165,11 +168,12 @@ def _goes_direct(own: ProviderSpec, spec: ProviderSpec) -> bool:
 
 
 def _not_trusted(spec: ProviderSpec, what: str) -> UsageError:
-    url = shown(url_of(spec))
+    url, how = shown(url_of(spec)), f"name it as a `base_url` in {saage_home() / 'config.yaml'}"
     return UsageError(
         f"the flow would send {what} to {url}, which your own flags, environment and "
-        f"config do not name. If you trust it, pass --base-url {url} or name it as a "
-        f"`base_url` in {saage_home() / 'config.yaml'}"
+        "config do not name. If you trust it, ",
+        cli=f"pass --base-url {url} or {how}",
+        web=how,
     )
 
 

@@ -262,8 +262,11 @@ def choose(config: ProviderSpec | None, *above: ProviderSpec | None) -> Provider
     spec = _merge([layer for layer in (config, *above) if layer])
     if spec.type is None:
         raise UsageError(
-            "no provider is chosen: pass --provider and --model, pin `provider:` in the flow, "
-            "or run `saage setup` to save a default"
+            "no provider is chosen",
+            cli=": pass --provider and --model, pin `provider:` in the flow, "
+            "or run `saage setup` to save a default",
+            web=", and the server has no default. Choose one, and a model",
+            field="provider",
         )
     if spec.type in NOT_SERVICES:
         return spec
@@ -318,8 +321,11 @@ def _check(spec: ProviderSpec) -> None:
 def _check_request(spec: ProviderSpec, where: str) -> None:
     if not spec.model:
         raise UsageError(
-            f"{where} has no model: pass --model, or set `model` beside `type: {spec.type}` "
-            "in the flow or in config.yaml"
+            f"{where} has no model",
+            cli=f": pass --model, or set `model` beside `type: {spec.type}` "
+            "in the flow or in config.yaml",
+            web=". Name one",
+            field="model",
         )
     _check_places(spec, where)
     for name, value in spec.headers.items():  # a value is not shown, since it may be a secret
@@ -349,7 +355,9 @@ def _check_places(spec: ProviderSpec, where: str) -> None:
         if not value and (name == "region" or f"{{{name}}}" in url_of(spec)):
             raise UsageError(
                 f"{where} has no {name}: set {[*variables, service.url_variable][0]}, or set "
-                f"`{name}` beside `type: {spec.type}` in config.yaml, or run `saage setup`"
+                f"`{name}` beside `type: {spec.type}` in config.yaml",
+                cli=", or run `saage setup`",
+                field="provider",
             )
 
 

@@ -6,6 +6,7 @@ Both ends run the same code, so a message may change freely. `Placement` is also
 from __future__ import annotations
 
 import io
+import json
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -41,6 +42,23 @@ class Gone(Unreachable):
     """Trying again will not help."""
 
 
+def packed(error: Exception) -> bytes:
+    """Its text and, after a NUL, its wording for pages and its fields."""
+    parts = f"\0{json.dumps([error.web, error.fields])}" if isinstance(error, UsageError) else ""
+    return f"{error}{parts}".encode(errors="replace")
+
+
+def unpacked(payload: bytes) -> UsageError:
+    text = payload.decode(errors="replace")
+    with suppress(ValueError, TypeError):
+        cli, parts = text.rsplit("\0", 1)
+        web, fields = json.loads(parts)
+        error = UsageError(cli=cli, web=web)
+        error.fields = dict(fields)
+        return error
+    return UsageError(text)
+
+
 class Connection:
     def __init__(self, reader: IO[bytes], writer: IO[bytes], on_say: Say = print) -> None:
         self._reader, self._writer, self._on_say = reader, writer, on_say
@@ -55,9 +73,9 @@ class Connection:
         """Progress, for the person at the other end."""
         self._write(_SAY, text.encode(errors="replace"))
 
-    def refuse(self, text: str, *, is_missing: bool = False) -> None:
+    def refuse(self, error: Exception, *, is_missing: bool = False) -> None:
         """Makes the other end's next read raise `UsageError`."""
-        self._write(_MISSING if is_missing else _ERROR, text.encode(errors="replace"))
+        self._write(_MISSING if is_missing else _ERROR, packed(error))
 
     def send_bytes(self, data: bytes) -> None:
         self._write(_BYTES, data)
@@ -76,7 +94,7 @@ class Connection:
                 raise Unreachable(_GARBLED)
             payload = self._read(size)
             if kind in (_ERROR, _MISSING):
-                raise (UsageError if kind == _ERROR else Gone)(payload.decode(errors="replace"))
+                raise (UsageError if kind == _ERROR else Gone).of(unpacked(payload))
             if kind == _SAY:
                 self._on_say(payload.decode(errors="replace"))
             elif not (skip_stream and kind == _BYTES):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from saage.errors import UsageError
+from saage.errors import Halt, UsageError
 from saage.runs import paths
 from saage.runs.effect_kinds import ORDER
 from saage.runs.history import History
@@ -27,6 +27,11 @@ from saage.values import seconds
 FIRST_REPLIES = 3  # fewer say too little about what a step's calls cost
 ANY_CALL = Usage(1_000_000, 1_000_000)  # stands in for a model's limits where they are unknown
 _SESSION_CALLS = 10  # an agent program cannot be made to wait, so it reserves for this many
+_LIMITS = {
+    "usd": "an amount such as 5 or 0.50",
+    "tokens": "a number such as 2000000",
+    "seconds": "a time such as 90s, 15m or 8h",
+}
 _INDEX = re.compile(r"\[\d+\]")
 
 
@@ -42,7 +47,11 @@ def parse_budget(pairs: Iterable[str]) -> Budget:
         except (KeyError, ValueError, OverflowError):
             valid = False
         if not valid:
-            raise UsageError(f"--budget {pair}: write usd=5, tokens=2000000 or seconds=8h")
+            raise UsageError(
+                cli=f"--budget {pair}: write usd=5, tokens=2000000 or seconds=8h",
+                web=f"the {key} budget must be {_LIMITS.get(key, 'a limit')}, not {text[:100]!r}",
+                field=f"budget.{key}",
+            )
     return Budget(**limits)
 
 
@@ -61,13 +70,15 @@ def allowances(
         yield "tokens", budget.tokens, (state.usage or Usage()).tokens
 
 
-def overspent(budget: Budget, history: History, path: str, now: float) -> str | None:
+def overspent(budget: Budget, history: History, path: str, now: float) -> Halt | None:
     """Why the flow at `path` may spend no more, if that is so."""
     state = history.steps[path]
     usage = state.usage or Usage()
     if budget.usd is not None:
         if state.unpriced_at > history.opened.clock:
-            return "the cost of a model call is unknown, so the usd budget cannot be kept"
+            return Halt(
+                "budget", "the cost of a model call is unknown, so the usd budget cannot be kept"
+            )
         rent = _rent(history, path, now)
         if (dollars := state.priced_usd + rent) >= budget.usd:
             with_rent = f", with ${rent:.4f} of rent," if rent else ""
@@ -81,7 +92,7 @@ def overspent(budget: Budget, history: History, path: str, now: float) -> str | 
     return None
 
 
-def refusal(recorder: Recorder, budget: Budget, path: str, *, is_free: bool) -> str | None:
+def refusal(recorder: Recorder, budget: Budget, path: str, *, is_free: bool) -> Halt | None:
     """`overspent`, but a run that was told to finish may get to its end.
 
     Work that `is_free` calls no model. It then goes on, unless rent counts toward the budget.
@@ -107,8 +118,9 @@ def _rent(history: History, path: str, now: float) -> float:
     return history.rent(now) if path == paths.ROOT else 0.0
 
 
-def _spent(key: str, limit: str, used: str) -> str:
-    return f"the budget of {limit} is spent ({used} used); raise it with `--budget {key}=N`"
+def _spent(key: str, limit: str, used: str) -> Halt:
+    how = f"; raise it with `--budget {key}=N`"
+    return Halt("budget", f"the budget of {limit} is spent ({used} used)", cli=how)
 
 
 class Tariff(NamedTuple):

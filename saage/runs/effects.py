@@ -212,7 +212,7 @@ class Effects(Struct, frozen=True):
         self.check_time()
         for path, allowance in self.budgets if budget else ():
             if reason := refusal(recorder, allowance, path, is_free=is_free):
-                raise self.halt(Halt("budget", reason))
+                raise self.halt(reason)
 
     def check_time(self) -> None:
         if self.limits:

@@ -111,7 +111,9 @@ class RunFolder:
             some = ", ".join(sorted(folder.id for folder in found)[:5])
             raise UsageError(f"'{prefix}' fits {len(found)} runs ({some}); give more of the id")
         hint = did_you_mean(prefix, (folder.id for folder in everything))
-        raise UsageError(f"there is no run '{prefix}'{hint or '; `saage runs` lists them'}")
+        raise UsageError(
+            f"there is no run '{prefix}'{hint}", cli="" if hint else "; `saage runs` lists them"
+        )
 
     @classmethod
     def all(cls) -> list[RunFolder]:
@@ -128,8 +130,10 @@ class RunFolder:
             lock.acquire(timeout=patience, poll_interval=0.02)
         except filelock.Timeout:
             raise RunIsLive(
-                f"run {self.id} is running in another process. Follow it with "
-                f"`saage logs -f {self.id}`, or stop it with `saage cancel {self.id}`."
+                f"run {self.id} is running in another process. ",
+                cli=f"Follow it with `saage logs -f {self.id}`, "
+                f"or stop it with `saage cancel {self.id}`.",
+                web="Wait for it to stop, or cancel it.",
             ) from None
         try:
             yield

@@ -6,7 +6,7 @@ import asyncio
 import os
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from urllib.parse import quote
@@ -136,6 +136,13 @@ async def _refuse(request: Request, error: Exception) -> Response:
         response.headers.update(error.headers or {})
         return response
     if isinstance(error, RequestValidationError):
-        problems = (f"{'.'.join(map(str, p['loc'][:4]))}: {p['msg']}" for p in error.errors()[:10])
-        return refusal(request, 422, "\n".join(problems))
-    return refusal(request, _STATUSES.get(type(error), 422), str(error))
+        error = UsageError.of(*(_misfit(each["loc"], each["msg"]) for each in error.errors()[:10]))
+    status = _STATUSES.get(type(error), 422)
+    if isinstance(error, UsageError):
+        return refusal(request, status, error.web, error.fields)
+    return refusal(request, status, str(error))
+
+
+def _misfit(place: Sequence[object], problem: str) -> UsageError:
+    names = [str(name) for name in place[:4]]
+    return UsageError(f"{'.'.join(names)}: {problem}", field=".".join(names[1:3]))

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from starlette.exceptions import HTTPException
 
 from saage import api
-from saage.api.flows import typed_values
+from saage.api.flows import check_start, typed_values
 from saage.api.runs import remote_progress
-from saage.errors import UsageError, did_you_mean
+from saage.errors import UsageError
 from saage.remote.protocol import Unreachable
+from saage.runs.budget import parse_budget
 from saage.server.background import log
-from saage.server.replies import Conflict, NotFound
+from saage.server.flow_list import FlowList, Listed
+from saage.server.knob_fields import changed_values, fields_of
+from saage.server.replies import Conflict
 from saage.server.run_list import RunList
 from saage.server.settings import Settings
-from saage.spec.loader import load_flow
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,28 +29,32 @@ if TYPE_CHECKING:
 
 class Jobs:
     def __init__(self, settings: Settings, listing: RunList) -> None:
-        self._settings, self._listing = settings, listing
-        self._loaded: dict[Path, tuple[dict[Path, bytes], api.FlowInfo]] = {}
+        self._listing = listing
+        self.flow_list = FlowList(settings)
 
     def flows(self) -> list[api.FlowInfo]:
-        return [self._described(*named) for named in self._settings.flow_files().items()]
+        return [each.info for each in self.flow_list.all()]
 
     def flow(self, name: str) -> api.FlowInfo:
-        """Only a listed flow: a name is never taken for a path."""
-        files = self._settings.flow_files()
-        if name not in files:
-            raise NotFound(f"there is no flow {name[:100]!r}{did_you_mean(name[:100], files)}")
-        return self._described(name, files[name])
+        return self.flow_list.named(name).info
 
     def launch(
-        self, name: str, overrides: Mapping[str, Any], **options: Unpack[api.RunOptions]
+        self,
+        name: str,
+        overrides: Mapping[str, Any],
+        *,
+        from_form: bool = False,
+        **options: Unpack[api.RunOptions],
     ) -> str:
-        """Start a detached run, and return its id. `UsageError` means that nothing was started."""
-        flow = self.flow(name)
-        options["knobs"] = typed_values(flow, overrides)
+        """Start a detached run, and return its id. `UsageError` means that nothing was started.
+
+        `from_form` says that `overrides` has the text of each field, as a person saw it.
+        """
+        listed = self.flow_list.named(name)
+        options = _checked(listed, overrides, from_form, options)
         options["run_id"] = run_id = options.get("run_id") or secrets.token_hex(5)
         with self._listing.handing_over(run_id):
-            return api.launch_flow(flow.path, **options)
+            return api.launch_flow(listed.info.path, **options)
 
     def resume(self, run_id: str, **options: Any) -> None:
         with self.steering(run_id), self._listing.handing_over(run_id):
@@ -67,19 +73,6 @@ class Jobs:
         with self.steering(run_id):
             api.cancel_run(run_id, detach=True)
 
-    def _described(self, name: str, file: Path) -> api.FlowInfo:
-        """A sound flow is loaded again only when one of its files has changed."""
-        with suppress(KeyError, OSError):
-            files, info = self._loaded[file]
-            if all(path.read_bytes() == content for path, content in files.items()):
-                return info
-        try:
-            files = dict(load_flow(file).files)
-        except UsageError:
-            return api.describe_flow(file, name)
-        self._loaded[file] = files, (info := api.describe_flow(file, name))
-        return info
-
     @contextmanager
     def steering(self, run_id: str) -> Iterator[None]:
         """Around an API call on a job, so that its refusals have the right status."""
@@ -88,6 +81,43 @@ class Jobs:
         try:
             yield
         except Unreachable as error:
-            raise HTTPException(502, str(error)) from None
+            raise HTTPException(502, error.web) from None
         except UsageError as error:
-            raise Conflict(str(error)) from None
+            raise Conflict.of(error) from None
+
+
+def _checked(
+    listed: Listed, overrides: Mapping[str, Any], from_form: bool, options: api.RunOptions
+) -> api.RunOptions:
+    """`options` with the knobs in them; or else a refusal that names every field at fault."""
+    if (flow := listed.flow) is None:
+        raise UsageError("\n".join(listed.info.errors))
+    fields, problems = fields_of(flow), []
+    values: dict[str, Any] = {}
+    for field in fields if from_form else ():
+        # A script's own value must not replace the default that the form showed.
+        is_set = field.value is not None or options.get("provider") == "scripted"
+        if is_set and field.name in overrides and field.name in (listed.script_sets or {}):
+            values[field.name] = field.value
+    read = partial(changed_values, fields) if from_form else partial(typed_values, listed.info)
+    for name, given in overrides.items():
+        try:
+            values |= read({name: given})
+        except UsageError as error:
+            problems.append(error)
+    budget = dict(options.get("budget", {}))
+    for key in list(budget):
+        try:
+            parse_budget([f"{key}={budget[key]}"])
+        except UsageError as error:
+            problems.append(error)
+            del budget[key]
+    options = {**options, "knobs": values, "budget": budget}
+    if not problems:
+        return options
+    try:
+        check_start(flow, options)
+    except UsageError as error:
+        known = UsageError.of(*problems).fields
+        problems += [UsageError(why, field=f) for f, why in error.fields.items() if f not in known]
+    raise UsageError.of(*problems)

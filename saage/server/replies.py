@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any
 from urllib.parse import urlencode
@@ -48,11 +49,14 @@ def as_page(template: str, status: int = 200, /, **values: Any) -> Response:
     return HTMLResponse(page.encode(errors="replace"), status)
 
 
-def refusal(request: Request, status: int, message: str) -> Response:
+def refusal(
+    request: Request, status: int, message: str, fields: Mapping[str, str] | None = None
+) -> Response:
+    """`fields` has, for each part of the request that is to blame, its lines of `message`."""
     if "text/html" in request.headers.get("accept", "") and request.method == "GET":
         response = as_page("refusal.html", status, status=status, message=message)
     else:
-        response = as_json({"detail": message}, status)
+        response = as_json({"detail": message, **({"fields": fields} if fields else {})}, status)
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

@@ -53,24 +53,31 @@ def with_file_read(pair: str) -> str:
 
 def first_values(flow: Flow, given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults with `given` over them, checked. An optional input with neither stays unset."""
-    values = {key: _expand_home(value) for key, value in defaults(flow).items()} | dict(given)
+    values = expanded_defaults(flow) | dict(given)
     if flow.is_workflow_md and (values.get("prompt") is None or not str(values["prompt"]).strip()):
         raise UsageError(
-            f"flow {flow.name} needs a task, which is its knob 'prompt':"
-            f' saage run {flow.name} "TASK"'
+            f"flow {flow.name} needs a task, which is its knob 'prompt'",
+            cli=f': saage run {flow.name} "TASK"',
+            field="overrides.prompt",
         )
-    problems = [unknown_knob(flow, key) for key in given if key not in flow.mentions]
+    problems = [
+        UsageError(unknown_knob(flow, key), field=f"overrides.{key}")
+        for key in given
+        if key not in flow.mentions
+    ]
     for key, declared in flow.spec.inputs.items():
+        field = f"overrides.{key}"
         if declared.required and values.get(key) is None:
             about = f" ({declared.description.strip()})" if declared.description else ""
-            problems.append(f"input {key!r}{about} is required; give it with --set {key}=VALUE")
+            how = f"; give it with --set {key}=VALUE"
+            problems.append(UsageError(f"input {key!r}{about} is required", cli=how, field=field))
         elif key in values:
             try:
                 values[key] = declared.accept(values[key])
             except ValueError as error:
-                problems.append(f"input {key!r} {error}")
+                problems.append(UsageError(f"input {key!r} {error}", field=field))
     if problems:
-        raise UsageError("\n".join(problems))
+        raise UsageError.of(*problems)
     return values
 
 
@@ -100,6 +107,11 @@ def defaults(flow: Flow) -> dict[str, Any]:
     return flow.spec.shared | {
         k: input_.default for k, input_ in inputs if input_.default is not ...
     }
+
+
+def expanded_defaults(flow: Flow) -> dict[str, Any]:
+    """As a run gets them, with the home folder in place of `~`."""
+    return {key: _expand_home(value) for key, value in defaults(flow).items()}
 
 
 def _read(flow: Flow, key: str, text: str) -> Any:

@@ -89,7 +89,9 @@ def _apply(
     own, applied = _up_to_date(folder, history), _applied(folder, origin)
     if own.at_work:
         raise UsageError(
-            f"a command of run {folder.id} is still running. Stop it with: saage cancel {folder.id}"
+            f"a command of run {folder.id} is still running. ",
+            cli=f"Stop it with: saage cancel {folder.id}",
+            web="Cancel the run first.",
         )
     known, uncommitted = len(applied.all), _uncommitted(applied.top)
     blocked = restore.write_planned(applied) if applied.unwritten else []
@@ -206,12 +208,16 @@ def _merged(history: History, own: Snapshots, applied: Snapshots, edits: Edits) 
     try:
         return restore.merged(applied, edits, 0)
     except restore.Conflict as conflict:
-        advice = "Take those edits out, and apply it again"
+        advice, command = "Take those edits out, and apply it again", ""
         if other := _relative_in_workspace(history):
-            advice = f"If they are those of run {other}, take them back first: saage undo {other}"
+            advice = f"If they are those of run {other}, take them back first"
+            command = f": saage undo {other}"
+        where = f"\nThe run's own versions are in {own.top}"
         raise UsageError(
             f"nothing was changed, since edits in {applied.top} conflict in "
-            f"{listed(conflict.paths)}. {advice}\nThe run's own versions are in {own.top}"
+            f"{listed(conflict.paths)}. {advice}",
+            cli=command + where,
+            web=where,
         ) from None
 
 

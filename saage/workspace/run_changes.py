@@ -121,7 +121,9 @@ def _take_back(
 ) -> list[str]:
     if snapshots.at_work:
         raise UsageError(
-            f"a command of run {folder.id} is still running. Stop it with: saage cancel {folder.id}"
+            f"a command of run {folder.id} is still running. ",
+            cli=f"Stop it with: saage cancel {folder.id}",
+            web="Cancel the run first.",
         )
     chosen = _to_take_back(history, snapshots, step)
     is_redo = any(each.cause == "undo" for each in chosen)
@@ -129,13 +131,17 @@ def _take_back(
         outer = paths.common([step, *others])
         raise UsageError(
             f"{step} ran beside {listed(others)}, so their changes cannot be told apart. "
-            f"To take back all of them: saage undo {folder.id} {outer}"
+            "To take back all of them",
+            cli=f": saage undo {folder.id} {outer}",
+            web=f", undo {outer or 'the whole run'}.",
         )
     edits, left_out = restore.inverse(chosen)
     kept = {Path(os.path.relpath(snapshots.top / path, snapshots.top)).as_posix() for path in keep}
     if unknown := [one for one in kept if not any(is_under(path, [one]) for path in edits)]:
         raise UsageError(
-            f"--keep {unknown[0]}: the undo would change no such path in the workspace"
+            cli=f"--keep {unknown[0]}: the undo would change no such path in the workspace",
+            web=f"{unknown[0]} cannot be kept, since the undo would not change it",
+            field="keep",
         )
     edits = {path: edits[path] for path in edits if not is_under(path, kept)}
     try:
@@ -144,8 +150,10 @@ def _take_back(
         keeps = (f"--keep={path}" for path in (*keep, *conflict.paths[:10]))
         again = shlex.join(filter(None, ["saage", "undo", folder.id, step, *keeps]))
         raise UsageError(
-            f"nothing was changed, since later edits conflict in {listed(conflict.paths)}. "
-            f"To leave those as they are and undo the rest: {again}"
+            f"nothing was changed, since later edits conflict in {listed(conflict.paths)}. ",
+            cli=f"To leave those as they are and undo the rest: {again}",
+            web="Keep those as they are to undo the rest.",
+            field="keep",
         ) from None
     numbers = [each.number for each in chosen]
     snapshots.plan("redo" if is_redo else "undo", step, history.lines, files, numbers)

@@ -27,7 +27,7 @@ from saage.remote.host.checkpoints import Checkpoints
 from saage.remote.host.layout import HostedRun
 from saage.remote.host.unpack import restore_files
 from saage.remote.host.upload import Uploader
-from saage.remote.protocol import Connection, StartEngine
+from saage.remote.protocol import Connection, StartEngine, packed, unpacked
 from saage.remote.s3 import Bucket
 from saage.run_sync import Interrupted, blocking
 from saage.runs.history import History
@@ -64,9 +64,8 @@ def start_daemon(connection: Connection, hosted: HostedRun, request: StartEngine
                 connection.say(f"    | {line.decode(errors='replace').rstrip()}")
         said = pipe.read()
     if said != _ACCEPTED:
-        raise UsageError(
-            said.decode() or f"the engine died on the box; see {hosted.path}/engine.log"
-        )
+        died = f"the engine died on the box; see {hosted.path}/engine.log"
+        raise unpacked(said) if said else UsageError(died)
     connection.send(None)
 
 
@@ -87,7 +86,7 @@ class _Daemon:
             if not self._hosted.set_up.exists() or self._request.action == "run":
                 self._hosted.note(str(error))  # the connection may be gone
             self._hosted.release()
-            self._reply(str(error).encode(errors="replace"))
+            self._reply(packed(error))
         except BaseException:
             traceback.print_exc()
             self._hosted.note(f"saage crashed; see {self._hosted.path}/engine.log")

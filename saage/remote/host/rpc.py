@@ -74,7 +74,7 @@ def serve() -> None:
             except Unreachable:
                 raise
             except (UsageError, OSError) as error:
-                said = f"on the box: {error}" if isinstance(error, OSError) else str(error)
+                said = UsageError(f"on the box: {error}") if isinstance(error, OSError) else error
                 connection.refuse(said, is_missing=isinstance(error, _Terminated))
 
 
@@ -110,7 +110,8 @@ def _handle_run_request(
     if (
         placement := hosted.placement()
     ) is None or placement.placement_id != request.placement.placement_id:
-        return connection.refuse(f"the box no longer has run {hosted.run.id}", is_missing=True)
+        gone = UsageError(f"the box no longer has run {hosted.run.id}")
+        return connection.refuse(gone, is_missing=True)
     match request:
         case protocol.StartEngine():
             from saage.remote.host.daemon import start_daemon

@@ -22,6 +22,7 @@ class Words(BaseModel, extra="forbid"):
 class LaunchRequest(BaseModel, extra="forbid"):
     flow: str
     overrides: dict[str, JsonValue] = {}
+    from_form: bool = False
     provider: ProviderName | None = None
     model: ModelName | None = None
     budget: Budget = {}
@@ -41,5 +42,5 @@ def parse_words(state: State, body: Words) -> Response:
 
 @router.post("/jobs", status_code=201)
 def launch_job(state: State, body: LaunchRequest) -> Response:
-    options = body.model_dump(include={"provider", "model", "budget"})
+    options = body.model_dump(include={"provider", "model", "budget", "from_form"})
     return as_json({"job_id": state.jobs.launch(body.flow, body.overrides, **options)}, 201)

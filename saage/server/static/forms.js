@@ -1,7 +1,8 @@
 // Sends a form with `data-post` to the JSON API. A field named `a.b` goes to {a: {b}}.
 // The form gets the event `sending`, which may add to its body, and then `sent`. Unless that is
 // cancelled, the page is refreshed or, with `data-then`, left for the page of the job in the answer.
-import { detail, go, refresh } from "./live.js";
+// A refusal is shown beside the fields that it names, after the event `refused` unless that is cancelled.
+import { go, refresh } from "./live.js";
 
 document.addEventListener("submit", async (event) => {
   const form = event.target;
@@ -15,20 +16,21 @@ document.addEventListener("submit", async (event) => {
     const wish = { ...form.dataset, ...event.submitter?.dataset };
     if (form.ariaBusy || (wish.ask && !(await confirmed(wish.ask, wish.why, wish.yes)))) return;
     form.ariaBusy = "true";
-    const problem = form.querySelector(".problem");
-    problem.textContent = "";
+    clearProblems(form);
     try {
       const request = { address: wish.post, body: valuesOf(form) };
       form.dispatchEvent(new CustomEvent("sending", { bubbles: true, detail: request }));
-      await send(form, request.address, request.body);
+      await send(form, request);
     } catch (error) {
-      problem.textContent = error instanceof TypeError ? "The server cannot be reached." : error.message;
+      const detail = error instanceof TypeError ? "The server cannot be reached." : error.message;
+      if (error.name !== "AbortError") showProblems(form, { detail });
     }
     form.ariaBusy = null;
   }
 });
 
 document.addEventListener("input", ({ target }) => {
+  if (target.ariaInvalid) clearProblems(target.closest("label"));
   if (!target.form?.matches("#filters")) return;
   const query = new URLSearchParams(location.search);
   query.delete("page");
@@ -42,14 +44,16 @@ addEventListener("popstate", () => {
   }
 });
 
-async function send(form, address, body) {
+async function send(form, { address, body, signal }) {
   const headers = { "Content-Type": "application/json" };
-  const response = await fetch(address, { method: "POST", headers, body: JSON.stringify(body) });
+  const response = await fetch(address, { method: "POST", headers, body: JSON.stringify(body), signal });
   if (!response.ok) {
-    const why = await detail(response);
-    const canForce = response.status === 409 && why.includes("--force") && !body.force;
-    if (!canForce) throw new Error(why);
-    if (await confirmed("Go on anyway?", why, "Go on")) await send(form, address, { ...body, force: true });
+    const unread = { detail: `The server answered ${response.status} ${response.statusText}.` };
+    const refusal = { fields: {}, ...(await response.json().catch(() => unread)) };
+    const refused = new CustomEvent("refused", { bubbles: true, cancelable: true, detail: { address, body, status: response.status, ...refusal } });
+    if (!form.dispatchEvent(refused)) return;
+    if (!refusal.fields.force || body.force) return showProblems(form, refusal);
+    if (await confirmed("Go on anyway?", refusal.detail, "Go on")) await send(form, { address, body: { ...body, force: true } });
     return;
   }
   const answer = await response.json();
@@ -61,31 +65,50 @@ async function send(form, address, body) {
   await new Promise((resolve) => setTimeout(resolve, 5000)); // no second launch while it loads
 }
 
-/** Only what was changed, so that a default stays the flow's own. */
+export function clearProblems(part) {
+  for (const problem of part.querySelectorAll(".problem")) problem.textContent = "";
+  for (const field of part.querySelectorAll("[aria-invalid]")) field.ariaInvalid = null;
+}
+
+/** Each goes into the `.problem` in its field's label, and the rest into the form's own. */
+function showProblems(form, { detail, fields = {} }) {
+  for (const field of form.querySelectorAll("label:has(.problem) [name]")) {
+    if (!Object.hasOwn(fields, field.name)) continue;
+    field.closest("label").querySelector(".problem").textContent = fields[field.name];
+    field.ariaInvalid = "true";
+    detail = detail.replace(fields[field.name], "");
+  }
+  const own = form.querySelector(".problem:not(label *)");
+  own.textContent = detail.trim();
+  const first = form.querySelector("[aria-invalid]");
+  first?.focus({ preventScroll: true });
+  (first?.closest("label") ?? own).scrollIntoView({ block: first ? "center" : "nearest" });
+}
+
+/** Only what was changed or, with `data-whole`, all that is shown. Every value goes as text. */
 function valuesOf(form) {
   const values = {};
-  for (const field of form.querySelectorAll("[name]")) {
-    if (field.type !== "hidden" && !isChanged(field)) continue;
+  for (const field of form.querySelectorAll("[name]:enabled")) {
     const [, outer, inner] = field.name.match(/^([^.]*)\.?(.*)$/s);
-    if (inner) (values[outer] ??= {})[inner] = valueOf(field);
+    const isKnob = outer === "overrides";
+    if (field.type !== "hidden" && !(isChanged(field) || "whole" in form.dataset)) continue;
+    if (!isKnob && !field.value.trim() && field.closest(".options")) continue;
+    if (inner) (values[outer] ??= {})[inner] = isKnob ? knobText(field) : field.value;
     else values[outer] = field.value;
   }
   return values;
 }
 
-function isChanged(field) {
-  return field.options ? !field.selectedOptions[0]?.defaultSelected : field.value !== field.defaultValue;
+export function isChanged(field) {
+  if (field.options) return !field.selectedOptions[0]?.defaultSelected;
+  return field.value !== field.defaultValue;
 }
 
-/** The server reads text as a knob's type. A knob with no type takes JSON, or else the text. */
-function valueOf({ value, dataset }) {
-  if (dataset.type !== "") return value === "" && dataset.type !== "string" ? null : value;
-  try {
-    const read = JSON.parse(value);
-    return typeof read === "number" && String(read) !== value.trim() ? value : read; // 3.10 stays
-  } catch {
-    return value;
-  }
+/** A cleared field that is not for text shows its default, and so that is what it sends. */
+function knobText(field) {
+  const { exact, fallback } = field.dataset;
+  if (exact && !isChanged(field)) return JSON.parse(exact);
+  return fallback && !field.value.trim() ? fallback : field.value;
 }
 
 /** Fills in the flow's form. Nothing starts until the person launches it. */
@@ -105,7 +128,7 @@ function propose({ flow, overrides, note }) {
   holder.scrollIntoView({ block: "nearest" });
 }
 
-function confirmed(question, why, yes) {
+export function confirmed(question, why, yes) {
   const dialog = document.getElementById("confirm");
   dialog.querySelector("h2").textContent = question;
   dialog.querySelector("p").textContent = why;
