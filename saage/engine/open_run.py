@@ -278,7 +278,7 @@ def _definition(
 
 def load_again(folder: RunFolder, history: History, resume: Resume, hooks: Hooks) -> Flow:
     created, earlier = history.created, history.opened
-    given = [*earlier.given, *resume.knobs, *knobs.names_in(resume.sets)]
+    given = {**earlier.given, **resume.knobs, **knobs.names_in(resume.sets)}
     load = partial(
         load_flow, given=given, extra_tools=hooks.tool_names, found=earlier.settings.found
     )

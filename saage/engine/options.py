@@ -85,9 +85,9 @@ class Start(Struct, frozen=True):
     worktree: bool = False
 
     @property
-    def names(self) -> list[str]:
-        """The names of the knobs that it sets."""
-        return [*self.knobs, *knobs.names_in(self.sets)]
+    def names(self) -> dict[str, Any]:
+        """The knobs that it sets, with their values as they were given."""
+        return {**self.knobs, **knobs.names_in(self.sets)}
 
 
 class Resume(Struct, frozen=True):

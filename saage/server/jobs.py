@@ -91,7 +91,7 @@ def _checked(
 ) -> api.RunOptions:
     """`options` with the knobs in them; or else a refusal that names every field at fault."""
     if (flow := listed.flow) is None:
-        raise UsageError("\n".join(listed.info.errors))
+        return {**options, "knobs": overrides}  # the start says what is wrong with it
     fields, problems = fields_of(flow), []
     values: dict[str, Any] = {}
     for field in fields if from_form else ():
