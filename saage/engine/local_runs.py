@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import msgspec
@@ -25,12 +25,13 @@ from saage.engine.options import Resume, Start
 from saage.engine.run_context import Hooks
 from saage.engine.run_to_end import drive
 from saage.errors import UsageError
+from saage.masking import MASK
 from saage.runs import effect_kinds
 from saage.runs.folder import RunFolder, RunIsLive
 from saage.runs.history import History
-from saage.runs.inbox import CANCEL, Answer, answer_to
+from saage.runs.inbox import CANCEL, Answer, answer_to, question_id
 from saage.runs.ledger import LedgerReader
-from saage.runs.records import Intent, RunOpened
+from saage.runs.records import Effect, Intent, Record, RunOpened
 from saage.runs.result import OpenQuestion, RunResult, open_gates
 from saage.shell import commands
 from saage.shell.processes import start_detached
@@ -52,10 +53,13 @@ async def launch_flow(start: Start, hooks: Hooks) -> str:
 
 
 async def resume_run(
-    folder: RunFolder, resume: Resume, hooks: Hooks, *, detach: bool = False
+    folder: RunFolder, resume: Resume, hooks: Hooks, *, detach: bool = False, at_line: int = 0
 ) -> RunResult:
+    """With `at_line`, only if the ledger is still that long."""
     with folder.owned():
         opened = Opened(folder)
+        if at_line and at_line != opened.history.lines:
+            raise RunIsLive(f"run {folder.id} was taken on by another process")
         ended = opened.history.ended
         if ended and ended.status == "completed" and resume.from_step is None and not resume.more:
             refuse_for_completed(opened.history, resume)
@@ -104,19 +108,46 @@ async def send_answer(
     *,
     detach: bool,
 ) -> RunResult:
-    subject = answer_to(question)
-    folder.inbox.send(subject, msgspec.json.encode(answer))
-    try:
-        # A live run may park before it reads the message; then it is ours to resume.
-        while subject in folder.inbox:
-            if not folder.is_live():
-                with suppress(RunIsLive):
-                    return await resume_run(folder, resume, hooks, detach=detach)
-            await asyncio.sleep(POLL_SECONDS)
-    except UsageError:
-        folder.inbox.remove(subject)  # an answer that was refused must not act later
-        raise
-    return read_result(folder)
+    """The first answer wins. Any other is refused, and neither acts later nor resumes the run."""
+    subject, asking, inbox = answer_to(question), question_id(question), folder.inbox
+    history, reader = History(), LedgerReader(folder)
+    too_late = UsageError(f"run {folder.id} already has another answer to this")
+    with inbox.reserved(subject) as is_first:
+        # With no engine to read it, one that lies there was left by a sender that was killed.
+        if not is_first or (subject in inbox and folder.is_live()):
+            raise too_late
+        history.catch_up(reader)
+        history.question_with_id(asking)
+        inbox.send(subject, msgspec.json.encode(answer))
+        try:
+            while True:
+                is_live, is_read = folder.is_live(), subject not in inbox
+                if taken := _answer_among(history.follow(reader), question):
+                    if not _is_same(taken, answer):  # such as one typed at the run's terminal
+                        raise too_late
+                    return read_result(folder)
+                history.question_with_id(asking)
+                if is_read:
+                    raise UsageError(f"run {folder.id} could not read the answer")
+                if not is_live:  # it was parked, or has parked before it read the message
+                    with suppress(RunIsLive):
+                        return await resume_run(
+                            folder, resume, hooks, detach=detach, at_line=history.lines
+                        )
+                await asyncio.sleep(POLL_SECONDS)
+        except UsageError:
+            inbox.remove(subject)
+            raise
+
+
+def _answer_among(records: Iterable[Record], question: Intent) -> Answer | None:
+    effects = (r for r in records if isinstance(r, Effect) and r.kind == effect_kinds.ANSWER)
+    return next((effect_kinds.ANSWER.read(e) for e in effects if e.path == question.path), None)
+
+
+def _is_same(recorded: Answer, given: Answer) -> bool:
+    has_same_note = recorded.note == given.note or bool(MASK.search(recorded.note))
+    return recorded.approved == given.approved and has_same_note
 
 
 async def cancel_run(folder: RunFolder, *, detach: bool = False) -> RunResult:

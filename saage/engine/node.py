@@ -158,6 +158,7 @@ class StepNode(AsyncNode, Generic[S, Plan]):
             effects=effects,
             prefix=path,
             role=outer.role if self.gives_verdict else None,
+            rejection=outer.rejection.within(self.step),
         )
 
     def _record(self, scope: Scope, outcome: Outcome) -> StepFinished:

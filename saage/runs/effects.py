@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -176,11 +176,11 @@ class Effects(Struct, frozen=True):
         states = map(self.recorder.history.steps.get, (self.step, *paths.enclosing(self.step)))
         return any(state and state.finished for state in states)
 
-    async def intend(self, kind: Kind[T], value: T) -> None:
+    async def intend(self, kind: Kind[T], value: T, **fields: Any) -> None:
         """Say durably what is about to be done."""
         if self.recorder.hold is not None and not self.limits:  # waiting must not cause a timeout
             await self.recorder.hold()
-        self.write_intent(kind, value)
+        self.write_intent(kind, value, **fields)
         await self.recorder.sync()
 
     async def question(self, prompt: str) -> Intent:
@@ -194,10 +194,12 @@ class Effects(Struct, frozen=True):
         self.write_intent(kind, value)
         self.recorder.sync_now()
 
-    def write_intent(self, kind: Kind[T], value: T) -> None:
+    def write_intent(self, kind: Kind[T], value: T, **fields: Any) -> None:
         """It is durable only after the next sync."""
         raw = self.recorder.codec.encode_value(value)
-        self.recorder.append(Intent(step=self.step, part=self.part, kind=kind.tag, value=raw))
+        self.recorder.append(
+            Intent(step=self.step, part=self.part, kind=kind.tag, value=raw, **fields)
+        )
 
     def abandon(self) -> None:
         """Give up the intent, if there is one, so that a resume starts this effect afresh."""

@@ -5,9 +5,12 @@ from __future__ import annotations
 import hashlib
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import filelock
 import msgspec
 from msgspec import Struct
 
@@ -72,6 +75,18 @@ class Inbox:
     def send(self, subject: Subject, body: bytes = b"") -> None:
         self.path.mkdir(mode=0o700, exist_ok=True)
         write_whole(self._file(subject), body)
+
+    @contextmanager
+    def reserved(self, subject: Subject) -> Iterator[bool]:
+        """Whether nobody else is sending on this subject. A sender that dies frees it."""
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        lock = filelock.FileLock(self._file(subject).with_suffix(".lock"), thread_local=False)
+        with suppress(filelock.Timeout):
+            lock.acquire(blocking=False)
+        try:
+            yield lock.is_locked
+        finally:
+            lock.release()
 
     def read(self, subject: Subject) -> bytes | None:
         try:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 import msgspec
 from msgspec import Struct
 
+from saage.runs import effect_kinds, paths
 from saage.runs.folder import RunFolder
-from saage.runs.records import RunCreated, RunEnded, RunStatus
+from saage.runs.records import Failure, RunCreated, RunEnded, RunStatus
 
 _BLOCK = 8192
+_QUESTION = f'"kind":"{effect_kinds.QUESTION.tag}"'.encode()
 
 
 class RunInfo(Struct):
@@ -36,11 +39,19 @@ class _Place(Struct):
     at: float = 0.0
     path: str = ""
     step: str = ""
+    part: str = ""
+    kind: str = ""
+    steps: tuple[str, ...] = ()  # those that are retired
+
+
+class _Knobs(Struct):
+    knobs: dict[str, Any] = {}
 
 
 _created = msgspec.json.Decoder(RunCreated)
 _ended = msgspec.json.Decoder(RunEnded)
 _place = msgspec.json.Decoder(_Place)
+_knobs = msgspec.json.Decoder(_Knobs)
 
 
 def list_infos() -> list[RunInfo]:
@@ -96,6 +107,48 @@ def read_info(folder: RunFolder) -> RunInfo | None:
         return None
     except (OSError, ValueError):
         return RunInfo(folder.id, "damaged")
+
+
+def read_knobs(folder: RunFolder) -> dict[str, Any]:
+    """Those that it began with, which for a fork come after the lines that it took over."""
+    with folder.ledger.open("rb") as file:
+        is_fork = _created.decode(file.readline()).fork is not None
+        lines = _lines_backwards(file) if is_fork else file
+        opened = next((line for line in lines if line.startswith(b'{"t":"opened"')), b"{}")
+    return _knobs.decode(opened).knobs
+
+
+def read_error(folder: RunFolder) -> Failure | None:
+    """Of a run that has failed."""
+    with folder.ledger.open("rb") as file:
+        return _ended.decode(next(_lines_backwards(file), b"")).error
+
+
+class OpenQuestions:
+    """Follows a ledger for its open gates and questions alone, far more quickly than a fold."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._offset = folder, 0
+        self._open: dict[str, _Place] = {}
+
+    def parts(self) -> list[str]:
+        """The place of each within its step, as of now. A gate's is empty."""
+        with suppress(OSError, ValueError), self._folder.ledger.open("rb") as file:
+            file.seek(self._offset)
+            for line in takewhile(lambda line: line.endswith(b"\n"), file):
+                if self._open or _QUESTION in line:
+                    self._apply(_place.decode(line))
+                self._offset += len(line)
+        return [place.part for place in self._open.values()]
+
+    def _apply(self, place: _Place) -> None:
+        path = paths.join(place.step, place.part)
+        if place.t == "intent" and place.kind == effect_kinds.QUESTION:
+            self._open[path] = place
+        elif place.t in ("effect", "abandoned"):
+            self._open.pop(path, None)
+        elif gone := set(place.steps):
+            self._open = {p: q for p, q in self._open.items() if not paths.within_any(q.step, gone)}
 
 
 def _read_end(file: BinaryIO, info: RunInfo) -> bool:

@@ -7,22 +7,63 @@ import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Literal, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
+from saage.runs import paths
 from saage.runs.folder import RunFolder, runs_root
-from saage.runs.run_list import RunInfo, read_info
+from saage.runs.records import Failure
+from saage.runs.run_list import OpenQuestions, RunInfo, read_error, read_info, read_knobs
 from saage.server.replies import NotFound
 from saage.spec.catalog import list_folder
+from saage.values import as_text, head_and_tail
 
 SWEEP_SECONDS = 2.0
+_SEARCHED_CHARS = 2000  # of an error, and of each knob
+
+
+class ListedRun(RunInfo, dict=True):
+    """What only some pages need is read when they first ask for it."""
+
+    waits_for: Literal["", "answer", "message"] = ""  # the last is a chat between two turns
+
+    @property
+    def statuses(self) -> tuple[str, ...]:
+        """Those that it is listed under. One branch may wait while the others run."""
+        if self.waits_for == "message":
+            return ("idle",)
+        is_both = self.waits_for and self.status == "running"
+        return ("running", "waiting") if is_both else (self.status,)
+
+    @cached_property
+    def error(self) -> Failure | None:
+        with suppress(OSError, ValueError):  # it was pruned or resumed a moment ago
+            if self.status == "failed" and (error := read_error(self._folder)):
+                return replace(error, message=head_and_tail(error.message, _SEARCHED_CHARS))
+        return None
+
+    @cached_property
+    def words(self) -> str:
+        """What a search looks in."""
+        words = [self.run_id, self.flow, self.position, *self.statuses]
+        if self.error:
+            words += self.error.kind, self.error.message
+        with suppress(OSError, ValueError):
+            for name, value in read_knobs(self._folder).items():
+                words.append(f"{name}={as_text(value)[:_SEARCHED_CHARS]}")
+        return " ".join(words).lower()
+
+    @property
+    def _folder(self) -> RunFolder:
+        return RunFolder(runs_root() / self.run_id)
 
 
 class _Row(NamedTuple):
     stamp: tuple[int, int] | None  # of its ledger
-    info: RunInfo | None  # None until the run has begun
+    info: ListedRun | None  # None until the run has begun
 
     @property
     def may_change(self) -> bool:
@@ -38,6 +79,8 @@ class RunList:
         self._rows: dict[str, _Row] = {}
         self._handed_over: list[str] = []
         self._scanning = threading.Lock()
+        self._following = threading.Lock()
+        self._questions: dict[object, OpenQuestions] = {}  # of the unfinished runs
         self._is_wanted = False
         self._away: set[str] = set()
         self._swept_at = -math.inf
@@ -45,7 +88,7 @@ class RunList:
     def folder(self, run_id: str) -> RunFolder:
         return RunFolder(self._root / run_id)
 
-    def info(self, run_id: str) -> RunInfo:
+    def info(self, run_id: str) -> ListedRun:
         """As the run stands now."""
         is_name = os.path.basename(run_id) == run_id and not run_id.startswith(".")
         info = self._read(run_id) if is_name and self._stamp(run_id) else None
@@ -57,14 +100,14 @@ class RunList:
             raise NotFound(f"there is no run {run_id[:100]!r}")
         return info
 
-    def newest_first(self) -> list[RunInfo]:
+    def newest_first(self) -> list[ListedRun]:
         """New and unfinished runs are up to date. An ended run's resume shows within seconds."""
         self._is_wanted = True
         infos = self.scanned()
         self._away.update(i.run_id for i in infos if i.target and i.status == "running")
         return infos
 
-    def scanned(self) -> list[RunInfo]:
+    def scanned(self) -> list[ListedRun]:
         """The same, for the server's own use: it does not count as someone asking."""
         self._scan()
         infos = [row.info for row in list(self._rows.values()) if row.info]
@@ -75,6 +118,7 @@ class RunList:
         if self._is_wanted:
             self._is_wanted = False
             self._sweep(list(self._rows))
+            matching([info for _, info in list(self._rows.values()) if info], q="?")  # read ahead
 
     def take_away(self) -> set[str]:
         """The running remote runs that were asked about since the last call."""
@@ -118,15 +162,32 @@ class RunList:
             self._read(name)
         self._swept_at = time.monotonic()
 
-    def _read(self, run_id: str) -> RunInfo | None:
+    def _read(self, run_id: str) -> ListedRun | None:
         row, stamp = self._rows.get(run_id), self._stamp(run_id)
         if row is None or row.stamp != stamp or row.may_change:
             is_handed_over = self.is_handed_over(run_id)
             info = read_info(self.folder(run_id)) if stamp else None
             if info and info.status == "interrupted" and is_handed_over:
-                info = replace(info, status="running")
-            row = self._rows[run_id] = _Row(stamp, info)
+                info.status = "running"
+            row = self._rows[run_id] = _Row(stamp, self._listed(info) if info else None)
         return row.info
+
+    def _listed(self, info: RunInfo) -> ListedRun:
+        listed = ListedRun(*astuple(info))
+        key = info.run_id, info.started_at, info.target  # a run that moves loses its last lines
+        with self._following:
+            questions = self._questions.pop(key, None)
+            if info.status in ("running", "waiting"):
+                questions = questions or OpenQuestions(self.folder(info.run_id))
+                if parts := questions.parts():
+                    is_idle = all(part.startswith(paths.MESSAGE) for part in parts)
+                    listed.waits_for = "message" if is_idle else "answer"
+                self._questions[key] = questions
+        if info.status == "interrupted":
+            with suppress(OSError):  # its engine lived on after its last record
+                last_alive = self.folder(info.run_id).heartbeat.stat().st_mtime
+                listed.updated_at = max(info.updated_at, last_alive)
+        return listed
 
     def _stamp(self, run_id: str) -> tuple[int, int] | None:
         try:
@@ -136,12 +197,14 @@ class RunList:
         return found.st_size, found.st_mtime_ns
 
 
-def matching(infos: list[RunInfo], status: str = "", flow: str = "", q: str = "") -> list[RunInfo]:
-    """`q` is searched for in the id, the flow's name and the position."""
+def matching(
+    infos: list[ListedRun], status: str = "", flow: str = "", q: str = ""
+) -> list[ListedRun]:
+    """Each word of `q` must be in the id, flow, position, status, error or knobs."""
     if status:
-        infos = [info for info in infos if info.status == status]
+        infos = [info for info in infos if status in info.statuses]
     if flow:
         infos = [info for info in infos if info.flow == flow]
     for word in q.lower().split()[:10]:
-        infos = [i for i in infos if word in f"{i.run_id} {i.flow} {i.position}".lower()]
+        infos = [info for info in infos if word in info.words]
     return infos

@@ -11,6 +11,7 @@ from saage.engine.outcome import Outcome, StepFailed
 from saage.engine.scope import Scope
 from saage.errors import StepError
 from saage.runs import effect_kinds, paths
+from saage.runs.inbox import answer_to
 from saage.runs.records import Notice
 from saage.spec import steps
 from saage.values import listed
@@ -24,8 +25,8 @@ class Node(StepNode[steps.Gate, str]):
 
     async def perform(self, scope: Scope, prompt: str) -> Outcome:
         effects, decide = scope.effects, getattr(scope.run.hooks.person, "decide", None)
-        if effects.effect is None and effects.intent(effect_kinds.QUESTION) is None:
-            await _show_changes(scope)
+        if effects.effect is None:
+            await _ask(scope, prompt)
         answer = await answer_at(scope, effects, prompt, decide and partial(decide, effects.path))
         if answer is None:
             raise StepError("rejected", "nobody answered, and a stopping flow cannot wait")
@@ -34,6 +35,18 @@ class Node(StepNode[steps.Gate, str]):
             return Outcome(result=result, passes=True)
         message = f"it was rejected: {answer.note}" if answer.note else "it was rejected"
         raise StepFailed("rejected", message, Outcome(result=result, verdict="fail"))
+
+
+async def _ask(scope: Scope, prompt: str) -> None:
+    """Once, unless a resume with another flow or other knobs changes what rejecting does."""
+    effects, sentence = scope.effects, scope.rejection.sentence
+    if effects.intent(effect_kinds.QUESTION) is not None:
+        asked = await effects.question(prompt)
+        if asked.if_rejected in ("", sentence) or answer_to(asked) in effects.recorder.inbox:
+            return
+        effects.abandon()
+    facts = {"if_rejected": sentence, "has_changes": await _show_changes(scope)}
+    await effects.intend(effect_kinds.QUESTION, prompt, **facts)
 
 
 async def _show_changes(scope: Scope) -> bool:

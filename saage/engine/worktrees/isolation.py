@@ -166,6 +166,7 @@ class _Visit:
         self._links = node.queue.links if node.queue else target.links(scope, node.options.link)
         self._common_base = node.queue.base if node.queue else None
         self._attempts: list[Attempt] = []
+        self._rejection = scope.rejection  # of a gate in the latest attempt's `verify`
         self.worktree: Worktree | None = None
         while known := self._at(len(self._attempts) + 1).recorded(ATTEMPT):
             self._attempts.append(known)
@@ -177,10 +178,12 @@ class _Visit:
         outcome = await self._work(worktree := await self._prepare())
         while outcome.failure is None and self._node.options.merge:
             with kept_on_failure(scope.path, outcome):
+                left = scope.allowance(1 + reworks, of=_REFUSED).cap - len(self._attempts)
+                self._rejection = scope.rejection.in_verify(scope.step_id, left)
                 if (refusal := await self._deliver(worktree)) is None:
                     break
                 scope.spend(_REFUSED, on=self._at(len(self._attempts)))
-                if scope.allowance(1 + reworks, of=_REFUSED).is_spent(len(self._attempts)):
+                if left <= 0:
                     outcome = failed(scope.path, StepFailed("conflict", "", outcome))
                     return replace(outcome, failure=refusal.failure, feedback=refusal.feedback)
                 await self._begin(refusal.feedback, None)
@@ -318,6 +321,7 @@ class _Visit:
         prefix, name = effects.at("verify").remember(_VERIFY_PLACE, [free, name])
         worktree = Worktree(self._target.repository, name, since=merged.old)
         checking = replace(scope.layered(), prefix=prefix).asked_for("check")
+        checking.rejection = self._rejection
         trail = await body.run(
             await self._target.enter(checking, worktree, merged.new, self._links)
         )

@@ -5,39 +5,54 @@ from __future__ import annotations
 import math
 from collections import Counter
 from itertools import islice
-from pathlib import Path
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Body, Query, Response
 
-from saage.server.replies import Have, as_page
+from saage.server import attention
+from saage.server.pages.flows import flows_part
+from saage.server.replies import Have, as_json, as_page
 from saage.server.run_list import matching
 from saage.server.state import State
-from saage.spec.catalog import origin
+from saage.views.gates import was_approved
 
 router = APIRouter()
 
-_ON_HOME, _RECENT, _PER_PAGE = 20, 8, 50
+_ON_HOME, _FAILED, _RECENT, _PER_PAGE = 20, 10, 8, 50
 
 
 @router.get("/")
-def home(state: State, have: Have = "") -> Response:
-    infos = state.listing.newest_first()
+def home(state: State, have: Have = "", again: str = "") -> Response:
+    infos, parts = state.listing.newest_first(), set(have.split())
     waiting, running = matching(infos, "waiting"), matching(infos, "running")
-    jobs = state.runs.summaries((*waiting[:_ON_HOME], *running[:_ON_HOME]))
-    ended = (info for info in infos if info.status not in ("waiting", "running"))
-    flows = None if "flows" in have.split() else state.jobs.flows()
+    waiting.sort(key=lambda info: info.updated_at, reverse=True)  # an old run may ask anew
+    # A card that is on the page stays answerable, however many have come since.
+    asking = [i for n, i in enumerate(waiting) if n < _ON_HOME or f"gates-{i.run_id}" in parts]
+    failed = attention.needing(infos)
+    shown = {info.run_id for info in failed[:_FAILED]}
+    ended = (i for i in infos if i.status not in ("waiting", "running") and i.run_id not in shown)
     return as_page(
         "home.html",
-        asking=[job for job in jobs if job.gates],
-        running=[job for job in jobs if job.status == "running"],
-        more={"waiting": len(waiting[_ON_HOME:]), "running": len(running[_ON_HOME:])},
+        asking=state.runs.summaries(asking),
+        failed=failed[:_FAILED],
+        running=state.runs.summaries(running[:_ON_HOME]),
+        counts={"waiting": len(waiting), "failed": len(failed), "running": len(running)},
         recent=list(islice(ended, _RECENT)),
-        flows=flows,
-        has_built_in=any(origin(Path(flow.path).parent) == "built-in" for flow in flows or ()),
-        here_path=Path.cwd(),
-        flow_paths=state.settings.flow_paths,
+        **flows_part(state, have, again),
     )
+
+
+@router.post("/dismiss")
+def dismiss_failures(state: State, until: Annotated[float, Body(embed=True)]) -> Response:
+    attention.dismiss(state.listing.newest_first(), until)
+    return as_json({})
+
+
+@router.get("/jobs/{job_id}/receipt")
+def receipt(state: State, job_id: str, gate: str) -> Response:
+    """For a card that was not answered on the page that shows it."""
+    state.listing.info(job_id)
+    return as_json({"approved": was_approved(state.listing.folder(job_id), gate)})
 
 
 @router.get("/history")
@@ -56,7 +71,8 @@ def history(
     return as_page(
         "history.html",
         infos=infos[start : start + _PER_PAGE],
-        counts=Counter(info.status for info in of_any_status),
+        counts=Counter(each for info in of_any_status for each in info.statuses),
+        total=len(of_any_status),
         flows=sorted({info.flow for info in everything} - {""}),
         filters={"status": status, "flow": flow, "q": q},
         paging={"page": min(page, last), "last": last, "start": start, "total": len(infos)},

@@ -2,7 +2,9 @@
 const main = document.getElementById("main");
 const trouble = document.getElementById("trouble");
 const SHORTEST_GAP = 120;
-const THEIRS = "input:not([type=hidden]), textarea, select, .problem";
+const THEIRS = "input:not([type=hidden]), textarea, select, .problem, .wrong";
+export const UNREACHABLE = "The server cannot be reached.";
+let focused = []; // the element that had the focus last, and those around it
 let timer, fetching, isWanted = false, shown = "", finishedAt = 0, took = 0;
 
 const callbacks = {
@@ -10,7 +12,8 @@ const callbacks = {
   beforeNodeMorphed: (old, next) =>
     !(old.dataset?.version && old.dataset.version === next.dataset?.version) &&
     !(old.matches?.(THEIRS) && next.matches?.(THEIRS)),
-  beforeAttributeUpdated: (name) => name !== "open" && name !== "aria-busy",
+  beforeAttributeUpdated: (name, element) =>
+    name !== "open" && name !== "aria-busy" && !(name === "tabindex" && element === focused[0]),
 };
 
 export async function refresh() {
@@ -21,8 +24,11 @@ export async function refresh() {
   isWanted = false;
   try {
     const have = [...main.querySelectorAll("[data-version]")].map((part) => part.dataset.version);
-    const headers = { "Saage-Have": have.join(" ") };
+    const headers = { "Saage-Have": [...new Set(have)].join(" ") };
     const response = await fetch(location.href, { headers, signal: own.signal });
+    for (const problem of document.querySelectorAll(".problem")) {
+      if (problem.textContent === UNREACHABLE) problem.textContent = "";
+    }
     if (response.ok) show(await response.text());
     say(response.ok ? "" : response.status === 401 ? "Signed out: reload" : await detail(response));
   } catch {
@@ -61,13 +67,28 @@ export async function detail(response) {
   return body.detail ?? `The server answered ${response.status} ${response.statusText}.`;
 }
 
+/** `refreshing` may edit the new page before it is shown. */
 function show(html) {
   if (html === shown) return;
-  shown = html;
+  shown = main.querySelector("[aria-busy]") ? "" : html; // a busy form was left as it is
   const page = new DOMParser().parseFromString(html, "text/html");
   document.title = page.title;
+  main.dispatchEvent(new CustomEvent("refreshing", { detail: page }));
   Idiomorph.morph(main, page.getElementById("main"), { callbacks });
+  keepFocus();
   main.dispatchEvent(new Event("refreshed"));
+}
+
+main.addEventListener("focusin", (event) => (focused = event.composedPath().filter((one) => one instanceof Element)));
+
+/** When the focused control is gone, what held it takes over. Never a button, which Enter would press. */
+function keepFocus() {
+  const [last] = focused;
+  if (!last || ![document.body, last].includes(document.activeElement)) return;
+  if (last.isConnected && !last.disabled) return;
+  const holder = focused.slice(1).find((one) => one.isConnected && one.checkVisibility());
+  if (holder.tabIndex < 0) holder.tabIndex = -1;
+  holder.focus({ preventScroll: true });
 }
 
 function say(text) {
