@@ -1,9 +1,9 @@
-"""The user's server.yaml, triggers included, with the command line's flags over it."""
+"""The user's server.yaml, with the command line's flags over it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,10 +13,22 @@ from msgspec import field
 from msgspec.structs import replace
 
 from saage import documents
-from saage.config import Address, Frozen, ProviderSpec, Zone, matching, saage_home
+from saage.config import (
+    Address,
+    Frozen,
+    ProviderSpec,
+    Zone,
+    load_credentials,
+    matching,
+    saage_home,
+    secret_value,
+    variable_in,
+)
 from saage.config.provider import PROVIDER
-from saage.documents.parse_context import Mark
-from saage.errors import UsageError, did_you_mean
+from saage.documents.parse_context import Mark, ParseContext
+from saage.documents.parser import parse
+from saage.documents.text import decode, read_bytes
+from saage.errors import InvalidFile, Problem, UsageError, did_you_mean
 from saage.runs.budget import parse_budget
 from saage.spec import catalog
 from saage.spec.field_types import CONDITION, FILLED
@@ -24,6 +36,7 @@ from saage.spec.templates import TemplateProblem, expression_names, template_nam
 from saage.values import seconds
 
 Overlap = Literal["skip", "queue", "allow"]
+Fault = tuple[tuple[str, ...], str]  # the keys that lead to it, and what is wrong
 
 _PORT = Mark(check=lambda port: None if 0 <= port <= 65535 else "must be from 0 to 65535")
 
@@ -106,6 +119,30 @@ class GitHubIssues(_Trigger, frozen=True, kw_only=True, tag="github_issues"):
 
 Trigger = Cron | Webhook | GitHubIssues
 
+_SlackUser = Annotated[str, matching(r"[UW][A-Z0-9]+", "a member ID, such as U012AB3CD")]
+_FeishuUser = Annotated[str, matching(r"ou_\w+", "an open_id, which starts with ou_")]
+
+
+class Slack(Frozen, frozen=True):
+    bot_token: Annotated[str, FILLED]
+    app_token: Annotated[str, FILLED]
+    channel: Annotated[str, matching(r"[CG][A-Z0-9]+", "a channel's ID, such as C012AB3CD")]
+    users: Annotated[tuple[_SlackUser, ...], FILLED]
+    base_url: Address = "https://slack.com/api"
+
+
+class Feishu(Frozen, frozen=True):
+    app_id: Annotated[str, matching(r"cli_\w+", "an App ID, which starts with cli_")]
+    app_secret: Annotated[str, FILLED]
+    channel: Annotated[str, matching(r"oc_\w+", "a group's chat_id, which starts with oc_")]
+    users: Annotated[tuple[_FeishuUser, ...], FILLED]
+    base_url: Address = "https://open.feishu.cn"
+
+
+class ChatApps(Frozen, frozen=True):
+    slack: Slack | None = None
+    feishu: Feishu | None = None
+
 
 class Settings(Frozen, frozen=True):
     flow_paths: tuple[str, ...] = ()
@@ -114,6 +151,7 @@ class Settings(Frozen, frozen=True):
     allowed_hosts: tuple[str, ...] = ()  # names that it is reached by, as through a proxy
     parser_provider: Annotated[ProviderSpec | None, PROVIDER] = None
     triggers: dict[str, Trigger] = field(default_factory=dict)
+    chat_apps: ChatApps = ChatApps()
 
     @property
     def address(self) -> str:
@@ -147,3 +185,25 @@ def load_settings(
         if not os.path.isdir(place):
             raise UsageError(f"the flow path {os.path.abspath(place)} is not a folder")
     return settings
+
+
+def secret_problem(key: str, written: str) -> str | None:
+    if not (value := secret_value(written, load_credentials)):
+        return f"{variable_in(written) or key} is not set, in the environment or under [secrets]"
+    if not (value.isascii() and value.isprintable()):
+        return f"its {key} holds a line break or a non-ASCII character; copy it anew"
+    return None
+
+
+def refuse_faults(faults: Iterable[Fault]) -> None:
+    """For what cannot be checked as the file is read. Each fault is reported with its line."""
+    if not (found := list(faults)):
+        return
+    file = saage_home() / "server.yaml"
+    root, problems = parse(decode(read_bytes(file), str(file)), ParseContext(str(file))), []
+    for keys, message in found:
+        node = root
+        for key in keys:
+            node = node.at(key)
+        problems.append(Problem(str(file), node.line, message))
+    raise InvalidFile(sorted(problems))

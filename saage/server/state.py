@@ -9,6 +9,7 @@ from anyio import CapacityLimiter
 from fastapi import Depends, Request
 
 from saage.server.background import PeriodicTask
+from saage.server.chat_apps.runner import chat_apps
 from saage.server.jobs import Jobs
 from saage.server.remote_refresh import RemoteRuns
 from saage.server.run_cache import RunCache
@@ -24,6 +25,7 @@ class ServerState:
         self.jobs = Jobs(settings, self.listing)
         self.triggers = TriggerRunner(settings, self.jobs)
         self.runs = RunCache(self.listing)
+        self.chat_apps = chat_apps(settings, self.jobs, self.listing, self.runs)
         self.remote_runs = RemoteRuns(self.listing)
         self.replays = CapacityLimiter(1)  # one long log is replayed at a time, to keep pages quick
 
@@ -34,7 +36,8 @@ class ServerState:
             PeriodicTask.blocking("reading ahead", self.runs.read_ahead, 5),
             PeriodicTask.blocking("handed-off runs", self.remote_runs.refresh, 0.5),
         )
-        return [*(task.repeat() for task in tasks), *self.triggers.background()]
+        apps = (app.run() for app in self.chat_apps)
+        return [*(task.repeat() for task in tasks), *apps, *self.triggers.background()]
 
 
 async def _state(request: Request) -> ServerState:

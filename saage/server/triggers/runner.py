@@ -13,15 +13,20 @@ from functools import partial
 from typing import Any
 
 from saage.api.flows import typed_values
-from saage.config import load_config, load_credentials, saage_home, secret_value, variable_in
-from saage.documents.parse_context import ParseContext
-from saage.documents.parser import parse
-from saage.documents.text import decode, read_bytes
-from saage.errors import InvalidFile, Problem, UsageError
+from saage.config import load_config, load_credentials, secret_value, variable_in
+from saage.errors import UsageError
 from saage.notify.addresses import Addresses, address_file
 from saage.server.background import PeriodicTask, log
 from saage.server.jobs import Jobs
-from saage.server.settings import Cron, GitHubIssues, Settings, Trigger
+from saage.server.settings import (
+    Cron,
+    Fault,
+    GitHubIssues,
+    Settings,
+    Trigger,
+    refuse_faults,
+    secret_problem,
+)
 from saage.server.triggers import event_store
 from saage.server.triggers.dispatch import Dispatcher
 from saage.server.triggers.schedule import Digest, Schedule
@@ -33,7 +38,6 @@ from saage.values import seconds
 _TICK_SECONDS = 0.5
 
 _SHORTEST_SECRET = 16
-_Fault = tuple[tuple[str, ...], str]  # the keys that lead to it, and what is wrong
 
 
 class TriggerRunner:
@@ -108,22 +112,14 @@ async def _send_digest(digest: Digest) -> None:
 
 def _check_triggers(triggers: Mapping[str, Trigger], jobs: Jobs) -> None:
     """What needs the flows and the secrets, and so cannot be checked as the file is read."""
-    faults = [
-        (name, *fault) for name, one in triggers.items() for fault in _faults(name, one, jobs)
-    ]
-    if not faults:
-        return
-    file = saage_home() / "server.yaml"
-    root, problems = parse(decode(read_bytes(file), str(file)), ParseContext(str(file))), []
-    for name, keys, message in faults:
-        node = root
-        for key in ("triggers", name, *keys):
-            node = node.at(key)
-        problems.append(Problem(str(file), node.line, f"trigger {name!r}: {message}"))
-    raise InvalidFile(sorted(problems))
+    refuse_faults(
+        (("triggers", name, *keys), f"trigger {name!r}: {message}")
+        for name, trigger in triggers.items()
+        for keys, message in _faults(name, trigger, jobs)
+    )
 
 
-def _faults(name: str, trigger: Trigger, jobs: Jobs) -> Iterator[_Fault]:
+def _faults(name: str, trigger: Trigger, jobs: Jobs) -> Iterator[Fault]:
     if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", name, re.ASCII):
         yield (), "its name must be up to 40 letters, digits, _ and -"
     if isinstance(trigger, GitHubIssues) and not (trigger.secret or trigger.poll):
@@ -138,10 +134,9 @@ def _faults(name: str, trigger: Trigger, jobs: Jobs) -> Iterator[_Fault]:
 
 
 def _secret_problem(key: str, written: str) -> str | None:
-    if not (value := secret_value(written, load_credentials)):
-        return f"{variable_in(written) or key} is not set, in the environment or under [secrets]"
-    if not (value.isascii() and value.isprintable()):
-        return f"its {key} holds a line break or a non-ASCII character; copy it anew"
+    if problem := secret_problem(key, written):
+        return problem
+    value = secret_value(written, load_credentials)
     try:
         if key == "secret" and len(signing_key(value)) < _SHORTEST_SECRET:
             return f"its secret needs {_SHORTEST_SECRET} characters; try: openssl rand -hex 24"
@@ -150,7 +145,7 @@ def _secret_problem(key: str, written: str) -> str | None:
     return None
 
 
-def _flow_faults(trigger: Trigger, jobs: Jobs) -> Iterator[_Fault]:
+def _flow_faults(trigger: Trigger, jobs: Jobs) -> Iterator[Fault]:
     info = jobs.flow(trigger.flow)
     flow = load_flow(info.path, given=list(trigger.knobs))
     for key in knobs.required_inputs(flow):

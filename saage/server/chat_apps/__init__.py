@@ -1,0 +1,1 @@
+"""Gates, questions and launches in Slack and Feishu."""
