@@ -57,7 +57,7 @@ class Actions:
             elif event.is_mention:
                 self._propose(event)
         except (UsageError, HTTPException) as error:
-            reason = error.detail if isinstance(error, HTTPException) else str(error)
+            reason = error.detail if isinstance(error, HTTPException) else error.web
             self._tell(event, "Nothing was done:", reason)
         except Exception as error:
             self._log(f"error: {error!r}")

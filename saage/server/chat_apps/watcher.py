@@ -12,11 +12,10 @@ from saage.runs.folder import RunFolder
 from saage.runs.inbox import Answer, question_id
 from saage.runs.ledger import LedgerReader
 from saage.runs.records import Effect, Intent
-from saage.runs.run_list import RunInfo
 from saage.server.chat_apps.cards import Cards
 from saage.server.chat_apps.store import Post, Store, key_for
 from saage.server.run_cache import CachedRun, RunCache, RunSummary
-from saage.server.run_list import RunList
+from saage.server.run_list import ListedRun, RunList
 from saage.values import counted
 
 _MOST_CARDS = 5  # open at once for one run, so that a fan-out cannot flood the channel
@@ -67,7 +66,7 @@ class Watcher:
                     self._log(f"run {info.run_id} cannot be read: {error}")
                 self._seen[info.run_id] = state
 
-    def _read(self, info: RunInfo) -> None:
+    def _read(self, info: ListedRun) -> None:
         store, run_id = self._store, info.run_id
         opened, launch = store.open_posts(run_id), store.launch_of(run_id)
         last, end_key = launch or store.latest_of(run_id), key_for("end", run_id, info.updated_at)
@@ -127,14 +126,14 @@ class Watcher:
         self._seen.pop(run_id)
         self._live.pop(run_id, None)
 
-    def _count_old_runs(self, infos: list[RunInfo]) -> None:
+    def _count_old_runs(self, infos: list[ListedRun]) -> None:
         """Those from before the first start get no cards, until they move again."""
         since = self._store.first_start
         if old := sum(info.status == "waiting" and info.updated_at < since for info in infos):
             text = f"saage is connected. Waiting from before, with no card: {counted(old, 'run')}."
             self._store.add(Post(key_for("old runs"), "note", self._cards.note(text, page="/")))
 
-    def _ask_remote_runs(self, infos: list[RunInfo]) -> None:
+    def _ask_remote_runs(self, infos: list[ListedRun]) -> None:
         if abs(time.time() - self._remote_at) > _REMOTE_SECONDS:
             self._remote_at = time.time()
             for info in infos:
