@@ -20,7 +20,11 @@ DECIMAL = re.compile(
 _JSON_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 _DURATION = r"\s*([0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?)\s*(ms|s|m|h|d|)\s*"
 _SECONDS_PER = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_CONTROLS = r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+_ESCAPES = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[#%()*+][0-~]|[6-9=>DEHMNOc\\])"
+_CONTROLS = rf"{_ESCAPES}|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+_STRINGS = r"\x1b[\]PX^_k][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # titles, links' addresses, images
+_TO_LINE_START = r"\x1b\[[01]?G"
+_INNER_BAR = r"\n{1,9}(\r[^\n\r\x1b]*)(?:\x1b\[A)+"  # drawn below the cursor, as tqdm does
 _HARMLESS = bytes((9, 10, *range(32, 127)))
 
 _encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
@@ -146,6 +150,26 @@ def printable(text: str) -> str:
     if text.isascii() and not text.encode().translate(None, _HARMLESS):
         return text  # twenty times as fast as the search, which matters for a long log
     return re.sub(_CONTROLS, "", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def without_strings(output: str) -> str:
+    """Without the sequences that carry text. Not for a diff or a prompt, where that could hide."""
+    return re.sub(_STRINGS, "", output)
+
+
+def on_screen(output: str) -> str:
+    """A command's output as a terminal leaves it: of a line that is redrawn, only the last."""
+    return redrawn(output)[1]
+
+
+def redrawn(output: str) -> tuple[bool, str]:
+    """`on_screen` for a piece of output, and whether it draws over the line that it begins in."""
+    if "\x1b" in output:
+        output = re.sub(_TO_LINE_START, "\r", re.sub(_INNER_BAR, r"\1", without_strings(output)))
+    if "\r" not in output:
+        return False, printable(output)
+    lines = [line.rstrip("\r").rpartition("\r") for line in output.split("\n")]
+    return bool(lines[0][1]), printable("\n".join(last for _, _, last in lines))
 
 
 def counted(number: int, noun: str) -> str:

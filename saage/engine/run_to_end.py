@@ -26,6 +26,7 @@ from saage.runs.ledger import LedgerReader
 from saage.runs.recorder import Recorder
 from saage.runs.records import (
     Failure,
+    Notice,
     RunEnded,
     RunStatus,
     StepFinished,
@@ -52,6 +53,8 @@ async def drive(run: RunContext) -> RunResult:
         from saage.notify.notifier import Notifier
 
         run.notifier = Notifier(run.config.notify, recorder)
+    if recorder.halt and recorder.halt.kind == "cancelled":
+        _note_cancelling(recorder)
     walk = asyncio.create_task(_walk(run))
     heartbeat = asyncio.create_task(_heartbeat(recorder, walk))
     interruption = None
@@ -133,9 +136,15 @@ async def _heartbeat(recorder: Recorder, walk: asyncio.Task[Any]) -> None:
             if CANCEL in folder.inbox:
                 folder.inbox.remove(CANCEL)
                 recorder.halt = cancellation(recorder.history)
+                _note_cancelling(recorder)
                 walk.cancel()
         with suppress(OSError, Halt):  # a full disk has halted the run already
             take_in(recorder)
+
+
+def _note_cancelling(recorder: Recorder) -> None:
+    with suppress(Halt):  # a full disk must not keep a run from stopping
+        recorder.append(Notice(text="cancelling", warning=False, cancels=True))
 
 
 def _ending(
@@ -156,7 +165,8 @@ def _ending(
         halt = run.recorder.halt = halt or unforeseen(run, error)
     if halt.kind == "cancelled":
         return "cancelled", None
-    return "failed", Failure(halt.kind, halt.step, str(halt))
+    web = "" if halt.web == str(halt) else halt.web
+    return "failed", Failure(halt.kind, halt.step, str(halt), web=web)
 
 
 async def _end(run: RunContext, ended: RunEnded) -> None:

@@ -169,8 +169,9 @@ class ForkPoint:
             if isinstance(record, EffectRecord) and paths.within(record.path, self.place):
                 return line
         raise UsageError(
-            f"run {self.first.id} never got to {self.place}. "
-            f"See the turns that it had with: saage logs {self.first.id} {shlex.quote(self.step)}"
+            f"run {self.first.id} never got to {self.place}.",
+            cli=" See the turns that it had with: "
+            f"saage logs {self.first.id} {shlex.quote(self.step)}",
         )
 
     def _refuse_what_cannot_go_on(self) -> None:
@@ -180,16 +181,25 @@ class ForkPoint:
                 if not _has(state, "uses"):
                     why = f"the worktrees of {path} have no snapshots"
                 raise UsageError(
-                    f"a fork cannot start at {self.place}, since {why}. "
-                    f"Fork at the whole step: {self.advice(path)}"
+                    f"a fork cannot start at {self.place}, since {why}. Fork at the whole step: ",
+                    cli=self.advice(path),
+                    web=path,
                 )
         finished = self.whole.steps[self.step].finished
         failure = finished.failure if finished and self.place != self.step else None
         if failure and failure.kind == "protected":
             raise UsageError(
                 f"{self.step} changed protected files, and an earlier turn may have done it. "
-                f"Fork at the whole step: {self.advice(self.step)}"
+                "Fork at the whole step: ",
+                cli=self.advice(self.step),
+                web=self.step,
             )
+
+
+def can_start_at(history: History, place: str) -> bool:
+    """Whether nothing around the place is a climb or a worktree. This reads no ledger."""
+    outers = filter(None, map(history.steps.get, paths.enclosing(place)))
+    return not any(map(_cannot_be_moved, outers))
 
 
 def _cannot_be_moved(state: StepState) -> bool:

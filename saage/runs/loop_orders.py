@@ -90,8 +90,10 @@ def with_more_rounds(history: History, rounds: int) -> Retired:
     from saage.runs.rewind import from_step
 
     if (climb := last_climb(history)) is None:
+        lack = f"run {history.created.run_id} has begun none"
         raise UsageError(
-            f"--more continues a `hill_climb`, and run {history.created.run_id} has begun none"
+            cli=f"--more continues a `hill_climb`, and {lack}",
+            web=f"more rounds are for a `hill_climb`, and {lack}",
         )
     value = msgspec.Raw(msgspec.json.encode(Order(more=rounds)))
     order = Effect(step=climb, part=_next_part(history, climb), kind=ORDER.tag, value=value)

@@ -24,6 +24,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     message: str
     # `defaults: {on_failure: continue}` does not cover it, at any depth.
     never_tolerated: bool = field(default=False, name="firm")
+    web: str = ""  # its message for a page, where that has other advice than a terminal's
 
     def as_json(self) -> dict[str, str]:
         return {"kind": self.kind, "step": self.step, "message": self.message}
@@ -198,6 +199,7 @@ class Notice(BaseRecord, kw_only=True, tag="notice"):
     path: str = ""
     text: str
     warning: bool = True
+    cancels: bool = False  # the run has begun to stop, which may take as long as its `finally`
 
 
 class Progress(BaseRecord, kw_only=True, tag="progress"):

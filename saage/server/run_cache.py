@@ -12,21 +12,26 @@ from weakref import WeakValueDictionary
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from saage.engine.open_run import load_again
+from saage.engine.options import Resume
+from saage.engine.run_context import Hooks
 from saage.errors import UsageError
 from saage.runs import paths
 from saage.runs.inbox import answer_to
 from saage.runs.records import Failure, RunStatus
 from saage.runs.run_list import RunInfo
+from saage.server.knob_fields import KnobField, fields_of
 from saage.server.replies import NotFound
 from saage.server.run_list import RunList
 from saage.server.streams import LogFeed
 from saage.views.gates import GateCard, gate_card
 from saage.views.graph import RunGraph
 from saage.views.report import Report, StepDetail
+from saage.views.steering import LoopControls, Message, loop_controls, messages
 from saage.views.transcript import excerpted
 
 _MOST_RUNS, _MOST_LINES = 64, 300_000  # kept beyond those that have a stream open
-_MOST_TOLERATED = 100
+_MOST_TOLERATED = _MOST_MESSAGES = 100
 _READ_AHEAD_RUNS, _READ_AHEAD_BYTES = 20, 30_000_000  # well within what is kept
 
 QUICK_BYTES = 1_000_000  # a ledger that folds in a tenth of a second
@@ -38,6 +43,7 @@ class RunSummary(Struct):
     job_id: str
     flow: str
     status: RunStatus
+    cancelling: bool  # it has been cancelled, and has yet to stop
     position: str
     started_at: float
     updated_at: float
@@ -45,6 +51,8 @@ class RunSummary(Struct):
     usage: dict[str, Any]
     rent_usd: float
     gates: list[GateCard]
+    messages: list[Message]  # the last hundred
+    commands_running: list[str]  # those that outlived their engine
     outage: str | None
     error: dict[str, str] | None
     tolerated: list[dict[str, str]]  # the first hundred
@@ -57,6 +65,8 @@ class RunSummary(Struct):
     models: tuple[str, ...]
     workspace: str
     target: str | None
+    forked_from: str | None
+    forked_at: str | None
     lines: int  # in its ledger
 
 
@@ -68,19 +78,23 @@ class RunView:
         self.report = Report(self.folder)
         self.graph = RunGraph(self.folder, self.report.history, self.report.tree)
         self.target: str | None = None
+        self.is_asked_to_cancel = False
+        self._controls: tuple[object, LoopControls] = (None, LoopControls())
         self._slow_parts: tuple[int, list[Failure], dict[str, Any]] = (0, [], {})
 
     def summary(self) -> RunSummary:
         report, history = self.report, self.report.history
-        ended, opened = history.ended, history.opened
+        ended, opened, fork = history.ended, history.opened, history.created.fork
         if self._slow_parts[0] != history.lines:
             outputs = history.finished(paths.ROOT).result if report.status == "completed" else {}
             self._slow_parts = history.lines, history.tolerated(), excerpted(outputs)
         _, tolerated, outputs = self._slow_parts
+        error = ended.error if ended else None
         return RunSummary(
             job_id=self.folder.id,
             flow=history.created.flow,
             status=report.status,
+            cancelling=self._is_cancelling(),
             position=ended.position if ended else history.position,
             started_at=history.created.at,
             updated_at=history.at,
@@ -88,8 +102,10 @@ class RunView:
             usage=asdict(history.usage),
             rent_usd=report.rent_usd,
             gates=self._gates(),
+            messages=messages(report, self.folder)[-_MOST_MESSAGES:],
+            commands_running=[p for p, s in report.left_behind.items() if s.status == "running"],
             outage=next(history.outages(), None) if report.status == "running" else None,
-            error=ended.error.as_json() if ended and ended.error else None,
+            error=error.as_json() | {"message": error.web or error.message} if error else None,
             tolerated=[failure.as_json() for failure in tolerated[:_MOST_TOLERATED]],
             tolerated_count=len(tolerated),
             outputs=outputs,
@@ -100,8 +116,29 @@ class RunView:
             models=opened.models,
             workspace=opened.settings.workspace,
             target=self.target,
+            forked_from=fork.runs[0] if fork else None,
+            forked_at=fork.place if fork else None,
             lines=history.lines,
         )
+
+    def loop_controls(self) -> LoopControls:
+        history, status = self.report.history, self.report.status
+        if self._controls[0] != (history.lines, status):
+            self._controls = (history.lines, status), loop_controls(history, status)
+        return self._controls[1]
+
+    def knob_fields(self) -> list[KnobField]:
+        """For a fork: the knobs of the flow as it is now, with this run's values."""
+        history, flow = self.report.history, None
+        with suppress(UsageError):  # a fork will say why
+            flow = load_again(self.folder, history, Resume(), Hooks())
+        return fields_of(flow, history.opened.knobs)
+
+    def _is_cancelling(self) -> bool:
+        status = self.report.status
+        if status == "running" and self.report.is_cancelling:
+            return True
+        return self.is_asked_to_cancel and status in ("running", "waiting", "interrupted")
 
     def step(self, name: str) -> StepDetail:
         """By path or, failing that, by id for its latest run."""
@@ -126,6 +163,7 @@ class CachedRun:
         self._listing, self._run_id = listing, run_id
         self._lock = threading.Lock()
         self._view: RunView | None = None
+        self._cancels: list[None] = []  # one for each request under way
         self.log = LogFeed(listing, run_id)
 
     @property
@@ -151,8 +189,17 @@ class CachedRun:
             except UsageError:
                 self._view = None  # or the next read would skip the damaged line
                 raise
-            view.target = info.target
+            view.target, view.is_asked_to_cancel = info.target, bool(self._cancels)
             yield view
+
+    @contextmanager
+    def cancelling(self) -> Iterator[None]:
+        """Shows it as cancelling from the request on, before its ledger can say so."""
+        self._cancels.append(None)
+        try:
+            yield
+        finally:
+            self._cancels.pop()
 
     def summary(self) -> RunSummary:
         with self.view() as view:

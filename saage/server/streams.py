@@ -18,11 +18,12 @@ from saage.errors import UsageError
 from saage.runs.folder import RunFolder
 from saage.runs.narration import Line
 from saage.server.run_list import RunList
-from saage.values import printable
-from saage.views.log import Bookmark, RunLog
+from saage.values import on_screen, printable, redrawn
+from saage.views.log import Bookmark, Output, RunLog
 
 _BATCH_CHARS, _KEPT_CHARS = 32 * 1024, 512 * 1024
 _KEPT_LINES = 2000  # of the ledger, when the log is first opened
+_KEPT_REDRAWS = 50  # so that a reader who is a little behind still finds its place
 _ENTRY_CHARS = 60  # what an entry takes besides its text
 _FRESH_SECONDS = 0.04
 
@@ -37,6 +38,7 @@ class LogEntry(Struct, omit_defaults=True):
     text: str  # with its own line ends: output may stop in the middle of a line
     step: str = ""
     tone: str = "plain"
+    redraws: bool = False  # it replaces the unfinished line of this step and source
 
 
 class Batch(NamedTuple):
@@ -61,15 +63,30 @@ def batches(log: RunLog) -> Iterator[Batch]:
     entries: list[LogEntry] = []
     size = 0
     for one in log.read():
-        if isinstance(one, Line):
-            entries.append(LogEntry("saage", printable(one.text) + "\n", one.step or "", one.tone))
-        elif one.text:
-            entries.append(LogEntry(one.source, printable(one.text), one.step))
-        size += len(one.text) + _ENTRY_CHARS
+        entry = _entry(one)
+        if not (entry.text or entry.redraws):
+            continue
+        entries.append(entry)
+        size += len(entry.text) + _ENTRY_CHARS
         if size >= _BATCH_CHARS:
             yield Batch(_id_of(log.bookmark()), entries, size)
             entries, size = [], 0
     yield Batch(_id_of(log.bookmark()), entries, size)
+
+
+def _entry(one: Line | Output) -> LogEntry:
+    if isinstance(one, Line):
+        return LogEntry("saage", printable(one.text) + "\n", one.step or "", one.tone)
+    redraws, text = redrawn(one.text) if one.is_printed else (False, printable(one.text))
+    return LogEntry(one.source, text, one.step, redraws=redraws)
+
+
+def _is_drawn_over(batch: Batch, *later: Batch) -> bool:
+    """Whether it has only unfinished lines, each of which the next entry of its stream replaces."""
+    if any("\n" in entry.text for entry in batch.entries):
+        return False
+    replaced = {(e.step, e.source): e.redraws for each in later[::-1] for e in each.entries[::-1]}
+    return all(replaced.get((entry.step, entry.source)) for entry in batch.entries)
 
 
 class RecentBatches(NamedTuple):
@@ -111,7 +128,8 @@ class LogFeed:
     def printed_by(self, step: str) -> str:
         """What a step's commands have printed lately."""
         entries = (entry for batch in self._recent.batches for entry in batch.entries)
-        return "".join(e.text for e in entries if e.step == step and e.source.startswith("std"))
+        own = (e for e in entries if e.step == step and e.source.startswith("std"))
+        return on_screen("".join(f"\r{e.text}" if e.redraws else e.text for e in own))
 
     def _catch_up(self) -> None:
         log, self._log = self._log, None  # so that it starts afresh after an error
@@ -125,6 +143,9 @@ class LogFeed:
             if batch.entries or batch.id != kept[-1].id:
                 kept.append(batch._replace(size=batch.size + len(batch.id)))
                 size += kept[-1].size
+                # Else a progress bar would push out all that came before it.
+                if kept[_KEPT_REDRAWS:] and _is_drawn_over(*kept[-_KEPT_REDRAWS:]):
+                    size -= kept.pop(-_KEPT_REDRAWS).size
             while size > _KEPT_CHARS and len(kept) > 2:
                 del kept[0]
                 size -= kept[0].size

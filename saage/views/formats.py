@@ -16,7 +16,7 @@ from saage.values import printable
 from saage.views.chart import text_chart
 from saage.views.climb import Climb
 from saage.views.report import TOTALS_HEADER, Overview, Report, StepDetail, total_cells
-from saage.views.transcript import as_text
+from saage.views.transcript import as_text, values_on_screen
 
 Format = Literal["text", "markdown", "json", "jsonl", "html", "csv"]
 
@@ -128,7 +128,7 @@ def _conclusions(overview: Overview) -> Iterator[Block]:
     if overview.tolerated:
         yield Paragraph(("Tolerated failures",), 2)
         yield from map(_failure, overview.tolerated)
-    yield from _values("Outputs", overview.outputs)
+    yield from _values("Outputs", values_on_screen(overview.outputs))
     if overview.warnings:
         yield Paragraph(("Warnings",), 2)
         yield Quote("\n".join(overview.warnings))

@@ -28,11 +28,15 @@ from saage.runs.records import Abandoned, Effect, EffectRecord, Intent, Record, 
 from saage.shell import commands, launch_state
 from saage.shell.base import Launch
 from saage.shell.output_files import Cursor, abandoned_streams, missing_output, size_of
-from saage.values import printable
+from saage.values import printable, without_strings
 
 _POLL_SECONDS = 0.1
 _MARGINS = {"stderr": "    ! ", "command": "    $ ", "said": "    : "}
-_HALF_A_SEQUENCE = re.compile(r"\r\Z|\x1b(?:\[[0-?]*)?\Z")  # of a line end or of a colour
+# Of a line end, an escape sequence, or one with text in it such as a title.
+_HALF_A_SEQUENCE = re.compile(
+    r"(?:\r{1,9}|\x1b(?:\[[0-?]*[ -/]*|[#%()*+]|[\]PX^_k][^\x07\x1b\n]*\x1b?)?)\Z"
+)
+_LONGEST_SEQUENCE = 4096
 
 
 class Output(NamedTuple):
@@ -41,6 +45,11 @@ class Output(NamedTuple):
     step: str
     source: str  # command, stdout, stderr, said (by an agent) or result (of a tool)
     text: str
+
+    @property
+    def is_printed(self) -> bool:
+        """Whether it was written for a terminal."""
+        return self.source in ("stdout", "stderr", "result")
 
 
 class Bookmark(msgspec.Struct, frozen=True, array_like=True):
@@ -235,7 +244,7 @@ class Tail:
 
 
 class _Decoded:
-    """A cursor's bytes as text. No piece ends inside a character, a line end or a colour."""
+    """A cursor's bytes as text. No piece ends inside a character, a line end or a sequence."""
 
     def __init__(self, step: str, source: str, seen: int) -> None:
         self._step, self._source, self.seen = step, source, seen
@@ -257,7 +266,7 @@ class _Decoded:
 
     def _decode(self, chunk: bytes) -> Output:
         text = self._held + self._decoder.decode(chunk)
-        half = _HALF_A_SEQUENCE.search(text, max(len(text) - 32, 0))
+        half = _HALF_A_SEQUENCE.search(text, max(len(text) - _LONGEST_SEQUENCE, 0))
         self._held = half[0] if half else ""
         return self._unseen(text.removesuffix(self._held))
 
@@ -294,7 +303,7 @@ class LogText:
         if self._open != (output.step, output.source):
             heading = f"  {output.step}:\n" if output.step != self._step else ""
             opening = self.end() + heading + margin
-        text = printable(output.text)
+        text = printable(without_strings(output.text) if output.is_printed else output.text)
         is_closed = text.endswith("\n")
         self._step, self._open = output.step, None if is_closed else (output.step, output.source)
         body = text.removesuffix("\n").replace("\n", "\n" + margin)

@@ -18,13 +18,22 @@ from saage.runs.large_values import LargeRecord, abridged, whole
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
 from saage.runs.narration import label, loop_outcome, spending
-from saage.runs.records import Effect, EffectRecord, Failure, Notice, RunStatus, StepFinished
+from saage.runs.records import (
+    Effect,
+    EffectRecord,
+    Failure,
+    Notice,
+    RunOpened,
+    RunStatus,
+    StepFinished,
+)
 from saage.runs.result import OpenGate, RunResult, open_gates, status_of
 from saage.runs.rewind import find_step
+from saage.shell import commands
 from saage.values import cost, counted, duration
 from saage.views.climb import Climb, climbs
 from saage.views.transcript import TranscriptEntry, excerpted, transcript
-from saage.views.tree import Status, StepRun, StepTotal, StepTree
+from saage.views.tree import Status, StepRun, StepTotal, StepTree, pass_number
 from saage.workspace.snapshots import (
     Snapshots,
     changed_files,
@@ -165,6 +174,9 @@ class Report:
         self._warnings: dict[str, None] = {}
         self._billed: dict[str, Usage] = {}
         self._answering: dict[str, str] = {}  # by step: the model or program that last spoke
+        self.programs: set[str] = set()  # the steps that an agent program did
+        self.heard: defaultdict[str, dict[str, float]] = defaultdict(dict)  # by message and step
+        self.is_cancelling = False
         self.refresh(folder.is_live())
 
     def refresh(self, is_live: bool) -> None:
@@ -173,10 +185,34 @@ class Report:
         history = self.history.require_started(self._folder)
         self.status = status_of(history, live=is_live)
         now = history.clock + (time.time() - history.at if self.status == "running" else 0.0)
-        self.seconds = round(history.time_used(paths.ROOT, 0.0, now), 3)
         self.rent_usd = round(history.rent(now), 4)
+        self.left_behind = self._left_behind()
+        if self.status == "interrupted" and history.ended is None:
+            alive = (state.last_alive for state in self.left_behind.values())
+            now += max((history.last_seen(self._folder), *alive)) - history.at
+        self.seconds = round(history.time_used(paths.ROOT, history.created.own_from, now), 3)
         self.tree.set_status(self.status, now)
         vars(self).pop("overview", None)
+
+    def _left_behind(self) -> dict[str, commands.State]:
+        """By path, the commands that an engine left, and that still run or have ended since."""
+        folder = self._folder
+        if self.status == "running" or folder.is_remote:
+            return {}
+        launches = commands.launches(self.history, folder).items()
+        states = {path: commands.inspect(launch, folder) for path, launch in launches}
+        return {p: state for p, state in states.items() if state.status in ("running", "finished")}
+
+    def items_around(self, path: str) -> dict[str, Any]:
+        """By path, the value of each fan-out's item that `path` is or lies in."""
+        found: dict[str, Any] = {}
+        for outer in filter(None, map(self.history.steps.get, paths.enclosing(path))):
+            loop, pinned = outer.started.path, outer.effects.get("items")
+            index = pass_number(path, loop)
+            if outer.started.type == "for_each" and pinned and index is not None:
+                items = self._reader.codec.decode_value(pinned[1].value, list)
+                found |= {f"{loop}[{index}]": excerpted(item) for item in items[index : index + 1]}
+        return found
 
     @property
     def gates(self) -> list[OpenGate]:
@@ -211,9 +247,15 @@ class Report:
             self.tree.apply(record)
             if isinstance(record, Effect):
                 self._bill(record)
+                if record.kind == effect_kinds.HEARD:
+                    for id_ in effect_kinds.HEARD.read(record).ids:
+                        self.heard[id_][record.step] = record.at
+            elif isinstance(record, RunOpened):
+                self.is_cancelling = False
             if isinstance(record, EffectRecord) and record.step in latest:
                 self._offsets[latest[record.step]].append(offset)
             elif isinstance(record, Notice):
+                self.is_cancelling |= record.cancels
                 if record.warning:
                     self._warnings[record.text] = None
                 if record.path in latest:
@@ -224,6 +266,7 @@ class Report:
         """A program need not name its model, and may report its cost only when it ends."""
         if record.kind == effect_kinds.USES:
             self._answering[record.step] = effect_kinds.USES.read(record)
+            self.programs.add(record.step)
         elif record.kind in effect_kinds.REPLIES and (model := _ANSWERED.read(record).model):
             self._answering[record.step] = model
         if record.usage is not None:

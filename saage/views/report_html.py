@@ -12,7 +12,7 @@ from saage.values import printable
 from saage.views.chart import Plot
 from saage.views.climb import Climb, Experiment
 from saage.views.report import TOTALS_HEADER, Report, total_cells
-from saage.views.transcript import as_text
+from saage.views.transcript import as_text, values_on_screen
 
 
 def environment() -> Environment:
@@ -26,6 +26,7 @@ def environment() -> Environment:
     )
     templates.filters.update(
         text=lambda value: printable(as_text(value)).rstrip("\n"),
+        on_screen=values_on_screen,
         spending=spending,
         plot=Plot,
         cells=total_cells,
@@ -35,9 +36,10 @@ def environment() -> Environment:
     return templates
 
 
-def report_page(report: Report) -> Iterator[str]:
+def report_page(report: Report, download: str = "") -> Iterator[str]:
+    """`download` is the address of this page as a file, if it is being served."""
     template = environment().get_template("report.html")
-    return template.generate(run=report.overview, trace=report.trace())
+    return template.generate(run=report.overview, trace=report.trace(), download=download)
 
 
 def anchor(climb: Climb, experiment: Experiment) -> str:

@@ -19,9 +19,10 @@ from saage.runs.said import SaidLog
 from saage.shell import launch_state
 from saage.shell.base import Launch
 from saage.shell.output_files import abandoned_streams, missing_output
-from saage.values import plain
+from saage.values import head_and_tail, on_screen, plain
 
 EXCERPT_BYTES = 16 * 1024
+_REDRAWN_BYTES = 8 * 1024 * 1024  # how much is read of output that may shrink to a few lines
 _LINE_CHARS = 100
 
 EntryKind = Literal[
@@ -58,11 +59,25 @@ class TranscriptEntry(Struct, omit_defaults=True):
         return f"{who}: {title}" if who else title
 
 
-def excerpt(stream: Stream, logs: Path) -> str:
+def excerpt(stream: Stream, logs: Path, limit: int = EXCERPT_BYTES) -> str:
     try:
-        return stream.excerpt(logs, EXCERPT_BYTES)
+        return stream.excerpt(logs, limit)
     except Halt:
         return missing_output(logs)
+
+
+def _shown(stream: Stream, logs: Path) -> str:
+    """A progress bar's redraws must not use up the excerpt."""
+    text = excerpt(stream, logs)
+    if stream.size > EXCERPT_BYTES and text.count("\r") > text.count("\r\n"):
+        whole = on_screen(excerpt(stream, logs, _REDRAWN_BYTES))
+        return head_and_tail(whole, EXCERPT_BYTES)
+    return on_screen(text)
+
+
+def values_on_screen(values: Mapping[str, Any]) -> dict[str, Any]:
+    """For a run's outputs, which are often what a command printed."""
+    return {name: on_screen(v) if isinstance(v, str) else v for name, v in values.items()}
 
 
 def excerpted(value: Any) -> Any:
@@ -160,7 +175,7 @@ class _Transcriber:
                 yield _entry(record, "report", text, usage=record.usage)
             case effect_kinds.TOOL:
                 tool = self._tools.pop(record.part, "")
-                yield _entry(record, "result", effect_kinds.TOOL.read(record), tool=tool)
+                yield _entry(record, "result", on_screen(effect_kinds.TOOL.read(record)), tool=tool)
             case effect_kinds.PROMPT:
                 prompt, depth = effect_kinds.PROMPT.read(record), record.part.count("tool[")
                 if prompt.continues:
@@ -203,7 +218,7 @@ class _Transcriber:
         kinds: tuple[EntryKind, ...] = ("stdout", "stderr")
         for kind, stream in zip(kinds, streams, strict=True):
             if stream.text or stream.log:
-                yield _entry(record, kind, excerpt(stream, self._folder.logs))
+                yield _entry(record, kind, _shown(stream, self._folder.logs))
 
 
 def _entry(record: EffectRecord, kind: EntryKind, text: str, **more: Any) -> TranscriptEntry:

@@ -17,6 +17,7 @@ from saage.shell import commands
 from saage.shell.output_files import LARGE_BYTES, last_match
 from saage.shell.pipefail import failed_command, with_pipefail, without_notes
 from saage.spec import json_schemas, steps
+from saage.values import on_screen
 
 _TAIL_BYTES = 2000
 
@@ -75,11 +76,9 @@ class Node(StepNode[steps.Command, commands.Command]):
             outcome.passes = outcome.verdict in (None, "pass")
         except StepError as error:
             outcome.metrics["stderr_tail"] = stderr = output.stderr.tail(logs, _TAIL_BYTES)
-            shown = without_notes(stderr) if error.kind == "exit" else ""
-            if not shown.strip():
-                shown = output.stdout.tail(logs, _TAIL_BYTES) or without_notes(stderr)
-            lines = shown.splitlines()[-10:]
-            note = scope.isolation.access.explain(scope.effects, stderr + shown)
+            stdout = output.stdout.tail(logs, _TAIL_BYTES)
+            lines = _last_lines(stdout=stdout, stderr=without_notes(stderr))
+            note = scope.isolation.access.explain(scope.effects, stderr + stdout)
             message = "\n".join([f"{error}; {note}" if note else str(error), *lines])
             outcome = failed(scope.path, StepFailed(error.kind, message, outcome))
         if outcome.failure or (scope.judged and not outcome.passes):
@@ -122,6 +121,14 @@ class Node(StepNode[steps.Command, commands.Command]):
             if problems:
                 raise StepError("schema", f"its stdout does not fit the schema: {problems}")
         return result
+
+
+def _last_lines(**tails: str) -> list[str]:
+    """Either stream may hold the cause: tests fail on stdout, and warn on stderr."""
+    shown = {name: on_screen(tail).rstrip().splitlines()[-10:] for name, tail in tails.items()}
+    if not all(shown.values()):
+        return [line for lines in shown.values() for line in lines]
+    return [line for name, lines in shown.items() for line in (f"--- {name}", *lines)]
 
 
 def _verdict(scope: Scope, output: CommandOutput) -> str | None:

@@ -4,24 +4,55 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
+from urllib.parse import quote
 
 from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
+from msgspec import Struct
 
+from saage.server.knob_fields import KnobField
 from saage.server.replies import Have, NotFound, as_page, templates
-from saage.server.run_cache import QUICK_BYTES
+from saage.server.run_cache import QUICK_BYTES, RunView
 from saage.server.state import State
 from saage.views.climb_csv import as_csv
 from saage.views.log import LogText, RunLog
-from saage.views.report import Report
+from saage.views.report import Report, StepDetail
 from saage.views.report_html import report_page
+from saage.views.selection import in_latest_attempt, is_under_review, telling_step
+from saage.views.steering import fork_places, has_agent_to_come, listens
 
 router = APIRouter()
 
 _ENTRIES, _LATEST_LINES = 300, 24  # of a step's transcript, and of a command that is running
 _BLOCK_CHARS = 64 * 1024
-_REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'; sandbox"
+_REPORT_POLICY = (
+    "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'; sandbox allow-downloads"
+)
+
+
+class _Selection(Struct):
+    picked: str  # as the address has it
+    shown: str  # the step that this stands for
+    has_moved: bool = False  # to a new attempt, so the address is out of date
+    follows: bool = False  # it was the latest attempt when it was picked
+    newer: str = ""  # the same step in the latest attempt, if that is another
+    detail: StepDetail | None = None
+    items: dict[str, Any] = {}
+    listens: bool = False
+    fork_places: list[str] = []
+    knobs: list[KnobField] = []  # for a fork, with this run's values; none if the page has them
+    left_out: int = 0
+    so_far: str = ""
+
+    @property
+    def version(self) -> str:
+        """While it follows, the page has this as a `data-version`, and so sends it back."""
+        return f"follows-{quote(self.picked)}"
+
+    @property
+    def knobs_version(self) -> str:
+        return f"knobs-{quote(self.shown)}"
 
 
 @router.get("/jobs/{job_id}")
@@ -32,45 +63,75 @@ def run(
     tab: Literal["", "log", "step", "climb", "details"] = "",
     have: Have = "",
 ) -> Response:
-    cached, detail = state.runs.get(job_id), None
+    cached, had = state.runs.get(job_id), have.split()
     size = state.listing.ledger_bytes(job_id)
     if not (have or cached.is_folded) and size > QUICK_BYTES:  # this page asks again, and waits
         return as_page("reading.html", info=state.listing.info(job_id), size=size)
     with cached.view() as view:
-        job, nodes = view.summary(), view.graph.nodes(step)
-        all_climbs = view.report.climbs()
-        with suppress(NotFound):  # it has yet to start, or is about to be done again
-            detail = view.step(step) if step else None
-    # A first experiment must not take the log away from someone who is reading it.
-    shows_climb = all_climbs and ("log" not in have or "climb-" in have)
-    left_out, so_far = 0, ""
-    if detail is not None:
-        left_out = len(detail.entries[2:-_ENTRIES])
+        job, selection = view.summary(), _selection(view, step, had)
+        nodes, all_climbs = view.graph.nodes(selection.shown), view.report.climbs()
+        controls, has_snapshots = view.loop_controls(), view.folder.snapshots.exists()
+        flow_path = view.report.history.created.flow_path
+    if detail := selection.detail:
+        selection.left_out = len(detail.entries[2:-_ENTRIES])
         del detail.entries[2:-_ENTRIES]  # the first two are its instructions and its task
-        if detail.status == "running" and detail.type == "command":
-            so_far = "\n".join(cached.log.printed_by(detail.path).splitlines()[-_LATEST_LINES:])
-        if so_far:  # in place of the note that there is no result yet
+        is_at_work = detail.status == "running" or detail.path in job.commands_running
+        if is_at_work and detail.type == "command":
+            lines = cached.log.printed_by(detail.path).splitlines()
+            selection.so_far = "\n".join(lines[-_LATEST_LINES:])
+        if selection.so_far:  # in place of the note that there is no result yet
             detail.entries = [entry for entry in detail.entries if entry.kind != "note"]
+    # A first experiment must not take the log away from someone who is reading it.
+    shows_climb = all_climbs and ("log" not in had or any(v.startswith("climb-") for v in had))
+    is_chat, listed = job.flow == "chat", state.settings.flow_files()
     return as_page(
         "run.html",
         job=job,
         out_of_reach=state.remote_runs.problems.get(job_id) if job.status == "running" else None,
         nodes=nodes,
-        selected=step,
-        step=detail,
-        left_out=left_out,
-        so_far=so_far,
+        selection=selection,
+        controls=controls,
+        is_chat=is_chat,
+        can_say=job.status != "completed" and not is_chat and has_agent_to_come(nodes),
+        can_run_again=job.flow in listed or any(str(f) == flow_path for f in listed.values()),
+        has_changes=has_snapshots or bool(job.target),
         climbs=all_climbs,
         tab=tab or ("step" if step else "climb" if shows_climb else "log"),
-        have=have.split(),
+        have=had,
     )
 
 
+def _selection(view: RunView, picked: str, have: list[str]) -> _Selection:
+    """A step that was picked in its latest attempt follows to the next, if a gate is involved.
+
+    So nobody reviews one attempt and approves another. Without a gate, a reader is left in peace.
+    """
+    report, tree = view.report, view.report.tree
+    selection = _Selection(picked, telling_step(tree, picked))
+    latest = in_latest_attempt(tree, selection.shown)
+    follows = latest == selection.shown or selection.version in have
+    if follows and latest != selection.shown and is_under_review(report.history, picked, latest):
+        selection = _Selection(latest, latest, has_moved=True)
+    selection.follows = follows
+    with suppress(NotFound):  # it has yet to start, or is about to be done again
+        selection.detail = detail = view.step(selection.shown)
+        latest = in_latest_attempt(tree, detail.path)
+        selection.shown, selection.newer = detail.path, latest if latest != detail.path else ""
+        selection.items = report.items_around(detail.path)
+        selection.listens = listens(report.history, detail)
+        selection.fork_places = fork_places(report, view.folder, detail)
+    if selection.fork_places and selection.knobs_version not in have:
+        selection.knobs = view.knob_fields()
+    return selection
+
+
 @router.get("/jobs/{job_id}/report")
-def report(state: State, job_id: str) -> Response:
+def report(state: State, job_id: str, download: bool = False) -> Response:
     state.listing.info(job_id)
-    pieces = report_page(Report(state.listing.folder(job_id)))
     headers = {"Content-Security-Policy": _REPORT_POLICY}
+    if download:
+        headers["Content-Disposition"] = f'attachment; filename="saage-{quote(job_id)}.html"'
+    pieces = report_page(Report(state.listing.folder(job_id)), "" if download else "?download=true")
     return StreamingResponse(_in_blocks(pieces), 200, headers, "text/html")
 
 

@@ -5,6 +5,7 @@ const MOST_ROWS = 3000, MOST_CHARS = 500_000, ROW_CHARS = 20_000;
 
 export function followLog(log, main) {
   let source, place = "", linesAtOpening, hasEnded = false;
+  const unfinished = new Map(); // by source and step: the text of a line that has no end yet
   let step, chars = 0, isFollowing = true, isDrawDue = false, scrolledTo = 0;
 
   function open() {
@@ -32,20 +33,35 @@ export function followLog(log, main) {
   }
 
   function add(entry) {
-    const last = log.lastElementChild, isOutput = entry.source !== "saage";
-    if (isOutput && entry.step !== step) row("saage faint", `  ${entry.step}:`);
-    if (isOutput && entry.step === step && last?.className === entry.source && last.textContent.length < ROW_CHARS) {
-      last.append(entry.text);
-      chars += entry.text.length;
-    } else {
-      row(isOutput ? entry.source : `saage ${entry.tone ?? ""}`, entry.text);
+    const key = `${entry.source} ${entry.step}`, line = unfinished.get(key);
+    let text = entry.text;
+    chars += text.length;
+    if (entry.source === "command") for (const name of ["stdout", "stderr"]) unfinished.delete(`${name} ${entry.step}`);
+    // A progress bar stays where it began, whatever has been printed below it since.
+    if (line?.isConnected && (entry.redraws || line.length < ROW_CHARS && line.parentNode === log.lastChild)) {
+      const end = text.indexOf("\n") + 1 || text.length;
+      if (entry.redraws) chars -= line.length;
+      line.data = (entry.redraws ? "" : line.data) + text.slice(0, end);
+      if (!text.includes("\n")) return;
+      text = text.slice(end);
     }
-    step = entry.step;
+    unfinished.delete(key);
+    if (!text) return;
+    const end = text.lastIndexOf("\n") + 1, rest = new Text(text.slice(end));
+    rowFor(entry).append(text.slice(0, end), rest);
+    if (rest.data) unfinished.set(key, rest);
   }
 
-  function row(className, textContent) {
-    log.append(Object.assign(document.createElement("div"), { className, textContent }));
-    chars += textContent.length;
+  function rowFor(entry) {
+    const last = log.lastElementChild, isSameStep = entry.step === step;
+    step = entry.step;
+    if (entry.source === "saage") return row(`saage ${entry.tone ?? ""}`);
+    if (!isSameStep) chars += (row("saage faint").textContent = `  ${step}:`).length;
+    return isSameStep && last?.className === entry.source && last.textContent.length < ROW_CHARS ? last : row(entry.source);
+  }
+
+  function row(className) {
+    return log.appendChild(Object.assign(document.createElement("div"), { className }));
   }
 
   function drawSoon() {
