@@ -62,6 +62,19 @@ class Masker:
         other.add(secrets.items())
         return other
 
+    def by_line(self) -> Masker:
+        """For a patch, which puts a sign before each line of a secret that has several."""
+        spellings = self._masks.text.items()
+        other = self.extended({})
+        other.add(
+            (mask.removeprefix("[masked:")[:-1], line)
+            for spelling, mask in spellings
+            if "\n" in spelling
+            for line in spelling.split()
+            if len(line) >= _UNGUESSABLE
+        )
+        return other
+
     def watch(self, text: str, folder: os.PathLike[str]) -> None:
         """For a masker that reads secrets from files: `text` may name some in `folder`."""
 

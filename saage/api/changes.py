@@ -14,6 +14,7 @@ from saage.runs.folder import RunFolder, runs_root
 from saage.runs.ledger import LedgerReader
 from saage.runs.records import RunOpened
 from saage.runs.run_list import list_infos
+from saage.runs.undo_options import UndoOptions
 
 
 class Diff(Struct, frozen=True):
@@ -53,22 +54,32 @@ def diff_run(
 
 
 @checked
-def undo_run(run: str | None = None, step: str | None = None, *, keep: Sequence[str] = ()) -> Undo:
+def undo_run(
+    run: str | None = None,
+    step: str | None = None,
+    *,
+    keep: Sequence[str] = (),
+    keep_conflicts: bool = False,
+    redo: bool | None = None,
+) -> Undo:
     """Take back what a run or a step changed, and keep later edits. A second call undoes that.
 
     On a conflict it raises `UsageError`, and changes nothing. The paths in `keep`, from the top of
-    the workspace, stay as they are. A run that was handed off is undone on its box.
+    the workspace, stay as they are; with `keep_conflicts`, so do those in conflict. With `redo`
+    true it only brings changes back, and with false it only takes them back, so that a repeated
+    call is refused. A run that was handed off is undone on its box.
     """
+    wish = UndoOptions(tuple(keep), keep_conflicts, redo)
     if (folder := run_here(run)).is_remote:
         from saage.remote import changes
 
-        return Undo(folder.id, *changes.undo(folder, step, keep, _say))
+        return Undo(folder.id, *changes.undo(folder, step, wish, _say))
     from saage.workspace import run_changes
 
     with folder.owned():
         if run is None:
             run_changes.refuse_unless_it_changed(folder, Path.cwd())
-        return Undo(folder.id, *run_changes.undo(folder, step, keep))
+        return Undo(folder.id, *run_changes.undo(folder, step, wish))
 
 
 def run_here(run: str | None) -> RunFolder:

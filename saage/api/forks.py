@@ -16,7 +16,9 @@ from saage.runs import paths
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.messages import Usage
+from saage.runs.narration import label, spending
 from saage.runs.result import RunResult
+from saage.values import as_text, duration, listed
 
 
 class Side(Struct, frozen=True):
@@ -35,6 +37,11 @@ class Side(Struct, frozen=True):
         facts = {**self.result.as_json(), **asdict(self)}
         facts["inherited"] = asdict(self.inherited)
         return {name: value for name, value in facts.items() if name not in ("result", "shared")}
+
+    def beside(self, other: Side) -> dict[str, tuple[str, str]]:
+        """By title, what this run and the other have, as text."""
+        left, right = _facts(self, other), _facts(other, self)
+        return {name: (left[name], right[name]) for name in left if left[name] or right[name]}
 
 
 class Comparison(Struct, frozen=True):
@@ -90,14 +97,19 @@ def apply_run(run: str) -> Applied:
 def _local(run: str, done: str) -> RunFolder:
     if (folder := RunFolder.find(run)).is_remote:
         raise UsageError(
-            f"run {folder.id} was handed to another machine, so it cannot be {done}. "
-            f"`saage diff {folder.id}` prints its changes as a patch."
+            f"run {folder.id} was handed to another machine, so it cannot be {done}. ",
+            cli=f"`saage diff {folder.id}` prints its changes as a patch.",
+            web="Its own changes can be read and undone.",
         )
     return folder
 
 
 def _side(folder: RunFolder) -> Side:
-    is_live, history = folder.is_live(), History.read(folder)
+    is_live = folder.is_live()
+    return side_of(History.read(folder), is_live)
+
+
+def side_of(history: History, is_live: bool) -> Side:
     created, fork = history.created, history.created.fork
     return Side(
         result=RunResult.of(history, live=is_live).plain(),
@@ -109,3 +121,28 @@ def _side(folder: RunFolder) -> Side:
         forked_at=fork.place if fork else None,
         inherited=fork.usage if fork else Usage(),
     )
+
+
+def _facts(side: Side, other: Side) -> dict[str, str]:
+    """Of the knobs, only those that differ."""
+    result, error = side.result, side.result.error
+    knobs = [k for k in side.knobs | other.knobs if side.knobs.get(k) != other.knobs.get(k)]
+    return {
+        "run": result.run_id,
+        "flow": side.flow,
+        "forked from": f"{side.forked_from} at {side.forked_at}" if side.forked_from else "",
+        "provider": listed(side.models),
+        **{f"knob {name}": _shown(side.knobs, name) for name in knobs},
+        "status": label(result.status, len(result.tolerated)),
+        "error": f"{error.step} ({error.kind}): {error.message}" if error else "",
+        "usage": spending(result.usage) if side.models else "",
+        "inherited": spending(side.inherited) if side.inherited.tokens else "",
+        "time": duration(side.seconds),
+        **{f"output {n}": _shown(result.outputs, n) for n in result.outputs | other.result.outputs},
+    }
+
+
+def _shown(values: dict[str, object], name: str) -> str:
+    from saage.views.transcript import excerpted
+
+    return as_text(excerpted(values[name])) if name in values else ""

@@ -7,12 +7,9 @@ import sys
 import click
 
 from saage import api
-from saage.api.forks import Side
 from saage.cli.options import complete_run_id
 from saage.cli.output import print_json, print_patch, say, table, until_pipe_closes
-from saage.runs.narration import label, spending
-from saage.values import as_text, counted, duration, listed, one_line
-from saage.views.transcript import excerpted
+from saage.values import counted, listed, one_line
 
 _CELL_WIDTH = 60
 
@@ -34,37 +31,13 @@ def compare(run_id: str, other: str, stat: bool, as_json: bool) -> None:
         print_json(found.as_json())
         return
     one, two = found.runs
-    left, right = _facts(one, two), _facts(two, one)
-    names = [name for name in left if left[name] or right[name]]
-    rows = [[n, *(one_line(side[n] or "-", _CELL_WIDTH) for side in (left, right))] for n in names]
+    facts = one.beside(two).items()
+    rows = [[name, *(one_line(fact or "-", _CELL_WIDTH) for fact in pair)] for name, pair in facts]
     with until_pipe_closes():
         click.echo(table(rows) + "\n")
     print_patch(found.patch)
     for note in found.notes or ([] if found.patch else ["Their files are the same."]):
         say(note)
-
-
-def _facts(side: Side, other: Side) -> dict[str, str]:
-    """Of the knobs, only those that differ."""
-    result, error = side.result, side.result.error
-    knobs = [k for k in side.knobs | other.knobs if side.knobs.get(k) != other.knobs.get(k)]
-    return {
-        "run": result.run_id,
-        "flow": side.flow,
-        "forked from": f"{side.forked_from} at {side.forked_at}" if side.forked_from else "",
-        "provider": listed(side.models),
-        **{f"knob {name}": _shown(side.knobs, name) for name in knobs},
-        "status": label(result.status, len(result.tolerated)),
-        "error": f"{error.step} ({error.kind}): {error.message}" if error else "",
-        "usage": spending(result.usage) if side.models else "",
-        "inherited": spending(side.inherited) if side.inherited.tokens else "",
-        "time": duration(side.seconds),
-        **{f"output {n}": _shown(result.outputs, n) for n in result.outputs | other.result.outputs},
-    }
-
-
-def _shown(values: dict[str, object], name: str) -> str:
-    return as_text(excerpted(values[name])) if name in values else ""
 
 
 @click.command()

@@ -6,8 +6,10 @@ import json
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from saage.errors import UsageError
 from saage.files import remove
 from saage.remote.checkpoint_mirror import FILES, SNAPSHOT_CONTENTS, SNAPSHOT_LOG, Mirror, Snapshot
 from saage.remote.control import engine_request
@@ -15,6 +17,7 @@ from saage.remote.pack import placed
 from saage.remote.protocol import Say, ShowChanges, UndoChanges, Unreachable
 from saage.remote.remote_run import RemoteRun, is_log
 from saage.runs.folder import RunFolder
+from saage.runs.undo_options import UndoOptions
 from saage.values import duration
 from saage.workspace.env_files import is_env_file, variables_of
 
@@ -72,7 +75,7 @@ def _mirrored_diff(
 
 
 def undo(
-    folder: RunFolder, step: str | None, keep: Sequence[str], say: Say
+    folder: RunFolder, step: str | None, wish: UndoOptions, say: Say
 ) -> tuple[str, str, list[str], bool, list[str]]:
     """As `run_changes.undo`, in the workspace on the box."""
     run = RemoteRun(folder)
@@ -82,13 +85,16 @@ def undo(
         with run.connect(say) as connection:
             run.sync(connection)
             is_asked = True
-            connection.send(UndoChanges(run.placement, step, keep, secrets))
+            connection.send(UndoChanges(run.placement, step, wish, secrets))
             path, workspace, files, is_redo, notes = json.loads(connection.receive_bytes())
+            with suppress(UsageError):  # so that the log of snapshots here has the undo
+                run.sync(connection, with_logs=True)
     except Unreachable as error:
         if is_asked:  # a second undo would bring the changes back
-            advice = f"The box may have done the undo; `saage diff {run.id} --stat` tells."
-        else:
-            advice = "Nothing was changed: this run can be undone only on its box."
+            advice = f"; `saage diff {run.id} --stat` tells."
+            problem = f"{error}\nThe box may have done the undo"
+            raise Unreachable(problem, cli=advice, web=".") from None
+        advice = "Nothing was changed: this run can be undone only on its box."
         raise Unreachable(f"{error}\n{advice}") from None
     notes.insert(
         0, f"That is on the box {box}. No file, fetched result or branch here has changed."

@@ -17,6 +17,7 @@ from msgspec import Struct
 
 from saage.errors import UsageError
 from saage.runs.run_list import RunInfo
+from saage.runs.undo_options import UndoOptions
 
 T = TypeVar("T")
 Say = Callable[[str], object]
@@ -262,7 +263,7 @@ class UndoChanges(RunRequest, frozen=True):
     """Answered likewise, for `run_changes.undo`."""
 
     step: str | None
-    keep: Sequence[str]
+    wish: UndoOptions
     secrets: Secrets
 
 

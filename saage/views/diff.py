@@ -79,18 +79,35 @@ class FileDiff:
                 rows.append(Row(kind, left, right, line[start : start + _ROW_CHARS], True))
         return rows
 
-    def part(self, start: int, most: int = _PART_ROWS) -> list[Row]:
-        """As many rows from there on as are quick to show."""
-        rows, size = self.rows[start : start + most], 0
+    @property
+    def most_rows(self) -> int:
+        """Without making them."""
+        return self._body.count("\n") + len(self._body) // _ROW_CHARS
+
+    def part(self, start: int, end: int) -> list[Row]:
+        """As many of the first of those rows as are quick to show."""
+        rows, size = self.rows[start : min(end, start + _PART_ROWS)], 0
         for count, row in enumerate(rows):
             if (size := size + len(row.text)) > _PART_CHARS:
                 return rows[:count]
         return rows
 
     def row_of(self, line: int) -> int:
-        """The first row at or after that line of the new file, or of the old one if it is gone."""
-        numbers = (row.old if "deleted" in self.facts else row.new for row in self.rows)
-        return next((n for n, at in enumerate(numbers) if at and at >= line), len(self.rows))
+        """The first row at or after that line."""
+        numbers = enumerate(map(self._line_of, self.rows))
+        return next((row for row, at in numbers if at and at >= line), len(self.rows))
+
+    def lines_between(self, start: int, end: int) -> tuple[int, int]:
+        """The first and the last line among those rows."""
+        rows = self.rows[start:end]
+        first, last = (
+            next(filter(None, map(self._line_of, each)), 0) for each in (rows, rows[::-1])
+        )
+        return first, last
+
+    def _line_of(self, row: Row) -> int | None:
+        """In the new file, or in the old one if that is gone."""
+        return row.old if "deleted" in self.facts else row.new
 
 
 class Patch:

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from saage.config import load_credentials
 from saage.errors import UsageError, system_message
@@ -16,19 +17,26 @@ from saage.runs import paths
 from saage.runs.folder import RunFolder, RunIsLive
 from saage.runs.history import History
 from saage.runs.rewind import find_place
+from saage.runs.undo_options import UndoOptions
 from saage.values import listed
-from saage.workspace import restore, run_apply
+from saage.workspace import gate_changes, restore, run_apply
 from saage.workspace.env_files import is_env_file, variables_of
 from saage.workspace.patch import Read, net_edits, patch
 from saage.workspace.run_repository import is_under
+from saage.workspace.scan import Entries
 from saage.workspace.secret_masker import WorkspaceMasker
 from saage.workspace.snapshots import Edit, Snapshot, Snapshots, changed_files, edits_in, overall
 from saage.workspace.tracker import recover, snapshots_of
 
+UNDONE = "Some or all of these changes have since been undone."
 
-def recorded(folder: RunFolder) -> tuple[History, Snapshots]:
+# After "undone", an undo brings them back. The last is for those that another step's undo took.
+UndoState = Literal["nothing", "standing", "partly", "undone", "undone with others"]
+
+
+def recorded(folder: RunFolder, history: History | None = None) -> tuple[History, Snapshots]:
     """For a reader. If the run's engine was killed, its last changes are recorded first."""
-    history, snapshots = _read(folder)
+    history, snapshots = _read(folder, history)
     if snapshots.at_work and not snapshots.unwritten and not folder.is_remote:
         with suppress(RunIsLive), folder.owned(patience=0):
             history, snapshots = _read(folder)
@@ -36,8 +44,8 @@ def recorded(folder: RunFolder) -> tuple[History, Snapshots]:
     return history, snapshots
 
 
-def _read(folder: RunFolder) -> tuple[History, Snapshots]:
-    history = History.read(folder)
+def _read(folder: RunFolder, history: History | None = None) -> tuple[History, Snapshots]:
+    history = history or History.read(folder)
     if not folder.snapshots.exists():
         raise UsageError(
             f"run {folder.id} has no snapshots of its files. A flow has them if one of its agents "
@@ -50,8 +58,13 @@ def diff(
     folder: RunFolder, name: str | None, options: Sequence[str]
 ) -> tuple[str, str, dict[str, str], list[str]]:
     """The step's path, the patch, the files in it, and notes for the reader."""
-    history, snapshots = recorded(folder)
+    history = History.read(folder)
     step = find_place(history, name)
+    if commits := gate_changes.commits_at(history, step):
+        text, edits, read = gate_changes.between(folder, commits, options)
+        masked = masker_for(history, [(edits, read, read)]).text(os.fsdecode(text))
+        return step, masked, changed_files(edits), []
+    history, snapshots = recorded(folder, history)
     made = snapshots.made_by(step)
     layers, read = net_edits(snapshots, edits_in(made)), snapshots.read
     text = b"".join(patch(edits, read, read, options) for edits in layers)
@@ -60,7 +73,7 @@ def diff(
     if others := _beside(history, made, step):
         notes.append(f"It ran beside {listed(others)}, whose changes were recorded with its own.")
     if snapshots.undone().keys() & {each.number for each in made}:
-        notes.append("Some or all of these changes have since been undone.")
+        notes.append(UNDONE)
     files = changed_files(overall(edits_in(made)))
     return step, masker.text(os.fsdecode(text)), files, notes
 
@@ -76,11 +89,21 @@ def masker_for(history: History, shown: Iterable[tuple[Mapping[str, Edit], Read,
         for path in filter(lambda path: is_env_file(os.path.basename(path)), edits):
             for entry, read in zip(edits[path], reads, strict=True):
                 masker.learn(variables_of(read(entry)) if entry and entry.digest else ())
-    return masker
+    return masker.by_line()
+
+
+def undo_state(snapshots: Snapshots, step: str) -> UndoState:
+    undone, made = snapshots.undone(), snapshots.made_by(step)
+    undos = [undone[each.number] for each in made if each.number in undone]
+    if len(undos) < len(made):
+        return "partly" if undos else "standing"
+    if any(each.by == (step,) for each in undos):
+        return "undone"
+    return "undone with others" if made else "nothing"
 
 
 def undo(
-    folder: RunFolder, name: str | None, keep: Sequence[str]
+    folder: RunFolder, name: str | None, wish: UndoOptions
 ) -> tuple[str, str, list[str], bool, list[str]]:
     """The step's path, the workspace, the files written, whether it was a redo, and notes.
 
@@ -97,7 +120,7 @@ def undo(
         if recover(snapshots, folder, history):
             notes.append("This completed an earlier undo, which had been cut short.")
         else:
-            notes += _take_back(folder, history, snapshots, step, keep)
+            notes += _take_back(folder, history, snapshots, step, wish)
     except OSError as error:
         raise UsageError(f"{system_message(error)}. Fix that, and run the undo again.") from None
     done = snapshots.all[-1]
@@ -117,7 +140,7 @@ def refuse_unless_it_changed(folder: RunFolder, here: Path) -> None:
 
 
 def _take_back(
-    folder: RunFolder, history: History, snapshots: Snapshots, step: str, keep: Sequence[str]
+    folder: RunFolder, history: History, snapshots: Snapshots, step: str, wish: UndoOptions
 ) -> list[str]:
     if snapshots.at_work:
         raise UsageError(
@@ -127,6 +150,9 @@ def _take_back(
         )
     chosen = _to_take_back(history, snapshots, step)
     is_redo = any(each.cause == "undo" for each in chosen)
+    if chosen and wish.redo not in (None, is_redo):
+        state = "undone already" if is_redo else "not undone"
+        raise UsageError(f"nothing was changed, since those changes are {state}")
     if not is_redo and (others := _beside(history, chosen, step)):
         outer = paths.common([step, *others])
         raise UsageError(
@@ -136,7 +162,9 @@ def _take_back(
             web=f", undo {outer or 'the whole run'}.",
         )
     edits, left_out = restore.inverse(chosen)
-    kept = {Path(os.path.relpath(snapshots.top / path, snapshots.top)).as_posix() for path in keep}
+    kept = {
+        Path(os.path.relpath(snapshots.top / path, snapshots.top)).as_posix() for path in wish.keep
+    }
     if unknown := [one for one in kept if not any(is_under(path, [one]) for path in edits)]:
         raise UsageError(
             cli=f"--keep {unknown[0]}: the undo would change no such path in the workspace",
@@ -144,23 +172,40 @@ def _take_back(
             field="keep",
         )
     edits = {path: edits[path] for path in edits if not is_under(path, kept)}
+    conflicts: list[str] = []
     try:
-        files = restore.merged(snapshots, edits, history.lines)
+        files = _merged(snapshots, edits, history.lines, conflicts if wish.keep_conflicts else None)
     except restore.Conflict as conflict:
-        keeps = (f"--keep={path}" for path in (*keep, *conflict.paths[:10]))
+        keeps = (f"--keep={path}" for path in (*wish.keep, *conflict.paths[:10]))
         again = shlex.join(filter(None, ["saage", "undo", folder.id, step, *keeps]))
         raise UsageError(
             f"nothing was changed, since later edits conflict in {listed(conflict.paths)}. ",
             cli=f"To leave those as they are and undo the rest: {again}",
             web="Keep those as they are to undo the rest.",
-            field="keep",
+            field="keep_conflicts",
         ) from None
     numbers = [each.number for each in chosen]
     snapshots.plan("redo" if is_redo else "undo", step, history.lines, files, numbers)
     blocked = restore.write_planned(snapshots)
     notes = [f"Left as they are, being ignored, secret or too large: {listed(tuple(left_out))}"]
     notes += [f"Left as they are, since they changed meanwhile: {listed(tuple(blocked))}"]
-    return [note for note, names in zip(notes, (left_out, blocked), strict=True) if names]
+    notes += [f"Left as they are, since later edits conflict: {listed(tuple(conflicts))}"]
+    lists = (left_out, blocked, conflicts)
+    return [note for note, names in zip(notes, lists, strict=True) if names]
+
+
+def _merged(
+    snapshots: Snapshots, edits: Mapping[str, list[Edit]], line: int, kept: list[str] | None
+) -> Entries:
+    """With `kept`, the paths in conflict are added to that and left out."""
+    while True:  # keeping a file may put it in another's way
+        try:
+            return restore.merged(snapshots, edits, line)
+        except restore.Conflict as conflict:
+            if kept is None:
+                raise
+            kept += conflict.paths
+            edits = {path: edits[path] for path in sorted(edits.keys() - conflict.paths)}
 
 
 def _to_take_back(history: History, snapshots: Snapshots, step: str) -> list[Snapshot]:

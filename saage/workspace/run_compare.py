@@ -6,11 +6,9 @@ import os
 from collections.abc import Sequence
 
 from saage.runs.folder import RunFolder
-from saage.runs.history import History
 from saage.workspace.patch import patch
 from saage.workspace.run_changes import masker_for, recorded
 from saage.workspace.run_repository import is_under
-from saage.workspace.scan import Entry
 from saage.workspace.snapshots import Edit, Snapshots, changed_files
 
 
@@ -23,7 +21,7 @@ def diff_between(
     (history, ours), (other_history, theirs) = runs = recorded(one), recorded(other)
     if ours.too_large or theirs.too_large:
         return "", {}, ["Their files cannot be compared: a workspace was too large to record."]
-    old, new = (_last_files(*run) for run in runs)
+    old, new = (each.files_after(own_snapshots(each, run.lines)) for run, each in runs)
     written = {path for _, each in runs for made in each.made_by() for path in made.edits}
     origins = (each.opened.settings.origin for each, _ in runs)
     links = {path for origin in origins if origin for path in origin.links}
@@ -39,7 +37,7 @@ def diff_between(
     return text, changed_files(edits), []
 
 
-def _last_files(history: History, snapshots: Snapshots) -> dict[str, Entry]:
-    """Not as an undo has left them since the run stopped."""
-    own = (s.number + 1 for s in snapshots.all if s.cause == "run" or s.line < history.lines)
-    return snapshots.files_after(max(own, default=0))
+def own_snapshots(snapshots: Snapshots, lines: int) -> int:
+    """How many there are, less those of an undo since its ledger of that many lines stopped."""
+    own = (s.number + 1 for s in snapshots.all if s.cause == "run" or s.line < lines)
+    return max(own, default=0)

@@ -40,7 +40,7 @@ def _undo(hosted: HostedRun, request: UndoChanges) -> tuple[str, str, list[str],
     try:
         with run.owned():
             step, workspace, files, is_redo, notes = run_changes.undo(
-                run, request.step, request.keep
+                run, request.step, request.wish
             )
             hosted.mark_uncopied()
             hosted.claim(wait=True)  # the last daemon may still be uploading

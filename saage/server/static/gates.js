@@ -1,5 +1,6 @@
 // The cards of gates and questions. A card stands for one asking, and never moves under a person:
 // new ones come after it, it stays as a receipt, and the page scrolls to make up for all else.
+import "./comments.js";
 import { refresh } from "./live.js";
 
 const main = document.getElementById("main");

@@ -1,0 +1,62 @@
+"""Routes for a job's changes to files: read them, compare them, undo them and apply them."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Response
+from msgspec import Struct
+from msgspec.structs import asdict
+from pydantic import BaseModel, Field
+
+from saage import api
+from saage.server import reviews
+from saage.server.replies import as_json
+from saage.server.routes.fields import StepName
+from saage.server.state import State
+
+router = APIRouter()
+
+
+class UndoRequest(BaseModel, extra="forbid"):
+    step: StepName = ""
+    keep: list[Annotated[str, Field(pattern=r"^[^\x00]+$")]] = []
+    keep_conflicts: bool = False
+    redo: bool | None = None  # if given, a request that is sent twice cannot reverse itself
+
+
+@router.get("/jobs/{job_id}/diff")
+def get_diff(
+    state: State, job_id: str, step: str = "", stat: bool = False, binary: bool = True
+) -> Response:
+    step = reviews.step_name(state, job_id, step)
+    with state.jobs.steering(job_id):
+        return _as_job(api.diff_run(job_id, step or None, stat=stat, binary=binary))
+
+
+@router.get("/jobs/{job_id}/compare/{other}")
+def compare_jobs(
+    state: State, job_id: str, other: str, stat: bool = False, binary: bool = True
+) -> Response:
+    state.listing.info(other)
+    with state.jobs.steering(job_id):
+        return as_json(api.compare_runs(job_id, other, stat=stat, binary=binary).as_json())
+
+
+@router.post("/jobs/{job_id}/undo")
+def undo_job(state: State, job_id: str, body: UndoRequest | None = None) -> Response:
+    options: dict[str, Any] = (body or UndoRequest()).model_dump()
+    step = reviews.step_name(state, job_id, options.pop("step"))
+    with state.jobs.steering(job_id):
+        return _as_job(api.undo_run(job_id, step or None, **options))
+
+
+@router.post("/jobs/{job_id}/apply")
+def apply_job(state: State, job_id: str) -> Response:
+    with state.jobs.steering(job_id):
+        return _as_job(api.apply_run(job_id))
+
+
+def _as_job(found: Struct) -> Response:
+    facts = asdict(found)
+    return as_json({"job_id": facts.pop("run_id"), **facts})
