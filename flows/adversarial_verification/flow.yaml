@@ -10,7 +10,7 @@ workflow:
   - id: example
     type: command
     description: An empty workspace gets the example project.
-    run: '[ -n "$(ls -A)" ] || cp -R {{ flow_dir }}/example/. .'
+    run: '[ -n "$(ls -A)" ] || cp {{ flow_dir }}/example/*.* .'
 
   - {id: text, type: command, run: "cat < {{ document }}"}
 

@@ -35,11 +35,11 @@ workflow:
       [ -z "$(ls -A)" ] || exit 0
       unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
       git init -q
-      cp -R {{ flow_dir }}/example/before/. .
+      cp {{ flow_dir }}/example/before/*.py .
       git add .
       git -c user.name=example -c user.email=example@example.com -c commit.gpgsign=false \
         commit -q --no-verify -m "Add orders"
-      cp -R {{ flow_dir }}/example/after/. .
+      cp {{ flow_dir }}/example/after/*.py .
 
   - id: diff
     type: command

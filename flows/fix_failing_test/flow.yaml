@@ -20,7 +20,7 @@ workflow:
   - id: example
     type: command
     description: An empty workspace gets the example project.
-    run: '[ -n "$(ls -A)" ] || cp -R {{ flow_dir }}/example/. .'
+    run: '[ -n "$(ls -A)" ] || cp {{ flow_dir }}/example/*.* {{ flow_dir }}/example/.saage-example .'
 
   - id: before
     type: command

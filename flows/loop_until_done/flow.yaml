@@ -14,7 +14,7 @@ workflow:
   - id: example
     type: command
     description: An empty workspace gets the example project.
-    run: '[ -n "$(ls -A)" ] || cp -R {{ flow_dir }}/example/. .'
+    run: '[ -n "$(ls -A)" ] || cp {{ flow_dir }}/example/*.py .'
 
   - id: passes
     type: counting_loop

@@ -24,7 +24,7 @@ workflow:
       [ -z "$(ls -A)" ] || exit 0
       unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
       git init -q
-      cp -R {{ flow_dir }}/example/. .
+      cp {{ flow_dir }}/example/*.py .
 
   - id: find
     type: command

@@ -17,7 +17,7 @@ workflow:
   - id: example
     type: command
     description: An empty workspace gets the example project.
-    run: '[ -n "$(ls -A)" ] || cp -R {{ flow_dir }}/example/. .'
+    run: '[ -n "$(ls -A)" ] || cp {{ flow_dir }}/example/*.* .'
 
   - id: checks
     type: parallel
