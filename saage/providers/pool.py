@@ -265,7 +265,7 @@ def choose(config: ProviderSpec | None, *above: ProviderSpec | None) -> Provider
             "no provider is chosen",
             cli=": pass --provider and --model, pin `provider:` in the flow, "
             "or run `saage setup` to save a default",
-            web=", and the server has no default. Choose one, and a model",
+            web=", and there is no default",
             field="provider",
         )
     if spec.type in NOT_SERVICES:
@@ -324,7 +324,6 @@ def _check_request(spec: ProviderSpec, where: str) -> None:
             f"{where} has no model",
             cli=f": pass --model, or set `model` beside `type: {spec.type}` "
             "in the flow or in config.yaml",
-            web=". Name one",
             field="model",
         )
     _check_places(spec, where)

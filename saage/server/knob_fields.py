@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import re
+import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -51,6 +52,11 @@ class KnobField(Struct):
     def choices(self) -> list[str]:
         choices = self.declared.choices or ((True, False) if self.type == "boolean" else ())
         return [self.text_of(read_as(self.type, choice)) for choice in choices]
+
+    @property
+    def version(self) -> int:
+        """Changes with what the flow says of the knob."""
+        return zlib.crc32(ascii((self.default, self.declared)).encode())
 
     @property
     def is_required(self) -> bool:

@@ -54,7 +54,8 @@ def refusal(
 ) -> Response:
     """`fields` has, for each part of the request that is to blame, its lines of `message`."""
     if "text/html" in request.headers.get("accept", "") and request.method == "GET":
-        response = as_page("refusal.html", status, status=status, message=message)
+        asked = request.query_params.multi_items()  # signing in leads on to what was asked for
+        response = as_page("refusal.html", status, status=status, message=message, asked=asked)
     else:
         response = as_json({"detail": message, **({"fields": fields} if fields else {})}, status)
     if status == 401:

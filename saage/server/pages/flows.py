@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from saage.engine.options import Start, first_settings
 from saage.errors import UsageError
 from saage.masking import MASK
 from saage.runs.records import Settings
@@ -24,7 +26,7 @@ class Form(Struct):
     fields: list[KnobField]
     provider: str | None = None
     model: str | None = None
-    budget: dict[str, Any] = {}
+    budget: dict[str, str] = {}
     again: str = ""  # the run that it was filled from
     notes: list[str] = []
 
@@ -43,12 +45,12 @@ def flows_part(state: ServerState, have: str, again: str) -> dict[str, Any]:
     flows = state.jobs.flow_list.all(is_poll=is_poll)
     part: dict[str, Any] = {"flows_version": zlib.crc32(str([f.version for f in flows]).encode())}
     if is_poll:
-        return part | {"flows": None}
+        return part
     forms = {each.info.name: Form(each, fields_of(each.flow)) for each in flows}
     trouble = _fill_from_run(state, again, forms) if again else ""
     others = [each.info for each in flows if not each.is_chat]
     return part | {
-        "flows": others,
+        "has_flows": bool(others),
         "forms": list(forms.values()),
         "again_trouble": trouble,
         "has_built_in": any(origin(Path(info.path).parent) == "built-in" for info in others),
@@ -83,14 +85,19 @@ def _fill_from_run(state: ServerState, run_id: str, forms: dict[str, Form]) -> s
             field.doubt = "That run's value held a masked secret, so it is not filled in."
     settings, form.again = opened.settings, run_id
     form.provider, form.model = settings.provider.type, settings.provider.model
-    form.budget = msgspec.to_builtins(settings.budget)
+    limits = msgspec.to_builtins(settings.budget)
+    form.budget = {key: str(limit).removesuffix(".0") for key, limit in limits.items()}
     notes = {
         f"Its flow was another of this name, {created.flow_path or 'given in Python'}.": not same,
         f"The flow no longer has {listed(gone)}.": gone,
         f"This form cannot set its {listed(lost := _not_in_forms(settings))}.": lost,
     }
     form.notes = [note for note, applies in notes.items() if applies]
-    form.notes.append(f"That run worked in {(settings.origin or settings).workspace}.")
+    if not (form.listed.is_built_in and form.provider == "scripted"):  # a demo gets a new folder
+        with suppress(UsageError):
+            here = first_settings(Start(flow), flow, values).workspace
+            if here != (there := (settings.origin or settings).workspace):
+                form.notes.append(f"It worked in {there}, but this one will work in {here}.")
     return ""
 
 

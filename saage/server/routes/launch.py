@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Response
+from anyio import from_thread
+from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, JsonValue
 
 from saage.server import plain_words
@@ -34,10 +36,10 @@ def list_flows(state: State) -> Response:
 
 
 @router.post("/parse")
-def parse_words(state: State, body: Words) -> Response:
-    return as_json(
-        plain_words.propose(body.text, state.jobs.flows(), state.settings.parser_provider)
-    )
+def parse_words(state: State, body: Words, request: Request) -> Response:
+    flows = [each.info for each in state.jobs.flow_list.all() if not each.is_chat]
+    has_left = partial(from_thread.run, request.is_disconnected)
+    return as_json(plain_words.propose(body.text, flows, state.settings.parser_provider, has_left))
 
 
 @router.post("/jobs", status_code=201)

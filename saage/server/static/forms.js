@@ -2,7 +2,7 @@
 // The form gets the event `sending`, which may add to its body, and then `sent`. Unless that is
 // cancelled, the page is refreshed or, with `data-then`, left for the page of the job in the answer.
 // A refusal is shown beside the fields that it names, after the event `refused` unless that is cancelled.
-import { go, refresh } from "./live.js";
+import { UNREACHABLE, go, refresh } from "./live.js";
 
 document.addEventListener("submit", async (event) => {
   const form = event.target;
@@ -22,7 +22,7 @@ document.addEventListener("submit", async (event) => {
       form.dispatchEvent(new CustomEvent("sending", { bubbles: true, detail: request }));
       await send(form, request);
     } catch (error) {
-      const detail = error instanceof TypeError ? "The server cannot be reached." : error.message;
+      const detail = error instanceof TypeError ? UNREACHABLE : error.message;
       if (error.name !== "AbortError") showProblems(form, { detail });
     }
     form.ariaBusy = null;
@@ -57,29 +57,34 @@ async function send(form, { address, body, signal }) {
     return;
   }
   const answer = await response.json();
-  if (address === "/api/parse") return propose(answer);
   const sent = new CustomEvent("sent", { bubbles: true, cancelable: true, detail: { address, body, answer } });
   if (!form.dispatchEvent(sent)) return;
   if (!form.dataset.then) return refresh();
   location.assign(form.dataset.then + answer.job_id);
-  await new Promise((resolve) => setTimeout(resolve, 5000)); // no second launch while it loads
+  // No second launch while it loads. Back may bring this very page again.
+  await new Promise((resolve) => {
+    setTimeout(resolve, 5000);
+    addEventListener("pageshow", resolve, { once: true });
+  });
 }
 
 export function clearProblems(part) {
-  for (const problem of part.querySelectorAll(".problem")) problem.textContent = "";
+  for (const problem of part.querySelectorAll(".problem, .wrong")) problem.textContent = "";
   for (const field of part.querySelectorAll("[aria-invalid]")) field.ariaInvalid = null;
 }
 
-/** Each goes into the `.problem` in its field's label, and the rest into the form's own. */
+/** All of them go into the form's `.problem`, and each into the `.wrong` in its field's label. */
 function showProblems(form, { detail, fields = {} }) {
-  for (const field of form.querySelectorAll("label:has(.problem) [name]")) {
+  let rest = detail;
+  for (const field of form.querySelectorAll("label:has(.wrong) [name]")) {
     if (!Object.hasOwn(fields, field.name)) continue;
-    field.closest("label").querySelector(".problem").textContent = fields[field.name];
+    field.closest("label").querySelector(".wrong").textContent = fields[field.name];
     field.ariaInvalid = "true";
-    detail = detail.replace(fields[field.name], "");
+    rest = rest.replace(fields[field.name], "");
   }
-  const own = form.querySelector(".problem:not(label *)");
-  own.textContent = detail.trim();
+  const own = form.querySelector(".problem");
+  own.textContent = detail;
+  own.classList.toggle("unseen", !rest.trim()); // a screen reader still reads them all out
   const first = form.querySelector("[aria-invalid]");
   first?.focus({ preventScroll: true });
   (first?.closest("label") ?? own).scrollIntoView({ block: first ? "center" : "nearest" });
@@ -109,23 +114,6 @@ function knobText(field) {
   const { exact, fallback } = field.dataset;
   if (exact && !isChanged(field)) return JSON.parse(exact);
   return fallback && !field.value.trim() ? fallback : field.value;
-}
-
-/** Fills in the flow's form. Nothing starts until the person launches it. */
-function propose({ flow, overrides, note }) {
-  const holder = document.getElementById(`flow-${flow}`);
-  const form = holder?.querySelector("form");
-  if (!form) throw new Error(`The flow ${flow} is new to this page. Reload it.`);
-  form.reset();
-  for (const field of form.querySelectorAll("[name^='overrides.']")) {
-    const name = field.name.slice("overrides.".length), isSet = Object.hasOwn(overrides, name);
-    field.classList.toggle("filled", isSet);
-    if (isSet) field.value = typeof overrides[name] === "string" ? overrides[name] : JSON.stringify(overrides[name]);
-  }
-  form.querySelector(".proposed").textContent = `Filled in from your words. Check it, then launch. ${note}`;
-  holder.open = true;
-  holder.querySelector("summary").focus(); // not the button: a second Enter must not launch it
-  holder.scrollIntoView({ block: "nearest" });
 }
 
 export function confirmed(question, why, yes) {
