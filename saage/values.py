@@ -166,6 +166,7 @@ def redrawn(output: str) -> tuple[bool, str]:
     """`on_screen` for a piece of output, and whether it draws over the line that it begins in."""
     if "\x1b" in output:
         output = re.sub(_TO_LINE_START, "\r", re.sub(_INNER_BAR, r"\1", without_strings(output)))
+        output = re.sub(_ESCAPES, "", output)  # or one in a line end would seem to redraw the line
     if "\r" not in output:
         return False, printable(output)
     lines = [line.rstrip("\r").rpartition("\r") for line in output.split("\n")]

@@ -32,9 +32,9 @@ from saage.values import printable, without_strings
 
 _POLL_SECONDS = 0.1
 _MARGINS = {"stderr": "    ! ", "command": "    $ ", "said": "    : "}
-# Of a line end, an escape sequence, or one with text in it such as a title.
 _HALF_A_SEQUENCE = re.compile(
-    r"(?:\r{1,9}|\x1b(?:\[[0-?]*[ -/]*|[#%()*+]|[\]PX^_k][^\x07\x1b\n]*\x1b?)?)\Z"
+    r"(?:(?:\r|\x1b\[[01]?G)(?:\r|\x1b\[[0-?]*[@-~]){0,9})?"  # what follows says if it is a redraw
+    r"(?:\x1b(?:\[[0-?]*[ -/]*|[#%()*+]|[\]PX^_k][^\x07\x1b\n]*\x1b?)?)?\Z"
 )
 _LONGEST_SEQUENCE = 4096
 

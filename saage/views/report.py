@@ -187,7 +187,7 @@ class Report:
         now = history.clock + (time.time() - history.at if self.status == "running" else 0.0)
         self.rent_usd = round(history.rent(now), 4)
         self.left_behind = self._left_behind()
-        if self.status == "interrupted" and history.ended is None:
+        if self.status == "interrupted":
             alive = (state.last_alive for state in self.left_behind.values())
             now += max((history.last_seen(self._folder), *alive)) - history.at
         self.seconds = round(history.time_used(paths.ROOT, history.created.own_from, now), 3)

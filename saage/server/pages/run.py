@@ -36,7 +36,7 @@ class _Selection(Struct):
     shown: str  # the step that this stands for
     has_moved: bool = False  # to a new attempt, so the address is out of date
     follows: bool = False  # it was the latest attempt when it was picked
-    newer: str = ""  # the same step in the latest attempt, if that is another
+    newer: str = ""  # the same step in the latest attempt, if a gate makes that matter
     detail: StepDetail | None = None
     items: dict[str, Any] = {}
     listens: bool = False
@@ -116,7 +116,9 @@ def _selection(view: RunView, picked: str, have: list[str]) -> _Selection:
     with suppress(NotFound):  # it has yet to start, or is about to be done again
         selection.detail = detail = view.step(selection.shown)
         latest = in_latest_attempt(tree, detail.path)
-        selection.shown, selection.newer = detail.path, latest if latest != detail.path else ""
+        selection.shown = detail.path
+        if latest != detail.path and is_under_review(report.history, detail.path, latest):
+            selection.newer = latest
         selection.items = report.items_around(detail.path)
         selection.listens = listens(report.history, detail)
         selection.fork_places = fork_places(report, view.folder, detail)

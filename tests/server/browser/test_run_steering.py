@@ -34,10 +34,13 @@ def test_a_message_waits_and_is_heard_by_the_selected_agent_alone(page, served):
         box.press("Control+Enter")
         expect(messages).to_contain_text([f"For all: {MARKUP}", "For one"])
         expect(messages).to_contain_text(["Waiting for an agent", "Waiting for both/left"])
+        box.fill("A draft")
         (folder / "go").touch()
         expect(page.locator("#status")).to_have_text("completed")
     expect(messages).to_contain_text(["and by 1 more", "Heard by both/left just now"])
-    expect(box).to_have_count(0)
+    expect(box).to_have_value("A draft")
+    box.clear()
+    expect(box).to_be_hidden()
     heard = {"You are left" in str(r.body): r.last for r in model.requests[2:]}
     assert "For all" in heard[True] and "For one" in heard[True]
     assert "For all" in heard[False] and "For one" not in heard[False]
