@@ -9,6 +9,7 @@ from saage.api.runs import (
     find_run,
     finish_run_async,
     get_run,
+    interrupt_chat_async,
     launch_flow_async,
     list_runs,
     prune_runs,
@@ -34,6 +35,7 @@ fork_run = blocking(fork_run_async)
 launch_flow = blocking(launch_flow_async)
 answer_gate = blocking(answer_gate_async)
 say = blocking(say_async)
+interrupt_chat = blocking(interrupt_chat_async)
 finish_run = blocking(finish_run_async)
 cancel_run = blocking(cancel_run_async)
 wait_for_run = blocking(wait_for_run_async)
@@ -76,6 +78,8 @@ __all__ = [
     "fork_run",
     "fork_run_async",
     "get_run",
+    "interrupt_chat",
+    "interrupt_chat_async",
     "launch_flow",
     "launch_flow_async",
     "list_flows",

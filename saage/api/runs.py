@@ -17,10 +17,13 @@ from saage.engine import local_runs
 from saage.engine.options import ResumeOptions, RunOptions, Source, hooks_of, resume_of, start_of
 from saage.errors import UsageError
 from saage.files import remove
+from saage.runs.chats import waits_for_message
 from saage.runs.folder import RunFolder, RunIsLive, runs_root
+from saage.runs.history import History
 from saage.runs.inbox import Answer
 from saage.runs.result import RunResult
 from saage.runs.run_list import RunInfo, list_infos, read_info
+from saage.spec.catalog import CHAT
 
 if TYPE_CHECKING:
     from saage.api.remote_runs import RemoteControl
@@ -90,8 +93,9 @@ async def say_async(
     """Give a message to the agents at work, or else to the next one, and return at once.
 
     If an agent waits at `ask_user`, the message answers it, unless `answers` is false. An answer
-    resumes a parked run with `options`, and so does any message with `from_step`.
+    resumes a parked run with `options`, and so does any message with `from_step` or to a chat.
     """
+    from saage.engine.chats import chat_for, send
     from saage.engine.say import say
 
     _require_text("message", text + (to or ""))
@@ -106,7 +110,20 @@ async def say_async(
         return await _remote(folder).say(text, to, answers, options)
     resume, hooks = resume_of(options)
     detach = options.get("detach", False)
+    if answers and resume.from_step is None and (chat := chat_for(History.read(folder), to)):
+        return await send(folder, chat, text, resume, hooks, detach=detach)
     return await say(folder, text, to, resume, hooks, answers=answers, detach=detach)
+
+
+@checked
+async def interrupt_chat_async(run: str, **options: Unpack[ResumeOptions]) -> RunResult:
+    """Stop the reply that a chat is working on. The chat goes on with its next message."""
+    from saage.engine.chats import interrupt
+
+    if (folder := RunFolder.find(run)).is_remote:
+        raise UsageError(f"run {folder.id} is on another machine, where a reply cannot be stopped")
+    resume, hooks = resume_of(options)
+    return await interrupt(folder, resume, hooks, detach=options.get("detach", False))
 
 
 @checked
@@ -183,7 +200,7 @@ def prune_runs(
     force: bool = False,
     on_spared: Callable[[str, str], object] | None = None,
 ) -> list[str]:
-    """Delete completed and cancelled runs that last moved over `older_than` seconds ago.
+    """Delete completed or cancelled runs and idle chats that last moved over `older_than` s ago.
 
     With `unfinished`, also those that could be resumed. Never one with anything still running.
     Without `force`, nor one that has the only copy of some work: `on_spared` gets its id and why.
@@ -191,7 +208,8 @@ def prune_runs(
     pruned = []
     for info in list_runs():
         is_over = info.status in ("completed", "cancelled") or (unfinished and not info.target)
-        if is_over and not info.commands_running and time.time() - info.updated_at > older_than:
+        is_old = time.time() - info.updated_at > older_than
+        if is_old and (is_over or _is_idle_chat(info)) and not info.commands_running:
             folder = RunFolder(runs_root() / info.run_id)
             if info.target and not (folder.remote / "fetched.json").exists():
                 continue  # it is the only way to results that are still elsewhere
@@ -245,9 +263,21 @@ def _require_text(what: str, text: str) -> None:
         raise UsageError(f"the {what} is not valid text: {error}") from None
 
 
+def _is_idle_chat(info: RunInfo) -> bool:
+    """It has no work to go on with, and may never be ended."""
+    if info.flow != CHAT or info.target or info.status in ("running", "damaged"):
+        return False
+    try:
+        history = History.read(RunFolder(runs_root() / info.run_id))
+    except UsageError:
+        return False
+    return waits_for_message(history) or info.status == "cancelled"
+
+
 def _latest_unfinished() -> str:
     for info in list_infos():
-        if info.status not in ("completed", "running", "damaged") and not info.target:
+        is_unfinished = info.status not in ("completed", "running", "damaged") and not info.target
+        if is_unfinished and not _is_idle_chat(info):
             return info.run_id
     raise UsageError("there is no unfinished run to resume; `saage runs` lists them all")
 

@@ -15,10 +15,12 @@ from saage.api import Answer
 from saage.cli.live import LiveView
 from saage.cli.output import is_foreground, styled
 from saage.runs.narration import Line
+from saage.values import printable
 
 _POLL_SECONDS = 0.03
 _DECISION = re.compile(r"(y|yes|n|no|later)(?:[,:;.!]?\s+(.*)|[.!])?", re.IGNORECASE | re.DOTALL)
 _HOW = "Type yes or no, with a note after it if you like, or later to leave it waiting."
+_HOW_TO_CHAT = "  Ctrl-D or /end ends the chat, and /later leaves it waiting."
 
 
 def is_present() -> bool:
@@ -30,6 +32,7 @@ class TerminalPerson:
     def __init__(self, live: LiveView) -> None:
         self._live = live
         self._turn = asyncio.Lock()
+        self._has_chatted = False
 
     async def ask(self, prompt: str) -> str | None:
         try:
@@ -39,6 +42,24 @@ class TerminalPerson:
             if is_present() and is_foreground(sys.stdin):  # Ctrl-D
                 raise
             return None
+
+    async def converse(self, answer: str) -> str | None:
+        """A chat's next message. None leaves the chat waiting, and EOFError ends it."""
+        try:
+            async with self._asking(""):
+                click.echo(f"\n{printable(answer).rstrip()}\n", err=True)
+                if not self._has_chatted:
+                    _say(Line("faint", _HOW_TO_CHAT))
+                self._has_chatted = True
+                while not (text := await _input("> ")):
+                    pass
+        except EOFError:
+            if is_present() and is_foreground(sys.stdin):  # Ctrl-D
+                raise
+            return None
+        if text == "/end":
+            raise EOFError
+        return None if text == "/later" else text
 
     async def decide(self, gate: str, prompt: str) -> Answer | None:
         with suppress(EOFError):
@@ -57,7 +78,8 @@ class TerminalPerson:
             _require_foreground()
             with self._live.paused():
                 try:
-                    _say(Line("warning", f"? {question.rstrip()}"))
+                    if question:
+                        _say(Line("warning", f"? {question.rstrip()}"))
                     yield
                 except OSError:  # the terminal has hung up
                     raise EOFError from None

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from saage.cli.output import styled
-from saage.runs import effect_kinds
+from saage.runs import effect_kinds, paths
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.narration import Line, narrate
@@ -60,7 +60,7 @@ class Progress:
             # A person at the terminal is asked in turn. Otherwise the summary has the question.
             read = f"saage logs {self.history.created.run_id} {shlex.quote(record.step)}"
             waiting = Line("warning", f"? {record.step} is waiting; for its question: {read}")
-            lines = () if self.person else (waiting,)
+            lines = () if self.person or record.part.startswith(paths.MESSAGE) else (waiting,)
         if self._quiet:
             lines = (line for line in lines if line.tone == "warning")
         if self._live is not None:

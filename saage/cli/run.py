@@ -22,7 +22,7 @@ from saage.engine.local_runs import read_result
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
 from saage.runs.narration import order_line
-from saage.runs.result import RunResult
+from saage.runs.result import OpenMessage, RunResult
 from saage.spec.catalog import WORKFLOW_FILE
 from saage.values import printable
 
@@ -182,17 +182,19 @@ reject = _answer_command("reject", False, "use the staging bucket")
 @_display_options
 def say(run_id: str, text: str, to: str | None, **options: Any) -> None:
     """Tell RUN's agents something: those at work, or else the next one. If an agent has asked a
-    question, TEXT answers it and the run continues.
+    question, or the run is a chat, TEXT answers it and the run continues.
 
     \b
     Example:
       saage say 3fa9 'Leave the public API as it is' --to implement
     """
+    from saage.engine.chats import chat_for
     from saage.engine.say import question_for
 
-    before = api.get_run(run_id)
+    before, folder = api.get_run(run_id), api.find_run(run_id)
+    is_for_chat = not folder.is_remote and chat_for(History.read(folder), to)
     waiting = [] if before.status == "cancelled" else before.gates
-    if options["from_step"] is not None or question_for(waiting, to):
+    if options["from_step"] is not None or is_for_chat or question_for(waiting, to):
         _continue(run_id, partial(api.say, run_id, text, to), **options)
         return
     result = api.say(run_id, text, to, answers=False)
@@ -256,8 +258,10 @@ def _drive(
         if progress.history is None:
             raise
         result, code = RunResult.of(progress.history), 128 + interrupt.signal_number
-    # The answer of a WORKFLOW.md is what it is run for, so it goes to stdout whole.
+    # The answer of a WORKFLOW.md or a chat is what it is run for, so it goes to stdout whole.
     answer = None if as_json else _answer(result, progress.history)
+    if not (as_json or progress.person or progress.history is None):  # a person has seen it
+        answer = next((g.prompt for g in result.gates if isinstance(g, OpenMessage)), answer)
     shown = result if answer is None else replace(result, outputs={})
     progress.finish(summary(shown, progress.history, brief=quiet))
     if as_json:

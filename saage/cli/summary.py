@@ -13,7 +13,7 @@ from saage.runs.folder import RunFolder, runs_root
 from saage.runs.history import History
 from saage.runs.narration import RUN_TONES, Line, label, spending
 from saage.runs.records import Failure
-from saage.runs.result import OpenQuestion, RunResult, status_of
+from saage.runs.result import OpenMessage, OpenQuestion, RunResult, status_of
 from saage.spec import catalog
 from saage.values import counted, duration, head_and_tail, listed
 from saage.views.chart import text_chart
@@ -134,6 +134,9 @@ def _next_steps(result: RunResult, history: History | None, brief: bool) -> Iter
         yield from _failure(result.error, run, history)
     elif result.status == "waiting":
         for gate in result.gates[:_MOST_LISTED]:
+            if isinstance(gate, OpenMessage):
+                yield Line("plain", f"Go on: {gate.command}    End the chat: saage finish {run}")
+                continue
             named = f" {shlex.quote(gate.path)}" if len(result.gates) > 1 else ""
             prompt = (head_and_tail(gate.prompt, 2000) if brief or named else gate.prompt).rstrip()
             gap = "\n" if "\n" in prompt else " "

@@ -102,7 +102,8 @@ async def with_tools(
                 tools[tool.schema.name] = tool
     access = _ACCESS[run.settings.mode_of(scope.flow)]
     tools = {name: tool for name, tool in tools.items() if tool.access in access}
-    if not (scope.judged or is_sub_agent) and any(tool.access != "read" for tool in tools.values()):
+    may_give_up = not (scope.judged or is_sub_agent or bare.bench.chat)
+    if may_give_up and any(tool.access != "read" for tool in tools.values()):
         tools["give_up"] = run.tools["give_up"]
     if tools:
         tools |= {tool.schema.name: tool for tool in scope.tools}

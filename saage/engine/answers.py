@@ -11,9 +11,11 @@ import msgspec
 from saage.engine.branches import Parked
 from saage.engine.scope import Scope
 from saage.runs import effect_kinds
+from saage.runs.effect_kinds import ChatMessage
 from saage.runs.effects import Effects
-from saage.runs.inbox import Answer, Subject, answer_to
+from saage.runs.inbox import Answer, Said, Subject, answer_to
 from saage.runs.records import Intent
+from saage.runs.steering import record_said
 
 _POLL_SECONDS = 0.05
 
@@ -27,6 +29,8 @@ async def answer_at(
     answer = effects.recorded(effect_kinds.ANSWER)
     if answer is None:
         question = await effects.question(prompt)
+        if scope.run.notifier is not None:
+            scope.run.notifier.asked(question)
         if (given := await _wait(scope, effects, question, ask_person)) is None:
             effects.abandon()
             return None
@@ -34,6 +38,42 @@ async def answer_at(
         await effects.recorder.sync()
         effects.recorder.inbox.remove(answer_to(question))
     return answer
+
+
+async def message_at(
+    scope: Scope, effects: Effects, prompt: str, news: Callable[[], ChatMessage | None]
+) -> ChatMessage:
+    """Record a chat's next message: one that `news` finds, or one that a person gives here."""
+    person, question = scope.run.hooks.person, None
+    ask = getattr(person, "converse", None) or getattr(person, "ask", None)
+
+    async def ask_person(recorded: str) -> Answer | None:
+        try:
+            text = await ask(recorded) if ask else None
+        except EOFError:
+            return Answer(False)
+        return None if text is None else Answer(True, text)
+
+    if (message := news()) is None:
+        question = await effects.question(prompt)
+        answer = await _wait(scope, effects, question, ask and ask_person, lambda: bool(news()))
+        message = ChatMessage(answer.note) if answer else news() or ChatMessage("")
+    message = effects.record(effect_kinds.MESSAGE, message)
+    await effects.recorder.sync()
+    if question is not None:
+        effects.recorder.inbox.remove(answer_to(question))
+    return message
+
+
+async def ask_permission(scope: Scope, effects: Effects, prompt: str) -> bool:
+    """A gate for an agent program's request. Its protocol has no note, so that is a message."""
+    decide = getattr(scope.run.hooks.person, "decide", None)
+    answer = await answer_at(scope, effects, prompt, decide and partial(decide, scope.path))
+    if answer and answer.note.strip():
+        chat = effects.recorder.history.parent(scope.path)
+        said = Said(f"{effects.path} {scope.start_line}", answer.note, f"/{chat}")
+        record_said(effects.recorder, said)
+    return bool(answer and answer.approved)
 
 
 def asker(scope: Scope) -> Callable[[Effects, str], Awaitable[str]] | None:
@@ -61,16 +101,19 @@ async def _ask_user(scope: Scope, call: Effects, prompt: str) -> str:
 
 
 async def _wait(
-    scope: Scope, effects: Effects, question: Intent, ask_person: AskPerson | None
+    scope: Scope,
+    effects: Effects,
+    question: Intent,
+    ask_person: AskPerson | None,
+    has_news: Callable[[], bool] = bool,
 ) -> Answer | None:
-    run, recorder, gate_waits = scope.run, effects.recorder, scope.run.gate_waits
+    """None once it `has_news`, or if nobody answers and the run cannot park."""
+    recorder, gate_waits = effects.recorder, scope.run.gate_waits
     subject = answer_to(question)
     asking: asyncio.Future[object] | None = None
-    if run.notifier is not None:
-        run.notifier.asked(question)
     gate_waits.gates.add(subject)
     try:
-        while (answer := _left_answer(scope, subject)) is None:
+        while (answer := _left_answer(scope, subject)) is None and not has_news():
             effects.check(budget=False)
             if asking is None and ask_person is not None:
                 asking = asyncio.ensure_future(ask_person(effect_kinds.QUESTION.read(question)))

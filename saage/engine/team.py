@@ -20,7 +20,7 @@ from saage.engine.scope import Scope
 from saage.errors import StepError, did_you_mean
 from saage.harness import skill_tools
 from saage.harness.loop import Ending, ModelTask, Task, converse
-from saage.harness.tools.base import Tool, ToolError
+from saage.harness.tools.base import ChatSetup, Tool, ToolError
 from saage.runs import paths
 from saage.runs.effect_kinds import MODEL, SPEAKER, USES, Kind, Speaker
 from saage.runs.effects import Effects
@@ -50,8 +50,14 @@ _TAKING_OVER = (
 class Team:
     """A step with no `agents` is a team of one. None stands for the step's own agent."""
 
-    def __init__(self, scope: Scope, step: steps.Agent, review: Callable[[list[str]], str]) -> None:
-        self._scope, self._step, self._review = scope, step, review
+    def __init__(
+        self,
+        scope: Scope,
+        step: steps.Agent,
+        review: Callable[[list[str]], str],
+        chat: ChatSetup | None,
+    ) -> None:
+        self._scope, self._step, self._review, self._chat = scope, step, review, chat
         self._members: dict[str, steps.Member | None] = {
             **scope.run.models.members(scope.flow, scope.pin, step, scope.store)
         }
@@ -148,8 +154,10 @@ class Team:
         bench = agent_setup.workbench(scope, step)
         skills = (each.skill for each in self._members.values() if each and each.skill)
         readable = (*bench.readable, *(scope.flow.skills[skill].folder for skill in skills))
-        readable = tuple(dict.fromkeys(readable))
-        bench = replace(bench, grant=grant, readable=readable, outputs=self._outputs)
+        readable = tuple(dict.fromkeys((*readable, *(self._chat.readable if self._chat else ()))))
+        bench = replace(
+            bench, grant=grant, readable=readable, outputs=self._outputs, chat=self._chat
+        )
         max_steps = scope.count("max_steps", step.max_steps, least=1)
         if spec is None:
             model = models.for_step(scope.pin, self._step, member)

@@ -69,12 +69,12 @@ class BasePrompt:
         """Agents that are alike share these, until the run does something that may change them."""
         bench, recorder = self._bench, place.recorder
         alike = (bench.workspace, bench.protect, bench.grant, bench.instructions, self._window)
-        key = (*alike, list(self._tools), recorder.history.last_action_on)
+        key = (*alike, list(self._tools), not bench.chat, recorder.history.last_action_on)
         latest = recorder.shared(_Latest, _Latest)
         if latest.key != key:
             folders = project_instructions.folders_down_to(bench.workspace, self._top)
             sections = (
-                "\n- ".join(("# How to work", *_conduct(self._tools))),
+                "\n- ".join(("# How to work", *_conduct(self._tools, bool(bench.chat)))),
                 *self._instructions(place, folders if bench.instructions else ()),
                 "\n- ".join(("# Where you are", *_surroundings(bench, self._tools))),
             )
@@ -122,14 +122,19 @@ class BasePrompt:
         return self._repository or self._bench.workspace
 
 
-def _conduct(tools: Collection[str]) -> Iterator[str]:
+def _conduct(tools: Collection[str], is_chat: bool) -> Iterator[str]:
     can_run = "run_command" in tools
     yield (
-        "You are doing one step of an automated workflow. A reply with no tool call is your final"
-        " answer, so keep going until the task is done. Where this step's instructions differ from"
-        " this advice or the project's, they win."
+        "You are in a chat with a person, who reads Markdown. A reply with no tool call ends your"
+        " turn, so keep going until you have done what was asked."
+        if is_chat
+        else "You are doing one step of an automated workflow. A reply with no tool call is your"
+        " final answer, so keep going until the task is done. Where this step's instructions differ"
+        " from this advice or the project's, they win."
     )
-    if "ask_user" in tools:
+    if is_chat:
+        yield "Change files only if you are asked to. If you cannot tell what is wanted, ask."
+    elif "ask_user" in tools:
         yield (
             "A person answers ask_user, perhaps only after hours. Ask only what you cannot find out"
             " or sensibly decide."
@@ -149,8 +154,9 @@ def _conduct(tools: Collection[str]) -> Iterator[str]:
         yield "Verify your work by running it: the nearest tests first, then the wider checks."
     if can_run or "git_commit" in tools:
         yield "Do not commit, push, switch branches or discard changes unless the task says to."
+    unchecked = "" if is_chat else "Your answer is acted on, perhaps with nobody checking it. "
     yield (
-        "Your answer is acted on, perhaps with nobody checking it. Give it in the form asked for,"
+        f"{unchecked}Give {'your answer' if is_chat else 'it'} in the form asked for,"
         " and be plain about what failed, what is left and what you did not verify."
     )
     if "give_up" in tools:

@@ -16,6 +16,7 @@ from saage.harness.context_window import Context, Model, TooLarge
 from saage.harness.tools.base import RESULT_CHARS, Tool, Workbench
 from saage.providers.base import Conversation
 from saage.runs import effect_kinds, shared_texts
+from saage.runs.chats import Draft
 from saage.runs.effect_kinds import FOLLOW_UP, REMINDER, Kind
 from saage.runs.effects import Effects
 from saage.runs.messages import Prompt, Reply, ToolCall, UserMessage
@@ -55,6 +56,11 @@ class Task:
     # Given all the answers so far, says what is wrong with them; nothing if they will do.
     review: Callable[[list[str]], str] = lambda answers: ""
     audience: Audience | None = None  # as what it gets `saage say`; a sub-agent gets none
+
+    @property
+    def draft(self) -> Draft | None:
+        """Where a chat shows its replies as they are written. Those of a sub-agent are not."""
+        return self.bench.chat.draft if self.bench.chat and self.audience else None
 
     def follow_up(self, answers: list[str]) -> str:
         """What to ask next; nothing if the answers will do, or it has been asked enough."""
@@ -136,6 +142,7 @@ class _Loop:
         schemas = tuple(tool.schema for tool in task.tools.values())
         opening = UserMessage(first.text)
         conversation = Conversation(effects.step, first.system, [opening], schemas, task.schema)
+        conversation.draft = task.draft
         self.context = Context(task.model, conversation, first_id)
         self._task, self._caller = task, Caller(task.tools, task.bench)
         whole_step = replace(effects, part="")  # of which a hand-off's taker has a part

@@ -80,6 +80,9 @@ class Messages(Wire):
     def with_cache_mark(self, items: list[Json]) -> list[Json]:
         return [*items[:-1], items[-1] | CACHE_MARK]
 
+    def text_in(self, event: Json) -> object:
+        return event.get("type") == "content_block_delta" and event["delta"].get("text")
+
     def reader(self) -> _Reader:
         return _Reader()
 

@@ -31,6 +31,15 @@ class Waits:
         """Called off the clock."""
 
 
+class Draft(Protocol):
+    """Takes a reply's text while it is being written."""
+
+    def begin(self) -> None:
+        """At each attempt, since what came of an earlier one is void."""
+
+    def add(self, piece: str) -> None: ...
+
+
 @dataclass
 class Conversation:
     """What a model is asked. `messages` only ever grows, so prefixes stay cacheable."""
@@ -42,6 +51,7 @@ class Conversation:
     schema: dict[str, Any] | None = None  # the JSON Schema of the final answer
     memo: dict[Any, Any] = field(default_factory=dict)  # a provider's notes on this conversation
     waits: Waits = field(default_factory=Waits)
+    draft: Draft | None = None  # only in a chat
 
 
 class ContextOverflow(Exception):

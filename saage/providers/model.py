@@ -23,7 +23,16 @@ from saage.providers.openai_chat import Chat
 from saage.providers.openai_responses import Responses
 from saage.providers.pace import LONGEST_WAIT, Pace
 from saage.providers.prices import Listing, cost_of
-from saage.providers.wire import Json, RawReply, RequestState, Wire, encode, finish, usage_from
+from saage.providers.wire import (
+    DraftingReader,
+    Json,
+    RawReply,
+    RequestState,
+    Wire,
+    encode,
+    finish,
+    usage_from,
+)
 from saage.runs.messages import Reply, ToolResult, Usage
 
 if TYPE_CHECKING:
@@ -121,8 +130,10 @@ class ServiceModel:
             )
         state = conversation.memo[self]
         body = self._wire.body(conversation, state)
+        draft = conversation.draft
+        reader = DraftingReader(self._wire, draft) if draft else self._wire.reader()
         try:
-            raw = await endpoint.stream(self._wire.path, body, self._wire.reader())
+            raw = await endpoint.stream(self._wire.path, body, reader)
         except CallError as error:
             if error.kind == "refused":
                 return Reply(self._safe(error), stop="refused")

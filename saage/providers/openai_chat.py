@@ -124,6 +124,10 @@ class Chat(Wire):
         *parts, last = items[-1]["content"]
         return [*items[:-1], items[-1] | {"content": [*parts, last | CACHE_MARK]}]
 
+    def text_in(self, event: Json) -> object:
+        choices = event.get("choices")
+        return choices and (choices[0].get("delta") or {}).get("content")
+
     def reader(self) -> _Reader:
         return _Reader(self._routed, self.spec.max_tokens)
 

@@ -51,6 +51,9 @@ class Responses(Wire):
     def messages(self, conversation: Conversation, items: list[list[Json]]) -> Json:
         return {"input": list(chain.from_iterable(items))}
 
+    def text_in(self, event: Json) -> object:
+        return event.get("type") == "response.output_text.delta" and event.get("delta")
+
     def reader(self) -> _Reader:
         return _Reader(self.spec.max_tokens)
 

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 import msgspec
 
 from saage.config import ProviderSpec
-from saage.providers.base import Conversation
+from saage.providers.base import Conversation, Draft
 from saage.providers.catalog import name_of
 from saage.providers.strict_schema import closed
 from saage.providers.tool_schemas import adapted
@@ -94,6 +94,21 @@ class Reader(Protocol):
         ...
 
 
+class DraftingReader:
+    """Also passes the text on as it comes."""
+
+    def __init__(self, wire: Wire, draft: Draft) -> None:
+        self._reader, self._wire, self._draft = wire.reader(), wire, draft
+        self.whole, self.raw_reply = self._reader.whole, self._reader.raw_reply
+        draft.begin()
+
+    def feed(self, event: Json) -> bool:
+        is_closed = self._reader.feed(event)
+        if isinstance(piece := self._wire.text_in(event), str):
+            self._draft.add(piece)
+        return is_closed
+
+
 @dataclass
 class RequestState:
     """One conversation in one model's wire format, kept so that each message is converted once."""
@@ -159,6 +174,10 @@ class Wire(ABC):
 
     @abstractmethod
     def reader(self) -> Reader: ...
+
+    @abstractmethod
+    def text_in(self, event: Json) -> object:
+        """The piece of the reply's text that an event of its stream adds, if any."""
 
     def with_cache_mark(self, items: list[Json]) -> list[Json]:
         """A copy with a cache breakpoint at its end, where caching has to be asked for."""

@@ -55,6 +55,13 @@ class Heard(Struct, frozen=True, omit_defaults=True):
     climbs: tuple[str, ...] = ()  # in which it proposes, so that later proposers get them too
 
 
+class ChatMessage(Struct, frozen=True, omit_defaults=True):
+    """What a person says next in a chat. With no text, the chat ends."""
+
+    text: str
+    ids: tuple[str, ...] = ()  # of what was `said`, unless it was typed at a terminal
+
+
 class Order(Struct, frozen=True, omit_defaults=True):
     """What a person has told a loop; see loop_orders.py."""
 
@@ -78,6 +85,7 @@ COMMAND = Kind("command", CommandOutput)
 ANSWER = Kind("gate", Answer)
 SAID = Kind("said", Said)  # in the flow's own step
 HEARD = Kind("heard", Heard)
+MESSAGE = Kind("message", ChatMessage)
 ORDER = Kind("order", Order)
 PROMPT = Kind("opening", Prompt)
 SHARED_TEXTS = Kind("texts", SharedTexts)  # a base prompt, or a sub-folder's instructions

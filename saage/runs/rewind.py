@@ -16,7 +16,7 @@ from saage.spec.flow import Flow
 from saage.spec.steps import BaseStep, ForEach, SubFlow
 
 # These deal with a failure inside them, so it would not have failed the run.
-_HANDLE_FAILURES = ("retry_loop", "polling_loop", "hill_climb")
+_HANDLE_FAILURES = ("retry_loop", "polling_loop", "hill_climb", "chat")
 
 
 def after_failure(history: History, flow: Flow) -> Retired | None:

@@ -16,6 +16,7 @@ class SaidState:
     meant_for: set[str]  # the agents and climbs that were at work when it came, and all who had it
     heard_by: set[str] = field(default_factory=set)  # less any step that is to run again
     unanswered: set[str] = field(default_factory=set)  # of those: their model has not replied since
+    is_in_chat: bool = False  # it began an exchange, so no agent is to hear it as news
 
 
 class SaidLog(dict[str, SaidState]):
@@ -32,6 +33,10 @@ class SaidLog(dict[str, SaidState]):
                     state.meant_for.update((record.step, *heard.climbs))
                     state.heard_by.add(record.step)
                     state.unanswered.add(record.step)
+            case effect_kinds.MESSAGE:
+                for state in map(self.__getitem__, effect_kinds.MESSAGE.read(record).ids):
+                    state.heard_by.add(record.step)
+                    state.is_in_chat = True
             case effect_kinds.MODEL:
                 for state in self.values():
                     state.unanswered.discard(record.step)

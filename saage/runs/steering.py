@@ -14,7 +14,7 @@ from saage.runs import paths
 from saage.runs.effect_kinds import HEARD, SAID, Heard
 from saage.runs.effects import Effects
 from saage.runs.history import History
-from saage.runs.inbox import Finish
+from saage.runs.inbox import Finish, Said
 from saage.runs.loop_orders import obey
 from saage.runs.recorder import Recorder
 from saage.runs.records import RunStatus
@@ -42,12 +42,18 @@ def take_in(recorder: Recorder) -> None:
         else:
             if isinstance(said, Finish):
                 obey(recorder, said)
-            elif said is not None and id_ not in history.said:
-                at_work = tuple(path for path in _at_work(history) if is_for(said, path))
-                place = Effects(recorder, paths.ROOT, f"said[{len(history.said) + 1}]")
-                place.record(SAID, replace(said, at_work=at_work))
+            elif said is not None:
+                record_said(recorder, said)
         recorder.sync_now()
         inbox.dequeue(id_)
+
+
+def record_said(recorder: Recorder, said: Said) -> None:
+    history = recorder.history
+    if said.id not in history.said:
+        at_work = tuple(path for path in _at_work(history) if is_for(said, path))
+        place = Effects(recorder, paths.ROOT, f"said[{len(history.said) + 1}]")
+        place.record(SAID, replace(said, at_work=at_work))
 
 
 def report_unheard(recorder: Recorder, status: RunStatus) -> None:
@@ -122,7 +128,7 @@ class Listener:
         return tuple(id_ for id_, state in said if id_ not in self.ids and self._is_due(state))
 
     def _is_due(self, state: SaidState) -> bool:
-        if not is_for(state.message, self._step):
+        if state.is_in_chat or not is_for(state.message, self._step):
             return False
         climbs, to = self._climbs(), state.message.to
         # Advice to a climb must not sway those who score it, unless it names them.

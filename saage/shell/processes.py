@@ -36,19 +36,19 @@ def start_detached(module: str, *arguments: str, **streams: Any) -> subprocess.P
         apart = {"creationflags": subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP}
     else:
         apart: dict[str, Any] = {"start_new_session": True}
-    return subprocess.Popen([*_main_of(module), *arguments], **streams, **apart)
+    return subprocess.Popen([*main_of(module), *arguments], **streams, **apart)
 
 
 def start_on_leaving(module: str, *arguments: str) -> subprocess.Popen[bytes]:
     """`start_detached`, once this process dies or lets go. Until then it is only a POSIX shell."""
-    command = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *_main_of(module), *arguments]
+    command = ["/bin/sh", "-c", 'read _; exec "$@"', "sh", *main_of(module), *arguments]
     quiet = subprocess.DEVNULL
     return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, cwd="/", start_new_session=True
     )
 
 
-def _main_of(module: str) -> list[str]:
+def main_of(module: str) -> list[str]:
     # Not with `-m`, which would let files in the current folder shadow saage's.
     code = f"import sys; sys.path[0] = sys.argv.pop(1); import {module} as m; m.main()"
     return [sys.executable, "-c", code, str(Path(__file__).parents[2])]

@@ -17,7 +17,17 @@ from saage.documents.parse_context import Mark, MarkedValue, ParseContext
 from saage.spec import field_types, json_schemas, members, templates
 from saage.spec.flow import Flow, FlowFile, Skill
 from saage.spec.skills import SkillFile
-from saage.spec.steps import Agent, Commit, HillClimb, Parallel, Step, SubFlow, shared_writes, walk
+from saage.spec.steps import (
+    Agent,
+    Chat,
+    Commit,
+    HillClimb,
+    Parallel,
+    Step,
+    SubFlow,
+    shared_writes,
+    walk,
+)
 from saage.spec.templates import is_template
 from saage.spec.tool_allow_lists import check_tool, widens
 from saage.values import head_and_tail
@@ -89,6 +99,8 @@ class Checker(Struct):
                 if marked.mark in _CHECKED:
                     self._value(marked, (*local, step.local_names(marked.key)))
             self._step_rules(step, node, local, depth)
+            if isinstance(step, Agent) and not isinstance(parent, Chat) and _has_no_task(step):
+                self.context.report(node.line, f"agent {step.id!r} needs a skill or a prompt")
             for key, part in step.parts().items():
                 private = () if step.shares_writes() else frozenset(shared_writes(part))
                 inner = (*local, *filter(None, (step.local_names(key), private)))
@@ -132,6 +144,9 @@ class Checker(Struct):
         match step:
             case Agent():
                 self._agent(step, node, local)
+            case Chat() if step.agent:
+                if problem := _chat_problem(step):
+                    self.context.report(node.at("agent").line, problem)
             case Parallel():
                 _check_branches(step.body, self.context)
             case SubFlow() if step.flow:
@@ -144,8 +159,6 @@ class Checker(Struct):
                     self.context.report(node.at("metric").line, message)
 
     def _agent(self, step: Agent, node: Node, local: LocalNames) -> None:
-        if step.skill is None and not (step.prompt or "").strip():
-            self.context.report(node.line, f"agent {step.id!r} needs a skill or a prompt")
         if step.uses and step.provider and step.provider.type not in (None, step.uses):
             message = "`uses` and the type of `provider` both say who does this step; keep one"
             self.context.report(node.at("uses").line, message)
@@ -206,6 +219,19 @@ class Checker(Struct):
             )
             used.context.report(used.texts[0].line, message, warning=True)
         return False
+
+
+def _has_no_task(step: Agent) -> bool:
+    return step.skill is None and not (step.prompt or "").strip()
+
+
+def _chat_problem(chat: Chat) -> str | None:
+    agent = chat.agent[0]
+    if len(chat.agent) > 1 or not isinstance(agent, Agent):
+        return "a chat's 'agent' must be one agent step"
+    if agent.worktree or agent.when is not None or agent.continues:
+        return "a chat's agent answers every message: it takes no worktree, when or continues"
+    return None
 
 
 def texts_in(node: Node) -> Iterator[Node]:

@@ -72,6 +72,7 @@ CONDITION = Mark(expand=_spell_boolean)
 STEPS = Mark()
 SCHEMA = Mark(short_form={"type": "string", "description": "A JSON or YAML file."})
 TOOL = Mark()
+KNOB = Mark(short_form={"type": "string", "pattern": r"^\{\{"})  # it may be `{{ knob }}`
 
 SHOWN = Mark()  # displayed in the flow's graph
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
@@ -32,6 +33,7 @@ from saage.values import plain
 Found = dict[str, dict[str, str]]
 P = TypeVar("P", bound=Path | None)
 
+_KNOB = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 _STEP_RECORDS = {record.tag: record for record in map(record_of, get_args(Step))}
 
 
@@ -46,8 +48,9 @@ def load_flow(
 ) -> Flow:
     """Load a file, a folder, a name or a dict (whose flow folder is `folder`).
 
-    `given` is the names that the run will be given, and `extra_tools` those of the caller's own
-    tools. What `found` names is not searched for, and what is searched for is added to it.
+    `given` is the names that the run will be given; as a mapping, its values can choose a step's
+    `skill` or `uses`. `extra_tools` is the names of the caller's own tools.
+    What `found` names is not searched for, and what is searched for is added to it.
     A file in `kept` is read from there, whatever is on the disk.
     Raises `UsageError`; an `InvalidFile` holds every problem, warnings included.
     """
@@ -70,6 +73,7 @@ class _Loaded(Struct):
     flow: Flow
     names: NameChecker
     height: int  # how deep its steps nest, through its sub-flows
+    early_knobs: set[str]  # those that were read while it was loaded
 
 
 class _Loader(Struct):
@@ -130,6 +134,7 @@ class _FlowBuilder(Struct):
     schemas: dict[str, Any] = field(default_factory=dict)
     subflows: dict[str, Flow] = field(default_factory=dict)
     height: int = 0
+    early_knobs: set[str] = field(default_factory=set)
 
     def read(self, file: Path) -> str:
         path = _absolute(file)
@@ -170,19 +175,47 @@ class _FlowBuilder(Struct):
             warnings=(),
             mentions=frozenset(names.mentions),
         )
-        return _Loaded(flow, names, max(self.height, checker.deepest))
+        return _Loaded(flow, names, max(self.height, checker.deepest), self.early_knobs)
 
     def _convert(self, root: Node) -> FlowFile | None:
         expanders = self.context.expanders
         expanders[field_types.SCHEMA] = self._schema
         expanders[field_types.STEPS] = partial(
-            _expand_steps, defaults=_read_defaults(root, self.context)
+            _expand_steps,
+            defaults=_read_defaults(root, self.context),
+            choose=partial(self._with_choices, root),
         )
         try:
             spec: FlowFile | None = record_of(FlowFile).convert(root, self.context)
         except RecursionError:
             self.context.refuse(root.line, TOO_DEEP)
         return spec
+
+    def _with_choices(self, root: Node, step: Node) -> Node:
+        """A `skill` or `uses` that is `{{ knob }}` is filled in now, so that it gets checked."""
+        for key in ("skill", "uses"):
+            if not ((node := step.get(key)) and (knob := _KNOB.fullmatch(node.text or ""))):
+                continue
+            entries = {name: entry for name, entry in step.value.items() if name != key}
+            if text := self._knob(root, knob[1], node):
+                try:
+                    is_acp = key == "uses" and text not in ("claude", "codex")
+                    value = {"acp": shlex.split(text)} if is_acp else text
+                    entries[key] = node_of(value, self.context.file, node.line)
+                except ValueError as error:
+                    self.context.report(node.line, f"{knob[1]} is not a command: {error}")
+            step = replace(step, value=entries)
+        return step
+
+    def _knob(self, root: Node, name: str, node: Node) -> str:
+        self.early_knobs.add(name)
+        given, declared = self.loader.given, root.at("inputs").get(name)
+        if not (root.get("inputs") and declared):
+            self.context.report(node.line, f"only an input can stand here, and {name!r} is none")
+            return ""
+        if isinstance(given, Mapping) and name in given and len(self.loader.in_progress) <= 1:
+            return str(given[name] or "").strip()
+        return ((default := declared.get("default")) and default.text) or ""
 
     def _schema(self, node: Node) -> Node:
         """A path stands for the schema in that file."""
@@ -257,6 +290,9 @@ class _FlowBuilder(Struct):
             self.files.update(loaded.flow.files)
         loaded.names.report_undefined(step.knobs)
         self._check_knobs(step, node, loaded.flow)
+        for key in loaded.early_knobs.intersection(step.knobs):
+            message = f"{key!r} chooses a skill or a program, so only a whole run can be given it"
+            self.context.report(node.at("with").at(key).line, message)
 
     def _check_knobs(self, step: SubFlow, node: Node, flow: Flow) -> None:
         for key in required_inputs(flow):
@@ -324,12 +360,12 @@ def _read_defaults(root: Node, context: ParseContext) -> dict[str, Node]:
     return defaults
 
 
-def _expand_steps(node: Node, defaults: dict[str, Node]) -> Node:
+def _expand_steps(node: Node, defaults: dict[str, Node], choose: Callable[[Node], Node]) -> Node:
     """Fill in `defaults`, and make each nested list a sequence."""
     if node.value is None:
         return node
     items = node.value if isinstance(node.value, list) else [node]
-    return Node([_expand_step(item, defaults) for item in items], node.line)
+    return Node([_expand_step(choose(item), defaults) for item in items], node.line)
 
 
 def _expand_step(node: Node, defaults: dict[str, Node]) -> Node:

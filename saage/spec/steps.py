@@ -172,7 +172,7 @@ class Agent(BaseStep, frozen=True, kw_only=True, tag="agent"):
     max_hand_offs: Annotated[Bound, "How often the step may change hands."] = 3
     model: Annotated[str | None, SHOWN, "The model for this step."] = None
     provider: Annotated[Provider, "The provider for this step."] = None
-    uses: Uses = None
+    uses: Annotated[Uses, field_types.KNOB] = None
     template: Annotated[bool | None, "Whether the skill's text is a template."] = None
     instructions: Annotated[bool, "false leaves out the project's AGENTS.md or CLAUDE.md."] = True
 
@@ -216,6 +216,16 @@ class CountingLoop(BaseStep, frozen=True, kw_only=True, tag="counting_loop"):
 
     def local_names(self, key: str) -> Collection[str]:
         return ("iteration",) if key in ("body", "exit_when") else ()
+
+
+class Chat(BaseStep, frozen=True, kw_only=True, tag="chat"):
+    """A conversation: its agent answers each of a person's messages, until the person ends it."""
+
+    agent: Annotated[Steps, FILLED, "The one agent step that answers."]
+    prompt: Annotated[Template, "The first message. Without it, the chat waits for one."] = ""
+    about: Annotated[Template, "The id of a run whose report the agent can read."] = ""
+
+    looped: ClassVar[tuple[str, ...]] = ("agent",)
 
 
 class Sequence(BaseStep, frozen=True, kw_only=True, tag="sequence"):
@@ -333,6 +343,7 @@ Step = (
     | RetryLoop
     | PollingLoop
     | CountingLoop
+    | Chat
     | Sequence
     | Parallel
     | ForEach

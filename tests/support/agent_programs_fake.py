@@ -3,7 +3,8 @@
 `python agent_programs_fake.py NAME FOLDER ARGUMENT...`. Each start takes the next list of actions
 from FOLDER/plan.json, and adds its arguments, prompt and environment to FOLDER/starts.jsonl.
 An action is `{"run": COMMAND}`, `{"say": TEXT}`, `{"fail": MESSAGE}`, `{"hold": FILE}` (wait for
-it) or `{"die": STATUS}`. Each model call takes 100 tokens in and 10 out.
+it) or `{"die": STATUS}`. With `"ask": true`, the ACP program asks before it runs a command.
+Each model call takes 100 tokens in and 10 out.
 """
 
 import json
@@ -136,7 +137,7 @@ def _acp_turn(prompt):
             update("tool_call", toolCallId=call, title="bash", kind="execute", status="pending")
             given = {"command": action["run"]}
             update("tool_call_update", toolCallId=call, status="in_progress", rawInput=given)
-            if "forbidden" in action["run"] and not _is_permitted(call):
+            if ("forbidden" in action["run"] or action.get("ask")) and not _is_permitted(call):
                 update("tool_call_update", toolCallId=call, status="failed")
                 continue
             content = [

@@ -57,6 +57,7 @@ workflow:
       - - {id: first, type: agent, prompt: Hello, model: 4.10}
         - {id: second, type: flow, flow: inner, with: {size: "{{ n }}"}}
   - {id: save, type: commit, message: Done}
+  - {id: talk, type: chat, prompt: "{{ topic }}", agent: {id: bot, type: agent}}
   - id: each
     type: for_each
     over: [1, 2]

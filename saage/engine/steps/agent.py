@@ -16,6 +16,7 @@ from saage.engine.scope import Scope
 from saage.engine.team import Team
 from saage.errors import FailureKind
 from saage.harness.loop import Ending, Task
+from saage.harness.tools.base import ChatSetup
 from saage.runs import effect_kinds
 from saage.runs.effect_kinds import USES
 from saage.runs.messages import Prompt
@@ -35,24 +36,24 @@ class _Reading(NamedTuple):
     misfit: str  # how the answer departs from the schema
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     team: Team
     task: Task
     skill_texts: dict[str, str]
 
 
-class Node(StepNode[steps.Agent, _Plan]):
-    def render(self, scope: Scope) -> _Plan:
+class Node(StepNode[steps.Agent, Plan]):
+    def render(self, scope: Scope) -> Plan:
         skill_texts = climbed_skills.texts_for(scope, self.step)
         scope = climbed_skills.with_texts(scope, skill_texts)
         if scope.texts(self.step.protect):
             scope = marked(scope)
-        team = Team(scope, self.step, partial(self._review, scope))
+        team = Team(scope, self.step, partial(self._review, scope), self.chat_setup(scope))
         task = team.task_of(team.first)
-        prompt = self._prompt(scope, task.prompt.system, team.program_of(team.first))
-        return _Plan(team, replace(task, prompt=prompt), skill_texts)
+        prompt = self.prompt(scope, task.prompt.system, team.program_of(team.first))
+        return Plan(team, replace(task, prompt=prompt), skill_texts)
 
-    async def perform(self, scope: Scope, plan: _Plan) -> Outcome:
+    async def perform(self, scope: Scope, plan: Plan) -> Outcome:
         team, task, skill_texts = plan
         await _record_prompt(scope, task, team)
         climbed_skills.record(scope, skill_texts)
@@ -60,24 +61,35 @@ class Node(StepNode[steps.Agent, _Plan]):
             protecting(scope, task.bench.protect, scope.try_number),
             agent_setup.commands_of(scope, task.bench),
         ):
-            ending = await team.do_step(task)
+            ending = await self.work(scope, plan)
         return self._outcome(scope, ending)
 
-    def _prompt(self, scope: Scope, system: str, program: str | None) -> Prompt:
+    def chat_setup(self, scope: Scope) -> ChatSetup | None:
+        return None
+
+    async def work(self, scope: Scope, plan: Plan) -> Ending:
+        return await plan.team.do_step(plan.task)
+
+    def prompt(self, scope: Scope, system: str, program: str | None) -> Prompt:
         step = self.step
         if step.prompt is not None:
             task = scope.render(step.prompt)
         else:
             skill = scope.flow.skills[step.skill or ""]
             task = agent_setup.skill_text(scope, step, skill, skill.description) or step.description
-        parts = [task if task.strip() else "Follow your instructions.", *scope.prompt_notes]
+        task = task if task.strip() else "Follow your instructions."
+        return prompt_for(scope, step, system, [task, *self.notes(scope, system + task)], program)
+
+    def notes(self, scope: Scope, instructions: str) -> list[str]:
+        """What follows its task."""
+        step, parts = self.step, list(scope.prompt_notes)
         if step.schema is not None:
             parts.append(
                 f"Give your final answer as JSON under this schema:\n{json.dumps(step.schema)}"
             )
-        if scope.role and not _names_a_verdict(system + task):
+        if scope.role and not _names_a_verdict(instructions):
             parts.append(f"End your final answer with {verdicts.choices(scope.role)}.")
-        return prompt_for(scope, step, system, parts, program)
+        return parts
 
     def _read(self, answers: list[str]) -> _Reading:
         # An agent that is asked again may give only what was missing.

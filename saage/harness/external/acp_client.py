@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import shlex
 import shutil
@@ -16,15 +17,18 @@ from saage.config import McpServer
 from saage.harness.external.driver_protocol import (
     EventWriter,
     Finished,
+    Permission,
     Request,
     Stop,
     beyond,
+    chat_file,
     command_refusal,
 )
 from saage.runs.messages import ToolCall, Usage
 
 _LONGEST_MESSAGE = 256 * 1024 * 1024
 _GREETING_SECONDS = 120
+_POLL_SECONDS = 0.1
 _STOPS: dict[str, Stop] = {
     "end_turn": "end",
     "max_tokens": "truncated",
@@ -118,6 +122,7 @@ class _Client:
         self._total = Usage(cost_usd=None)  # of the session, as far as it has said
         self._calls: dict[str, dict[str, Any]] = {}  # each update gives only what has changed
         self._reported: set[str] = set()
+        self._asked = 0
 
     async def session_update(self, session_id: str, update: Any, **_: Any) -> None:
         if not self.is_listening:
@@ -141,11 +146,25 @@ class _Client:
             command, _folder(call), request.limits, request.files
         )
         is_refused = self.refused or not self.is_listening
+        if request.chat and not is_refused:
+            is_refused = not await self._is_approved(request.chat, call)
         for option in options:  # never `always`, which would stop it from asking
             if option.kind == ("reject_once" if is_refused else "allow_once"):
                 chosen = schema.AllowedOutcome(outcome="selected", option_id=option.option_id)
                 return schema.RequestPermissionResponse(outcome=chosen)
         return schema.RequestPermissionResponse(outcome=schema.DeniedOutcome(outcome="cancelled"))
+
+    async def _is_approved(self, stem: str, call: dict[str, Any]) -> bool:
+        """The answer may take days, and come from a later engine."""
+        self._asked += 1
+        file = chat_file(stem, self._asked)
+        self._events.ask(Permission(self._asked, _request_for(call)))
+        while not file.exists():
+            if not file.parent.exists():  # the run has been pruned
+                self.over.set_result(None)
+                return False
+            await asyncio.sleep(_POLL_SECONDS)
+        return file.read_text() == "yes"
 
     def count(self) -> None:
         self._events.spend(beyond(self._total, self._request.spent + self._events.total))
@@ -154,6 +173,7 @@ class _Client:
         match update:
             case {"session_update": "agent_message_chunk", "content": {"text": text}}:
                 self._events.text += text
+                self._events.draft(text)
             case {"session_update": "tool_call" | "tool_call_update", "tool_call_id": call_id}:
                 self._tool(call_id, self._calls.get(call_id, {}) | update)
             case {"session_update": "usage_update"}:
@@ -181,6 +201,20 @@ class _Client:
             parts = (part.get("content", {}).get("text", "") for part in call.get("content", ()))
             events.result(call_id, "\n".join(filter(None, parts)) or status, status == "failed")
             events.check_steps()
+
+
+def _request_for(call: dict[str, Any]) -> str:
+    """All that is known of it, since that is what the person approves."""
+    if command := _command(call):
+        where = f" in {folder}" if (folder := _folder(call)) else ""
+        return f"May it run this command{where}?\n\n{command}"
+    given = call.get("raw_input") or call.get("content") or {}
+    details = [
+        f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for name, value in (given if isinstance(given, dict) else {"input": given}).items()
+    ]
+    what = f"May it do this ({call.get('kind', 'other')})?\n\n{call.get('title', '')}"
+    return "\n".join((what, *details))
 
 
 def _folder(call: dict[str, Any]) -> str | None:

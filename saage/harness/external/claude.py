@@ -244,6 +244,8 @@ class Reader:
     def _stream(self, part: dict[str, Any]) -> None:
         if part["type"] == "message_start":
             self._counts = part["message"]["usage"]
+        elif part["type"] == "content_block_delta":
+            self._events.draft(part["delta"].get("text", ""))
         elif part["type"] == "message_delta" and self._counts is not None:
             self._counts |= {name: count for name, count in part["usage"].items() if count}
         elif part["type"] == "message_stop" and self._counts is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import os
 import re
 import shlex
@@ -19,6 +20,7 @@ from msgspec.structs import replace
 
 from saage.config import ProviderSpec
 from saage.errors import Halt
+from saage.files import write_whole
 from saage.harness.calls import call_paths
 from saage.harness.context_window import ANSWER_AGAIN
 from saage.harness.external.driver_protocol import (
@@ -27,9 +29,11 @@ from saage.harness.external.driver_protocol import (
     Event,
     Files,
     Limits,
+    Permission,
     Request,
     Session,
     Stop,
+    chat_file,
     program,
     python_command,
 )
@@ -40,9 +44,10 @@ from saage.providers.prices import Listing, cost_of
 from saage.runs import effect_kinds, paths
 from saage.runs.budget import Tariff
 from saage.runs.effect_kinds import Kind
-from saage.runs.effects import Effects
+from saage.runs.effects import Effects, TimeUp
 from saage.runs.inbox import Subject
 from saage.runs.messages import Prompt, Reply, ToolResult, Usage, UserMessage
+from saage.runs.output import CommandOutput
 from saage.runs.steering import Listener
 from saage.shell import commands
 from saage.shell.output_files import Cursor, abandoned_streams
@@ -175,11 +180,11 @@ class _Conversation:
 
     def _has_begun(self, number: int) -> bool:
         here = self._effects.at(f"{paths.PROGRAM}{number}]")
-        launch = _Start(self._effects, here, self._turns, self._task.spec)
+        launch = _Start(self._effects, here, self._turns, self._task)
         return bool(here.effect or launch.is_under_way or launch.session)
 
     async def start(self, here: Effects) -> ProgramEnd:
-        launch = _Start(self._effects, here, self._turns, self._task.spec)
+        launch = _Start(self._effects, here, self._turns, self._task)
         if not launch.is_under_way:
             if launch.session is not None:  # it was stopped while no engine was there
                 return launch.close()
@@ -201,7 +206,7 @@ class _Conversation:
         keys = {name: os.environ[name] for name in names if os.environ.get(name)}
         file = recorder.folder.spool / f"{os.urandom(8).hex()}.job"
         try:
-            file.write_bytes(msgspec.json.encode(self._request(keys)))
+            file.write_bytes(msgspec.json.encode(self._request(keys, launch.chat)))
         except OSError as error:
             raise recorder.storage_halt(error) from None
         command = commands.Command(
@@ -251,12 +256,13 @@ class _Conversation:
             parts = [self._news, _CARRY_ON if self._has_heard else self._asked]
             return "\n\n".join(filter(None, parts))
         said = self._listener.text_of(self._listener.ids)
-        parts = [self._prompt.text, _HOW_TO_GIVE_UP, _BEGUN if self._turns else "", said]
+        how = "" if self._task.bench.chat else _HOW_TO_GIVE_UP
+        parts = [self._prompt.text, how, _BEGUN if self._turns else "", said]
         if self.ending.answers:
             parts += [f"Your answer was:\n{self.ending.answers[-1]}", self._asked]
         return "\n\n".join(filter(None, parts))
 
-    def _request(self, keys: Mapping[str, str]) -> Request:
+    def _request(self, keys: Mapping[str, str], chat: str | None) -> Request:
         task, bench = self._task, self._task.bench
         return Request(
             program=str(task.spec.type),
@@ -277,6 +283,7 @@ class _Conversation:
             spent=self._spent,
             max_steps=task.max_steps - self._steps,
             usd=self._usd_left(),
+            chat=chat,
         )
 
     def _usd_left(self) -> float | None:
@@ -306,15 +313,16 @@ _SESSION = Kind("program_session", str)
 
 
 class _Start:
-    def __init__(self, step: Effects, here: Effects, turns: int, spec: ProviderSpec) -> None:
+    def __init__(self, step: Effects, here: Effects, turns: int, task: ProgramTask) -> None:
         """`turns` came before it."""
         self._step, self._here, self._command = step, here, here.at("command")
         self._first = self._turn = turns
-        self._spec = spec
+        self._task, self._spec = task, task.spec
+        self._permissions: deque[Permission] = deque()  # those that it has yet to be given
         self._workspace = Path(step.recorder.history.opened.settings.workspace)
         self._printed = _EventReader(self._command)
         self._open: dict[str, Effects] = {}  # the tool calls that have no result yet
-        self._is_between_calls = self._can_resume = False
+        self._is_between_calls = self._can_resume = self._is_let_go = False
         self._ended: Ended | None = None
 
     @property
@@ -326,6 +334,34 @@ class _Start:
     def session(self) -> str | None:
         return self._here.at("session").recorded(_SESSION)
 
+    @property
+    def chat(self) -> str | None:
+        """See `Request.chat`. A later engine that adopts the driver finds the same files."""
+        if self._task.bench.chat is None:
+            return None
+        recorder = self._step.recorder
+        name = f"{self._here.path} {recorder.history.steps[self._step.step].line}"
+        return str(recorder.folder.spool / hashlib.sha256(name.encode()).hexdigest()[:16])
+
+    async def _attend(self, stem: str, driver: asyncio.Future[CommandOutput]) -> None:
+        """Show the person what it writes, and put its requests for permission to them."""
+        if draft := self._task.draft:
+            draft.begin()
+            with suppress(OSError):
+                draft.add(chat_file(stem).read_bytes().decode(errors="ignore"))
+        while self._permissions and (setup := self._task.bench.chat):
+            asked = self._permissions.popleft()
+            place = self._here.at(f"{paths.PERMISSION}{asked.number}]")
+            try:
+                is_allowed = await setup.ask_permission(place, asked.prompt)
+            except (Exception, asyncio.CancelledError, Halt, TimeUp):
+                raise
+            except BaseException:  # the run parks, and the program waits for the next engine
+                self._is_let_go = driver.cancel(commands.LET_GO)
+                await asyncio.wait([driver])
+                raise
+            write_whole(chat_file(stem, asked.number), b"yes" if is_allowed else b"no")
+
     async def run(self, command: commands.Command, has_news: Callable[[], bool]) -> ProgramEnd:
         """For a message from the user, it is stopped between calls if its session can go on."""
         self._workspace = command.cwd
@@ -333,6 +369,8 @@ class _Start:
         try:
             while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
                 self._take(self._printed.so_far())
+                if stem := self.chat:
+                    await self._attend(stem, task)
                 if self._is_between_calls:
                     self._step.check()
                     if self._can_resume and has_news():
@@ -343,6 +381,8 @@ class _Start:
         except commands.OutcomeUnknown:
             return self.close()
         except BaseException:
+            if self._is_let_go:
+                raise
             task.cancel()
             try:
                 self._take(self._printed.so_far())
@@ -402,6 +442,8 @@ class _Start:
                     if call.effect is None:
                         text = self._fitted(event.text, RESULT_CHARS)
                         call.record(effect_kinds.TOOL, text, is_error=event.is_error)
+                case Permission():
+                    self._permissions.append(event)
                 case Ended():
                     self._ended = event
             self._is_between_calls = isinstance(event, ToolResult) and not self._open

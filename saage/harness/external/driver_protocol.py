@@ -6,6 +6,7 @@ import importlib
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NoReturn, Protocol, cast
 
@@ -70,6 +71,8 @@ class Request(Struct, frozen=True):
     spent: Usage  # in that session so far
     max_steps: int  # those that are left
     usd: float | None  # left in the budget
+    # In a chat: the start of the names of the files that hold its draft and the person's answers.
+    chat: str | None = None
 
     @property
     def whole_prompt(self) -> str:
@@ -84,13 +87,25 @@ class Session(Struct, frozen=True, tag="session", tag_field="role"):
     can_resume: bool = True
 
 
+class Permission(Struct, frozen=True, tag="permission", tag_field="role"):
+    """The program waits until the file with this number says `yes` or `no`."""
+
+    number: int
+    prompt: str
+
+
+def chat_file(stem: str, number: int | None = None) -> Path:
+    """That of an answer, or else that of the draft. It is not masked, so it is no event."""
+    return Path(f"{stem}.{number or 'draft'}")
+
+
 class Ended(Struct, frozen=True, omit_defaults=True, tag="ended", tag_field="role"):
     how: Stop
     message: str = ""
     usage: Usage = Usage()  # what no reply has carried
 
 
-Event = Session | Reply | ToolResult | Ended
+Event = Session | Reply | ToolResult | Permission | Ended
 
 
 class Program(Protocol):
@@ -148,6 +163,14 @@ class EventWriter:
     def session(self, session_id: str, can_resume: bool = True) -> None:
         _print(Session(session_id, can_resume))
 
+    def draft(self, piece: str) -> None:
+        if self._request.chat:
+            with suppress(OSError), chat_file(self._request.chat).open("ab") as file:
+                file.write(piece.encode(errors="replace"))
+
+    def ask(self, permission: Permission) -> None:
+        _print(permission)
+
     def call(self, call: ToolCall) -> None:
         self.calls.append(call)
 
@@ -185,6 +208,9 @@ class EventWriter:
             self.text.strip(), tuple(self.calls), usage=self._unreported, model=self.model
         )
         self.text, self.calls, self._unreported = "", [], Usage()
+        if self._request.chat:
+            with suppress(OSError):
+                chat_file(self._request.chat).unlink()
         return reply
 
 

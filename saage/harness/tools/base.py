@@ -17,6 +17,7 @@ from saage.shell.access import Access as PathAccess
 from saage.spec.tool_allow_lists import Grant
 
 if TYPE_CHECKING:
+    from saage.runs.chats import Draft
     from saage.workspace.tracker import Tracker
 
 T = TypeVar("T")
@@ -35,6 +36,14 @@ class Output(NamedTuple):
 
     text: str
     images: tuple[Image, ...] = ()
+
+
+class ChatSetup(NamedTuple):
+    """What is different for an agent in a chat, where a person follows its work."""
+
+    draft: Draft
+    ask_permission: Callable[[Effects, str], Awaitable[bool]]
+    readable: tuple[Path, ...]
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,7 @@ class Workbench:
     copy_of: Path | None = None  # in a step's worktree: the top of the run's repository
     linked: tuple[Path, ...] = ()  # what a worktree shares with the user's workspace
     access: PathAccess = UNLIMITED  # in a climb: what is read-only or hidden
+    chat: ChatSetup | None = None
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 from fastapi import APIRouter
 
-from saage.server.routes import changes, jobs, launch, steering
+from saage.server.routes import changes, chat, jobs, launch, steering
 
 router = APIRouter(prefix="/api")
 router.include_router(launch.router)
 router.include_router(jobs.router)
 router.include_router(steering.router)
 router.include_router(changes.router)
+router.include_router(chat.router)
