@@ -141,7 +141,9 @@ def test_a_card_is_held_still_while_what_is_above_it_grows_and_shrinks(page, ser
 
     def with_more_above(route):
         filler = f'<p id="filler" style="height:{above[0]}px">{above[0]}</p><div id="gates">'
-        route.fulfill(response=(r := route.fetch()), body=r.text().replace('<div id="gates">', filler))
+        route.fulfill(
+            response=(r := route.fetch()), body=r.text().replace('<div id="gates">', filler)
+        )
 
     page.route(f"**/jobs/{job}", with_more_above)
     page.goto(f"/jobs/{job}")
