@@ -25,12 +25,18 @@ def test_a_handed_run_is_followed_and_steered_from_its_page(laptop, server):
     box.file(laptop.folder / "go").touch()
     wait_until(lambda: "Waiting for you" in server.client.get("/jobs/r").text)  # it has looked
     assert "not on this machine" in server.client.get("/jobs/r/log.txt").text
-    server.post("/api/jobs/r/reject", note="not yet")
+    first = server.until("r", "waiting")["gates"][0]
+    assert first["if_rejected"] == "If you reject, the run fails."
+    server.post("/api/jobs/r/reject", gate=first["id"], note="not yet")
     assert server.until("r", "failed")["error"]["message"] == "it was rejected: not yet"
     laptop.wait_for_engine_to_leave(box)
     server.post("/api/jobs/r/resume")
-    server.until("r", "waiting")
-    server.post("/api/jobs/r/approve")
+    second = server.until("r", "waiting")["gates"][0]
+    stale = server.post("/api/jobs/r/approve", 409, gate=first["id"])
+    assert "no longer waits" in stale["detail"]
+    server.post("/api/jobs/r/approve", gate=second["id"])
+    server.post("/api/jobs/r/reject", 409, gate=second["id"])
+    assert server.get("/jobs/r/receipt", gate=first["id"]) == {"approved": False}
     server.until("r", "running")
     with server.stream("/api/jobs/r/logs") as events:
         assert any("sleep 100" in str(event.data) for event in events)

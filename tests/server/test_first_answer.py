@@ -4,7 +4,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.project import kill, wait_until
+from support.project import finish, kill, wait_until
 from support.steps import after, gate, save, sh, step
 
 import saage
@@ -72,14 +72,14 @@ def test_the_answer_of_a_killed_sender_counts_only_if_an_engine_can_read_it(proj
     assert saage.answer_gate("r", False, note="second").error.message == "it was rejected: second"
 
 
-def test_an_answer_that_a_cancel_overtakes_resumes_nothing(project, frozen):
-    sender = project.spawn("approve", "r")
+def test_an_answer_whose_gate_has_gone_meanwhile_resumes_nothing(project, frozen):
+    sender = project.spawn("approve", "r", "--force")
     wait_until(is_sent)
     sender.send_signal(signal.SIGSTOP)
     kill(frozen)
-    assert saage.cancel_run("r").status == "cancelled"
+    save(project, sh("other", "false")).resume("--force", code=1)
+    before = project.ledger()
     sender.send_signal(signal.SIGCONT)
-    assert sender.wait(60) == 2 and "no longer waits" in sender.stderr.read()
-    assert saage.get_run("r").status == "cancelled"
-    (project.folder / "go").touch()
-    assert saage.resume_run("r").status == "waiting"
+    outcome = finish(sender)
+    assert outcome.code == 2 and "no longer waits" in outcome.stderr
+    assert project.ledger() == before

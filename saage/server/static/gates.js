@@ -17,13 +17,12 @@ main.addEventListener("refreshing", ({ detail: page }) => {
   const seen = cards.filter(isInView), still = seen.find((card) => card.matches(":hover")) ?? seen[0];
   held = still && { card: still, top: still.getBoundingClientRect().top };
   known = new Set(cards);
+  for (const card of cards) asked.get(keyOf(card))?.remove();
   const places = new Map();
   for (const card of cards) {
-    const next = asked.get(keyOf(card));
     const parent = page.getElementById(card.parentElement.closest("[id]").id);
     if (!parent) continue;
-    next?.remove();
-    update(card, next);
+    update(card, asked.get(keyOf(card)));
     if (page.getElementById(card.id)) card.id = `gate-${keyOf(card)}`; // its gate asks again
     if (!places.has(parent)) {
       const index = [...card.parentElement.children].indexOf(card);
