@@ -52,7 +52,11 @@ _FINISH = ".finish"  # ends the id of such a message in the queue
 
 def answer_to(question: Intent) -> Subject:
     """Differs each time that a gate asks, so that an old answer cannot approve a new question."""
-    return Subject(f"{question.path} {question.clock}")
+    return answer_to_id(question_id(question))
+
+
+def answer_to_id(id_: str) -> Subject:
+    return Subject(" ".join(id_.rsplit("@", 1)))
 
 
 def question_id(question: Intent) -> str:

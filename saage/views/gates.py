@@ -8,12 +8,12 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from saage.runs import paths
+from saage.runs import effect_kinds, paths
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
-from saage.runs.inbox import Answer, answer_to, question_id
+from saage.runs.inbox import Answer, answer_to_id, question_id
 from saage.runs.ledger import LedgerReader
-from saage.runs.records import Effect, EffectRecord, Intent
+from saage.runs.records import Effect, Intent
 from saage.runs.result import OpenGate, OpenMessage, OpenQuestion
 
 Kind = Literal["gate", "question", "message"]  # the last is a chat's wait for the next one
@@ -49,15 +49,22 @@ def gate_card(history: History, gate: OpenGate) -> GateCard:
     )
 
 
+def answers_given(folder: RunFolder) -> dict[str, Answer]:
+    """By card id. The fold forgets the answer of a step that runs again; the ledger does not."""
+    asked, answers = {}, {}
+    for record in LedgerReader(folder):
+        match record:
+            case Intent(kind=effect_kinds.QUESTION):
+                asked[record.path] = question_id(record)
+            case Effect(kind=effect_kinds.ANSWER) if record.path in asked:
+                answers[asked.pop(record.path)] = effect_kinds.ANSWER.read(record)
+    return answers
+
+
 def was_approved(folder: RunFolder, card_id: str) -> bool | None:
-    """How that asking was answered, or None if it was not. The fold forgets earlier askings."""
-    reader = LedgerReader(folder)
-    asked = next((r for r in reader if isinstance(r, Intent) and question_id(r) == card_id), None)
-    if asked is None:
-        return None
-    unread = folder.inbox.read(answer_to(asked))  # first, since it goes once it is on record
-    end = next((r for r in reader if isinstance(r, EffectRecord) and r.path == asked.path), None)
-    given = end.value if isinstance(end, Effect) else None if end else unread
+    """None if it was not answered. An answer counts that the engine has yet to read."""
+    unread = folder.inbox.read(answer_to_id(card_id))  # first, since it goes once it is on record
     with suppress(msgspec.DecodeError):
-        return msgspec.json.decode(given or b"", type=Answer).approved
+        given = answers_given(folder).get(card_id)
+        return (given or msgspec.json.decode(unread or b"", type=Answer)).approved
     return None

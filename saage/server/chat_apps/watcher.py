@@ -7,16 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from saage.errors import UsageError
-from saage.runs import effect_kinds
 from saage.runs.folder import RunFolder
-from saage.runs.inbox import Answer, question_id
-from saage.runs.ledger import LedgerReader
-from saage.runs.records import Effect, Intent
+from saage.runs.inbox import question_id
 from saage.server.chat_apps.cards import Cards
 from saage.server.chat_apps.store import Post, Store, key_for
 from saage.server.run_cache import CachedRun, RunCache, RunSummary
 from saage.server.run_list import ListedRun, RunList
 from saage.values import counted
+from saage.views.gates import answers_given
 
 _MOST_CARDS = 5  # open at once for one run, so that a fan-out cannot flood the channel
 _HANDOVER_SECONDS = 10  # a run looks interrupted while it passes from one process to another
@@ -111,7 +109,7 @@ class Watcher:
             )
 
     def _close(self, posts: list[Post], job: RunSummary, folder: RunFolder) -> None:
-        answers = _answers(folder) if posts else {}
+        answers = answers_given(folder) if posts else {}
         for post in posts:
             if answer := answers.get(post.subject):
                 card = self._cards.answered(post.card, job.flow, answer, post.user)
@@ -140,15 +138,3 @@ class Watcher:
                 if info.target and info.status == "running":
                     with suppress(UsageError):
                         self._listing.info(info.run_id)  # which has its copy refreshed
-
-
-def _answers(folder: RunFolder) -> dict[str, Answer]:
-    """By asking. The fold forgets the answer of a step that runs again; the ledger does not."""
-    asked, answers = {}, {}
-    for record in LedgerReader(folder):
-        match record:
-            case Intent(kind=effect_kinds.QUESTION):
-                asked[record.path] = question_id(record)
-            case Effect(kind=effect_kinds.ANSWER) if record.path in asked:
-                answers[asked.pop(record.path)] = effect_kinds.ANSWER.read(record)
-    return answers
