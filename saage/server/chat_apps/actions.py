@@ -160,7 +160,7 @@ class Actions:
 
     def _launch(self, click: Click, post: Post) -> None:
         store, run_id = self._store, post.key[:10]
-        flow, given, _ = json.loads(post.subject)
+        flow, given, shown = json.loads(post.subject)
         if self._has_begun(run_id):
             pass
         elif json.dumps([flow, given, self._values(flow, given)]) != post.subject:
@@ -169,6 +169,8 @@ class Actions:
             store.change(post.key, self._cards.receipt(post.card, "Not launched: the flow changed"))
             return
         else:
+            sets = self._jobs.flow_list.named(flow).script_sets or {}  # which must not win
+            given |= {name: shown[name] for name in sets if shown.get(name) is not None}
             store.set_actor(post.key, click.user, run_id)  # first, so that its gates come here
             try:
                 self._jobs.launch(flow, given, run_id=run_id)

@@ -57,7 +57,8 @@ class Watcher:
             if info.status == "interrupted" and time.time() - info.updated_at < _HANDOVER_SECONDS:
                 continue
             size = info.status == "running" and self._listing.ledger_bytes(info.run_id)
-            if self._seen.get(info.run_id) != (state := (info.status, info.updated_at, size)):
+            state = info.status, info.updated_at, info.waits_for, size
+            if self._seen.get(info.run_id) != state:
                 try:
                     self._read(info)
                 except (UsageError, FileNotFoundError) as error:
@@ -68,13 +69,14 @@ class Watcher:
         store, run_id = self._store, info.run_id
         opened, launch = store.open_posts(run_id), store.launch_of(run_id)
         last, end_key = launch or store.latest_of(run_id), key_for("end", run_id, info.updated_at)
-        ends = info.status not in _UNFINISHED
-        self._live.pop(run_id, None)
-        if ends and not opened and (last is None or store.get(end_key)):
+        ends = info.status not in _UNFINISHED and not store.get(end_key)
+        asks = info.waits_for == "answer" or (info.waits_for and launch)
+        if not (opened or asks or (ends and last)):
+            self._live.pop(run_id, None)
             return
-        cached = self._runs.get(run_id)
-        if info.status == "running":
-            self._live[run_id] = cached
+        cached = self._live[run_id] = self._runs.get(run_id)
+        if info.status != "running":
+            del self._live[run_id]
         with cached.view() as view:
             job, intents = view.summary(), view.report.history.intents
             waiting = {question_id(intents[gate.path]) for gate in view.report.gates}
@@ -127,7 +129,7 @@ class Watcher:
     def _count_old_runs(self, infos: list[ListedRun]) -> None:
         """Those from before the first start get no cards, until they move again."""
         since = self._store.first_start
-        if old := sum(info.status == "waiting" and info.updated_at < since for info in infos):
+        if old := sum(info.waits_for == "answer" and info.updated_at < since for info in infos):
             text = f"saage is connected. Waiting from before, with no card: {counted(old, 'run')}."
             self._store.add(Post(key_for("old runs"), "note", self._cards.note(text, page="/")))
 
