@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from support.chat_apps import Feishu, Slack
@@ -49,6 +50,17 @@ def server_for(folder, app, **variables):
     return server
 
 
+def started(server):
+    hurried = f"""if True:
+        from saage.cli import main
+        from saage.server.chat_apps.slack import Slack
+        Slack.rate = Slack.rate[0], Slack.rate[1] / {Slack.HURRY}
+        main()
+    """
+    with mock.patch("support.served.SAAGE", [sys.executable, "-c", hurried]):
+        return server.start()
+
+
 def assert_clean(server, app):
     assert not app.rejections and "Traceback" not in server.output
     assert "made-up" not in server.output + "".join(json.dumps(c.content) for c in app.shown)
@@ -57,7 +69,7 @@ def assert_clean(server, app):
 @pytest.fixture(scope="module", params=[Slack, Feishu], ids=["slack", "feishu"])
 def channel(request, tmp_path_factory):
     with request.param() as app, StandIn() as model:
-        server = server_for(tmp_path_factory.mktemp("apps"), app).start()
+        server = started(server_for(tmp_path_factory.mktemp("apps"), app))
         with server.using(model):
             yield server, app, model
         server.close()
@@ -106,19 +118,23 @@ def test_a_reply_answers_the_question_of_its_thread_and_never_a_newer_one(channe
     model.queue(call("ask_user", prompt="Colour?"), call("ask_user", prompt="Size?"), "Done.")
     job = server.launch("asks")
     first = app.card("Colour?")
+    app.write("written before it asked", first.id, at=first.at - 1)
+    app.card("It is not an answer", first.id)
     app.write("from a stranger", first.id, user=app.STRANGER)
     app.write("from a bot", first.id, how="bot")
     app.write("from an edit", first.id, how="edit", mention=True)
     app.write("a < b && c, as in https://example.com/?a=1&b=2\nplease", first.id, mention=True)
     app.card("Sent as the answer", first.id)
     second = app.card("Size?")
-    assert model.requests[-1].last.endswith(
-        "a < b && c, as in https://example.com/?a=1&b=2\nplease"
+    assert (
+        model.requests[-1]
+        .tool_results[-1]
+        .endswith("a < b && c, as in https://example.com/?a=1&b=2\nplease")
     )
     assert app.card("asks: answered") is first
 
     app.write("no, blue", first.id)
-    app.card("It is not an answer", first.id)
+    wait_until(lambda: len(app.cards("It is not an answer", first.id)) == 2)
     assert [gate["prompt"] for gate in server.until(job, "waiting")["gates"]] == ["Size?"]
     app.click(second, second.buttons["Answer"], "large", user=app.BOB)
     server.until(job, "completed")
@@ -169,8 +185,8 @@ def test_cards_and_events_hold_across_outages_kills_and_two_servers(tmp_path, se
         first = server_for(tmp_path, app)
         first.saage("run", "deploy", "--run-id", "old")
         app.is_down = True
-        first.start()
-        second = server_for(tmp_path / "second", app, SAAGE_HOME=str(first.home)).start()
+        started(first)
+        second = started(server_for(tmp_path / "second", app, SAAGE_HOME=str(first.home)))
         try:
             wait_until(lambda: "cannot be reached" in first.output)
             wait_until(lambda: "another server" in second.output)

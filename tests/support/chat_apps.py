@@ -148,7 +148,8 @@ class Slack(_Service):
     NAME, CHANNEL, OTHER_CHANNEL = "slack", "C0RUNS", "C0OTHER"
     BOT, ADA, BOB, STRANGER = "U0BOT", "U0ADA", "U0BOB", "U0EVE"
     SECRETS = (("BOT", "xoxb-made-up-bot-token"), ("SECRET", "xapp-made-up-app-token"))
-    RATE = (8, 5)  # one a second, and a short burst
+    HURRY = 10  # its rate limit's clock runs so much faster, and the server's must too
+    RATE = (8, 5 / HURRY)  # one a second, and a short burst
     TOO_OFTEN = (429, {"ok": False, "error": "ratelimited"}, {"Retry-After": 1})
 
     def settings(self):
@@ -235,7 +236,7 @@ class Feishu(_Service):
     NAME, CHANNEL, OTHER_CHANNEL = "feishu", "oc_runs", "oc_other"
     BOT, ADA, BOB, STRANGER = "ou_bot", "ou_ada", "ou_bob", "ou_eve"
     SECRETS = (("SECRET", "made-up-app-secret"),)
-    RATE = (5, 0.5)  # five a second; a loaded machine may bunch them up
+    RATE = (5, 1)
     TOO_OFTEN = (400, {"code": 230020, "msg": "This operation triggers the frequency limit."})
 
     def __init__(self):

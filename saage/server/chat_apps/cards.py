@@ -30,7 +30,7 @@ class Cards:
         self._server, self._masker = server, masker
 
     def note(self, text: str, quote: str = "", page: str = "") -> Card:
-        return self._card("", quote, text, page=page)
+        return self._card(text, quote) if quote else self._card("", "", text, page=page)
 
     def gate(self, job: RunSummary, gate: GateCard) -> Card:
         page = f"/jobs/{job.job_id}"

@@ -66,6 +66,7 @@ class Slack:
             self._logger,
             self._web,
             auto_reconnect_enabled=False,  # it would ask every few seconds, also when refused
+            ping_interval=2,  # it spins on a cut connection, until four pings have had no reply
             concurrency=1,  # keeps messages in order
         )
         with closing(client):
