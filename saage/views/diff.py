@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
 
 from markupsafe import Markup, escape
+from msgspec import Struct
 
 _ROW_CHARS = 2000  # a longer line goes on in the next row, so that any line can come in parts
 _PART_ROWS, _PART_CHARS = 1000, 100_000
@@ -25,7 +25,7 @@ _UNSEEN = re.compile(
 )
 
 
-class Row(NamedTuple):
+class Row(Struct, frozen=True, gc=False):
     kind: str  # added, removed, same, hunk or remark
     old: int | None
     new: int | None
@@ -75,8 +75,9 @@ class FileDiff:
             right = new if new and kind in ("same", "added") else None
             old, new = old + bool(left), new + bool(right)
             rows.append(Row(kind, left, right, line[:_ROW_CHARS]))
-            for start in range(_ROW_CHARS, len(line), _ROW_CHARS):
-                rows.append(Row(kind, left, right, line[start : start + _ROW_CHARS], True))
+            if len(line) > _ROW_CHARS:
+                starts = range(_ROW_CHARS, len(line), _ROW_CHARS)
+                rows += (Row(kind, left, right, line[n : n + _ROW_CHARS], True) for n in starts)
         return rows
 
     @property

@@ -55,7 +55,8 @@ def patch(
         git("init", "--quiet", "--template=")
         old = _commit("old", {path: edit.old for path, edit in shown.items()}, read_old)
         new = _commit("new", {path: edit.new for path, edit in shown.items()}, read_new)
-        git("fast-import", "--quiet", stdin=b"".join((*old, *new)))
+        unpacked = ("-c", "core.compression=0", "fast-import", "--depth=0")  # it is read only once
+        git(*unpacked, "--quiet", stdin=b"".join((*old, *new)))
         return text + git.output("diff-tree", "-r", "--no-renames", *options, "old", "new")
 
 

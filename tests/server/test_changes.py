@@ -61,7 +61,7 @@ def test_diff_undo_compare_and_apply(served, start, work):
     assert "not undone" in served.post(f"{at}/undo", 409, redo=True)["detail"]
     assert served.post(f"{at}/undo", step="second", redo=False)["files"] == ["b.txt"]
     assert "undone already" in served.post(f"{at}/undo", 409, step="second", redo=False)["detail"]
-    assert not (work / "b.txt").exists()
+    assert not (work / "b.txt").exists() and "undone" in served.get(f"{at}/diff")["notes"][0]
     assert served.post(f"/api/jobs/{fork}/apply")["files"] == ["b.txt"]
     assert (work / "b.txt").read_text() == "two\n"
     assert not served.post(f"/api/jobs/{fork}/undo")["is_redo"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
@@ -13,7 +14,7 @@ from saage import api
 from saage.server import reviews
 from saage.server.replies import as_json
 from saage.server.routes.fields import StepName
-from saage.server.state import State
+from saage.server.state import ServerState, State
 
 router = APIRouter()
 
@@ -29,9 +30,8 @@ class UndoRequest(BaseModel, extra="forbid"):
 def get_diff(
     state: State, job_id: str, step: str = "", stat: bool = False, binary: bool = True
 ) -> Response:
-    step = reviews.step_name(state, job_id, step)
-    with state.jobs.steering(job_id):
-        return _as_job(api.diff_run(job_id, step or None, stat=stat, binary=binary))
+    changes = reviews.changes_of(state, job_id, step)
+    return _as_job(_diff(state, job_id, changes, stat, binary))
 
 
 @router.get("/jobs/{job_id}/compare/{other}")
@@ -55,6 +55,15 @@ def undo_job(state: State, job_id: str, body: UndoRequest | None = None) -> Resp
 def apply_job(state: State, job_id: str) -> Response:
     with state.jobs.steering(job_id):
         return _as_job(api.apply_run(job_id))
+
+
+@lru_cache(4)
+def _diff(
+    state: ServerState, job_id: str, changes: reviews.Changes, stat: bool, binary: bool
+) -> api.Diff:
+    """A script that polls gets the same one until the changes, or their undoing, move on."""
+    with state.jobs.steering(job_id):
+        return api.diff_run(job_id, changes.name or None, stat=stat, binary=binary)
 
 
 def _as_job(found: Struct) -> Response:

@@ -67,21 +67,21 @@ def test_comments_become_the_note_that_the_agent_gets(page, served, start, work)
             "Nearly.\n\nComments on lines of the changes:\n\n"
             f"a.py, removed line 2:\n> old\nKeep this.\n\na.py, line 150:\n> line 150\n{long.strip()}"
         ).replace("\n", "\\n") in json.dumps(model.requests[-1].messages)
-    expect(page.locator(".file")).to_have_count(1)  # the diff has not moved
-    expect(page.locator("#asked button:enabled")).to_have_count(0)
-    page.get_by_role("link", name="Review it").click()
-    expect(page.locator(".file")).to_have_count(2)
-    assert first not in page.url
-    expect(page.locator(".comment")).to_have_count(0)
+        expect(page.locator(".file")).to_have_count(1)  # the diff has not moved
+        expect(page.locator("#asked button:enabled")).to_have_count(0)
+        page.get_by_role("link", name="Review it").click()
+        expect(page.locator(".file")).to_have_count(2)
+        assert first not in page.url
+        expect(page.locator(".comment")).to_have_count(0)
 
-    row(page, "+again").click(position={"x": 5, "y": 5})
-    page.keyboard.type("Fine, but odd.")
-    page.goto(f"/jobs/{job}")
-    button(page, "Approve").click()
-    page.locator("dialog button.primary").click()
-    served.until(job, "completed")
-    answer = served.get(f"/api/jobs/{job}/step", path="fix[2]/review")["entries"][-1]["text"]
-    assert answer.endswith("b.py, line 1:\n> again\nFine, but odd.")
+        row(page, "+again").click(position={"x": 5, "y": 5})
+        page.keyboard.type("Fine, but odd.")
+        page.goto(f"/jobs/{job}")
+        button(page, "Approve").click()
+        page.locator("dialog button.primary").click()
+        served.until(job, "completed")
+        answer = served.get(f"/api/jobs/{job}/step", path="fix[2]/review")["entries"][-1]["text"]
+        assert answer.endswith("b.py, line 1:\n> again\nFine, but odd.")
 
 
 def test_a_large_diff_comes_in_parts(page, start):
