@@ -60,12 +60,16 @@ function moveTo(card, top) {
   if (Math.abs(off()) < 0.5) return;
   const first = cardsIn(card.parentElement)[0];
   first.style.marginTop = "";
-  let pane = card.parentElement;
-  while (pane && !/auto|scroll/.test(getComputedStyle(pane).overflowY)) pane = pane.parentElement;
+  const pane = paneOf(card.parentElement);
   if (!pane) document.documentElement.style.minHeight = `${scrollY + off() + innerHeight}px`;
   (pane ?? window).scrollBy(0, off());
   // Twice, since the first margin may merge with the one above it.
   for (let margin = 0, tries = 2; tries-- && off() <= -0.5; ) first.style.marginTop = `${(margin -= off())}px`;
+}
+
+function paneOf(element) {
+  if (element === document.body) return null;
+  return /auto|scroll/.test(getComputedStyle(element).overflowY) ? element : paneOf(element.parentElement);
 }
 
 function arrive(card) {

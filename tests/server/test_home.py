@@ -1,0 +1,28 @@
+"""Which runs Home and the lists count as waiting."""
+
+from support.project import wait_until
+
+
+def test_a_card_on_the_page_outlasts_newer_ones_and_links_to_changes(own_server):
+    server = own_server.start()
+    server.flow(
+        "edits",
+        """
+        workflow:
+          - {id: write, type: agent, prompt: Write., tools: write_file}
+          - {id: review, type: gate, prompt: "Good?"}
+        """,
+        "replies: {write: [{calls: [{write_file: {path: a.txt, content: hi}}]}, Done.]}",
+    )
+    old = server.post("/api/jobs", 201, flow="edits", provider="scripted")["job_id"]
+    assert server.until(old, "waiting")["gates"][0]["has_changes"]
+    assert f"/jobs/{old}/changes?gate=review%40" in server.client.get("/").text
+
+    server.until(new := server.launch("gated"), "waiting")
+    for number in range(20):
+        (copy := server.home / "runs" / f"copy{number}").mkdir()
+        (copy / "ledger.jsonl").write_bytes((copy.with_name(new) / "ledger.jsonl").read_bytes())
+    wait_until(lambda: "2 more waiting" in server.client.get("/").text)
+    assert f'data-job="{old}"' not in server.client.get("/").text
+    kept = server.client.get("/", headers={"Saage-Have": f"gates-{old}"}).text
+    assert f'data-job="{old}"' in kept and "1 more waiting" in kept
