@@ -148,7 +148,7 @@ def test_a_command_outlives_its_engine_and_every_tab_sees_the_cancel(page, serve
         "long",
         """
         workflow: [{id: train, type: command, run: "echo epoch 1; sleep 100"}]
-        finally: [{id: tidy, type: command, run: "until [ -e tidied ]; do sleep 0.02; done"}]
+        finally: [{id: tidy, type: command, run: "touch tidying; sleep 100"}]
         """,
     )
     job = served.launch("long")
@@ -169,10 +169,13 @@ def test_a_command_outlives_its_engine_and_every_tab_sees_the_cancel(page, serve
     for tab in (page, other):
         expect(tab.locator("#status")).to_have_text("cancelling")
         expect(button(tab, "Cancel")).to_have_count(0)
-    (folder / "tidied").touch()
+    wait_until((folder / "tidying").exists)
+    button(other, "Stop now").click()
+    button(other, "Stop it").click()
     for tab in (page, other):
         expect(tab.locator("#status")).to_have_text("cancelled")
         expect(tab.locator("#left-running, #cancelling")).to_have_count(0)
+    assert page.evaluate("heading.contains(document.activeElement)")
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
