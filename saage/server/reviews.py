@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import time
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -57,7 +58,7 @@ def changes_of(state: ServerState, run_id: str, name: str = "") -> Changes:
     if not (folder.is_remote or folder.snapshots.exists()):
         return Changes("none", step, name, around=around, is_recorded=False)
     if folder.is_remote:
-        _fetch_log(folder.path, lines)
+        _fetch_log(folder.path, lines, time.monotonic() // 60)
     elif status == "interrupted" and _snapshots(folder).at_work:
         run_changes.recorded(folder)  # its last changes, which the patch will have
     log = _log_of(folder)
@@ -149,8 +150,8 @@ def _read(log: Path, _stamp: object) -> Snapshots:
 
 
 @lru_cache(64)
-def _fetch_log(run: Path, _lines: int) -> None:
-    """Once for each length of its ledger. If the box is out of reach, the patch says so."""
+def _fetch_log(run: Path, _lines: int, _minute: float) -> None:
+    """When its ledger has grown, or after a minute. A patch says if the box is out of reach."""
     with suppress(UsageError):
         refresh(RemoteRun(RunFolder(run)), background.log, with_logs=True, patience=QUICK_SECONDS)
 

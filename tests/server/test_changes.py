@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from support import reviewed
+from support.project import wait_until
 from support.reviewed import command
 
 from saage import api
@@ -177,3 +178,32 @@ def test_a_run_without_snapshots_and_a_step_in_a_worktree_say_why(served, start)
     assert "no snapshots" in served.client.get(f"/api/jobs/{job}/diff").json()["detail"]
     assert "cannot be compared" in served.client.get(f"/compare?a={job}&b={job}").text
     assert "works in a worktree" in served.client.get(f"/jobs/{job}/changes?step=edit").text
+
+
+def test_a_live_run_keeps_its_version_until_its_files_change(served, start, work):
+    job = start(
+        """
+        snapshots: true
+        workflow:
+          - {id: one, type: command, run: echo 1 > a}
+          - {id: idle, type: command, run: "until [ -e ../go ]; do sleep 0.02; done"}
+          - {id: two, type: command, run: "until [ -e ../on ]; do sleep 0.02; done; echo 2 > b"}
+        """,
+        detach=True,
+    )
+    address = f"/jobs/{job}/changes"
+    page = wait_until(lambda: "+1<" in (text := served.client.get(address).text) and text)
+    have = {"Saage-Have": re.search(r'data-version="(diff-.*?)"', page)[1]}
+    assert "Undo" not in page
+    assert "saage " not in served.post(f"/api/jobs/{job}/undo", 409)["detail"]
+    (work.parent / "go").touch()
+    wait_until(lambda: served.get(f"/api/jobs/{job}")["position"] == "two")
+    again = served.client.get(address, headers=have).text
+    assert "out of date" not in again and 'class="row' not in again
+    (work.parent / "on").touch()
+    served.until(job, "completed")
+    again = served.client.get(address, headers=have).text
+    assert "out of date" in again and have["Saage-Have"] in again and " disabled>Undo" in again
+    assert list(shown(served, f"{address}/files", step="two")) == ["b new"]
+    forgotten = served.client.get(f"{address}/lines?version=0&file=0&start=0&end=9")
+    assert forgotten.status_code == 409

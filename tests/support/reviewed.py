@@ -16,12 +16,15 @@ def work(tmp_path):
 
 @pytest.fixture
 def start(served, work, tmp_path, monkeypatch):
-    """Runs a flow's text until it ends or parks, where the server sees it. Returns the id."""
+    """Runs a flow's text where the server sees it, and returns the run's id."""
     monkeypatch.setenv("SAAGE_HOME", str(served.home))
 
-    def start(text, **options):
+    def start(text, detach=False):
         (flow := tmp_path / "flow.yaml").write_text(textwrap.dedent(text))
-        return api.run_flow(flow, workspace=work, run_id=secrets.token_hex(5), **options).run_id
+        (api.launch_flow if detach else api.run_flow)(
+            flow, workspace=work, run_id=(job := secrets.token_hex(5))
+        )
+        return job
 
     return start
 

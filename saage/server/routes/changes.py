@@ -31,7 +31,8 @@ def get_diff(
     state: State, job_id: str, step: str = "", stat: bool = False, binary: bool = True
 ) -> Response:
     changes = reviews.changes_of(state, job_id, step)
-    return _as_job(_diff(state, job_id, changes, stat, binary))
+    diff = _diff.__wrapped__ if state.listing.info(job_id).target else _diff  # a box is ahead of us
+    return _as_job(diff(state, job_id, changes, stat, binary))
 
 
 @router.get("/jobs/{job_id}/compare/{other}")
