@@ -2,7 +2,11 @@
 
 import re
 
+from support.served import Served
 from support.standin import Say, StandIn
+
+from saage.errors import UsageError
+from saage.remote.protocol import packed, unpacked
 
 FOR_A_TERMINAL = re.compile(r"--[a-z]|saage [a-z]+")
 
@@ -51,3 +55,24 @@ def test_plain_words_survive_a_note_that_was_cut_off(served):
         model.queue(Say(start + "And so on. " * 99, stop="truncated"))
         proposal = served.post("/api/parse", text="greet twice")
     assert proposal["overrides"] == {"times": 2} and len(proposal["note"]) <= 300
+
+
+def test_a_refusal_from_a_box_keeps_both_wordings():
+    refusal = UsageError("it has changed. ", cli="Add --force.", web="Force it.", field="force")
+    arrived = unpacked(packed(refusal))
+    assert (str(arrived), arrived.web, arrived.fields) == (
+        str(refusal),
+        refusal.web,
+        refusal.fields,
+    )
+    assert unpacked(b"from an older saage").web == "from an older saage"
+
+
+def test_chat_is_a_link_and_does_not_count_as_a_flow(tmp_path):
+    (tmp_path / "empty").mkdir()
+    server = Served(tmp_path).start("--flow-path", tmp_path / "empty")
+    try:
+        page = server.client.get("/").text
+    finally:
+        server.close()
+    assert "No flows yet" in page and '<a id="flow-chat" href="/chat"' in page
