@@ -57,10 +57,8 @@ def changes_of(state: ServerState, run_id: str, name: str = "") -> Changes:
         lines = history.lines
     if not (folder.is_remote or folder.snapshots.exists()):
         return Changes("none", step, name, around=around, is_recorded=False)
-    if folder.is_remote:
-        _fetch_log(folder.path, lines, time.monotonic() // 60)
-    elif status == "interrupted" and _snapshots(folder).at_work:
-        run_changes.recorded(folder)  # its last changes, which the patch will have
+    if folder.is_remote or (status != "running" and _snapshots(folder).at_work):
+        _catch_up(folder.path, lines, time.monotonic() // 60)
     log = _log_of(folder)
     version, undo = _standing(log, _stamp(log), step)
     applied = folder.path / "applied"
@@ -150,10 +148,13 @@ def _read(log: Path, _stamp: object) -> Snapshots:
 
 
 @lru_cache(64)
-def _fetch_log(run: Path, _lines: int, _minute: float) -> None:
-    """When its ledger has grown, or after a minute. A patch says if the box is out of reach."""
+def _catch_up(run: Path, _lines: int, _minute: float) -> None:
+    """With a box, or with what a killed engine left. The patch tells of any trouble."""
     with suppress(UsageError):
-        refresh(RemoteRun(RunFolder(run)), background.log, with_logs=True, patience=QUICK_SECONDS)
+        if (folder := RunFolder(run)).is_remote:
+            refresh(RemoteRun(folder), background.log, with_logs=True, patience=QUICK_SECONDS)
+        else:
+            run_changes.recorded(folder)
 
 
 def _log_of(folder: RunFolder) -> Path:

@@ -10,6 +10,8 @@ from support.project import wait_until
 from support.reviewed import command
 
 from saage import api
+from saage.values import head_and_tail
+from saage.views.diff import Patch
 
 start, work = reviewed.start, reviewed.work
 
@@ -207,3 +209,10 @@ def test_a_live_run_keeps_its_version_until_its_files_change(served, start, work
     assert list(shown(served, f"{address}/files", step="two")) == ["b new"]
     forgotten = served.client.get(f"{address}/lines?version=0&file=0&start=0&end=9")
     assert forgotten.status_code == 409
+
+
+def test_a_cut_diff_gives_no_wrong_numbers():
+    whole = "diff --git a/a b/a\n--- a/a\n+++ b/a\n@@ -1,0 +1,200 @@\n" + "+x\n" * 200
+    first, rest = Patch(head_and_tail(f"{whole}@@ -9 +300 @@\n+y\n", 300)).files
+    assert (first.path, first.rows[1].new) == ("a", 1)
+    assert [row.new for row in rest.rows if row.new] == [300]

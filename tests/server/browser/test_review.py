@@ -5,6 +5,7 @@ import json
 from playwright.sync_api import expect
 from support import reviewed
 from support.pages import button
+from support.project import wait_until
 from support.reviewed import command
 from support.standin import StandIn, call
 
@@ -152,3 +153,30 @@ def test_compare_with_a_fork_and_apply_it(page, start, work):
     page.locator("dialog button.primary").click()
     expect(button(page, "Apply")).to_be_visible()
     assert not (work / "a").exists()
+
+
+def test_approving_a_diff_that_is_out_of_date_asks_first(page, served, start, work):
+    job = start(
+        """
+        snapshots: true
+        workflow:
+          - id: both
+            type: parallel
+            body:
+              - {id: ask, type: gate, prompt: Well}
+              - {id: late, type: command, run: "until [ -e ../go ]; do sleep 0.02; done; echo 1 > a"}
+        """,
+        detach=True,
+    )
+    (gate,) = wait_until(lambda: served.get(f"/api/jobs/{job}")["gates"])
+    page.goto(f"/jobs/{job}/changes?gate={gate['id']}")
+    expect(page.get_by_text("No file has changed so far")).to_be_visible()
+    (work.parent / "go").touch()
+    expect(page.locator("#stale")).to_contain_text("out of date")
+    button(page, "Approve").click()
+    expect(page.locator("dialog")).to_contain_text("Approve changes that you have not seen?")
+    button(page, "Go back").click()
+    page.get_by_role("link", name="Show the newest").click()
+    expect(row(page, "+1")).to_be_visible()
+    button(page, "Approve").click()
+    served.until(job, "completed")
