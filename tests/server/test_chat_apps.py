@@ -146,7 +146,9 @@ def test_a_reply_answers_the_question_of_its_thread_and_never_a_newer_one(channe
 def test_a_mention_proposes_a_launch_and_what_was_shown_runs_once(channel):
     server, app, model = channel
     calls = len(model.requests)
-    model.queue(proposing("deploy", target="prod\nx"), proposing("deploy", target="moon"))
+    model.queue(
+        proposing("deploy", target="prod\nx"), proposing("deploy", target="moon", dry_run="maybe")
+    )
     app.write("deploy", mention=True, user=app.STRANGER)
     app.write("deploy", mention=True, channel=app.OTHER_CHANNEL)
     app.write("people talk about a deploy")
@@ -173,10 +175,24 @@ def test_a_mention_proposes_a_launch_and_what_was_shown_runs_once(channel):
 
     other = app.card("moon", app.write("to the moon", mention=True))
     launch = other.buttons["Launch"]
+    assert "dry_run: Not filled in" in other.text
     app.click(other, other.buttons["Dismiss"])
     app.click(other, launch)
     app.card("Dismissed")
     assert len(server.get("/api/jobs", flow="deploy")) == 1
+
+
+def test_only_a_chat_that_was_launched_here_is_posted(channel):
+    server, app, model = channel
+    model.queue("For the page.", proposing("chat", prompt="Hello"), "For the thread.", "Again.")
+    server.until(server.launch("chat", prompt="Hi"), "waiting")
+    thread = app.write("say hello", mention=True)
+    proposal = app.card("Launch chat?", thread)
+    app.click(proposal, proposal.buttons["Launch"])
+    assert not app.card("For the thread.", thread).buttons
+    app.write("once more", thread)
+    app.card("Again.", thread)
+    assert model.requests[-1].last.endswith("once more") and not app.cards("For the page.")
 
 
 @APPS

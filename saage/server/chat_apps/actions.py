@@ -144,12 +144,13 @@ class Actions:
             return
         proposal = plain_words.propose(message.text, flows, self._settings.parser_provider)
         key = key_for("proposal", message.id)
-        self._offer(key, message.thread, proposal.flow, proposal.overrides, proposal.note)
+        doubts = [proposal.note, *(f"{name}: {why}" for name, why in proposal.doubts.items())]
+        self._offer(key, message.thread, proposal.flow, proposal.overrides, *doubts)
 
-    def _offer(self, key: str, thread: str, flow: str, given: dict[str, Any], doubt: str) -> None:
+    def _offer(self, key: str, thread: str, flow: str, given: dict[str, Any], *doubts: str) -> None:
         values = self._values(flow, given)
         subject = json.dumps([flow, given, values])
-        card = self._cards.proposal(flow, values, doubt)
+        card = self._cards.proposal(flow, values, *doubts)
         self._store.add(Post(key, "proposal", card, thread, subject=subject, is_open=True))
 
     def _values(self, flow: str, given: dict[str, Any]) -> dict[str, Any]:

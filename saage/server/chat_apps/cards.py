@@ -21,7 +21,7 @@ from saage.views.gates import GateCard
 
 APPROVE, REJECT, ANSWER, LAUNCH, DISMISS = "Approve", "Reject", "Answer", "Launch", "Dismiss"
 
-_LINE_CHARS = 400
+_LINE_CHARS, _MOST_DOUBTS = 400, 5  # with a full quote, a card must stay within Feishu's 30 KB
 _UNSEEN = re.compile("[\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -71,14 +71,14 @@ class Cards:
         title = f"{job.flow}: {label(job.status, job.tolerated_count)}"
         return self._card(title, quote, facts, page=f"/jobs/{job.job_id}")
 
-    def proposal(self, flow: str, values: Mapping[str, Any], doubt: str) -> Card:
+    def proposal(self, flow: str, values: Mapping[str, Any], *doubts: str) -> Card:
         """Nobody can confirm a value that is cut or masked, so such a one is refused."""
         shown = "\n".join(f"{name} = {_spelled_out(value)}" for name, value in values.items())
         if self._masker.text(shown) != shown:
             raise UsageError("a value holds a secret. Flows take those from the environment.")
         if len(shown) > MOST_CHARS:
             raise UsageError(f"the values of {flow} are too long to show here. Use its form.")
-        card = self._card(f"Launch {flow}?", shown, f"Flow {flow}", doubt)
+        card = self._card(f"Launch {flow}?", shown, f"Flow {flow}", *doubts[:_MOST_DOUBTS])
         return replace(card, buttons=(LAUNCH, DISMISS))
 
     def launched(self, card: Card, flow: str, run_id: str, user: str) -> Card:
