@@ -225,7 +225,9 @@ def _choose_gate(history: History, gate: str | None) -> str:
     for each in gates:
         if isinstance(each, OpenQuestion) and (not waiting or gate in (each.path, each.step)):
             raise UsageError(
-                f"{each.step} asks a question, which is not a gate. Answer it: {each.command}"
+                f"{each.step} asks a question, which is not a gate. ",
+                cli=f"Answer it: {each.command}",
+                web=f"Answer it on its card, or with: {each.command}",
             )
     fitting = [gate] if gate in waiting else [p for p in waiting if gate in (None, *keys_for(p))]
     if len(fitting) != 1:

@@ -30,7 +30,7 @@ class ListedRun(RunInfo, dict=True):
 
     waits_for: Literal["", "answer", "message"] = ""  # the last is a chat between two turns
 
-    @property
+    @cached_property
     def statuses(self) -> tuple[str, ...]:
         """Those that it is listed under. One branch may wait while the others run."""
         if self.waits_for == "message":

@@ -26,3 +26,15 @@ def test_a_card_on_the_page_outlasts_newer_ones_and_links_to_changes(own_server)
     assert f'data-job="{old}"' not in server.client.get("/").text
     kept = server.client.get("/", headers={"Saage-Have": f"gates-{old}"}).text
     assert f'data-job="{old}"' in kept and "1 more waiting" in kept
+
+
+def test_an_idle_chat_waits_for_nobody(served):
+    job = served.post(
+        "/api/jobs", 201, flow="chat", provider="scripted", overrides={"prompt": "Hi"}
+    )["job_id"]
+    assert wait_until(lambda: served.get(f"/api/jobs/{job}")["gates"])[0]["kind"] == "message"
+    served.until(job, "waiting")
+    assert served.get("/api/jobs", status="waiting", q=job) == []
+    assert job not in served.client.get("/").text
+    assert 'class="card waiting gate"' not in served.client.get(f"/jobs/{job}").text
+    assert f'href="/chat/{job}"' in served.client.get("/history?status=idle").text

@@ -17,13 +17,16 @@ main.addEventListener("refreshing", ({ detail: page }) => {
   const seen = cards.filter(isInView), still = seen.find((card) => card.matches(":hover")) ?? seen[0];
   held = still && { card: still, top: still.getBoundingClientRect().top };
   known = new Set(cards);
+  const parents = cards.map(
+    (card) => asked.get(keyOf(card))?.parentElement ?? page.getElementById(card.parentElement.id),
+  );
   for (const card of cards) asked.get(keyOf(card))?.remove();
   const places = new Map();
-  for (const card of cards) {
-    const parent = page.getElementById(card.parentElement.closest("[id]").id);
+  for (const [number, card] of cards.entries()) {
+    if (page.getElementById(card.id)) card.id = `gate-${keyOf(card)}`; // its gate asks again
+    const parent = parents[number];
     if (!parent) continue;
     update(card, asked.get(keyOf(card)));
-    if (page.getElementById(card.id)) card.id = `gate-${keyOf(card)}`; // its gate asks again
     if (!places.has(parent)) {
       const index = [...card.parentElement.children].indexOf(card);
       places.set(parent, parent.querySelector(":scope > .gate") ?? parent.children[index] ?? null);
@@ -34,6 +37,7 @@ main.addEventListener("refreshing", ({ detail: page }) => {
 
 main.addEventListener("refreshed", () => {
   if (held?.card.isConnected) moveTo(held.card, held.top);
+  else document.documentElement.style.minHeight = "";
   for (const card of cardsIn(main)) if (!known.has(card)) arrive(card);
 });
 
