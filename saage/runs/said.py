@@ -15,12 +15,15 @@ class SaidState:
     message: Said
     meant_for: set[str]  # the agents and climbs that were at work when it came, and all who had it
     heard_by: set[str] = field(default_factory=set)  # less any step that is to run again
-    unanswered: set[str] = field(default_factory=set)  # of those: their model has not replied since
     is_in_chat: bool = False  # it began an exchange, so no agent is to hear it as news
 
 
 class SaidLog(dict[str, SaidState]):
     """By id, oldest first. No rewind takes a message back; it only has to be heard again."""
+
+    def __init__(self) -> None:
+        # By step: what it has heard since its model last replied.
+        self._unanswered: dict[str, list[SaidState]] = {}
 
     def apply(self, record: Effect) -> None:
         match record.kind:
@@ -32,20 +35,18 @@ class SaidLog(dict[str, SaidState]):
                 for state in map(self.__getitem__, heard.ids):
                     state.meant_for.update((record.step, *heard.climbs))
                     state.heard_by.add(record.step)
-                    state.unanswered.add(record.step)
+                    self._unanswered.setdefault(record.step, []).append(state)
             case effect_kinds.MESSAGE:
                 for state in map(self.__getitem__, effect_kinds.MESSAGE.read(record).ids):
                     state.heard_by.add(record.step)
                     state.is_in_chat = True
             case effect_kinds.MODEL:
-                for state in self.values():
-                    state.unanswered.discard(record.step)
+                self._unanswered.pop(record.step, None)
 
     def finish(self, step: str) -> None:
         """A step that ended before its model could reply, as by a timeout, has not heard."""
-        for state in self.values():
-            if step in state.unanswered:
-                state.heard_by.discard(step)
+        for state in self._unanswered.pop(step, ()):
+            state.heard_by.discard(step)
 
     def keep_only(self, steps: Container[str]) -> None:
         for state in self.values():

@@ -205,6 +205,22 @@ def test_a_budget_stops_it_between_calls(project, monkeypatch, name):
     assert usage["cost_usd"] == pytest.approx(usage["input_tokens"] * 4e-6, abs=0.001)
 
 
+@EACH
+@isolated
+def test_a_chat_keeps_its_session(project, monkeypatch, name):
+    project.write("opencode.json", '{"permission": {"bash": "ask"}}')
+    uses = "opencode acp" if name == "opencode" else name
+    with model_server(monkeypatch) as server:
+        server.queue(shell(name, "touch made"), "First.", "Second.")
+        ran = project.saage("run", "chat", "Okapi?", "--run-id", "r", f"--set=uses={uses}", code=3)
+        if name == "opencode":
+            assert "touch made" in ran.stderr and not (project.folder / "made").exists()
+            ran = project.saage("approve", "r", code=3)
+        assert ran.stdout == "First.\n" and (project.folder / "made").exists()
+        assert project.saage("say", "r", "Zebra?", code=3).stdout == "Second.\n"
+    assert "Okapi?" in json.dumps(server.requests[-1].body) and server.requests[-1].tool_results
+
+
 @isolated
 def test_an_acp_program_that_asks_meets_the_denylist(project, monkeypatch):
     flow(project, "opencode")
