@@ -110,7 +110,9 @@ async def say_async(
         return await _remote(folder).say(text, to, answers, options)
     resume, hooks = resume_of(options)
     detach = options.get("detach", False)
-    if answers and resume.from_step is None and (chat := chat_for(History.read(folder), to)):
+    # One that may not answer still reaches a chat, unless the caller would be kept for its reply.
+    may_chat = (answers or detach) and resume.from_step is None
+    if may_chat and (chat := chat_for(History.read(folder), to)):
         return await send(folder, chat, text, resume, hooks, detach=detach)
     return await say(folder, text, to, resume, hooks, answers=answers, detach=detach)
 

@@ -51,7 +51,7 @@ class TerminalPerson:
                 if not self._has_chatted:
                     _say(Line("faint", _HOW_TO_CHAT))
                 self._has_chatted = True
-                while not (text := await _input("> ")):
+                while not (text := await _input("> ", takes_typed=True)):
                     pass
         except EOFError:
             if is_present() and is_foreground(sys.stdin):  # Ctrl-D
@@ -94,9 +94,10 @@ def _require_foreground() -> None:
         raise EOFError
 
 
-async def _input(label: str) -> str:
+async def _input(label: str, takes_typed: bool = False) -> str:
     """Polls, since a blocking read could not be cancelled. Pasted lines count as one answer."""
-    _discard_typed()
+    if not takes_typed:  # what was typed before a question must not answer it
+        _discard_typed()
     click.echo(f"  {label}", nl=False, err=True)
     text = ""
     try:

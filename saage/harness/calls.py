@@ -25,6 +25,7 @@ _REPEATED = (
     "Do not repeat it; change the arguments or the approach."
 )
 _UNFINISHED = "ERROR: you ran out of time, so this call was stopped, or was never made."
+_STOPPED = "ERROR: your reply was stopped, so this call was cut short, or was never made."
 
 
 class Caller:
@@ -56,7 +57,8 @@ class Caller:
         # If the step is over, a later one is continuing its conversation.
         if effects.effect is None and not effects.is_over:
             await self._perform(effects, call, limit)
-        return recorded(effects, call.id) or ToolResult(call.id, _UNFINISHED, True)
+        missing = _STOPPED if self._bench.chat else _UNFINISHED
+        return recorded(effects, call.id) or ToolResult(call.id, missing, True)
 
     async def _perform(self, effects: Effects, call: ToolCall, limit: int) -> None:
         # A call that is under way is seen to its end, even if the budget has run out since.

@@ -175,7 +175,7 @@ def _effect(record: Effect, who: str, logs: Path | None) -> Iterator[Line]:
             yield Line("plain", f"  {who}: asked again: {asked[:200]}")
         case effect_kinds.SAID:
             said = effect_kinds.SAID.read(record)
-            whom = f" to {said.to}" if said.to else ""
+            whom = f" to {said.to.removeprefix('/')}" if said.to else ""
             yield Line("plain", f"you said{whom}: {head_and_tail(said.text, _SHOWN_CHARS)}")
         case effect_kinds.ANSWER if record.part:
             note = effect_kinds.ANSWER.read(record).note

@@ -65,7 +65,8 @@ def test_a_failed_reply_does_not_end_it(project, model):
     model.queue(Say("Half", stop="truncated"), Say("No.", stop="refused"), "Fine.", Fail(400))
     assert "max_steps" in start(project, "one", "--set", "max_steps=2").stdout
     assert say(project, "two") == "Done."
-    assert "no such model" in say(project, "three")
+    failed = say(project, "three")
+    assert "no such model" in failed and "saage resume" not in failed
     assert "cut off" in say(project, "four")
     assert "refused" in say(project, "five")
     assert say(project, "six") == "Fine."
@@ -74,6 +75,15 @@ def test_a_failed_reply_does_not_end_it(project, model):
     say(project, "seven")
     [tolerated] = project.saage("finish", "r", "--json", code=0).json["tolerated"]
     assert (tolerated["step"], tolerated["kind"]) == ("chat[7]/reply", "provider")
+
+
+def test_a_spent_budget_halts_it_and_keeps_the_message(project, model):
+    model.queue(Fail(400), "Second.", "Third.")
+    start(project, "one", "--budget", "usd=0.5")
+    say(project, "two")
+    assert "budget" in project.saage("say", "r", "three", code=1).stderr
+    assert project.saage("resume", "r", "--budget", "usd=50", code=3).stdout == "Third.\n"
+    assert model.requests[-1].prompts == ["one\n\ntwo", "three"]
 
 
 def test_a_knob_chooses_its_skill(project, model):
@@ -145,7 +155,7 @@ def test_stopping_a_reply_stops_its_command(project, model, is_killed):
     else:
         assert finish(process).stdout == "Second.\n"
     assert model.requests[-1].prompts == ["one", "two"]
-    assert "stopped" in model.requests[-1].tool_results[0]
+    assert "reply was stopped" in model.requests[-1].tool_results[0]
     assert "pid" in project.saage("diff", "r", "chat[1]").stdout
 
 
@@ -232,8 +242,8 @@ def test_an_idle_chat_is_not_resumed_or_notified_and_is_pruned(project, model, h
 def test_on_a_terminal(project, model):
     model.queue("Hello there.", "Second answer.", "Third answer.")
     with closing(Terminal([*SAAGE, "run", "chat", "Hi", "--run-id", "r"])) as terminal:
+        terminal.type("More\n")  # before it has answered
         terminal.expect(r"(?s)Hello there\..*Ctrl-D.*  > ")
-        terminal.type("More\n")
         terminal.expect(r"(?s)Second answer\..*  > ")
         terminal.type("/later\n")
         assert terminal.exit_code() == 3

@@ -101,11 +101,14 @@ def model_server(monkeypatch):
             "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
             "CLAUDE_CODE_MAX_RETRIES": "0",
             "CODEX_API_KEY": KEY,
-            "OPENCODE_CONFIG_CONTENT": json.dumps(opencode),
             "OPENCODE_DISABLE_MODELS_FETCH": "1",
         }
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
+        # In a file, since saage gives an ACP program no variable that holds a key.
+        settings = Path.home() / ".config/opencode/opencode.json"
+        settings.parent.mkdir(parents=True, exist_ok=True)
+        settings.write_text(json.dumps(opencode))
         codex = Path.home() / ".codex"
         codex.mkdir(exist_ok=True)
         (codex / "config.toml").write_text(

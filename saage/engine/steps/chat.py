@@ -148,7 +148,7 @@ class _Reply(agent.Node):
             if halt.kind != "provider" or recorder.halt is not halt:
                 raise
             recorder.halt = None  # the person decides what comes next
-            kind, why, written = halt.kind, str(halt), ""
+            kind, why, written = halt.kind, halt.web, ""  # a resume is not what it needs
         finally:
             if working.cancel():
                 await asyncio.gather(working, return_exceptions=True)

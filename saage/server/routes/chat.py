@@ -29,6 +29,6 @@ def get_chat(state: State, job_id: str, after: int = Query(0, ge=0)) -> Response
 
 @router.post("/jobs/{job_id}/interrupt")
 def interrupt_chat(state: State, job_id: str, body: InterruptRequest | None = None) -> Response:
-    with state.jobs.steering(job_id):
+    with state.jobs.steering(job_id), state.listing.handing_over(job_id):
         api.interrupt_chat(job_id, detach=True, force=bool(body and body.force))
     return get_job(state, job_id)

@@ -66,7 +66,7 @@ def test_a_chat_from_its_first_message_to_its_end(page, served, model):
     expect(page.get_by_label("Message")).to_have_value("A draft")
 
     send(page, "x" * 20_001)
-    expect(page.locator("#say .problem")).to_contain_text("20,000")
+    expect(page.locator("#send .problem")).to_contain_text("20,000")
     expect(page.get_by_label("Message")).to_have_value("x" * 20_001)
     send(page, "Third")
     expect(page.locator(".card.failed")).to_contain_text("out of order")
