@@ -156,7 +156,7 @@ def cancel(run_id: str) -> None:
 @click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
 @click.option("--force", is_flag=True, help="Also runs with the only copy of unmerged work.")
 def prune(older_than: str, unfinished: bool, dry_run: bool, force: bool) -> None:
-    """Delete old completed and cancelled runs. Workspaces are not touched.
+    """Delete old completed and cancelled runs, and idle chats. Workspaces are not touched.
 
     \b
     Example:

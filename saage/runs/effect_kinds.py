@@ -60,6 +60,7 @@ class ChatMessage(Struct, frozen=True, omit_defaults=True):
 
     text: str
     ids: tuple[str, ...] = ()  # of what was `said`, unless it was typed at a terminal
+    is_prompt: bool = False  # the flow gave it
 
 
 class Order(Struct, frozen=True, omit_defaults=True):

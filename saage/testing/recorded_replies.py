@@ -16,14 +16,20 @@ from saage.runs.records import Effect, Retired
 from saage.spec.script_yaml import keys_for
 
 _CLOSING = re.compile(rf"(?<={paths.FINALLY})\d+")
-_SCRIPTED = (effect_kinds.MODEL, effect_kinds.TOOL, effect_kinds.ANSWER, effect_kinds.HEARD)
+_SCRIPTED = (
+    effect_kinds.MODEL,
+    effect_kinds.TOOL,
+    effect_kinds.ANSWER,
+    effect_kinds.HEARD,
+    effect_kinds.MESSAGE,
+)
 
 
 def transcript(reader: LedgerReader) -> dict[str, Any]:
     """The `replies`, `gates` and `answers` that a replay of the run needs."""
     replies: dict[str, list[Any]] = {}
     gates: dict[str, list[Any]] = {}
-    answers: list[str] = []
+    answers: list[tuple[float, str]] = []  # each with its time
     questions: set[str] = set()
     for effect, later in _standing(reader):
         step = _CLOSING.sub("1", effect.step)  # a replay runs `finally` once
@@ -37,8 +43,13 @@ def transcript(reader: LedgerReader) -> dict[str, Any]:
             answer = effect_kinds.ANSWER.read(effect)
             gates[step] = [{"approved": answer.approved} | _filled(note=answer.note)]
         elif effect.path in questions and not effect_kinds.is_failed_call(effect):
-            answers.append(effect_kinds.TOOL.read(effect))
-    return _filled(replies=_keyed(replies), gates=_keyed(gates), answers=answers)
+            answers.append((effect.clock, effect_kinds.TOOL.read(effect)))
+        elif effect.kind == effect_kinds.MESSAGE:
+            message = effect_kinds.MESSAGE.read(effect)
+            if message.text and not message.is_prompt:
+                answers.append((effect.clock, message.text))
+    in_order = [text for _, text in sorted(answers)]
+    return _filled(replies=_keyed(replies), gates=_keyed(gates), answers=in_order)
 
 
 def _standing(reader: LedgerReader) -> Iterable[tuple[Effect, list[Effect]]]:

@@ -86,6 +86,17 @@ def test_a_spent_budget_halts_it_and_keeps_the_message(project, model):
     assert model.requests[-1].prompts == ["one\n\ntwo", "three"]
 
 
+def test_an_ended_chat_is_recorded_as_a_test(project, model):
+    project.flow("workflow: [{id: c, type: chat, prompt: one, agent: {id: a, type: agent}}]")
+    model.queue("First.", "Second.")
+    project.run(code=3)
+    say(project, "two")
+    project.saage("finish", "r", code=0)
+    project.saage("test", ".", "--record", "r", code=0)
+    assert "two" in project.read("script.yaml")
+    project.saage("test", ".", code=0)
+
+
 def test_a_knob_chooses_its_skill(project, model):
     project.write(".claude/skills/poet/SKILL.md", "---\nname: poet\ntools: [Read]\n---\nRhyme.")
     assert "did you mean 'poet'" in start(project, "--set", "skill=poett", code=2).stderr

@@ -87,7 +87,7 @@ class Node(StepNode[steps.Chat, _Plan]):
         place = scope.effects.at(f"{paths.MESSAGE}{len(chat.messages) + 1}]")
         if (message := place.recorded(MESSAGE)) is None:
             if chat.first.strip() and not chat.messages:
-                message = place.record(MESSAGE, ChatMessage(chat.first))
+                message = place.record(MESSAGE, ChatMessage(chat.first, is_prompt=True))
             else:
                 news, latest = partial(self._news, chat), _as_prompt(chat.replies)
                 message = await message_at(scope, place, latest, news)

@@ -39,7 +39,9 @@ box.form.addEventListener("sent", () => {
 
 if (main.matches(".chat")) {
   const page = document.documentElement;
-  const toEnd = () => follows && scrollTo(0, page.scrollHeight);
+  // A second card must not move the first from under the pointer.
+  const openCards = () => main.querySelectorAll(".gate:not([data-version=receipt])").length;
+  const toEnd = () => follows && openCards() < 2 && scrollTo(0, page.scrollHeight);
   let top = 0;
   addEventListener("scroll", () => {
     const isAtEnd = page.scrollHeight - scrollY - innerHeight < 40;
