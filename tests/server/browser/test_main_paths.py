@@ -145,7 +145,7 @@ def test_a_point_on_a_climbs_chart_opens_its_diff(page, served):
     job = served.launch("climb")
     served.until(job, "completed")
     page.goto(f"/jobs/{job}")
-    page.locator("svg.climb a").last.click()
+    page.locator("svg.climb .point").last.click()
     expect(page.locator(".added").last).to_be_visible()
     expect(page.locator(".added").last).to_have_text("+2")
     with page.expect_download() as download:
