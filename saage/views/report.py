@@ -60,6 +60,13 @@ class _Answered(Struct):
 _ANSWERED = effect_kinds.Kind("model", _Answered)  # reads no more of a reply than its model
 
 
+class _Delivered(Struct):
+    ids: tuple[str, ...] = ()
+
+
+_DELIVERED = effect_kinds.Kind("heard", _Delivered)  # the messages that an agent or a chat took
+
+
 class Overview(Struct, tag="run", tag_field="record"):
     run_id: str
     flow: str
@@ -247,8 +254,8 @@ class Report:
             self.tree.apply(record)
             if isinstance(record, Effect):
                 self._bill(record)
-                if record.kind == effect_kinds.HEARD:
-                    for id_ in effect_kinds.HEARD.read(record).ids:
+                if record.kind in (effect_kinds.HEARD, effect_kinds.MESSAGE):
+                    for id_ in _DELIVERED.read(record).ids:
                         self.heard[id_][record.step] = record.at
             elif isinstance(record, RunOpened):
                 self.is_cancelling = False

@@ -138,7 +138,7 @@ class _Transcriber:
                         yield call
                 yield from self._entries_of(record)
         for intent, _ in self._launches.values():
-            yield _entry(intent, "note", "no result yet; `saage logs` shows what it has printed")
+            yield _entry(intent, "note", "no result yet; the run's log shows what it has printed")
         yield from self._calls.values()
 
     def _entries_of(self, record: EffectRecord) -> Iterator[TranscriptEntry]:

@@ -109,3 +109,50 @@ def test_fork_at_a_turn_with_another_model_and_knob(page, served):
     compare = page.get_by_role("link", name="Compare the two")
     expect(compare).to_have_attribute("href", f"/compare?a={job}&b={fork}")
     assert "no step 'nope'" in served.post(f"/api/jobs/{job}/fork", 409, step="nope")["detail"]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_finish_a_climb_that_its_budget_has_halted(page, served):
+    folder = served.flow(
+        "halted",
+        """
+        budget: {tokens: 1}
+        workflow:
+          - id: climb
+            type: hill_climb
+            metric: score
+            max_iterations: 5
+            propose: {id: idea, type: agent, prompt: Improve it., tools: [write_file]}
+            evaluate: {id: judge, type: command, run: cat value, set: {score: '\\d+'}}
+        """,
+    )
+    (folder / "value").write_text("1\n")
+    with (
+        StandIn(lambda _: call("write_file", path="value", content="2")) as model,
+        served.using(model),
+    ):
+        job = served.launch("halted")
+        served.until(job, "failed")
+        page.goto(f"/jobs/{job}?step=climb[0]/judge")
+        expect(page.locator(".notice.failed")).to_contain_text("budget")
+        expect(page.locator(".notice.failed")).not_to_contain_text("--budget")
+        expect(page.locator(".step-heading")).to_contain_text("judge")
+        expect(page.locator(".fork")).to_have_count(0)  # none can start inside a climb
+        button(page, "Finish the climb").click()
+        button(page, "Finish it").click()
+        expect(page.locator("#status")).to_have_text("completed")
+    expect(page.locator("[data-step=climb]")).to_contain_text("finish")
+
+
+def test_a_chats_run_shows_its_messages_as_heard(page, served):
+    with StandIn(lambda _: "Hello.") as model, served.using(model):
+        job = served.launch("chat", prompt="Hi")
+        served.until(job, "waiting")
+        served.post(f"/api/jobs/{job}/say", text="And you?")
+        page.goto(f"/jobs/{job}")
+        expect(page.locator("#messages")).to_contain_text(re.compile(r"And you\?\s+Heard by"))
+        link = page.get_by_role("link", name="Open the chat")
+        expect(link).to_have_attribute("href", f"/chat/{job}")
+        button(page, "End the chat").click()
+        button(page, "Finish it").click()
+        expect(page.locator("#status")).to_have_text("completed")
