@@ -26,7 +26,14 @@ from saage.workspace.git import UserGit
 
 _LOW_DISK_BYTES = 100 * 1024 * 1024
 # extra: a module that it brings
-_EXTRAS = {"acp": "acp", "remote": "boto3", "mcp": "mcp", "server": "fastapi"}
+_EXTRAS = {
+    "acp": "acp",
+    "remote": "boto3",
+    "mcp": "mcp",
+    "server": "fastapi",
+    "slack": "slack_sdk",
+    "feishu": "lark_oapi",
+}
 
 
 class Finding(NamedTuple):

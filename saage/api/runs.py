@@ -17,7 +17,7 @@ from saage.engine import local_runs
 from saage.engine.options import ResumeOptions, RunOptions, Source, hooks_of, resume_of, start_of
 from saage.errors import UsageError
 from saage.files import remove
-from saage.runs.chats import waits_for_message
+from saage.runs.chats import open_chats, waits_for_message
 from saage.runs.folder import RunFolder, RunIsLive, runs_root
 from saage.runs.history import History
 from saage.runs.inbox import Answer
@@ -273,7 +273,7 @@ def _is_idle_chat(info: RunInfo) -> bool:
         history = History.read(RunFolder(runs_root() / info.run_id))
     except UsageError:
         return False
-    return waits_for_message(history) or info.status == "cancelled"
+    return waits_for_message(history) or (info.status == "cancelled" and bool(open_chats(history)))
 
 
 def _latest_unfinished() -> str:

@@ -38,6 +38,12 @@ class Jobs:
     def flow(self, name: str) -> api.FlowInfo:
         return self.flow_list.named(name).info
 
+    def flow_to_trigger(self, name: str) -> api.FlowInfo:
+        """Never the built-in chat, which would stand in for a flow of that name that is gone."""
+        if (listed := self.flow_list.named(name)).is_chat:
+            raise UsageError("the built-in chat waits for a person, so no trigger can start it")
+        return listed.info
+
     def launch(
         self,
         name: str,

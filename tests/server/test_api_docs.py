@@ -11,6 +11,7 @@ from support.standin import StandIn
 
 PAGE = (Path(__file__).parents[2] / "docs/server_api.md").read_text()
 SECTIONS = dict(re.findall(r"^### (\w+ /api/\S+)\n(.*?)(?=^#+ |\Z)", PAGE, re.M | re.S))
+STARTS = {"POST /api/jobs": "JOB", "POST /api/jobs/{id}/fork": "FORK"}
 AFTERWARDS = {"reject": "failed", "resume": "waiting", "approve": "completed"}
 
 
@@ -36,27 +37,32 @@ def test_every_route_has_an_example(served):
 
 @pytest.mark.skipif(not (shutil.which("curl") and shutil.which("sh")), reason="needs curl")
 def test_each_example_does_what_the_page_says(tmp_path):
-    server, job = Served(tmp_path), ""
+    server = Served(tmp_path)
+    chat = {"flow": "chat", "overrides": {"prompt": "Hi"}}
     server.flow("release", block("yaml", PAGE))
     words = '{"flow": "release", "knobs": [{"name": "version", "value": "2.10"}], "note": ""}'
     with StandIn(lambda request: words) as model:
         provider = {"type": "local", "model": "m", "base_url": model.url()}
         (server.home / "server.yaml").write_text(json.dumps({"parser_provider": provider}))
+        (server.home / "config.yaml").write_text(json.dumps({"provider": provider}))
         opening = block("sh", PAGE).replace("8321", str(server.start().port))
         try:
+            ids = {"CHAT": server.post("/api/jobs", 201, **chat)["job_id"], "JOB": ""}
+            server.until(ids["CHAT"], "waiting")
             for route, section in SECTIONS.items():
                 command = ["sh", "-ec", opening + block("sh", section)]
-                out = subprocess.check_output(command, env=server.env | {"JOB": job}, text=True)
+                out = subprocess.check_output(command, env=server.env | ids, text=True)
                 if shown := block("text", section):
                     assert out.rstrip().splitlines()[-2:] == shown.splitlines()[-2:]
                     continue
-                job = job or (json.loads(out)["job_id"] if route == "POST /api/jobs" else "")
+                if name := STARTS.get(route):
+                    ids[name] = json.loads(out)["job_id"]
                 shown = block("json", section) or '{"job_id": "3fa9c41d07"}'
-                assert holds(json.loads(out), json.loads(shown.replace("3fa9c41d07", job))), out
-                if job:
-                    at = f"/api/jobs/{job}"
-                    wait_until(lambda at=at: server.get(at)["status"] != "running")
-                    status = server.get(at)["status"]
-                    assert status == AFTERWARDS.get(route.rpartition("/")[2], status)
+                assert holds(
+                    json.loads(out), json.loads(shown.replace("3fa9c41d07", ids["JOB"]))
+                ), out
+                wait_until(lambda: not server.get("/api/jobs", status="running"))
+                if status := AFTERWARDS.get(route.rpartition("/")[2]):
+                    assert server.get(f"/api/jobs/{ids['JOB']}")["status"] == status
         finally:
             server.close()

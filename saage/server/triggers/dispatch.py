@@ -90,7 +90,7 @@ class Dispatcher:
 
     def _start(self, event: event_store.Pending) -> None:
         try:
-            flow = self._jobs.flow(self.trigger.flow)
+            flow = self._jobs.flow_to_trigger(self.trigger.flow)
             knobs = typed_values(flow, json.loads(event.knobs))
             _start_run(StartRequest(event.run_id, flow.path, plain(knobs), self.trigger.budget))
         except (UsageError, OSError, ValueError) as error:

@@ -146,7 +146,7 @@ def _secret_problem(key: str, written: str) -> str | None:
 
 
 def _flow_faults(trigger: Trigger, jobs: Jobs) -> Iterator[Fault]:
-    info = jobs.flow(trigger.flow)
+    info = jobs.flow_to_trigger(trigger.flow)
     flow = load_flow(info.path, given=list(trigger.knobs))
     for key in knobs.required_inputs(flow):
         if key not in trigger.knobs:

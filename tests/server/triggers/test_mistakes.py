@@ -75,3 +75,10 @@ def test_what_the_flows_and_the_secrets_show(site, dispatcher):
         ],
     )
     assert "tiny" not in str(found)
+
+
+def test_the_built_in_chat_never_stands_in_for_a_flow(site, dispatcher):
+    found = problems(
+        site, dispatcher, "triggers: {a: {type: cron, flow: chat, schedule: 0 2 * * *}}"
+    )
+    assert_match(found, ["1: .*no trigger can start it"])
