@@ -48,6 +48,12 @@ def take_in(recorder: Recorder) -> None:
         inbox.dequeue(id_)
 
 
+def waiting_for(recorder: Recorder, step: str) -> list[Said]:
+    """The messages that no agent has got, and that this one may."""
+    take_in(recorder)
+    return [said for said in recorder.history.said.unheard() if is_for(said, step)]
+
+
 def record_said(recorder: Recorder, said: Said) -> None:
     history = recorder.history
     if said.id not in history.said:

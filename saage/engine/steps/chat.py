@@ -30,8 +30,7 @@ from saage.runs.effect_kinds import MESSAGE, ChatMessage
 from saage.runs.loop_orders import orders_of
 from saage.runs.messages import Prompt
 from saage.runs.records import StepFinished
-from saage.runs.said import is_for
-from saage.runs.steering import take_in
+from saage.runs.steering import waiting_for
 from saage.shell import commands
 from saage.shell.processes import main_of
 from saage.spec import steps
@@ -98,10 +97,9 @@ class Node(StepNode[steps.Chat, _Plan]):
 
     def _news(self, chat: _Chat) -> ChatMessage | None:
         """All that was said and has reached no agent, or else the end, if that was ordered."""
-        scope, recorder = chat.scope, chat.scope.effects.recorder
-        take_in(recorder)
+        scope = chat.scope
         reply = f"{scope.path}[{len(chat.messages) + 1}]/{self.step.agent[0].id}"
-        if said := [each for each in recorder.history.said.unheard() if is_for(each, reply)]:
+        if said := waiting_for(scope.effects.recorder, reply):
             return ChatMessage("\n\n".join(s.text for s in said), tuple(s.id for s in said))
         return ChatMessage("") if orders_of(scope.effects) else None
 
