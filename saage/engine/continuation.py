@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from saage.engine.scope import Scope
 from saage.engine.team import hand_offs
@@ -12,11 +12,13 @@ from saage.runs.effects import Effects
 from saage.runs.messages import Prompt
 from saage.runs.records import StepFinished
 from saage.spec import steps
-from saage.values import head_and_tail
+from saage.values import head_and_tail, listed
+from saage.workspace.snapshots import changed_files
 
 _DEAD_ENDS = ("truncated", "refused")  # such a conversation would end the same way again
 _RECAP_CHARS = 8000
 _CHAT_RECAP_CHARS = 24_000
+_UNDOS = {"undo": "undone", "redo": "brought back"}
 _HANDED_BACK = (
     "The task is yours again, and the files may have changed since you handed it off. "
     "The last to work on it was {}, which answered:\n{}"
@@ -78,10 +80,19 @@ def prompt_in_chat(
         with place.read_back():
             if place.at("uses").recorded(USES) != program:
                 return Prompt(system, afresh(), worktree=worktree)
-        told = _told(scope, record, earlier, system, [message])
+        told = _told(scope, record, earlier, system, [*_undos_since(scope, record), message])
         # A program may have lost its session.
         return Prompt(system, afresh() if program else message, record.path, told, worktree)
     return Prompt(system, "\n\n".join(filter(None, (*preface, message))), worktree=worktree)
+
+
+def _undos_since(scope: Scope, reply: StepFinished) -> Iterator[str]:
+    """Up to this reply's start, since a resume does not change what it was asked."""
+    states = scope.effects.recorder.history.steps
+    lines = range(states[reply.path].line, states[scope.path].line)
+    for each in scope.tracker.snapshots.all if scope.tracker else ():
+        if each.cause in _UNDOS and each.line in lines and (files := changed_files(each.edits)):
+            yield f"[The user has {_UNDOS[each.cause]} your changes to: {listed(tuple(files), 50)}]"
 
 
 def _is_spoilt(reply: StepFinished) -> bool:

@@ -59,6 +59,21 @@ def test_undo_takes_back_one_exchange_or_all_and_no_edit_of_the_persons(project,
     assert os.listdir() == ["mine"]
 
 
+def test_the_agent_hears_once_of_each_undo_and_redo(project, model):
+    model.queue(call("write_file", path="a.txt", content="a"), "Written.")
+    model.respond = lambda request: "Noted."
+    start(project, "Go")
+    for text in ("two", "three"):
+        project.saage("undo", "r", "chat[1]", code=0)
+        say(project, text)
+    say(project, "four")
+    assert model.requests[-1].prompts[1:] == [
+        "[The user has undone your changes to: a.txt]\n\ntwo",
+        "[The user has brought back your changes to: a.txt]\n\nthree",
+        "four",
+    ]
+
+
 def test_a_failed_reply_does_not_end_it(project, model):
     look = call("list_files")
     model.queue(look, look, "My report.", look, "Done.", Fail(400, "no such model"))
