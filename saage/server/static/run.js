@@ -36,8 +36,15 @@ function showLatestMessage() {
 let turn;
 main.addEventListener("change", ({ target }) => target.matches(".fork [name=step]") && (turn = target));
 
+/** Following to a new attempt would replace the fork form, and what was typed in it. */
+function stayWhileForking() {
+  if (main.querySelector(".fork[open]")) main.querySelector("[data-version^=follows-]")?.remove();
+}
+main.addEventListener("toggle", stayWhileForking, true);
+
 main.addEventListener("refreshed", () => {
   showLatestMessage();
+  stayWhileForking();
   const turns = main.querySelector(".fork select[name=step]");
   if (turns && turn && [...turns.options].some(({ value }) => value === turn.value)) turns.value = turn.value;
   // The selection has followed its step to a new attempt, so the address does too.

@@ -47,6 +47,31 @@ def test_a_selected_step_follows_a_rejection_and_an_old_attempt_says_so(page, se
     expect(panel).to_contain_text("draft number 3")
 
 
+def test_an_open_fork_form_keeps_the_selection_from_following(page, served):
+    served.flow(
+        "forked",
+        """
+        snapshots: true
+        shared: {word: one}
+        workflow:
+          - id: fix
+            type: retry_loop
+            max_iterations: 2
+            action: {id: draft, type: command, run: "echo {{ word }}"}
+            check: {id: review, type: gate, prompt: "Is draft {{ iteration }} good?"}
+        """,
+    )
+    served.until(job := served.launch("forked"), "waiting")
+    page.goto(f"/jobs/{job}?step=fix[1]/draft")
+    page.get_by_text("Fork from here").click()
+    page.get_by_label("word").fill("half typed")
+    served.post(f"/api/jobs/{job}/reject")
+    expect(page.locator("#notices")).to_contain_text("Is draft 2 good?")
+    assert page.get_by_label("word").input_value() == "half typed"
+    expect(page.locator("#older")).to_contain_text("not the one under review")
+    served.post(f"/api/jobs/{job}/cancel")
+
+
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_selected_step_follows_to_a_rework(page, served):
     served.flow(
