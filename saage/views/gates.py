@@ -19,6 +19,7 @@ from saage.runs.result import OpenGate, OpenMessage, OpenQuestion
 Kind = Literal["gate", "question", "message"]  # the last is a chat's wait for the next one
 
 _KINDS: dict[type, Kind] = {OpenGate: "gate", OpenQuestion: "question", OpenMessage: "message"}
+_ASKS_CHARS = 250
 _IF_REFUSED = "If you reject, the program is refused this, gets your note, and goes on."
 
 
@@ -32,6 +33,15 @@ class GateCard(Struct, frozen=True, omit_defaults=True):
     if_rejected: str = ""  # what rejecting a gate will do, as a sentence
     has_changes: bool = False  # the run had changed files when it asked
     command: str = ""  # that answers a question in a terminal
+
+    @property
+    def parts(self) -> tuple[str, str]:
+        """The prompt, less the question that a long one ends in, which must stay in view."""
+        lines = self.prompt.rstrip().split("\n")
+        for start in range(max(len(lines) - 2, 3), len(lines)):
+            if lines[start].endswith("?") and len(last := "\n".join(lines[start:])) <= _ASKS_CHARS:
+                return "\n".join(lines[:start]), last
+        return self.prompt, ""
 
 
 def gate_card(history: History, gate: OpenGate) -> GateCard:

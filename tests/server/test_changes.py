@@ -175,7 +175,8 @@ def test_a_gate_in_a_worktree_shows_the_changes_made_there(served, start, work, 
 def test_a_run_without_snapshots_and_a_step_in_a_worktree_say_why(served, start):
     flow = f"workflow: [{{id: apart, type: sequence, worktree: true, body: [{EDIT}]}}]"
     job = start(flow)
-    assert "does not record" in served.client.get(f"/jobs/{job}/changes").text
+    page = served.client.get(f"/jobs/{job}/changes").text
+    assert "does not record" in page and "<code>value</code>" in page
     assert "does not record" in served.client.get(f"/jobs/{job}/changes/files").text
     assert "no snapshots" in served.client.get(f"/api/jobs/{job}/diff").json()["detail"]
     assert "cannot be compared" in served.client.get(f"/compare?a={job}&b={job}").text

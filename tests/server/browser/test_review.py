@@ -180,3 +180,27 @@ def test_approving_a_diff_that_is_out_of_date_asks_first(page, served, start, wo
     expect(row(page, "+1")).to_be_visible()
     button(page, "Approve").click()
     served.until(job, "completed")
+
+
+def test_a_long_gates_question_is_in_view_and_its_answer_outdates_nothing(page, served, start):
+    job = start(
+        r"""
+        snapshots: true
+        workflow:
+          - id: apart
+            type: sequence
+            worktree: true
+            body:
+              - {id: edit, type: command, run: seq 50 | tee a}
+              - {id: ask, type: gate, prompt: "{{ results.edit.stdout }}\nPush it?\nOr say why not."}
+        """
+    )
+    page.set_viewport_size({"width": 390, "height": 700})
+    for address in (f"/jobs/{job}", f"/jobs/{job}/changes?gate={gate_of(served, job)}"):
+        page.goto(address)
+        card = page.locator(".gate").get_by_text("Push it?")
+        assert card.evaluate("part => part.scrollHeight <= part.clientHeight")
+        expect(card).to_be_in_viewport()
+    button(page, "Approve").click()
+    expect(page.locator("#subject")).to_contain_text("completed")
+    assert page.locator("#stale").inner_text() == ""
