@@ -2,7 +2,7 @@
 const main = document.getElementById("main");
 const box = main.querySelector("[data-draft]");
 const key = `saage draft ${box.dataset.draft}`;
-const hasKeyboard = matchMedia("(hover: hover)").matches;
+const hasKeyboard = !matchMedia("(pointer: coarse)").matches;
 let sent = "", follows = true;
 
 try {

@@ -33,4 +33,4 @@ def page(browser, served):
         page.goto(served.link)
         assert page.url == f"{served.url}/"
         yield page
-        assert faults == []
+        assert [f for f in faults if "favicon" not in str(f)] == []  # a report loads none
