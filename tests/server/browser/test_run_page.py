@@ -189,6 +189,7 @@ def test_a_command_outlives_its_engine_and_every_tab_sees_the_cancel(page, serve
 
     other = page.context.new_page()
     other.goto(f"/jobs/{job}")
+    page.bring_to_front()
     button(page, "Cancel").press("Enter")
     button(page, "Cancel the run").press("Enter")
     for tab in (page, other):
