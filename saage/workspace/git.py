@@ -196,6 +196,7 @@ def _execute(
                 stdout_as_string=False,
                 strip_newline_in_stdout=False,
                 start_new_session=new_session,
+                allow_unsafe_options=True,  # such as --prefix; saage writes every option itself
             )
         except git.GitCommandNotFound:
             raise GitError(_NO_GIT) from None
