@@ -1,14 +1,19 @@
 #!/bin/sh
 # Makes .venv beside this file and installs saage into it. Safe to run again.
-# With arguments, then runs them in that environment: ./setup.sh pytest -q
+#   ./setup.sh saage ...   installs what users need, then runs saage
+#   ./setup.sh pytest -q   installs everything, then runs that or any other command
+#   ./setup.sh             installs everything
 set -eu
 
 root=$(CDPATH='' cd -- "$(dirname -- "$0")" && pwd -P)
 venv=$root/.venv
-stamp=$venv/installed-from
 case $(uname -s) in
 MINGW* | MSYS*) programs=$venv/Scripts ;;
 *) programs=$venv/bin ;;
+esac
+case ${1:-} in
+saage) extras=server,mcp stamp=light-install-from ;;
+*) extras=dev stamp=installed-from ;;
 esac
 
 die() {
@@ -20,10 +25,14 @@ is_recent() {
     "$1" -c 'import sys; sys.exit(sys.version_info < (3, 10))' >/dev/null 2>&1
 }
 
-# An editable install holds this folder's path, so a checkout that has moved installs again.
+# An editable install records this folder's path, so a checkout that has moved installs again.
 wanted() {
     printf '%s\n' "$root"
     cat "$root/pyproject.toml"
+}
+
+is_current() {
+    [ -x "$programs/python" ] && [ "$(wanted)" = "$(cat "$venv/$1" 2>/dev/null)" ]
 }
 
 make_venv() {
@@ -50,18 +59,24 @@ install() {
     is_recent "$programs/python" ||
         die "$venv has no working Python 3.10 or later. Remove that folder, and run this again."
     echo "setup: installing saage into $venv"
-    rm -f "$stamp"
+    for each in installed-from light-install-from; do
+        is_current "$each" || rm -f "$venv/$each"
+    done
+    set -- -e ".[$extras]" pytest # the demo flow runs pytest
     if command -v uv >/dev/null; then
-        uv pip install --quiet --python "$programs/python" -e '.[dev]'
+        uv pip install --quiet --python "$programs/python" pip "$@" # so that you can add extras
     else
         "$programs/python" -m pip --version >/dev/null 2>&1 || "$programs/python" -m ensurepip
-        "$programs/python" -m pip install --quiet --disable-pip-version-check -e '.[dev]'
-    fi || die "the install failed. Mend what is reported above, and run this again."
-    wanted >"$stamp"
+        "$programs/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"
+    fi || die "the install failed. Fix the error above, and run this again."
+    # Python compiles each module on first use, unless this variable stops it saving the result.
+    [ -z "${PYTHONDONTWRITEBYTECODE:-}" ] ||
+        "$programs/python" -W ignore -m compileall -qq -j 0 "$venv"/[Ll]ib || true
+    wanted >"$venv/$stamp"
 }
 
 needs_doctor=$(($# == 0))
-if [ ! -x "$programs/python" ] || [ "$(wanted)" != "$(cat "$stamp" 2>/dev/null)" ]; then
+if ! is_current installed-from && ! is_current "$stamp"; then
     (install) >&2 </dev/null
     needs_doctor=1
 fi

@@ -1,16 +1,23 @@
 @echo off
 rem Makes .venv beside this file and installs saage into it. Safe to run again.
-rem With arguments, then runs them in that environment: setup_windows.bat pytest -q
+rem   setup_windows.bat saage ...   installs what users need, then runs saage
+rem   setup_windows.bat pytest -q   installs everything, then runs that or any other command
+rem   setup_windows.bat             installs everything
 setlocal
 set "SAAGE_ROOT=%~dp0"
 set "VIRTUAL_ENV=%~dp0.venv"
 set "SAAGE_PYTHON=%VIRTUAL_ENV%\Scripts\python.exe"
 set "SAAGE_RECENT=import sys; sys.exit(sys.version_info < (3, 10))"
-rem An editable install holds this folder's path, so a checkout that has moved installs again.
-set "SAAGE_STAMP=import os, pathlib, sys; root = pathlib.Path(os.environ['SAAGE_ROOT']); stamp = root / '.venv' / 'installed-from'; wanted = os.fsencode(root) + (root / 'pyproject.toml').read_bytes()"
+set "SAAGE_EXTRAS=dev"
+set "SAAGE_STAMP=installed-from"
+if /i "%~1"=="saage" set "SAAGE_EXTRAS=server,mcp"
+if /i "%~1"=="saage" set "SAAGE_STAMP=light-install-from"
+rem An editable install records this folder's path, so a checkout that has moved installs again.
+set "SAAGE_WANTED=import os, pathlib, sys; root = pathlib.Path(os.environ['SAAGE_ROOT']); stamp = root / '.venv' / sys.argv[1]; wanted = os.fsencode(root) + (root / 'pyproject.toml').read_bytes()"
 set "PYTHONHOME="
 
-"%SAAGE_PYTHON%" -c "%SAAGE_STAMP%; sys.exit(stamp.read_bytes() != wanted)" >nul 2>&1
+call :is_current installed-from
+if %errorlevel% neq 0 call :is_current %SAAGE_STAMP%
 if %errorlevel% neq 0 goto install
 if [%1]==[] goto doctor
 goto run
@@ -33,6 +40,10 @@ set "PATH=%VIRTUAL_ENV%\Scripts;%PATH%"
 %*
 exit /b %errorlevel%
 
+:is_current
+"%SAAGE_PYTHON%" -c "%SAAGE_WANTED%; sys.exit(stamp.read_bytes() != wanted)" %1 >nul 2>&1
+exit /b %errorlevel%
+
 :install_here
 set "SAAGE_UV="
 uv --version >nul 2>&1
@@ -43,16 +54,21 @@ if not exist .venv exit /b 1
 if %errorlevel% neq 0 goto broken_venv
 echo setup: installing saage into "%VIRTUAL_ENV%"
 if exist .venv\installed-from del .venv\installed-from
+call :is_current light-install-from
+if %errorlevel% neq 0 if exist .venv\light-install-from del .venv\light-install-from
 if defined SAAGE_UV goto install_with_uv
 "%SAAGE_PYTHON%" -m pip --version >nul 2>&1
 if %errorlevel% neq 0 "%SAAGE_PYTHON%" -m ensurepip
-"%SAAGE_PYTHON%" -m pip install --quiet --disable-pip-version-check -e ".[dev]"
+rem The demo flow runs pytest.
+"%SAAGE_PYTHON%" -m pip install --quiet --disable-pip-version-check --no-compile -e ".[%SAAGE_EXTRAS%]" pytest
 goto installed
 :install_with_uv
-uv pip install --quiet --python "%SAAGE_PYTHON%" -e ".[dev]"
+uv pip install --quiet --python "%SAAGE_PYTHON%" pip -e ".[%SAAGE_EXTRAS%]" pytest
 :installed
 if %errorlevel% neq 0 goto install_failed
-"%SAAGE_PYTHON%" -c "%SAAGE_STAMP%; stamp.write_bytes(wanted)"
+rem Python compiles each module on first use, unless this variable stops it saving the result.
+if defined PYTHONDONTWRITEBYTECODE "%SAAGE_PYTHON%" -W ignore -m compileall -qq -j 0 .venv\Lib
+"%SAAGE_PYTHON%" -c "%SAAGE_WANTED%; stamp.write_bytes(wanted)" %SAAGE_STAMP%
 exit /b %errorlevel%
 
 :make_venv
@@ -80,5 +96,5 @@ exit /b 1
 echo setup: "%VIRTUAL_ENV%" has no working Python 3.10 or later. Remove that folder, and run this again.
 exit /b 1
 :install_failed
-echo setup: the install failed. Mend what is reported above, and run this again.
+echo setup: the install failed. Fix the error above, and run this again.
 exit /b 1

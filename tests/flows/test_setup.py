@@ -12,6 +12,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="setup.sh is for POSI
 UV = """
     #!/bin/sh
     echo "$1" >> "$HOME/calls"
+    for word; do case $word in .[[]*) echo "$word" >> "$HOME/extras"; esac; done
     mkdir -p .venv/bin
     printf '#!/bin/sh\\n' > .venv/bin/python
     printf '#!/bin/sh\\necho "saage $*"; exit 7\\n' > .venv/bin/saage
@@ -39,11 +40,37 @@ def test_it_installs_once_and_then_runs_what_it_is_given(project, setup):
     first = setup("saage", "a b")
     assert (first.returncode, first.stdout) == (7, "saage a b\n")
     assert "saage doctor" in first.stderr
-    assert setup().returncode == 0
+    assert setup("saage").returncode == 7
     assert project.lines("calls") == ["venv", "pip"]
     project.write("my checkout/pyproject.toml", "second")
-    setup()
+    setup("saage")
     assert project.lines("calls") == ["venv", "pip", "pip"]
+
+
+@pytest.mark.parametrize("command", [(), ("python",)])
+def test_a_light_install_is_upgraded_in_place_and_stays_full(project, setup, command):
+    project.write("bin/uv", UV).chmod(0o755)
+    setup("saage")
+    assert setup(*command).returncode == 0
+    setup("saage")
+    setup(*command)
+    assert project.lines("extras") == [".[server,mcp]", ".[dev]"]
+    assert project.lines("calls") == ["venv", "pip", "pip"]
+
+
+def test_a_full_install_is_enough_to_run_saage(project, setup):
+    project.write("bin/uv", UV).chmod(0o755)
+    setup()
+    assert setup("saage").returncode == 7
+    assert project.lines("extras") == [".[dev]"]
+
+
+def test_a_failed_upgrade_leaves_the_light_install_usable(project, setup):
+    project.write("bin/uv", UV).chmod(0o755)
+    setup("saage")
+    project.write("offline", "")
+    assert setup().returncode == 1
+    assert setup("saage").returncode == 7
 
 
 def test_a_failed_install_runs_nothing_and_is_tried_again(project, setup):
