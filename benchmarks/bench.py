@@ -27,7 +27,7 @@ def turns(count):
 
 def fan_out(count):
     agent = {"id": "agent", "type": "agent", "prompt": "turns=0 delay=0.2", "tools": []}
-    each = {"id": "each", "type": "for_each", "over": f"range({count})", "max_concurrency": 100}
+    each = {"id": "each", "type": "for_each", "over": f"range({count})", "max_concurrency": 500}
     return {"workflow": [each | {"body": agent}]}
 
 

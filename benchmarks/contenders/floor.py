@@ -47,7 +47,7 @@ def turns(count, url):
 def fan_out(count, url):
     from concurrent.futures import ThreadPoolExecutor
 
-    with ThreadPoolExecutor(100) as pool:
+    with ThreadPoolExecutor(500) as pool:
         return len(
             list(pool.map(lambda _: converse(connect(url), "turns=0 delay=0.2"), range(count)))
         )

@@ -77,7 +77,7 @@ def fan_out(count, url):
 
     async def main():
         async with AsyncSqliteSaver.from_conn_string("state/checkpoints.db") as saver:
-            settings = {**SETTINGS, "max_concurrency": 100}
+            settings = {**SETTINGS, "max_concurrency": 500}
             compiled = graph.compile(checkpointer=saver)
             return await compiled.ainvoke({"answers": []}, settings, durability="sync")
 

@@ -25,7 +25,7 @@ async def turns(count, url):
 
 
 async def fan_out(count, url):
-    agent, slots = Agent(model(url)), asyncio.Semaphore(100)
+    agent, slots = Agent(model(url)), asyncio.Semaphore(500)
 
     async def ask():
         async with slots:
