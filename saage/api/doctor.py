@@ -9,11 +9,10 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from saage import __version__
+from saage import __version__, extras
 from saage.config import PROGRAMS, ProviderSpec, load_config, load_credentials, saage_home
 from saage.errors import UsageError
 from saage.harness import write_sandbox
@@ -25,15 +24,6 @@ from saage.shell.commands import find_shell
 from saage.workspace.git import UserGit
 
 _LOW_DISK_BYTES = 100 * 1024 * 1024
-# extra: a module that it brings
-_EXTRAS = {
-    "acp": "acp",
-    "remote": "boto3",
-    "mcp": "mcp",
-    "server": "fastapi",
-    "slack": "slack_sdk",
-    "feishu": "lark_oapi",
-}
 
 
 class Finding(NamedTuple):
@@ -131,18 +121,10 @@ def _provider() -> str:
     return f"{spec.type} {spec.model or ''}".rstrip()
 
 
-def missing_extra(extra: str) -> str | None:
-    """What to do about it, if it is missing."""
-    if find_spec(_EXTRAS[extra]):
-        return None
-    return f'the {extra} extra is not installed. In the checkout, run: pip install ".[{extra}]"'
-
-
 def _extras() -> str:
-    if missing := [extra for extra, module in _EXTRAS.items() if find_spec(module) is None]:
-        command = f'pip install ".[{",".join(missing)}]"'
-        raise Note(f"not installed: {', '.join(missing)}. To add them, in the checkout: {command}")
-    return ", ".join(_EXTRAS)
+    if missing := [extra for extra in extras.EXTRAS if not extras.is_installed(extra)]:
+        raise Note(f"not installed: {', '.join(missing)}. {extras.install_advice(*missing)}")
+    return ", ".join(extras.EXTRAS)
 
 
 def _wiring(agent: agents.Agent) -> str:
@@ -158,8 +140,8 @@ def _wiring(agent: agents.Agent) -> str:
         raise UsageError(f"{agent.file} starts {command!r}, which is not a program. Run: {again}")
     if command != ours["command"]:
         raise Note(f"it starts {command}, not this saage. To change that: {again}")
-    if advice := missing_extra("mcp"):
-        raise UsageError(advice)
+    if needed := extras.missing("mcp"):
+        raise UsageError(f"saage mcp needs {needed}")
     for folder in agent.skill_folders:
         if (standing := skills.standing(folder)) in ("missing", "outdated"):
             raise Note(f"the skill {folder.name} is {standing}. Run: {again}")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import signal
 import sys
-from importlib.util import find_spec
 
 import click
 
+from saage import extras
 from saage.errors import UsageError
 
 
@@ -30,10 +30,8 @@ def serve(flow_paths: tuple[str, ...], host: str | None, port: int | None) -> No
     Example:
       saage serve --flow-path ~/work/flows
     """
-    if not all(map(find_spec, ("fastapi", "sse_starlette", "uvicorn"))):
-        raise UsageError(
-            'saage serve needs the server extra. In the checkout, run: pip install ".[server]"'
-        )
+    if needed := extras.missing("server"):
+        raise UsageError(f"saage serve needs {needed}")
     from saage.server import app
     from saage.server.settings import load_settings
 
@@ -50,10 +48,8 @@ def mcp() -> None:
     Example:
       saage setup --wire claude
     """
-    from saage.api.doctor import missing_extra
-
-    if advice := missing_extra("mcp"):
-        raise UsageError(advice)
+    if needed := extras.missing("mcp"):
+        raise UsageError(f"saage mcp needs {needed}")
     if sys.stdin.isatty():
         click.echo("Waiting for an MCP client on stdin; see `saage mcp -h`.", err=True)
     from saage.mcp import build_server

@@ -12,8 +12,8 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from saage import plugins
-from saage.api.doctor import Finding, examine, missing_extra
+from saage import extras, plugins
+from saage.api.doctor import Finding, examine
 from saage.cli.options import provider_options
 from saage.cli.output import styled
 from saage.config import PROGRAMS, ProviderSpec, credentials_path, load_config, load_credentials
@@ -95,8 +95,10 @@ def setup(key_stdin: bool, no_check: bool, wire: tuple[str, ...], **flags: Any) 
         raise UsageError("stdin ended at a question; `saage setup -h` lists the flags") from None
     wired = [_wire(agent) for agent in chosen]
     if any(wired):
-        advice = missing_extra("mcp")
-        click.echo(f"One step is left: {advice}" if advice else "Restart each agent to use saage.")
+        if needed := extras.missing("mcp"):
+            click.echo(f"One step is left: saage mcp needs {needed}")
+        else:
+            click.echo("Restart each agent to use saage.")
     sys.exit(not all(wired))
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
 
 from msgspec.structs import asdict
 
+from saage import extras
 from saage.config import Config, McpServer, ProviderSpec
 from saage.engine.models import Use
 from saage.errors import Halt, UsageError
@@ -77,8 +77,8 @@ def _problems(run: Run, use: Use, spec: ProviderSpec) -> Iterator[str]:
     module, grant = program(spec.type), run.grant(use.flow, step, member=use.member)
     if advice := missing_program(spec.type, command(run, step, spec)[0]):
         yield f"cannot start: {advice}"
-    if str(spec.type) == "acp" and find_spec("acp") is None:
-        yield 'needs the `acp` extra. In saage\'s checkout, run: pip install ".[acp]"'
+    if str(spec.type) == "acp" and (needed := extras.missing("acp")):
+        yield f"needs {needed}"
     for key, value in asdict(spec).items():
         if value not in (None, (), {}) and key not in (*module.SETTINGS, *_NOT_ITS_OWN):
             yield f"takes no `{key}`; set that in the program's own settings"

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import suppress
-from importlib.util import find_spec
 from typing import Literal, NamedTuple
 from urllib.parse import parse_qsl
 
+from saage import extras
 from saage.config import PROGRAMS, ProviderSpec
 from saage.errors import UsageError
 
@@ -110,7 +109,6 @@ _VERTEX_AREAS = {
     "us": "https://aiplatform.us.rep.googleapis.com/v1",
     "eu": "https://aiplatform.eu.rep.googleapis.com/v1",
 }
-_EXTRA_MODULES = {"bedrock": "boto3", "vertex": "google.auth", "azure": "azure.identity"}
 
 # SDKs and agent programs know these too. saage never sends them, but they are as secret.
 _UNUSED_KEYS = ("OPENAI_ADMIN_KEY", "CLAUDE_CODE_OAUTH_TOKEN", "CODEX_API_KEY")
@@ -183,14 +181,9 @@ def missing_extra(spec: ProviderSpec, has_key: bool) -> str | None:
     extra = service_of(spec).extra
     if extra is None or (has_key and extra != "bedrock"):
         return None
-    with suppress(ImportError):  # raised if the package above it is missing
-        if find_spec(_EXTRA_MODULES[extra]):
-            return None
     key = f"a key in {key_variable_of(spec)}, or " if extra == "azure" else ""
-    return (
-        f"provider {spec.type} needs {key}the `{extra}` extra. "
-        f'In saage\'s checkout, run: pip install ".[{extra}]"'
-    )
+    needed = extras.missing(extra)
+    return needed and f"provider {spec.type} needs {key}{needed}"
 
 
 def name_of(spec: ProviderSpec) -> str:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from importlib.util import find_spec
 
 import msgspec
 
+from saage import extras
 from saage.config import credentials_path, load_credentials
 from saage.errors import UsageError, did_you_mean
 from saage.remote.checkpoint_mirror import MANIFEST, Manifest, Mirror
@@ -32,8 +32,8 @@ def storage_settings() -> dict[str, str]:
         raise UsageError(f"{where} has an unknown key{hint}")
     if settings and (missing := [name for name in _REQUIRED if not settings.get(name)]):
         raise UsageError(f"{where} lacks {', '.join(missing)}")
-    if settings and find_spec("boto3") is None:
-        raise UsageError('[storage] needs boto3. In the checkout: pip install ".[remote]"')
+    if settings and (needed := extras.missing("remote")):
+        raise UsageError(f"[storage] needs {needed}")
     return settings
 
 

@@ -214,6 +214,6 @@ def test_the_doctor_names_the_cure_and_the_cure_works(project, home, monkeypatch
     assert code == 1 and "/gone/saage" in line and line.endswith("saage setup --wire cursor")
     assert "which ran /gone/saage" in wire(project, "cursor")
     assert doctor(project, "Cursor")[0] == 0
-    monkeypatch.setattr("saage.api.doctor.find_spec", lambda module: None)
+    monkeypatch.setattr("saage.extras.find_spec", lambda module: None)
     assert doctor(project, "Cursor")[0] == 1
     assert 'pip install ".[mcp]"' in project.saage("mcp", code=2).stderr

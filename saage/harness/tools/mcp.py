@@ -6,7 +6,6 @@ import asyncio
 import base64
 import hashlib
 import importlib
-import importlib.util
 import io
 import json
 import re
@@ -14,6 +13,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from saage import extras
 from saage.config import McpServer
 from saage.errors import Halt, UsageError
 from saage.harness.tools import images
@@ -41,10 +41,8 @@ _MOST_IMAGES = 8  # of one result
 
 
 def require_mcp() -> None:
-    if importlib.util.find_spec("mcp") is None:
-        raise UsageError(
-            'MCP needs the `mcp` extra. In saage\'s checkout, run: pip install ".[mcp]"'
-        )
+    if needed := extras.missing("mcp"):
+        raise UsageError(f"MCP needs {needed}")
 
 
 def filled(

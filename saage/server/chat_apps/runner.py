@@ -8,12 +8,12 @@ import sqlite3
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import filelock
 from msgspec.structs import asdict, replace
 
+from saage import extras
 from saage.config import load_config, load_credentials, saage_home, secret_value, variable_in
 from saage.errors import UsageError
 from saage.masking import Masker
@@ -31,7 +31,6 @@ from saage.server.settings import Fault, Feishu, Settings, Slack, refuse_faults,
 from saage.threads import in_daemon_thread
 from saage.workspace.secret_masker import WorkspaceMasker
 
-_SDKS = {"slack": "slack_sdk", "feishu": "lark_oapi"}
 _SECRETS = {"bot_token": "xoxb-", "app_token": "xapp-", "app_secret": ""}  # and how each starts
 _REFUSED_SECONDS = 300
 _LONGEST_PAUSE_SECONDS = 60
@@ -67,11 +66,8 @@ def _secrets(own: Slack | Feishu) -> dict[str, str]:
 
 def _faults(name: str, own: Slack | Feishu) -> Iterator[Fault]:
     place = ("chat_apps", name)
-    if find_spec(_SDKS[name]) is None:
-        yield (
-            place,
-            f'{name}: it needs the {name} extra. In the checkout, run: pip install ".[{name}]"',
-        )
+    if needed := extras.missing(name):
+        yield place, f"{name}: it needs {needed}"
     for key, text in _secrets(own).items():
         if problem := secret_problem(key, text):
             yield (*place, key), f"{name}: {problem}"

@@ -1,5 +1,4 @@
 import asyncio
-import importlib.util
 import re
 import subprocess
 import sys
@@ -150,6 +149,6 @@ def test_a_silent_server_is_given_up_and_stopped(servers, work, monkeypatch):
 
 
 def test_a_missing_extra_names_the_install_command(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr("saage.extras.find_spec", lambda name: None)
     with pytest.raises(UsageError, match=re.escape('pip install ".[mcp]"')):
         require_mcp()
