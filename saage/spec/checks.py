@@ -69,7 +69,7 @@ class Checker(Struct):
         for marked in self.context.marked:
             self._value(marked, ())
         self._steps((*spec.workflow, *spec.cleanup), None, (), 1)
-        no_snapshots = "in a flow with `snapshots: false`; take that line out"
+        no_snapshots = "in a flow with `snapshots: false`; remove that line"
         self._commits(spec.workflow + spec.cleanup, no_snapshots if spec.snapshots is False else "")
 
     def _commits(self, steps: Iterable[Step], obstacle: str) -> None:
@@ -77,13 +77,13 @@ class Checker(Struct):
         for step in steps:
             inner = obstacle
             if step.worktree or isinstance(step, HillClimb):
-                inner = f"in a worktree; put it after {step.id!r}, once the changes have landed"
+                inner = f"in a worktree; put it after {step.id!r}, when the changes are merged"
             subflow = isinstance(step, SubFlow) and self.loader.subflows.get(step.flow)
             commits = subflow.commits if subflow else isinstance(step, Commit)
             if commits and (step.worktree or obstacle):
-                why = obstacle or "with `worktree`; take that key out"
+                why = obstacle or "with `worktree`; remove that key"
                 line = self.context.origins[id(step)].node.line
-                self.context.report(line, f"{step.id!r} commits, which cannot be done {why}")
+                self.context.report(line, f"{step.id!r} cannot commit {why}")
             self._commits(step.children(), inner)
 
     def _steps(
@@ -160,7 +160,7 @@ class Checker(Struct):
 
     def _agent(self, step: Agent, node: Node, local: LocalNames) -> None:
         if step.uses and step.provider and step.provider.type not in (None, step.uses):
-            message = "`uses` and the type of `provider` both say who does this step; keep one"
+            message = "`uses` and the type of `provider` both choose who runs this step; remove one"
             self.context.report(node.at("uses").line, message)
         if step.continues and step.continues not in self.names.agent_ids:
             hint = self.context.suggest(step.continues, self.names.agent_ids)
@@ -214,8 +214,9 @@ class Checker(Struct):
                 return True
         if meant := known.intersection(re.findall(r"(?<!\$)\{\{-?\s*(\w+)", whole)):
             message = (
-                f"{{{{ {min(meant)} }}}} is not filled in, since this skill's other braces are not"
-                " for this flow; give its step template: true, or template: false if that is right"
+                f"{{{{ {min(meant)} }}}} is left as text, because this skill also has braces that"
+                " are not for this flow; set template: true on its step to fill it in,"
+                " or template: false to keep it"
             )
             used.context.report(used.texts[0].line, message, warning=True)
         return False
@@ -230,7 +231,7 @@ def _chat_problem(chat: Chat) -> str | None:
     if len(chat.agent) > 1 or not isinstance(agent, Agent):
         return "a chat's 'agent' must be one agent step"
     if agent.worktree or agent.when is not None or agent.continues:
-        return "a chat's agent answers every message: it takes no worktree, when or continues"
+        return "a chat's agent cannot have worktree, when or continues"
     return None
 
 

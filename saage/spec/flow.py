@@ -20,9 +20,11 @@ from saage.spec.steps import Commit, Duration, Provider, Step, Steps, Value, wal
 
 
 class Budget(Frozen, frozen=True):
-    usd: Annotated[float | None, at_least(0), "Dollars spent on models."] = None
-    tokens: Annotated[int | None, at_least(0), "Input and output tokens."] = None
-    seconds: Annotated[Duration | None, "Running time: seconds, or 90s, 15m or 2h."] = None
+    usd: Annotated[float | None, at_least(0), "The limit on model costs, in US dollars."] = None
+    tokens: Annotated[int | None, at_least(0), "The limit on input plus output tokens."] = None
+    seconds: Annotated[
+        Duration | None, "The limit on running time: seconds, or 90s, 15m or 2h."
+    ] = None
 
 
 class FlowFile(Frozen, frozen=True, rename={"cleanup": "finally"}):
@@ -30,25 +32,32 @@ class FlowFile(Frozen, frozen=True, rename={"cleanup": "finally"}):
 
     workflow: Annotated[Steps, FILLED, "The steps, in order."]
     description: Annotated[str, "What the flow does; by default its first comment line."] = ""
-    provider: Annotated[Provider, "Pins a provider and model."] = None
+    provider: Annotated[Provider, "A provider and model to use instead of the user's default."] = (
+        None
+    )
     workspace: Annotated[
-        str | None, TEMPLATE, "Where tools and commands run, from this folder."
+        str | None, TEMPLATE, "Where tools and commands run, relative to the flow's folder."
     ] = None
-    venv: Annotated[str, "Put on PATH once it exists in the workspace."] = ".venv"
-    shared: Annotated[dict[str, Any], "The store's first values: the flow's knobs."] = {}
+    venv: Annotated[str, "A virtual environment, put on PATH if it exists in the workspace."] = (
+        ".venv"
+    )
+    shared: Annotated[dict[str, Any], "The flow's knobs (parameters), with their defaults."] = {}
     inputs: Annotated[dict[str, Annotated[Input, INPUT]], "Knobs with a type."] = {}
-    defaults: Annotated[dict[str, Any], "Values for every step that takes the key."] = {}
-    budget: Annotated[Budget, "Limits that halt the run."] = Budget()
-    secrets: Annotated[tuple[str, ...], "Variables that commands get, masked in output."] = ()
-    artifacts: Annotated[tuple[str, ...], "Globs of what a remote run sends back."] = ()
+    defaults: Annotated[dict[str, Any], "Default values for the keys of this flow's steps."] = {}
+    budget: Annotated[Budget, "Limits that stop the run."] = Budget()
+    secrets: Annotated[
+        tuple[str, ...], "Environment variables passed to commands and masked in output."
+    ] = ()
+    artifacts: Annotated[tuple[str, ...], "Globs of the files that a remote run sends back."] = ()
     snapshots: Annotated[
-        bool | None, "Record the files, for diff and undo; by default if an agent can write."
+        bool | None, "Record file changes for diff and undo. Default: if an agent can write."
     ] = None
     mcp_servers: Annotated[
-        dict[str, Annotated[McpServer, MCP_SERVER]], "Servers that steps name under mcp."
+        dict[str, Annotated[McpServer, MCP_SERVER]],
+        "MCP servers that agent steps can list under mcp.",
     ] = {}
-    cleanup: Annotated[Steps, "Clean-up steps; they see run.status."] = ()
-    outputs: Annotated[dict[str, Value], "name: expression. The run's result."] = {}
+    cleanup: Annotated[Steps, "Clean-up steps. They can read run.status."] = ()
+    outputs: Annotated[dict[str, Value], "The run's result, as name: expression."] = {}
 
 
 class Skill(Struct, frozen=True):

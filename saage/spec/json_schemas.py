@@ -96,7 +96,7 @@ def misfits(value: Any, schema: Mapping[str, Any]) -> str:
     except (ArithmeticError, RecursionError, UnicodeError) as error:
         return f"it cannot be checked ({error})"
     except Unresolvable as error:
-        return f"the schema's reference {error.ref} leads nowhere"
+        return f"the schema's reference {error.ref} points at nothing"
     return "; ".join(f"{e.json_path}: {head_and_tail(e.message, 300)}" for e in errors)
 
 
@@ -146,7 +146,7 @@ def _dangling(resource: Any, resolver: Any) -> Iterator[str]:
 
 def _leads_nowhere(ref: str) -> str:
     advice = (
-        "; nothing is fetched, so save it as a file, and give its path" if _URL.match(ref) else ""
+        "; URLs are not fetched, so save it as a file and give its path" if _URL.match(ref) else ""
     )
     return f"$ref {ref!r} points at nothing{advice}"
 

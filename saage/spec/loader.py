@@ -211,7 +211,9 @@ class _FlowBuilder(Struct):
         self.early_knobs.add(name)
         given, declared = self.loader.given, root.at("inputs").get(name)
         if not (root.get("inputs") and declared):
-            self.context.report(node.line, f"only an input can stand here, and {name!r} is none")
+            self.context.report(
+                node.line, f"{name!r} must be declared under inputs to be used here"
+            )
             return ""
         if isinstance(given, Mapping) and name in given and len(self.loader.in_progress) <= 1:
             return str(given[name] or "").strip()
@@ -291,7 +293,7 @@ class _FlowBuilder(Struct):
         loaded.names.report_undefined(step.knobs)
         self._check_knobs(step, node, loaded.flow)
         for key in loaded.early_knobs.intersection(step.knobs):
-            message = f"{key!r} chooses a skill or a program, so only a whole run can be given it"
+            message = f"{key!r} chooses a skill or a program, so it cannot be set for a sub-flow"
             self.context.report(node.at("with").at(key).line, message)
 
     def _check_knobs(self, step: SubFlow, node: Node, flow: Flow) -> None:
@@ -351,7 +353,7 @@ def _read_defaults(root: Node, context: ParseContext) -> dict[str, Node]:
         if key not in fields:
             context.report(node.line, f"{key!r} cannot be a default{context.suggest(key, fields)}")
         elif key == "worktree" and node.get("verify"):
-            context.report(node.line, "a default cannot hold steps; put verify on each step")
+            context.report(node.line, "a default cannot contain steps; put verify on each step")
         else:
             trial = replace(context, key=key, marked=[], skipped=0)
             fields[key].shape.convert(node, trial)

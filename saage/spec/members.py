@@ -41,9 +41,9 @@ def problems(members: Iterable[Member], skills: Mapping[str, Skill]) -> Iterator
         if not (member.name or member.skill):
             yield "a member needs a skill or a name"
         elif name and seen.setdefault(name, own) != own:
-            yield f"two members are called {name!r}; give each a name of its own"
+            yield f"two members are called {name!r}; give them different names"
         if member.uses and member.provider and member.provider.type not in (None, member.uses):
-            yield f"`uses` and the type of `provider` both say who {name!r} is; keep one"
+            yield f"`uses` and the type of `provider` both choose who runs {name!r}; remove one"
 
 
 def step_for(flow: Flow, step: Agent, member: Member) -> Agent:

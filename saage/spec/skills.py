@@ -139,11 +139,11 @@ def _split(text: str, context: ParseContext) -> tuple[str, Node]:
         header = "\n" * text.count("\n", 0, text.index(header)) + header
         rest = body.lstrip("\n")
     elif re.match(r"---|\+\+\+", rest):
-        context.refuse(1, "frontmatter is YAML between two lines that hold only ---")
+        context.refuse(1, "frontmatter is YAML between two lines that contain only ---")
     elif stray := re.search(_STRAY_TOOLS, text[:10_000]):
         context.refuse(
             text.count("\n", 0, stray.start()) + 1,
-            "these tools would limit nothing: frontmatter must open the file with ---, with no"
+            "this tools list would be ignored: the file must start with ---, with no"
             " title, comment, fence or invisible character before it",
         )
     line = text.count("\n", 0, len(text) - len(rest)) + 1

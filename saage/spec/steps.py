@@ -34,10 +34,10 @@ Value = Annotated[Any, field_types.EXPRESSION]  # text is an expression; anythin
 Tools = Annotated[tuple[Annotated[str, field_types.TOOL], ...] | None, field_types.TOOLS]
 Provider = Annotated[ProviderSpec | None, field_types.PROVIDER]
 Protect = Annotated[tuple[Template, ...], "Globs of files that the step may not change."]
-Link = Annotated[tuple[Template, ...], "Ignored folders to share with the workspace."]
-Keep = Annotated[tuple[Template, ...], "Globs of ignored outputs to bring back."]
+Link = Annotated[tuple[Template, ...], "Git-ignored folders to share with the workspace."]
+Keep = Annotated[tuple[Template, ...], "Globs of git-ignored files to copy back."]
 Schema = Annotated[
-    dict[str, Any] | None, field_types.SCHEMA, "A JSON Schema that the result must meet."
+    dict[str, Any] | None, field_types.SCHEMA, "A JSON Schema that the result must match."
 ]
 
 
@@ -56,22 +56,22 @@ Captures = Annotated[
 class Worktree(Frozen, frozen=True):
     link: Link = ()
     keep: Keep = ()
-    rework: Annotated[Bound, "How often to run the step again after a conflict."] = 0
-    verify: Annotated[Steps, "Must pass on the merged result before it lands."] = ()
-    merge: Annotated[bool, "false drops the step's changes."] = True
+    rework: Annotated[Bound, "How many times to rerun the step after a conflict."] = 0
+    verify: Annotated[Steps, "Must pass on the merged result before it is applied."] = ()
+    merge: Annotated[bool, "false discards the step's changes."] = True
 
 
 class BaseStep(Frozen, frozen=True, kw_only=True, tag_field="type"):
     id: Annotated[str, field_types.ID, "Unique in the flow."]
     description: Annotated[str, "What the step is for."] = ""
     when: Annotated[Condition, "An expression; false skips the step."] = None
-    timeout: Annotated[Timeout | None, "Seconds, or 90s, 15m or 2h."] = None
+    timeout: Annotated[Timeout | None, "A time limit: seconds, or 90s, 15m or 2h."] = None
     on_failure: Annotated[
-        Literal["stop", "continue"] | None, "continue records a failure and goes on."
+        Literal["stop", "continue"] | None, "Whether the flow continues if this step fails."
     ] = None
     needs: Annotated[tuple[str, ...], "In a parallel step: the siblings to wait for."] = ()
     worktree: Annotated[
-        Worktree | None, field_types.WORKTREE, "Run in a git worktree of its own."
+        Worktree | None, field_types.WORKTREE, "Run the step in a separate git worktree."
     ] = None
 
     looped: ClassVar[tuple[str, ...]] = ()  # the keys whose steps run again and again
@@ -112,7 +112,7 @@ class Command(BaseStep, frozen=True, kw_only=True, tag="command"):
     """Runs a shell command in the workspace."""
 
     run: Annotated[
-        str, FILLED, field_types.COMMAND, SHOWN, "A bash command; {{ values }} stay data."
+        str, FILLED, field_types.COMMAND, SHOWN, "A bash command. {{ values }} are quoted for you."
     ]
     env: Annotated[dict[str, Template], "Variables added to its environment."] = {}
     set: Captures = {}
@@ -130,7 +130,7 @@ class Acp(Frozen, frozen=True):
 
 
 Uses = Annotated[
-    Literal["claude", "codex"] | Acp | None, SHOWN, "The agent program that does the step."
+    Literal["claude", "codex"] | Acp | None, SHOWN, "An external coding agent that runs the step."
 ]
 
 
@@ -155,21 +155,24 @@ class Agent(BaseStep, frozen=True, kw_only=True, tag="agent"):
     prompt: Annotated[str | None, TEMPLATE, "The task; by default the skill's description."] = None
     set: Captures = {}
     schema: Schema = None
-    max_steps: Annotated[Positive, "The most model calls."] = 100
-    continues: Annotated[str | None, FILLED, SHOWN, "An agent whose conversation it takes up."] = (
-        None
-    )
-    fresh: Annotated[bool, "In a retry_loop: start each attempt anew."] = False
+    max_steps: Annotated[Positive, "Maximum number of model calls."] = 100
+    continues: Annotated[
+        str | None, FILLED, SHOWN, "The agent step whose conversation to continue."
+    ] = None
+    fresh: Annotated[bool, "In a retry_loop: start a new conversation for each attempt."] = False
     tools: Annotated[Tools, "The tools it may call; can only narrow its skill's."] = None
     protect: Protect = ()
-    skills: Annotated[tuple[str, ...], "Further skills, offered by name and description."] = ()
+    skills: Annotated[tuple[str, ...], "More skills that it can load when needed."] = ()
     mcp: Annotated[tuple[str, ...], "MCP servers whose tools it gets."] = ()
     agents: Annotated[Members, "Agents that it may delegate to, consult or hand off to."] = ()
     team: Annotated[
-        str | None, FILLED, field_types.EXPRESSION, "An expression over knobs: further agents."
+        str | None,
+        FILLED,
+        field_types.EXPRESSION,
+        "An expression over knobs that gives more agents.",
     ] = None
-    member: Annotated[Template | None, SHOWN, "The one of its agents that does the step."] = None
-    max_hand_offs: Annotated[Bound, "How often the step may change hands."] = 3
+    member: Annotated[Template | None, SHOWN, "The team member that runs the step."] = None
+    max_hand_offs: Annotated[Bound, "Maximum number of hand-offs between agents."] = 3
     model: Annotated[str | None, SHOWN, "The model for this step."] = None
     provider: Annotated[Provider, "The provider for this step."] = None
     uses: Annotated[Uses, field_types.KNOB] = None
@@ -184,9 +187,9 @@ class RetryLoop(BaseStep, frozen=True, kw_only=True, tag="retry_loop"):
     """Runs the action, then the check, until the check passes."""
 
     action: Annotated[Steps, FILLED, "The work. Its agents are shown why the last check failed."]
-    check: Annotated[Steps, FILLED, "Judges the work."]
-    max_iterations: Annotated[Positive, SHOWN, "The most attempts."] = 3
-    fresh: Annotated[bool, "Its agents start each attempt anew."] = False
+    check: Annotated[Steps, FILLED, "Decides whether the work is done."]
+    max_iterations: Annotated[Positive, SHOWN, "Maximum number of attempts."] = 3
+    fresh: Annotated[bool, "Agents start a new conversation for each attempt."] = False
     stop_on_failure: Annotated[
         bool, "Only a `fail` verdict or a rejection with a note starts another attempt."
     ] = False
@@ -197,20 +200,22 @@ class RetryLoop(BaseStep, frozen=True, kw_only=True, tag="retry_loop"):
 class PollingLoop(BaseStep, frozen=True, kw_only=True, tag="polling_loop"):
     """Polls until a job is complete or failed."""
 
-    poll: Annotated[Steps, FILLED, "Looks at the job."]
-    status: Annotated[Steps, "Says ACTION: running, complete or failed; by default the poll."] = ()
+    poll: Annotated[Steps, FILLED, "Checks on the job."]
+    status: Annotated[Steps, "Prints ACTION: running, complete or failed. Default: poll."] = ()
     interval_seconds: Annotated[Duration, SHOWN, "The wait between polls."] = 30
-    max_wait_seconds: Annotated[Duration, SHOWN, "A hard cap on the whole loop."] = 3600
+    max_wait_seconds: Annotated[Duration, SHOWN, "A time limit for the whole loop."] = 3600
 
     looped: ClassVar[tuple[str, ...]] = ("poll", "status")
 
 
 class CountingLoop(BaseStep, frozen=True, kw_only=True, tag="counting_loop"):
-    """Repeats its body until a condition holds or a cap is reached."""
+    """Repeats its body until exit_when is true or max_iterations is reached."""
 
-    body: Annotated[Steps, FILLED, "One pass."]
-    max_iterations: Annotated[Bound, SHOWN, "The cap. Reaching it is success."] = 10
-    exit_when: Annotated[Condition, SHOWN, "An expression, tested after each pass."] = None
+    body: Annotated[Steps, FILLED, "The steps to repeat."]
+    max_iterations: Annotated[
+        Bound, SHOWN, "Maximum number of iterations. Reaching it is not a failure."
+    ] = 10
+    exit_when: Annotated[Condition, SHOWN, "An expression, tested after each iteration."] = None
 
     looped: ClassVar[tuple[str, ...]] = ("body",)
 
@@ -235,10 +240,10 @@ class Sequence(BaseStep, frozen=True, kw_only=True, tag="sequence"):
 
 
 class Parallel(BaseStep, frozen=True, kw_only=True, tag="parallel"):
-    """Runs steps at once, each after the siblings that it needs."""
+    """Runs steps at the same time. A step waits for those listed in its needs."""
 
     body: Annotated[Steps, FILLED, "The branches."]
-    max_concurrency: Annotated[Positive, SHOWN, "The most branches at once."] = 8
+    max_concurrency: Annotated[Positive, SHOWN, "Maximum number of branches running at once."] = 8
 
 
 class ForEach(BaseStep, frozen=True, kw_only=True, tag="for_each", rename={"name": "as"}):
@@ -254,10 +259,10 @@ class ForEach(BaseStep, frozen=True, kw_only=True, tag="for_each", rename={"name
     body: Annotated[Steps, FILLED, "The steps for one item."]
     name: Annotated[str, field_types.NAME, "The item's name in the store."] = "item"
     max_concurrency: Annotated[
-        Positive | None, SHOWN, "The most items at once: 1, or 8 with worktree."
+        Positive | None, SHOWN, "Maximum items at once. Default: 1, or 8 with worktree."
     ] = None
     max_failures: Annotated[Bound, "How many items may fail."] = 0
-    keep_going: Annotated[Bound, "Items still start until more than this many have failed."] = 0
+    keep_going: Annotated[Bound, "Keep starting items until more than this many have failed."] = 0
 
     looped: ClassVar[tuple[str, ...]] = ("body",)
 
@@ -271,7 +276,7 @@ class ForEach(BaseStep, frozen=True, kw_only=True, tag="for_each", rename={"name
 class Assign(BaseStep, frozen=True, kw_only=True, tag="assign"):
     """Writes values to the store."""
 
-    values: Annotated[dict[str, Value], SHOWN, "name: expression."]
+    values: Annotated[dict[str, Value], SHOWN, "The values to write, as name: expression."]
 
     def writes(self) -> Collection[str]:
         return self.values
@@ -300,24 +305,28 @@ class SubFlow(BaseStep, frozen=True, kw_only=True, tag="flow", rename={"knobs": 
 class HillClimb(BaseStep, frozen=True, kw_only=True, tag="hill_climb"):
     """Proposes changes and keeps those that improve a metric."""
 
-    propose: Annotated[Steps, FILLED, "Edits files; is shown the experiments so far."]
+    propose: Annotated[Steps, FILLED, "Edits files, given the experiments so far."]
     evaluate: Annotated[Steps, FILLED, "Sets the metric."]
     metric: Annotated[str, FILLED, SHOWN, "The name that evaluate sets."]
     goal: Annotated[Template, field_types.GOAL, SHOWN, "max or min."] = "max"
     max_iterations: Annotated[
-        Bound | None, SHOWN, "The most rounds: 10, or no limit with a duration."
+        Bound | None, SHOWN, "Maximum rounds. Default: 10, or no limit with a duration."
     ] = None
-    candidates: Annotated[Positive, SHOWN, "Experiments at once, and in each round."] = 1
+    candidates: Annotated[Positive, SHOWN, "How many experiments run at once, and per round."] = 1
     duration: Annotated[Timeout | None, SHOWN, "Stop after this long, such as 8h."] = None
     target: Annotated[Number | None, SHOWN, "Stop at this score."] = None
     patience: Annotated[Positive | None, "Stop after this many rounds without a gain."] = None
-    repeats: Annotated[Positive, "Evaluations of the baseline and of a would-be winner."] = 1
+    repeats: Annotated[
+        Positive, "How many times to evaluate the baseline and a possible winner."
+    ] = 1
     min_delta: Annotated[Number, at_least(0), "A gain must exceed this."] = 0
     explore: Annotated[
-        Number, at_least(0), "When gains stop, the share that builds on near misses: 0 to 1."
+        Number,
+        at_least(0),
+        "When gains stop, the share of experiments that start from a runner-up: 0 to 1.",
     ] = 0.5
     max_concurrency: Annotated[
-        Positive | None, "The most evaluations at once; by default what the machine holds."
+        Positive | None, "Maximum evaluations at once. Default: as many as fit the machine."
     ] = None
     protect: Protect = ()
     link: Link = ()

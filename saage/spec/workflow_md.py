@@ -101,7 +101,7 @@ def _check_named_servers(front: Node, servers: Collection[str], builder: FlowBui
         if tool.startswith("mcp__") and not any(
             f"{tool}__".startswith(f"mcp__{server}__") for server in servers
         ):
-            message = f"{tool!r} is of no server under mcpServers"
+            message = f"{tool!r} does not belong to a server under mcpServers"
             builder.context.report(front.at("tools").line, message)
 
 

@@ -56,7 +56,7 @@ def test_misplaced_frontmatter_never_grants_the_default_tools(project, opening):
     project.write("review/skill.md", f"{opening}\ntools:\n  - read_file\n---\nLook only.\n")
     line = opening.count("\n") + 2
     said = project.saage("validate", ".", code=2).stderr
-    assert f"skill.md:{line}: these tools would limit nothing" in said
+    assert f"skill.md:{line}: this tools list would be ignored" in said
 
 
 def test_a_skill_without_frontmatter_can_speak_of_tools(project):

@@ -282,9 +282,9 @@ def test_it_signs_if_git_would(project, tmp_path):
     ("step", "keys", "words"),
     [
         (COMMIT, {"snapshots": False}, "snapshots: false"),
-        (COMMIT | {"worktree": True}, {}, "take that key out"),
+        (COMMIT | {"worktree": True}, {}, "remove that key"),
         ({"type": "sequence", "worktree": True, "body": COMMIT | {"id": "z"}}, {}, "after 'a'"),
-        ({"type": "flow", "flow": "inner.yaml"}, {"snapshots": False}, "'a' commits"),
+        ({"type": "flow", "flow": "inner.yaml"}, {"snapshots": False}, "'a' cannot commit"),
     ],
 )
 def test_where_it_cannot_work_the_flow_is_refused(project, step, keys, words):

@@ -284,9 +284,12 @@ def test_on_a_terminal(project, model):
     ("step", "problem"),
     [
         ("{id: c, type: chat, agent: {id: a, type: command, run: ls}}", "must be one agent step"),
-        ("{id: c, type: chat, agent: {id: a, type: agent, worktree: true}}", "takes no worktree"),
-        ("{id: a, type: agent, prompt: Go, uses: '{{ who }}'}", "only an input can stand here"),
-        ("{id: f, type: flow, flow: chat, with: {uses: claude}}", "only a whole run"),
+        (
+            "{id: c, type: chat, agent: {id: a, type: agent, worktree: true}}",
+            "cannot have worktree",
+        ),
+        ("{id: a, type: agent, prompt: Go, uses: '{{ who }}'}", "must be declared under inputs"),
+        ("{id: f, type: flow, flow: chat, with: {uses: claude}}", "cannot be set for a sub-flow"),
     ],
 )
 def test_mistakes_in_a_flow(project, step, problem):

@@ -42,7 +42,7 @@ def test_a_schema_is_joined_with_the_files_that_it_refers_to(project, model, sch
         ("gone.json", "cannot read"),
         ("b.json#/gone", "points at nothing"),
         ("b.json", "'strng'"),
-        ("https://example.invalid/b.json", "nothing is fetched"),
+        ("https://example.invalid/b.json", "URLs are not fetched"),
     ],
 )
 def test_a_reference_that_will_not_do_is_refused(project, ref, said):

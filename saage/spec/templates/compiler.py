@@ -42,7 +42,7 @@ _UNSUPPORTED: dict[type[nodes.Node], str] = {
 }
 # Filters that take the name of a filter or a test, and the argument that holds it.
 _NAMES_ANOTHER = {"map": 0, "select": 0, "reject": 0, "selectattr": 1, "rejectattr": 1}
-_BRACES_INSIDE = "write an expression with no {{ }}, or with one pair round all of it"
+_BRACES_INSIDE = "write an expression with no {{ }}, or with one pair around all of it"
 _RESULT = "_saage_result"
 
 

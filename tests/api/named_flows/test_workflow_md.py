@@ -122,7 +122,7 @@ def test_servers_and_secrets(project, workflow, model, monkeypatch):
         ("disallowedTools: Bash", "unknown key 'disallowedTools'"),
         ("tools: [Reed]", "unknown tool 'Reed'"),
         ("tools: {Read: true}", "'tools' must be"),
-        ("tools: [mcp__onw__add]\nmcpServers: [own]", "no server under mcpServers"),
+        ("tools: [mcp__onw__add]\nmcpServers: [own]", "belong to a server under mcpServers"),
         ("allowedAgents: [../WORKFLOW]", "there is no subagents/../WORKFLOW.md"),
         ("allowedAgents: false", "there is no subagents/false.md"),
         ("allowedAgents: {finder: false}", "'allowedAgents' must be"),

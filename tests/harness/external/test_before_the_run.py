@@ -45,7 +45,7 @@ def refusal(project, keys, *flags):
         ("uses: claude, mcp: [plain]", "--mode plan", "on MCP tools"),
         ("uses: claude, mcp: [keyed]", "", "UNSET_NAME"),
         ("uses: claude, provider: {base_url: 'http://127.0.0.1:1'}", "", "takes no `base_url`"),
-        ("uses: claude, provider: openai", "", "keep one"),
+        ("uses: claude, provider: openai", "", "remove one"),
         ("provider: {type: local, model: m, fallback: [{type: claude}]}", "", "cannot be a fallback"),
         ("uses: claud", "", "did you mean 'claude'"),
         ("uses: {acp: []}", "", "is empty"),
