@@ -23,8 +23,10 @@ from saage.cli import cli
 from saage.config import ProviderSpec, load_config
 from saage.spec.schema import flow_schema
 
-PAGE = (Path(__file__).parents[2] / "docs/plugins.md").read_text("utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "plugins.md").read_text("utf-8")
 FILES = dict(re.findall(r"^`saage-demo/(\S+)`:\n\n```\w+\n(.*?)^```", PAGE, re.M | re.S))
+FILES["saage_demo/executor.py"] = (DOCS / "examples/executor.py").read_text("utf-8")
 ASK = "workflow: [{id: ask, type: agent, prompt: Hello}]"
 FIRST = "{id: first, type: command, run: echo first >>count}"
 
