@@ -62,6 +62,21 @@ def any_shell(request, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("SAAGE_SHELL", program)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """The whole suite runs on every core. Chosen tests run in this process, unless you give -n."""
+    option = config.option
+    is_chosen = option.file_or_dir or option.keyword or option.markexpr == "live"
+    is_debugged = option.usepdb or option.trace or option.capture == "no"
+    is_undecided = getattr(option, "numprocesses", 0) is None and not hasattr(config, "workerinput")
+    if is_undecided and not (is_chosen or is_debugged or getattr(option, "lf", False)):
+        # Two more than the cores, since some tests mostly wait.
+        option.numprocesses = config.hook.pytest_xdist_auto_num_workers(config=config) + 2
+        if option.dist == "no":
+            option.dist, option.loadscopereorder = "loadfile", False
+    return (yield)
+
+
 def pytest_collection_modifyitems(items):
     """Those that mostly wait go first, so that no worker is left with them at the end."""
     waiting = ("tests/remote/", "tests/shell/clusters/", "tests/crash/")

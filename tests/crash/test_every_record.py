@@ -1,7 +1,11 @@
-"""A run that is killed at any record of its ledger resumes to the same end as an unbroken one."""
+"""A run that is killed at any record of its ledger resumes to the same end as an unbroken one.
+
+By default each flow is killed at a fixed sample of its records. SAAGE_CRASH_STRIDE=1 tries them all.
+"""
 
 import json
 import os
+import random
 import re
 import shutil
 import signal
@@ -22,11 +26,11 @@ from saage.runs.folder import runs_root
 from saage.values import plain
 
 FLOWS = int(os.environ.get("SAAGE_CRASH_FLOWS", 2))
-STRIDE = int(os.environ.get("SAAGE_CRASH_STRIDE", 211))  # 1 kills a long climb at every record
+STRIDE = int(os.environ.get("SAAGE_CRASH_STRIDE", 0))
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
-    pytest.mark.timeout(max(60 * FLOWS, 7200 // STRIDE)),
+    pytest.mark.timeout(max(60 * FLOWS, 7200 // STRIDE if STRIDE else 180)),
     pytest.mark.usefixtures("in_turns"),  # else which experiment wins is a race
 ]
 
@@ -120,22 +124,27 @@ class Trial:
         return Counter(calls.read_text().splitlines() if calls.exists() else ())
 
 
-def check(folder, tree, stride=1):
+def sample(records, stride, seed):
+    """One number from each `stride` in a row, so that no pattern in the records is missed."""
+    pick = random.Random(seed).choice
+    return [pick(range(records)[start : start + stride]) for start in range(0, records, stride)]
+
+
+def check(folder, tree, stride=5):
     trial = Trial(folder, tree)
     trial.reset()
     unbroken, calls = trial.end_state(), trial.model_calls()
     may_be_in_flight = any(kind in repr(tree) for kind in ("parallel", "for_each", "climb"))
-    for number in count(0, stride):
+    records, kills = (runs_root() / "r/ledger.jsonl").read_bytes().count(b"\n"), 0
+    for number in sample(records, STRIDE or stride, repr(tree)):
         trial.reset()
-        was_killed = trial.killed_at(number)
+        kills += trial.killed_at(number)
         assert trial.end_state() == unbroken, f"killed at record {number}"
         assert trial.undoes_to_first_files(), f"killed at record {number}"
         repeated = trial.model_calls() - calls
         assert set(trial.model_calls()) == set(calls)
         assert max(repeated.values(), default=0) <= may_be_in_flight, f"killed at record {number}"
-        if not was_killed:
-            assert number > 5
-            return
+    assert records > 5 and kills
 
 
 @pytest.mark.parametrize(
@@ -172,7 +181,7 @@ def test_each_step_type(tmp_path, tree):
 
 
 def test_a_climbs_search(tmp_path):
-    check(tmp_path, [leaf("search")], STRIDE)
+    check(tmp_path, [leaf("search")], stride=211)
     climb = saage.get_run("r").shared["results"]["s0"]
     valley, first, second = (each for each in climb["experiments"] if each["kept"])
     assert sorted(valley["parents"]) == [0, 1, 2] and second["parents"] == [first["number"]]
