@@ -226,6 +226,15 @@ class Worktree:
             self.note(base=now, saved=merged, start=now)
         return not conflicts
 
+    def take_over(self, old: str, new: str) -> bool:
+        """Before it is opened, add another worktree's edits, if that causes no conflict."""
+        if not self.repository.git.resolve(new):  # a fork does not have the first run's commits
+            return False
+        merged, conflicts = merge(self.repository, old, self.state.base, new)
+        if not conflicts:
+            self.note(saved=merged)
+        return not conflicts
+
     def _new_checkout(self, top: Path) -> Checkout:
         repository = self.repository
         return Checkout(repository.git, top, self._index, repository.usual_mode, repository.varied)

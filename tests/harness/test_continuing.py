@@ -106,6 +106,18 @@ def test_a_worktree_that_is_new_is_pointed_out(project, model):
     assert answers(model.requests[1]) == ["first"] and "You now work in" in model.requests[1].last
 
 
+@pytest.mark.parametrize("fresh", [False, True])
+def test_an_agent_that_continues_in_a_new_worktree_keeps_its_unfinished_edits(
+    project, model, fresh
+):
+    a, b, c = (call("write_file", path=name, content="x") for name in "abc")
+    model.queue(a, LOOK, "Not done.", b, LOOK, "Not done.", c, "Done.")
+    save(project, retry(agent(worktree=True, max_steps=2, fresh=fresh), 1)).run()
+    assert [name for name in "abc" if (project.folder / name).exists()] == list(
+        "c" if fresh else "abc"
+    )
+
+
 def test_max_steps_warns_then_asks_for_a_report_and_a_resume_goes_on(project, model):
     project.write("tests/t", "mine")
     model.queue(*[LOOK] * 10, "Half is done.", *[LOOK] * 8, "All done.")

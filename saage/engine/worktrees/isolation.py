@@ -57,6 +57,7 @@ class Saved(Struct, frozen=True, omit_defaults=True):
 
 ATTEMPT, _SAVED = Kind("worktree", Attempt), Kind("saved", Saved)
 _CAUGHT_UP = Kind("caught_up", bool)
+_UNFINISHED: Kind[list[str]] = Kind("unfinished", list)  # a failed step's base and last commit
 _REFUSED = Kind("refused", int)  # the try that paid for the attempt
 _VERIFY_PLACE: Kind[list[str]] = Kind("verify_place", list)  # its prefix and its worktree's name
 
@@ -211,6 +212,9 @@ class _Visit:
         published = effects.record(PUBLISHED, await in_thread(effects, keep))
         if not published.commit:
             return ""
+        self._scope.effects.at("unfinished").record(
+            _UNFINISHED, [worktree.state.base, published.source]
+        )
         line = f"its changes are kept on {whereabouts(worktree.repository, published)}"
         tell(effects.at("told"), f"{self._scope.path}: {line}")
         tell_left_out(effects, published)
@@ -235,10 +239,25 @@ class _Visit:
         attempt, now = self._attempts[-1], self._now()
         worktree = Worktree(self._target.repository, attempt.name)
         await in_thread(now, partial(worktree.create, attempt.base, self._links))
+        if len(self._attempts) == 1 and (edits := self._unfinished_edits()):
+            await once(self._at(1).at("carried"), _CAUGHT_UP, partial(worktree.take_over, *edits))
         if self._at(len(self._attempts)).is_from_earlier_try:
             base = self._common_base or await self._target.snapshot(now.at("base"), self._links)
             await once(now.at("caught_up"), _CAUGHT_UP, partial(worktree.catch_up, base))
         return worktree
+
+    def _unfinished_edits(self) -> list[str] | None:
+        """An agent that a `retry_loop` continues after a failure needs the edits that it made."""
+        scope, step = self._scope, self._node.inner.step
+        if not isinstance(step, steps.Agent) or step.fresh:
+            return None
+        earlier = scope.previous_attempt()
+        if not (
+            earlier and earlier.failure and (place := scope.effects.of_earlier_step(earlier.path))
+        ):
+            return None
+        with place.read_back():
+            return place.at("unfinished").recorded(_UNFINISHED)
 
     async def _work(self, worktree: Worktree) -> Outcome:
         scope, inner, attempt = self._scope, self._node.inner, self._attempts[-1]
