@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*ROOT.glob("README.md"), *ROOT.glob("AGENTS.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("README.md"), *ROOT.glob("AGENTS.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(pages, language, containing=""):

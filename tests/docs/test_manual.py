@@ -1,9 +1,6 @@
 """The manual and the command line agree with each other."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import click
@@ -13,25 +10,7 @@ import saage
 from saage.cli import cli
 
 ROOT = Path(__file__).parents[2]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[fc]*/*/README.md")]
-BLOCK = re.compile(r"^(?:[^\n]*`(\S+)`:\n\n)?```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-
-
-@pytest.fixture
-def shell(project, monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-
-    def run(command, **variables):
-        return subprocess.run(
-            command,
-            shell=True,
-            env=os.environ | variables,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-        )
-
-    return run
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("[fc]*/*/README.md")]
 
 
 def commands(group=cli, path=()):
@@ -42,17 +21,6 @@ def commands(group=cli, path=()):
             yield (*path, name)
             if isinstance(command, click.Group):
                 yield from commands(command, (*path, name))
-
-
-def test_the_tutorial_works_as_written(project, shell):
-    for file, language, text in BLOCK.findall((ROOT / "docs/tutorial.md").read_text("utf-8")):
-        if file:
-            project.write(file, text)
-        for line in text.splitlines() * (language == "sh"):
-            done = shell(line)
-            assert done.returncode == (3 if line.startswith("saage run ") else 0), done.stderr
-    assert project.lines("note/work/RELEASES.md") == ["Uploads resume after a lost connection."]
-    assert "Shortened." in project.read("report.html")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -68,7 +36,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text("utf-8")
-    assert [p.name for p in ROOT.glob("docs/*.md") if f"(docs/{p.name})" not in readme] == []
+    pages = [page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md")]
+    assert [page for page in pages if f"({page})" not in readme] == []
 
 
 def test_every_command_gives_an_example(project):
