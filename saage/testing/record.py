@@ -13,7 +13,9 @@ from typing import Any, NamedTuple, get_args
 from saage import documents
 from saage.api.arguments import checked
 from saage.engine.options import Place
+from saage.engine.past_secrets import rebuilt_masker
 from saage.errors import HaltKind, UsageError
+from saage.masking import MASK, Masker
 from saage.runs import paths
 from saage.runs.folder import RunFolder
 from saage.runs.history import History
@@ -71,7 +73,7 @@ async def record_script_async(
             replayed = await replay(flow, documents.load(trial, Script), file, scratch, tools)
         except FlowTestFailed as failed:
             raise UsageError(f"run {folder.id} is not of this flow: {failed.problems[0]}") from None
-        draft["expect"], left_out = _expect(history, result, replayed, portable)
+        draft["expect"], left_out = _expect(history, folder, result, replayed, portable)
     text = f"# Recorded from a run of {history.created.flow}.\n{as_yaml(draft)}"
     return Recording(file, _write(file, text.encode()), left_out)
 
@@ -107,7 +109,11 @@ def _portable(history: History, flow: Flow) -> Callable[[Any], Any]:
 
 
 def _expect(
-    history: History, result: RunResult, replayed: Replay, portable: Callable[[Any], Any]
+    history: History,
+    folder: RunFolder,
+    result: RunResult,
+    replayed: Replay,
+    portable: Callable[[Any], Any],
 ) -> tuple[dict[str, Any], list[str]]:
     expect: dict[str, Any] = {"status": result.status}
     if result.error is not None:
@@ -122,7 +128,7 @@ def _expect(
                 left_out.append(f"{section}.{name}")
             elif len(repr(value)) <= _LONGEST_VALUE:
                 expect.setdefault(section, {})[name] = value
-    for name, line in portable(list(_last_lines(history))):
+    for name, line in portable(list(_last_lines(history, folder))):
         pattern = re.escape(line).replace("\\ ", " ")
         if file_difference(replayed.workspace / name, pattern):
             left_out.append(f"files.{name}")
@@ -144,14 +150,28 @@ def _written(history: History) -> dict[str, Any]:
     return written | {"step_metrics": loops} if loops else written
 
 
-def _last_lines(history: History) -> Iterator[tuple[str, str]]:
-    """What to expect of each text file that the run wrote."""
+def _last_lines(history: History, folder: RunFolder) -> Iterator[tuple[str, str]]:
+    """What to expect of each text file that the run wrote. "" expects only that it exists."""
+    try:
+        masker = rebuilt_masker(history.opened, folder, ())
+    except UsageError:  # a secret's value is not known here, so any line could contain it
+        masker = None
     for name in history.ended.files[:_MOST_FILES] if history.ended else ():
-        with suppress(OSError), Path(history.opened.settings.workspace, name).open("rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST_VALUE, 0))
-            lines = file.read().decode("utf-8-sig", errors="replace").strip().splitlines() or [""]
-            line = lines[-1].strip()[-80:]
-            yield Path(name).as_posix(), line if line.isprintable() else ""
+        with suppress(OSError):
+            line = _last_line(Path(history.opened.settings.workspace, name), masker)
+            yield Path(name).as_posix(), line
+
+
+def _last_line(path: Path, masker: Masker | None) -> str:
+    """Scripts get committed, so a line with a secret in it is left out."""
+    with path.open("rb") as file:
+        if masker is None:
+            return ""
+        masker.read(str(path))
+        file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST_VALUE - masker.longest, 0))
+        text = masker.text(file.read().decode("utf-8-sig", errors="replace"))
+    line = (text.strip().splitlines() or [""])[-1].strip()
+    return line[-80:] if line[-80:].isprintable() and not MASK.search(line) else ""
 
 
 def _write(file: Path, content: bytes) -> Path | None:

@@ -141,3 +141,20 @@ LEAVES = st.one_of(
 def test_a_script_reads_back_as_it_was_written(tmp_path, value):
     (file := tmp_path / "script.yaml").write_bytes(as_yaml({"set": value}).encode())
     assert repr(documents.load(file, Script).set) == repr(value)
+
+
+@pytest.mark.parametrize("is_still_exported", [True, False])
+def test_a_secret_in_a_written_file_stays_out_of_the_script(
+    project, monkeypatch, is_still_exported
+):
+    monkeypatch.setenv("MY_TOKEN", "madeup" + "0123456789" * 9)
+    project.flow("""
+        workspace: work
+        secrets: [MY_TOKEN]
+        workflow: [{id: a, type: command, run: "echo token=$MY_TOKEN > auth; echo done > log"}]
+    """).run()
+    if not is_still_exported:
+        monkeypatch.delenv("MY_TOKEN")
+    _, script = record(project)
+    assert script["expect"]["files"] == {"auth": "", "log": "done" if is_still_exported else ""}
+    project.saage("test", ".", code=0)
