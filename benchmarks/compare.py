@@ -46,7 +46,7 @@ def install_peers(venv=PEERS, requirements="requirements.txt"):
 def once(contender, work, count, address):
     """Wall seconds, CPU seconds and bytes stored, having checked that all the work was done."""
     with tempfile.TemporaryDirectory() as name:
-        bench.prepare(folder := Path(name), work(count))
+        bench.prepare(folder := Path(name), work(count) | {"snapshots": True})
         cpu_before = _cpu_of_children()
         if contender == "saage":
             command = [bench.SAAGE, "run", ".", *bench.provider_flags("local", address)]
