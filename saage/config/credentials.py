@@ -15,6 +15,13 @@ from saage.config.settings import saage_home, variable_in
 from saage.documents.text import decode, read_bytes
 from saage.errors import InvalidFile, Problem, UsageError
 
+_FORM = 'write each section once, and each entry as NAME = "value"'
+_CAUSES = {  # what copying from a web page or a chat leaves
+    "```": "remove the lines with ```",
+    "\xa0": "replace this line's no-break spaces with plain ones",
+    "\u201c": 'replace the curly quotes with plain ones: "value"',
+}
+
 
 class Credentials(Frozen, frozen=True):
     keys: dict[str, str] = {}
@@ -44,7 +51,7 @@ def load_credentials() -> Credentials:
     tables = _read_toml(text, path)
     for section, table in tables.items():
         if section not in Credentials.__struct_fields__ or not isinstance(table, dict):
-            raise UsageError(f"{path}: every entry must stand under [keys], [secrets] or [storage]")
+            raise UsageError(f"{path}: every entry must be under [keys], [secrets] or [storage]")
         if not all(isinstance(value, str) for value in table.values()):
             raise UsageError(f'{path}: write each entry under [{section}] as NAME = "value"')
     return Credentials(**tables)
@@ -59,5 +66,7 @@ def _read_toml(text: str, path: Path) -> dict[str, Any]:
     except KeyAlreadyPresent:
         raise UsageError(f"{path}: a name is given twice in one section") from None
     except TOMLKitError as error:
-        message = 'invalid TOML; write each section once, and each entry as NAME = "value"'
-        raise InvalidFile([Problem(str(path), getattr(error, "line", 1), message)]) from None
+        line = getattr(error, "line", 1)
+        written = "".join(text.split("\n")[line - 1 : line])
+        advice = next((say for sign, say in _CAUSES.items() if sign in written), _FORM)
+        raise InvalidFile([Problem(str(path), line, f"invalid TOML; {advice}")]) from None

@@ -98,6 +98,20 @@ def test_a_bad_credentials_file_is_never_quoted(write, text):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="POSIX modes")
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('```toml\n[keys]\nA = "1"\n```\n', ":1: invalid TOML; remove the lines with ```"),
+        ('[keys]\nA\xa0= "1"\n', ":2: .* no-break spaces"),
+        ("[keys]\nA = \u201c1\u201d\n", ":2: .* curly quotes"),
+    ],
+)
+def test_pasted_credentials_are_refused_with_the_cause(write, text, said):
+    write("credentials.toml", text)
+    with pytest.raises(UsageError, match=said):
+        load_credentials()
+
+
 def test_credentials_that_others_can_read_are_refused(write):
     write("credentials.toml", "").chmod(0o640)
     with pytest.raises(UsageError, match="chmod 600"):
