@@ -62,10 +62,11 @@ def orders_package(name: str, job: Job, command: Command, sent: Workspace | None
         "variables": variables,
         "cwd": job.cwd,
         "keep": [],
+        "may_skip": False,
     }
     if sent is not None:
         copy = {"has_files": bool(sent.package), "links": sent.links}
-        orders |= {"cwd": None, "keep": _rules(job), **copy}
+        orders |= {"cwd": None, "keep": _return_rules(job), "may_skip": not job.keep, **copy}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as package:
         _add(package, f"{RUNNER}.py", 0o644, Path(ray_runner.__file__).read_bytes())
@@ -79,7 +80,7 @@ def reported(log: str, kind: str) -> Iterator[Any]:
 
 def write_kept(log: str, job: Job) -> None:
     """Each file is replaced whole, and is on disk before the job's result is."""
-    root, rules = Path(job.cwd).resolve(), _rules(job)
+    root, rules = Path(job.cwd).resolve(), _return_rules(job)
     chunks: list[str] = []
     for piece in reported(log, "keep"):  # for each file: a header, its chunks, and an empty end
         if isinstance(piece, dict):
@@ -93,6 +94,11 @@ def write_kept(log: str, job: Job) -> None:
             chunks.append(piece)
         else:
             write_whole(target, map(base64.b64decode, chunks), mode=mode)
+
+
+def _return_rules(job: Job) -> Rules:
+    """With no `keep`, every file comes back, or a later step would read an outdated one."""
+    return _rules(job) if job.keep else [("", True)]
 
 
 def _rules(job: Job) -> Rules:

@@ -83,6 +83,19 @@ def _versions(root: str, rules: Rules) -> dict[str, tuple[int, int]]:
     return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in found.items()}
 
 
+def _that_fit(sizes: dict[str, int]) -> dict[str, int]:
+    """The smallest files first. One that nobody asked for, such as a download, fails no job."""
+    fitting, room = {}, MOST_BYTES
+    for name in sorted(sizes, key=sizes.__getitem__):
+        room -= sizes[name]
+        if room < 0:
+            limit = f"only {MOST_BYTES // 10**6} MB of files can come back from Ray"
+            _report("err", f"saage: {limit}, so {name} and any larger ones were not saved\n")
+            break
+        fitting[name] = sizes[name]
+    return fitting
+
+
 def _send_back(root: str, sizes: dict[str, int]) -> None:
     if sum(sizes.values()) > MOST_BYTES:
         limit = f"the {MOST_BYTES // 10**6} MB that can come back without a shared disk"
@@ -109,7 +122,8 @@ def _carry_out(orders: dict[str, Any], scratch: str) -> int:
     before = _versions(cwd, rules)
     code = _run(orders["shell"], script, cwd, orders["variables"])
     after = _versions(cwd, rules)
-    _send_back(cwd, {name: now[0] for name, now in after.items() if now != before.get(name)})
+    changed = {name: now[0] for name, now in after.items() if now != before.get(name)}
+    _send_back(cwd, _that_fit(changed) if orders["may_skip"] else changed)
     return code
 
 

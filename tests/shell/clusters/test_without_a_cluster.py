@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +16,7 @@ from saage.shell.clusters import ray_files
 from saage.shell.commands import Command, Job
 
 SPEC = RaySpec(address="http://127.0.0.1:8265")
+posix_node = pytest.mark.skipif(sys.platform == "win32", reason="the runner is for POSIX nodes")
 
 
 def two_steps(project, on, executors):
@@ -59,20 +61,41 @@ def test_an_executor_that_never_answered_fails_the_step(project):
     assert error["kind"] == "job_failed" and address in error["message"]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="the runner is for POSIX nodes")
-@settings(max_examples=8)
-@given(st.lists(st.binary() | st.sampled_from([b"\nexit| 9\n", b"\r\n", "é".encode()])))
-def test_any_bytes_come_back_through_a_ray_log(tmp_path_factory, pieces):
-    data, (here, node, runner) = b"".join(pieces), map(tmp_path_factory.mktemp, "abc")
-    (here / "data").write_bytes(data)
-    job = Job("ray", SPEC, str(here), ("out/", "!*.tmp"))
+def log_of(job, script, tmp_path_factory):
+    """Run a job as a Ray node would."""
+    node, runner = map(tmp_path_factory.mktemp, "ab")
     sent = ray_files.pack_workspace(job, ["data"])
-    script = "cat data; mkdir out; tee out/copy out/x.tmp other <data >&2; exit 5"
-    orders = ray_files.orders_package("name", job, Command(script, "", here, {}), sent)
+    orders = ray_files.orders_package("name", job, Command(script, "", Path(job.cwd), {}), sent)
     for package, folder in ((sent.package, node), (orders, runner)):
         zipfile.ZipFile(io.BytesIO(package)).extractall(folder)
     program = [sys.executable, runner / f"{ray_files.RUNNER}.py"]
-    log = subprocess.run(program, cwd=node, capture_output=True, text=True).stdout
+    return subprocess.run(program, cwd=node, capture_output=True, text=True).stdout
+
+
+@posix_node
+@pytest.mark.parametrize(
+    ("keep", "files"), [((), {"data": "new\n", "model": "7\n"}), (("!*",), {"data": "old"})]
+)
+def test_without_keep_every_change_that_fits_comes_back(tmp_path, tmp_path_factory, keep, files):
+    (tmp_path / "data").write_text("old")
+    job = Job("ray", SPEC, str(tmp_path), keep)
+    script = "echo new >data; echo 7 >model; dd of=download bs=1 seek=200000000 </dev/null 2>&1"
+    log = log_of(job, script, tmp_path_factory)
+    ray_files.write_kept(log, job)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
+    assert list(ray_files.reported(log, "exit")) == [0]
+    assert ("download and any larger" in "".join(ray_files.reported(log, "err"))) == (not keep)
+
+
+@posix_node
+@settings(max_examples=8)
+@given(st.lists(st.binary() | st.sampled_from([b"\nexit| 9\n", b"\r\n", "é".encode()])))
+def test_any_bytes_come_back_through_a_ray_log(tmp_path_factory, pieces):
+    data, here = b"".join(pieces), tmp_path_factory.mktemp("here")
+    (here / "data").write_bytes(data)
+    job = Job("ray", SPEC, str(here), ("out/", "!*.tmp"))
+    script = "cat data; mkdir out; tee out/copy out/x.tmp other <data >&2; exit 5"
+    log = log_of(job, script, tmp_path_factory)
     for stream in ("out", "err"):
         assert "".join(ray_files.reported(log, stream)).encode(errors="surrogateescape") == data
     assert list(ray_files.reported(log, "exit")) == [5]
