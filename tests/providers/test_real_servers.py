@@ -1,4 +1,13 @@
-"""saage against real llama.cpp, Ollama and LiteLLM. docs/providers.md says how to set them up."""
+"""saage against real llama.cpp, Ollama and LiteLLM, which the tests start themselves.
+
+They need HuggingFaceTB/SmolLM2-360M-Instruct as a Q8_0 GGUF file, and skip a server whose variable
+is not set. conda-forge has `llama.cpp` and `ollama`. Give each its own environment, or Ollama loads
+the other's libraries and crashes.
+
+    export SAAGE_LLAMA_MODEL=/path/to/model.gguf SAAGE_LLAMA_SERVER=/path/to/llama-server
+    export SAAGE_OLLAMA=/path/to/ollama SAAGE_LITELLM=/path/to/litellm
+    pytest -m live tests/providers tests/server
+"""
 
 import json
 import os

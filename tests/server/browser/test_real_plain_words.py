@@ -1,4 +1,4 @@
-"""The plain-words box with a real llama.cpp. docs/providers.md says how to set that up."""
+"""The plain-words box with a real llama.cpp. For setup, see providers/test_real_servers.py."""
 
 import json
 import os
