@@ -7,6 +7,7 @@ import random
 import re
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_aft
 from saage.config import ProviderSpec, Retry
 from saage.errors import Halt
 from saage.providers.anthropic import Messages
-from saage.providers.base import ContextOverflow, Conversation, Provider
+from saage.providers.base import ContextOverflow, Conversation, Provider, Waits
 from saage.providers.catalog import service_of
 from saage.providers.errors import CallError
 from saage.providers.ollama import Ollama
@@ -72,32 +73,8 @@ class ServiceModel:
     async def complete(self, conversation: Conversation) -> Reply:
         """Raises the last `CallError` once there is nothing more to try."""
         listing, endpoint = await _loaded(self._listing()), await _loaded(self._endpoint())
-        waits = conversation.waits
-
-        async def attempt() -> Reply:
-            async with self.pace.attempt(waits):
-                try:
-                    reply = await self._attempt(endpoint, conversation)
-                except CallError as error:
-                    self._was_reached |= not error.is_absent
-                    raise
-            self._was_reached = True
-            return reply
-
-        async def sleep(seconds: float) -> None:
-            with waits.off_the_clock():
-                await waits.sleep(seconds)
-
-        retrying = AsyncRetrying(
-            retry=retry_if_exception(self._is_retryable),
-            stop=stop_after_attempt(self._retry.max_attempts),
-            wait=self._wait,
-            sleep=sleep,
-            before_sleep=self._announce,
-            reraise=True,
-        )
         try:
-            reply: Reply = await retrying(attempt)
+            reply = await self._with_retries(endpoint, conversation)
         except CallError as error:
             # A server whose model cannot see may just crash on an image, every time.
             sent = conversation.memo.get(self)
@@ -116,6 +93,30 @@ class ServiceModel:
     def may_recover(self, error: CallError) -> bool:
         """Whether waiting can help. A server that was never there may have another address."""
         return error.kind == "outage" and error.is_passing and self._was_reached
+
+    async def _with_retries(self, endpoint: Endpoint, conversation: Conversation) -> Reply:
+        retrying = AsyncRetrying(
+            retry=retry_if_exception(self._is_retryable),
+            stop=stop_after_attempt(self._retry.max_attempts),
+            wait=self._wait,
+            sleep=partial(_sleep, conversation.waits),
+            before_sleep=self._announce,
+            reraise=True,
+        )
+        async for attempt in retrying:
+            with attempt:
+                return await self._paced_attempt(endpoint, conversation)
+        raise AssertionError("the last attempt raises its error")
+
+    async def _paced_attempt(self, endpoint: Endpoint, conversation: Conversation) -> Reply:
+        async with self.pace.attempt(conversation.waits):
+            try:
+                reply = await self._attempt(endpoint, conversation)
+            except CallError as error:
+                self._was_reached |= not error.is_absent
+                raise
+        self._was_reached = True
+        return reply
 
     def _is_retryable(self, error: BaseException) -> bool:
         if not isinstance(error, CallError) or self.pace.is_down:
@@ -204,6 +205,11 @@ def _mcp_tool_named(message: str, tools: list[str]) -> str | None:
     if index := _TOOL_INDEX.search(message):
         names += tools[int(index[1]) :][:1]
     return next((name for name in names if name in tools and name.startswith("mcp__")), None)
+
+
+async def _sleep(waits: Waits, seconds: float) -> None:
+    with waits.off_the_clock():
+        await waits.sleep(seconds)
 
 
 async def _loaded(future: Future[T]) -> T:
