@@ -16,7 +16,7 @@ from saage.errors import StepError
 from saage.files import sync
 from saage.masking import Masker
 from saage.runs.folder import RunFolder, sync_folder
-from saage.runs.output import INLINE_BYTES, Stream
+from saage.runs.output import DATA_BYTES, INLINE_BYTES, Stream
 from saage.runs.recorder import Recorder
 from saage.shell.base import Launch
 from saage.shell.launch_state import raw_files
@@ -139,13 +139,13 @@ def last_match(
 ) -> re.Match[str] | None:
     """The last match of `finditer` over the whole text; its offsets may be relative to a window.
 
-    In output past `_WINDOW` bytes, that holds for patterns that span up to `_LONGEST_MATCH`
-    characters and look `_CONTEXT` beyond them.
+    Output over `DATA_BYTES` is read in windows, so there that holds for patterns that span up to
+    `_LONGEST_MATCH` characters and look `_CONTEXT` beyond them.
     """
     if stream.log is None:
         return _last(pattern, accept, _decoder().decode(stream.text.encode(), True), 0)
     with stream.open(logs) as file:
-        if stream.size <= _WINDOW:
+        if stream.size <= DATA_BYTES:
             return _last(pattern, accept, _decoder().decode(file.read(stream.size), True), 0)
         file.seek(stream.size - _WINDOW)
         found = _in_tail(pattern, accept, _decoder().decode(file.read(_WINDOW), True))

@@ -34,7 +34,12 @@ def find(folder, data, pattern):
 
 @pytest.fixture
 def small_windows(monkeypatch):
-    for name, size in {"_WINDOW": 96, "_LONGEST_MATCH": 24, "_CONTEXT": 3}.items():
+    for name, size in {
+        "DATA_BYTES": 96,
+        "_WINDOW": 96,
+        "_LONGEST_MATCH": 24,
+        "_CONTEXT": 3,
+    }.items():
         monkeypatch.setattr(output_files, name, size)
 
 
@@ -62,7 +67,7 @@ def test_pairs_are_counted_from_the_start(tmp_path, small_windows):
 
 
 def test_an_early_match_in_a_log_with_no_newline(tmp_path):
-    (tmp_path / "log").write_bytes(b"best=0.97 " + "\r50% █\xff".encode() * 6_000_000)
+    (tmp_path / "log").write_bytes(b"best=0.97 " + "\r50% █\xff".encode() * 7_000_000)
     stream = Stream(log="log", size=(tmp_path / "log").stat().st_size)
     tracemalloc.start()
     try:
@@ -70,6 +75,11 @@ def test_an_early_match_in_a_log_with_no_newline(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 40_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_an_earlier_match_does_not_win_over_a_long_one(tmp_path):
+    data = b"BEGIN old END\nBEGIN\n" + b"123456789\n" * 1_000_000 + b"END\n"
+    assert len(find(tmp_path, data, r"(?s)BEGIN(.*?)END")[1]) == 10_000_001
 
 
 def test_an_endless_match_is_refused_and_not_cut_short(tmp_path, small_windows):
