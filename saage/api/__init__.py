@@ -1,8 +1,17 @@
 """What every door and every Python caller uses. Each call has a blocking and an async form."""
 
-from saage.api.changes import Diff, Undo, diff_run, undo_run
+from saage.api.changes import (
+    Applied,
+    Comparison,
+    Diff,
+    Undo,
+    apply_run,
+    compare_runs,
+    diff_run,
+    fork_run_async,
+    undo_run,
+)
 from saage.api.flows import FlowInfo, describe_flow, list_flows
-from saage.api.forks import Applied, Comparison, apply_run, compare_runs, fork_run_async
 from saage.api.runs import (
     answer_gate_async,
     cancel_run_async,

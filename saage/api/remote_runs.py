@@ -16,7 +16,6 @@ from saage.remote.auto_terminate import say_billing
 from saage.remote.protocol import Action, Say, Unreachable
 from saage.remote.remote_run import RemoteRun, refresh
 from saage.runs.folder import RunFolder
-from saage.runs.inbox import Answer
 from saage.runs.messages import Usage
 from saage.runs.result import RunResult
 from saage.threads import in_daemon_thread
@@ -42,19 +41,7 @@ class RemoteControl:
         await in_daemon_thread(lambda: control.resume(self._run, self._say, **sent))
         return self._last_seen() if options.get("detach") else await self.wait(after=size)
 
-    async def answer(self, answer: Answer, gate: str | None, options: ResumeOptions) -> RunResult:
-        words = {"approved": answer.approved, "note": answer.note, "gate": gate}
-        return await self._tell("answer", words, options)
-
-    async def say(
-        self, text: str, to: str | None, answers: bool, options: ResumeOptions
-    ) -> RunResult:
-        return await self._tell("say", {"text": text, "to": to, "answers": answers}, options)
-
-    async def finish(self, step: str, options: ResumeOptions) -> RunResult:
-        return await self._tell("finish", {"step": step}, options)
-
-    async def _tell(
+    async def tell(
         self, action: Action, words: dict[str, Any], options: ResumeOptions
     ) -> RunResult:
         sent, size = self._sendable(options), self._run.ledger_size()

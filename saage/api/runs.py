@@ -33,7 +33,9 @@ MOST_SAID = 20_000  # characters
 Amount = Annotated[float, msgspec.Meta(ge=0)]
 
 # Where lines about a remote run go, such as an install on its box. Python callers see none.
-remote_progress: ContextVar[Callable[[str], object]] = ContextVar("remote_progress")
+remote_progress: ContextVar[Callable[[str], object]] = ContextVar(
+    "remote_progress", default=lambda line: None
+)
 
 
 @checked
@@ -75,7 +77,8 @@ async def answer_gate_async(
     _require_text("note", note)
     folder, answer = RunFolder.find(run), Answer(approved, note)
     if folder.is_remote:
-        return await _remote(folder).answer(answer, gate, options)
+        words = {"approved": approved, "note": note, "gate": gate}
+        return await _remote(folder).tell("answer", words, options)
     resume, hooks = resume_of(options)
     detach = options.get("detach", False)
     return await local_runs.answer_gate(folder, answer, gate, resume, hooks, detach=detach)
@@ -107,7 +110,9 @@ async def say_async(
             "workspace, and tell the agent to read it."
         )
     if (folder := RunFolder.find(run)).is_remote:
-        return await _remote(folder).say(text, to, answers, options)
+        return await _remote(folder).tell(
+            "say", {"text": text, "to": to, "answers": answers}, options
+        )
     resume, hooks = resume_of(options)
     detach = options.get("detach", False)
     # One that may not answer still reaches a chat, unless the caller would be kept for its reply.
@@ -139,7 +144,7 @@ async def finish_run_async(
     from saage.engine.finish import finish
 
     if (folder := RunFolder.find(run)).is_remote:
-        return await _remote(folder).finish(step or "", options)
+        return await _remote(folder).tell("finish", {"step": step or ""}, options)
     resume, hooks = resume_of(options)
     return await finish(folder, step or "", resume, hooks, detach=options.get("detach", False))
 
@@ -287,4 +292,4 @@ def _latest_unfinished() -> str:
 def _remote(folder: RunFolder) -> RemoteControl:
     from saage.api.remote_runs import RemoteControl
 
-    return RemoteControl(folder, remote_progress.get(lambda line: None))
+    return RemoteControl(folder, remote_progress.get())

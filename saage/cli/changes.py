@@ -1,4 +1,4 @@
-"""The commands for a run's changes to files: diff and undo."""
+"""The commands for a run's changes to files: diff, undo, compare and apply."""
 
 from __future__ import annotations
 
@@ -9,15 +9,23 @@ import click
 
 from saage import api
 from saage.api.runs import remote_progress
-from saage.cli.options import complete_run_id
-from saage.cli.output import print_patch, say
-from saage.values import counted, listed
+from saage.cli.options import (
+    complete_run_id,
+    json_option,
+    optional_run_argument,
+    run_argument,
+)
+from saage.cli.output import print_json, print_patch, say, table, until_pipe_closes
+from saage.values import counted, listed, one_line
+
+_CELL_WIDTH = 60
+_stat = click.option("--stat", is_flag=True, help="Only count the changed lines of each file.")
 
 
 @click.command()
-@click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_run_id)
+@optional_run_argument
 @click.argument("step", required=False)
-@click.option("--stat", is_flag=True, help="Only count the changed lines of each file.")
+@_stat
 def diff(run_id: str | None, step: str | None, stat: bool) -> None:
     """Print what RUN, or its STEP, changed. By default, the latest run in this folder.
 
@@ -35,7 +43,7 @@ def diff(run_id: str | None, step: str | None, stat: bool) -> None:
 
 
 @click.command()
-@click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_run_id)
+@optional_run_argument
 @click.argument("step", required=False)
 @click.option("--keep", metavar="PATH", multiple=True, help="Leave this workspace path as it is.")
 def undo(run_id: str | None, step: str | None, keep: tuple[str, ...]) -> None:
@@ -64,3 +72,50 @@ def undo(run_id: str | None, step: str | None, keep: tuple[str, ...]) -> None:
 
 def _subject(run_id: str, step: str) -> str:
     return f"step {step} of run {run_id}" if step else f"run {run_id}"
+
+
+@click.command()
+@run_argument
+@click.argument("other", metavar="RUN", shell_complete=complete_run_id)
+@_stat
+@json_option("Print it all as one JSON object.")
+def compare(run_id: str, other: str, stat: bool, as_json: bool) -> None:
+    """Show two runs side by side, and the diff from the first one's files to the second's.
+
+    \b
+    Example:
+      saage compare 3fa9 c07e --stat
+    """
+    found = api.compare_runs(run_id, other, stat=stat, binary=as_json or not sys.stdout.isatty())
+    if as_json:
+        print_json(found.as_json())
+        return
+    one, two = found.runs
+    facts = one.beside(two).items()
+    rows = [[name, *(one_line(fact or "-", _CELL_WIDTH) for fact in pair)] for name, pair in facts]
+    with until_pipe_closes():
+        click.echo(table(rows) + "\n")
+    print_patch(found.patch)
+    for note in found.notes or ([] if found.patch else ["Their files are the same."]):
+        say(note)
+
+
+@click.command()
+@run_argument
+def apply(run_id: str) -> None:
+    """Merge the changes of RUN, a fork or a --worktree run, into the workspace that it came from.
+    Your edits are kept, and on a conflict nothing changes.
+
+    \b
+    Example:
+      saage apply c07e
+    """
+    done = api.apply_run(run_id)
+    if done.files:
+        files = f"{counted(len(done.files), 'file')} in {done.workspace}"
+        say(f"Applied run {done.run_id} to {files}: {listed(tuple(done.files))}")
+        say(f"To take this back: saage undo {done.run_id}")
+    else:
+        say(f"Nothing to apply: run {done.run_id} has no new change for {done.workspace}.")
+    for note in done.notes:
+        say(note)

@@ -11,7 +11,10 @@ from typing import Literal
 
 import click
 
-from saage.cli.options import complete_flow
+from saage.cli.options import (
+    complete_flow,
+    set_option,
+)
 from saage.errors import InvalidFile, UsageError
 from saage.spec import knobs
 from saage.spec.catalog import flow_file
@@ -19,9 +22,7 @@ from saage.spec.flow import Flow
 from saage.spec.loader import load_flow
 from saage.spec.script_yaml import SCRIPT_FILE
 
-_sets = click.option(
-    "--set", "sets", metavar="KEY=VALUE", multiple=True, help="A knob that the run will be given."
-)
+_sets = set_option("A knob that the run will be given.")
 
 
 @click.command()

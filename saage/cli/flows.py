@@ -13,7 +13,10 @@ import msgspec
 from saage.api import install
 from saage.api.flow_permissions import asks, visible
 from saage.api.flows import list_flows
-from saage.cli.options import complete_flow
+from saage.cli.options import (
+    complete_flow,
+    json_option,
+)
 from saage.cli.output import print_json, table, until_pipe_closes
 from saage.errors import UsageError
 from saage.spec import catalog
@@ -34,7 +37,7 @@ def flows() -> None:
 
 
 @flows.command("list")
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with each flow's knobs.")
+@json_option("Print a JSON list, with each flow's knobs.")
 def list_(as_json: bool) -> None:
     """List the project's flows, yours and the built-in ones.
 

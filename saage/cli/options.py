@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import click
 from click.shell_completion import CompletionItem
@@ -13,11 +13,11 @@ from saage.runs.folder import RunFolder
 from saage.runs.records import Mode
 from saage.spec import catalog
 
-F = TypeVar("F", bound=Callable[..., Any])
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def together(*options: Callable[[F], F]) -> Callable[[F], F]:
-    def decorate(function: F) -> F:
+def together(*options: Decorator) -> Decorator:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(options):
             function = option(function)
         return function
@@ -39,13 +39,50 @@ def _complete_provider(ctx: click.Context, param: click.Parameter, typed: str) -
     return [name for name in provider_types() if name.startswith(typed)]
 
 
-mode_option: Callable[[Any], Any] = click.option(
+def complete_run_id(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
+    return sorted(folder.id for folder in RunFolder.all() if folder.id.startswith(typed))
+
+
+def complete_flow(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
+    """Names; or paths, once no name fits."""
+    names = [CompletionItem(name) for name in catalog.names() if name.startswith(typed)]
+    return names or [CompletionItem(typed, type="file")]
+
+
+def set_option(help: str) -> Decorator:
+    return click.option("--set", "sets", metavar="KEY=VALUE", multiple=True, help=help)
+
+
+def json_option(help: str) -> Decorator:
+    return click.option("--json", "as_json", is_flag=True, help=help)
+
+
+run_argument = click.argument("run_id", metavar="RUN", shell_complete=complete_run_id)
+optional_run_argument = click.argument(
+    "run_id", metavar="[RUN]", required=False, shell_complete=complete_run_id
+)
+force_option = click.option("--force", is_flag=True, help="Continue even if the flow has changed.")
+start_knobs = set_option("Set a knob (a parameter of the flow). @FILE reads the value from a file.")
+new_knobs = set_option("Change a knob for the rest of the run.")
+resume_options = together(
+    force_option,
+    click.option("--from", "from_step", metavar="STEP", help="Redo this step and all after it."),
+    click.option(
+        "--more", type=int, metavar="N", help="Continue the last climb for N more rounds."
+    ),
+    click.option(
+        "--keep-files", is_flag=True, help="With --from or --more, leave files as they are."
+    ),
+    new_knobs,
+)
+
+mode_option = click.option(
     "--mode",
     type=click.Choice(get_args(Mode)),
     help="Limit agents' tools. By default full, or plan for a WORKFLOW.md.",
 )
 
-provider_options: Callable[[Any], Any] = together(
+provider_options = together(
     click.option(
         "--provider",
         metavar="TYPE",
@@ -58,7 +95,7 @@ provider_options: Callable[[Any], Any] = together(
     click.option("--config", metavar="FILE", help="An engine.yaml, over your saved settings."),
 )
 
-model_options: Callable[[Any], Any] = together(
+model_options = together(
     provider_options,
     click.option("--script", metavar="FILE", help="Replies for the scripted provider."),
     click.option(
@@ -69,13 +106,3 @@ model_options: Callable[[Any], Any] = together(
         help="Halt at usd=5, tokens=2000000 or seconds=8h. Repeatable.",
     ),
 )
-
-
-def complete_run_id(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
-    return sorted(folder.id for folder in RunFolder.all() if folder.id.startswith(typed))
-
-
-def complete_flow(ctx: click.Context, param: click.Parameter, typed: str) -> list[CompletionItem]:
-    """Names; or paths, once no name fits."""
-    names = [CompletionItem(name) for name in catalog.names() if name.startswith(typed)]
-    return names or [CompletionItem(typed, type="file")]

@@ -11,7 +11,15 @@ from typing import Any, TextIO, get_args
 import click
 import msgspec
 
-from saage.cli.options import mode_option, model_options
+from saage.cli.options import (
+    json_option,
+    mode_option,
+    model_options,
+    optional_run_argument,
+    resume_options,
+    run_argument,
+    start_knobs,
+)
 from saage.cli.output import coloured, print_json, say, table, until_pipe_closes
 from saage.config import credentials_path
 from saage.errors import UsageError
@@ -58,7 +66,7 @@ _idle = click.option(
     help="How long --terminate keeps the box of a run that has stopped; by default, 30m.",
 )
 
-_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+_json = json_option("Print the result as JSON.")
 
 
 @click.group()
@@ -120,7 +128,7 @@ def add_target(
 
 
 @remote.command("list")
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+@json_option("Print a JSON list.")
 def list_(as_json: bool) -> None:
     """List the targets.
 
@@ -219,9 +227,7 @@ def _terminate_target(name: str, force: bool, if_due: bool = False) -> None:
 @click.argument("flow")
 @click.argument("prompt", required=False)
 @click.option("--target", required=True, metavar="NAME", help="Where to run it.")
-@click.option(
-    "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Set a knob; @FILE reads one."
-)
+@start_knobs
 @_env
 @_setup
 @_gpu
@@ -272,7 +278,7 @@ def _say_outcome(run: RemoteRun) -> None:
 
 
 @remote.command()
-@click.argument("run_id", metavar="RUN")
+@run_argument
 @click.option("--target", metavar="NAME", help="For an orphan that `ps` shows: where it is.")
 def kill(run_id: str, target: str | None) -> None:
     """Stop RUN and all its commands. The box stays, with --terminate for its idle time.
@@ -295,7 +301,7 @@ def kill(run_id: str, target: str | None) -> None:
 
 
 @remote.command()
-@click.argument("run_id", metavar="[RUN]", required=False)
+@optional_run_argument
 @click.option("--dest", metavar="DIR", help="Where to put them; by default results/<run id>.")
 @click.option("--all", "whole", is_flag=True, help="Also large ignored files that it made.")
 def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
@@ -331,15 +337,9 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
 
 
 @remote.command()
-@click.argument("run_id", metavar="RUN")
+@run_argument
 @click.option("--target", metavar="NAME", help="Go on there, from the last checkpoint.")
-@click.option("--force", is_flag=True, help="Go on though the flow has changed on the box.")
-@click.option("--from", "from_step", metavar="STEP", help="Redo this step and all after it.")
-@click.option("--more", type=int, metavar="N", help="Continue its last climb for N more rounds.")
-@click.option("--keep-files", is_flag=True, help="With --from or --more, rewind no files.")
-@click.option(
-    "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Change a knob from here on."
-)
+@resume_options
 @_env
 @_setup
 @_gpu
@@ -380,7 +380,7 @@ def bring_up_to_date(run_id: str) -> None:
 
 
 @remote.command()
-@click.argument("run_id", metavar="[RUN]", required=False)
+@optional_run_argument
 @_json
 def status(run_id: str | None, as_json: bool) -> None:
     """Show how RUN stands. By default, the latest that was handed off.
@@ -398,7 +398,7 @@ def status(run_id: str | None, as_json: bool) -> None:
 
 
 @remote.command()
-@click.argument("run_id", metavar="[RUN]", required=False)
+@optional_run_argument
 @click.argument("step", required=False)
 @click.option("-f", "--live", is_flag=True, help="Go on until the run stops. Ctrl-C leaves it be.")
 def logs(run_id: str | None, step: str | None, live: bool) -> None:

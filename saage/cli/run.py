@@ -14,7 +14,20 @@ import click
 from saage import api
 from saage.api.runs import remote_progress
 from saage.cli import output
-from saage.cli.options import complete_flow, complete_run_id, mode_option, model_options, together
+from saage.cli.options import (
+    complete_flow,
+    complete_run_id,
+    force_option,
+    json_option,
+    mode_option,
+    model_options,
+    new_knobs,
+    optional_run_argument,
+    resume_options,
+    run_argument,
+    start_knobs,
+    together,
+)
 from saage.cli.output import print_json, until_pipe_closes
 from saage.cli.progress import Progress
 from saage.cli.summary import stopped_climbs, summary
@@ -29,8 +42,8 @@ from saage.values import printable
 _EXIT_CODES = {"completed": 0, "running": 0, "waiting": 3}
 
 
-_display_options: Callable[[Any], Any] = together(
-    click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object."),
+_display_options = together(
+    json_option("Print the result as one JSON object."),
     click.option("-v", "--verbose", is_flag=True, help="Also show output and results."),
     click.option("-q", "--quiet", is_flag=True, help="Show only what went wrong."),
 )
@@ -39,9 +52,7 @@ _display_options: Callable[[Any], Any] = together(
 @click.command()
 @click.argument("flow", shell_complete=complete_flow)
 @click.argument("prompt", required=False)
-@click.option(
-    "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Set a knob; @FILE reads one."
-)
+@start_knobs
 @click.option("--workspace", metavar="DIR", help="Where tools and commands run.")
 @click.option("--venv", metavar="DIR", help="The environment to put on PATH.")
 @model_options
@@ -72,14 +83,8 @@ def run(flow: str, prompt: str | None, detach: bool, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_run_id)
-@click.option("--force", is_flag=True, help="Go on though the flow has changed.")
-@click.option("--from", "from_step", metavar="STEP", help="Redo this step and all after it.")
-@click.option("--more", type=int, metavar="N", help="Continue its last climb for N more rounds.")
-@click.option("--keep-files", is_flag=True, help="With --from or --more, rewind no files.")
-@click.option(
-    "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Change a knob from here on."
-)
+@optional_run_argument
+@resume_options
 @model_options
 @click.option("--detach", is_flag=True, help="Go on in the background.")
 @_display_options
@@ -94,12 +99,10 @@ def resume(run_id: str | None, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("run_id", metavar="RUN", shell_complete=complete_run_id)
+@run_argument
 @click.argument("step", required=False)
-@click.option("--force", is_flag=True, help="Go on though the flow has changed.")
-@click.option(
-    "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Change a knob from here on."
-)
+@force_option
+@new_knobs
 @model_options
 @click.option("--detach", is_flag=True, help="Go on in the background.")
 @_display_options
@@ -134,9 +137,7 @@ def finish(run_id: str, step: str | None, **options: Any) -> None:
 @click.command()
 @click.argument("first", metavar="RUN", shell_complete=complete_run_id)
 @click.argument("step")
-@click.option(
-    "--set", "sets", metavar="KEY=VALUE", multiple=True, help="Change a knob from there on."
-)
+@new_knobs
 @model_options
 @click.option("--run-id", metavar="ID", help="Name the new run.")
 @click.option("--detach", is_flag=True, help="Run in the background.")
@@ -158,10 +159,10 @@ def _answer_command(name: str, approved: bool, example: str) -> click.Command:
         help=f"{name.title()} the gate that RUN waits at, and continue the run.\n\n"
         f"\b\nExample:\n  saage {name} 3fa9 --note '{example}'",
     )
-    @click.argument("run_id", metavar="RUN", shell_complete=complete_run_id)
+    @run_argument
     @click.argument("gate", required=False)
     @click.option("--note", default="", metavar="TEXT", help="Kept as the gate's result.")
-    @click.option("--force", is_flag=True, help="Go on though the flow has changed.")
+    @force_option
     @_display_options
     def command(run_id: str, gate: str | None, note: str, **options: Any) -> None:
         _continue(run_id, partial(api.answer_gate, run_id, approved, gate, note), **options)
@@ -174,11 +175,11 @@ reject = _answer_command("reject", False, "use the staging bucket")
 
 
 @click.command()
-@click.argument("run_id", metavar="RUN", shell_complete=complete_run_id)
+@run_argument
 @click.argument("text")
 @click.option("--to", metavar="STEP", help="Only for this agent step, or those inside this step.")
 @click.option("--from", "from_step", metavar="STEP", help="Also redo this step and all after it.")
-@click.option("--force", is_flag=True, help="Go on though the flow has changed.")
+@force_option
 @_display_options
 def say(run_id: str, text: str, to: str | None, **options: Any) -> None:
     """Tell RUN's agents something: those at work, or else the next one. If an agent has asked a

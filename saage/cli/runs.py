@@ -13,19 +13,23 @@ import msgspec
 
 from saage import api
 from saage.api.runs import remote_progress
-from saage.cli.options import complete_run_id
+from saage.cli.options import (
+    json_option,
+    optional_run_argument,
+    run_argument,
+)
 from saage.cli.output import coloured, say, table, until_pipe_closes
 from saage.cli.summary import stopped_climbs
 from saage.errors import UsageError
 from saage.runs.narration import label
 from saage.runs.run_list import RunInfo
-from saage.values import cost, counted, listed, printable, seconds
+from saage.values import cost, counted, listed, seconds
 from saage.views.formats import Format, render
 from saage.views.report import Report
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
+@json_option("Print a JSON list.")
 def runs(as_json: bool) -> None:
     """List runs, newest first.
 
@@ -61,7 +65,7 @@ def _row(info: RunInfo) -> tuple[str, ...]:
 
 
 @click.command()
-@click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_run_id)
+@optional_run_argument
 @click.argument("step", required=False)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the run and its commands stop.")
 def logs(run_id: str | None, step: str | None, follow: bool) -> None:
@@ -104,7 +108,7 @@ def _reader_has_left() -> bool:
 
 
 @click.command()
-@click.argument("run_id", metavar="[RUN]", required=False, shell_complete=complete_run_id)
+@optional_run_argument
 @click.option(
     "--format",
     "format_",
@@ -132,7 +136,7 @@ def report(run_id: str | None, format_: Format) -> None:
 
 
 @click.command()
-@click.argument("run_id", metavar="RUN", shell_complete=complete_run_id)
+@run_argument
 def cancel(run_id: str) -> None:
     """Stop RUN and all its commands, also if its engine is gone.
 
@@ -143,7 +147,7 @@ def cancel(run_id: str) -> None:
     remote_progress.set(say)
     result = api.cancel_run(run_id)
     for warning in result.warnings:
-        click.echo(printable(f"warning: {warning}"), err=True)
+        say(f"warning: {warning}")
     outcome = "is cancelled" if result.status == "cancelled" else f"had already {result.status}"
     click.echo(f"run {result.run_id} {outcome}", err=True)
     for line in stopped_climbs(api.find_run(result.run_id)):
@@ -175,6 +179,6 @@ def prune(older_than: str, unfinished: bool, dry_run: bool, force: bool) -> None
     done = "Would delete" if dry_run else "Deleted"
     click.echo(f"{done} {counted(len(pruned), 'run')} older than {older_than}.", err=True)
     for run_id, reason in spared.items():
-        click.echo(printable(f"Spared {run_id}: {reason}"), err=True)
+        say(f"Spared {run_id}: {reason}")
     if spared:
         click.echo(f"Add --force to delete {counted(len(spared), 'spared run')} too.", err=True)

@@ -61,8 +61,7 @@ def start_watchdog(connection: Connection, target: Target, request: StartEngine)
 
         cloud = Lambda()
         watchdog = replace(watchdog, storage=storage, cloud_key=cloud.key, cloud_url=cloud.url)
-    connection.send(watchdog)
-    connection.receive(object)
+    connection.call(watchdog)
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from saage.errors import UsageError
-from saage.remote.protocol import Discard, ListRuns, Placement, RunState, Say, Secrets, StartEngine
-from saage.remote.remote_run import RemoteRun, in_parallel, runs_on
+from saage.remote.protocol import Discard, Placement, RunState, Say, Secrets, StartEngine
+from saage.remote.remote_run import QUICK_SECONDS, RemoteRun, in_parallel
 from saage.remote.ssh import connect
 from saage.remote.targets import Target, all_targets
 from saage.values import listed
@@ -33,7 +33,9 @@ def rented() -> list[Instance] | None:
 
 def ps_rows(say: Say) -> Iterator[PsRow]:
     targets, runs = list(all_targets().values()), RemoteRun.all()
-    for target, found in zip(targets, in_parallel(lambda t: runs_on(t, say), targets), strict=True):
+    for target, found in zip(
+        targets, in_parallel(lambda t: _runs_on(t, say), targets), strict=True
+    ):
         if isinstance(found, UsageError):
             yield PsRow(target.name, "-", "unreachable", str(found).partition("\n")[0])
         else:
@@ -42,6 +44,14 @@ def ps_rows(say: Say) -> Iterator[PsRow]:
         yield from _strays(targets)
     except UsageError as error:
         say(f"warning: {error}")
+
+
+def _runs_on(target: Target, say: Say) -> list[RunState] | UsageError:
+    try:
+        with connect(target, say, patience=2 * QUICK_SECONDS) as connection:
+            return connection.list_runs()
+    except UsageError as error:
+        return error
 
 
 def _on_box(target: Target, states: list[RunState], runs: list[RemoteRun]) -> Iterator[PsRow]:
@@ -84,14 +94,10 @@ def _strays(targets: list[Target]) -> Iterator[PsRow]:
 def stop_orphan(target: Target, run_id: str, say: Say) -> RunState:
     """Cancel a run that this machine has no record of on that box."""
     with connect(target, say) as connection:
-        connection.send(ListRuns())
-        for state in (s for s in connection.receive(list[RunState]) if s.run_id == run_id):
-            connection.send(
-                StartEngine(Placement(run_id, state.placement_id, "", None), "cancel", Secrets())
-            )
-            connection.receive(object)
-            connection.send(ListRuns())
-            return next(s for s in connection.receive(list[RunState]) if s.run_id == run_id)
+        for state in (s for s in connection.list_runs() if s.run_id == run_id):
+            placement = Placement(run_id, state.placement_id, "", None)
+            connection.call(StartEngine(placement, "cancel", Secrets()))
+            return next(s for s in connection.list_runs() if s.run_id == run_id)
     raise UsageError(f"{target.name} has no run '{run_id}'; `saage remote ps` lists them")
 
 
@@ -109,12 +115,10 @@ def clean_up(targets: list[Target], dry_run: bool, say: Say) -> Iterator[str]:
                 yield f"target {target.name}, whose machine is terminated"
                 continue
             with connect(target, say, patience=10) as connection:
-                connection.send(ListRuns())
-                found = connection.receive(list[RunState])
+                found = connection.list_runs()
                 done = tuple(s.run_id for s in found if _is_removable(s, runs.get(s.run_id), say))
                 if not dry_run:
-                    connection.send(Discard(done, installs=True))
-                    connection.receive(object)
+                    connection.call(Discard(done, installs=True))
         except UsageError as error:
             say(f"warning: {error}")
         else:

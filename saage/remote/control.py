@@ -54,8 +54,7 @@ def engine_request(handoff: Handoff, action: Action, options: Mapping[str, Any])
 def start_engine(connection: Connection, run: RemoteRun, request: StartEngine) -> RunState:
     run.mark_live(True)
     try:
-        connection.send(request)
-        connection.receive(object)
+        connection.call(request)
     except Unreachable as error:
         unknown = f"The box may have got the request; `saage remote status {run.id}` tells."
         raise Unreachable(f"{error}\n{unknown}") from None
@@ -107,8 +106,8 @@ def wait(run: RemoteRun, say: Say, stop: threading.Event, *, or_gate: bool, afte
             with run.connect(say) as connection:
                 is_over = False
                 while not (is_over or stop.is_set()):
-                    connection.send(Wait(run.placement, or_gate))
-                    is_over, pauses = connection.receive(bool), list(RECONNECT_PAUSES)
+                    is_over = connection.ask(Wait(run.placement, or_gate), bool)
+                    pauses = list(RECONNECT_PAUSES)
                     run.sync(connection, with_logs=is_over)
             return
         except Unreachable as error:
@@ -237,8 +236,7 @@ def _last_checkpoint(run: RemoteRun, mirror: Mirror, say: Say) -> Manifest:
                     f"stop it first with `saage remote kill {run.id}`"
                 )
             if state.checkpoint_at is not None:
-                connection.send(Reserve())
-                connection.receive(bool)
+                connection.call(Reserve())
                 # A box that is to be terminated will not keep the large files that the run made.
                 whole = state.shutdown is not None
                 return pull(run, connection, mirror, whole=whole, catch_up=True)

@@ -26,6 +26,8 @@ from saage.remote.climbs import experiments_of, history_at, kept_files
 from saage.remote.commits import bring_commits, bring_experiments
 from saage.remote.protocol import Connection, Fetch, RunState, Say, Unreachable
 from saage.remote.remote_run import RemoteRun
+from saage.runs.history import History
+from saage.runs.result import RunResult
 from saage.values import plain
 
 
@@ -51,12 +53,10 @@ def pull(
     catch_up: bool = False,
 ) -> Manifest:
     environment = run.handoff.needs.environment(insist=False)
-    connection.send(Fetch(run.placement, environment, whole, catch_up))
-    manifest = connection.receive(Manifest)
+    manifest = connection.ask(Fetch(run.placement, environment, whole, catch_up), Manifest)
     mirror.pull(manifest, source_over(connection))
     mirror.publish(manifest)
-    connection.send([])
-    connection.receive(object)
+    connection.call([])
     mirror.prune()
     run.copy_from(mirror, manifest)
     return manifest
@@ -120,7 +120,7 @@ def _is_gits(name: str) -> bool:
 
 
 def _outputs(run: RemoteRun) -> bytes:
-    outputs = run.result().outputs if run.folder.ledger.exists() else None
+    outputs = RunResult.of(History.read(run.folder)).outputs if run.folder.ledger.exists() else None
     return msgspec.json.format(msgspec.json.encode(plain(outputs))) + b"\n" if outputs else b""
 
 

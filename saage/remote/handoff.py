@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from saage.engine.open_run import checked
 from saage.engine.options import RunOptions, start_of
 from saage.engine.run_context import Hooks, RunContext
-from saage.errors import UsageError
+from saage.errors import StepError, UsageError
 from saage.remote.auto_terminate import (
     describe_shutdown,
     ended_if_refused,
@@ -105,8 +105,7 @@ def _hand_off(
             except UsageError:
                 shutil.rmtree(folder.remote)
                 with suppress(UsageError):
-                    connection.send(Discard((folder.id,)))
-                    connection.receive(object)
+                    connection.call(Discard((folder.id,)))
                 raise
     if shutdown and not placement.ends_instance:
         when = describe_shutdown(shutdown, remote_run.id)
@@ -118,9 +117,8 @@ def _hand_off(
 def _new_run(flags: HandoffFlags) -> Iterator[RunFolder]:
     """A new run's folder, which is removed again unless the run reached the box."""
     folder = RunFolder.create(flags.options.get("run_id"))
-    taken = f"run {folder.id} exists already; choose another --run-id"
     if folder.is_remote or folder.ledger.exists():
-        raise UsageError(taken)
+        raise UsageError(f"run {folder.id} exists already; choose another --run-id")
     with folder.owned():
         try:
             yield folder
@@ -132,8 +130,7 @@ def _new_run(flags: HandoffFlags) -> Iterator[RunFolder]:
 def _push(
     connection: Connection, remote_run: RemoteRun, pack: Pack, target: Target, say: Say
 ) -> None:
-    connection.send(Push(remote_run.placement, pack.repository.settings if pack.repository else {}))
-    connection.receive(object)
+    connection.call(Push(remote_run.placement, pack.repository.settings if pack.repository else {}))
     size = pack.send(connection)
     remote_run.save(replace(remote_run.handoff, arrived_ns=connection.receive(int)))
     shown = f"{size / 1e6:,.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"
@@ -195,7 +192,6 @@ def _exported(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def _globs(flow: Flow, key: str) -> tuple[str, ...]:
-    from saage.errors import StepError
     from saage.workspace.protect import Globs
 
     owners: list[object] = []

@@ -25,9 +25,7 @@ from saage.remote.lambda_cloud import (
 )
 from saage.remote.protocol import (
     Connection,
-    ListRuns,
     Reserve,
-    RunState,
     Say,
     Terminated,
     Unreachable,
@@ -233,8 +231,7 @@ def _save_and_end(target: Target, end: Callable[[], None], say: Say, if_due: boo
     try:
         with connect(target, say, patience=10) as connection:
             _only_there(connection, runs)  # a refusal need not wait for a start that is under way
-            connection.send(Reserve())
-            if not connection.receive(bool) and if_due:
+            if not connection.ask(Reserve(), bool) and if_due:
                 raise UsageError("it is in use again")
             for run in _only_there(connection, runs):
                 say(f"copying run {run.id} here first")
@@ -242,8 +239,7 @@ def _save_and_end(target: Target, end: Callable[[], None], say: Say, if_due: boo
                     pull(run, connection, mirror, whole=True, catch_up=True)
             end()
             with suppress(UsageError):
-                connection.send(Terminated())
-                connection.receive(object)
+                connection.call(Terminated())
     except Unreachable as error:
         is_used = any(run.handoff.target == target.name for run in runs.values())
         if is_used and not has_ended(target, Lambda().instances()):  # by itself, just now
@@ -256,8 +252,7 @@ def _save_and_end(target: Target, end: Callable[[], None], say: Say, if_due: boo
 
 
 def _only_there(connection: Connection, runs: dict[str, RemoteRun]) -> list[RemoteRun]:
-    connection.send(ListRuns())
-    states = [state for state in connection.receive(list[RunState]) if state.needs_box]
+    states = [state for state in connection.list_runs() if state.needs_box]
     for state in states:
         if state.is_busy or state.placement_id not in runs:
             raise UsageError(f"run {state.run_id} is {state.status} there")

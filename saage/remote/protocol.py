@@ -87,6 +87,17 @@ class Connection:
         except msgspec.DecodeError:
             raise Unreachable(_GARBLED) from None
 
+    def ask(self, request: object, reply_type: type[T]) -> T:
+        self.send(request)
+        return self.receive(reply_type)
+
+    def call(self, request: object) -> None:
+        """Send a request, and wait until it has been carried out."""
+        self.ask(request, object)
+
+    def list_runs(self) -> list[RunState]:
+        return self.ask(ListRuns(), list[RunState])
+
     def receive_bytes(self, *, skip_stream: bool = False) -> bytes:
         """`skip_stream` drops the rest of a transfer that was refused half-way."""
         while True:

@@ -30,7 +30,6 @@ from saage.remote.protocol import (
     TAIL_BYTES,
     Connection,
     Gone,
-    ListRuns,
     Placement,
     RunState,
     Say,
@@ -42,8 +41,6 @@ from saage.remote.secrets import Needs
 from saage.remote.ssh import connect
 from saage.remote.targets import Target, all_targets
 from saage.runs.folder import RunFolder
-from saage.runs.history import History
-from saage.runs.result import RunResult
 from saage.runs.run_list import read_info
 
 _HANDOFF_FILE = "handoff.json"
@@ -115,10 +112,6 @@ class RemoteRun:
         else:
             (self.folder.remote / "live").unlink(missing_ok=True)
 
-    def result(self) -> RunResult:
-        """As it was last seen."""
-        return RunResult.of(History.read(self.folder), live=self.folder.is_live())
-
     def ledger_size(self) -> int:
         return _end_of(self.folder.ledger)[0]
 
@@ -141,9 +134,9 @@ class RemoteRun:
         logs = self._log_sizes() if with_logs else None
         with filelock.FileLock(self.folder.remote / "ledger.lock"):
             size, tail = _end_of(self.folder.ledger)
-            connection.send(Sync(self.placement, size, hashlib.sha256(tail).hexdigest(), logs))
+            request = Sync(self.placement, size, hashlib.sha256(tail).hexdigest(), logs)
             try:
-                state = connection.receive(RunState)
+                state = connection.ask(request, RunState)
             except Gone:
                 self.mark_live(False)
                 raise
@@ -254,12 +247,3 @@ def refresh_running(run_ids: Iterable[str], say: Say) -> None:
             say(f"warning: run {run_id} is shown as it was last seen: {error}")
 
     in_parallel(update, list(run_ids))
-
-
-def runs_on(target: Target, say: Say) -> list[RunState] | UsageError:
-    try:
-        with connect(target, say, patience=2 * QUICK_SECONDS) as connection:
-            connection.send(ListRuns())
-            return connection.receive(list[RunState])
-    except UsageError as error:
-        return error

@@ -105,15 +105,15 @@ class Guard:
         if "token" in request.query_params and not path.startswith("/api/"):
             return self._sign_in(request, cookie)
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and _same(bearer.strip(), self._token):
+        if scheme.lower() == "bearer" and is_secret(bearer.strip(), self._token):
             return None
-        if _same(request.cookies.get(cookie, ""), self._cookie):
+        if is_secret(request.cookies.get(cookie, ""), self._cookie):
             return None
         return refusal(request, 401, "this needs the server's token")
 
     def _sign_in(self, request: Request, cookie: str) -> Response:
         """Swap the token in the address for a cookie."""
-        if not _same(request.query_params["token"].strip(), self._token):
+        if not is_secret(request.query_params["token"].strip(), self._token):
             return refusal(request, 401, "that is not the server's token")
         query = urlencode(
             [pair for pair in request.query_params.multi_items() if pair[0] != "token"]
@@ -141,7 +141,7 @@ def _name_in(host: str) -> str:
     return ""
 
 
-def _same(given: str, secret: str) -> bool:
+def is_secret(given: str, secret: str) -> bool:
     return hmac.compare_digest(_bytes(given), _bytes(secret))
 
 

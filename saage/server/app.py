@@ -22,7 +22,7 @@ from starlette.staticfiles import StaticFiles
 from saage import __version__
 from saage.errors import UsageError
 from saage.runs.ledger import DamagedLedger
-from saage.server import pages, routes
+from saage.server import routes
 from saage.server.access import (
     MAX_REQUEST_BYTES,
     TOKEN_VARIABLE,
@@ -30,6 +30,7 @@ from saage.server.access import (
     saved_token,
     take_token_from_environment,
 )
+from saage.server.pages import changes, chat, home, run
 from saage.server.replies import Conflict, NotFound, refusal
 from saage.server.settings import Settings
 from saage.server.state import ServerState
@@ -69,7 +70,7 @@ def serve(settings: Settings, say: Callable[[str], None]) -> None:
         # Warm up for the first visit. An error will show then, and must not stop triggers.
         with suppress(Exception):
             state.runs.read_ahead()
-            pages.home.home(state)
+            home.home(state)
         sys.setswitchinterval(0.001)  # a thread that folds a long ledger must let the others in
         _Server(config, partial(say, greeting)).run([listener])
 
@@ -111,7 +112,8 @@ def create_app(state: ServerState, token: str) -> FastAPI:
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_REQUEST_BYTES)
     app.add_middleware(Guard, settings=state.settings, token=token)
     app.include_router(routes.router)
-    app.include_router(pages.router)
+    for pages in (home, run, changes, chat):
+        app.include_router(pages.router, include_in_schema=False)
     app.include_router(webhooks.router(state.triggers.dispatchers, state.triggers.secrets))
     app.mount("/static", StaticFiles(packages=[("saage.server", "static")]))
     for kind in (UsageError, FileNotFoundError, HTTPException, RequestValidationError):

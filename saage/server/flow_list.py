@@ -53,6 +53,12 @@ class FlowList:
             raise NotFound(f"there is no flow {name[:100]!r}{did_you_mean(name[:100], files)}")
         return self._listed(name, files[name], is_poll=False)
 
+    def for_trigger(self, name: str) -> api.FlowInfo:
+        """Never the built-in chat, which would replace a deleted flow that was named `chat`."""
+        if (listed := self.named(name)).is_chat:
+            raise UsageError("the built-in chat waits for a person, so no trigger can start it")
+        return listed.info
+
     def _listed(self, name: str, file: Path, is_poll: bool) -> Listed:
         if known := self._loaded.get((name, file)):
             is_recent = is_poll and time.monotonic() - known.loaded_at < _RETRY_SECONDS

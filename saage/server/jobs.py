@@ -1,9 +1,9 @@
-"""Lists flows, and starts and steers jobs. Every method blocks, so call it on a thread."""
+"""Starts and controls jobs. Every method blocks, so call it on a thread."""
 
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from saage.server.background import log
 from saage.server.flow_list import FlowList, Listed
 from saage.server.knob_fields import changed_values, fields_of
 from saage.server.replies import Conflict
+from saage.server.run_cache import RunCache
 from saage.server.run_list import RunList
 from saage.server.settings import Settings
 
@@ -28,21 +29,11 @@ if TYPE_CHECKING:
 
 
 class Jobs:
-    def __init__(self, settings: Settings, listing: RunList) -> None:
-        self._listing = listing
-        self.flow_list = FlowList(settings)
-
-    def flows(self) -> list[api.FlowInfo]:
-        return [each.info for each in self.flow_list.all()]
-
-    def flow(self, name: str) -> api.FlowInfo:
-        return self.flow_list.named(name).info
-
-    def flow_to_trigger(self, name: str) -> api.FlowInfo:
-        """Never the built-in chat, which would stand in for a flow of that name that is gone."""
-        if (listed := self.flow_list.named(name)).is_chat:
-            raise UsageError("the built-in chat waits for a person, so no trigger can start it")
-        return listed.info
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.flows = FlowList(settings)
+        self.listing = RunList()
+        self.runs = RunCache(self.listing)
 
     def launch(
         self,
@@ -56,33 +47,21 @@ class Jobs:
 
         `from_form` says that `overrides` has the text of each field, as a person saw it.
         """
-        listed = self.flow_list.named(name)
+        listed = self.flows.named(name)
         options = _checked(listed, overrides, from_form, options)
         options["run_id"] = run_id = options.get("run_id") or secrets.token_hex(5)
-        with self._listing.handing_over(run_id):
+        with self.listing.handing_over(run_id):
             return api.launch_flow(listed.info.path, **options)
 
-    def resume(self, run_id: str, **options: Any) -> None:
-        with self.steering(run_id), self._listing.handing_over(run_id):
-            api.resume_run(run_id, detach=True, **options)
-
-    def answer(self, run_id: str, **options: Any) -> None:
-        with self.steering(run_id), self._listing.handing_over(run_id):
-            api.answer_gate(run_id, detach=True, **options)
-
-    def say(self, run_id: str, text: str, **options: Any) -> None:
-        with self.steering(run_id), self._listing.handing_over(run_id):
-            api.say(run_id, text, detach=True, **options)
-
-    def cancel(self, run_id: str) -> None:
-        """Returns once the run has stopped, which may take as long as its `finally`."""
-        with self.steering(run_id):
-            api.cancel_run(run_id, detach=True)
+    def steer(self, call: Callable[..., object], run_id: str, **options: Any) -> None:
+        """Make an API call that may resume the job, such as `api.say`, without waiting for it."""
+        with self.http_errors(run_id), self.listing.handing_over(run_id):
+            call(run_id, detach=True, **options)
 
     @contextmanager
-    def steering(self, run_id: str) -> Iterator[None]:
+    def http_errors(self, run_id: str) -> Iterator[None]:
         """Around an API call on a job, so that its refusals have the right status."""
-        self._listing.info(run_id)  # the whole id, never the start of one
+        self.listing.info(run_id)  # the whole id, never the start of one
         remote_progress.set(log)
         try:
             yield

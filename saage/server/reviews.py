@@ -105,7 +105,7 @@ def patch_of(state: ServerState, subject: Subject, version: str) -> Patch:
     if version != version_of(state, subject):
         raise Conflict("These changes are out of date. Reload the page for the newest.")
     found: api.Diff | api.Comparison
-    with state.jobs.steering(subject.run_id):
+    with state.jobs.http_errors(subject.run_id):
         if subject.other:
             found = api.compare_runs(subject.run_id, subject.other, binary=False)
         else:

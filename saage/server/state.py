@@ -12,8 +12,7 @@ from saage.server.background import PeriodicTask
 from saage.server.chat_apps.runner import chat_apps
 from saage.server.jobs import Jobs
 from saage.server.remote_refresh import RemoteRuns
-from saage.server.run_cache import RunCache
-from saage.server.run_list import SWEEP_SECONDS, RunList
+from saage.server.run_list import SWEEP_SECONDS
 from saage.server.settings import Settings
 from saage.server.triggers.runner import TriggerRunner
 
@@ -21,11 +20,10 @@ from saage.server.triggers.runner import TriggerRunner
 class ServerState:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.listing = RunList()
-        self.jobs = Jobs(settings, self.listing)
-        self.triggers = TriggerRunner(settings, self.jobs)
-        self.runs = RunCache(self.listing)
-        self.chat_apps = chat_apps(settings, self.jobs, self.listing, self.runs)
+        self.jobs = Jobs(settings)
+        self.flows, self.listing, self.runs = self.jobs.flows, self.jobs.listing, self.jobs.runs
+        self.triggers = TriggerRunner(settings, self.flows)
+        self.chat_apps = chat_apps(self.jobs)
         self.remote_runs = RemoteRuns(self.listing)
         self.replays = CapacityLimiter(1)  # one long log is replayed at a time, to keep pages quick
 

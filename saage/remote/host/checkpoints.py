@@ -74,13 +74,9 @@ class Checkpoints:
         placement: Placement,
         history: History,
         on_taken: Callable[[], None],
-    ):
-        self._hosted, self._placement, self._history, self._on_taken = (
-            hosted,
-            placement,
-            history,
-            on_taken,
-        )
+    ) -> None:
+        self._hosted, self._placement = hosted, placement
+        self._history, self._on_taken = history, on_taken
         self._scanner, self._threads = Scanner(hosted, placement), _Threads()
         asyncio.get_running_loop().set_default_executor(self._threads)
         self._is_behind = False  # work has finished since the last checkpoint
@@ -155,10 +151,7 @@ class Checkpoints:
         try:
             with self._hosted.using_mirror() as mirror:
                 self._same_files = snapshot = self._scanner.snapshot(self._same_files)
-                home = os.path.expanduser("~")
-                mirror.publish(
-                    Manifest(self._placement.placement_id, str(box_root()), home, snapshot)
-                )
+                mirror.publish(_manifest(self._placement, snapshot))
             self._hosted.forget_note("a checkpoint")
         except (OSError, UsageError) as error:
             self._scanner.close()
@@ -191,9 +184,11 @@ def catch_up(hosted: HostedRun, placement: Placement) -> None:
             # An older one is better if it lacks nothing, since it has no half-done writes.
             if manifest is None or hosted.is_ahead_of(manifest.checkpoint):
                 with closing(Scanner(hosted, placement)) as scanner:
-                    snapshot = scanner.snapshot()
-                home = os.path.expanduser("~")
-                mirror.publish(Manifest(placement.placement_id, str(box_root()), home, snapshot))
+                    mirror.publish(_manifest(placement, scanner.snapshot()))
+
+
+def _manifest(placement: Placement, snapshot: Snapshot) -> Manifest:
+    return Manifest(placement.placement_id, str(box_root()), os.path.expanduser("~"), snapshot)
 
 
 async def _close_ledger(opened: Opened) -> None:

@@ -57,9 +57,8 @@ def serve() -> None:
                     held.enter_context(_starting())
                 if isinstance(request, protocol.RunRequest):
                     run_id = request.placement.run_id
-                    _handle_run_request(
-                        connection, hosted_runs.setdefault(run_id, HostedRun(run_id)), request
-                    )
+                    hosted = hosted_runs.setdefault(run_id, HostedRun(run_id))
+                    _handle_run_request(connection, hosted, request)
                 elif isinstance(request, protocol.Discard):
                     _discard(request, hosted_runs)
                     connection.send(None)
@@ -107,9 +106,8 @@ def _handle_run_request(
         if isinstance(request, protocol.Push):
             return unpack.receive_push(connection, hosted, request)
         return unpack.receive_checkpoint(connection, hosted, request)
-    if (
-        placement := hosted.placement()
-    ) is None or placement.placement_id != request.placement.placement_id:
+    placement = hosted.placement()
+    if placement is None or placement.placement_id != request.placement.placement_id:
         gone = UsageError(f"the box no longer has run {hosted.run.id}")
         return connection.refuse(gone, is_missing=True)
     match request:
@@ -122,9 +120,9 @@ def _handle_run_request(
         case protocol.Wait():
             connection.send(_wait(hosted, request))
         case protocol.Watch():
-            from saage.remote.host.run_log import tell_log
+            from saage.remote.host.run_log import send_log
 
-            tell_log(connection, hosted, request)
+            send_log(connection, hosted, request)
         case protocol.Fetch():
             _fetch(connection, hosted, request)
         case protocol.ShowChanges() | protocol.UndoChanges():
@@ -143,9 +141,8 @@ def _sync(connection: Connection, hosted: HostedRun, sync: protocol.Sync) -> Non
     with hosted.run.ledger.open("rb") as ledger:
         ledger.seek(max(sync.size - protocol.TAIL_BYTES, 0))
         tail = ledger.read(min(sync.size, protocol.TAIL_BYTES))
-        connection.send(
-            ledger.seek(sync.size if hashlib.sha256(tail).hexdigest() == sync.tail else 0)
-        )
+        is_prefix = hashlib.sha256(tail).hexdigest() == sync.tail
+        connection.send(ledger.seek(sync.size if is_prefix else 0))
         connection.send_stream(iter(partial(ledger.read, BLOCK), b""))
     if sync.logs is not None:
         for name in (SNAPSHOT_LOG, *(LOGS + name for name in os.listdir(hosted.run.logs))):
@@ -192,9 +189,8 @@ def _fetch(connection: Connection, hosted: HostedRun, fetch: protocol.Fetch) -> 
     else:
         hosted.record_last_changes()
     with hosted.using_mirror() as mirror:
-        if (
-            manifest := current_manifest(hosted, fetch.placement, mirror, whole=fetch.whole)
-        ) is None:
+        manifest = current_manifest(hosted, fetch.placement, mirror, whole=fetch.whole)
+        if manifest is None:
             why = hosted.state().problem or "it has not begun"
             raise UsageError(f"run {hosted.run.id} has nothing to fetch: {why}")
         connection.send(manifest)

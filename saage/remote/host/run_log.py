@@ -14,7 +14,7 @@ from saage.runs.narration import Line
 from saage.views.log import Bookmark, RunLog
 
 
-def tell_log(connection: Connection, hosted: HostedRun, watch: Watch) -> None:
+def send_log(connection: Connection, hosted: HostedRun, watch: Watch) -> None:
     os.environ.update(watch.environment)
     after = msgspec.convert(watch.after or 0, Bookmark | int)
     if isinstance(after, int):

@@ -29,9 +29,8 @@ def current_manifest(
     if (manifest := mirror.manifest()) is None:
         return None
     has_stopped = not hosted.run.is_live()
-    whole = whole or (
-        has_stopped and placement.ends_instance is not None
-    )  # it may be the last chance
+    if has_stopped and placement.ends_instance is not None:
+        whole = True  # this may be the last chance before the machine is terminated
     with closing(Scanner(hosted, placement, whole=whole)) as scanner:
         later, checkpoint = scanner.results(), manifest.checkpoint
     if whole and has_stopped and checkpoint.left_out:
@@ -62,11 +61,10 @@ def upload(
     whole: bool = False,
 ) -> Manifest | None:
     with hosted.using_mirror() as mirror:
-        manifest = (
-            current_manifest(hosted, placement, mirror, whole=whole)
-            if rescan
-            else mirror.manifest()
-        )
+        if rescan:
+            manifest = current_manifest(hosted, placement, mirror, whole=whole)
+        else:
+            manifest = mirror.manifest()
         if manifest is not None:
             bucket.upload(mirror, manifest)
             write_whole(hosted.mirrored, str(manifest.checkpoint.at).encode())

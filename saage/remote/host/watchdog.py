@@ -69,21 +69,12 @@ class Box:
     def shutdown(self, *, may_end_early: bool = True) -> Shutdown | None:
         """None unless some run has `--terminate`. Early is as soon as all runs have finished."""
         hosted_runs, watched = HostedRun.all(), list(self.watched.glob("[!.]*"))
-        placements = {
-            placement.placement_id: placement
-            for hosted in hosted_runs
-            if (placement := hosted.placement())
-        }
+        placements = _placements(hosted_runs)
         for file in watched:
             with suppress(FileNotFoundError):
                 placements[file.name] = msgspec.json.decode(file.read_bytes(), type=Placement)
-        if not (
-            times := [
-                placement.idle_seconds
-                for placement in placements.values()
-                if placement.ends_instance
-            ]
-        ):
+        times = [each.idle_seconds for each in placements.values() if each.ends_instance]
+        if not times:
             return None
         left: float | None
         if may_end_early and _have_finished(hosted_runs, watched):
@@ -96,6 +87,10 @@ class Box:
         with suppress(FileNotFoundError), locked(self.armed, fcntl.LOCK_EX) as is_free:
             is_armed = not is_free
         return Shutdown(max(times), left, is_armed, text_of(self.problem))
+
+
+def _placements(hosted_runs: list[HostedRun]) -> dict[str, Placement]:
+    return {each.placement_id: each for hosted in hosted_runs if (each := hosted.placement())}
 
 
 def _have_finished(hosted_runs: list[HostedRun], watched: list[Path]) -> bool:
@@ -114,10 +109,7 @@ def start_watchdog(request: StartWatchdog) -> None:
     box, placement = Box(), request.placement
     box.watched.mkdir(exist_ok=True)
     if request.cloud_key:  # and those whose runs were refused or deleted
-        placement_ids = {
-            found.placement_id for hosted in HostedRun.all() if (found := hosted.placement())
-        }
-        for placement_id in set(os.listdir(box.watched)) - placement_ids:
+        for placement_id in os.listdir(box.watched) - _placements(HostedRun.all()).keys():
             (box.watched / placement_id).unlink(missing_ok=True)
     write_whole(box.watched / placement.placement_id, msgspec.json.encode(placement))
     stamp = (box.watched / placement.placement_id).stat().st_mtime_ns

@@ -11,6 +11,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
+from saage import api
 from saage.errors import UsageError
 from saage.server import plain_words
 from saage.server.chat_apps import cards
@@ -19,8 +20,6 @@ from saage.server.chat_apps.store import Post, Store, key_for
 from saage.server.chat_apps.watcher import Watcher
 from saage.server.jobs import Jobs
 from saage.server.replies import Conflict, NotFound
-from saage.server.run_cache import RunCache
-from saage.server.settings import Settings
 
 
 class Actions:
@@ -29,13 +28,11 @@ class Actions:
         store: Store,
         words: cards.Cards,
         watcher: Watcher,
-        settings: Settings,
         jobs: Jobs,
-        runs: RunCache,
         log: Callable[[str], None],
     ) -> None:
         self._store, self._cards, self._watcher = store, words, watcher
-        self._settings, self._jobs, self._runs, self._log = settings, jobs, runs, log
+        self._jobs, self._runs, self._log = jobs, jobs.runs, log
         self._workers: dict[str, threading.Thread] = {}
 
     def start_pending(self) -> None:
@@ -99,9 +96,11 @@ class Actions:
         self._store.set_actor(post.key, user, post.run)  # first, since the receipt may come at once
         try:
             if post.kind == "gate":
-                self._jobs.answer(post.run, approved=approved, gate=post.subject, note=text)
+                self._jobs.steer(
+                    api.answer_gate, post.run, approved=approved, gate=post.subject, note=text
+                )
             else:
-                self._jobs.say(post.run, text, to=post.subject)
+                self._jobs.steer(api.say, post.run, text=text, to=post.subject)
         except Exception:
             self._store.set_actor(post.key, "", post.run)
             raise
@@ -126,9 +125,9 @@ class Actions:
             self._send_answer(asked[0], message.user, message.text)
             self._tell(message, "Sent as the answer.")
         elif idle := next((gate for gate in job.gates if gate.kind == "message"), None):
-            self._jobs.say(run_id, message.text, to=idle.id)  # the chat's reply is the outcome
+            self._jobs.steer(api.say, run_id, text=message.text, to=idle.id)  # the chat replies
         else:
-            self._jobs.say(run_id, message.text, answers=False)
+            self._jobs.steer(api.say, run_id, text=message.text, answers=False)
             outcome = f"Passed on to the agents of run {run_id}."
             if job.gates:
                 outcome += " It is not an answer: the run still waits for one, on its open card."
@@ -137,12 +136,12 @@ class Actions:
             self._tell(message, outcome)
 
     def _propose(self, message: Message) -> None:
-        flows = self._jobs.flows()
+        flows = [each.info for each in self._jobs.flows.all()]
         if not message.text:
             names = ", ".join(flow.name for flow in flows if not flow.errors)
             self._tell(message, "Mention me, and say in plain words what to run. There are:", names)
             return
-        proposal = plain_words.propose(message.text, flows, self._settings.parser_provider)
+        proposal = plain_words.propose(message.text, flows, self._jobs.settings.parser_provider)
         key = key_for("proposal", message.id)
         doubts = [proposal.note, *(f"{name}: {why}" for name, why in proposal.doubts.items())]
         self._offer(key, message.thread, proposal.flow, proposal.overrides, *doubts)
@@ -154,7 +153,7 @@ class Actions:
         self._store.add(Post(key, "proposal", card, thread, subject=subject, is_open=True))
 
     def _values(self, flow: str, given: dict[str, Any]) -> dict[str, Any]:
-        knobs = self._jobs.flow(flow).knobs
+        knobs = self._jobs.flows.named(flow).info.knobs
         if lacking := [knob.name for knob in knobs if knob.required and knob.name not in given]:
             raise UsageError(f"{flow} needs {', '.join(lacking)}. Mention me again, with a value.")
         return {knob.name: knob.default for knob in knobs} | given
@@ -170,7 +169,7 @@ class Actions:
             store.change(post.key, self._cards.receipt(post.card, "Not launched: the flow changed"))
             return
         else:
-            sets = self._jobs.flow_list.named(flow).script_sets or {}  # which must not win
+            sets = self._jobs.flows.named(flow).script_sets or {}  # which must not win
             given |= {name: shown[name] for name in sets if shown.get(name) is not None}
             store.set_actor(post.key, click.user, run_id)  # first, so that its gates come here
             try:
@@ -189,5 +188,5 @@ class Actions:
             return False
         if status == "interrupted":
             with suppress(Conflict):
-                self._jobs.resume(run_id)
+                self._jobs.steer(api.resume_run, run_id)
         return True

@@ -25,9 +25,7 @@ from saage.server.chat_apps.sender import Sender
 from saage.server.chat_apps.store import Store
 from saage.server.chat_apps.watcher import Watcher
 from saage.server.jobs import Jobs
-from saage.server.run_cache import RunCache
-from saage.server.run_list import RunList
-from saage.server.settings import Fault, Feishu, Settings, Slack, refuse_faults, secret_problem
+from saage.server.settings import Fault, Feishu, Slack, refuse_faults, secret_problem
 from saage.threads import in_daemon_thread
 from saage.workspace.secret_masker import WorkspaceMasker
 
@@ -36,9 +34,9 @@ _REFUSED_SECONDS = 300
 _LONGEST_PAUSE_SECONDS = 60
 
 
-def chat_apps(settings: Settings, jobs: Jobs, listing: RunList, runs: RunCache) -> list[AppRunner]:
+def chat_apps(jobs: Jobs) -> list[AppRunner]:
     """A mistake in their settings stops the server before it serves."""
-    written = {name: own for name, own in asdict(settings.chat_apps).items() if own}
+    written = {name: own for name, own in asdict(jobs.settings.chat_apps).items() if own}
     if not written:
         return []
     refuse_faults(fault for name, own in written.items() for fault in _faults(name, own))
@@ -53,11 +51,8 @@ def chat_apps(settings: Settings, jobs: Jobs, listing: RunList, runs: RunCache) 
             os.environ.pop(variable, None)  # a run that inherited it could take the app's events
     saved, notify = load_credentials(), load_config().notify
     masker = WorkspaceMasker(saved.keys | saved.secrets | secrets, os.environ, os.getcwd())
-    cards = Cards(((notify and notify.server_url) or settings.address).rstrip("/"), masker)
-    return [
-        AppRunner(name, own, masker, cards, settings, jobs, listing, runs)
-        for name, own in apps.items()
-    ]
+    cards = Cards(((notify and notify.server_url) or jobs.settings.address).rstrip("/"), masker)
+    return [AppRunner(name, own, masker, cards, jobs) for name, own in apps.items()]
 
 
 def _secrets(own: Slack | Feishu) -> dict[str, str]:
@@ -71,24 +66,13 @@ def _faults(name: str, own: Slack | Feishu) -> Iterator[Fault]:
     for key, text in _secrets(own).items():
         if problem := secret_problem(key, text):
             yield (*place, key), f"{name}: {problem}"
-        elif not secret_value(text, load_credentials).startswith(_SECRETS[key]):
-            yield (
-                (*place, key),
-                f"{name}: its {key} must be the one that starts with {_SECRETS[key]}",
-            )
+        elif not secret_value(text, load_credentials).startswith(prefix := _SECRETS[key]):
+            yield (*place, key), f"{name}: its {key} must be the one that starts with {prefix}"
 
 
 class AppRunner:
     def __init__(
-        self,
-        name: str,
-        own: Slack | Feishu,
-        masker: Masker,
-        cards: Cards,
-        settings: Settings,
-        jobs: Jobs,
-        listing: RunList,
-        runs: RunCache,
+        self, name: str, own: Slack | Feishu, masker: Masker, cards: Cards, jobs: Jobs
     ) -> None:
         self._name, self._own, self._masker = name, own, masker
         folder = saage_home() / "chat_apps"
@@ -98,8 +82,8 @@ class AppRunner:
         except (OSError, sqlite3.Error) as error:
             raise UsageError(f"cannot keep the chat apps' state in {folder}: {error}") from None
         self._lock = filelock.FileLock(folder / f"{name}.lock", thread_local=False)
-        self._watcher = Watcher(store, cards, listing, runs, self._log)
-        self._actions = Actions(store, cards, self._watcher, settings, jobs, runs, self._log)
+        self._watcher = Watcher(store, cards, jobs, self._log)
+        self._actions = Actions(store, cards, self._watcher, jobs, self._log)
         self._logged = ""
 
     async def run(self) -> None:

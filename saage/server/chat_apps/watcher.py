@@ -11,8 +11,9 @@ from saage.runs.folder import RunFolder
 from saage.runs.inbox import question_id
 from saage.server.chat_apps.cards import Cards
 from saage.server.chat_apps.store import Post, Store, key_for
-from saage.server.run_cache import CachedRun, RunCache, RunSummary
-from saage.server.run_list import ListedRun, RunList
+from saage.server.jobs import Jobs
+from saage.server.run_cache import CachedRun, RunSummary
+from saage.server.run_list import ListedRun
 from saage.values import counted
 from saage.views.gates import answers_given
 
@@ -23,16 +24,9 @@ _UNFINISHED = ("running", "waiting")
 
 
 class Watcher:
-    def __init__(
-        self,
-        store: Store,
-        cards: Cards,
-        listing: RunList,
-        runs: RunCache,
-        log: Callable[[str], None],
-    ) -> None:
-        self._store, self._cards, self._listing, self._runs = store, cards, listing, runs
-        self._log = log
+    def __init__(self, store: Store, cards: Cards, jobs: Jobs, log: Callable[[str], None]) -> None:
+        self._store, self._cards, self._log = store, cards, log
+        self._listing, self._runs = jobs.listing, jobs.runs
         # The runs that are followed, and how each stood when it was last read.
         self._seen: dict[str, object] = {}
         self._live: dict[str, CachedRun] = {}  # held, or the cache might drop them between looks

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 from fastapi import APIRouter, Query, Response
 
-from saage.api.forks import side_of
+from saage.api.changes import side_of
 from saage.errors import UsageError
 from saage.runs.ledger import LedgerReader
 from saage.runs.records import RunCreated

@@ -30,7 +30,7 @@ def new_chat(state: State, about: str = "") -> Response:
     return as_page(
         "new_chat.html",
         about=state.listing.info(about) if about else None,
-        skills=sorted(set(skill_names(Path(state.jobs.flow(CHAT).path).parent))),
+        skills=sorted(set(skill_names(Path(state.flows.named(CHAT).info.path).parent))),
         programs=[command for command in _PROGRAMS if shutil.which(command.split()[0])],
         chats=[(info, first_message(state.listing.folder(info.run_id))) for info in latest],
         more=len(chats) - len(latest),

@@ -42,7 +42,7 @@ class Form(Struct):
 def flows_part(state: ServerState, have: str, again: str) -> dict[str, Any]:
     """The values for flows.html. A page that has the flows gets only their version."""
     is_poll = "flows" in have.split()
-    flows = state.jobs.flow_list.all(is_poll=is_poll)
+    flows = state.flows.all(is_poll=is_poll)
     part: dict[str, Any] = {"flows_version": zlib.crc32(str([f.version for f in flows]).encode())}
     if is_poll:
         return part

@@ -23,7 +23,7 @@ from saage.runs.folder import RunFolder, runs_root
 from saage.runs.history import History
 from saage.runs.run_list import read_info
 from saage.server.background import log
-from saage.server.jobs import Jobs
+from saage.server.flow_list import FlowList
 from saage.server.settings import Cron, Trigger
 from saage.server.triggers import event_store
 from saage.server.triggers.run_process import StartRequest
@@ -36,8 +36,8 @@ _RUNS_WATCHED = 20  # the latest, for an overlap
 
 
 class Dispatcher:
-    def __init__(self, name: str, trigger: Trigger, jobs: Jobs) -> None:
-        self.name, self.trigger, self._jobs = name, trigger, jobs
+    def __init__(self, name: str, trigger: Trigger, flows: FlowList) -> None:
+        self.name, self.trigger, self._flows = name, trigger, flows
 
     def log(self, text: str) -> None:
         log(f"trigger {self.name}: {text}")
@@ -90,7 +90,7 @@ class Dispatcher:
 
     def _start(self, event: event_store.Pending) -> None:
         try:
-            flow = self._jobs.flow_to_trigger(self.trigger.flow)
+            flow = self._flows.for_trigger(self.trigger.flow)
             knobs = typed_values(flow, json.loads(event.knobs))
             _start_run(StartRequest(event.run_id, flow.path, plain(knobs), self.trigger.budget))
         except (UsageError, OSError, ValueError) as error:

@@ -17,7 +17,7 @@ from saage.config import load_config, load_credentials, secret_value, variable_i
 from saage.errors import UsageError
 from saage.notify.addresses import Addresses, address_file
 from saage.server.background import PeriodicTask, log
-from saage.server.jobs import Jobs
+from saage.server.flow_list import FlowList
 from saage.server.settings import (
     Cron,
     Fault,
@@ -43,10 +43,10 @@ _SHORTEST_SECRET = 16
 class TriggerRunner:
     """Making it checks the triggers, so that a mistake stops the server before it serves."""
 
-    def __init__(self, settings: Settings, jobs: Jobs) -> None:
-        _check_triggers(settings.triggers, jobs)
+    def __init__(self, settings: Settings, flows: FlowList) -> None:
+        _check_triggers(settings.triggers, flows)
         self._settings, self._notify = settings, load_config().notify
-        self.dispatchers = {n: Dispatcher(n, one, jobs) for n, one in settings.triggers.items()}
+        self.dispatchers = {n: Dispatcher(n, one, flows) for n, one in settings.triggers.items()}
         written = {n: s for n, t in settings.triggers.items() if (s := getattr(t, "secret", None))}
         self.secrets = {name: secret_value(s, load_credentials) for name, s in written.items()}
         try:
@@ -74,9 +74,7 @@ class TriggerRunner:
             label, trigger = f"trigger {name}", dispatcher.trigger
             yield PeriodicTask(label, partial(_dispatch, dispatcher), _TICK_SECONDS)
             if isinstance(trigger, Cron):
-                yield PeriodicTask(
-                    label, partial(_tick, Schedule(dispatcher, trigger)), _TICK_SECONDS
-                )
+                yield _ticking(label, Schedule(dispatcher, trigger))
             elif isinstance(trigger, GitHubIssues) and trigger.poll:
                 from saage.server.triggers.github_poller import Poller
 
@@ -100,8 +98,8 @@ async def _dispatch(dispatcher: Dispatcher) -> None:
         pass
 
 
-async def _tick(schedule: Schedule) -> None:
-    await asyncio.to_thread(schedule.tick, time.time())
+def _ticking(label: str, schedule: Schedule) -> PeriodicTask:
+    return PeriodicTask.blocking(label, lambda: schedule.tick(time.time()), _TICK_SECONDS)
 
 
 async def _send_digest(digest: Digest) -> None:
@@ -110,16 +108,16 @@ async def _send_digest(digest: Digest) -> None:
             log(f"digest: {problem}")
 
 
-def _check_triggers(triggers: Mapping[str, Trigger], jobs: Jobs) -> None:
+def _check_triggers(triggers: Mapping[str, Trigger], flows: FlowList) -> None:
     """What needs the flows and the secrets, and so cannot be checked as the file is read."""
     refuse_faults(
         (("triggers", name, *keys), f"trigger {name!r}: {message}")
         for name, trigger in triggers.items()
-        for keys, message in _faults(name, trigger, jobs)
+        for keys, message in _faults(name, trigger, flows)
     )
 
 
-def _faults(name: str, trigger: Trigger, jobs: Jobs) -> Iterator[Fault]:
+def _faults(name: str, trigger: Trigger, flows: FlowList) -> Iterator[Fault]:
     if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", name, re.ASCII):
         yield (), "its name must be up to 40 letters, digits, _ and -"
     if isinstance(trigger, GitHubIssues) and not (trigger.secret or trigger.poll):
@@ -128,7 +126,7 @@ def _faults(name: str, trigger: Trigger, jobs: Jobs) -> Iterator[Fault]:
         if (written := getattr(trigger, key, None)) and (problem := _secret_problem(key, written)):
             yield (key,), problem
     try:
-        yield from _flow_faults(trigger, jobs)
+        yield from _flow_faults(trigger, flows)
     except UsageError as error:
         yield ("flow",), str(error)
 
@@ -145,8 +143,8 @@ def _secret_problem(key: str, written: str) -> str | None:
     return None
 
 
-def _flow_faults(trigger: Trigger, jobs: Jobs) -> Iterator[Fault]:
-    info = jobs.flow_to_trigger(trigger.flow)
+def _flow_faults(trigger: Trigger, flows: FlowList) -> Iterator[Fault]:
+    info = flows.for_trigger(trigger.flow)
     flow = load_flow(info.path, given=list(trigger.knobs))
     for key in knobs.required_inputs(flow):
         if key not in trigger.knobs:

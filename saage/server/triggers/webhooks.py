@@ -15,6 +15,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from saage.errors import StepError
+from saage.server.access import is_secret
 from saage.server.replies import as_json
 from saage.server.settings import GitHubIssues
 from saage.server.triggers.dispatch import Dispatcher
@@ -74,7 +75,7 @@ def signing_key(secret: str) -> bytes:
 def github_event_key(secret: str, headers: Mapping[str, str], body: bytes) -> str | None:
     """None unless it is signed as GitHub does. Headers are not signed, so the key is the body's."""
     wanted = f"sha256={hmac.new(secret.encode(), body, 'sha256').hexdigest()}"
-    is_signed = _same(headers.get("x-hub-signature-256", "").lower(), wanted)
+    is_signed = is_secret(headers.get("x-hub-signature-256", "").lower(), wanted)
     return f"body {hashlib.sha256(body).hexdigest()}" if is_signed else None
 
 
@@ -85,11 +86,7 @@ def standard_event_key(secret: str, headers: Mapping[str, str], body: bytes) -> 
         return None
     signed = f"{id_}.{stamp}.".encode("latin-1") + body
     wanted = f"v1,{base64.b64encode(hmac.digest(signing_key(secret), signed, 'sha256')).decode()}"
-    is_signed = any(_same(one, wanted) for one in headers.get("webhook-signature", "").split())
+    is_signed = any(is_secret(one, wanted) for one in headers.get("webhook-signature", "").split())
     return (
         f"id {id_}" if is_signed and abs(time.time() - int(stamp)) <= _MOST_SKEW_SECONDS else None
     )
-
-
-def _same(given: str, wanted: str) -> bool:
-    return hmac.compare_digest(given.encode(), wanted.encode())
