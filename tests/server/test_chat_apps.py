@@ -267,7 +267,7 @@ def test_mistakes_in_the_settings_stop_the_server_with_their_lines(tmp_path):
     ).stderr
     assert "server.yaml:3: slack: UNSET is not set" in said and "made-up" not in said
     assert "server.yaml:4: slack: its app_token must be the one that starts with xapp-" in said
-    assert "server.yaml:7: feishu: it needs the feishu extra" in said
+    assert "server.yaml:7: feishu: it needs the `feishu` extra" in said
 
 
 def test_a_server_without_chat_apps_imports_neither_sdk(tmp_path):
