@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import errno
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -120,5 +119,7 @@ def system_message(error: OSError) -> str:
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A suffix for a message about an unknown `word`; empty if nothing is near."""
-    near = difflib.get_close_matches(word, list(known), n=1)
+    from difflib import get_close_matches
+
+    near = get_close_matches(word, list(known), n=1)
     return f"; did you mean '{near[0]}'?" if near else ""

@@ -106,7 +106,7 @@ class Masker:
         return value
 
     def found_in_json(self, document: bytes) -> bool:
-        return any(document.find(secret) >= 0 for secret in self._masks.in_json)
+        return max(map(document.find, self._masks.in_json), default=-1) >= 0
 
     def chunks(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         """Mask a stream, also where a secret straddles two chunks."""

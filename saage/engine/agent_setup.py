@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
-from pathlib import Path
 
 from msgspec import structs
 
@@ -47,16 +46,12 @@ def skill_text(scope: Scope, step: steps.Agent, skill: Skill, text: str) -> str:
 
 def workbench(scope: Scope, step: steps.Agent) -> Workbench:
     run, skills = scope.run, scope.flow.skills
-    # A resume reads it again, so an agent that could change it could lift its own limits.
-    config = (Path(run.settings.config).resolve(),) if run.settings.config else ()
-    venv = Path(run.settings.venv)
-    is_apart = not venv.is_relative_to(run.settings.workspace)  # else a missing one is not made
     copies = scope.isolation.definition_copies - climbed_skills.editable(scope)
     return Workbench(
         workspace=scope.workspace,
         readable=tuple(skills[n].folder for n in (step.skill, *step.skills) if n)
         + scope.isolation.linked,
-        definition=run.definition.union(copies, config),
+        definition=run.definition.union(copies, run.config_files),
         protect=tuple(scope.texts(step.protect)),
         grant=run.grant(scope.flow, step, run.own_tools),
         policy=run.config.command_policy,
@@ -64,8 +59,8 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
         environment=scope.environments.for_agent,
         variables=lambda: {**run.venv_variables(), **scope.isolation.variables},
         ask=asker(scope),
-        read_only=config,
-        writable=(*scope.isolation.linked, *([venv] if venv.exists() or is_apart else [])),
+        read_only=run.config_files,
+        writable=(*scope.isolation.linked, *run.writable_venv()),
         tracker=scope.tracker,
         instructions=step.instructions,
         is_worktree=bool(scope.isolation.worktrees or run.settings.origin),

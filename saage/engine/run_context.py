@@ -152,9 +152,22 @@ class RunContext:
     def venv_variables(self) -> dict[str, str]:
         return with_venv(self._venv, os.environ.get("PATH", ""))
 
+    def writable_venv(self) -> list[Path]:
+        """The venv, for an agent's sandbox. One in the workspace is not made if it is missing."""
+        return [self._venv] if self._is_venv_apart or os.path.exists(self._venv) else []
+
     @cached_property
     def _venv(self) -> Path:
         return Path(self.settings.venv)
+
+    @cached_property
+    def _is_venv_apart(self) -> bool:
+        return not self._venv.is_relative_to(self.settings.workspace)
+
+    @cached_property
+    def config_files(self) -> tuple[Path, ...]:
+        """A resume reads it again, so an agent that could change it could lift its own limits."""
+        return (Path(self.settings.config).resolve(),) if self.settings.config else ()
 
     @cached_property
     def tools(self) -> dict[str, Tool]:

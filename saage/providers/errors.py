@@ -10,19 +10,19 @@ from typing import Any, Literal
 
 ErrorKind = Literal["outage", "quota", "key", "overflow", "refused", "rejected"]
 
+# These patterns are slow to compile, and most runs never need them, so they are left as text.
 # Servers have no common error code for this, and each has its own words, so the idea is matched.
 _CONTEXT = r"(context|max\w*[ _](allowed )?(input|prompt|model|seq\w*))[ _](len|size|window|limit)"
 _TOO_MUCH = r"exceed|overflow|(great|long|larg)er than|too (long|large|many|small)|is only|reached"
-_OVERFLOW = re.compile(
-    rf"{_CONTEXT}.{{0,60}}({_TOO_MUCH})|({_TOO_MUCH}).{{0,60}}{_CONTEXT}"
+_OVERFLOW = (
+    rf"(?i){_CONTEXT}.{{0,60}}({_TOO_MUCH})|({_TOO_MUCH}).{{0,60}}{_CONTEXT}"
     r"|maximum (context|allowed input|prompt|model) length|context (the )?overflow"
     r"|exceeds? (the )?(available )?context|exceeded model token limit|too many input tokens"
     r"|(prompt|input|conversation) (is |was )?too long|range of input length"
-    r"|(prompt|input) (tokens?|length)\b.{0,30}exceed|`inputs`.{0,40}must (be <=|have less)",
-    re.IGNORECASE,
+    r"|(prompt|input) (tokens?|length)\b.{0,30}exceed|`inputs`.{0,40}must (be <=|have less)"
 )
 # Not "exceeded your current quota": Gemini says that of a limit per minute.
-_QUOTA = re.compile(
+_QUOTA = (
     r"insufficient_quota|(spend|hard)_limit_(reached|exceeded)|billing_(error|not_active)"
     r"|credit[ _]balance|specified (workspace )?API usage limits"
 )
@@ -33,9 +33,7 @@ _REFUSED = {
 _AMOUNT = (
     r"(\d{1,9}(?:\.\d+)?) ?(milliseconds?|ms|seconds?|secs?|s|minutes?|mins?|m|hours?|h)(?![a-z])"
 )
-_WAIT = re.compile(
-    rf"(?:(?:try again|retry) (?:in|after)|retry_?delay\W+|wait) ?((?:{_AMOUNT} ?)+)", re.IGNORECASE
-)
+_WAIT = rf"(?i)(?:(?:try again|retry) (?:in|after)|retry_?delay\W+|wait) ?((?:{_AMOUNT} ?)+)"
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 # An error inside a 200 has no status of its own, only a name.
 _STATUS_BY_NAME = {
@@ -110,9 +108,9 @@ def _status_named(names: list[str]) -> int:
 
 
 def _kind(status: int, names: list[str], whole: str) -> ErrorKind:
-    if status == 402 or _QUOTA.search(whole):
+    if status == 402 or re.search(_QUOTA, whole):
         return "quota"
-    if status == 413 or (status != 429 and _OVERFLOW.search(whole)):
+    if status == 413 or (status != 429 and re.search(_OVERFLOW, whole)):
         return "overflow"
     if _REFUSED.intersection(names):
         return "refused"
@@ -122,7 +120,7 @@ def _kind(status: int, names: list[str], whole: str) -> ErrorKind:
 
 
 def _wait_in_words(text: str) -> float:
-    found = _WAIT.search(text)
+    found = re.search(_WAIT, text)
     amounts = re.findall(_AMOUNT, found[1].lower()) if found else ()
     return sum(
         float(number) * _UNITS["ms" if unit.startswith(("ms", "mill")) else unit[0]]
