@@ -153,7 +153,7 @@ def _conduct(tools: Collection[str], is_chat: bool) -> Iterator[str]:
     if can_run:
         yield "Verify your work by running it: the nearest tests first, then the wider checks."
     if can_run or "git_commit" in tools:
-        yield "Do not commit, push, switch branches or discard changes unless the task says to."
+        yield "Do not commit, push, switch branches, stash or discard changes unless told to."
     unchecked = "" if is_chat else "Your answer is acted on, perhaps with nobody checking it. "
     yield (
         f"{unchecked}Give {'your answer' if is_chat else 'it'} in the form asked for,"

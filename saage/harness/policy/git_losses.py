@@ -65,7 +65,7 @@ class Repository:
         self._top = Path(git("rev-parse", "--show-toplevel")).resolve()
         self._blobs, self._read = cache(self._list_blobs), cache(self._content)
         self._added: set[str] = set()  # by the line so far
-        self._pushed: list[list[Loss]] = []  # its stashes, the latest first
+        self._pushed = 0  # stashes that it has made so far
 
     def losses(self, git: UserGit, subcommand: str, args: Sequence[str]) -> Iterator[Loss]:
         """`git` runs where the command would."""
@@ -78,8 +78,7 @@ class Repository:
         elif subcommand == "add":
             self._added.update(self._untracked(given.pathspecs))
         else:
-            stashed = {loss for stash in self._pushed for loss in stash}
-            yield from (loss for loss in self._discarded(subcommand, given) if loss not in stashed)
+            yield from self._discarded(subcommand, given)
 
     def has_committed(self, path: Path) -> bool:
         return path in self._unchanged
@@ -188,29 +187,25 @@ class Repository:
         number = int(found[0]) if (found := re.search(r"\d+", " ".join(rest))) else 0
         if action in ("push", "save"):
             paths = [*rest, *(given.paths or ())] if action == "push" else []
-            taken, is_made = list(self._overwritten("HEAD", paths)), self._differing("HEAD", paths)
+            # Even with a `pop` on the same line: that may never run, and it loses the index.
+            yield from self._overwritten("HEAD", paths)
+            taken = self._differing("HEAD", paths)
             if given.has("ua", "include-untracked", "all"):
-                taken += self._cleaned(["-dx" if given.has("a", "all") else "-d"], paths)
-                is_made.update(self._untracked(paths))
-            if taken or is_made:  # or else a `drop` after it takes an older one
-                self._pushed.insert(0, taken)
-        elif action in ("pop", "apply", "drop") and number < len(self._pushed):
-            taken = self._pushed.pop(number)
-            if action == "apply":
-                self._pushed.insert(number, [])
-            yield from taken if action == "drop" else ()
-        elif action in ("drop", "clear"):
-            number -= len(self._pushed)
-            if action == "clear":
-                yield from (loss for stash in self._pushed for loss in stash)
+                yield from self._cleaned(["-dx" if given.has("a", "all") else "-d"], paths)
+                taken.update(self._untracked(paths))
+            self._pushed += bool(taken)  # if it saves nothing, a later `pop` takes an older stash
+        elif action in ("pop", "drop") and number < self._pushed:
+            self._pushed -= 1
+        elif action in ("pop", "drop", "clear"):
             for index, stash in enumerate(self._git("stash", "list", "--format=%H").split()):
-                if action == "clear" or index == number:
-                    yield from self._in_stash(stash, index)
+                if action != "clear" and index != number - self._pushed:
+                    continue
+                if not self._is_new(stash):
+                    yield f"stash@{{{index}}}"
+                elif action != "pop":
+                    yield from self._in_stash(stash)
 
-    def _in_stash(self, stash: str, number: int) -> Iterator[Loss]:
-        if not self._is_new(stash):
-            yield f"stash@{{{number}}}"
-            return
+    def _in_stash(self, stash: str) -> Iterator[Loss]:
         base, index, *untracked = self._git("rev-parse", f"{stash}^@").split()
         kept = (_FILES, _INDEX, "HEAD")
         changed = [(name, stash) for name in self._changed([base, stash], ())]

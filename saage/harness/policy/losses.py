@@ -49,9 +49,15 @@ _DISCARDS = (
     " `git restore -- FILE` or `rm FILE`, and in the others take back your own edits by editing."
     f" `git revert` takes back a commit. {_ASK}"
 )
+_STASHES = (
+    "would stash the user's own work: {}. `git stash pop` does not restore what they had staged."
+    " Stash only files that have no work of theirs: `git stash push -- FILE`. To see how the last"
+    " commit behaves, use `git show HEAD:FILE`, or unpack it in a temporary folder:"
+    f" `git archive HEAD | tar -x -C FOLDER`. {_ASK}"
+)
 _DROPS = (
-    "would discard the user's own work: {}. Leave their stashes, and bring back what you stashed"
-    f" with `git stash pop`. {_ASK}"
+    "would remove a stash that has the user's own work: {}. Leave their stashes alone, and pop only"
+    f" a stash that this run has made. {_ASK}"
 )
 _DELETES = (
     "would destroy what this run did not make and no snapshot holds: {}. Leave that in place, and"
@@ -70,12 +76,17 @@ def first_loss(line: str, folder: RunFolder, cwd: Path) -> tuple[Command, str] |
             if len(found) > _MOST_NAMED:
                 break
         if found:
-            subcommand = git_subcommand(command)[0]
-            text = {"": _DELETES, "mv": _DELETES, "stash": _DROPS}.get(subcommand, _DISCARDS)
             more = " and more" if len(found) > _MOST_NAMED else ""
             names = os.fsencode(", ".join([*found][:_MOST_NAMED])).decode(errors="replace")
-            return reader.as_written(command), text.format(names + more)
+            return reader.as_written(command), _message(command).format(names + more)
     return None
+
+
+def _message(command: Command) -> str:
+    subcommand, args = git_subcommand(command)
+    if subcommand == "stash":
+        return _DROPS if {"pop", "drop", "clear"} & set(args[:1]) else _STASHES
+    return _DELETES if subcommand in ("", "mv") else _DISCARDS
 
 
 def lost_file(path: Path, folder: RunFolder) -> str | None:
@@ -108,7 +119,7 @@ class _Judge:
             git = UserGit(folder, {"LC_ALL": "C"}, options)
             if subcommand == "mv":
                 yield from self._replaced(Command(("mv", *args)), folder)
-            elif subcommand in ("add", "stash") or discards(command):
+            elif subcommand == "add" or discards(command):
                 with suppress(GitError):
                     yield from self._repository(git).losses(git, subcommand, args)
         elif command.name == "mv":

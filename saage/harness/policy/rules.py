@@ -139,7 +139,7 @@ def discards(command: Command) -> bool:
             subcommand == "switch" or has_option(args, "bB")
         )
     if subcommand == "stash":
-        return bool({"drop", "clear"} & set(args[:1]))
+        return not {"list", "show", "apply"} & set(args[:1])
     if subcommand in ("rm", "mv", "checkout-index"):
         return has_option(args, "f", "force")
     return subcommand in ("reset", "restore", "clean", "read-tree")

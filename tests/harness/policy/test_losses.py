@@ -86,6 +86,11 @@ def test_no_form_of_a_command_loses_the_users_work(project):
         ("git rm -f src/mine.py", "src/mine.py"),
         ("git clean -fdq --no-dry-run", "untracked.txt"),
         ("git clean -fdX data", data),
+        ("git stash", tracked),
+        ("git stash -q && pytest; git stash pop", tracked),
+        ("git stash save wip", tracked),
+        ("git stash -- only_staged.txt", "only_staged.txt"),
+        ("git stash pop", "stash@{0}"),
         ("git stash drop", "stash@{0}"),
         ("git stash clear", "stash@{0}"),
         ("git stash push -u -- untracked.txt && git stash drop", "untracked.txt"),
@@ -127,7 +132,7 @@ def test_what_loses_nothing_of_the_users_runs(project):
         *("rm -r vendor/copy", "mkdir sub; cd sub; rm -f old.log"),
         *(edit, "git stash push src/clean.py", "git stash drop"),
         *("git checkout -b other", "git checkout main"),
-        *("git stash push -q src/mine.py && git checkout src && git stash pop", "mv old.log x.log"),
+        *(edit, "git stash push -q src/clean.py && git stash pop", "mv old.log x.log"),
         *("rm untracked.txt", {"delete_file": {"path": "x.log"}}),
     ]
     play(project, [(call, None) for call in calls])
@@ -135,12 +140,30 @@ def test_what_loses_nothing_of_the_users_runs(project):
     assert project.read("untracked.txt") == "mine\n" and "my_edit" in project.read("src/mine.py")
 
 
+def test_what_is_advised_in_place_of_a_stash_works_and_keeps_the_users_index(project, tmp_path):
+    cases = [
+        ("echo agent >> src/clean.py", None),
+        ("git stash", "notes.txt, src/mine.py, only_staged.txt"),
+        ("git stash push -- src/clean.py && ! grep agent src/clean.py", None),
+        ("git stash pop && grep agent src/clean.py && git restore src/clean.py", None),
+        (f"mkdir {tmp_path}/old && git archive HEAD | tar -x -C {tmp_path}/old", None),
+    ]
+    plan(project, [call for call, _ in cases])
+    used_repository(project)
+    before = git("status", "--short"), git("ls-files", "--stage"), git("stash", "list")
+    assert "MM notes.txt" in before[0]
+    project.run()
+    check(project, cases)
+    assert "git stash push -- FILE" in results(project)[1]
+    assert (git("status", "--short"), git("ls-files", "--stage"), git("stash", "list")) == before
+
+
 def test_the_users_work_is_followed_through_edits_stashes_commits_and_moves(project):
     mine = "src/mine.py"
     cases = [
         (f"""sed -i.bak "s/ = 'x'/=2/" {mine} && rm {mine}.bak""", None),
         (f"git checkout {mine}", mine),
-        (f"git stash push -u {mine} untracked.txt", None),
+        (f"echo 'git stash push -u {mine} untracked.txt' > x.log; sh ./x.log", None),
         ("git stash drop", f"{mine}, untracked.txt"),
         *((f"echo agent >> {mine}", None), (f"git checkout {mine}", None)),
         *(("git stash apply", None), ("git stash drop", None), (f"git restore {mine}", mine)),
@@ -271,7 +294,7 @@ def test_an_ordinary_command_is_not_looked_into():
     lines = [
         "pytest -q",
         "git status",
-        "git stash",
+        "git stash list",
         "git checkout -b x",
         "find . -name x",
         "echo rm",
