@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 # The modules that show that each extra is installed.
 EXTRAS = {
@@ -26,7 +29,12 @@ def is_installed(extra: str) -> bool:
 
 
 def install_advice(*extras: str) -> str:
-    return f'In saage\'s checkout, run: pip install ".[{",".join(extras)}]"'
+    """Names this Python, since its venv may not be active."""
+    pip, names = f"{shlex.quote(sys.executable)} -m pip install", ",".join(extras)
+    checkout = Path(__file__).parents[1]
+    if (checkout / "pyproject.toml").is_file():
+        return f'Run: {pip} -e "{checkout}[{names}]"'
+    return f'In saage\'s checkout, run: {pip} ".[{names}]"'
 
 
 def missing(extra: str) -> str | None:

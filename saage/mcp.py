@@ -1,7 +1,7 @@
 """`saage mcp`: the tools through which coding agents run flows.
 
-A tool's docstring is what the agent reads. A job is a run in a process of its own. Every result
-lands in a model's context, so its size is bounded.
+The agent reads each tool's docstring. A job is a run in a background process. Every result goes
+into a model's context, so its size is limited.
 """
 
 import asyncio
@@ -54,15 +54,15 @@ _CUTS = ((6000, 200), (2000, 50), (500, 20), (150, 10), (80, 5))  # characters o
 _ENGINE_NAMES = ("flow_dir", "venv", "python", "run", "step_metrics", "workspace")
 _NEXT = {
     "running": "Call wait_for_job once, if your user wants to wait. Do not poll.",
-    "failed": "Read `error`, and job_logs for its step. Once the cause is mended, resume_job.",
-    "interrupted": "Its engine has stopped. resume_job goes on from the same place.",
-    "waiting": "It was answered or stopped at a gate. resume_job goes on.",
+    "failed": "Read `error`, and job_logs for its step. Fix the cause, then resume_job.",
+    "interrupted": "Its process has stopped. resume_job continues from the same place.",
+    "waiting": "It was answered or stopped at a gate. resume_job continues it.",
 }
 _AT_A_GATE = (
     "A person must answer this. Show your user its prompt and the commands for it, to run in "
     "their own terminal. Never run those yourself. Once they have answered, call wait_for_job."
 )
-_BUDGET = "The budget is spent. Only your user may raise it: saage resume {} --budget KEY=LIMIT"
+_BUDGET = "The budget is used up. Only your user may raise it: saage resume {} --budget KEY=LIMIT"
 
 
 def build_server() -> MCPServer:
@@ -92,7 +92,7 @@ def _with_errors_shown(tool: _Tool) -> _Tool:
     async def call(**arguments: Any) -> Result:
         for name, value in arguments.items():
             if isinstance(value, str) and "\0" in value:
-                raise ToolError(f"`{name}` holds a NUL character")
+                raise ToolError(f"`{name}` contains a NUL character")
         try:
             return await tool(**arguments)
         except (UsageError, Halt, OSError) as error:
@@ -119,7 +119,7 @@ async def launch_flow(
     ] = None,
 ) -> Result:
     """Start a flow as a background job, and get its job_id at once. A job can spend money and
-    change files, so launch only what your user asked for. It goes on if you disconnect. Then ask
+    change files, so launch only what your user asked for. It survives a disconnect. Then ask
     your user whether to wait for it; if so, call wait_for_job once. Do not poll."""
     knobs = typed_values(await asyncio.to_thread(api.describe_flow, flow), overrides or {})
     launching = api.launch_flow_async(flow, knobs=knobs, workspace=workspace or None)
@@ -129,7 +129,7 @@ async def launch_flow(
 async def wait_for_job(job_id: JobId, context: Context) -> Result:
     """Block until the job ends or reaches a gate, and get its result. This can take hours and
     costs no tokens, so ask your user first, then call it once, in place of polling job_status. If
-    the call is cut off, the job goes on: call it again. Only a person can answer a gate."""
+    the call is cut off, the job continues: call it again. Only a person can answer a gate."""
     folder = api.find_run(job_id)
     waiting = api.wait_for_run_async(folder.id)
     return _job_result(await _with_progress(context, waiting, lambda: _position(folder)))
@@ -176,12 +176,12 @@ async def cancel_job(job_id: JobId, context: Context) -> Result:
 async def finish_job(
     job_id: JobId,
     step: Annotated[
-        str | None, Field(description="The loop's id or path, if not the outermost under way.")
+        str | None, Field(description="The loop's id or path, if not the outermost running one.")
     ] = None,
 ) -> Result:
-    """End a job's climb or counting loop as if at its cap: a climb's winner lands, and the flow
-    goes on. A stopped job is resumed in the background, and its commands then run past a spent
-    budget, so call this only if your user asks. It does not answer a gate."""
+    """End a job's climb or counting loop early: a climb's best result is merged, and the flow
+    continues. A stopped job is resumed in the background, and its commands then run even if the
+    budget is used up, so call this only if your user asks. It does not answer a gate."""
     run = await asyncio.shield(api.finish_run_async(job_id, step or None, detach=True))
     return {"job_id": run.run_id, "status": run.status}
 
@@ -189,7 +189,7 @@ async def finish_job(
 async def resume_job(
     job_id: JobId,
     force: Annotated[
-        bool, Field(description="Go on although the flow's definition has changed.")
+        bool, Field(description="Continue even if the flow's definition has changed.")
     ] = False,
     from_step: Annotated[
         str | None,
@@ -201,7 +201,7 @@ async def resume_job(
     ] = None,
 ) -> Result:
     """Continue a failed, interrupted or cancelled job in the background, without repeating
-    finished work. Prefer it to launching the flow anew. It does not answer a gate."""
+    finished work. Prefer it to launching the flow again. It does not answer a gate."""
     resuming = api.resume_run_async(
         job_id, detach=True, force=force, from_step=from_step or None, more=more
     )
@@ -217,7 +217,7 @@ async def say_to_job(
         Field(description="Only for this agent step, or those inside it: an id or path."),
     ] = None,
 ) -> Result:
-    """Pass your user's guidance to a job's agents: those at work get it at their next model call,
+    """Pass your user's guidance to a job's agents: running ones get it at their next model call,
     or else the next one does, also after resume_job. It answers no gate and no agent's question."""
     run = await asyncio.to_thread(api.get_run, job_id)
     for gate in run.gates if run.status in ("running", "waiting", "interrupted") else ():
@@ -256,7 +256,7 @@ async def test_flow(
 
 
 async def _with_progress(context: Context, work: Awaitable[T], status: Callable[[], str]) -> T:
-    # A task of its own is cancelled once, so it can still await its own clean-up.
+    # As a separate task it is cancelled only once, so it can still await its clean-up.
     task, reported = asyncio.ensure_future(work), None
     try:
         for poll in count():

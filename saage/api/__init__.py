@@ -1,4 +1,4 @@
-"""What every door and every Python caller uses. Each call has a blocking and an async form."""
+"""The Python API, which the CLI, the server and MCP also use."""
 
 from saage.api.changes import (
     Applied,

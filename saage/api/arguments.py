@@ -54,7 +54,7 @@ def _declared(function: Callable[..., Any]) -> tuple[inspect.Signature, dict[str
 
 
 def _problem(value: object, hint: Any) -> str | None:
-    """msgspec takes no protocol, and no union that holds a class that it does not know."""
+    """Unions and protocols are handled here, since msgspec supports only some of them."""
     if get_origin(hint) in (Union, UnionType):
         kinds = get_args(hint)
         if os.PathLike[str] in kinds and isinstance(value, (str, os.PathLike)):

@@ -41,7 +41,7 @@ class Undo(Struct, frozen=True):
     step: str
     workspace: str
     files: list[str]  # those that it wrote or deleted
-    is_redo: bool  # it took back an earlier undo
+    is_redo: bool  # it reversed an earlier undo
     notes: list[str]
 
 
@@ -73,12 +73,12 @@ def undo_run(
     keep_conflicts: bool = False,
     redo: bool | None = None,
 ) -> Undo:
-    """Take back what a run or a step changed, and keep later edits. A second call undoes that.
+    """Undo what a run or a step changed, and keep later edits. A second call restores the changes.
 
-    On a conflict it raises `UsageError`, and changes nothing. The paths in `keep`, from the top of
-    the workspace, stay as they are; with `keep_conflicts`, so do those in conflict. With `redo`
-    true it only brings changes back, and with false it only takes them back, so that a repeated
-    call is refused. A run that was handed off is undone on its box.
+    On a conflict it raises `UsageError` and changes nothing. The paths in `keep`, relative to the
+    workspace, are left alone; with `keep_conflicts`, so are those in conflict. `redo=True` only
+    restores and `redo=False` only undoes, so a repeated call is refused. A remote run is undone on
+    its remote machine.
     """
     wish = UndoOptions(tuple(keep), keep_conflicts, redo)
     if (folder := _run_here(run)).is_remote:
@@ -98,7 +98,7 @@ def _diff_options(stat: bool, binary: bool) -> list[str]:
 
 
 def _run_here(run: str | None) -> RunFolder:
-    """By default, the latest run whose workspace holds the current folder, or else the latest."""
+    """By default, the latest run in the current folder, or else the latest run of all."""
     if run is not None:
         return RunFolder.find(run)
     folders = [RunFolder(runs_root() / i.run_id) for i in list_infos() if i.status != "damaged"]
@@ -120,7 +120,7 @@ def _works_here(folder: RunFolder) -> bool:
 
 
 class Side(Struct, frozen=True):
-    """One run of a comparison. A fork's usage and time are its own."""
+    """One run of a comparison. A fork's usage and time exclude what it inherited."""
 
     result: RunResult
     flow: str
@@ -137,7 +137,7 @@ class Side(Struct, frozen=True):
         return {name: value for name, value in facts.items() if name not in ("result", "shared")}
 
     def beside(self, other: Side) -> dict[str, tuple[str, str]]:
-        """By title, what this run and the other have, as text."""
+        """The rows of a comparison: a title, then this run's value and the other's."""
         left, right = _facts(self, other), _facts(other, self)
         return {name: (left[name], right[name]) for name in left if left[name] or right[name]}
 
@@ -171,7 +171,7 @@ async def fork_run_async(run: str, step: str, **options: Unpack[ForkOptions]) ->
 
 @checked
 def compare_runs(run: str, other: str, *, stat: bool = False, binary: bool = True) -> Comparison:
-    """How two runs came out, and the diff between their files. The options are `diff_run`'s."""
+    """Compare two runs' results and files. The options are those of `diff_run`."""
     from saage.workspace.run_compare import diff_between
 
     one, two = _local(run, "compared"), _local(other, "compared")
@@ -183,7 +183,7 @@ def compare_runs(run: str, other: str, *, stat: bool = False, binary: bool = Tru
 def apply_run(run: str) -> Applied:
     """Merge the changes in a run's worktree into the workspace that it came from.
 
-    On a conflict it raises `UsageError`, and changes nothing. `undo_run` takes it back.
+    On a conflict it raises `UsageError` and changes nothing. `undo_run` reverses it.
     """
     from saage.workspace import run_apply
 
@@ -195,9 +195,9 @@ def apply_run(run: str) -> Applied:
 def _local(run: str, done: str) -> RunFolder:
     if (folder := RunFolder.find(run)).is_remote:
         raise UsageError(
-            f"run {folder.id} was handed to another machine, so it cannot be {done}. ",
+            f"run {folder.id} runs on a remote machine, so it cannot be {done}. ",
             cli=f"`saage diff {folder.id}` prints its changes as a patch.",
-            web="Its own changes can be read and undone.",
+            web="You can still view and undo its changes.",
         )
     return folder
 
@@ -222,7 +222,7 @@ def side_of(history: History, is_live: bool) -> Side:
 
 
 def _facts(side: Side, other: Side) -> dict[str, str]:
-    """Of the knobs, only those that differ."""
+    """Knobs are included only where they differ."""
     result, error = side.result, side.result.error
     knobs = [k for k in side.knobs | other.knobs if side.knobs.get(k) != other.knobs.get(k)]
     return {

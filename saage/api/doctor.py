@@ -27,13 +27,13 @@ _LOW_DISK_BYTES = 100 * 1024 * 1024
 
 
 class Finding(NamedTuple):
-    level: Literal["ok", "note", "fault"]
+    level: Literal["ok", "note", "error"]
     subject: str
     detail: str
 
 
 class Note(Exception):
-    """Worth knowing, but flows can run."""
+    """A problem that does not stop flows from running."""
 
 
 def examine() -> Iterator[Finding]:
@@ -57,7 +57,7 @@ def examine() -> Iterator[Finding]:
             yield Finding("note", subject, str(note))
         except (UsageError, OSError) as error:
             if str(error) not in reported:  # a broken file fails every check that reads it
-                yield Finding("fault", subject, str(error))
+                yield Finding("error", subject, str(error))
             reported.add(str(error))
 
 
@@ -132,9 +132,9 @@ def _wiring(agent: agents.Agent) -> str:
     try:
         entry = agent.entry()
     except UsageError as error:
-        raise UsageError(f"{error}. Mend it, then run: {again}") from None
+        raise UsageError(f"{error}. Fix it, then run: {again}") from None
     if entry is None:
-        raise Note(f"not wired up. To give it saage's tools: {again}")
+        raise Note(f"not connected. To give it saage's tools: {again}")
     command, ours = str(entry.get("command", "")), agents.server_entry()
     if shutil.which(command) is None:
         raise UsageError(f"{agent.file} starts {command!r}, which is not a program. Run: {again}")
@@ -143,6 +143,6 @@ def _wiring(agent: agents.Agent) -> str:
     if needed := extras.missing("mcp"):
         raise UsageError(f"saage mcp needs {needed}")
     for folder in agent.skill_folders:
-        if (standing := skills.standing(folder)) in ("missing", "outdated"):
-            raise Note(f"the skill {folder.name} is {standing}. Run: {again}")
-    return f"wired up in {agent.file}"
+        if (state := skills.state_of(folder)) in ("missing", "outdated"):
+            raise Note(f"the skill {folder.name} is {state}. Run: {again}")
+    return f"connected in {agent.file}"

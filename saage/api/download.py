@@ -92,7 +92,7 @@ def check_out(source: Source, scratch: Path) -> tuple[Path, str]:
 
 
 def copy_files(folder: Path, target: Path, *, committed: bool) -> list[str]:
-    """All that was committed, or else all that git would not ignore. Returns their names."""
+    """Copy every file if `committed`, or else those not ignored by git. Returns their names."""
     found = walk_all(folder) if committed else walk(folder, folder, saage_home())
     names = _within_limits(folder, (name for name, _ in found))
     target.mkdir()
@@ -119,7 +119,7 @@ def _copy(folder: Path, name: str, target: Path) -> None:
     if not real.is_relative_to(folder):
         raise UsageError(f"{name} is a link that leads outside the flow's folder")
     if file.is_symlink():
-        # Written anew: the old text may pass through the name of the folder that it was in.
+        # Recreate the link, since its old target may include the name of the original folder.
         inside = os.path.relpath(target / real.relative_to(folder), copy.parent)
         copy.symlink_to(inside, target_is_directory=real.is_dir())
     elif file.is_dir():

@@ -16,7 +16,7 @@ _ALWAYS_SHOWN = ("Commands", "Tools", "MCP servers", "Outside programs", "Secret
 
 
 def visible(text: str) -> str:
-    """Controls, line breaks and invisible characters are spelled out, never dropped or obeyed."""
+    """Escape control characters, line breaks and invisible characters, so that they can be seen."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

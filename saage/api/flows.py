@@ -42,7 +42,10 @@ class FlowInfo(Struct):
 
 @checked
 def list_flows(places: Sequence[Path] | None = None) -> list[FlowInfo]:
-    """By name; of two with one name, the earlier place's. By default, wherever names resolve."""
+    """Sorted by name. If two flows share a name, the one in the earlier place is listed.
+
+    By default, `places` are all the folders in which `saage run NAME` looks.
+    """
     return [describe_flow(file, name) for name, file in catalog.flows_in(places).items()]
 
 
@@ -66,7 +69,7 @@ def flow_info(flow: Flow, name: str | None = None) -> FlowInfo:
 
 
 def check_start(flow: Flow, options: RunOptions) -> None:
-    """Raise what a start would, and start nothing."""
+    """Raise any error that starting the flow would raise, without starting it."""
 
     async def check() -> None:
         run, _, _ = open_run.checked(start_of(flow.folder, options), flow, Hooks())
@@ -76,11 +79,11 @@ def check_start(flow: Flow, options: RunOptions) -> None:
 
 
 def typed_values(flow: FlowInfo, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Each value as its knob's type. Unlike with `--set`, no value ever names a file to read."""
+    """Convert each value to its knob's type. Unlike with `--set`, `@FILE` is never read."""
     values, problems = dict(overrides), []
     for knob in flow.knobs:
         if values.get(knob.name) is not None:
-            # A default of `1` does not say that `0.5` is wrong; a declared type is checked later.
+            # A default of `1` does not rule out `0.5`. A declared type is checked later.
             wanted: Any = "number" if knob.type == "integer" else knob.type
             try:
                 values[knob.name] = read_as(wanted, values[knob.name])

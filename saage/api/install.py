@@ -25,7 +25,7 @@ _NAME = re.compile(r"\w([\w.-]{0,98}\w)?")
 
 
 class Offer(NamedTuple):
-    """A checked copy, which is the very one that gets installed."""
+    """A validated copy of a flow. If the user confirms, exactly this copy is installed."""
 
     flow: Flow
     source: str
@@ -94,7 +94,7 @@ def _scratch() -> Iterator[Path]:
             prefix=".staging-", dir=place, ignore_cleanup_errors=True
         ) as folder:
             yield Path(folder).resolve()
-    except (UsageError, OSError) as error:  # either can quote a stranger's text
+    except (UsageError, OSError) as error:  # the message may quote untrusted text
         raise UsageError("\n".join(map(visible, str(error).split("\n")))) from None
 
 
@@ -147,7 +147,7 @@ def _stage(file: Path, staged: Path, committed: bool) -> list[str]:
     staged.parent.mkdir()
     if file.name in catalog.FLOW_FILES:
         return download.copy_files(file.parent, staged, committed=committed)
-    staged.mkdir()  # a lone file, whose neighbours are other flows
+    staged.mkdir()  # a single file: the files next to it are other flows
     (staged / "flow.yaml").write_bytes(read_bytes(file))
     return ["flow.yaml"]
 

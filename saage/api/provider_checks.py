@@ -32,7 +32,7 @@ PAUSE_SECONDS = 0.5
 LONG_WORDS = 4300  # some hosted models cache nothing under 4,096 tokens
 
 _SYSTEM = "You are an assistant. Be brief."
-# The sum gives a model that chooses when to reason a cause to. Any path will do.
+# The arithmetic prompts a model to reason, if it can. Any path is accepted.
 _TASK = "Read the file note-N.txt, where N is 17 times 23. Then tell me what it says."
 _FILE = "The animal of the day is the purple walrus.\n" * 8
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -46,11 +46,11 @@ _RAISE_CONTEXT = (
 _TEMPLATE = "Use a model whose chat template has tools (llama.cpp needs --jinja)"
 
 
-class _Fault(Exception):
-    """It does not work, or the call failed."""
+class _Failed(Exception):
+    """The feature does not work, or the call failed."""
 
 
-class _TooLong(_Fault):
+class _TooLong(_Failed):
     pass
 
 
@@ -62,7 +62,7 @@ async def examine_provider(flags: ProviderSpec, config: Path | None) -> AsyncIte
         try:
             chosen = providers.choose(None, None, None)
         except UsageError as error:
-            yield Finding("fault", "provider", str(error))
+            yield Finding("error", "provider", str(error))
             return
         if chosen.type in NOT_SERVICES:
             raise UsageError(
@@ -80,7 +80,7 @@ async def examine_provider(flags: ProviderSpec, config: Path | None) -> AsyncIte
 
 
 class _Checks:
-    """Of one model. Each check says what works, or raises `Note` or `_Fault`."""
+    """The checks of one model. Each returns what works, or raises `Note` or `_Failed`."""
 
     def __init__(
         self, providers: Providers, spec: ProviderSpec, masker: Masker, warnings: list[str]
@@ -113,20 +113,20 @@ class _Checks:
                 finding = Finding("ok", subject, await check())
             except Note as note:
                 finding = Finding("note", subject, str(note))
-            except _Fault as fault:
-                finding = Finding("fault" if subject in needed else "note", subject, str(fault))
+            except _Failed as failure:
+                finding = Finding("error" if subject in needed else "note", subject, str(failure))
             yield finding
             # A provider drops what a server refuses, and only warns.
             while self._warnings:
                 yield Finding("note", subject, self._warnings.pop(0))
-            if finding.level == "fault":
+            if finding.level == "error":
                 return  # the other checks would only cost more
 
     async def _reply(self) -> str:
         conversation = _conversation(UserMessage("Say OK."))
         self._first = reply = await self._ask(conversation)
         if reply.stop == "refused" or not reply.text.strip():
-            raise _Fault(self._why_unfinished(reply) or "it is empty; check the model's name")
+            raise _Failed(self._why_unfinished(reply) or "it is empty; check the model's name")
         if not _sent(conversation).was_streamed:
             raise Note(
                 "it came in one piece, so a long one may time out. "
@@ -140,15 +140,15 @@ class _Checks:
         if reply.calls and all(call.malformed is None for call in reply.calls):
             return f"it called {self._quoted(reply.calls[0].name)}"
         if reply.calls:
-            raise _Fault("its arguments are not a JSON object. Try a stronger model")
+            raise _Failed("its arguments are not a JSON object. Try a stronger model")
         if reply.stop == "malformed":
-            raise _Fault(
+            raise _Failed(
                 f"the server did not turn the model's text into a call: {self._quoted(reply.text)}."
                 " Turn on its tool parser (llama.cpp: --jinja; vLLM: --tool-call-parser)"
             )
         if self._was_read(self._tools[0].description, self._first, reply) is False:
-            raise _Fault(f"the server does not show tools to the model. {_TEMPLATE}")
-        raise _Fault(
+            raise _Failed(f"the server does not show tools to the model. {_TEMPLATE}")
+        raise _Failed(
             self._why_unfinished(reply)
             or f"the server took the tool, but the model answered {self._quoted(reply.text)} "
             "without it. Try a stronger model"
@@ -161,13 +161,13 @@ class _Checks:
             return "the model read it"
         was_read = self._was_read(_FILE, self._call, reply)
         if was_read is False:
-            raise _Fault(f"the server does not show results to the model. {_TEMPLATE}")
+            raise _Failed(f"the server does not show results to the model. {_TEMPLATE}")
         if problem := self._why_unfinished(reply):
-            raise _Fault(problem)
+            raise _Failed(problem)
         did = "called a tool again" if reply.calls else f"answered {self._quoted(reply.text)}"
         if was_read:
             raise Note(f"the server passed it on, but the model {did}. It may be too weak")
-        raise _Fault(f"the model {did}: it is too weak, or the server drops results")
+        raise _Failed(f"the model {did}: it is too weak, or the server drops results")
 
     async def _reasoning(self) -> str:
         native = self._call.native
@@ -176,9 +176,9 @@ class _Checks:
                 raise Note("not checked: the model gave none, though `effort` is set")
             return "the model gave none, so there is none to send back"
         if _sent(self._talk).native_from:
-            raise _Fault(
+            raise _Failed(
                 "the server refuses its own reasoning, so agents would lose it at every turn. "
-                "If a gateway stands between, use the `type` of the model's maker"
+                "If there is a gateway in between, use the `type` of the model's maker"
             )
         return "sent back, and accepted"
 
@@ -206,11 +206,13 @@ class _Checks:
         )
         reply = await self._ask(conversation)
         if _sent(conversation).images_from:
-            raise Note("the server takes none. Set `vision: false`, to save a failed call for each")
+            raise Note(
+                "the server takes none. Set `vision: false` to avoid a failed call per image"
+            )
         if "orange" not in reply.text.lower():
             raise Note(
                 f"the server took an orange square, but the model said {self._quoted(reply.text)}. "
-                "If it cannot see, set `vision: false`, so that agents are told"
+                "If it cannot see, set `vision: false`, so that agents know"
             )
         return "the model saw it"
 
@@ -249,14 +251,14 @@ class _Checks:
             + (
                 "Claude caches only on request: use `type: anthropic` with this `base_url`"
                 if is_unmarked
-                else "Some servers hit only at times, and some do not report it"
+                else "Some servers cache only some requests, and some do not report it"
             )
         )
 
     async def _usage(self) -> str:
         if not self._is_counted:
             raise Note(
-                "the server reports none, so budgets rest on an estimate. Have it honour "
+                "the server reports none, so budgets use an estimate. Have it honour "
                 "`stream_options.include_usage`, and do not remove that in `options`"
             )
         return "reported by the server"
@@ -275,11 +277,11 @@ class _Checks:
         try:
             reply = await asyncio.wait_for(self._complete(conversation), limit)
         except asyncio.TimeoutError:
-            raise _Fault(f"no reply in {limit:g} s. For a slow server, raise `timeout`") from None
+            raise _Failed(f"no reply in {limit:g} s. For a slow server, raise `timeout`") from None
         except ContextOverflow as error:
             raise _TooLong(str(error)) from None
         except Halt as halt:
-            raise _Fault(halt.web.replace("\n", "\n  ")) from None
+            raise _Failed(halt.web.replace("\n", "\n  ")) from None
         conversation.messages.append(reply)
         self.spent += reply.usage
         self._is_counted &= bool(reply.usage.tokens) and _sent(conversation).was_counted
@@ -314,7 +316,7 @@ class _Checks:
 
 
 def _bounded(spec: ProviderSpec) -> ProviderSpec:
-    """With short replies, and one attempt, so that no outage is waited out."""
+    """The same provider with short replies and one attempt, so that an outage fails quickly."""
     thinking = spec.options.get("thinking")
     budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
     most = MAX_TOKENS + (budget if isinstance(budget, int) else 0)  # it must exceed that budget
@@ -334,7 +336,7 @@ def _conversation(*messages: Message, **rest: Any) -> Conversation:
 
 
 def _sent(conversation: Conversation) -> RequestState:
-    """How its last request went. A plug-in does not say, so nothing is held against it."""
+    """What happened in the last request. Plug-ins do not report this, so they get the defaults."""
     states = (state for state in conversation.memo.values() if isinstance(state, RequestState))
     return next(states, RequestState())
 

@@ -32,7 +32,7 @@ class RemoteControl:
         outcome = refresh(self._run, self._say, with_logs=True)
         result = self._last_seen()
         if isinstance(outcome, Unreachable):
-            warning = f"this is the run as it was last seen or mirrored: {outcome}"
+            warning = f"showing the last known state of the run: {outcome}"
             return replace(result, warnings=[*result.warnings, warning])
         return result
 

@@ -32,7 +32,7 @@ MOST_SAID = 20_000  # characters
 
 Amount = Annotated[float, msgspec.Meta(ge=0)]
 
-# Where lines about a remote run go, such as an install on its box. Python callers see none.
+# Receives progress messages about remote runs. By default they are discarded.
 remote_progress: ContextVar[Callable[[str], object]] = ContextVar(
     "remote_progress", default=lambda line: None
 )
@@ -73,7 +73,7 @@ async def answer_gate_async(
     note: str = "",
     **options: Unpack[ResumeOptions],
 ) -> RunResult:
-    """Answer a gate. A parked run is resumed; a live one is left a message."""
+    """Answer a gate. A paused run is resumed; a running one picks the answer up itself."""
     _require_text("note", note)
     folder, answer = RunFolder.find(run), Answer(approved, note)
     if folder.is_remote:
@@ -93,10 +93,10 @@ async def say_async(
     answers: bool = True,
     **options: Unpack[ResumeOptions],
 ) -> RunResult:
-    """Give a message to the agents at work, or else to the next one, and return at once.
+    """Send a message to the running agents, or to the next one that starts.
 
-    If an agent waits at `ask_user`, the message answers it, unless `answers` is false. An answer
-    resumes a parked run with `options`, and so does any message with `from_step` or to a chat.
+    If an agent is waiting at `ask_user`, the message answers it, unless `answers` is false. An
+    answer resumes a paused run with `options`. So does a message with `from_step`, or to a chat.
     """
     from saage.engine.chats import chat_for, send
     from saage.engine.say import say
@@ -115,7 +115,7 @@ async def say_async(
         )
     resume, hooks = resume_of(options)
     detach = options.get("detach", False)
-    # One that may not answer still reaches a chat, unless the caller would be kept for its reply.
+    # With `answers=False`, a chat gets the message only if the caller need not wait for the reply.
     may_chat = (answers or detach) and resume.from_step is None
     if may_chat and (chat := chat_for(History.read(folder), to)):
         return await send(folder, chat, text, resume, hooks, detach=detach)
@@ -124,7 +124,7 @@ async def say_async(
 
 @checked
 async def interrupt_chat_async(run: str, **options: Unpack[ResumeOptions]) -> RunResult:
-    """Stop the reply that a chat is working on. The chat goes on with its next message."""
+    """Stop the reply that a chat is writing. The chat continues with its next message."""
     from saage.engine.chats import interrupt
 
     if (folder := RunFolder.find(run)).is_remote:
@@ -137,9 +137,9 @@ async def interrupt_chat_async(run: str, **options: Unpack[ResumeOptions]) -> Ru
 async def finish_run_async(
     run: str, step: str | None = None, **options: Unpack[ResumeOptions]
 ) -> RunResult:
-    """End the climb or counting loop under way as if at its cap, so that the flow goes on.
+    """End the current climb or counting loop early, and continue with the steps after it.
 
-    A live run is left a message. One that has stopped is resumed with `options`.
+    A run that has stopped is resumed with `options`.
     """
     from saage.engine.finish import finish
 
@@ -151,9 +151,9 @@ async def finish_run_async(
 
 @checked
 async def cancel_run_async(run: str, *, detach: bool = False) -> RunResult:
-    """Stop a run and all its commands, also if its engine is gone, and run its `finally`.
+    """Stop a run and all its commands, even if its process has died, and run its `finally`.
 
-    With `detach`, that `finally` runs in a process that outlives this one.
+    With `detach`, the `finally` steps run in a background process.
     """
     if (folder := RunFolder.find(run)).is_remote:
         return await _remote(folder).cancel()
@@ -207,10 +207,11 @@ def prune_runs(
     force: bool = False,
     on_spared: Callable[[str, str], object] | None = None,
 ) -> list[str]:
-    """Delete completed or cancelled runs and idle chats that last moved over `older_than` s ago.
+    """Delete completed runs, cancelled runs and idle chats that are over `older_than` seconds old.
 
-    With `unfinished`, also those that could be resumed. Never one with anything still running.
-    Without `force`, nor one that has the only copy of some work: `on_spared` gets its id and why.
+    With `unfinished`, also delete runs that could be resumed. A run with a running command is never
+    deleted. A run with the only copy of some work is kept unless `force` is set; `on_spared` is
+    called with its id and the reason.
     """
     pruned = []
     for info in list_runs():
@@ -219,7 +220,7 @@ def prune_runs(
         if is_old and (is_over or _is_idle_chat(info)) and not info.commands_running:
             folder = RunFolder(runs_root() / info.run_id)
             if info.target and not (folder.remote / "fetched.json").exists():
-                continue  # it is the only way to results that are still elsewhere
+                continue  # needed to fetch its results
             with suppress(RunIsLive):
                 with folder.owned(patience=0):
                     if not force and (reason := _reason_to_spare(folder)):
@@ -227,7 +228,7 @@ def prune_runs(
                             on_spared(info.run_id, reason)
                         continue
                     if not dry_run:
-                        folder.ledger.unlink()  # from here on there is no run, whatever is left
+                        folder.ledger.unlink()  # without a ledger, it no longer counts as a run
                 if not dry_run:
                     remove(folder.path)
                 pruned.append(info.run_id)
@@ -236,7 +237,7 @@ def prune_runs(
             if _is_half_made(folder, older_than):
                 with folder.owned(patience=0):
                     if read_info(folder) is not None:
-                        continue  # it has begun this moment
+                        continue  # it has just started
                     if not dry_run:
                         remove(folder.path)
                 pruned.append(folder.id)
@@ -244,7 +245,7 @@ def prune_runs(
 
 
 def _is_half_made(folder: RunFolder, older_than: float) -> bool:
-    """A kill while its worktree was being made has left a folder that is no run."""
+    """Whether saage was killed while it made the run's worktree, and left a folder with no run."""
     if folder.is_remote or not folder.snapshots.exists() or read_info(folder) is not None:
         return False
     return time.time() - folder.snapshots.stat().st_mtime > older_than
@@ -260,7 +261,7 @@ def _reason_to_spare(folder: RunFolder) -> str:
     try:
         return "\n".join((*unmerged_work(folder), *unapplied_work(folder)))
     except (UsageError, OSError) as error:
-        return f"it may hold unmerged work, which could not be checked: {error}"
+        return f"it may have unmerged work, which could not be checked: {error}"
 
 
 def _require_text(what: str, text: str) -> None:
@@ -271,7 +272,7 @@ def _require_text(what: str, text: str) -> None:
 
 
 def _is_idle_chat(info: RunInfo) -> bool:
-    """It has no work to go on with, and may never be ended."""
+    """A chat that only waits for a message. Users often leave these open."""
     if info.flow != CHAT or info.target or info.status in ("running", "damaged"):
         return False
     try:

@@ -1,4 +1,4 @@
-"""The command line: a thin door onto saage.api."""
+"""The command line, a thin layer over saage.api."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class _Saage(click.Group):
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        # From the words themselves, since an error may come before the flag has been parsed.
+        # Look at the raw arguments, since an error may come before the flag has been parsed.
         ctx.meta[_WANTS_JSON] = "--json" in takewhile(lambda word: word != "--", args)
         try:
             return super().parse_args(ctx, args)
@@ -101,7 +101,7 @@ class _Saage(click.Group):
 @click.group(cls=_Saage, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="saage")
 def cli() -> None:
-    """Run LLM agents under control flow that code owns, and resume them after any crash.
+    """Run workflows of LLM agents and commands, and resume them after a crash.
 
     \b
     Example:
@@ -110,8 +110,7 @@ def cli() -> None:
 
 
 def main() -> None:
-    # Imports and replay make many objects that last; collecting them again and again is waste,
-    # and so is taking them apart one by one at exit.
+    # Imports and replay create many long-lived objects. Skip collecting them, now and at exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):

@@ -27,7 +27,7 @@ _stat = click.option("--stat", is_flag=True, help="Only count the changed lines 
 @click.argument("step", required=False)
 @_stat
 def diff(run_id: str | None, step: str | None, stat: bool) -> None:
-    """Print what RUN, or its STEP, changed. By default, the latest run in this folder.
+    """Print what RUN, or its STEP, changed. RUN defaults to the latest run in this folder.
 
     \b
     Example:
@@ -47,8 +47,9 @@ def diff(run_id: str | None, step: str | None, stat: bool) -> None:
 @click.argument("step", required=False)
 @click.option("--keep", metavar="PATH", multiple=True, help="Leave this workspace path as it is.")
 def undo(run_id: str | None, step: str | None, keep: tuple[str, ...]) -> None:
-    """Take back what RUN, or its STEP, changed, and keep your later edits. A second undo
-    brings the changes back. By default, the latest run in this folder.
+    """Undo what RUN, or its STEP, changed, and keep your later edits.
+
+    Run it again to restore the changes. RUN defaults to the latest run in this folder.
 
     \b
     Example:
@@ -61,7 +62,7 @@ def undo(run_id: str | None, step: str | None, keep: tuple[str, ...]) -> None:
         files = (
             f"{counted(len(done.files), 'file')} in {done.workspace}: {listed(tuple(done.files))}"
         )
-        say(f"{'Brought' if done.is_redo else 'Took'} back what {subject} changed, {files}")
+        say(f"{'Restored' if done.is_redo else 'Undid'} what {subject} changed, {files}")
         again = shlex.join(filter(None, ["saage", "undo", done.run_id, done.step]))
         say(f"To reverse this: {again}")
     else:
@@ -103,8 +104,9 @@ def compare(run_id: str, other: str, stat: bool, as_json: bool) -> None:
 @click.command()
 @run_argument
 def apply(run_id: str) -> None:
-    """Merge the changes of RUN, a fork or a --worktree run, into the workspace that it came from.
-    Your edits are kept, and on a conflict nothing changes.
+    """Merge the changes of a fork or a --worktree run into your workspace.
+
+    Your edits are kept. If there is a conflict, nothing is changed.
 
     \b
     Example:
@@ -114,7 +116,7 @@ def apply(run_id: str) -> None:
     if done.files:
         files = f"{counted(len(done.files), 'file')} in {done.workspace}"
         say(f"Applied run {done.run_id} to {files}: {listed(tuple(done.files))}")
-        say(f"To take this back: saage undo {done.run_id}")
+        say(f"To undo this: saage undo {done.run_id}")
     else:
         say(f"Nothing to apply: run {done.run_id} has no new change for {done.workspace}.")
     for note in done.notes:

@@ -22,14 +22,14 @@ from saage.spec.flow import Flow
 from saage.spec.loader import load_flow
 from saage.spec.script_yaml import SCRIPT_FILE
 
-_sets = set_option("A knob that the run will be given.")
+_sets = set_option("Check the flow with this knob set.")
 
 
 @click.command()
 @click.argument("name")
 @click.option("--from", "source", metavar="FLOW", help="Copy this flow: a name, folder or file.")
 def new(name: str, source: str | None) -> None:
-    """Make the folder NAME, with a working flow in it.
+    """Create a folder NAME with a working flow in it.
 
     \b
     Example:
@@ -41,7 +41,7 @@ def new(name: str, source: str | None) -> None:
         raise UsageError("NAME is empty; give the folder to make")
     folder = Path(name).expanduser()
     for problem in new_flow(folder, source):
-        click.echo(f"to mend in the copy: {problem}", err=True)
+        click.echo(f"to fix in the copy: {problem}", err=True)
     word = shlex.quote(f"./{folder}" if name.startswith("-") else str(folder))
     commands = {f"saage graph {word}": "see its steps"}
     if (folder / SCRIPT_FILE).exists():
@@ -117,8 +117,8 @@ def _load(source: str, sets: tuple[str, ...]) -> Flow:
 
 @click.command()
 @click.argument("flows", metavar="FLOW...", nargs=-1, required=True, shell_complete=complete_flow)
-@click.option("--record", metavar="RUN", help="First write the script that replays this run.")
-@click.option("--script", metavar="FILE", help="A script other than the flow's script.yaml.")
+@click.option("--record", metavar="RUN", help="First write a script that replays this run.")
+@click.option("--script", metavar="FILE", help="Use this script instead of script.yaml.")
 def test(flows: tuple[str, ...], record: str | None, script: str | None) -> None:
     """Run each FLOW offline, in a scratch copy, and check what its script.yaml expects.
 
@@ -129,7 +129,7 @@ def test(flows: tuple[str, ...], record: str | None, script: str | None) -> None
     """
     if record is not None:
         if len(flows) > 1:
-            raise UsageError("--record takes one FLOW: the one that the run was of")
+            raise UsageError("--record takes one FLOW: the flow of that run")
         _record(flows[0], record, script)
     sys.exit(max([_test(flow, script) for flow in flows]))
 

@@ -39,7 +39,7 @@ def flows() -> None:
 @flows.command("list")
 @json_option("Print a JSON list, with each flow's knobs.")
 def list_(as_json: bool) -> None:
-    """List the project's flows, yours and the built-in ones.
+    """List the project's flows, your installed flows and the built-in ones.
 
     \b
     Example:
@@ -60,7 +60,7 @@ def list_(as_json: bool) -> None:
 @flows.command()
 @click.argument("flow", shell_complete=complete_flow)
 def view(flow: str) -> None:
-    """Show where FLOW is, its knobs, and all that it would run and use.
+    """Show where FLOW is, its knobs, and the commands, tools and secrets that it uses.
 
     \b
     Example:
@@ -75,7 +75,7 @@ def view(flow: str) -> None:
 @click.argument("source")
 @click.option("--name", metavar="NAME", help="Install it under this name.")
 @click.option("--folder", metavar="PATH", help="Where the flow is in SOURCE.")
-@click.option("--ref", metavar="REF", help="A branch, a tag or a commit's whole id.")
+@click.option("--ref", metavar="REF", help="A branch, a tag or a full commit id.")
 @click.option("--force", is_flag=True, help="Replace an installed flow of that name.")
 @click.option("-y", "--yes", is_flag=True, help="Install without asking.")
 def add(source: str, yes: bool, **options: Any) -> None:
@@ -92,8 +92,8 @@ def add(source: str, yes: bool, **options: Any) -> None:
         facts = {"from": offer.source, "replaces" if offer.replaces else "to": offer.target}
         click.echo("\n".join((*_review(offer.flow, facts), *_files(offer.files), "")))
         if not (yes or sys.stdin.isatty()):
-            raise UsageError("nothing was installed; with no terminal to ask on, add --yes")
-        return yes or click.confirm("Install it? Its commands will run with your rights.")
+            raise UsageError("nothing was installed; there is no terminal to ask on, so add --yes")
+        return yes or click.confirm("Install it? Its commands will run with your permissions.")
 
     folder = install.add_flow(source, confirm, **options)
     if folder is None:
@@ -108,9 +108,9 @@ def add(source: str, yes: bool, **options: Any) -> None:
 
 @flows.command()
 @click.argument("name")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask on a terminal.")
+@click.option("-y", "--yes", is_flag=True, help="Remove without asking.")
 def remove(name: str, yes: bool) -> None:
-    """Delete the flow NAME from those that you installed.
+    """Uninstall the flow NAME.
 
     \b
     Example:

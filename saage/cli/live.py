@@ -57,7 +57,7 @@ class LiveView:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Hand the terminal over. Lines that come meanwhile are shown afterwards."""
+        """Stop drawing, so that a prompt can use the terminal. New lines are shown afterwards."""
         with self._screen:
             self._is_paused = True
             self._paint(with_area=False)
@@ -74,9 +74,9 @@ class LiveView:
 
     def _paint(self, with_area: bool) -> None:
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
-        with suppress(OSError):  # the terminal may be gone; the run goes on
+        with suppress(OSError):  # the terminal may be gone; the run continues
             if not is_foreground(sys.stderr):
-                self._area = None  # what is on the screen now belongs to someone else
+                self._area = None  # the foreground job now owns the screen
             elif with_area:
                 if self._area is None:
                     from saage.cli.live_area import LiveArea

@@ -49,7 +49,7 @@ class LiveArea:
         yield Text()
         for path, step in islice(steps.items(), _MOST_STEPS):
             mark = ("?", "yellow") if step.waiting else (frame, "cyan")
-            doing = "waiting for an answer" if step.waiting else _whole(now - step.since)
+            doing = "waiting for an answer" if step.waiting else _rounded(now - step.since)
             yield _row(mark, f" {path}  ", (doing, "dim"))
         if len(steps) > _MOST_STEPS:
             yield _row((f"  and {len(steps) - _MOST_STEPS:,} more", "dim"))
@@ -61,7 +61,7 @@ class LiveArea:
                 bars.add_row(_row(f"  {path}"), bar, _row(_count_text(count, now)))
             yield bars
         spent = f", {spending(usage)}" if usage.tokens else ""
-        yield _row((f"  {_whole(now)} so far{spent}", "dim"))
+        yield _row((f"  {_rounded(now)} so far{spent}", "dim"))
 
 
 def _row(*parts: str | tuple[str, str]) -> Text:
@@ -70,8 +70,10 @@ def _row(*parts: str | tuple[str, str]) -> Text:
 
 def _count_text(count: Count, now: float) -> str:
     left = 0.0 if count.ends_at is None else count.ends_at - now
-    return f"{count.done:,}/{count.total:,}" + (f", about {_whole(left)} left" if left >= 1 else "")
+    return f"{count.done:,}/{count.total:,}" + (
+        f", about {_rounded(left)} left" if left >= 1 else ""
+    )
 
 
-def _whole(seconds: float) -> str:
+def _rounded(seconds: float) -> str:
     return f"{max(int(seconds), 0)} s" if seconds < 60 else duration(seconds)

@@ -88,11 +88,11 @@ provider_options = together(
         metavar="TYPE",
         callback=_provider,
         shell_complete=_complete_provider,
-        help=f"Who answers: {', '.join(get_args(ProviderType))}, or a plug-in.",
+        help=f"The model provider: {', '.join(get_args(ProviderType))}, or a plug-in.",
     ),
     click.option("--model", metavar="NAME", help="The provider's model."),
-    click.option("--base-url", metavar="URL", help="Where the provider is."),
-    click.option("--config", metavar="FILE", help="An engine.yaml, over your saved settings."),
+    click.option("--base-url", metavar="URL", help="The provider's address."),
+    click.option("--config", metavar="FILE", help="A config file to override your settings."),
 )
 
 model_options = together(
@@ -103,6 +103,6 @@ model_options = together(
         metavar="KEY=N",
         multiple=True,
         callback=_budget,
-        help="Halt at usd=5, tokens=2000000 or seconds=8h. Repeatable.",
+        help="Stop at usd=5, tokens=2000000 or seconds=8h. Repeatable.",
     ),
 )

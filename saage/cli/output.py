@@ -38,7 +38,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 @contextmanager
 def until_pipe_closes() -> Iterator[None]:
-    """A reader that has had enough, as with `| head`, is no error."""
+    """Stop quietly if the reader closes the pipe, as `| head` does."""
     try:
         yield
         sys.stdout.flush()
@@ -47,7 +47,7 @@ def until_pipe_closes() -> Iterator[None]:
 
 
 def print_patch(patch: str) -> None:
-    """Byte for byte, but to a terminal in colour and without escape sequences."""
+    """Print the exact bytes. On a terminal, add colour and strip escape sequences."""
     tones: dict[str, Tone] = {"+": "good", "-": "bad", "@": "faint", "#": "warning"}
     with until_pipe_closes():
         if sys.stdout.isatty():

@@ -90,7 +90,7 @@ def _say(line: Line) -> None:
 
 
 def _require_foreground() -> None:
-    if not is_foreground(sys.stdin):  # touching the keyboard would have the whole run stopped
+    if not is_foreground(sys.stdin):  # reading the terminal would suspend the process
         raise EOFError
 
 
@@ -120,7 +120,7 @@ if sys.platform == "win32":
             msvcrt.getwch()
 
     def _typed() -> str:
-        """A console tells only that typing has begun; the person then finishes the line."""
+        """A Windows console reports only that typing has begun, so then read the whole line."""
         if not msvcrt.kbhit():
             return ""
         if not (line := sys.stdin.readline()):

@@ -57,7 +57,7 @@ class Progress:
             return
         lines: Iterable[Line] = narrate(record, self.history, self._logs)
         if isinstance(record, Intent) and record.kind == effect_kinds.QUESTION:
-            # A person at the terminal is asked in turn. Otherwise the summary has the question.
+            # A user at the terminal gets a prompt. Otherwise the summary shows the question.
             read = f"saage logs {self.history.created.run_id} {shlex.quote(record.step)}"
             waiting = Line("warning", f"? {record.step} is waiting; for its question: {read}")
             lines = () if self.person or record.part.startswith(paths.MESSAGE) else (waiting,)
@@ -69,6 +69,6 @@ class Progress:
             sys.stderr.write(printable(text))
 
     def finish(self, lines: Iterable[Line]) -> None:
-        with suppress(OSError):  # the terminal may be gone; the exit code still tells
+        with suppress(OSError):  # the terminal may have closed
             for line in lines:
                 click.echo(styled(line), err=True)

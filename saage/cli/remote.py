@@ -38,7 +38,7 @@ from saage.values import counted, listed, seconds
 
 _FOREVER_SECONDS = 1e9  # JSON has no infinity
 _NO_STORAGE = """\
-storage: none, so a run can move to another box only from its last `saage remote fetch`.
+storage: none, so a run can move to another machine only from its last `saage remote fetch`.
 To mirror runs as they go, add this to {file} (mode 600):
 
   [storage]
@@ -52,18 +52,18 @@ _env = click.option(
     "--env",
     metavar="NAME[=VALUE]",
     multiple=True,
-    help="A variable for the run; by default, yours.",
+    help="Set an environment variable for the run. NAME alone sends your value.",
 )
 _setup = click.option("--ws-setup", metavar="CMD", help="Run this in the workspace first.")
-_gpu = click.option("--need-gpu", is_flag=True, help="Refuse a box that has no GPU.")
+_gpu = click.option("--need-gpu", is_flag=True, help="Fail if the machine has no GPU.")
 _terminate = click.option(
-    "--terminate", is_flag=True, help="End a spawned box once the results are safe elsewhere."
+    "--terminate", is_flag=True, help="Terminate a rented machine once the results are saved."
 )
 _idle = click.option(
     "--idle",
     callback=lambda _, __, text: None if text is None else _seconds_of("--idle", text),
     metavar="TIME",
-    help="How long --terminate keeps the box of a run that has stopped; by default, 30m.",
+    help="With --terminate, how long to keep the machine after the run stops. Default: 30m.",
 )
 
 _json = json_option("Print the result as JSON.")
@@ -71,7 +71,7 @@ _json = json_option("Print the result as JSON.")
 
 @click.group()
 def remote() -> None:
-    """Hand a run to another machine over ssh.
+    """Run flows on a remote machine over ssh.
 
     \b
     Example:
@@ -82,14 +82,14 @@ def remote() -> None:
 
 @remote.command()
 def init() -> None:
-    """Make saage's ssh key, and check ssh and the storage for mirrors.
+    """Create saage's ssh key, and check ssh and your [storage] settings.
 
     \b
     Example:
       saage remote init
     """
     click.echo(f"ssh: {ssh.program('ssh')}")
-    click.echo(f"key for spawned boxes: {ssh.own_key()}")
+    click.echo(f"key for rented machines: {ssh.own_key()}")
     if settings := storage_settings():
         Bucket(settings).check()
         click.echo(f"storage: bucket {settings['bucket']} works")
@@ -101,14 +101,14 @@ def init() -> None:
 @remote.command("add-target")
 @click.argument("name")
 @click.option("--host", required=True, help="A name, an address, or an alias from ~/.ssh/config.")
-@click.option("--user", help="Whom to log in as.")
+@click.option("--user", help="The user to log in as.")
 @click.option("--port", type=click.IntRange(1, 65535), help="The port of its sshd.")
 @click.option("--key", metavar="FILE", help="A private key; by default, ssh chooses.")
-@click.option("--hourly-usd", type=float, default=0.0, help="Its rent, which a usd budget counts.")
+@click.option("--hourly-usd", type=float, default=0.0, help="Its price, for usd budgets.")
 def add_target(
     name: str, host: str, user: str | None, port: int | None, key: str | None, hourly_usd: float
 ) -> None:
-    """Name a box that runs can be handed to, and try it. Giving a name again changes it.
+    """Add a remote machine as the target NAME, or update it, and test the connection.
 
     \b
     Example:
@@ -151,10 +151,10 @@ def list_(as_json: bool) -> None:
 
 @remote.command()
 @click.argument("names", metavar="[TARGET]...", nargs=-1)
-@click.option("--forget", is_flag=True, help="Only take these targets off the list.")
-@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+@click.option("--forget", is_flag=True, help="Only remove these targets from the list.")
+@click.option("--dry-run", is_flag=True, help="Only list what would be removed.")
 def cleanup(names: tuple[str, ...], forget: bool, dry_run: bool) -> None:
-    """Delete fetched runs and unused installs from the boxes, and forget terminated boxes.
+    """Delete fetched runs and unused installs from the targets, and forget terminated ones.
 
     \b
     Example:
@@ -165,7 +165,7 @@ def cleanup(names: tuple[str, ...], forget: bool, dry_run: bool) -> None:
     targets = list(map(find_target, names) if names else all_targets().values())
     if forget:
         if not names or any(target.instance for target in targets):
-            raise UsageError("--forget takes names of targets; a spawned one needs `terminate`")
+            raise UsageError("--forget takes names of targets; a rented one needs `terminate`")
         for target in () if dry_run else targets:
             target.forget()
     gone = [f"target {name}" for name in names] if forget else list(clean_up(targets, dry_run, say))
@@ -179,7 +179,9 @@ def cleanup(names: tuple[str, ...], forget: bool, dry_run: bool) -> None:
 @click.option("--gpu", metavar="TYPE", help="Such as a100 or gpu_8x_h100_sxm5; else the cheapest.")
 @click.option("--name", metavar="NAME", help="The target's name.")
 @click.option("--region", metavar="NAME", help="Such as us-east-1; by default, any.")
-@click.option("--wait", default="20m", show_default=True, metavar="TIME", help="For the boot.")
+@click.option(
+    "--wait", default="20m", show_default=True, metavar="TIME", help="Time allowed to boot."
+)
 def spawn(gpu: str | None, name: str | None, region: str | None, wait: str) -> None:
     """Rent a Lambda Cloud machine as a target, and print the target's name.
 
@@ -197,9 +199,9 @@ def spawn(gpu: str | None, name: str | None, region: str | None, wait: str) -> N
 
 @remote.command()
 @click.argument("name", metavar="TARGET")
-@click.option("--force", is_flag=True, help="Even with a run at work, and without copying any.")
+@click.option("--force", is_flag=True, help="Even if a run is active. No runs are copied.")
 def terminate(name: str, force: bool) -> None:
-    """End a spawned machine and its billing. Runs that are only there are copied here first.
+    """Terminate a rented machine to stop its billing. Unsaved runs are copied here first.
 
     \b
     Example:
@@ -237,17 +239,17 @@ def _terminate_target(name: str, force: bool, if_due: bool = False) -> None:
     default="abort",
     help="What to do about uncommitted changes.",
 )
-@click.option("--include", metavar="PATH", multiple=True, help="Also send this, ignored or not.")
+@click.option("--include", metavar="PATH", multiple=True, help="Send this, even if git ignores it.")
 @_terminate
 @_idle
-@click.option("--workspace", metavar="DIR", help="The folder here that tools and commands work on.")
-@click.option("--venv", metavar="DIR", help="The environment to put on PATH, on the box.")
+@click.option("--workspace", metavar="DIR", help="The local folder to send as the workspace.")
+@click.option("--venv", metavar="DIR", help="The virtualenv to use on the remote machine.")
 @model_options
 @mode_option
 @click.option("--run-id", metavar="ID", help="Name the run.")
 @_json
 def handoff(flow: str, prompt: str | None, as_json: bool, **options: Any) -> None:
-    """Start FLOW on a target, and print the run's id. The run needs no connection after that.
+    """Start FLOW on a target, and print the run's id. You can then disconnect.
 
     \b
     Example:
@@ -279,9 +281,9 @@ def _say_outcome(run: RemoteRun) -> None:
 
 @remote.command()
 @run_argument
-@click.option("--target", metavar="NAME", help="For an orphan that `ps` shows: where it is.")
+@click.option("--target", metavar="NAME", help="The target of an orphaned run that `ps` lists.")
 def kill(run_id: str, target: str | None) -> None:
-    """Stop RUN and all its commands. The box stays, with --terminate for its idle time.
+    """Stop RUN and all its commands. The machine stays up, unless --terminate ends it later.
 
     \b
     Example:
@@ -303,9 +305,9 @@ def kill(run_id: str, target: str | None) -> None:
 @remote.command()
 @optional_run_argument
 @click.option("--dest", metavar="DIR", help="Where to put them; by default results/<run id>.")
-@click.option("--all", "whole", is_flag=True, help="Also large ignored files that it made.")
+@click.option("--all", "whole", is_flag=True, help="Also fetch large files that git ignores.")
 def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
-    """Bring RUN's artifacts, outputs, changed and kept files, ledger and commits here.
+    """Download RUN's artifacts, outputs, changed and kept files, ledger and commits.
 
     \b
     Example:
@@ -338,7 +340,7 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
 
 @remote.command()
 @run_argument
-@click.option("--target", metavar="NAME", help="Go on there, from the last checkpoint.")
+@click.option("--target", metavar="NAME", help="Move the run there, from its last checkpoint.")
 @resume_options
 @_env
 @_setup
@@ -347,7 +349,7 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
 @_idle
 @model_options
 def resume(run_id: str, **options: Any) -> None:
-    """Start RUN again on its box, or with --target on another one. It does not wait for the end.
+    """Resume RUN in the background on its machine, or on another one with --target.
 
     \b
     Example:
@@ -366,24 +368,23 @@ def showing_progress(run_id: str, *, follow: bool) -> Iterator[None]:
     seen = run.folder.ledger.read_bytes().count(b"\n") if run.folder.ledger.exists() else 0
     yield
     if follow:
-        say(f"following run {run.id} on {run.handoff.target} until it stops; Ctrl-C leaves it be")
+        say(f"following run {run.id} on {run.handoff.target} until it stops; Ctrl-C only detaches")
         _print_log(RemoteRun(run.folder), None, True, sys.stderr, Bookmark(seen + 1))
     else:
         _say_outcome(run)
 
 
-def bring_up_to_date(run_id: str) -> None:
-    """For `saage report`."""
+def refresh_for_report(run_id: str) -> None:
     outcome = refresh(RemoteRun.find(run_id), say, with_logs=True)
     if isinstance(outcome, Unreachable):
-        say(f"warning: this is the run as it was last seen or mirrored: {outcome}")
+        say(f"warning: showing the last known state of the run: {outcome}")
 
 
 @remote.command()
 @optional_run_argument
 @_json
 def status(run_id: str | None, as_json: bool) -> None:
-    """Show how RUN stands. By default, the latest that was handed off.
+    """Show RUN's status. RUN defaults to the latest remote run.
 
     \b
     Example:
@@ -400,9 +401,9 @@ def status(run_id: str | None, as_json: bool) -> None:
 @remote.command()
 @optional_run_argument
 @click.argument("step", required=False)
-@click.option("-f", "--live", is_flag=True, help="Go on until the run stops. Ctrl-C leaves it be.")
+@click.option("-f", "--live", is_flag=True, help="Follow the log. Ctrl-C does not stop the run.")
 def logs(run_id: str | None, step: str | None, live: bool) -> None:
-    """Print what RUN did. By default, the latest that was handed off.
+    """Print RUN's log. RUN defaults to the latest remote run.
 
     \b
     Example:
@@ -430,7 +431,7 @@ def _print_log(
 @remote.command()
 @_json
 def ps(as_json: bool) -> None:
-    """List what the targets really hold, with orphans and machines that bill for nothing.
+    """List the runs on each target, including orphaned runs and idle machines that still bill.
 
     \b
     Example:

@@ -54,11 +54,11 @@ _display_options = together(
 @click.argument("prompt", required=False)
 @start_knobs
 @click.option("--workspace", metavar="DIR", help="Where tools and commands run.")
-@click.option("--venv", metavar="DIR", help="The environment to put on PATH.")
+@click.option("--venv", metavar="DIR", help="The virtualenv to put on PATH.")
 @model_options
 @mode_option
 @click.option("--run-id", metavar="ID", help="Name the run.")
-@click.option("--worktree", is_flag=True, help="Work on a copy, until `saage apply`.")
+@click.option("--worktree", is_flag=True, help="Work on a copy; merge it with `saage apply`.")
 @click.option("--detach", is_flag=True, help="Run in the background, and print the run's id.")
 @_display_options
 def run(flow: str, prompt: str | None, detach: bool, **options: Any) -> None:
@@ -86,10 +86,10 @@ def run(flow: str, prompt: str | None, detach: bool, **options: Any) -> None:
 @optional_run_argument
 @resume_options
 @model_options
-@click.option("--detach", is_flag=True, help="Go on in the background.")
+@click.option("--detach", is_flag=True, help="Continue in the background.")
 @_display_options
 def resume(run_id: str | None, **options: Any) -> None:
-    """Continue RUN where it stopped. By default, the latest unfinished run that is not live.
+    """Continue RUN where it stopped. RUN defaults to the latest stopped, unfinished run.
 
     \b
     Example:
@@ -104,11 +104,13 @@ def resume(run_id: str | None, **options: Any) -> None:
 @force_option
 @new_knobs
 @model_options
-@click.option("--detach", is_flag=True, help="Go on in the background.")
+@click.option("--detach", is_flag=True, help="Continue in the background.")
 @_display_options
 def finish(run_id: str, step: str | None, **options: Any) -> None:
-    """End RUN's climb or counting loop as if at its cap, so that the flow goes on. STEP names the
-    loop. A run that has stopped is resumed, and a spent budget does not hold up its commands.
+    """End RUN's climb or counting loop early, and continue with the steps after it.
+
+    STEP names the loop. A stopped run is resumed, and its commands run even if its budget is
+    used up.
 
     \b
     Example:
@@ -121,7 +123,7 @@ def finish(run_id: str, step: str | None, **options: Any) -> None:
     as_json, quiet, _ = options.pop("as_json"), options.pop("quiet"), options.pop("verbose")
     folder = api.find_run(run_id)
     earlier = History.read(folder).orders
-    options["detach"] = True  # also if it has stopped this moment
+    options["detach"] = True  # in case it has just stopped
     result = api.finish_run(run_id, step, **options)
     if not quiet:
         history = History.read(folder)
@@ -143,8 +145,9 @@ def finish(run_id: str, step: str | None, **options: Any) -> None:
 @click.option("--detach", is_flag=True, help="Run in the background.")
 @_display_options
 def fork(first: str, step: str, **options: Any) -> None:
-    """Start a new run from just before a STEP or a turn of RUN, in a worktree with the files as
-    they were. Nothing earlier is run again.
+    """Start a new run from just before a STEP or an agent's turn in RUN.
+
+    The new run works in a worktree, with the files as they were. Earlier steps are not run again.
 
     \b
     Example:
@@ -161,7 +164,7 @@ def _answer_command(name: str, approved: bool, example: str) -> click.Command:
     )
     @run_argument
     @click.argument("gate", required=False)
-    @click.option("--note", default="", metavar="TEXT", help="Kept as the gate's result.")
+    @click.option("--note", default="", metavar="TEXT", help="Saved as the gate's result.")
     @force_option
     @_display_options
     def command(run_id: str, gate: str | None, note: str, **options: Any) -> None:
@@ -182,8 +185,9 @@ reject = _answer_command("reject", False, "use the staging bucket")
 @force_option
 @_display_options
 def say(run_id: str, text: str, to: str | None, **options: Any) -> None:
-    """Tell RUN's agents something: those at work, or else the next one. If an agent has asked a
-    question, or the run is a chat, TEXT answers it and the run continues.
+    """Send a message to RUN's running agents, or to the next one that starts.
+
+    If an agent has asked a question, or the run is a chat, TEXT answers it and the run continues.
 
     \b
     Example:
@@ -259,7 +263,7 @@ def _drive(
         if progress.history is None:
             raise
         result, code = RunResult.of(progress.history), 128 + interrupt.signal_number
-    # The answer of a WORKFLOW.md or a chat is what it is run for, so it goes to stdout whole.
+    # The answer of a WORKFLOW.md or a chat is its main output, so print it in full to stdout.
     answer = None if as_json else _answer(result, progress.history)
     if not (as_json or progress.person or progress.history is None):  # a person has seen it
         answer = next((g.prompt for g in result.gates if isinstance(g, OpenMessage)), answer)

@@ -1,4 +1,4 @@
-"""The commands that look after runs from outside: runs, logs, report, cancel and prune."""
+"""The commands that inspect and manage runs: runs, logs, report, cancel and prune."""
 
 from __future__ import annotations
 
@@ -67,11 +67,11 @@ def _row(info: RunInfo) -> tuple[str, ...]:
 @click.command()
 @optional_run_argument
 @click.argument("step", required=False)
-@click.option("-f", "--follow", is_flag=True, help="Go on until the run and its commands stop.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the run stops.")
 def logs(run_id: str | None, step: str | None, follow: bool) -> None:
-    """Print what RUN did, with all that its commands printed. By default, the latest run.
+    """Print RUN's log, with its commands' output. RUN defaults to the latest run.
 
-    STEP is an id, for all its runs, or a path such as 'climb[7]/train'.
+    STEP is a step's id, which shows every time that it ran, or a path such as 'climb[7]/train'.
 
     \b
     Example:
@@ -98,7 +98,7 @@ def logs(run_id: str | None, step: str | None, follow: bool) -> None:
 
 
 def _reader_has_left() -> bool:
-    """So that `| head` ends while the run has nothing to say, too."""
+    """Lets `saage logs -f | head` end even while the run prints nothing."""
     if sys.platform != "win32":
         with suppress(OSError):
             watch = select.poll()
@@ -117,16 +117,16 @@ def _reader_has_left() -> bool:
     help="By default, text. csv lists a climb's experiments.",
 )
 def report(run_id: str | None, format_: Format) -> None:
-    """Print how RUN came out, what each step took, and its trace. By default, the latest run.
+    """Print RUN's result, time, cost and transcript. RUN defaults to the latest run.
 
     \b
     Example:
       saage report 3fa9 --format html > report.html
     """
     if (folder := api.find_run(run_id)).is_remote:
-        from saage.cli.remote import bring_up_to_date
+        from saage.cli.remote import refresh_for_report
 
-        bring_up_to_date(folder.id)
+        refresh_for_report(folder.id)
     pieces = render(Report(folder), format_)
     with until_pipe_closes():
         if format_ == "text":
@@ -138,7 +138,7 @@ def report(run_id: str | None, format_: Format) -> None:
 @click.command()
 @run_argument
 def cancel(run_id: str) -> None:
-    """Stop RUN and all its commands, also if its engine is gone.
+    """Stop RUN and all its commands, even if its saage process has died.
 
     \b
     Example:
@@ -156,9 +156,9 @@ def cancel(run_id: str) -> None:
 
 @click.command()
 @click.option("--older-than", default="30d", show_default=True, metavar="AGE", help="Such as 12h.")
-@click.option("--unfinished", is_flag=True, help="Also runs that could still be resumed.")
+@click.option("--unfinished", is_flag=True, help="Also delete runs that can be resumed.")
 @click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
-@click.option("--force", is_flag=True, help="Also runs with the only copy of unmerged work.")
+@click.option("--force", is_flag=True, help="Also delete runs that have unmerged work.")
 def prune(older_than: str, unfinished: bool, dry_run: bool, force: bool) -> None:
     """Delete old completed and cancelled runs, and idle chats. Workspaces are not touched.
 
@@ -179,6 +179,6 @@ def prune(older_than: str, unfinished: bool, dry_run: bool, force: bool) -> None
     done = "Would delete" if dry_run else "Deleted"
     click.echo(f"{done} {counted(len(pruned), 'run')} older than {older_than}.", err=True)
     for run_id, reason in spared.items():
-        say(f"Spared {run_id}: {reason}")
+        say(f"Kept {run_id}: {reason}")
     if spared:
-        click.echo(f"Add --force to delete {counted(len(spared), 'spared run')} too.", err=True)
+        click.echo(f"Add --force to delete {counted(len(spared), 'kept run')} too.", err=True)

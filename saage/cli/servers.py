@@ -17,14 +17,14 @@ from saage.errors import UsageError
     "flow_paths",
     metavar="DIR",
     multiple=True,
-    help="A folder of flows, beside ./flows. May be repeated.",
+    help="A folder of flows, in addition to ./flows. Repeatable.",
 )
 @click.option("--host", help="The address to listen on. Default: 127.0.0.1.")
 @click.option("--port", type=click.IntRange(0, 65535), help="Default: 8321. 0 picks a free one.")
 def serve(flow_paths: tuple[str, ...], host: str | None, port: int | None) -> None:
     """Launch, watch and approve runs in the browser, or through a JSON API.
 
-    The flags add to, or override, ~/.saage/server.yaml. Runs go on when the server stops.
+    The flags add to, or override, ~/.saage/server.yaml. Runs continue when the server stops.
 
     \b
     Example:
@@ -42,7 +42,7 @@ def serve(flow_paths: tuple[str, ...], host: str | None, port: int | None) -> No
 def mcp() -> None:
     """Serve flows to a coding agent, as MCP tools on stdin and stdout.
 
-    The agent starts this itself once it is wired up. Jobs go on when the server stops.
+    The agent starts this itself once it is connected. Jobs continue when the server stops.
 
     \b
     Example:

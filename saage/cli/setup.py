@@ -37,13 +37,13 @@ _LOCAL_VARIABLE = "LOCAL_API_KEY"
 _MARKS: dict[str, tuple[str, Tone]] = {
     "ok": ("ok     ", "good"),
     "note": ("note   ", "warning"),
-    "fault": ("FAULT  ", "bad"),
+    "error": ("ERROR  ", "bad"),
 }
-_SKILL_NEWS = {
+_SKILL_MESSAGES = {
     "missing": "installed {}",
     "outdated": "updated {}",
     "current": "{} is up to date",
-    "changed": "kept your changes in {}; delete it and wire again to get the shipped skill",
+    "changed": "kept your changes in {}; delete it and run setup again to get the latest version",
 }
 
 
@@ -64,17 +64,17 @@ _SKILL_NEWS = {
 @click.option("--resource", metavar="NAME", help="For foundry and azure. '' removes it.")
 @click.option("--api-key-env", metavar="NAME", help="Its key's variable, if not the usual.")
 @click.option("--key-stdin", is_flag=True, help="Read the key from stdin, not from its variable.")
-@click.option("--no-check", is_flag=True, help="Save without the live call.")
+@click.option("--no-check", is_flag=True, help="Save without making a test call.")
 @click.option(
     "--wire",
     type=click.Choice([*agents.NAMES, "all"]),
     multiple=True,
-    help="A coding agent to wire up, or all that are found. May be repeated.",
+    help="A coding agent to connect to saage, or all that are found. Repeatable.",
 )
 def setup(key_stdin: bool, no_check: bool, wire: tuple[str, ...], **flags: Any) -> None:
-    """Save a default provider and its key, and wire up your coding agents.
+    """Save a default provider and its key, and connect your coding agents.
 
-    It asks for all of that, unless --provider, --model, --key-stdin or --wire is given.
+    It is interactive unless you pass --provider, --model, --key-stdin or --wire.
 
     \b
     Example:
@@ -85,7 +85,7 @@ def setup(key_stdin: bool, no_check: bool, wire: tuple[str, ...], **flags: Any) 
     asks = not (flags["type_"] or flags["model"] or key_stdin or wire)
     try:
         if asks or key_stdin or any(value is not None for value in flags.values()):
-            load_credentials()  # a fault there comes before the questions
+            load_credentials()  # report a broken file before asking anything
             _save(_choose_provider(asks, **flags), asks, key_stdin, no_check)
         chosen = _choose_agents(asks, wire)
     except click.Abort:
@@ -157,7 +157,7 @@ def _ask_place(spec: ProviderSpec, name: str) -> str | None:
 
 
 def _choose_model(asks: bool, type_: str, model: str | None) -> str | None:
-    if type_ in PROGRAMS:  # an agent program has a model of its own
+    if type_ in PROGRAMS:  # an agent program has its own default model
         return model
     if type_ not in SERVICES:  # a plug-in may need none
         if asks:
@@ -193,7 +193,9 @@ def _save(spec: ProviderSpec, asks: bool, key_stdin: bool, no_check: bool) -> No
     if key and is_new and (variable := key_variable_of(spec)):
         click.echo(f"Saved {variable} in {provider.save_key(variable, key)}")
         if os.environ.get(variable, "").strip() not in ("", key):
-            click.echo(f"{variable} is exported with another key, which wins until you unset it.")
+            click.echo(
+                f"{variable} is exported with another key, which is used until you unset it."
+            )
     was_saved = change.file.save(change.text)
     click.echo(f"{'Saved the provider in' if was_saved else 'No change to'} {change.file.path}")
     if change.dropped:
@@ -220,11 +222,11 @@ def _choose_key(spec: ProviderSpec, asks: bool, key_stdin: bool) -> tuple[str | 
         pasted = _ask_hidden(f"API key (hidden) [{kept}]").strip()
     key = pasted or known
     if key_stdin and not pasted:
-        raise UsageError("stdin held no key")
+        raise UsageError("there was no key on stdin")
     if is_needed and not key:
         raise UsageError(f"no key: paste it at the prompt, pass --key-stdin, or set {variable}")
     if key and not (key.isascii() and key.isprintable() and " " not in key):
-        raise UsageError("the key holds a space, a line break or a non-ASCII character")
+        raise UsageError("the key contains a space, a line break or a non-ASCII character")
     if not pasted and saved and key != saved:
         click.echo(f"Using the exported {variable}; the other key in {credentials_path()} stays.")
     # Bedrock's token may last only hours, and once saved it would hide the login for good.
@@ -249,16 +251,16 @@ def _check(spec: ProviderSpec, key: str | None, asks: bool) -> None:
         return
     click.echo(f"The check failed: {printable(problem)}", err=True)
     if not (asks and click.confirm("Save anyway?")):
-        click.echo("Nothing was saved. Mend that and try again, or pass --no-check.")
+        click.echo("Nothing was saved. Fix that and try again, or pass --no-check.")
         sys.exit(1)
 
 
 def _choose_agents(asks: bool, names: Sequence[str]) -> list[agents.Agent]:
     found = [agent for agent in agents.all_agents() if agent.is_present()]
     if (asks or "all" in names) and not found:
-        click.echo("Found no coding agent to wire up. To name one: saage setup --wire NAME")
+        click.echo("Found no coding agent to connect. To name one: saage setup --wire NAME")
     if asks:
-        return [a for a in found if click.confirm(f"Wire up {a.title} ({a.file})?", default=True)]
+        return [a for a in found if click.confirm(f"Connect {a.title} ({a.file})?", default=True)]
     return [a for a in agents.all_agents() if a.name in names or ("all" in names and a in found)]
 
 
@@ -272,10 +274,10 @@ def _wire(agent: agents.Agent) -> bool:
         else:
             click.echo(f"{agent.title}: added saage to {agent.file}")
         for folder in agent.skill_folders:
-            click.echo(f"{agent.title}: {_SKILL_NEWS[skills.install(folder)].format(folder)}")
+            click.echo(f"{agent.title}: {_SKILL_MESSAGES[skills.install(folder)].format(folder)}")
     except UsageError as error:
         again = f"saage setup --wire {agent.name}"
-        click.echo(f"{agent.title}: left alone: {error}. Mend it, then run: {again}", err=True)
+        click.echo(f"{agent.title}: left alone: {error}. Fix it, then run: {again}", err=True)
         return False
     return True
 
@@ -284,7 +286,7 @@ def _wire(agent: agents.Agent) -> bool:
 @click.option("--live", is_flag=True, help="Check the provider with real calls, for a few cents.")
 @provider_options
 def doctor(live: bool, config: str | None, **flags: str | None) -> None:
-    """Check this machine's set-up, and say how to mend each fault. It calls no provider.
+    """Check this machine's setup, and show how to fix each problem. It calls no provider.
 
     With --live, check instead that agents can work on your provider and its fallbacks.
 
@@ -295,12 +297,12 @@ def doctor(live: bool, config: str | None, **flags: str | None) -> None:
     """
     if live:
         spec = ProviderSpec(flags["provider"], flags["model"], flags["base_url"])
-        faults = asyncio.run(_examine_provider(spec, Path(config) if config else None))
+        errors = asyncio.run(_examine_provider(spec, Path(config) if config else None))
     elif config or any(flags.values()):
         raise UsageError("--provider, --model, --base-url and --config need --live")
     else:
-        faults = [_show(finding) for finding in examine()]
-    sys.exit(any(faults))
+        errors = [_show(finding) for finding in examine()]
+    sys.exit(any(errors))
 
 
 async def _examine_provider(flags: ProviderSpec, config: Path | None) -> list[bool]:
@@ -310,7 +312,7 @@ async def _examine_provider(flags: ProviderSpec, config: Path | None) -> list[bo
 
 
 def _show(finding: Finding) -> bool:
-    """Prints it, and says whether it is a fault."""
+    """Print the finding. Returns whether it is an error."""
     mark, tone = _MARKS[finding.level]
     click.echo(f"{styled(Line(tone, mark))}{finding.subject}: {finding.detail}")
-    return finding.level == "fault"
+    return finding.level == "error"

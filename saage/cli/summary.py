@@ -26,11 +26,11 @@ _MOST_LISTED = 10
 _MOST_CHARTS = 3
 _STATUSES = {"running": "is running in another process", "waiting": "is waiting"}
 _HINTS = {
-    "timeout": "A resume gives it a fresh allowance of time.",
-    "exhausted": "A resume gives it a fresh allowance of attempts.",
-    "max_steps": "A resume gives it as many calls again.",
-    "gave_up": "To tell it something first: saage say RUN TEXT",
-    "rejected": "A resume asks again.",
+    "timeout": "Resuming resets its time limit.",
+    "exhausted": "Resuming resets its attempts.",
+    "max_steps": "Resuming resets its limit on model calls.",
+    "gave_up": "To send it a message first: saage say RUN TEXT",
+    "rejected": "Resuming asks again.",
 }
 
 
@@ -64,8 +64,8 @@ def summary(result: RunResult, history: History | None, *, brief: bool) -> Itera
 
 
 def stopped_climbs(folder: RunFolder) -> Iterator[str]:
-    """Where their best waits, for a run that this process did not drive."""
-    with suppress(UsageError):  # a handed-off run can stop before it has a ledger
+    """Where to find the best result of each stopped climb, for a run in another process."""
+    with suppress(UsageError):  # a remote run can stop before it has a ledger
         history = History.read(folder)
         yield from stop_lines(climbs(history, folder, status_of(history, live=folder.is_live())))
 
@@ -77,10 +77,10 @@ def _changes(run: str, history: History) -> Iterator[Line]:
     if settings.origin:
         yield Line("plain", f"its files are in a worktree: {settings.workspace}")
     if ended and ended.deleted is not None and (ended.files or ended.deleted):
-        then = "Merge them: saage apply" if settings.origin else "Take them back: saage undo"
+        then = "Merge them: saage apply" if settings.origin else "Undo them: saage undo"
         yield Line("faint", f"  See the changes: saage diff {run}    {then} {run}")
     if fork := history.created.fork:
-        yield Line("faint", f"  Beside the first run: saage compare {fork.runs[0]} {run}")
+        yield Line("faint", f"  Compare with the original: saage compare {fork.runs[0]} {run}")
 
 
 def _status(result: RunResult, history: History | None) -> Line:
@@ -135,7 +135,7 @@ def _next_steps(result: RunResult, history: History | None, brief: bool) -> Iter
     elif result.status == "waiting":
         for gate in result.gates[:_MOST_LISTED]:
             if isinstance(gate, OpenMessage):
-                yield Line("plain", f"Go on: {gate.command}    End the chat: saage finish {run}")
+                yield Line("plain", f"Reply: {gate.command}    End the chat: saage finish {run}")
                 continue
             named = f" {shlex.quote(gate.path)}" if len(result.gates) > 1 else ""
             prompt = (head_and_tail(gate.prompt, 2000) if brief or named else gate.prompt).rstrip()
@@ -160,8 +160,8 @@ def _failure(error: Failure, run: str, history: History | None) -> Iterator[Line
     reason, *details = error.message.splitlines() or [""]
     if error.kind in ("budget", "provider", "storage", "internal"):
         place = f" at {error.step}" if error.step else ""
-        yield Line("bad", f"halted{place} ({error.kind}): {error.message}")
-        yield Line("plain", f"Nothing is lost. Once that is mended: saage resume {run}")
+        yield Line("bad", f"stopped{place} ({error.kind}): {error.message}")
+        yield Line("plain", f"Nothing is lost. Once that is fixed: saage resume {run}")
         return
     yield Line(
         "bad", f"{f'step {error.step}' if error.step else 'it'} failed ({error.kind}): {reason}"
@@ -170,7 +170,9 @@ def _failure(error: Failure, run: str, history: History | None) -> Iterator[Line
     if error.step:
         yield Line("plain", f"See its output with: saage logs {run} {shlex.quote(error.step)}")
     hint = _HINTS.get(error.kind, "Finished steps are not repeated.").replace("RUN", run)
-    yield Line("plain", f"Mend the cause, then: saage resume {run}    ({hint})")
+    yield Line("plain", f"Fix the cause, then: saage resume {run}    ({hint})")
     is_editable = history and catalog.origin(Path(history.created.flow_dir)) != "built-in"
     if error.step and is_editable:
-        yield Line("plain", "In the flow, `on_failure: continue` goes on past a failure.")
+        yield Line(
+            "plain", "In the flow, `on_failure: continue` lets the run continue after a failure."
+        )

@@ -52,7 +52,7 @@ def about_ending(
         title = f"{_name(history.created.flow)} {how}"
         return Notification(title, "\n".join(lines), "warning" if ended.tolerated else "success")
     lines += [
-        f"To go on: saage resume {run_id}",
+        f"To continue: saage resume {run_id}",
         f"It failed at {error.step[:200] or 'its start'} ({error.kind}):",
         *_quoted(masker.text(error.message), _QUOTED_CHARS),
     ]
@@ -78,7 +78,7 @@ def about_gates(history: History, prompts: Mapping[str, str], server: str | None
 
 def about_outage(history: History, text: str, server: str | None) -> Notification:
     run_id = history.created.run_id
-    lines = [*_link(server, run_id), f"It goes on by itself. To stop it: saage cancel {run_id}"]
+    lines = [*_link(server, run_id), f"It keeps retrying. To stop it: saage cancel {run_id}"]
     title = f"{_name(history.created.flow)} is waiting for its provider"
     return Notification(title, "\n".join([*lines, *_quoted(text, _QUOTED_CHARS)]), "warning")
 

@@ -50,7 +50,7 @@ class Notifier:
             self._timer = self._timer or loop.call_later(_GATHER_SECONDS, self._notify_gates)
 
     async def close(self, ended: RunEnded) -> None:
-        """Comes before the ledger's last line, so that the ledger can hold its warnings."""
+        """Call it before the ledger's last line is written, so that its warnings are recorded."""
         recorder = self._recorder
         if self._timer is not None:
             self._timer.cancel()

@@ -40,12 +40,12 @@ def with_shutdown(
         raise UsageError(f"--terminate: {target.name} was not made by `saage remote spawn`")
     Lambda().instances()
     idle = placement.idle_seconds if idle is None else idle
-    when = f"the run has completed or failed, or the box has been idle for {duration(idle)}"
+    when = f"the run has completed or failed, or it has been idle for {duration(idle)}"
     if storage_settings():
         say(f"{target.name} terminates itself once {when}; --idle sets that time")
     else:
         say(
-            f"warning: with no [storage], {target.name} holds the only copy of the run, and cannot "
+            f"warning: with no [storage], {target.name} has the only copy of the run, and cannot "
             f"terminate itself. It bills until the first `saage remote fetch` after {when}"
         )
     return replace(placement, ends_instance=target.instance, idle_seconds=idle)
@@ -101,7 +101,7 @@ def describe_shutdown(shutdown: Shutdown, run_id: str) -> str:
 def say_billing(
     target: str, say: Say, state: RunState | None = None, *, may_be_gone: bool = False
 ) -> None:
-    """Remind the user of a rented box that goes on billing."""
+    """Remind the user of a rented box that continues billing."""
     if (box := all_targets().get(target)) is None or box.instance is None:
         return
     from saage.remote.instances import forget_if_ended

@@ -56,7 +56,7 @@ def find_python() -> str:
     for python in filter(None, map(shutil.which, PYTHONS)):
         if run(python, "-c", "import sys; sys.exit(sys.version_info < (3, 10))").returncode == 0:
             return python
-    raise Refusal(f"saage needs Python 3.10 or later on the box, which has {sys.version[:6]}")
+    raise Refusal(f"saage needs Python 3.10 or later; the remote machine has {sys.version[:6]}")
 
 
 def find_gpus() -> list[str]:
@@ -72,7 +72,7 @@ def install_packages(requirements: bytes, lock: IO[str]) -> Path:
     venv = ROOT / "envs" / name
     if (venv / "ready").exists() and (venv / "bin/python").exists():
         return venv
-    write(b"s", "installing saage's dependencies on the box, this once")
+    write(b"s", "installing saage's dependencies on the remote machine (first time only)")
     shutil.rmtree(venv, ignore_errors=True)
     # If this process dies, what it started keeps the lock until that has ended too.
     held = {"pass_fds": [lock.fileno()]}
@@ -90,7 +90,7 @@ def install_packages(requirements: bytes, lock: IO[str]) -> Path:
 
 def require(done: subprocess.CompletedProcess[str]) -> None:
     if done.returncode:
-        raise Refusal("cannot install saage on the box:\n" + done.stdout[-2000:].strip())
+        raise Refusal("cannot install saage on the remote machine:\n" + done.stdout[-2000:].strip())
 
 
 def install(code: Path, lock: IO[str]) -> None:
@@ -124,10 +124,10 @@ def main() -> None:
     sys.stdout.buffer.write(f"\n{hello['mark']}\n".encode())
     try:
         if not shutil.which("git"):
-            raise Refusal("git is not on the box's PATH; install it there")
+            raise Refusal("git is not on the remote machine's PATH; install it there")
         gpus = find_gpus() if hello["need_gpu"] or not hello["code"] else []
         if hello["need_gpu"] and not gpus:
-            raise Refusal("--need-gpu: nvidia-smi finds no GPU on the box")
+            raise Refusal("--need-gpu: nvidia-smi finds no GPU on the remote machine")
         if hello["code"]:
             become_saage(ROOT / "code" / hello["code"])
         python = run(find_python(), "-V").stdout.strip()
@@ -135,7 +135,7 @@ def main() -> None:
     except Refusal as refusal:
         write(b"e", str(refusal))
     except OSError as error:
-        write(b"e", f"cannot install saage on the box: {error}")
+        write(b"e", f"cannot install saage on the remote machine: {error}")
 
 
 if __name__ == "__main__":

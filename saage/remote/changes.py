@@ -91,12 +91,10 @@ def undo(
                 run.sync(connection, with_logs=True)
     except Unreachable as error:
         if is_asked:  # a second undo would bring the changes back
-            advice = f"; `saage diff {run.id} --stat` tells."
-            problem = f"{error}\nThe box may have done the undo"
+            advice = f"; `saage diff {run.id} --stat` shows if it did."
+            problem = f"{error}\nThe remote machine may have done the undo"
             raise Unreachable(problem, cli=advice, web=".") from None
-        advice = "Nothing was changed: this run can be undone only on its box."
+        advice = "Nothing was changed: this run can be undone only on its remote machine."
         raise Unreachable(f"{error}\n{advice}") from None
-    notes.insert(
-        0, f"That is on the box {box}. No file, fetched result or branch here has changed."
-    )
+    notes.insert(0, f"That is on {box}. No local file, fetched result or branch has changed.")
     return path, f"{box}:{workspace}", files, is_redo, notes

@@ -32,7 +32,7 @@ _DIGEST = re.compile(r"[0-9a-f]{64}")
 _ENTRIES_PER_SHARD = 500
 
 Source = Callable[[Sequence[str]], Iterable[bytes]]  # gives these objects, in order
-Wanted = Callable[[str], bool]  # says it of a path in a listing
+Wanted = Callable[[str], bool]  # whether a path in a listing is needed
 
 
 class FileEntry(NamedTuple):
@@ -60,7 +60,7 @@ class Manifest(Struct, frozen=True):
     placement_id: str = msgspec.field(name="stint")
     root: str  # saage's folder on the box, which paths in the ledger start with
     home: str
-    checkpoint: Snapshot  # taken while nothing was in flight: what a run can go on from
+    checkpoint: Snapshot  # taken while nothing was in flight: what a run can continue from
     later: Snapshot | None = None  # taken at any moment since: good for results only
 
     @property

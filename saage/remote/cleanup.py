@@ -60,10 +60,10 @@ def _on_box(target: Target, states: list[RunState], runs: list[RemoteRun]) -> It
         note, info = state.problem, state.info
         is_orphan = state.placement_id not in ours or state.status == "not started"
         if state.placement_id not in ours:
-            whose = "has moved to another box" if state.run_id in ids else "is not known here"
+            whose = "has moved to another machine" if state.run_id in ids else "is not known here"
             note = f"orphan: the run {whose}"
         elif info and info.commands_running:
-            note, is_orphan = f"orphan: {', '.join(info.commands_running)} has no engine", True
+            note, is_orphan = f"orphan: {', '.join(info.commands_running)} was left running", True
         position = info.position if info else ""
         yield PsRow(target.name, state.run_id, state.status, note or position, is_orphan)
     there = {state.placement_id for state in states}
@@ -74,7 +74,7 @@ def _on_box(target: Target, states: list[RunState], runs: list[RemoteRun]) -> It
             and run.folder.is_live()
         ):
             run.mark_live(False)
-            yield PsRow(target.name, run.id, "lost", "the box no longer has it", True)
+            yield PsRow(target.name, run.id, "lost", "the machine no longer has it", True)
     if not any(state.is_busy for state in states):
         billing = f"billing ${target.hourly_usd:.2f} an hour" if target.hourly_usd else ""
         yield PsRow(target.name, "-", "idle", billing)
@@ -142,7 +142,7 @@ def _is_removable(state: RunState, run: RemoteRun | None, say: Say) -> bool:
     is_fetched = is_over and here.latest.ledger_size == state.ledger_size
     if is_fetched and here.latest.unsaved:
         say(
-            f"run {run.id} stays, since only the box has {listed(here.latest.unsaved, 5)}; "
-            f"bring that here with: saage remote fetch {run.id} --all"
+            f"run {run.id} is kept: only the remote machine has {listed(here.latest.unsaved, 5)}; "
+            f"download that with: saage remote fetch {run.id} --all"
         )
     return is_fetched and not here.latest.unsaved

@@ -37,7 +37,7 @@ def experiments_of(folder: RunFolder, history: History) -> Experiments:
 def kept_files(
     history: History, experiments: Experiments, listing: Listing
 ) -> Iterator[tuple[str, Listing]]:
-    """For each best that has not landed, a folder's name and the files that wait on its shelf."""
+    """For each climb whose best is not merged yet: a folder name, and that best's kept files."""
     for climb, records in experiments.items():
         best = next(record for record in reversed(records) if record["kept"])
         shelf, names = _shelf_of(history, climb, best)

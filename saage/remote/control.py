@@ -1,4 +1,4 @@
-"""Resumes, answers, cancels, waits for or moves a handed-off run."""
+"""Resumes, answers, cancels, waits for or moves a remote run."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def start_engine(connection: Connection, run: RemoteRun, request: StartEngine) -
     try:
         connection.call(request)
     except Unreachable as error:
-        unknown = f"The box may have got the request; `saage remote status {run.id}` tells."
+        unknown = f"The request may have arrived; check with `saage remote status {run.id}`."
         raise Unreachable(f"{error}\n{unknown}") from None
     except UsageError:
         run.sync(connection)
@@ -81,7 +81,10 @@ def cancel(run: RemoteRun, say: Say) -> RunState:
 def tell(
     run: RemoteRun, action: Action, words: Mapping[str, Any], options: Mapping[str, Any], say: Say
 ) -> bool:
-    """Pass on what a person says. `options` are `resume_run`'s. Returns whether it was live."""
+    """Send an answer, a message or a finish. `options` are `resume_run`'s.
+
+    Returns whether the run was running.
+    """
     needs, options = _with_options(run.handoff.needs, options)
     handoff = replace(run.handoff, needs=needs)
     request = engine_request(handoff, action, {**options, **words})
@@ -190,7 +193,7 @@ def _or_move(run: RemoteRun, then: str = "") -> Iterator[None]:
     try:
         yield
     except Unreachable as error:
-        advice = f"If the box is gone for good: saage remote resume {run.id} --target OTHER"
+        advice = f"If the machine is gone for good: saage remote resume {run.id} --target OTHER"
         raise Unreachable(f"{error}\n{advice}{then}") from None
 
 
@@ -213,7 +216,7 @@ def _move(
     with run.mirror() as mirror:
         manifest = _last_checkpoint(run, mirror, say)
         checkpoint = manifest.checkpoint
-        say(f"going on from the checkpoint of {duration(max(time.time() - checkpoint.at, 0))} ago")
+        say(f"resuming from the checkpoint of {duration(max(time.time() - checkpoint.at, 0))} ago")
         if checkpoint.left_out:
             say(f"not in it, so --ws-setup must make them again: {listed(checkpoint.left_out)}")
         with connect(box, say, need_gpu=need_gpu) as connection:
@@ -232,7 +235,7 @@ def _last_checkpoint(run: RemoteRun, mirror: Mirror, say: Say) -> Manifest:
             state = run.sync(connection)
             if state.is_busy:
                 raise UsageError(
-                    f"run {run.id} is still at work on {run.handoff.target}; "
+                    f"run {run.id} is still running on {run.handoff.target}; "
                     f"stop it first with `saage remote kill {run.id}`"
                 )
             if state.checkpoint_at is not None:
@@ -241,7 +244,7 @@ def _last_checkpoint(run: RemoteRun, mirror: Mirror, say: Say) -> Manifest:
                 whole = state.shutdown is not None
                 return pull(run, connection, mirror, whole=whole, catch_up=True)
     except Unreachable as error:
-        say(f"{error}\ntaking {run.handoff.target} for gone")
+        say(f"{error}\nassuming that {run.handoff.target} is gone")
     if (manifest := run.recover(mirror, say, only=None)) is None:
         raise UsageError(
             f"run {run.id} has no checkpoint here or in [storage], so it cannot be moved"

@@ -23,7 +23,7 @@ _REFS = ("refs/heads", "refs/tags", "refs/remotes")
 
 
 def is_private(path: Path, top: Path) -> bool:
-    """Whether it is, or lies in, a usual place for credentials below `top`."""
+    """Whether it is, or is in, a usual place for credentials below `top`."""
     is_ours = path.is_relative_to(home := saage_home().resolve()) and not top.is_relative_to(home)
     return is_ours or any(map(PRIVATE.fullmatch, path.relative_to(top).parts))
 
@@ -107,7 +107,7 @@ class Repository:
         return changes
 
     def _commit_changes(self, scratch: Path) -> str:
-        """Of tracked files, with the user's filters, but another index and object store."""
+        """Commit the changes to tracked files, using a separate index and object store."""
         index = scratch / "index"
         with suppress(FileNotFoundError):  # it knows which files are unchanged
             shutil.copy2(self.top / self._git("rev-parse", "--git-path", "index"), index)

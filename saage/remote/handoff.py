@@ -100,7 +100,7 @@ def _hand_off(
             except Unreachable:
                 raise
             except KeyboardInterrupt:
-                say(f"the box carries on; to stop it: saage remote kill {folder.id}")
+                say(f"the run continues; to stop it: saage remote kill {folder.id}")
                 raise
             except UsageError:
                 shutil.rmtree(folder.remote)
@@ -140,7 +140,7 @@ def _push(
 def _checked(
     source: str, flags: HandoffFlags, say: Say
 ) -> tuple[RunContext, Needs, dict[str, Any]]:
-    """All that `saage run` would refuse is refused here, before the box is touched."""
+    """Run all the checks of `saage run` locally, before connecting to the remote machine."""
     start, needs = start_of(source, flags.options), Needs().with_env(flags.env)
     found: Found = {}
     start = replace(start, sets=list(map(knobs.with_file_read, start.sets)))
@@ -151,7 +151,7 @@ def _checked(
     for problem in flow.warnings:
         say(str(problem))
     for address in loopback_urls(run.models.specs):
-        say(f"warning: on the box, the provider at {address} means the box itself")
+        say(f"warning: the provider at {address} will be looked for on the remote machine itself")
     agents = [
         s for each in flow.with_subflows() for s in each.steps() if isinstance(s, steps.Agent)
     ]

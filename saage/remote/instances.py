@@ -160,7 +160,7 @@ def _terminate_unready(cloud: Lambda, instance: str | None, label: str, say: Say
 
 @contextmanager
 def _on_signals(action: Any) -> Iterator[None]:
-    """A closed terminal or a `kill` must not leave a machine billing. `nohup` still holds."""
+    """A closed terminal or a `kill` must not leave a machine billing. `nohup` is respected."""
     is_main = threading.current_thread() is threading.main_thread()
     numbers = [n for n in signal.Signals if is_main and n.name in ("SIGINT", "SIGTERM", "SIGHUP")]
     earlier = {
@@ -178,7 +178,9 @@ def terminate(name: str, force: bool, say: Say, *, if_due: bool = False) -> str:
     targets = all_targets()
     target = targets.get(name) or next((t for t in targets.values() if t.instance == name), None)
     if target is not None and target.instance is None:
-        raise UsageError(f"{name} was not made by `saage remote spawn`, so saage cannot end it")
+        raise UsageError(
+            f"{name} was not made by `saage remote spawn`, so saage cannot terminate it"
+        )
     cloud = Lambda()
     if target is None or target.instance is None:
         found = [one.id for one in cloud.instances() if name in (one.id, one.name)]
@@ -197,7 +199,7 @@ def terminate(name: str, force: bool, say: Say, *, if_due: bool = False) -> str:
 
 
 def forget_if_ended(target: Target) -> bool:
-    """A box may have terminated itself."""
+    """Remove the target if its machine has terminated itself. Returns whether it has."""
     with suppress(UsageError):
         if has_ended(target, Lambda().instances()):
             _forget(target)
@@ -230,7 +232,7 @@ def _save_and_end(target: Target, end: Callable[[], None], say: Say, if_due: boo
     runs = {run.placement.placement_id: run for run in RemoteRun.all()}
     try:
         with connect(target, say, patience=10) as connection:
-            _only_there(connection, runs)  # a refusal need not wait for a start that is under way
+            _only_there(connection, runs)  # a refusal need not wait for a start that is in progress
             if not connection.ask(Reserve(), bool) and if_due:
                 raise UsageError("it is in use again")
             for run in _only_there(connection, runs):
@@ -262,5 +264,5 @@ def _only_there(connection: Connection, runs: dict[str, RemoteRun]) -> list[Remo
 def _not_terminated(target: Target, error: UsageError) -> UsageError:
     return UsageError(
         f"{target.name} was not terminated, and is still billing: {error}\n"
-        "To end it, losing what is only there, pass --force."
+        "To terminate it anyway, and lose what is only there, pass --force."
     )

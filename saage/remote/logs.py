@@ -42,7 +42,7 @@ def log_entries(
         if isinstance(lost, Gone) or not pauses or (not is_connected and _has_ended(run, say)):
             break
         if is_connected:
-            say("the connection was lost, and the run goes on; connecting again")
+            say("the connection was lost, but the run continues; reconnecting")
         time.sleep(pauses.pop(0))
     has_ended = _has_ended(run, say)
     if not run.folder.ledger.exists():
@@ -54,7 +54,7 @@ def log_entries(
 
 
 def _has_ended(run: RemoteRun, say: Say) -> bool:
-    """By its mirror: a box that has terminated itself is not coming back."""
+    """Checks the mirror, since a machine that has terminated itself cannot answer."""
     with run.mirror() as mirror:
         run.recover(mirror, say)
     history = History()

@@ -48,7 +48,7 @@ class Pack:
             self._add_tree(folder, as_git_sees_it=True)
 
     def include(self, given: Iterable[str | Path]) -> None:
-        """Whole, whether or not git ignores them."""
+        """Add these paths with all their contents, even if git ignores them."""
         for name in given:
             path = Path(os.path.abspath(os.path.expanduser(name)))
             if not path.exists():

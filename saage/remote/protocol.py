@@ -25,7 +25,7 @@ Say = Callable[[str], object]
 # The bootstrap script cannot import this module, and writes the same frames itself.
 _HEADER = struct.Struct("!cI")
 _KINDS = _VALUE, _BYTES, _SAY, _ERROR, _MISSING = b"v", b"b", b"s", b"e", b"m"
-_GARBLED = "something on the box, such as a login script, garbles replies"
+_GARBLED = "something on the remote machine, such as a login script, garbles replies"
 BLOCK = 256 * 1024
 
 Action = Literal["run", "resume", "answer", "say", "finish", "cancel"]
@@ -44,7 +44,7 @@ class Gone(Unreachable):
 
 
 def packed(error: Exception) -> bytes:
-    """Its text and, after a NUL, its wording for pages and its fields."""
+    """Serialize an error: its text, a NUL, then its web wording and fields as JSON."""
     parts = f"\0{json.dumps([error.web, error.fields])}" if isinstance(error, UsageError) else ""
     return f"{error}{parts}".encode(errors="replace")
 
@@ -176,7 +176,7 @@ class Placement(Struct, frozen=True):
 
 
 class Secrets(Struct, frozen=True):
-    """Sent anew for every start, and held only in the memory of the box's process."""
+    """Sent again for every start, and held only in the memory of the box's process."""
 
     environment: dict[str, str] = {}
     key_names: tuple[str, ...] = ()  # those of its variables that no command may see
@@ -257,8 +257,8 @@ class Fetch(RunRequest, frozen=True):
 
     environment: dict[str, str]  # with the secrets that output and snapshots must not hold
     whole: bool = False  # with all files that the run made, however large
-    # After a `Reserve`, for a run that is to go on elsewhere: the checkpoint is first brought up to
-    # all finished work.
+    # After a `Reserve`, for a run that is to continue elsewhere: the checkpoint is first brought up
+    # to all finished work.
     catch_up: bool = False
 
 
@@ -299,7 +299,7 @@ class Shutdown(Struct, frozen=True):
     """When a box will end, if one of its runs has `--terminate`."""
 
     idle_seconds: float
-    seconds_left: float | None  # None while anything is at work
+    seconds_left: float | None  # None while anything is running
     is_automatic: bool  # else it takes a fetch
     problem: str = ""
 

@@ -146,7 +146,7 @@ class RemoteRun:
                     ledger.writelines(connection.receive_stream())
                 while name := connection.receive(str):
                     if not (is_log(name) and stays_inside(name)):
-                        raise UsageError(f"the box sent a log with the name {name!r}")
+                        raise UsageError(f"the remote machine sent a log with the name {name!r}")
                     write_whole(self._log_file(name), connection.receive_stream(), durable=False)
         self.mark_live(state.status in ("running", "preparing"))
         return state
@@ -162,7 +162,7 @@ class RemoteRun:
         }
 
     def recover(self, mirror: Mirror, say: Say, *, only: Wanted | None = is_log) -> Manifest | None:
-        """With no box to ask: the newer of the bucket's mirror and the last fetch."""
+        """For an unreachable machine: use the newer of the bucket's mirror and the last fetch."""
         manifest = mirror.manifest()
         if settings := storage_settings():
             manifest = (
@@ -184,7 +184,7 @@ class RemoteRun:
             except StorageError:
                 if bucket.manifest() == manifest:
                     raise
-                say("the mirror moved on while it was being read; reading it again")
+                say("the mirror changed while it was being read; reading it again")
                 continue
             if only is None:
                 mirror.publish(manifest)

@@ -60,7 +60,7 @@ class Needs(Struct, frozen=True):
         for spec in _with_fallbacks(specs):
             service = service_of(spec)
             keys |= dict.fromkeys(header_variables(spec))
-            # A cloud's login opens far more than a model, so it stays here. The box has its own.
+            # A cloud login grants far more than model access, so it is never sent.
             if (name := key_variable_of(spec)) and not uses_login(spec):
                 keys[name] = None
             if (name := service.url_variable) and os.environ.get(name):
@@ -89,7 +89,7 @@ class Needs(Struct, frozen=True):
         missing = [name for name in (*self.keys, *self.secrets) if not values[name]]
         if missing and insist:
             raise UsageError(
-                f"the run needs {', '.join(missing)}, which the box does not keep. "
+                f"the run needs {', '.join(missing)}, which the remote machine does not keep. "
                 f"Export each, or add it to {credentials_path()}"
             )
         return {name: value for name, value in values.items() if name not in missing}

@@ -95,7 +95,7 @@ class _SshConnection(Connection):
         box = f"{self._target.name} ({self._target.address})"
         if "HOST IDENTIFICATION HAS CHANGED" in said:
             where = [line for line in lines if "Offending" in line or "ssh-keygen" in line]
-            advice = "If you rebuilt the box, remove the old key:"
+            advice = "If you rebuilt the machine, remove the old key:"
             return Unreachable("\n".join([f"the host key of {box} has changed. {advice}", *where]))
         if self._process.returncode == 127:
             return Unreachable(f"{box} has no python3 on its PATH; saage needs 3.10 or later")
@@ -215,7 +215,7 @@ def _pip_wheel() -> bytes:
     for folder in (bundled, Path(sysconfig.get_config_var("WHEEL_PKG_DIR") or bundled)):
         for wheel in folder.glob("pip-*.whl"):
             return wheel.read_bytes()
-    raise UsageError("the box's Python has no pip; install python3-venv there")
+    raise UsageError("the remote machine's Python has no pip; install python3-venv there")
 
 
 def _is_checkout() -> bool:

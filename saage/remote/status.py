@@ -1,4 +1,4 @@
-"""How a handed-off run stands, as facts for JSON and as the rows of a table."""
+"""A remote run's status, as JSON and as the rows of a table."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def status_facts(run: RemoteRun, state: RunState | Unreachable) -> dict[str, Any
 def status_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     run, state = facts["run_id"], facts["status"]
     yield "run", f"{run} ({facts['flow']})" if facts["flow"] else run
-    yield "target", facts["target"] + ("" if facts["reachable"] else ", out of reach")
+    yield "target", facts["target"] + ("" if facts["reachable"] else ", unreachable")
     shown = label(state, len(facts.get("tolerated", ())))
     yield "status", shown + (f" at {facts['position']}" if facts["position"] else "")
     if "usage" in facts:
@@ -72,10 +72,10 @@ def status_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if facts[key]:
             yield name, f"as of {duration(max(time.time() - facts[key], 0))} ago"
     if facts["commands_running"]:
-        yield "no engine", f"still running: {listed(facts['commands_running'])}"
+        yield "commands", f"still running: {listed(facts['commands_running'])}"
     if facts["shutdown"]:
         shutdown = Shutdown(**facts["shutdown"])
-        yield "box", shutdown.problem or describe_shutdown(shutdown, run)
+        yield "machine", shutdown.problem or describe_shutdown(shutdown, run)
     if facts["problem"]:
         yield "problem", facts["problem"]
     moved = "" if facts["reachable"] else " --target OTHER"
@@ -85,7 +85,7 @@ def status_rows(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         "preparing": f"saage remote logs --live {run}",
         "completed": f"saage remote fetch {run}",
         "not started": "hand the flow off again",
-        "unknown": f"if the box is gone for good: saage remote resume {run}{moved}",
+        "unknown": f"if the machine is gone for good: saage remote resume {run}{moved}",
         **({} if moved else {"waiting": answer}),
     }
     yield "next", steps.get(state, f"saage remote resume {run}{moved}")

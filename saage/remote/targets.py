@@ -66,7 +66,7 @@ def all_targets() -> dict[str, Target]:
         try:
             targets[file.stem] = msgspec.json.decode(file.read_bytes(), type=Target)
         except msgspec.DecodeError as error:
-            raise UsageError(f"{file}: {error}; mend or delete it") from None
+            raise UsageError(f"{file}: {error}; fix or delete it") from None
     return targets
 
 

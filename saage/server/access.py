@@ -42,12 +42,12 @@ _HEADERS = {
 
 
 def take_token_from_environment() -> str:
-    """Empty if none is set. It is removed, so that no job inherits it."""
+    """Returns "" if it is not set. The variable is removed, so that no job inherits it."""
     return os.environ.pop(TOKEN_VARIABLE, "").strip()
 
 
 def saved_token() -> str:
-    """Made on first use. It stays the same across restarts, so open pages carry on."""
+    """Created on first use. It survives restarts, so open pages stay signed in."""
     path = saage_home() / "server.token"
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -128,7 +128,7 @@ class Guard:
         return response
 
     def _is_ours(self, name: str) -> bool:
-        """Another site can point its name at this machine; it cannot do so with an address."""
+        """Guards against DNS rebinding, which needs a name. So any IP address is accepted."""
         with suppress(ValueError):
             ipaddress.ip_address(name)
             return True

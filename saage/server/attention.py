@@ -1,4 +1,4 @@
-"""The runs that need a person: failed or cut off, and neither resumed nor dismissed since."""
+"""The runs that need attention: failed or interrupted, and not resumed or dismissed since."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from saage.errors import UsageError
 from saage.files import write_whole
 from saage.server.run_list import ListedRun
 
-_SECONDS = 7 * 86400  # an older failure is history
+_SECONDS = 7 * 86400  # older failures are not shown
 _FILE = "server.dismissed.json"  # by run: when it stopped, so that a new failure shows again
 
 
 def needing(infos: Iterable[ListedRun]) -> list[ListedRun]:
-    """The latest first. Whoever rejected a gate knows of that failure already."""
+    """Latest first. Rejected runs are left out, since the user knows about them."""
     dismissed = _dismissed()
     found = (
         info

@@ -20,7 +20,7 @@ from saage.spec.flow import Flow
 from saage.spec.loader import load_flow
 from saage.spec.script_yaml import SCRIPT_FILE, Script
 
-# What a broken flow lacks may be anywhere, so it can only be tried again.
+# A broken flow may be missing a file anywhere, so it is simply reloaded this often.
 _RETRY_SECONDS = 3
 
 
@@ -47,7 +47,7 @@ class FlowList:
         return [self._listed(*named, is_poll) for named in self._settings.flow_files().items()]
 
     def named(self, name: str) -> Listed:
-        """Only a listed flow: a name is never taken for a path."""
+        """Finds only listed flows. The name is never treated as a path."""
         files = self._settings.flow_files()
         if name not in files:
             raise NotFound(f"there is no flow {name[:100]!r}{did_you_mean(name[:100], files)}")

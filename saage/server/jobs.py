@@ -60,8 +60,8 @@ class Jobs:
 
     @contextmanager
     def http_errors(self, run_id: str) -> Iterator[None]:
-        """Around an API call on a job, so that its refusals have the right status."""
-        self.listing.info(run_id)  # the whole id, never the start of one
+        """Turn the errors of an API call on a job into HTTP statuses."""
+        self.listing.info(run_id)  # requires the full id, not a prefix
         remote_progress.set(log)
         try:
             yield
@@ -74,9 +74,9 @@ class Jobs:
 def _checked(
     listed: Listed, overrides: Mapping[str, Any], from_form: bool, options: api.RunOptions
 ) -> api.RunOptions:
-    """`options` with the knobs in them; or else a refusal that names every field at fault."""
+    """Add the knobs to `options`, or raise one error that names every invalid field."""
     if (flow := listed.flow) is None:
-        return {**options, "knobs": overrides}  # the start says what is wrong with it
+        return {**options, "knobs": overrides}  # starting it will report its errors
     fields, problems = fields_of(flow), []
     values: dict[str, Any] = {}
     for field in fields if from_form else ():

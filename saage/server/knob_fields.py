@@ -1,6 +1,6 @@
-"""Knobs as the fields of a form: the text that shows a value, and the value that a text means.
+"""Knobs as form fields: converts between a value and its text.
 
-Values travel as text, since a browser would round a long integer and respell `3.10`.
+Values are sent as text, since a browser would round a long integer and turn `3.10` into `3.1`.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class KnobField(Struct):
 
     @property
     def exact(self) -> str:
-        """JSON for the page to send while the field is unchanged, if its text would not do."""
+        """JSON to send while the field is unchanged, if its text would lose something."""
         is_lost = _ALTERED.search(self.text) or (self.value is None and self.default is not None)
         return json.dumps(self.value if self.value is None else self.text) if is_lost else ""
 
@@ -55,7 +55,7 @@ class KnobField(Struct):
 
     @property
     def version(self) -> int:
-        """Changes with what the flow says of the knob."""
+        """Changes whenever the knob's definition does."""
         return zlib.crc32(ascii((self.default, self.declared)).encode())
 
     @property
@@ -73,7 +73,7 @@ class KnobField(Struct):
             return self.declared.accept(text)
         if self.type is None:
             return read_untyped(text) if is_text else text
-        # A default of `1` does not say that `0.5` is wrong.
+        # A default of `1` does not rule out `0.5`.
         return read_as("number" if self.type == "integer" else self.type, text)
 
 

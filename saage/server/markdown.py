@@ -1,4 +1,4 @@
-"""A model's Markdown as HTML. Its own tags stay text, and it can load nothing."""
+"""Renders a model's Markdown as HTML. Raw HTML is escaped, and images are disabled."""
 
 from __future__ import annotations
 

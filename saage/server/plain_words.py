@@ -1,4 +1,4 @@
-"""Turns plain words into a flow and its knobs. It only proposes: a person launches."""
+"""Turns a request in plain words into a flow and its knobs, which the user then confirms."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _SCHEMA = {
     "properties": {"flow": _TEXT, "knobs": {"type": "array", "items": _KNOB}, "note": _TEXT},
     "required": ["flow", "knobs", "note"],
 }
-# Not every server holds a model to the schema.
+# Not every server enforces the schema.
 _USABLE = {
     "type": "object",
     "properties": {"flow": {"type": ["string", "null"]}},
@@ -80,7 +80,7 @@ def propose(
     conversation = Conversation("launcher", system, [UserMessage(text)], schema=_SCHEMA)
     reply = asyncio.run(_ask(conversation, provider, is_cancelled))
     answer, misfit = fitting_json([reply], _USABLE)
-    # A small model may go on in its note until it is cut off.
+    # A small model may ramble in its note until it is cut off.
     if misfit and not (answer := fitting_json([reply + '"}'], _USABLE)[0]):
         raise HTTPException(502, f"the model's answer cannot be used: {misfit}")
     note = one_line(as_text(answer.get("note") or ""), _LONGEST_NOTE)
@@ -90,7 +90,7 @@ def propose(
 
 
 def _proposal(flow: api.FlowInfo, said: object, note: str) -> Proposal:
-    """Takes what it can: one bad value must not cost the others."""
+    """Skips invalid values, and keeps the others."""
     if isinstance(said, list):
         named = (each for each in said if isinstance(each, dict) and "name" in each)
         said = {str(each["name"]): each.get("value") for each in named}

@@ -1,4 +1,4 @@
-"""Runs that were handed to another machine: keeps their copies fresh while someone is looking."""
+"""Keeps the local copies of remote runs up to date while someone is viewing them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class RemoteRuns:
 
     def refresh(self) -> None:
         if time.monotonic() - self._refreshed_at > _REST_SECONDS and (
-            ids := self._listing.take_away()
+            ids := self._listing.take_remote_ids()
         ):
             in_parallel(self._refresh_one, list(ids))
             self._refreshed_at = time.monotonic()

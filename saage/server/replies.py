@@ -1,4 +1,4 @@
-"""Answers as JSON or as a page, and errors as whichever was asked for."""
+"""Builds JSON and HTML responses, including those for errors."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class NotFound(UsageError):
 
 
 class Conflict(UsageError):
-    """As the run stands, that cannot be done."""
+    """The request is not possible in the run's current state."""
 
 
 def as_json(value: object, status: int = 200) -> Response:
@@ -52,7 +52,7 @@ def as_page(template: str, status: int = 200, /, **values: Any) -> Response:
 def refusal(
     request: Request, status: int, message: str, fields: Mapping[str, str] | None = None
 ) -> Response:
-    """`fields` has, for each part of the request that is to blame, its lines of `message`."""
+    """`fields` maps each invalid field of the request to its lines of `message`."""
     if "text/html" in request.headers.get("accept", "") and request.method == "GET":
         asked = request.query_params.multi_items()  # signing in leads on to what was asked for
         response = as_page("refusal.html", status, status=status, message=message, asked=asked)
@@ -65,7 +65,7 @@ def refusal(
 
 @cache
 def templates() -> Environment:
-    """They escape everything, and share the report's macros and filters."""
+    """The pages' templates, which share the report's macros and filters."""
     shared = environment()
     shared.loader = ChoiceLoader([PackageLoader("saage.server"), PackageLoader("saage.views")])
     shared.auto_reload = False

@@ -1,4 +1,4 @@
-"""The diffs that pages show. Each has a version, which is far cheaper to find than its patch."""
+"""The diffs that pages show. Each has a version, which is cheaper to compute than the patch."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from saage.workspace.snapshots import Snapshots, edits_in
 
 
 class Subject(NamedTuple):
-    """What a diff is of: a run, one of its steps, or the way from its files to another run's."""
+    """What to diff: a run, one of its steps, or its files against another run's."""
 
     run_id: str
     step: str = ""  # by its name for the API
@@ -35,16 +35,16 @@ class Subject(NamedTuple):
 
 
 class Changes(NamedTuple):
-    """How a run's or a step's changes stand."""
+    """The current state of a run's or a step's changes."""
 
     version: str
     step: str  # its path
-    name: str  # by which the API finds just that step
+    name: str  # identifies this step to the API
     undo: run_changes.UndoState = "nothing"
     applied: run_changes.UndoState | None = None  # of its apply, if the run works on a copy
     around: str | None = None  # the step in whose worktree it works
     is_recorded: bool = True
-    is_gate: bool = False  # they are those that a gate in a worktree asks about
+    is_gate: bool = False  # these are the changes that a gate in a worktree asks about
 
 
 def changes_of(state: ServerState, run_id: str, name: str = "") -> Changes:
@@ -60,26 +60,26 @@ def changes_of(state: ServerState, run_id: str, name: str = "") -> Changes:
     if folder.is_remote or (status != "running" and _snapshots(folder).at_work):
         _catch_up(folder.path, lines, time.monotonic() // 60)
     log = _log_of(folder)
-    version, undo = _standing(log, _stamp(log), step)
+    version, undo = _version_and_undo(log, _stamp(log), step)
     applied = folder.path / "applied"
     return Changes(
         version,
         step,
         name,
         undo,
-        _standing(applied, _stamp(applied), paths.ROOT)[1] if is_apart else None,
+        _version_and_undo(applied, _stamp(applied), paths.ROOT)[1] if is_apart else None,
         around,
     )
 
 
 def step_name(state: ServerState, run_id: str, name: str) -> str:
-    """By which the API finds that step."""
+    """The name that identifies the step to the API."""
     with state.runs.get(run_id).view() as view:
         return _place(view.report.history, name)[0]
 
 
 def _place(history: History, name: str) -> tuple[str, str]:
-    """Its name for the API, and its path. In an address, a path comes before an id."""
+    """The step's name for the API, and its path. In a URL, a path takes priority over an id."""
     name = f"/{name}" if name and name in history.steps else name
     try:
         return name, find_place(history, name or None)
@@ -101,7 +101,7 @@ def version_of(state: ServerState, subject: Subject) -> str:
 
 @lru_cache(12)
 def patch_of(state: ServerState, subject: Subject, version: str) -> Patch:
-    """A version that is no longer the latest can be read for as long as it is cached."""
+    """An outdated version can still be read while it is in the cache."""
     if version != version_of(state, subject):
         raise Conflict("These changes are out of date. Reload the page for the newest.")
     found: api.Diff | api.Comparison
@@ -133,7 +133,7 @@ def _worktree_around(history: History, path: str) -> str | None:
 
 
 @lru_cache(256)
-def _standing(log: Path, stamp: object, step: str) -> tuple[str, run_changes.UndoState]:
+def _version_and_undo(log: Path, stamp: object, step: str) -> tuple[str, run_changes.UndoState]:
     snapshots = _read(log, stamp)
     return _digest(edits_in(snapshots.made_by(step))), run_changes.undo_state(snapshots, step)
 
@@ -149,7 +149,7 @@ def _read(log: Path, _stamp: object) -> Snapshots:
 
 @lru_cache(64)
 def _catch_up(run: Path, _lines: int, _minute: float) -> None:
-    """With a box, or with what a killed engine left. The patch tells of any trouble."""
+    """Fetch a remote run's changes, or record a killed run's. The patch reports any error."""
     with suppress(UsageError):
         if (folder := RunFolder(run)).is_remote:
             refresh(RemoteRun(folder), background.log, with_logs=True, patience=QUICK_SECONDS)

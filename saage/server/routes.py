@@ -182,7 +182,7 @@ async def cancel_job(state: State, job_id: str) -> Response:
         with state.runs.get(job_id).cancelling(), state.jobs.http_errors(job_id):
             api.cancel_run(job_id, detach=True)
 
-    with anyio.move_on_after(_CANCEL_SECONDS):  # a long `finally` goes on without us
+    with anyio.move_on_after(_CANCEL_SECONDS):  # a long `finally` continues in the background
         await to_thread.run_sync(cancel, abandon_on_cancel=True)
     return await to_thread.run_sync(get_job, state, job_id)
 
@@ -242,7 +242,8 @@ def get_diff(
     state: State, job_id: str, step: str = "", stat: bool = False, binary: bool = True
 ) -> Response:
     changes = reviews.changes_of(state, job_id, step)
-    diff = _diff.__wrapped__ if state.listing.info(job_id).target else _diff  # a box is ahead of us
+    # not cached for a remote run
+    diff = _diff.__wrapped__ if state.listing.info(job_id).target else _diff
     return _as_job(diff(state, job_id, changes, stat, binary))
 
 
@@ -273,7 +274,7 @@ def apply_job(state: State, job_id: str) -> Response:
 def _diff(
     state: ServerState, job_id: str, changes: reviews.Changes, stat: bool, binary: bool
 ) -> api.Diff:
-    """A script that polls gets the same one until the changes, or their undoing, move on."""
+    """Cached until the changes or their undo state change, for scripts that poll."""
     with state.jobs.http_errors(job_id):
         return api.diff_run(job_id, changes.name or None, stat=stat, binary=binary)
 

@@ -1,4 +1,4 @@
-"""The runs that someone is looking at. Each ledger is folded once, then followed by byte offset."""
+"""A cache of the runs being viewed. Each ledger is read once, then followed as it grows."""
 
 from __future__ import annotations
 
@@ -148,7 +148,7 @@ class RunView:
             raise NotFound(str(error)) from None
 
     def _gates(self) -> list[GateCard]:
-        """Those that can be answered: not one whose answer the engine has yet to pick up."""
+        """The gates that can be answered. Leaves out those whose answer is already in the inbox."""
         report = self.report
         return [
             gate_card(report.history, gate)
@@ -163,7 +163,7 @@ class CachedRun:
         self._listing, self._run_id = listing, run_id
         self._lock = threading.Lock()
         self._view: RunView | None = None
-        self._cancels: list[None] = []  # one for each request under way
+        self._cancels: list[None] = []  # one for each request in progress
         self.log = LogFeed(listing, run_id)
 
     @property
@@ -177,7 +177,7 @@ class CachedRun:
 
     @contextmanager
     def view(self) -> Iterator[RunView]:
-        """Up to date, and locked for this thread."""
+        """The run's view, refreshed and locked for this thread."""
         with self._lock:
             info = self._listing.info(self._run_id)
             view = self._view = self._view or RunView(self._listing, self._run_id)
@@ -194,7 +194,7 @@ class CachedRun:
 
     @contextmanager
     def cancelling(self) -> Iterator[None]:
-        """Shows it as cancelling from the request on, before its ledger can say so."""
+        """Show the run as cancelling at once, before its ledger says so."""
         self._cancels.append(None)
         try:
             yield

@@ -26,13 +26,13 @@ _SEARCHED_CHARS = 2000  # of an error, and of each knob
 
 
 class ListedRun(RunInfo, dict=True):
-    """What only some pages need is read when they first ask for it."""
+    """A row of the list. Fields that only some pages need are read on first use."""
 
     waits_for: Literal["", "answer", "message"] = ""  # the last is a chat between two turns
 
     @cached_property
     def statuses(self) -> tuple[str, ...]:
-        """Those that it is listed under. One branch may wait while the others run."""
+        """The statuses that it is listed under. One branch may wait while the others run."""
         if self.waits_for == "message":
             return ("idle",)
         is_both = self.waits_for and self.status == "running"
@@ -47,7 +47,7 @@ class ListedRun(RunInfo, dict=True):
 
     @cached_property
     def words(self) -> str:
-        """What a search looks in."""
+        """The text that a search matches against."""
         words = [self.run_id, self.flow, self.position, *self.statuses]
         if self.error:
             words += self.error.kind, self.error.message
@@ -72,7 +72,7 @@ class _Row(NamedTuple):
 
 
 class RunList:
-    """Its methods block. Rows are replaced whole, so threads may share it."""
+    """Its methods block. Rows are replaced, never changed, so threads can share it."""
 
     def __init__(self) -> None:
         self._root = runs_root()
@@ -82,18 +82,18 @@ class RunList:
         self._following = threading.Lock()
         self._questions: dict[object, OpenQuestions] = {}  # of the unfinished runs
         self._is_wanted = False
-        self._away: set[str] = set()
+        self._remote_ids: set[str] = set()
         self._swept_at = -math.inf
 
     def folder(self, run_id: str) -> RunFolder:
         return RunFolder(self._root / run_id)
 
     def info(self, run_id: str) -> ListedRun:
-        """As the run stands now."""
+        """The run's current state. Raises `NotFound` if there is no such run."""
         is_name = os.path.basename(run_id) == run_id and not run_id.startswith(".")
         info = self._read(run_id) if is_name and self._stamp(run_id) else None
         if is_name and (folder := self.folder(run_id)).is_remote and folder.is_live():
-            self._away.add(run_id)
+            self._remote_ids.add(run_id)
             if info is None:
                 raise NotFound(f"run {run_id} was still being set up when last seen; try again")
         if info is None:
@@ -104,33 +104,33 @@ class RunList:
         """New and unfinished runs are up to date. An ended run's resume shows within seconds."""
         self._is_wanted = True
         infos = self.scanned()
-        self._away.update(i.run_id for i in infos if i.target and i.status == "running")
+        self._remote_ids.update(i.run_id for i in infos if i.target and i.status == "running")
         return infos
 
     def scanned(self) -> list[ListedRun]:
-        """The same, for the server's own use: it does not count as someone asking."""
+        """Like `newest_first`, but for background tasks: it triggers no refresh."""
         self._scan()
         infos = [row.info for row in list(self._rows.values()) if row.info]
         return sorted(infos, key=lambda info: info.started_at, reverse=True)
 
     def sweep_if_wanted(self) -> None:
-        """Look for ended runs that have changed, for as long as someone is asking."""
+        """Check ended runs for changes, if the list was requested since the last call."""
         if self._is_wanted:
             self._is_wanted = False
             self._sweep(list(self._rows))
             matching([info for _, info in list(self._rows.values()) if info], q="?")  # read ahead
 
-    def take_away(self) -> set[str]:
+    def take_remote_ids(self) -> set[str]:
         """The running remote runs that were asked about since the last call."""
-        away, self._away = self._away, set()
-        return away
+        ids, self._remote_ids = self._remote_ids, set()
+        return ids
 
     def ledger_bytes(self, run_id: str) -> int:
         return (self._stamp(run_id) or (0, 0))[0]
 
     @contextmanager
     def handing_over(self, run_id: str) -> Iterator[None]:
-        """Show the run as running while it passes to its own process and has no owner."""
+        """Show the run as running while its background process is starting."""
         self._handed_over.append(run_id)
         try:
             yield

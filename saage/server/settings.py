@@ -36,7 +36,7 @@ from saage.spec.templates import TemplateProblem, expression_names, template_nam
 from saage.values import seconds
 
 Overlap = Literal["skip", "queue", "allow"]
-Fault = tuple[tuple[str, ...], str]  # the keys that lead to it, and what is wrong
+Mistake = tuple[tuple[str, ...], str]  # the keys that lead to it, and what is wrong
 
 _PORT = Mark(check=lambda port: None if 0 <= port <= 65535 else "must be from 0 to 65535")
 
@@ -161,7 +161,7 @@ class Settings(Frozen, frozen=True):
     def flow_files(self) -> dict[str, Path]:
         """By name. Of two flows with one name, that in the earlier place wins."""
         places = [*(Path(path).expanduser() for path in self.flow_paths), *catalog.places()]
-        # The built-in ones are for a newcomer; a trigger must never take one for a missing flow.
+        # Built-in flows are listed only for new users: a trigger must not run one by mistake.
         if not (self.flow_paths or self.triggers or catalog.flows_in(catalog.PROJECT_PLACES)):
             return catalog.flows_in(place.absolute() for place in places)
         always = {
@@ -191,13 +191,13 @@ def secret_problem(key: str, written: str) -> str | None:
     if not (value := secret_value(written, load_credentials)):
         return f"{variable_in(written) or key} is not set, in the environment or under [secrets]"
     if not (value.isascii() and value.isprintable()):
-        return f"its {key} holds a line break or a non-ASCII character; copy it anew"
+        return f"its {key} contains a line break or a non-ASCII character; copy it again"
     return None
 
 
-def refuse_faults(faults: Iterable[Fault]) -> None:
-    """For what cannot be checked as the file is read. Each fault is reported with its line."""
-    if not (found := list(faults)):
+def report_mistakes(mistakes: Iterable[Mistake]) -> None:
+    """Report, with line numbers, the errors that are found only after server.yaml is loaded."""
+    if not (found := list(mistakes)):
         return
     file = saage_home() / "server.yaml"
     root, problems = parse(decode(read_bytes(file), str(file)), ParseContext(str(file))), []

@@ -28,7 +28,7 @@ class ServerState:
         self.replays = CapacityLimiter(1)  # one long log is replayed at a time, to keep pages quick
 
     def background(self) -> list[Coroutine[Any, Any, None]]:
-        """The work that goes on for as long as the server does."""
+        """The work that continues for as long as the server does."""
         tasks = (
             PeriodicTask.blocking("the list of runs", self.listing.sweep_if_wanted, SWEEP_SECONDS),
             PeriodicTask.blocking("reading ahead", self.runs.read_ahead, 5),

@@ -1,4 +1,4 @@
-"""A run's log and its ledger as Server-Sent Events. A reader can go on from any event's id."""
+"""A run's log and ledger as Server-Sent Events. A client can resume from any event's id."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _bookmark_of(id_: str) -> Bookmark:
 
 
 def batches(log: RunLog) -> Iterator[Batch]:
-    """What is new. The last batch may be empty."""
+    """The log's new entries. The last batch may be empty."""
     entries: list[LogEntry] = []
     size = 0
     for one in log.read():
@@ -82,7 +82,7 @@ def _entry(one: Line | Output) -> LogEntry:
 
 
 def _is_drawn_over(batch: Batch, *later: Batch) -> bool:
-    """Whether it has only unfinished lines, each of which the next entry of its stream replaces."""
+    """Whether later batches redraw every line of this one, as a progress bar does."""
     if any("\n" in entry.text for entry in batch.entries):
         return False
     replaced = {(e.step, e.source): e.redraws for each in later[::-1] for e in each.entries[::-1]}
@@ -90,13 +90,13 @@ def _is_drawn_over(batch: Batch, *later: Batch) -> bool:
 
 
 class RecentBatches(NamedTuple):
-    """The first batch is only there for its id, which is where the others begin."""
+    """The first batch only marks, by its id, where the others begin."""
 
     batches: tuple[Batch, ...] = ()
     is_over: bool = False
 
     def after(self, id_: str) -> tuple[Batch, ...] | None:
-        """None if that place is not among them."""
+        """The batches after that id, or None if the id is not among them."""
         places = range(len(self.batches) - 1, -1, -1)
         return next((self.batches[at + 1 :] for at in places if self.batches[at].id == id_), None)
 
@@ -132,7 +132,7 @@ class LogFeed:
         return on_screen("".join(f"\r{e.text}" if e.redraws else e.text for e in own))
 
     def _catch_up(self) -> None:
-        log, self._log = self._log, None  # so that it starts afresh after an error
+        log, self._log = self._log, None  # so that it starts again after an error
         kept = list(self._recent.batches)
         if log is None:
             folder = self.listing.folder(self.run_id)
@@ -143,7 +143,7 @@ class LogFeed:
             if batch.entries or batch.id != kept[-1].id:
                 kept.append(batch._replace(size=batch.size + len(batch.id)))
                 size += kept[-1].size
-                # Else a progress bar would push out all that came before it.
+                # Otherwise a progress bar would push out all that came before it.
                 if kept[_KEPT_REDRAWS:] and _is_drawn_over(*kept[-_KEPT_REDRAWS:]):
                     size -= kept.pop(-_KEPT_REDRAWS).size
             while size > _KEPT_CHARS and len(kept) > 2:
@@ -179,7 +179,7 @@ def ledger_stream(listing: RunList, run_id: str, after: str) -> EventSourceRespo
 
 
 def _respond(listing: RunList, run_id: str, events: AsyncIterator[bytes]) -> EventSourceResponse:
-    """When the server stops, the library closes the stream with no `end`, so readers come back."""
+    """If the server stops, the stream closes with no `end` event, so clients reconnect."""
     return EventSourceResponse(_until_the_end(listing, run_id, events), sep="\n")
 
 
@@ -238,7 +238,7 @@ def _read_ledger(ledger: Path, offset: int) -> tuple[bytes, int]:
 async def _log_events(
     feed: LogFeed, start: Bookmark, tail: bool, replays: CapacityLimiter
 ) -> AsyncIterator[bytes]:
-    """From the shared batches. A reader that is behind them reads the log itself to catch up."""
+    """Send the shared batches. A client that is further behind first reads the log itself."""
     place, own = _id_of(start), None
     while True:
         recent = await feed.latest()

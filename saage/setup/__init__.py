@@ -1,1 +1,1 @@
-"""What `saage setup` does: saves a provider and its key, and wires up coding agents."""
+"""What `saage setup` does: saves a provider and its key, and connects coding agents."""

@@ -42,7 +42,7 @@ class Agent:
         return self.folder.is_dir() or self.file.exists() or bool(shutil.which(self.name))
 
     def entry(self) -> dict[str, Any] | None:
-        """What its file says of saage."""
+        """saage's entry in the agent's settings, if there is one."""
         return self._entry_in(TextFile(self.file))
 
     def wire(self) -> bool:

@@ -31,7 +31,7 @@ def read(text: str) -> dict[str, Any]:
     except RecursionError:
         raise ValueError("it is nested too deep") from None
     if not isinstance(value, dict):
-        raise ValueError("it does not hold a JSON object")
+        raise ValueError("it does not contain a JSON object")
     return value
 
 
@@ -47,7 +47,7 @@ def update(text: str, changes: Mapping[str, Any]) -> str:
 
 
 def _strict(text: str) -> str:
-    """Standard JSON in which everything has kept its place."""
+    """Blank out comments and trailing commas, so that it is standard JSON with the same offsets."""
     return _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
 
 

@@ -106,7 +106,7 @@ class ConfigChange:
 
 
 def plan_config(spec: ProviderSpec) -> ConfigChange:
-    """`spec` gives the type, the model, where it is and the key's variable."""
+    """The edit to config.yaml that saves `spec`'s type, model, address and key variable."""
     current, file = load_config().provider or ProviderSpec(), TextFile(saage_home() / "config.yaml")
     stays = current.type in (None, spec.type)
     beneath = replace(

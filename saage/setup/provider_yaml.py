@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-_Edit = tuple[int, int, str]  # what stands from here to there becomes this
+_Edit = tuple[int, int, str]  # start, end and the replacement text
 
 
 def with_provider(text: str, values: Mapping[str, str], dropped: Collection[str]) -> str:

@@ -1,4 +1,4 @@
-"""Copies the shipped skills into an agent's skills folder, sparing those that the user changed."""
+"""Copies saage's skills into an agent's skills folder, unless the user has edited them."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ NAMES = ("designing-saage-flows", "building-saage-flows")
 _SHIPPED = Path(__file__).parent.parent / "skills"
 _RECEIPT = ".saage-installed"  # a digest of each text that saage has written there
 
-Standing = Literal["current", "missing", "outdated", "changed"]
+SkillState = Literal["current", "missing", "outdated", "changed"]
 
 
-def standing(folder: Path) -> Standing:
+def state_of(folder: Path) -> SkillState:
     """How the copy in `folder`, which is named after its skill, compares with the shipped skill."""
     known = TextFile(folder / _RECEIPT).text.split()
     texts = {name: TextFile(folder / name).text for name in _files(folder.name)}
@@ -26,9 +26,9 @@ def standing(folder: Path) -> Standing:
     return "current" if not others else "outdated" if texts["SKILL.md"] else "missing"
 
 
-def install(folder: Path) -> Standing:
-    """Returns how it stood before."""
-    found = standing(folder)
+def install(folder: Path) -> SkillState:
+    """Returns the state of the copy before the install."""
+    found = state_of(folder)
     if found in ("missing", "outdated"):
         files, receipt = _files(folder.name), TextFile(folder / _RECEIPT)
         # First, and with the old digests, so that a copy that breaks off is not taken for an edit.

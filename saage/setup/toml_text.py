@@ -26,7 +26,7 @@ def update(text: str, changes: Mapping[str, Any]) -> str:
     wanted = merged(before, changes)
     if wanted == before:
         return text
-    # A new table goes at the end, where it parts no comment from the table that follows it.
+    # Append a new table, so that no comment is separated from the table that it describes.
     appended = f"{text.rstrip()}\n\n{tomlkit.dumps(changes)}".lstrip("\n")
     if _holds(appended, wanted):
         return appended

@@ -36,7 +36,7 @@ class FlowTestFailed(AssertionError):
         lines = [textwrap.indent(problem, "    ")[2:] for problem in problems]
         if scratch is not None:
             lines.append(f"  The files and the run are kept in {scratch}")
-        super().__init__("\n".join([f"the run does not go as {script} says:", *lines]))
+        super().__init__("\n".join([f"the run does not match {script}:", *lines]))
         self.problems, self.scratch = tuple(problems), scratch
 
 

@@ -55,7 +55,7 @@ def file_difference(file: Path, pattern: str | None) -> str:
         return f"cannot be read: {error.strerror}{near}"
     if re.search(pattern, text, re.MULTILINE):
         return ""
-    return f"nothing matches `{pattern}`; it holds:\n{head_and_tail(text, 600).rstrip()}"
+    return f"nothing matches `{pattern}`; it contains:\n{head_and_tail(text, 600).rstrip()}"
 
 
 def _error_differences(expected: ExpectedError, result: RunResult) -> Iterator[str]:

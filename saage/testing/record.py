@@ -46,7 +46,7 @@ _DISTINCT_ID = 8  # a shorter run id may well be an ordinary word
 class Recording(NamedTuple):
     script: Path
     backup: Path | None  # where the script that was there before has gone
-    left_out: list[str]  # what `expect` cannot hold, since a replay gave something else
+    left_out: list[str]  # values left out of `expect`, since a replay gave different ones
 
 
 @checked
@@ -82,7 +82,7 @@ def _replayable(result: RunResult) -> RunResult:
     is_halted = result.error is not None and result.error.kind in get_args(HaltKind)
     if is_halted or result.status not in ("completed", "failed", "waiting"):
         state = "halted" if is_halted else result.status
-        raise UsageError(f"run {result.run_id} is {state}; record it once it has come to an end")
+        raise UsageError(f"run {result.run_id} is {state}; record it once it has finished")
     return result
 
 
@@ -138,7 +138,7 @@ def _expect(
 
 
 def _written(history: History) -> dict[str, Any]:
-    """The names that steps wrote, and how often each loop went round."""
+    """The names that steps wrote, and how often each loop ran."""
     root = history.steps[paths.ROOT].finished
     written = dict(root.writes) if root else {}
     metrics = history.latest_runs(root) if root else {}

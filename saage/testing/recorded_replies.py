@@ -1,4 +1,4 @@
-"""What the model and the people of a real run said, in the words of script.yaml."""
+"""Converts the model's replies and the user's answers in a real run to script.yaml's format."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def transcript(reader: LedgerReader) -> dict[str, Any]:
     gates: dict[str, list[Any]] = {}
     answers: list[tuple[float, str]] = []  # each with its time
     questions: set[str] = set()
-    for effect, later in _standing(reader):
+    for effect, later in _current_effects(reader):
         step = _CLOSING.sub("1", effect.step)  # a replay runs `finally` once
         if effect.kind == effect_kinds.MODEL:
             reply = effect_kinds.MODEL.read(effect)
@@ -52,7 +52,7 @@ def transcript(reader: LedgerReader) -> dict[str, Any]:
     return _filled(replies=_keyed(replies), gates=_keyed(gates), answers=in_order)
 
 
-def _standing(reader: LedgerReader) -> Iterable[tuple[Effect, list[Effect]]]:
+def _current_effects(reader: LedgerReader) -> Iterable[tuple[Effect, list[Effect]]]:
     """Each effect with those after it in its step.
 
     Leaves out the effects of steps that were run again, and of an earlier `finally`.
@@ -69,7 +69,7 @@ def _standing(reader: LedgerReader) -> Iterable[tuple[Effect, list[Effect]]]:
 
 
 def _unless_replaced(reply: Reply, later: list[Effect]) -> Reply | None:
-    """A replay gets no message and no resume, so it would end where the agent had to go on."""
+    """Drop a final reply that a message or a resume overrode, since a replay would stop there."""
     if not any(effect.kind == effect_kinds.MODEL for effect in later):
         return reply
     if calls := tuple(call for call in reply.calls if call.name != "give_up"):
@@ -86,7 +86,7 @@ def _scripted(reply: Reply) -> str | dict[str, Any]:
 
 
 def _keyed(by_path: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    """By id where a step ran once. Else by path, so that no order of branches can mix them up."""
+    """By id if a step ran once, or else by path, so that the order of branches does not matter."""
     runs = Counter(keys_for(path)[-1] for path in by_path)
     place = {step_id: number for number, step_id in enumerate(runs)}
     keyed = {}

@@ -62,7 +62,7 @@ def workspace_of(flow: Flow) -> Path:
 
 
 def copy_tree(source: Path, target: Path, leave_out: Path | None = None) -> None:
-    """What git would not ignore. No link in the copy leads back out of it."""
+    """Copy the files that git does not ignore. No link in the copy points outside it."""
     try:
         entries = _entries(source, leave_out or saage_home())
         target.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,7 @@ def copy_tree(source: Path, target: Path, leave_out: Path | None = None) -> None
 
 
 class _PathMap:
-    """Where each original lies in the copy."""
+    """Maps each original path to its place in the copy."""
 
     def __init__(self, roots: set[Path], into: Path) -> None:
         self._roots, self._into = roots, into

@@ -1,1 +1,1 @@
-"""Ways to look at a run, shared by every door: what it is doing, its logs and its report."""
+"""Views of a run for the CLI, the server and MCP: its progress, its log and its report."""

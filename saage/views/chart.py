@@ -1,4 +1,4 @@
-"""A climb's scores as a chart, in text and as SVG. Experiments stand in the order of judging."""
+"""A climb's scores as a chart, in text and as SVG, in the order that they were judged."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LEGEND = {"*": "kept", "o": "dropped", ":": "repeats", "x": NO_SCORE}
 
 
 class Scale(NamedTuple):
-    """Outliers are left off it, or an untrained baseline or a diverged run flattens the rest."""
+    """The y-axis. Outliers are left off it, since one diverged run would flatten the rest."""
 
     low: float
     high: float
@@ -23,17 +23,17 @@ class Scale(NamedTuple):
     @classmethod
     def of(cls, climb: Climb) -> Scale:
         scored = [e for e in climb.experiments if e.score is not None]
-        scale = cls._round(scored)
+        scale = cls._covering(scored)
         for start in range(1, len(scored) // 2 + 1):
-            if scored[start].counts and (rest := cls._round(scored[start:])).low < rest.high:
+            if scored[start].counts and (rest := cls._covering(scored[start:])).low < rest.high:
                 earlier = _scores([e for e in scored[:start] if e.counts and not scale.misses(e)])
                 if not any(map(rest._widened(_FAR_KEPT).holds, earlier)):
                     scale = rest
         return scale
 
     @classmethod
-    def _round(cls, scored: list[Experiment]) -> Scale:
-        """Round those that were kept and the middle half of all, with whatever lies near."""
+    def _covering(cls, scored: list[Experiment]) -> Scale:
+        """A scale that covers the kept scores, the middle half of all scores, and any near them."""
         scores = sorted(_scores(scored)) or [0.0]
         quarter = (len(scores) + 2) // 4 if len(scores) > 3 else 0
         kept = [score for e in scored if e.counts for score in (*_scores([e]), *e.scores)]
@@ -119,7 +119,7 @@ class Point(NamedTuple):
 
 
 class Plot:
-    """Where the SVG has each thing, for the macro in `chart.html`."""
+    """The coordinates for the SVG in `chart.html`."""
 
     def __init__(self, climb: Climb) -> None:
         self._scale = scale = Scale.of(climb)

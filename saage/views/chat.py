@@ -47,7 +47,7 @@ class Exchange(Struct):
 
 
 class ChatView:
-    """Of the last chat step that the run has begun."""
+    """The messages and replies of the run's latest chat step."""
 
     def __init__(self, report: Report, folder: RunFolder) -> None:
         self._report, self._folder = report, folder
@@ -75,7 +75,7 @@ class ChatView:
         return effect_kinds.MESSAGE.read(self._messages[number - 1]).text
 
     def version(self, number: int) -> str:
-        """Names an exchange that will not change. Empty until it is over."""
+        """A cache key for a finished exchange. Empty while it is in progress."""
         reply = self._reply(number)
         return f"said{reply.line}" if reply and reply.finished else ""
 

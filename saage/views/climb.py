@@ -1,4 +1,4 @@
-"""A `hill_climb` as its records tell it: its experiments, its holdout, and where its best is."""
+"""A `hill_climb`, read from the ledger: its experiments, its holdout and its best result."""
 
 from __future__ import annotations
 
@@ -83,12 +83,12 @@ class Experiment(Struct, frozen=True):
 
 
 class Unlanded(Struct, frozen=True):
-    """Where the best waits when a climb has stopped before it reached the workspace."""
+    """Where to find the best result of a climb that stopped before merging it."""
 
     code: str  # empty if nothing has beaten the baseline
     files: str  # the folder of its kept files, if that is on this machine
-    fetch: str  # the command that brings both from a box
-    finish: str  # the command that lands them, if the run can go on
+    fetch: str  # the command that fetches both from a remote machine
+    finish: str  # the command that merges them, if the run can continue
 
 
 class Climb(Struct, frozen=True):
@@ -127,7 +127,7 @@ class Climb(Struct, frozen=True):
 
     @property
     def facts(self) -> dict[str, str]:
-        """What goes with the headline."""
+        """The details to show under the headline."""
         best, facts = self.best, {}
         if self.holdout:
             facts["holdout"] = ", ".join(f"{name} {score}" for name, score in self.holdout.items())
@@ -151,24 +151,24 @@ class Climb(Struct, frozen=True):
         if best.round:
             which = f"experiment {best.number}, {scored}"
             sentence = f"The best of {self.path} ({which}) is not in the workspace."
-        finish = "End the climb and land it" if best.round else "End the climb there"
+        finish = "End the climb and merge it" if best.round else "End the climb there"
         facts = {
             "Its code, in git": left.code,
             "Its kept files": left.files,
-            "Bring it from the box": left.fetch,
+            "Fetch it from the remote machine": left.fetch,
             finish: left.finish,
         }
         return sentence, {title: fact for title, fact in facts.items() if fact}
 
 
 def climbs(history: History, folder: RunFolder, status: RunStatus) -> list[Climb]:
-    """Those that have scored their baseline."""
+    """The run's climbs that have scored their baseline."""
     steps = (state for state in history.steps.values() if state.started.type == "hill_climb")
     return [climb for state in steps if (climb := _climb(state, history, folder, status))]
 
 
 def stop_lines(found: list[Climb]) -> Iterator[str]:
-    """Where the best of each stopped climb is, and how to land it."""
+    """Where the best result of each stopped climb is, and how to merge it."""
     for sentence, facts in (climb.stop for climb in found if climb.unlanded):
         yield sentence
         yield from (f"  {title}: {fact}" for title, fact in facts.items())
@@ -183,7 +183,7 @@ def _climb(
     is_done = state.finished is not None and state.finished.failure is None
 
     def latest(kind: Kind[dict[str, Any]]) -> dict[str, Any]:
-        """Unless it is of an earlier best, as in a climb that was given more rounds."""
+        """The latest such record, unless it is about an earlier best, as after `--more`."""
         at, value = max(_recorded(state, kind), key=lambda record: record[0], default=(0, {}))
         return value if is_done or at > line else {}
 
@@ -205,7 +205,7 @@ def _climb(
 
 
 def _recorded(state: StepState, kind: Kind[dict[str, Any]]) -> list[tuple[int, dict[str, Any]]]:
-    """With their lines in the ledger. One that was written again keeps its place in the list."""
+    """The values, with their ledger lines. A rewritten record keeps its position in the list."""
     return [
         (line, _CODEC.decode_value(effect.value, kind.value_type))
         for line, effect in state.effects.values()

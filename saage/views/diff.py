@@ -10,7 +10,7 @@ from functools import cached_property
 from markupsafe import Markup, escape
 from msgspec import Struct
 
-_ROW_CHARS = 2000  # a longer line goes on in the next row, so that any line can come in parts
+_ROW_CHARS = 2000  # a longer line continues in the next row, so that any line can come in parts
 _PART_ROWS, _PART_CHARS = 1000, 100_000
 
 _CUT = "[... cut: "  # as `head_and_tail` marks it
@@ -18,7 +18,7 @@ _SECTION = re.compile(rf"\n(?=diff --git |# |{re.escape(_CUT)})")
 _HUNK = re.compile(r"@@ -(\d+)\S* \+(\d+)")
 _KINDS = {"+": "added", "-": "removed", " ": "same", "\\": "remark"}
 _MODES = {"120000": "link", "100755": "executable", "160000": "submodule"}
-# What has no shape, looks like a space, or reorders its neighbours; and bytes that are not UTF-8.
+# Invisible, space-like and text-reordering characters, and bytes that are not UTF-8.
 _UNSEEN = re.compile(
     "[\x00-\x08\x0a-\x1f\x7f-\xa0\xad\u034f\u061c\u115f\u1160\u180e\u2000-\u200f\u2028-\u202f"
     "\u205f-\u206f\u3164\ud800-\udfff\ufe00-\ufe0d\ufeff\uffa0\ufff9-\ufffb\U000e0000-\U000e0fff]"
@@ -57,7 +57,7 @@ class FileDiff:
 
     @property
     def digits(self) -> int:
-        """Of its highest line number, or one more."""
+        """The number of digits in its highest line number, or one more."""
         hunk = _HUNK.match(self._body, last := self._body.rfind("\n@@") + 1)
         return len(
             str(max(map(int, hunk.groups() if hunk else "0")) + self._body.count("\n", last))
@@ -82,11 +82,11 @@ class FileDiff:
 
     @property
     def most_rows(self) -> int:
-        """Without making them."""
+        """An upper bound on the number of rows, without parsing them."""
         return self._body.count("\n") + len(self._body) // _ROW_CHARS
 
     def part(self, start: int, end: int) -> list[Row]:
-        """As many of the first of those rows as are quick to show."""
+        """Rows `start` to `end`, cut short if they would be slow to show."""
         rows, size = self.rows[start : min(end, start + _PART_ROWS)], 0
         for count, row in enumerate(rows):
             if (size := size + len(row.text)) > _PART_CHARS:
@@ -130,7 +130,7 @@ class Patch:
 
 
 def marked(text: str) -> Markup:
-    """As HTML, in which no character can hide from a reviewer."""
+    """Escape as HTML, and highlight invisible characters so that a reviewer sees them."""
     return Markup(_UNSEEN.sub(_mark, escape(text)))
 
 

@@ -20,11 +20,11 @@ Kind = Literal["gate", "question", "message"]  # the last is a chat's wait for t
 
 _KINDS: dict[type, Kind] = {OpenGate: "gate", OpenQuestion: "question", OpenMessage: "message"}
 _ASKS_CHARS = 250
-_IF_REFUSED = "If you reject, the program is refused this, gets your note, and goes on."
+_IF_REFUSED = "If you reject, the program is denied this, gets your note, and continues."
 
 
 class GateCard(Struct, frozen=True, omit_defaults=True):
-    id: str  # of this asking, so that an old card cannot answer a newer one
+    id: str  # new each time the gate asks, so an old card cannot answer a newer question
     kind: Kind
     path: str
     step: str
@@ -36,7 +36,7 @@ class GateCard(Struct, frozen=True, omit_defaults=True):
 
     @property
     def parts(self) -> tuple[str, str]:
-        """The prompt, less the question that a long one ends in, which must stay in view."""
+        """Split a long prompt from its final question, so that the page can keep that visible."""
         lines = self.prompt.rstrip().split("\n")
         for start in range(max(len(lines) - 2, 3), len(lines)):
             if lines[start].endswith("?") and len(last := "\n".join(lines[start:])) <= _ASKS_CHARS:
@@ -60,7 +60,7 @@ def gate_card(history: History, gate: OpenGate) -> GateCard:
 
 
 def answers_given(folder: RunFolder) -> dict[str, Answer]:
-    """By card id. The fold forgets the answer of a step that runs again; the ledger does not."""
+    """By card id. Read from the ledger, since `History` drops the answers of redone steps."""
     asked, answers = {}, {}
     for record in LedgerReader(folder):
         match record:
@@ -72,7 +72,7 @@ def answers_given(folder: RunFolder) -> dict[str, Answer]:
 
 
 def was_approved(folder: RunFolder, card_id: str) -> bool | None:
-    """None if it was not answered. An answer counts that the engine has yet to read."""
+    """None if it was not answered. An answer that is still in the inbox counts."""
     unread = folder.inbox.read(answer_to_id(card_id))  # first, since it goes once it is on record
     with suppress(msgspec.DecodeError):
         given = answers_given(folder).get(card_id)

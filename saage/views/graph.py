@@ -1,4 +1,4 @@
-"""Pictures of the tree of steps: a flow's for `saage graph`, and a run's for the server."""
+"""Graphs of steps: of a flow for `saage graph`, and of a run for the server."""
 
 from __future__ import annotations
 
@@ -182,7 +182,7 @@ class RunGraph:
         self._definition: object = None  # the version of the flow that the outline is of
 
     def nodes(self, selected: str = "") -> list[Node]:
-        """Loops show the pass that `selected` lies in, or else the one that matters most now."""
+        """Loops show the pass that `selected` is in, or else the one that matters most now."""
         if self._definition != (definition := self._history.opened.definition):
             self._definition, self._outline = definition, _outline_of(self._folder, self._history)
         root = self._tree.latest.get(paths.ROOT)
@@ -290,7 +290,7 @@ def _candidates(runs: list[StepRun]) -> dict[int, list[StepRun]]:
 
 
 def _round_status(statuses: set[str]) -> str:
-    """From those of its candidates."""
+    """A round's status, from those of its candidates."""
     if statuses == {"ok", "failed"}:
         return "partial"
     return next(s for s in ("running", "waiting", "unfinished", "failed", "ok") if s in statuses)

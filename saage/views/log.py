@@ -1,7 +1,7 @@
-"""A run's log: its narration, with all that its commands print and its agents say.
+"""A run's log: its progress lines, its commands' output and its agents' messages.
 
-`RunLog` is the one follower of a run. The CLI, the server, MCP and both ends of a remote log read
-through it, and a `Bookmark` lets any of them go on where another left off.
+The CLI, the server, MCP and remote runs all read it through `RunLog`. With a `Bookmark`, one reader
+can continue where another stopped.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class Output(NamedTuple):
 
 
 class Bookmark(msgspec.Struct, frozen=True, array_like=True):
-    """How far a reader has come. It holds for any `RunLog` of the run, in any process."""
+    """A position in a run's log. It is valid for any `RunLog` of that run, in any process."""
 
     line: int = 0  # of the ledger
     entries: int = 0  # how many that line has given, not counting commands' output
@@ -67,12 +67,12 @@ class Bookmark(msgspec.Struct, frozen=True, array_like=True):
 
 
 class RunLog:
-    """Each `read` gives what is new. It never sleeps, so a server may pace it as it likes."""
+    """Each `read` returns the new entries. It never sleeps, so the caller sets the pace."""
 
     def __init__(
         self, folder: RunFolder, step: str | None = None, after: Bookmark | None = None
     ) -> None:
-        """`step` is an id, for all its runs, or a path. What lies inside it is included."""
+        """`step` is an id, for all its runs, or a path. What is inside it is included."""
         self.is_over = False  # as of the last read: no engine and no command is left
         self._folder, self._step = folder, step
         self._wanted = re.compile(rf"(?:^|/){re.escape(step)}(?:$|[/\[])" if step else "")
@@ -208,7 +208,8 @@ class RunLog:
             self._warned_of_no_engine = True
             going_on = "" if self.is_over else ", but a command is still running"
             yield Line(
-                "warning", f"run {run} has no engine{going_on}; go on with: saage resume {run}"
+                "warning",
+                f"run {run} was interrupted{going_on}; continue it with: saage resume {run}",
             )
 
 
@@ -294,7 +295,7 @@ class LogText:
                 yield Line("plain", self._quoted(entry))
 
     def end(self) -> str:
-        """What finishes the last line."""
+        """A line break, if the last line is unfinished."""
         is_open, self._open = self._open is not None, None
         return "\n" if is_open else ""
 

@@ -46,7 +46,7 @@ TOTALS_HEADER = ("step", "type", "runs", "time", "tokens in", "tokens out", "cos
 
 _UNFINISHED = {
     "running": "It is still running, so this report is partial.",
-    "waiting": "It waits for an answer, so this report is partial.",
+    "waiting": "It is waiting for an answer, so this report is partial.",
     "failed": "It stopped before its end, so this report is partial.",
     "interrupted": "It was interrupted before its end, so this report is partial.",
     "cancelled": "It was cancelled before its end, so this report is partial.",
@@ -103,7 +103,7 @@ class Overview(Struct, tag="run", tag_field="record"):
         """Why the result is partial; empty if it is not."""
         if self.status == "completed" and self.tolerated:
             failures = counted(len(self.tolerated), "failure")
-            return f"It went on past {failures}, so its result is partial."
+            return f"It continued after {failures}, so its result is partial."
         return _UNFINISHED.get(self.status, "")
 
     @property
@@ -187,7 +187,7 @@ class Report:
         self.refresh(folder.is_live())
 
     def refresh(self, is_live: bool) -> None:
-        """Take in what the ledger has gained. Ask whether the run is live before, not after."""
+        """Read the new records. Check `is_live` before calling, or the last ones may be missed."""
         self._index()
         history = self.history.require_started(self._folder)
         self.status = status_of(history, live=is_live)
@@ -211,7 +211,7 @@ class Report:
         return {p: state for p, state in states.items() if state.status in ("running", "finished")}
 
     def items_around(self, path: str) -> dict[str, Any]:
-        """By path, the value of each fan-out's item that `path` is or lies in."""
+        """By path, the value of each fan-out item that is or contains `path`."""
         found: dict[str, Any] = {}
         for outer in filter(None, map(self.history.steps.get, paths.enclosing(path))):
             loop, pinned = outer.started.path, outer.effects.get("items")
@@ -223,7 +223,7 @@ class Report:
 
     @property
     def gates(self) -> list[OpenGate]:
-        """Those that an answer can still reach."""
+        """The gates that can still be answered."""
         return [] if self.status in ("completed", "cancelled") else open_gates(self.history)
 
     def climbs(self) -> list[Climb]:

@@ -12,8 +12,8 @@ _REPEATING = ("retry_loop", "counting_loop", "polling_loop")
 _REWORK = re.compile(r"/rework[\[:]\d")
 
 
-def telling_step(tree: StepTree, path: str) -> str:
-    """For a pass, an item or a round: the step that failed it, if one did. Else `path` itself."""
+def step_to_show(tree: StepTree, path: str) -> str:
+    """For a pass, an item or a round, the step that failed it. Otherwise `path` itself."""
     run, runs = _current(tree, path), []
     if run and run.state.started.id:
         return path
@@ -24,7 +24,7 @@ def telling_step(tree: StepTree, path: str) -> str:
 
 
 def _failed_among(tree: StepTree, runs: list[StepRun]) -> StepRun | None:
-    """The innermost. What ended the pass comes before a failure that was tolerated."""
+    """The innermost failed step. A failure that ended the pass is preferred to a tolerated one."""
     for run in sorted(runs, key=lambda run: (_is_tolerated(run), -run.state.line)):
         finished = run.state.finished
         if finished and (tree.status(run) == "failed" or finished.verdict == "fail"):
@@ -48,7 +48,7 @@ def in_latest_attempt(tree: StepTree, path: str) -> str:
 
 
 def is_under_review(history: History, path: str, latest: str) -> bool:
-    """Whether a gate waits, or one has judged an attempt of the step that both paths lie in."""
+    """Whether a gate waits, or one has judged an attempt of the step that both paths are in."""
     outer = paths.common([path, latest])
     gates = (each for each, state in history.steps.items() if state.started.type == "gate")
     return bool(history.gate_prompts()) or any(paths.within(gate, outer) for gate in gates)

@@ -1,4 +1,4 @@
-"""What a person can do to a run as it stands, and what has become of what they did."""
+"""The controls that a run currently offers, and the status of the messages sent to it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from saage.views.report import Report, StepDetail
 
 
 class Message(Struct, frozen=True):
-    """One that a person has sent to the run's agents."""
+    """A message that a user has sent to the run's agents."""
 
     text: str | None  # None until an engine has taken it in, and masked its secrets
     to: str
@@ -28,7 +28,7 @@ class Message(Struct, frozen=True):
 
 
 class LoopControls(Struct, frozen=True):
-    """By the loops' paths."""
+    """The paths of the loops that can be finished, are finishing, or can be extended."""
 
     finishable: tuple[str, ...] = ()
     finishing: tuple[str, ...] = ()
@@ -49,7 +49,7 @@ def messages(report: Report, folder: RunFolder) -> list[Message]:
 
 
 def has_agent_to_come(nodes: list[Node], may_repeat: bool = False) -> bool:
-    """Whether an agent is at work, or may yet be."""
+    """Whether an agent is running, or may yet be."""
     return any(
         node.type == "agent" or has_agent_to_come(node.inside, may_repeat or bool(node.passes))
         for node in nodes

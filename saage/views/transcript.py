@@ -33,7 +33,7 @@ EntryKind = Literal[
 
 _TITLES = {
     "system": "system prompt",
-    "context": "told of the project",
+    "context": "project context",
     "summary": "summary of the conversation so far",
     "follow_up": "asked again",
     "message": "message from the user",

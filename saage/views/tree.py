@@ -1,4 +1,4 @@
-"""The tree of a flow's steps: as written (`outline`), as run (`StepTree`), and under way now.
+"""The tree of a flow's steps: as written (`outline`), as run (`StepTree`), and in progress now.
 
 `saage graph`, the live area, summaries, reports and the server's pages all read it.
 """
@@ -104,8 +104,8 @@ class StepRun:
     """One run of one step. The flow itself, an item, a round and a candidate have no id."""
 
     state: StepState
-    name: str  # its id after those of the steps round it; the same for all runs of a step
-    number: int | None  # of the pass of its parent that it lies in: 3 for `loop[3]/train`
+    name: str  # its id after those of the steps around it; the same for all runs of a step
+    number: int | None  # of the pass of its parent that it is in: 3 for `loop[3]/train`
     inside: list[StepRun] = field(default_factory=list)  # as they started, retired ones too
     # Those of `inside` that are not retired, by `number`.
     by_pass: dict[int | None, list[StepRun]] = field(default_factory=dict)
@@ -120,7 +120,7 @@ class StepRun:
 class StepTotal(Struct):
     """All the runs of one step of the flow. Time and usage include the steps inside it."""
 
-    name: str  # its id, after those of the steps round it
+    name: str  # its id, after those of the steps around it
     id: str
     type: str
     depth: int
@@ -160,7 +160,9 @@ class StepTree:
             self._drop_retired()
 
     def set_status(self, status: RunStatus, now: float) -> None:
-        """What unfinished steps are judged by. `now` is on the run's clock."""
+        """Set the run's status, which decides that of unfinished steps. `now` is on the run's
+        clock.
+        """
         self._is_live, self._now = status == "running", now
         gates = _open_gates(self._history)
         self._waiting = gates if status in ("running", "waiting", "interrupted") else set()
@@ -168,7 +170,7 @@ class StepTree:
             self._waiting |= {outer for gate in gates for outer in paths.enclosing(gate)}
 
     def is_retired(self, run: StepRun) -> bool:
-        """Whether a resume has dropped it, to do it again or for good."""
+        """Whether a resume has discarded this run of the step."""
         return self._history.steps.get(run.path) is not run.state
 
     def status(self, run: StepRun) -> Status:
@@ -240,13 +242,13 @@ class StepTree:
 
 
 def _went_wrong(run: StepRun) -> bool:
-    """To the ledger a climb's stage is `ok` even if its steps failed, since the climb goes on."""
+    """To the ledger a climb's stage is `ok` even if its steps failed, since the climb continues."""
     last = run.by_pass.get(None, [run])[-1].state.finished
     return run.has_crashed or bool(run.is_stage and last and last.stops)
 
 
 def _is_cut_short(run: StepRun, outer: StepRun) -> bool:
-    """Whether it lies in an experiment of `outer`, which has since gone on to its holdout."""
+    """Whether it is in an experiment of `outer`, which has since moved on to its holdout."""
     if outer.state.started.type != "hill_climb" or pass_number(run.path, outer.path) is None:
         return False
     since = max(run.state.line, outer.state.reopened_on)
@@ -272,7 +274,7 @@ class Count(NamedTuple):
 
 
 class Activity:
-    """The part of the tree that is under way, for the live area.
+    """The part of the tree that is in progress, for the live area.
 
     It follows the engine's records in constant time each, and keeps no finished step. Values are
     replaced whole, so that the thread that paints may copy them.
@@ -309,7 +311,7 @@ class Activity:
         return {path: step for path, step in steps.items() if path and path not in outer}
 
     def _end_experiments(self, started: str) -> None:
-        """If the step that has started is a climb's holdout."""
+        """When a climb's holdout starts, drop its unfinished experiments."""
         outer = started.rpartition("/")[0]
         if outer in self.steps and self.steps[outer].type == "hill_climb":
             self._drop(f"{outer}[")

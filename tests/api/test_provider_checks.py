@@ -105,7 +105,7 @@ def refuses_reasoning(request):
     ],
 )
 def test_what_agents_cannot_do_without_is_a_fault_and_ends_the_checks(doctor, server, at, fault):
-    assert re.search(f"FAULT +{fault}", doctor(code=1, at=at))
+    assert re.search(f"ERROR +{fault}", doctor(code=1, at=at))
     assert not any(stage_of(request) == "long" for request in server.requests)
 
 
@@ -135,8 +135,8 @@ def test_what_only_costs_money_or_a_feature_is_a_note(doctor, kind, at, note):
 def test_each_fallback_is_checked_and_hides_no_fault(doctor):
     down = {"reply": lambda request: request.body["model"] == "m" and Fail(529, "Overloaded")}
     first, second = doctor(code=1, at=down, fallback=[{"model": "spare"}]).split("fallback: ")
-    assert re.search("FAULT +reply: .*Overloaded", first)
-    assert second.startswith("local/spare") and "FAULT" not in second and "cache:" in second
+    assert re.search("ERROR +reply: .*Overloaded", first)
+    assert second.startswith("local/spare") and "ERROR" not in second and "cache:" in second
 
 
 def test_one_lost_call_is_tried_again_but_no_outage_is_waited_out(doctor, server):

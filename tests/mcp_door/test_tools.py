@@ -227,7 +227,7 @@ async def test_a_refusal_says_why_and_starts_nothing(project):
     assert "must be a number" in await agent.refused(
         "launch_flow", flow="ask", overrides={"rounds": "x"}
     )
-    assert "`flow` holds a NUL" in await agent.refused("launch_flow", flow="a\0b")
+    assert "`flow` contains a NUL" in await agent.refused("launch_flow", flow="a\0b")
     for tool in ("wait_for_job", "job_status", "job_logs", "cancel_job", "resume_job"):
         for job_id in ("", "../x"):
             assert "there is no run" in await agent.refused(tool, job_id=job_id)

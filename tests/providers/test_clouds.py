@@ -355,10 +355,10 @@ def test_a_flow_cannot_choose_where_secrets_go(
     [
         ("bedrock", {}, None, "set AWS_REGION"),
         ("bedrock", {"region": "a"}, None, "aws sso login"),
-        ("bedrock", {"region": "a"}, "boto3", 'pip install ".[bedrock]"'),
+        ("bedrock", {"region": "a"}, "boto3", '[bedrock]"'),
         ("vertex", {}, None, "set CLOUD_ML_REGION"),
         ("vertex", {"region": "a"}, None, "gcloud auth application-default login"),
-        ("vertex", {"region": "a"}, "google.auth", 'pip install ".[vertex]"'),
+        ("vertex", {"region": "a"}, "google.auth", '[vertex]"'),
         ("foundry", {"base_url": None}, None, "set ANTHROPIC_FOUNDRY_RESOURCE"),
         ("foundry", {}, None, "az login"),
         ("azure", {"base_url": None}, None, "set AZURE_OPENAI_ENDPOINT"),

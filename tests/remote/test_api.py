@@ -50,7 +50,7 @@ def test_python_steers_a_remote_run(laptop):
 
     box.close()
     assert api.wait_for_run("r").status == "completed"
-    assert "as it was last seen" in api.get_run("r").warnings[-1]
+    assert "last known state" in api.get_run("r").warnings[-1]
     with pytest.raises(UsageError, match="no connection"):
         api.resume_run("r", from_step="check")
 

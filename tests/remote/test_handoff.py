@@ -183,7 +183,7 @@ def test_cut_connections_lose_nothing(laptop):
     first = [watcher.stdout.readline() for _ in range(7)]
     assert first[-1] == "    | 103\n"
     box.line.cut()
-    assert "connecting again" in watcher.stderr.readline()
+    assert "reconnecting" in watcher.stderr.readline()
     box.file(laptop.folder / "go").touch()
     rest = finish(watcher)
     assert rest.code == 0 and rest.stdout.startswith("    | 104\n    | 105\n    | 106\n+ talk ok")
@@ -205,7 +205,7 @@ def test_a_dead_engine_is_found_adopted_and_killed(laptop):
     psutil.Process(laptop.ledger()[1]["pid"]).kill()
     laptop.wait_for_engine_to_leave(box)
     [orphan] = laptop.remote("ps", "--json").json
-    assert orphan["is_orphan"] and "long has no engine" in orphan["note"]
+    assert orphan["is_orphan"] and "long was left running" in orphan["note"]
 
     assert "has not ended yet" in laptop.saage("resume", "r", "--detach", code=0).stderr
     box.file(laptop.folder / "go").touch()
@@ -262,7 +262,7 @@ def test_cleanup_spares_a_large_result_until_it_is_fetched(laptop):
     laptop.wait()
     assert "only --all fetches: out\n" in laptop.remote("fetch").stderr
     kept = laptop.remote("cleanup")
-    assert kept.stdout == "" and "only the box has out;" in kept.stderr
+    assert kept.stdout == "" and "only the remote machine has out;" in kept.stderr
     laptop.remote("fetch", "--all")
     assert [path.name for path in (laptop.folder / "results/r/changed").iterdir()] == ["out"]
     assert (laptop.folder / "results/r/changed/out/model").stat().st_size == 101 * 2**20

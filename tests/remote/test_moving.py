@@ -44,7 +44,7 @@ def test_from_the_last_fetch_without_half_done_writes(laptop):
     """)
     laptop.handoff("--ws-setup", "echo set-up > trace")
     wait_until((first.home / "stalled").exists)
-    assert "still at work on a" in laptop.remote("resume", "r", "--target", "b", code=2).stderr
+    assert "still running on a" in laptop.remote("resume", "r", "--target", "b", code=2).stderr
     laptop.remote("fetch")
     assert laptop.lines("results/r/trace") == ["set-up", "done", "begun"]
     assert not list((laptop.folder / "results").rglob("contents"))

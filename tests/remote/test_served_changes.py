@@ -29,7 +29,7 @@ def test_a_handed_runs_changes_are_reviewed_and_undone_from_its_page(laptop, tmp
         assert "+second" in at_gate and "+first" not in at_gate
         assert "+first" in page() and "Undo the changes" in page()
         assert server.post("/api/jobs/r/undo", redo=False)["files"] == ["a"]
-        assert not box.file(laptop.folder / "a").exists() and "Bring back" in page()
+        assert not box.file(laptop.folder / "a").exists() and "Restore" in page()
         assert "undone already" in server.post("/api/jobs/r/undo", 409, redo=False)["detail"]
         assert "saage " not in server.post("/api/jobs/r/apply", 409)["detail"]
         assert "cannot be compared" in server.client.get("/compare?a=r&b=r").text

@@ -205,7 +205,7 @@ def test_cards_and_events_hold_across_outages_kills_and_two_servers(tmp_path, se
         second = started(server_for(tmp_path / "second", app, SAAGE_HOME=str(first.home)))
         try:
             wait_until(lambda: "cannot be reached" in first.output)
-            wait_until(lambda: "another server" in second.output)
+            wait_until(lambda: "another saage server" in second.output)
             app.is_down = False
             app.card("with no card: 1 run")
             wait_until(lambda: app.connections)

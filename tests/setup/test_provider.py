@@ -91,7 +91,7 @@ def test_a_pasted_key_is_the_one_checked_and_replaces_only_its_own(server, confi
     text = '# mine\n[keys]\nopenrouter = "{}"  # work\n\n[secrets]\nHF_TOKEN = "x"\n'
     file = write_credentials(config, text.format("old"))
     monkeypatch.setenv("OPENROUTER_API_KEY", OTHER)
-    assert "wins until you unset it" in setup(*flags(server), "--key-stdin", stdin=KEY)
+    assert "is used until you unset it" in setup(*flags(server), "--key-stdin", stdin=KEY)
     assert KEY in server.requests[0].headers["authorization"]
     assert file.read_text() == text.format(KEY)
 

@@ -70,7 +70,7 @@ def test_all_five_get_a_command_that_needs_no_venv_and_twice_changes_nothing(pro
     before = snapshot(home)
     assert wire(project, "all").count("is up to date") == 7
     assert snapshot(home) == before
-    assert project.saage("doctor", code=0).stdout.count("wired up in") == 5
+    assert project.saage("doctor", code=0).stdout.count("connected in") == 5
 
 
 def test_only_the_agents_that_the_user_agrees_to_are_wired(home):
@@ -207,7 +207,7 @@ def test_an_upgrade_renews_a_skill_unless_the_user_changed_it(project, home, mon
 
 def test_the_doctor_names_the_cure_and_the_cure_works(project, home, monkeypatch):
     put(home, "cursor", "{}")
-    assert doctor(project, "Cursor") == (0, "note   Cursor: not wired up. To give it saage's tools: saage setup --wire cursor")  # fmt: skip
+    assert doctor(project, "Cursor") == (0, "note   Cursor: not connected. To give it saage's tools: saage setup --wire cursor")  # fmt: skip
     assert doctor(project, "provider:")[1].startswith("note")
     put(home, "cursor", '{"mcpServers": {"saage": {"command": "/gone/saage"}}}')
     code, line = doctor(project, "Cursor")
@@ -216,4 +216,4 @@ def test_the_doctor_names_the_cure_and_the_cure_works(project, home, monkeypatch
     assert doctor(project, "Cursor")[0] == 0
     monkeypatch.setattr("saage.extras.find_spec", lambda module: None)
     assert doctor(project, "Cursor")[0] == 1
-    assert 'pip install ".[mcp]"' in project.saage("mcp", code=2).stderr
+    assert '[mcp]"' in project.saage("mcp", code=2).stderr

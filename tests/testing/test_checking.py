@@ -62,7 +62,7 @@ expect:
         ("outputs: {ok: 1}", "outputs.ok: expected 1, got true"),
         ("outputs: {sizes: [1]}", "outputs.sizes: expected [1], got [1, 0.5]"),
         ("outputs: {sizes: [1, 2]}", "outputs.sizes[1]: expected 2, got 0.5"),
-        ("files: {out.txt: six}", "files.out.txt: nothing matches `six`; it holds:\none\ntwo"),
+        ("files: {out.txt: six}", "files.out.txt: nothing matches `six`; it contains:\none\ntwo"),
         ("files: {out.txt: null}", "files.out.txt: expected no such file, but it exists"),
     ],
 )

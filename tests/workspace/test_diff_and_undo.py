@@ -63,7 +63,7 @@ def test_an_agents_changes_are_shown_and_undone_and_the_users_work_is_in_neither
     project.saage("undo", code=0)
     assert (tree(project.folder), users_own(project)) == (before, own)
     assert tree(project.folder / ".git/objects") == objects
-    assert "Brought back" in project.saage("undo", "r", code=0).stderr
+    assert "Restored" in project.saage("undo", "r", code=0).stderr
     assert tree(project.folder) == after
     project.saage("undo", "r", code=0)
     assert tree(project.folder) == before

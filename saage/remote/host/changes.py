@@ -35,7 +35,7 @@ def _undo(hosted: HostedRun, request: UndoChanges) -> tuple[str, str, list[str],
     if not hosted.set_up.exists():  # the set-up ends by putting the checkpoint's files back
         raise UsageError(
             f"run {run.id} has moved here, and its --ws-setup has not finished; "
-            f"`saage remote status {run.id}` tells how that stands"
+            f"`saage remote status {run.id}` shows its progress"
         )
     try:
         with run.owned():
@@ -49,7 +49,7 @@ def _undo(hosted: HostedRun, request: UndoChanges) -> tuple[str, str, list[str],
             if storage := request.secrets.storage:
                 upload(hosted, placement, Bucket(storage, placement))
         except (OSError, UsageError) as error:
-            notes.append(f"Only the box has this undo, since it could not be mirrored: {error}")
+            notes.append(f"This undo is only on the remote machine; mirroring failed: {error}")
     finally:
         hosted.release()
     return step, workspace, files, is_redo, notes

@@ -209,14 +209,14 @@ async def _close_ledger(opened: Opened) -> None:
             masker = rebuilt_masker(history.opened, folder, launches.values())
         except UsageError as error:
             raise UsageError(
-                f"only the box has {', '.join(unsaved)}, and {error}. "
-                f"Go on there: saage remote resume {folder.id}"
+                f"only the remote machine has {', '.join(unsaved)}, and {error}. "
+                f"Resume it there: saage remote resume {folder.id}"
             ) from None
     clock, outlived = opened.clock_at_death()
     with closing(LedgerWriter(folder, opened.size)) as writer:
         recorder = Recorder(folder, history, writer, masker, clock)
         recorder.halt = Halt("internal", f"a job of run {folder.id} has no result yet")
-        if outlived:  # their time counts towards the limits round them
+        if outlived:  # their time counts towards the limits around them
             recorder.append(replace(history.opened, outlived=outlived))
         with recorder.closing:
             for path, launch in launches.items():

@@ -64,7 +64,7 @@ def start_daemon(connection: Connection, hosted: HostedRun, request: StartEngine
                 connection.say(f"    | {line.decode(errors='replace').rstrip()}")
         said = pipe.read()
     if said != _ACCEPTED:
-        died = f"the engine died on the box; see {hosted.path}/engine.log"
+        died = f"saage crashed on the remote machine; see {hosted.path}/engine.log"
         raise unpacked(said) if said else UsageError(died)
     connection.send(None)
 

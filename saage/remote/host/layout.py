@@ -75,12 +75,12 @@ class HostedRun:
         return Mirror(self.path / "mirror")
 
     def claim(self, *, wait: bool) -> None:
-        """Be the one process that works on this run here. A forked child keeps the claim."""
+        """Lock the run for this process. A forked child keeps the lock."""
         if self._lock is not None:
             return
         self.path.mkdir(parents=True, exist_ok=True)
         if not wait and self.is_claimed():
-            raise UsageError(f"run {self.run.id} is at work on the box")
+            raise UsageError(f"run {self.run.id} is running on the remote machine")
         self._lock = os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
 
@@ -112,7 +112,7 @@ class HostedRun:
         return any(isinstance(record, RunOpened) for record in LedgerReader(self.run))
 
     def is_ahead_of(self, checkpoint: Snapshot) -> bool:
-        """Whether the run would repeat finished work, or lose an undo, if it went on from there."""
+        """Whether resuming from that checkpoint would repeat finished work or lose an undo."""
         if self._has_undone_since(checkpoint):
             return True
         history, lines = History(), self.mirror().ledger(checkpoint).count(b"\n")
@@ -136,7 +136,9 @@ class HostedRun:
         return False
 
     def record_last_changes(self) -> None:
-        """Put in the snapshots what a killed engine did not, while the files' times still tell."""
+        """Record a killed engine's last changes, while the files' modification times still show
+        them.
+        """
         if self.run.snapshots.exists():
             from saage.workspace.run_changes import recorded
 
@@ -156,7 +158,7 @@ class HostedRun:
                 self.mirror().prune()
 
     def note(self, problem: str) -> None:
-        """For `status` to show."""
+        """Save a problem for `saage remote status` to show."""
         with suppress(OSError):
             write_whole(self._problem, problem.encode(errors="replace"))
 

@@ -73,18 +73,20 @@ def serve() -> None:
             except Unreachable:
                 raise
             except (UsageError, OSError) as error:
-                said = UsageError(f"on the box: {error}") if isinstance(error, OSError) else error
+                said = (
+                    UsageError(f"on the remote: {error}") if isinstance(error, OSError) else error
+                )
                 connection.refuse(said, is_missing=isinstance(error, _Terminated))
 
 
 @contextmanager
 def _starting() -> Iterator[None]:
-    """A start either keeps the box from ending, or is refused before it has changed anything."""
+    """Keep the machine from terminating during a start, or refuse if it has terminated already."""
     box = Box()
     box.mark_active()  # first, so that a watchdog that is still saving the runs gives way
     with box.lock(fcntl.LOCK_SH):
         if box.terminated.exists():
-            raise _Terminated("the box has been terminated, and is shutting down")
+            raise _Terminated("the machine has been terminated, and is shutting down")
         try:
             yield
         finally:
@@ -108,7 +110,7 @@ def _handle_run_request(
         return unpack.receive_checkpoint(connection, hosted, request)
     placement = hosted.placement()
     if placement is None or placement.placement_id != request.placement.placement_id:
-        gone = UsageError(f"the box no longer has run {hosted.run.id}")
+        gone = UsageError(f"the machine no longer has run {hosted.run.id}")
         return connection.refuse(gone, is_missing=True)
     match request:
         case protocol.StartEngine():

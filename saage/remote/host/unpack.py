@@ -42,7 +42,7 @@ _RESTORED = "restored.json"
 
 def receive_push(connection: Connection, hosted: HostedRun, push: Push) -> None:
     if hosted.run.ledger.exists():
-        raise UsageError(f"the box has a run {hosted.run.id} already; choose another --run-id")
+        raise UsageError(f"the machine has a run {hosted.run.id} already; choose another --run-id")
     _make_room(hosted, push.placement)
     connection.send(None)
     with tempfile.TemporaryFile(dir=hosted.path) as pack:
@@ -96,7 +96,7 @@ def receive_checkpoint(connection: Connection, hosted: HostedRun, restore: Resto
     os.environ.update(restore.environment)
     placement, manifest = restore.placement, connection.receive(Manifest)
     if hosted.placement() and hosted.state().is_busy:
-        raise UsageError(f"run {placement.run_id} is still at work on this box")
+        raise UsageError(f"run {placement.run_id} is still running on this machine")
     _make_room(hosted, placement)
     mirror = hosted.mirror()
     mirror.pull(manifest, source_over(connection))
@@ -117,7 +117,7 @@ def receive_checkpoint(connection: Connection, hosted: HostedRun, restore: Resto
 def _record_moved_links(
     snapshots: Snapshots, relocate: Callable[[bytes], bytes], line: int
 ) -> None:
-    """A link that was led to this box is still its step's work, and no edit of the user's."""
+    """Record a link that was repointed for this machine as its step's change, not the user's."""
     undone = snapshots.undone()
     standing = (each for each in snapshots.made_by() if each.number not in undone)
     makers = {path: each for each in standing for path in each.edits}
@@ -129,7 +129,7 @@ def _record_moved_links(
 
 
 def _record_last_work(snapshots: Snapshots, line: int) -> None:
-    """A checkpoint may fall between some work and its snapshot. Here no file's time tells that."""
+    """Record changes made after the last snapshot. File times cannot reveal them here."""
     works, scanner = dict(snapshots.at_work), snapshots.scanner
     if None in works.values() and not snapshots.too_large:
         changed = scanner.scan(limited=False)
@@ -155,7 +155,7 @@ def restore_files(hosted: HostedRun, *, with_snapshots: bool = False) -> None:
     mirror, relocate = hosted.mirror(), _relocator(manifest)
     for name, entry in sorted(mirror.listing(manifest.checkpoint).items()):
         if not stays_inside(name):
-            raise UsageError(f"the mirror is damaged: it holds the path {name!r}")
+            raise UsageError(f"the mirror is damaged: it contains the path {name!r}")
         if name in (SNAPSHOT_LOG, SNAPSHOT_CONTENTS) and not with_snapshots:
             continue  # they have grown since it came
         path = hosted.path_of(name)

@@ -41,7 +41,7 @@ def current_manifest(
 def _with_large_files(
     mirror: Mirror, placement: Placement, checkpoint: Snapshot, later: Snapshot
 ) -> Snapshot:
-    """Finished steps made them, and would not make them again on another box."""
+    """Add the large files to the checkpoint, since finished steps would not make them again."""
     places = (
         os.path.normpath(os.path.join(placement.workspace, path)) for path in checkpoint.left_out
     )

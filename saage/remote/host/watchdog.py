@@ -30,7 +30,7 @@ _RETRY_SECONDS = 60.0
 
 
 class Box:
-    """Whether the box is idle, and the lock that keeps its end and a new start apart."""
+    """Tracks whether the machine is idle. Its lock keeps a run from starting during shutdown."""
 
     def __init__(self) -> None:
         self._root = box_root()
@@ -48,10 +48,10 @@ class Box:
             try:
                 yield
             finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # else a forked daemon would go on holding it
+                fcntl.flock(file, fcntl.LOCK_UN)  # else a forked daemon would continue holding it
 
     def mark_active(self) -> None:
-        """The idle time begins again."""
+        """Restart the idle timer."""
         with suppress(OSError):
             self._active.touch()
             self.problem.unlink(missing_ok=True)
@@ -67,7 +67,7 @@ class Box:
         return shutdown is not None and shutdown.is_due
 
     def shutdown(self, *, may_end_early: bool = True) -> Shutdown | None:
-        """None unless some run has `--terminate`. Early is as soon as all runs have finished."""
+        """None without `--terminate`. `may_end_early` skips the idle time if all runs are done."""
         hosted_runs, watched = HostedRun.all(), list(self.watched.glob("[!.]*"))
         placements = _placements(hosted_runs)
         for file in watched:
@@ -161,13 +161,13 @@ def watch() -> None:
                     _end_box(box, request)
         except (UsageError, OSError) as error:
             with suppress(OSError):
-                said = f"the box was not terminated, and is still billing: {error}"
+                said = f"the machine was not terminated, and is still billing: {error}"
                 write_whole(box.problem, said.encode(errors="replace"))
             time.sleep(min(max(placement.idle_seconds, 1), _RETRY_SECONDS))
 
 
 def _catch_up_own(placement: Placement) -> bool:
-    """Another run's watchdog would lack the secrets to mask with. False while it is at work."""
+    """Checkpoint this run, whose secrets only this watchdog has. False while it is running."""
     for hosted in HostedRun.all():
         if (found := hosted.placement()) and found.placement_id == placement.placement_id:
             if hosted.is_at_work():
@@ -191,7 +191,7 @@ def _end_box(box: Box, request: StartWatchdog) -> None:
             catch_up(hosted, placement)
             saved = upload(hosted, placement, Bucket(request.storage, placement), whole=True)
             if saved is None or saved.latest.unsaved:
-                raise UsageError(f"it holds the only copy of some files of run {placement.run_id}")
+                raise UsageError(f"it has the only copy of some files of run {placement.run_id}")
     # A start that came meanwhile is waiting for the lock, and keeps the box.
     if box.active_at() == active_at and request.placement.ends_instance:
         Lambda(request.cloud_key, request.cloud_url).terminate(request.placement.ends_instance)

@@ -1,4 +1,4 @@
-"""What a listed user's click or message does."""
+"""Handles the clicks and messages of the allowed users."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Actions:
         self._workers: dict[str, threading.Thread] = {}
 
     def start_pending(self) -> None:
-        """The events of one card or thread act in order. A slow one holds up no other's."""
+        """Events for one card or thread are handled in order. Different threads run in parallel."""
         self._workers = {place: one for place, one in self._workers.items() if one.is_alive()}
         for event in self._store.pending():
             place = event.key if isinstance(event, Click) else event.thread
@@ -68,7 +68,7 @@ class Actions:
         self._store.add(Post(key_for("outcome", event.id), "note", card, thread))
 
     def _click(self, click: Click) -> None:
-        """It may be done again after a kill, since it names one asking, or one run to start."""
+        """Safe to repeat after a crash, since a click names one question or one run to start."""
         if (post := self._store.get(click.key)) is None:
             self._log("ignored a click on a card that a server with another home posted")
         elif post.kind != "proposal":
@@ -106,7 +106,7 @@ class Actions:
             raise
 
     def _reply(self, message: Message, posts: list[Post], is_first_try: bool) -> None:
-        """It can answer only a question that was in its thread when it was written."""
+        """A reply answers only a question that was already in its thread when it was written."""
         seen = [post for post in posts if post.message and post.posted_at < message.at]
         run_id = (seen or posts)[-1].run
         job = self._runs.get(run_id).summary()
@@ -169,9 +169,10 @@ class Actions:
             store.change(post.key, self._cards.receipt(post.card, "Not launched: the flow changed"))
             return
         else:
-            sets = self._jobs.flows.named(flow).script_sets or {}  # which must not win
+            # these must not override the values shown
+            sets = self._jobs.flows.named(flow).script_sets or {}
             given |= {name: shown[name] for name in sets if shown.get(name) is not None}
-            store.set_actor(post.key, click.user, run_id)  # first, so that its gates come here
+            store.set_actor(post.key, click.user, run_id)  # first, so its gates use this thread
             try:
                 self._jobs.launch(flow, given, run_id=run_id)
             except UsageError:

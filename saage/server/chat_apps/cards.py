@@ -35,7 +35,9 @@ class Cards:
     def gate(self, job: RunSummary, gate: GateCard) -> Card:
         page = f"/jobs/{job.job_id}"
         if gate.kind == "message":
-            return self._card("", gate.prompt, "Reply here to go on.", page=f"/chat/{job.job_id}")
+            return self._card(
+                "", gate.prompt, "Reply here to continue.", page=f"/chat/{job.job_id}"
+            )
         asked = datetime.fromtimestamp(gate.asked_at).astimezone()
         facts = f"Run {job.job_id}, step {gate.step}, asked {asked:%d %b %H:%M %Z}"
         if gate.kind == "question":
@@ -72,10 +74,10 @@ class Cards:
         return self._card(title, quote, facts, page=f"/jobs/{job.job_id}")
 
     def proposal(self, flow: str, values: Mapping[str, Any], *doubts: str) -> Card:
-        """Nobody can confirm a value that is cut or masked, so such a one is refused."""
+        """Refuses values that would be cut or masked, since the user could not check them."""
         shown = "\n".join(f"{name} = {_spelled_out(value)}" for name, value in values.items())
         if self._masker.text(shown) != shown:
-            raise UsageError("a value holds a secret. Flows take those from the environment.")
+            raise UsageError("a value contains a secret. Flows take those from the environment.")
         if len(shown) > MOST_CHARS:
             raise UsageError(f"the values of {flow} are too long to show here. Use its form.")
         card = self._card(f"Launch {flow}?", shown, f"Flow {flow}", *doubts[:_MOST_DOUBTS])

@@ -117,14 +117,14 @@ class Feishu:
             why = f"{error.code}: {error.msg}"
             raise Refused(f"Feishu refused `app_id` and `app_secret` ({why})") from None
         except ValueError:
-            raise ConnectionError("Feishu is in trouble (its reply is not JSON)") from None
+            raise ConnectionError("Feishu is unavailable (its reply is not JSON)") from None
         if (code := reply.get("code")) == 0:
             return reply
         if raw.status_code == 429 or code in _TOO_OFTEN:
             headers = {name.lower(): value for name, value in raw.headers.items()}
             raise RateLimited(float(headers.get("x-ogw-ratelimit-reset", 1)))
         if raw.status_code >= 500:
-            raise ConnectionError(f"Feishu is in trouble (HTTP {raw.status_code})")
+            raise ConnectionError(f"Feishu is unavailable (HTTP {raw.status_code})")
         kind = _Recalled if code == _RECALLED else Refused
         raise kind(f"Feishu refused a request ({code}: {reply.get('msg')})")
 

@@ -1,4 +1,4 @@
-"""What Slack and Feishu have in common. Everything above this is written once."""
+"""The interface that Slack and Feishu both implement."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ TIMEOUT_SECONDS = 20
 
 
 class Card(Struct, frozen=True):
-    """No part of it is markup."""
+    """A message that saage posts. All its fields are plain text."""
 
     title: str = ""
-    quote: str = ""  # what a run or a model wrote, set apart so that it cannot pass for ours
+    quote: str = ""  # text from a run or a model, shown as a quotation
     lines: tuple[str, ...] = ()
     link: str = ""
     user: str = ""  # the id of the person who answered it
@@ -53,7 +53,7 @@ class Posted(NamedTuple):
 
 
 class Refused(Exception):
-    """The service said no, and will again until something changes. Other errors are outages."""
+    """The service refused, and retrying will not help. Any other error counts as an outage."""
 
 
 class RateLimited(Exception):
@@ -64,14 +64,14 @@ class RateLimited(Exception):
 class ChatApp(Protocol):
     """One app in one channel. Every method blocks."""
 
-    rate: tuple[int, float]  # so many posts, and as many updates, in so many seconds
+    rate: tuple[int, float]  # at most this many posts, and as many updates, in this many seconds
 
     def sign_in(self) -> None: ...
 
     def listen(self, receive: Callable[[Event], None]) -> None:
-        """Until the connection is lost. An event is acknowledged once `receive` has returned."""
+        """Runs until the connection is lost. Events are acknowledged after `receive` returns."""
 
     def post(self, key: str, card: Card, thread: str, tried_at: float | None) -> Posted:
-        """If a try that began at `tried_at` got through after all, this finds its message."""
+        """If an earlier attempt at `tried_at` succeeded after all, returns that message."""
 
     def update(self, key: str, card: Card, message: str) -> None: ...

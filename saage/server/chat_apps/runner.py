@@ -25,7 +25,7 @@ from saage.server.chat_apps.sender import Sender
 from saage.server.chat_apps.store import Store
 from saage.server.chat_apps.watcher import Watcher
 from saage.server.jobs import Jobs
-from saage.server.settings import Fault, Feishu, Slack, refuse_faults, secret_problem
+from saage.server.settings import Feishu, Mistake, Slack, report_mistakes, secret_problem
 from saage.threads import in_daemon_thread
 from saage.workspace.secret_masker import WorkspaceMasker
 
@@ -35,11 +35,11 @@ _LONGEST_PAUSE_SECONDS = 60
 
 
 def chat_apps(jobs: Jobs) -> list[AppRunner]:
-    """A mistake in their settings stops the server before it serves."""
+    """A runner for each configured app. Invalid settings stop the server from starting."""
     written = {name: own for name, own in asdict(jobs.settings.chat_apps).items() if own}
     if not written:
         return []
-    refuse_faults(fault for name, own in written.items() for fault in _faults(name, own))
+    report_mistakes(mistake for name, own in written.items() for mistake in _mistakes(name, own))
     apps: dict[str, Slack | Feishu] = {}
     secrets: dict[str, str] = {}
     for name, own in written.items():
@@ -59,7 +59,7 @@ def _secrets(own: Slack | Feishu) -> dict[str, str]:
     return {key: text for key, text in asdict(own).items() if key in _SECRETS}
 
 
-def _faults(name: str, own: Slack | Feishu) -> Iterator[Fault]:
+def _mistakes(name: str, own: Slack | Feishu) -> Iterator[Mistake]:
     place = ("chat_apps", name)
     if needed := extras.missing(name):
         yield place, f"{name}: it needs {needed}"
@@ -105,7 +105,9 @@ class AppRunner:
         try:
             self._lock.acquire(timeout=0)
         except filelock.Timeout:
-            self._log("another server with this home has the app; this one takes over if it stops")
+            self._log(
+                "another saage server is connected to the app; this one takes over if it stops"
+            )
             self._lock.acquire(poll_interval=0.5)
         for run_id in self._store.runs():
             self._watcher.follow(run_id)
@@ -129,7 +131,7 @@ class AppRunner:
                 app.listen(self._receive)
                 wait, problem = 0.0, "the connection was lost, or did not open"
             except RateLimited as limit:
-                wait, problem = limit.seconds, "it asks for a pause"
+                wait, problem = limit.seconds, "it is rate limited"
             except Refused as refusal:
                 wait, problem = _REFUSED_SECONDS, f"error: {refusal}. Check it in server.yaml"
             except Exception as error:
@@ -141,7 +143,7 @@ class AppRunner:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _receive(self, event: Event) -> None:
-        """Keeps an event that may act. It must be quick: the services wait three seconds."""
+        """Store an event for later handling. It must be quick: the services wait three seconds."""
         is_ours = (
             isinstance(event, Click) or event.is_mention or self._store.in_thread(event.thread)
         )

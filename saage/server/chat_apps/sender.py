@@ -55,7 +55,7 @@ class Sender:
             self._store.sent(post.key, posted, None if post.tried_at else post.card)
 
     def _put_off(self, post: Post, refusal: Refused) -> None:
-        """It must not hold up the others. One that waits for an answer is never given up."""
+        """Retry later, so that it blocks no other post. An open gate's card is never dropped."""
         count = self._refusals[post.key] = self._refusals[post.key] + 1
         self._not_before[post.key] = time.monotonic() + min(2**count, _LONGEST_PAUSE_SECONDS)
         if count == 1:

@@ -158,7 +158,7 @@ def _errors(what: str) -> Iterator[None]:
             headers = {name.lower(): value for name, value in response.headers.items()}
             raise RateLimited(float(headers.get("retry-after", 30))) from None
         if response.status_code != 200 or (code := response.get("error")) in _OUTAGES:
-            raise ConnectionError(f"Slack is in trouble (HTTP {response.status_code})") from None
+            raise ConnectionError(f"Slack is unavailable (HTTP {response.status_code})") from None
         scope = f", it needs {response['needed']}" if response.get("needed") else ""
         raise Refused(f"Slack refused {what} ({code}{scope})") from None
 

@@ -1,4 +1,4 @@
-"""What one channel has sent us and what we show there. It outlives the server, and the runs."""
+"""A database of one channel's incoming events and saage's posts. It survives restarts."""
 
 from __future__ import annotations
 
@@ -35,15 +35,15 @@ CREATE TABLE IF NOT EXISTS first_start (at REAL);
 
 
 class Post(Struct):
-    """One message of ours, from the time that it is due."""
+    """A message that saage has posted, or is about to post."""
 
     key: str
     kind: Kind
-    card: Card  # as it should be
+    card: Card  # what it should show
     thread: str = ""
     run: str = ""
-    subject: str = ""  # the id of an asking, or a proposed launch as JSON
-    is_open: bool = False  # it has yet to become a receipt
+    subject: str = ""  # a gate's or question's id, or a proposed launch as JSON
+    is_open: bool = False  # it is still waiting for an answer
     user: str = ""  # who has answered it from here
     message: str = ""  # its id, once it is known to be posted
     posted_at: float = 0
@@ -55,7 +55,7 @@ class Post(Struct):
 
 
 def key_for(*parts: object) -> str:
-    """The same cause always names the same post, so a restart adds none twice."""
+    """A stable key, so that a restart never posts the same message twice."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
@@ -81,7 +81,7 @@ class Store:
         return [msgspec.json.decode(row["body"], type=Event) for row in rows]
 
     def begin(self, event: Event) -> bool:
-        """False if it was begun before, by a server that then stopped."""
+        """Mark the event as begun. Returns False if a server began it before, and then stopped."""
         is_begun = self._rows("SELECT is_begun FROM events WHERE id = ?", event.id)[0][0]
         self._rows("UPDATE events SET is_begun = 1 WHERE id = ?", event.id)
         return not is_begun
@@ -90,14 +90,14 @@ class Store:
         self._rows("UPDATE events SET body = NULL WHERE id = ?", event.id)
 
     def add(self, post: Post) -> None:
-        """Unless its key is known."""
+        """Does nothing if the key exists already."""
         row = msgspec.structs.asdict(post) | {"card": msgspec.json.encode(post.card)}
         marks = ", ".join("?" * len(row))
         query = f"INSERT OR IGNORE INTO posts ({', '.join(row)}) VALUES ({marks})"
         self._rows(query, *row.values())
 
     def change(self, key: str, card: Card, *, is_open: bool = False) -> None:
-        """One that is closed before it was ever posted is not posted."""
+        """Replace a post's card. A post that is closed before it was sent is never sent."""
         self._rows(
             "UPDATE posts SET card = ?, is_open = ?, is_due = ? OR tried_at IS NOT NULL"
             " WHERE key = ?",
@@ -121,7 +121,7 @@ class Store:
         return next(iter(self._posts(where, run)), None)
 
     def in_thread(self, thread: str) -> list[Post]:
-        """Those that are about a run, oldest first."""
+        """The thread's posts that belong to a run, oldest first."""
         where = "(thread = ? OR message = ?) AND +run != '' ORDER BY rowid"
         return self._posts(where, thread, thread)
 

@@ -1,4 +1,4 @@
-"""Follows the runs: a card for each gate, a receipt once it is answered, and a run's end."""
+"""Watches the runs, and posts a card for each gate, each answer and each run's end."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from saage.views.gates import answers_given
 
 _MOST_CARDS = 5  # open at once for one run, so that a fan-out cannot flood the channel
 _HANDOVER_SECONDS = 10  # a run looks interrupted while it passes from one process to another
-_REMOTE_SECONDS = 60  # each look at a handed-off run is an ssh login
+_REMOTE_SECONDS = 60  # each look at a remote run is an ssh login
 _UNFINISHED = ("running", "waiting")
 
 
@@ -27,7 +27,7 @@ class Watcher:
     def __init__(self, store: Store, cards: Cards, jobs: Jobs, log: Callable[[str], None]) -> None:
         self._store, self._cards, self._log = store, cards, log
         self._listing, self._runs = jobs.listing, jobs.runs
-        # The runs that are followed, and how each stood when it was last read.
+        # The runs being watched, and the state of each when it was last read.
         self._seen: dict[str, object] = {}
         self._live: dict[str, CachedRun] = {}  # held, or the cache might drop them between looks
         self._remote_at = 0.0
@@ -121,7 +121,7 @@ class Watcher:
         self._live.pop(run_id, None)
 
     def _count_old_runs(self, infos: list[ListedRun]) -> None:
-        """Those from before the first start get no cards, until they move again."""
+        """Runs that were waiting before the app first connected get no cards until they change."""
         since = self._store.first_start
         if old := sum(info.waits_for == "answer" and info.updated_at < since for info in infos):
             text = f"saage is connected. Waiting from before, with no card: {counted(old, 'run')}."
@@ -133,4 +133,4 @@ class Watcher:
             for info in infos:
                 if info.target and info.status == "running":
                     with suppress(UsageError):
-                        self._listing.info(info.run_id)  # which has its copy refreshed
+                        self._listing.info(info.run_id)  # triggers a refresh

@@ -131,7 +131,7 @@ def lines(
 def _review(
     state: ServerState, subject: Subject | None, newest: str, q: str, page: int, have: str
 ) -> dict[str, Any]:
-    """A page that asks again keeps the version that it has, and is told if there is a newer one."""
+    """A refreshing page keeps the version that it shows, and learns if there is a newer one."""
     held = (part.split("-") for part in have.split())
     version = next((parts[1] for parts in held if parts[0] == "diff" and parts[1:]), newest)
     view = zlib.crc32(ascii((q, page)).encode())
@@ -140,7 +140,7 @@ def _review(
         try:
             listing = _listing(state, subject, version, q, page)
         except Conflict as error:
-            if version != newest:  # they have turned the page, and the old one is forgotten
+            if version != newest:  # the old version is no longer cached
                 return _review(state, subject, newest, q, page, "")
             problem = error.web
     return {
@@ -174,7 +174,7 @@ def _lines_at(subject: Subject, version: str) -> str:
 
 
 def _candidates(state: ServerState, run: ListedRun, q: str) -> dict[str, list[ListedRun]]:
-    """By the heading that they are offered under. A handed-off run cannot be compared."""
+    """The runs to offer for comparison, by heading. Remote runs cannot be compared."""
     everything = state.listing.newest_first()
     infos = [
         info

@@ -60,7 +60,7 @@ def flows_part(state: ServerState, have: str, again: str) -> dict[str, Any]:
 
 
 def _fill_from_run(state: ServerState, run_id: str, forms: dict[str, Form]) -> str:
-    """Puts the run's values in its flow's form, or else says why not."""
+    """Fill in the form of the run's flow with the run's values. Returns a message if it cannot."""
     try:
         with state.runs.get(run_id).view() as run:
             created, opened = run.report.history.created, run.report.history.opened
@@ -82,13 +82,13 @@ def _fill_from_run(state: ServerState, run_id: str, forms: dict[str, Form]) -> s
     form.fields = fields_of(flow, {k: v for k, v in values.items() if k not in (*gone, *masked)})
     for field in form.fields:
         if field.name in masked:
-            field.doubt = "That run's value held a masked secret, so it is not filled in."
+            field.doubt = "That run's value contained a masked secret, so it is not filled in."
     settings, form.again = opened.settings, run_id
     form.provider, form.model = settings.provider.type, settings.provider.model
     limits = msgspec.to_builtins(settings.budget)
     form.budget = {key: str(limit).removesuffix(".0") for key, limit in limits.items()}
     notes = {
-        f"Its flow was another of this name, {created.flow_path or 'given in Python'}.": not same,
+        f"It used another flow with this name, {created.flow_path or 'given in Python'}.": not same,
         f"The flow no longer has {listed(gone)}.": gone,
         f"This form cannot set its {listed(lost := _not_in_forms(settings))}.": lost,
     }

@@ -25,7 +25,7 @@ _ON_HOME, _FAILED, _RECENT, _PER_PAGE = 20, 10, 8, 50
 def home(state: State, have: Have = "", again: str = "") -> Response:
     infos, parts = state.listing.newest_first(), set(have.split())
     waiting, running = matching(infos, "waiting"), matching(infos, "running")
-    waiting.sort(key=lambda info: info.updated_at, reverse=True)  # an old run may ask anew
+    waiting.sort(key=lambda info: info.updated_at, reverse=True)  # an old run may ask again
     # A card that is on the page stays answerable, however many have come since.
     asking = [i for n, i in enumerate(waiting) if n < _ON_HOME or f"gates-{i.run_id}" in parts]
     failed = attention.needing(infos)

@@ -19,7 +19,7 @@ from saage.views.climb_csv import as_csv
 from saage.views.log import LogText, RunLog
 from saage.views.report import Report, StepDetail
 from saage.views.report_html import report_page
-from saage.views.selection import in_latest_attempt, is_under_review, telling_step
+from saage.views.selection import in_latest_attempt, is_under_review, step_to_show
 from saage.views.steering import fork_places, has_agent_to_come, listens
 
 router = APIRouter()
@@ -33,7 +33,7 @@ _REPORT_POLICY = (
 
 class _Selection(Struct):
     picked: str  # as the address has it
-    shown: str  # the step that this stands for
+    shown: str  # the step to show for it
     has_moved: bool = False  # to a new attempt, so the address is out of date
     follows: bool = False  # it was the latest attempt when it was picked
     newer: str = ""  # the same step in the latest attempt, if a gate makes that matter
@@ -47,7 +47,7 @@ class _Selection(Struct):
 
     @property
     def version(self) -> str:
-        """While it follows, the page has this as a `data-version`, and so sends it back."""
+        """The page sends this `data-version` back for as long as it follows the latest attempt."""
         return f"follows-{quote(self.picked)}"
 
     @property
@@ -102,12 +102,12 @@ def run(
 
 
 def _selection(view: RunView, picked: str, have: list[str]) -> _Selection:
-    """A step that was picked in its latest attempt follows to the next, if a gate is involved.
+    """If a gate is involved, the selection moves on to the step's newest attempt.
 
-    So nobody reviews one attempt and approves another. Without a gate, a reader is left in peace.
+    This prevents reviewing one attempt and approving another. With no gate, the selection stays.
     """
     report, tree = view.report, view.report.tree
-    selection = _Selection(picked, telling_step(tree, picked))
+    selection = _Selection(picked, step_to_show(tree, picked))
     latest = in_latest_attempt(tree, selection.shown)
     follows = latest == selection.shown or selection.version in have
     if follows and latest != selection.shown and is_under_review(report.history, picked, latest):

@@ -80,7 +80,7 @@ main.addEventListener("refused", async (event) => {
   if (!meant.has(form)) return;
   if (!refusal.fields.keep_conflicts) return refresh();
   event.preventDefault();
-  if (!(await confirmed("Keep the files that conflict?", refusal.detail, "Keep them, and go on"))) return;
+  if (!(await confirmed("Keep the files that conflict?", refusal.detail, "Keep them and continue"))) return;
   meant.get(form).keep_conflicts = true;
   form.requestSubmit();
 });
@@ -88,7 +88,7 @@ main.addEventListener("refused", async (event) => {
 main.addEventListener("sent", ({ target: form, detail: { address, answer } }) => {
   if (!meant.has(form)) return;
   const { files, workspace, notes } = answer;
-  const did = address.endsWith("/apply") ? "Applied the changes to" : answer.is_redo ? "Brought back the changes to" : "Took back the changes to";
+  const did = address.endsWith("/apply") ? "Applied the changes to" : answer.is_redo ? "Restored the changes to" : "Undid the changes to";
   const count = `${files.length.toLocaleString("en")} file${files.length === 1 ? "" : "s"}`;
   const names = files.slice(0, 8).join(", ") + (files.length > 8 ? " and more" : "");
   const said = files.length ? `${did} ${count} in ${workspace}: ${names}` : `No file in ${workspace} needed to change.`;

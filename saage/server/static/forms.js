@@ -53,7 +53,7 @@ async function send(form, { address, body, signal }) {
     const refused = new CustomEvent("refused", { bubbles: true, cancelable: true, detail: { address, body, status: response.status, ...refusal } });
     if (!form.dispatchEvent(refused)) return;
     if (!refusal.fields.force || body.force) return showProblems(form, refusal);
-    if (await confirmed("Go on anyway?", refusal.detail, "Go on")) await send(form, { address, body: { ...body, force: true } });
+    if (await confirmed("Continue anyway?", refusal.detail, "Continue")) await send(form, { address, body: { ...body, force: true } });
     return;
   }
   const answer = await response.json();

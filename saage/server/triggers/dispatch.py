@@ -59,7 +59,7 @@ class Dispatcher:
         event_store.add(self.name, event_store.run_id_for(self.name, key), None)
 
     def dispatch_one(self) -> bool:
-        """Whether an event was dealt with."""
+        """Handle the next event. Returns whether there was one that could be handled."""
         if event_store.next_pending(self.name) is None:
             return False
         lock = filelock.FileLock(event_store.triggers_folder() / f"{self.name}.lock", timeout=0)
@@ -73,7 +73,7 @@ class Dispatcher:
                 self._start(event)
             elif self.trigger.overlap == "skip":
                 event_store.settle(event.run_id, "skipped")
-                self.log(f"skipped an event, since run {busy} is not over")
+                self.log(f"skipped an event, since run {busy} has not finished")
             else:
                 return False
             return True

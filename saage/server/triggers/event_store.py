@@ -1,6 +1,6 @@
-"""Every event that was ever taken, and what became of it. All of a user's servers share it.
+"""A database of all trigger events and their outcomes, shared by all of a user's servers.
 
-It outlives the runs, so an event whose run was pruned is still known.
+Events are kept when their runs are pruned, so they are never run twice.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def prepare() -> None:
 
 
 def add(trigger: str, run_id: str, knobs: bytes | None, *, replaces: bool = False) -> bool:
-    """Whether it is new. With no knobs, it is noted only so that it never starts a run."""
+    """Returns whether the event is new. With no knobs, it is recorded as skipped."""
     with _transaction() as database:
         row = (run_id, trigger, "skipped" if knobs is None else "pending", knobs)
         insert = "INSERT OR IGNORE INTO events (run_id, source, state, knobs) VALUES (?, ?, ?, ?)"
@@ -110,7 +110,7 @@ def mark(name: str, first: float) -> float:
 
 
 def advance(name: str, value: float) -> bool:
-    """Whether this call moved the mark on. Of two servers that try, one does."""
+    """Move the mark forward. If two servers try, only one gets True."""
     with _transaction() as database:
         query = "UPDATE marks SET value = ? WHERE name = ? AND value < ?"
         return database.execute(query, (value, name, value)).rowcount == 1

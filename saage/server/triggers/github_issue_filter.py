@@ -1,4 +1,4 @@
-"""Which of GitHub's issues start a run. Both the webhook and the poller ask here."""
+"""Decides which GitHub issues start a run, for both the webhook and the poller."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Issue(Struct):
 
     @property
     def key(self) -> str:
-        """However it arrives, and however often, an issue is one event."""
+        """An issue counts as one event, however often and by whichever route it arrives."""
         return f"issue {self.id}"
 
     @property

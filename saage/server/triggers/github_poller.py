@@ -49,7 +49,7 @@ class Poller:
             await self._take_changes(client, max(self._start, cursor - _LAG_SECONDS))
 
     async def _skip_old(self, client: httpx2.AsyncClient) -> None:
-        """Else a comment on an issue that was labelled long ago would look like a new label."""
+        """Skip old issues, or a new comment on one would look like a new label."""
         query = {"state": "open", "labels": ",".join(self._trigger.labels)}
         async for _, page in self._pages(client, self._listing(query)):
             for issue in page:
@@ -84,7 +84,7 @@ class Poller:
     async def _pages(
         self, client: httpx2.AsyncClient, url: httpx2.URL
     ) -> AsyncIterator[tuple[str | None, list[Issue]]]:
-        """Each with its ETag. There are none if nothing has changed."""
+        """Yields each page with its ETag, or nothing if the listing has not changed."""
         while (response := await self._get(client, url)).status_code != 304:
             if response.status_code != 200:
                 hint = "; check `repo` and `token`" if response.is_client_error else ""
@@ -98,7 +98,7 @@ class Poller:
                 raise UsageError("the next page is on another host, which must not get the token")
 
     async def _get(self, client: httpx2.AsyncClient, url: httpx2.URL) -> httpx2.Response:
-        """Waits out a rate limit, so that a long listing goes on from where it was."""
+        """Waits out a rate limit, so that a long listing continues from where it was."""
         etag, backoff = self._etags.get(str(url)), 60.0
         while True:
             await asyncio.sleep(max(self._not_before - time.time(), 0))

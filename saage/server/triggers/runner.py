@@ -20,11 +20,11 @@ from saage.server.background import PeriodicTask, log
 from saage.server.flow_list import FlowList
 from saage.server.settings import (
     Cron,
-    Fault,
     GitHubIssues,
+    Mistake,
     Settings,
     Trigger,
-    refuse_faults,
+    report_mistakes,
     secret_problem,
 )
 from saage.server.triggers import event_store
@@ -41,7 +41,7 @@ _SHORTEST_SECRET = 16
 
 
 class TriggerRunner:
-    """Making it checks the triggers, so that a mistake stops the server before it serves."""
+    """The constructor checks the triggers, so that a mistake stops the server from starting."""
 
     def __init__(self, settings: Settings, flows: FlowList) -> None:
         _check_triggers(settings.triggers, flows)
@@ -109,15 +109,15 @@ async def _send_digest(digest: Digest) -> None:
 
 
 def _check_triggers(triggers: Mapping[str, Trigger], flows: FlowList) -> None:
-    """What needs the flows and the secrets, and so cannot be checked as the file is read."""
-    refuse_faults(
+    """The checks that need the flows and secrets, and so cannot run while the file is loaded."""
+    report_mistakes(
         (("triggers", name, *keys), f"trigger {name!r}: {message}")
         for name, trigger in triggers.items()
-        for keys, message in _faults(name, trigger, flows)
+        for keys, message in _mistakes(name, trigger, flows)
     )
 
 
-def _faults(name: str, trigger: Trigger, flows: FlowList) -> Iterator[Fault]:
+def _mistakes(name: str, trigger: Trigger, flows: FlowList) -> Iterator[Mistake]:
     if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,39}", name, re.ASCII):
         yield (), "its name must be up to 40 letters, digits, _ and -"
     if isinstance(trigger, GitHubIssues) and not (trigger.secret or trigger.poll):
@@ -126,7 +126,7 @@ def _faults(name: str, trigger: Trigger, flows: FlowList) -> Iterator[Fault]:
         if (written := getattr(trigger, key, None)) and (problem := _secret_problem(key, written)):
             yield (key,), problem
     try:
-        yield from _flow_faults(trigger, flows)
+        yield from _flow_mistakes(trigger, flows)
     except UsageError as error:
         yield ("flow",), str(error)
 
@@ -143,7 +143,7 @@ def _secret_problem(key: str, written: str) -> str | None:
     return None
 
 
-def _flow_faults(trigger: Trigger, flows: FlowList) -> Iterator[Fault]:
+def _flow_mistakes(trigger: Trigger, flows: FlowList) -> Iterator[Mistake]:
     info = flows.for_trigger(trigger.flow)
     flow = load_flow(info.path, given=list(trigger.knobs))
     for key in knobs.required_inputs(flow):

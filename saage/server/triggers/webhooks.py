@@ -1,4 +1,4 @@
-"""Receives webhooks. A signature stands in for the server's token."""
+"""Receives webhooks. They are authenticated by signature, not by the server's token."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _MOST_SKEW_SECONDS = 300
 
 
 def router(dispatchers: Mapping[str, Dispatcher], secrets: Mapping[str, str]) -> APIRouter:
-    """Both are by the trigger's name. Only a trigger that has a secret takes webhooks."""
+    """Both mappings are keyed by trigger name. Only triggers with a secret accept webhooks."""
     routes = APIRouter(include_in_schema=False)
 
     @routes.post("/hooks/{name}")

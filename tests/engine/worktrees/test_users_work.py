@@ -201,7 +201,7 @@ def failing(run):
 def test_prune_spares_the_only_copy_and_its_advice_works(project):
     save(project, failing("echo hours > new")).run()
     pruned = project.saage("prune", "--older-than", "0", code=0)
-    assert pruned.stdout == "" and "Spared r" in pruned.stderr and "--force" in pruned.stderr
+    assert pruned.stdout == "" and "Kept r" in pruned.stderr and "--force" in pruned.stderr
     assert saage.prune_runs(0, dry_run=True, force=True) == ["r"]
     advice = pruned.stderr.partition("patch: ")[2].splitlines()[0]
     subprocess.run(["git", "apply"], input=subprocess.check_output(shlex.split(advice)), check=True)

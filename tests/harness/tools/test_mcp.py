@@ -150,5 +150,5 @@ def test_a_silent_server_is_given_up_and_stopped(servers, work, monkeypatch):
 
 def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.setattr("saage.extras.find_spec", lambda name: None)
-    with pytest.raises(UsageError, match=re.escape('pip install ".[mcp]"')):
+    with pytest.raises(UsageError, match=re.escape('[mcp]"')):
         require_mcp()

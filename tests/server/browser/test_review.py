@@ -116,16 +116,16 @@ def test_undo_asks_first_and_never_turns_into_a_redo(page, served, start, work):
     button(page, "Undo the changes").dblclick()
     expect(page.locator("dialog")).to_contain_text("later edits conflict in b.")
     assert (work / "a").exists()
-    button(page, "Keep them, and go on").click()
-    expect(page.locator(".done")).to_contain_text(f"Took back the changes to 1 file in {work}: a")
+    button(page, "Keep them and continue").click()
+    expect(page.locator(".done")).to_contain_text(f"Undid the changes to 1 file in {work}: a")
     expect(page.locator(".done")).to_contain_text("since later edits conflict: b")
     expect(page.locator(".done")).to_be_focused()
     assert not (work / "a").exists() and (work / "b").read_text() == "mine\n"
 
-    button(page, "Bring back").click()
+    button(page, "Restore").click()
     served.post(f"/api/jobs/{job}/undo")  # from elsewhere, while the question is open
     expect(page.locator(".actions button")).to_have_text("Undo")
-    button(page, "Bring them back").click()
+    button(page, "Restore them").click()
     expect(page.locator(".actions .problem")).to_contain_text("nothing was changed")
     assert (work / "a").exists()
 
