@@ -177,7 +177,8 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def listed(names: tuple[str, ...], most: int = 8) -> str:
+def listed(names: Iterable[str], most: int = 8) -> str:
+    names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 

@@ -172,7 +172,7 @@ async def fork_run_async(run: str, step: str, **options: Unpack[ForkOptions]) ->
 @checked
 def compare_runs(run: str, other: str, *, stat: bool = False, binary: bool = True) -> Comparison:
     """Compare two runs' results and files. The options are those of `diff_run`."""
-    from saage.workspace.run_compare import diff_between
+    from saage.workspace.run_changes import diff_between
 
     one, two = _local(run, "compared"), _local(other, "compared")
     options = _diff_options(stat, binary)

@@ -253,7 +253,7 @@ def _is_half_made(folder: RunFolder, older_than: float) -> bool:
 
 def _reason_to_spare(folder: RunFolder) -> str:
     """The work that would be lost with the run, and how to get it. Empty if there is none."""
-    from saage.engine.worktrees.unmerged import unmerged_work
+    from saage.engine.worktrees.cleanup import unmerged_work
     from saage.workspace.run_apply import unapplied_work
 
     if folder.is_remote:

@@ -16,7 +16,7 @@ from saage import __version__
 from saage.engine.open_run import DICT_FLOW, Opened, load_again, resumed
 from saage.engine.options import Resume
 from saage.engine.run_context import Hooks, RunContext
-from saage.engine.worktrees.whole_run import made_from, making
+from saage.engine.worktrees.whole_run import create_worktree, creating_run
 from saage.errors import UsageError
 from saage.files import write_whole
 from saage.runs import paths
@@ -26,7 +26,7 @@ from saage.runs.messages import Usage
 from saage.runs.records import Fork, RunCreated
 from saage.threads import to_its_end
 from saage.values import listed
-from saage.workspace.run_worktree import Since
+from saage.workspace.run_worktree import ForkState
 from saage.workspace.scan import IGNORED, Entries
 from saage.workspace.snapshots import Snapshot, Snapshots, changed_files, edits_in, overall
 from saage.workspace.tracker import snapshots_of
@@ -63,7 +63,7 @@ async def forked(
         if new.ledger.exists():
             raise UsageError(f"run {new.id} exists already. Choose another --run-id.")
         async with AsyncExitStack() as stack:
-            with making(folder):
+            with creating_run(folder):
                 warnings = await to_its_end(_build, folder, point, theirs, taken)
                 run = await stack.enter_async_context(resumed(Opened(folder), resume, hooks))
                 folder.publish()
@@ -144,7 +144,7 @@ def _build(
     if origin := settings.origin:
         own_from = sum(each.number < origin.own_from for each in taken)
         settings = replace(settings, origin=replace(origin, own_from=own_from))
-    settings, more = made_from(folder, settings, own, _since(point, theirs, taken))
+    settings, more = create_worktree(folder, settings, own, _since(point, theirs, taken))
     lines = point.ledger(folder, _created(folder, point, taken), settings)
     write_whole(folder.ledger, lines, mode=0o600)
     for name in (DICT_FLOW, "masked_names"):
@@ -177,14 +177,14 @@ def _copied(folder: RunFolder, theirs: Snapshots, taken: list[Snapshot]) -> Snap
     return own
 
 
-def _since(point: ForkPoint, theirs: Snapshots, taken: list[Snapshot]) -> Since:
+def _since(point: ForkPoint, theirs: Snapshots, taken: list[Snapshot]) -> ForkState:
     kept = {each.number for each in taken}
     later = [each for each in theirs.all if each.number not in kept]
     made = overall(edits_in(each for each in later if each.cause == "run"))
     written = {path for each in theirs.made_by() for path in each.edits}
     others = overall(edits_in(each for each in later if each.cause == "user"))
     parents = {path.rpartition("/")[0] for path in made}  # what they hold says more
-    return Since(
+    return ForkState(
         at=point.at,
         commits=[c for c, (count, _) in theirs.commits.items() if count and point.was_a_result(c)],
         added=[path for path, edit in made.items() if edit.old is None],

@@ -85,10 +85,10 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[RunContext]:
             )
         warnings: list[str] = []
         if start.worktree:
-            from saage.engine.worktrees.whole_run import move_apart
+            from saage.engine.worktrees.whole_run import start_in_worktree
 
             await run.aclose()
-            settings, warnings = await to_its_end(move_apart, folder, run.settings)
+            settings, warnings = await to_its_end(start_in_worktree, folder, run.settings)
             run = RunContext(flow, settings, hooks, given)
         async with _recording(run, folder, History(), size=0) as recorder:
             if isinstance(source, Mapping):

@@ -77,7 +77,7 @@ class ResumedFiles:
 
     def warnings(self) -> Iterator[str]:
         if self._left_out:
-            yield f"--from could not rewind {listed(tuple(self._left_out))}"
+            yield f"--from could not rewind {listed(self._left_out)}"
         undone = self._snapshots.undone()
         made = [each for each in self._snapshots.made_by() if each.number in undone]
         firsts = {undone[each.number].by[0]: each for each in reversed(made)}

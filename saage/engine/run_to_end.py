@@ -94,7 +94,7 @@ async def _walk(run: RunContext) -> StepFinished:
 
         isolation = isolate(run, run.settings.origin)
     if (run.recorder.folder.path / "git/config").exists():
-        from saage.engine.worktrees.branch import rewind_branch
+        from saage.engine.worktrees.cleanup import rewind_branch
 
         await to_its_end(rewind_branch, run)
     if run.takes_snapshots or run.settings.origin:
@@ -176,9 +176,9 @@ async def _end(run: RunContext, ended: RunEnded) -> None:
         await stop_commands(recorder, _not_waiting(recorder.history, ended.status))
         is_paused = ended.status in ("waiting", "interrupted")
         if not is_paused and (recorder.folder.path / "git").exists():
-            from saage.engine.worktrees.cleanup import sweep
+            from saage.engine.worktrees.cleanup import remove_worktrees
 
-            await sweep(run, resumable=ended.status != "completed")
+            await remove_worktrees(run, resumable=ended.status != "completed")
     if recorder.folder.spares.exists():
         with suppress(OSError):
             await asyncio.to_thread(remove, recorder.folder.spares)

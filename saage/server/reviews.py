@@ -22,7 +22,6 @@ from saage.server.state import ServerState
 from saage.views.diff import Patch
 from saage.workspace import run_changes
 from saage.workspace.gate_changes import commits_at
-from saage.workspace.run_compare import own_snapshots
 from saage.workspace.snapshots import Snapshots, edits_in
 
 
@@ -95,7 +94,7 @@ def version_of(state: ServerState, subject: Subject) -> str:
         own = changes_of(state, run_id).version
         with state.runs.get(run_id).view() as view:
             folder, lines = view.folder, view.report.history.lines
-        counts.append((own, own_snapshots(_snapshots(folder), lines)))
+        counts.append((own, run_changes.own_snapshots(_snapshots(folder), lines)))
     return _digest(counts)
 
 

@@ -14,22 +14,21 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterable, KeysView, Mapping
 from contextlib import ExitStack, suppress
-from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
 from saage.files import remove
+from saage.workspace.disk import Status, is_folder, is_obstructed, status_key, status_of
 from saage.workspace.git import Git, TreeEntry
 from saage.workspace.modes import Modes, changed_modes, folders_of, write_modes
-from saage.workspace.walk import CACHES, files_under, folders_above
+from saage.workspace.walk import CACHES, files_under
 
-_Status = tuple[int, int, int, int]
-_status = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino")
+_CHANGE_TIME = 3  # its index in a `Status`
 _TICK_MS = 20
 
 
 class _Folder(NamedTuple):
-    status: _Status | None  # None: list it each time
+    status: Status | None  # None: list it each time
     traits: object
 
 
@@ -44,13 +43,13 @@ class Checkout:
         self.indexed: set[str] | None = None  # the files in its index, if that is known
         self._git, self._usual, self._varied = git, usual, varied
         self._modes: Modes = {}
-        self._files: dict[str, _Status] = {}  # those that are as they were written
+        self._files: dict[str, Status] = {}  # those that are as they were written
         self._folders: dict[str, _Folder] = {}  # likewise; each ends in `/`, but for the top
         self._wanted: set[str] = set()  # the folders that it should have
         self._strays: set[str] = set()  # what else those folders have been seen to hold
         self._counts: Counter[str] = Counter()  # by folder, of the commit's files
         self._indexed_commit = ""
-        self._index_status: _Status | None = None
+        self._index_status: Status | None = None
 
     @property
     def untouched(self) -> KeysView[str]:
@@ -65,12 +64,12 @@ class Checkout:
         """Find what has been touched or added."""
         if self.is_at_rest:
             return
-        if self._index_status != _status_of(self.index):
+        if self._index_status != status_of(self.index):
             self._forget("")
             self.indexed, self._indexed_commit = None, ""
         for prefix in sorted(self._folders):
             folder, place = self._folders.get(prefix), os.path.join(self.top, prefix[:-1])
-            if folder and (folder.status is None or folder.status != _status_of(place)):
+            if folder and (folder.status is None or folder.status != status_of(place)):
                 if folder.traits == _traits(place):
                     self._list(prefix)
                 else:
@@ -97,7 +96,7 @@ class Checkout:
         found: set[str] = set()
         for path in self.others():
             if set(path.split("/")).isdisjoint(skipped):
-                if _is_folder(place := self.top / path):
+                if is_folder(place := self.top / path):
                     found.update(f"{path}/{name}" for name in files_under(place, skipped))
                 else:
                     found.add(path)
@@ -109,18 +108,18 @@ class Checkout:
             return True
         others = self.others()
         added = (self.top / path for path in others if path.split("/")[-1] not in CACHES)
-        return not self._lost().issubset(others) or any(map(_is_folder, added))
+        return not self._lost().issubset(others) or any(map(is_folder, added))
 
     def move_index(self, place: Path) -> None:
         self.index = self.index.replace(place)
-        self._index_status = _status_of(place)
+        self._index_status = status_of(place)
 
     def note_index(self, names: set[str], commit: str) -> None:
         """The index now holds these files, as that commit has them."""
         for path in self._files.keys() - names:
             del self._files[path]
         self.indexed, self._indexed_commit = names, commit
-        self._index_status = _status_of(self.index)
+        self._index_status = status_of(self.index)
 
     def clear(self) -> None:
         """Delete what the last look did not find untouched."""
@@ -136,7 +135,6 @@ class Checkout:
         self, commit: str, modes: Modes, links: Mapping[str, str], workspace: Path, also: set[str]
     ) -> None:
         """Write what is missing or differs, and the files `also`. It deletes no strays."""
-        gone = TreeEntry("0", "0" * len(commit))
         self.is_at_rest = False
         self._index_status = None  # if this fails midway, nothing is trusted
         stale = self._take_entries(commit) | changed_modes(self._modes, modes) | also
@@ -161,17 +159,16 @@ class Checkout:
                 shutil.copy2(self.index, scratch / "index")
                 if commit != self._indexed_commit:
                     listed = (*self.indexed.difference(self.entries), *paths)
-                    lines = (f"{' '.join(self.entries.get(p, gone))}\t{p}" for p in listed)
-                    git.feed("update-index", names=lines, by="--index-info")
+                    git.stage({path: self.entries.get(path) for path in listed})
             git.feed("checkout-index", "--force", "--index", names=sorted(paths))
             os.replace(scratch / "index", self.index)
         for path, target in links.items():
-            if _is_clear(self.top, path):
+            if not is_obstructed(self.top, path):
                 remove(link := self.top / path)
                 if target:
                     link.parent.mkdir(parents=True, exist_ok=True)
                     link.symlink_to(target, os.path.isdir(target))
-        if _is_clear(self.top, f"{workspace.as_posix()}/"):
+        if not is_obstructed(self.top, f"{workspace.as_posix()}/"):
             (self.top / workspace).mkdir(parents=True, exist_ok=True)
         write_modes(self.top, paths | self._wanted, modes, self._usual)
         self._remember(paths, links)
@@ -199,27 +196,31 @@ class Checkout:
 
     def _remember(self, paths: set[str], links: Collection[str]) -> None:
         start, behind = os.path.join(self.top, ""), tuple(f"{path}/" for path in links)
-        files = {p: _status_of(start + p) for p in paths if not f"{p}/".startswith(behind)}
+        files = {p: status_of(start + p) for p in paths if not f"{p}/".startswith(behind)}
         folders = {}
         for prefix in ("", *sorted(self._wanted)):
-            status, known = _status_of(start + prefix[:-1]), self._folders.get(prefix)
+            status, known = status_of(start + prefix[:-1]), self._folders.get(prefix)
             if not (known and known.status == status):
                 folders[prefix] = status
         now = self._clock_after([*files.values(), *folders.values()])
-        self._files |= {p: status for p, status in files.items() if status and status[0] < now}
+        self._files |= {
+            p: status for p, status in files.items() if status and status[_CHANGE_TIME] < now
+        }
         for prefix, status in folders.items():
             self._folders.pop(prefix, None)
             is_reached = not prefix or prefix[: prefix.rfind("/", 0, -1) + 1] in self._folders
             if status and is_reached and (traits := _traits(start + prefix[:-1])):
-                self._folders[prefix] = _Folder(status if status[0] < now else None, traits)
+                self._folders[prefix] = _Folder(
+                    status if status[_CHANGE_TIME] < now else None, traits
+                )
         self._strays -= {p for p in self._strays if p in self._files or f"{p}/" in self._folders}
         for prefix in folders.keys() & self._folders.keys():
             self._list(prefix)
         self.note_index(set(self.entries), self.commit)
 
-    def _clock_after(self, statuses: Iterable[_Status | None]) -> int:
+    def _clock_after(self, statuses: Iterable[Status | None]) -> int:
         """The file system's time. A file can change again within one tick, and keep its status."""
-        newest = max((status[0] for status in statuses if status), default=0)
+        newest = max((status[_CHANGE_TIME] for status in statuses if status), default=0)
         for _ in range(_TICK_MS):
             os.utime(self.index.parent)
             if (now := self.index.parent.stat().st_mtime_ns) > newest:
@@ -237,7 +238,7 @@ class Checkout:
                 stack.callback(os.close, top)
             for path, status in self._files.items():
                 try:
-                    if _status(lstat(start + path, dir_fd=top)) != status:
+                    if status_key(lstat(start + path, dir_fd=top)) != status:
                         found.append(path)
                 except OSError:
                     found.append(path)
@@ -258,33 +259,16 @@ class Checkout:
             self._strays.add(prefix[:-1])
 
 
-def _status_of(place: str | Path) -> _Status | None:
-    try:
-        status: _Status = _status(os.lstat(place))
-    except OSError:
-        return None
-    return status
-
-
 def _traits(folder: str) -> object:
     """What can be changed of a folder besides what it holds. None if it is no folder."""
     try:
         status = os.lstat(folder.rstrip(os.sep))
     except OSError:
         return None
+    if not stat.S_ISDIR(status.st_mode):
+        return None
     attributes = {}
     if hasattr(os, "listxattr"):
         with suppress(OSError):
             attributes = {name: os.getxattr(folder, name) for name in os.listxattr(folder)}
-    is_folder = stat.S_ISDIR(status.st_mode)
-    return (status.st_mode, status.st_uid, status.st_gid, attributes) if is_folder else None
-
-
-def _is_folder(place: Path) -> bool:
-    return place.is_dir() and not place.is_symlink()
-
-
-def _is_clear(top: Path, path: str) -> bool:
-    """Whether no file or link stands where a folder above it must."""
-    places = (top / folder for folder in folders_above(path))
-    return not any(place.is_symlink() or place.is_file() for place in places)
+    return status.st_mode, status.st_uid, status.st_gid, attributes

@@ -24,7 +24,7 @@ from saage.workspace.git import GITLINK, UserGit
 from saage.workspace.restore import Conflict
 from saage.workspace.scan import IGNORED, Entries, Entry
 from saage.workspace.snapshots import Edit, Snapshots, edits_in, overall
-from saage.workspace.user_repository import Blob, UserRepository, stage
+from saage.workspace.user_repository import Blob, UserRepository
 from saage.workspace.walk import folders_above
 
 HOOKS = "git:hooks"  # ends the path of the work in which hooks run; no id has a colon
@@ -58,15 +58,11 @@ def note_start(snapshots: Snapshots) -> None:
     snapshots.note_commit(UserGit(snapshots.top).resolve("HEAD") or "", 0, ())
 
 
-def plan_commit(repository: UserRepository, choose: Choose, masker: Masker) -> Plan:
-    return _Planner(repository, choose, masker).plan()
-
-
-class _Planner:
+class Planner:
     def __init__(self, repository: UserRepository, choose: Choose, masker: Masker) -> None:
         self._repository, self._snapshots, self._masker = repository, repository.snapshots, masker
         self._branch, self._parent = repository.head()
-        self._head = repository.files(self._parent)
+        self._head = repository.git.files(self._parent)
         found = _changes(self._snapshots)
         self._changes = {repository.prefix + name: found[name] for name in choose(found)}
 
@@ -83,7 +79,7 @@ class _Planner:
         wanted = {p: m for p, m in pending.items() if p in head or not (m[0].old or p in conflicts)}
         repository.read({path: made[0].old for path, made in wanted.items()})
         repository.read({path: made[-1].new for path, made in wanted.items()})
-        staged = repository.files(index := repository.index())
+        staged = repository.git.files(index := repository.index())
         committed, restaged = {}, {}
         for path in pending.keys() - conflicts:
             try:
@@ -96,15 +92,32 @@ class _Planner:
                         restaged[path] = self._applied(path, own, later)
             except Conflict:
                 conflicts.add(path)
-        tree, new_index = repository.tree(self._parent, committed), repository.tree(index, restaged)
+        tree, new_index = (
+            repository.git.tree_with(self._parent, committed),
+            repository.git.tree_with(index, restaged),
+        )
         # A file in the place of a folder, or the reverse, pushes out whatever was there.
         for old, new in ((self._parent, tree), (index, new_index)):
             conflicts |= repository.git.changes(old, new).keys() - committed.keys()
         if conflicts:
-            raise StepError("conflict", _cannot_tell(sorted(map(repository.name, conflicts))))
+            raise StepError(
+                "conflict",
+                "the run's changes cannot be separated from your uncommitted work in "
+                f"{self._listed(conflicts)}, so nothing was committed. Commit those files yourself "
+                "(or have git ignore them, if they are untracked) and resume. Or leave them out "
+                "with `paths` and resume with --force.",
+            )
         if exposed := [path for path, blob in committed.items() if self._adds_secret(path, blob)]:
-            raise StepError("conflict", _holds_secret(sorted(map(repository.name, exposed))))
+            raise StepError(
+                "conflict",
+                f"the run wrote one of your secrets into {self._listed(exposed)}, so nothing was "
+                "committed. If the file is new, delete it or have git ignore it. Otherwise remove "
+                "the secret and commit the file yourself. Then resume.",
+            )
         return replace(plan, tree=tree, old_index=index, new_index=new_index) if committed else plan
+
+    def _listed(self, paths: Iterable[str]) -> str:
+        return listed(sorted(map(self._repository.name, paths)))
 
     def _adds_secret(self, path: str, blob: Blob) -> bool:
         """Snapshots are searched first, since reading a blob costs a process."""
@@ -113,14 +126,11 @@ class _Planner:
             text = MASK.sub("", os.fsdecode(data))
             return {found[0] for found in MASK.finditer(self._masker.text(text))}
 
-        def secrets_of(blob: Blob) -> set[str]:
-            git = self._repository.git
-            return secrets(git.output("cat-file", "blob", blob.blob)) if blob else set()
-
         versions = {c.new for c in self._changes[path] if self._masker and c.new and c.new.digest}
         if not any(secrets(self._snapshots.read(entry)) for entry in versions):
             return False
-        return bool(secrets_of(blob) - secrets_of(self._head.get(path)))
+        git = self._repository.git
+        return bool(secrets(git.read(blob)) - secrets(git.read(self._head.get(path))))
 
     def _leave_out(self) -> list[str]:
         """Forget the files that git ignores by now, and those of the repositories returned."""
@@ -172,7 +182,7 @@ class _Planner:
         """The run's new files that are one of the user's untracked files under another name."""
         repository, untracked = self._repository, defaultdict(set)
         at_start = repository.git.resolve(next(iter(self._snapshots.commits)))
-        tracked = self._head.keys() | repository.files(at_start or "")
+        tracked = self._head.keys() | repository.git.files(at_start or "")
         for snapshot in self._snapshots.all:
             for name, (_, new) in snapshot.edits.items() if snapshot.cause == "user" else ():
                 if new and new.digest and (path := repository.prefix + name) not in tracked:
@@ -227,7 +237,7 @@ class _Planner:
         return repository.blob(path, new)
 
 
-def land(repository: UserRepository, plan: Plan, commit: str) -> bool:
+def move_branch(repository: UserRepository, plan: Plan, commit: str) -> bool:
     """Update the index, and then move the branch. False if either has changed since the plan.
 
     In that order, a kill in between leaves the run's edits staged, and not their reverse. A second
@@ -237,11 +247,11 @@ def land(repository: UserRepository, plan: Plan, commit: str) -> bool:
     if git.maybe("merge-base", "--is-ancestor", commit, plan.branch or "HEAD") is None:
         repository.refuse_midway()
         changes = git.changes(plan.old_index, plan.new_index)
-        staged = repository.files(repository.index())
+        staged = repository.git.files(repository.index())
         is_as_planned = all(staged.get(path) in change for path, change in changes.items())
         if not is_as_planned or repository.head() != (plan.branch, plan.parent):
             return False
-        stage(git, {path: change.new for path, change in changes.items()})
+        git.stage({path: change.new for path, change in changes.items()})
         subject = git("log", "-1", "--no-show-signature", "--format=%s", commit)
         git("update-ref", "-m", f"commit: {subject}", "HEAD", commit, plan.parent)
     git.attempt("update-index", "-q", "--refresh")
@@ -252,12 +262,14 @@ def land(repository: UserRepository, plan: Plan, commit: str) -> bool:
 # Hooks run in the workspace, as they do for `git commit`, so they can reach the user's work.
 
 
-def spoiled(repository: UserRepository, plan: Plan, work: str) -> tuple[Entries, list[str]]:
+def hook_damage(repository: UserRepository, plan: Plan, work: str) -> tuple[Entries, list[str]]:
     """The files whose uncommitted work hooks took away, as a stash does, each as it was; and those
     with the user's work in them that hooks rewrote. Paths are from the workspace.
     """
     edits, now = _edits_by(repository, plan, work), repository.snapshots.files
-    planned, head = (repository.files(tree) if edits else {} for tree in (plan.tree, plan.parent))
+    planned, head = (
+        repository.git.files(tree) if edits else {} for tree in (plan.tree, plan.parent)
+    )
     has_stashed = (repository.git.resolve("refs/stash") or "") != plan.stash
     taken, rewritten = {}, []
     for path, (old, new) in edits.items():
@@ -275,7 +287,10 @@ def spoiled(repository: UserRepository, plan: Plan, work: str) -> tuple[Entries,
 def with_staged(repository: UserRepository, plan: Plan, tree: str, work: str) -> Plan:
     """With what hooks changed and staged in `tree`, but none of the user's work that they added."""
     edits, now = _edits_by(repository, plan, work), repository.snapshots.files
-    own, staged = repository.git.changes(plan.parent, plan.tree), repository.files(plan.new_index)
+    own, staged = (
+        repository.git.changes(plan.parent, plan.tree),
+        repository.git.files(plan.new_index),
+    )
     committed, restaged = {}, {}
     for path, (planned, new) in repository.git.changes(plan.tree, tree).items():
         before = edits[path].old if path in edits else _file(now.get(repository.name(path)))
@@ -288,7 +303,10 @@ def with_staged(repository: UserRepository, plan: Plan, tree: str, work: str) ->
                 merged = repository.merged(planned, repository.blob(path, before), new)
                 restaged[path] = repository.merged(staged.get(path), planned, merged)
                 committed[path] = merged
-    tree, index = repository.tree(plan.tree, committed), repository.tree(plan.new_index, restaged)
+    tree, index = (
+        repository.git.tree_with(plan.tree, committed),
+        repository.git.tree_with(plan.new_index, restaged),
+    )
     is_empty = not repository.git.changes(plan.parent, tree)
     return replace(plan, tree="" if is_empty else tree, new_index=index)
 
@@ -298,7 +316,7 @@ def _edits_by(repository: UserRepository, plan: Plan, work: str) -> dict[str, Ed
     made = overall(edits_in(each for each in later if each.cause == "run" and work in each.by))
     files = {repository.prefix + name: Edit(*map(_file, edit)) for name, edit in made.items()}
     edits = {path: edit for path, edit in files.items() if edit.old != edit.new}
-    tracked = edits.keys() & repository.files(plan.tree if edits else "")
+    tracked = edits.keys() & repository.git.files(plan.tree if edits else "")
     repository.read({path: edits[path].old for path in tracked})
     repository.read({path: edits[path].new for path in tracked})
     return edits
@@ -343,19 +361,3 @@ def _joined(changes: list[_Change]) -> list[_Change]:
         is_more = joined and joined[-1].by == change.by
         joined.append(change._replace(old=joined.pop().old) if is_more else change)
     return joined
-
-
-def _cannot_tell(paths: list[str]) -> str:
-    return (
-        f"the run's changes cannot be told from your uncommitted work in {listed(tuple(paths))}, "
-        "so nothing was committed. Commit each of these yourself, or have git ignore it if it is "
-        "untracked, and resume. Or leave it out with `paths`, and resume with --force."
-    )
-
-
-def _holds_secret(paths: list[str]) -> str:
-    return (
-        f"the run wrote one of your secrets into {listed(tuple(paths))}, so nothing was committed. "
-        "If such a file is new, delete it or have git ignore it. Or put it right and commit it "
-        "yourself. Then resume."
-    )

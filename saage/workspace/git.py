@@ -67,10 +67,10 @@ class Git:
         return replace(self, variables={**self.variables, "GIT_INDEX_FILE": str(index)})
 
     @contextmanager
-    def scratch(self, parent: Path) -> Iterator[tuple[Git, Path]]:
+    def scratch(self, parent: Path | None = None) -> Iterator[tuple[Git, Path]]:
         """With an index of its own, so that no kill leaves a lock in a later call's way."""
         with tempfile.TemporaryDirectory(dir=parent, prefix="scratch-") as folder:
-            yield self.using(Path(folder, "index")), Path(folder)
+            yield self.using(Path(folder, "index")), Path(folder).resolve()
 
     def attempt(self, *args: str | Path, stdin: bytes | str = b"") -> tuple[int, bytes, str]:
         """The exit code, stdout and stderr."""
@@ -138,13 +138,46 @@ class Git:
             )
         return changes
 
+    def files(self, tree: str) -> dict[str, TreeEntry]:
+        lines = self.names("ls-tree", "-r", tree) if tree else []
+        entries = (line.partition("\t") for line in lines)
+        return {path: TreeEntry(*facts.split()[::2]) for facts, _, path in entries}
+
+    def read(self, entry: TreeEntry | None) -> bytes:
+        return self.output("cat-file", "blob", entry.blob) if entry else b""
+
+    def stage(self, entries: Mapping[str, TreeEntry | None]) -> None:
+        """Put these entries in the index. None removes a path."""
+        self.feed("update-index", "--force-remove", names=[p for p in entries if not entries[p]])
+        lines = (f"{entry.mode} {entry.blob}\t{path}" for path, entry in entries.items() if entry)
+        self.feed("update-index", names=lines, by="--index-info")
+
+    def tree_with(
+        self, base: str, entries: Mapping[str, TreeEntry | None], scratch: Path | None = None
+    ) -> str:
+        """The tree of `base`, with these paths replaced or deleted."""
+        with self.scratch(scratch) as (git, _):
+            git("read-tree", base or "--empty")
+            git.stage(entries)
+            return git("write-tree")
+
+    def merge_file(self, ours: TreeEntry, base: TreeEntry, theirs: TreeEntry) -> TreeEntry | None:
+        """A three-way merge of one file's content and mode. None on a conflict."""
+        if {LINK, GITLINK} & {ours.mode, base.mode, theirs.mode}:
+            return None
+        mode = theirs.mode if ours.mode == base.mode else ours.mode
+        if base.blob in (ours.blob, theirs.blob) or ours.blob == theirs.blob:
+            return TreeEntry(mode, theirs.blob if ours.blob == base.blob else ours.blob)
+        if (text := merge_text(*map(self.read, (ours, base, theirs)))) is None:
+            return None
+        return TreeEntry(mode, self("hash-object", "-w", "--stdin", stdin=text))
+
     def extract(self, entries: Mapping[str, TreeEntry], parent: Path) -> Path:
-        """Write these files to a new folder under `parent`, and return that."""
+        """Write these files to a new folder under `parent`, and return that folder."""
         folder = parent / "files"
         folder.mkdir()
         git = self.using(parent / "extracted")
-        lines = (f"{' '.join(entry)}\t{path}" for path, entry in entries.items())
-        git.feed("update-index", names=lines, by="--index-info")
+        git.stage(entries)
         git.feed("checkout-index", f"--prefix={folder.as_posix()}/", names=entries)
         return folder
 

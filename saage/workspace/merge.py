@@ -5,15 +5,21 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct
 
 from saage.files import read_chunks, remove, write_whole
-from saage.runs.folder import sync_folder
-from saage.workspace.git import LINK, Change, Git, TreeEntry, merge_text, new_files
+from saage.workspace.disk import (
+    is_file_or_link,
+    is_folder,
+    is_obstructed,
+    remove_empty_parents,
+    sync_parents,
+    write_link,
+)
+from saage.workspace.git import LINK, Change, TreeEntry, new_files
 from saage.workspace.modes import changed_modes, merged_modes, with_executable, write_modes
 from saage.workspace.run_repository import Repository
 from saage.workspace.walk import files_under, folders_above
@@ -41,7 +47,6 @@ def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[st
 
     It needs no checkout, and no recent git.
     """
-    git = repository.git
     if ours == base:
         return theirs, []
     here, there = repository.changes(base, ours), repository.changes(base, theirs)
@@ -55,7 +60,7 @@ def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[st
         if path in here:
             if (own := here[path].new) == new:
                 continue
-            new = _merge_file(git, own, old, new) if old and own and new else None
+            new = repository.git.merge_file(own, old, new) if old and own and new else None
             if new is None:
                 conflicts.append(path)
         elif new and (path in folders or not files.isdisjoint(folders_above(path))):
@@ -68,18 +73,6 @@ def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[st
     return repository.edited(ours, entries, merged_modes(old_modes, our_modes, their_modes)), []
 
 
-def _merge_file(git: Git, ours: TreeEntry, base: TreeEntry, theirs: TreeEntry) -> TreeEntry | None:
-    if LINK in (ours.mode, base.mode, theirs.mode):
-        return None
-    mode = theirs.mode if ours.mode == base.mode else ours.mode
-    if base.blob in (ours.blob, theirs.blob) or ours.blob == theirs.blob:
-        return TreeEntry(mode, theirs.blob if ours.blob == base.blob else ours.blob)
-    text = merge_text(*(git.output("cat-file", "blob", side.blob) for side in (ours, base, theirs)))
-    return (
-        None if text is None else TreeEntry(mode, git("hash-object", "-w", "--stdin", stdin=text))
-    )
-
-
 def obstacles(repository: Repository, top: Path, old: str, new: str) -> list[str]:
     """The changed paths whose files match neither commit, so that `apply` would leave them."""
     changes = repository.git.changes(old, new)
@@ -89,7 +82,7 @@ def obstacles(repository: Repository, top: Path, old: str, new: str) -> list[str
 def missing(repository: Repository, top: Path, old: str, new: str) -> list[str]:
     """The changed paths whose files are not as `new` has them."""
     changes = repository.git.changes(old, new)
-    return [path for path, change in changes.items() if not _holds(top / path, change.new)]
+    return [path for path, change in changes.items() if not _matches(top / path, change.new)]
 
 
 def touched(repository: Repository, landing: Landing) -> set[str]:
@@ -109,17 +102,17 @@ def apply(repository: Repository, landing: Landing) -> Landed:
         files = git.extract(new_files(changes), scratch)
         # Deletions first: a file may be giving way to a folder.
         for path, (old, new) in changes.items():
-            if new is None and _holds(top / path, old) and not _obstructed(top, path, {}):
+            if new is None and _matches(top / path, old) and not is_obstructed(top, path):
                 (top / path).unlink()
-                _remove_empty_folders(top, path, staying)
+                remove_empty_parents(top, path, staying)
         for folder in sorted(folders - modes.keys(), reverse=True):
-            if not _obstructed(top, folder, {}):
-                _remove_empty_folders(top, folder, staying)
+            if not is_obstructed(top, folder):
+                remove_empty_parents(top, folder, staying)
         write_modes(top, folders, modes, usual)  # a private folder is so before it has files
         for path, (old, new) in changes.items():
             if _is_blocked(top, path, changes):
                 blocked.append(path)
-            elif new and (not _holds(top / path, new) or (old and old.mode != new.mode)):
+            elif new and (not _matches(top / path, new) or (old and old.mode != new.mode)):
                 mode = modes.get(path, usual)
                 if old and old.mode != LINK and path not in chmods and (top / path).is_file():
                     mode = stat.S_IMODE((top / path).stat().st_mode)
@@ -127,38 +120,25 @@ def apply(repository: Repository, landing: Landing) -> Landed:
     write_modes(top, chmods.difference(blocked), modes, usual)
     if not blocked:
         blocked = [path for path in landing.kept if not _move_kept_file(landing, path)]
-    for parent in {(top / path).parent for path in (*changes, *folders, *landing.kept)}:
-        with suppress(OSError):
-            sync_folder(parent)
+    sync_parents(top, (*changes, *folders, *landing.kept))
     return Landed(blocked)
 
 
 def _is_blocked(top: Path, path: str, changes: Mapping[str, Change]) -> bool:
     (old, new), place = changes[path], top / path
-    if _obstructed(top, path, changes):
-        return new is not None
-    if _is_folder(place):
+    for folder in folders_above(path):
+        # A file in the place of a parent folder is in the way, unless the merge deletes it.
+        if is_file_or_link(top / folder):
+            change = changes.get(folder)
+            if not (change and change.new is None and _matches(top / folder, change.old)):
+                return new is not None
+    if is_folder(place):
         # A folder may give way to a file only if all that it holds is to be deleted.
         return new is not None and any(f"{path}/{n}" not in changes for n in files_under(place))
-    return not (_holds(place, old) or _holds(place, new))
+    return not (_matches(place, old) or _matches(place, new))
 
 
-def _obstructed(top: Path, path: str, changes: Mapping[str, Change]) -> bool:
-    """Whether a file or a link that is not about to go stands where a folder must."""
-    for folder in folders_above(path):
-        place = top / folder
-        if place.is_symlink() or place.is_file():
-            change = changes.get(folder)
-            if not (change and change.new is None and _holds(place, change.old)):
-                return True
-    return False
-
-
-def _is_folder(place: Path) -> bool:
-    return place.is_dir() and not place.is_symlink()
-
-
-def _holds(place: Path, entry: TreeEntry | None) -> bool:
+def _matches(place: Path, entry: TreeEntry | None) -> bool:
     if entry is None:
         return not os.path.lexists(place)
     digest = hashlib.sha1() if len(entry.blob) == 40 else hashlib.sha256()
@@ -175,42 +155,31 @@ def _holds(place: Path, entry: TreeEntry | None) -> bool:
 def _put(source: Path, place: Path, mode: int | None = None) -> None:
     """Replace `place` with a copy of a file or a link."""
     place.parent.mkdir(parents=True, exist_ok=True)
-    if _is_folder(place) and next(files_under(place), None) is None:
+    if is_folder(place) and next(files_under(place), None) is None:
         remove(place)
     if source.is_symlink():
-        draft = place.with_name(_DRAFT)
-        draft.unlink(missing_ok=True)
-        draft.symlink_to(os.readlink(source))
-        draft.replace(place)
+        write_link(place, os.readlink(source), _DRAFT)
     else:
         mode = stat.S_IMODE(source.stat().st_mode) if mode is None else mode
         write_whole(place, read_chunks(source), mode=mode, draft_name=_DRAFT)
 
 
-def _remove_empty_folders(top: Path, path: str, staying: Collection[str]) -> None:
-    with suppress(OSError):
-        for folder in folders_above(path):
-            if f"{folder}/" in staying:
-                break
-            (top / folder).rmdir()
-
-
 def move_aside(top: Path, path: str, aside: Path) -> None:
     """Move a file or a link, if it is there, to the same path under `aside`."""
     place = top / path
-    if (place.is_symlink() or place.is_file()) and not _obstructed(top, path, {}):
+    if is_file_or_link(place) and not is_obstructed(top, path):
         _put(place, aside / path)
         place.unlink()
 
 
 def _move_kept_file(landing: Landing, path: str) -> bool:
     source, place = Path(landing.source, path), Path(landing.top, path)
-    if not (source.is_symlink() or source.is_file()):
+    if not is_file_or_link(source):
         return True  # an earlier try moved it
-    if _obstructed(Path(landing.top), path, {}):
+    if is_obstructed(Path(landing.top), path):
         return False
     if os.path.lexists(place) and not os.path.lexists(aside := Path(landing.replaced, path)):
-        if _is_folder(place):
+        if is_folder(place):
             return False
         _put(place, aside)
     _put(source, place)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from saage.workspace.disk import as_prefix, is_obstructed
 from saage.workspace.walk import CACHES, Ignores, Walk, folders_above
 
 Modes = dict[str, int]  # by path; a folder's ends in `/`
@@ -28,7 +29,7 @@ def folders_of(names: Iterable[str]) -> set[str]:
 def empty_folders(top: Path, start: Path, names: set[str], apart: Collection[str]) -> Iterator[str]:
     """Those under `start` that git would not ignore. `names` are the files that it would add."""
     full, is_ignored = folders_of(names), Ignores(top)
-    tree = Walk(str(top / start), "".join(f"{part}/" for part in start.parts))
+    tree = Walk(str(top / start), as_prefix(start))
     for _, prefix, found in tree:
         if not (entries := list(found)) and prefix:
             yield prefix
@@ -55,12 +56,12 @@ def write_modes(top: Path, paths: Iterable[str], modes: Modes, usual: int) -> No
     """Give `paths` their modes, and make those that are folders with a mode of their own."""
     paths = set(paths)
     for folder in sorted(path for path in paths & modes.keys() if path.endswith("/")):
-        if not _passes_a_link(top, folder):
+        if not is_obstructed(top, folder):
             with suppress(FileExistsError, NotADirectoryError):
                 (top / folder).mkdir(parents=True)
     for path, mode in _found(top, paths):
         wanted = with_executable(modes.get(path, usual), bool(mode & 0o100))
-        if mode & 0o777 != wanted and not _passes_a_link(top, path):
+        if mode & 0o777 != wanted and not is_obstructed(top, path):
             with suppress(PermissionError):  # another's file, or a file system without modes
                 os.chmod(top / path, mode & 0o7000 | wanted)
 
@@ -92,7 +93,3 @@ def _found(top: Path, paths: Iterable[str]) -> Iterator[tuple[str, int]]:
             continue
         if stat.S_ISDIR(mode) if path.endswith("/") else stat.S_ISREG(mode):
             yield path, mode
-
-
-def _passes_a_link(top: Path, path: str) -> bool:
-    return any((top / folder).is_symlink() for folder in folders_above(path))

@@ -81,8 +81,5 @@ def _older_versions(
 
 def _keeps_new_lines(git: Git, older: TreeEntry | None, change: Change) -> bool:
     """Whether the edited file has all the lines that the base adds to the older version."""
-    old, base, edited = (
-        set(git.output("cat-file", "blob", entry.blob).splitlines() if entry else ())
-        for entry in (older, *change)
-    )
+    old, base, edited = (set(git.read(entry).splitlines()) for entry in (older, *change))
     return bool(base - old) and base - old <= edited

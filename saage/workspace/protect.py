@@ -26,7 +26,8 @@ from saage.files import PRIVATE_MODE, sync, writable_folder, write_new
 from saage.runs.folder import sync_folder
 from saage.values import head_and_tail
 from saage.workspace.content_store import ContentStore, digest_of
-from saage.workspace.scan import is_settled, status_key
+from saage.workspace.disk import status_key
+from saage.workspace.scan import is_settled
 from saage.workspace.walk import CACHES, Walk, folders_above
 
 # Tools write these as they run. They are covered only by a glob that names them.
@@ -52,16 +53,13 @@ class Globs:
         if ".." in self._named:
             raise StepError("protected", "a `protect` glob cannot reach outside the workspace")
         try:
-            self._spec = GitIgnoreSpec.from_lines(lines)
+            spec = GitIgnoreSpec.from_lines(lines)
         except (ValueError, re.error) as error:
             raise StepError("protected", f"a `protect` glob is malformed: {error}") from None
         self._anchored = [line.lstrip("/").split("/") for line in wanted if "/" in line]
         self._anywhere = len(self._anchored) < len(wanted)
-        self._matches = lru_cache(2**17)(self._spec.match_file)
-
-    def match(self, path: str) -> bool:
-        """A folder's path ends in a slash. It does not check `skips` for the folders above."""
-        return self._matches(path)
+        # A folder's path ends in a slash. This does not check `skips` for the folders above.
+        self.match = lru_cache(2**17)(spec.match_file)
 
     def skips(self, folder: str) -> bool:
         parent, _, name = folder.rpartition("/")

@@ -126,10 +126,15 @@ class Protection:
         """How the step must leave the files."""
         return updated(self._first, self.changes.others)
 
+    def violations(self) -> list[str]:
+        """The protected paths that the step has changed. A new folder does not count."""
+        expected, own = self.expected, self.changes.own
+        return [path for path in own if path in expected or not own[path].startswith("folder:")]
+
     async def open(self) -> None:
         effects, work = self._effects, self._effects.at("at_work")
         _open(self._recorder).append(self)
-        self._recorder.listeners.append(self._hear)
+        self._recorder.listeners.append(self._on_record)
         async with self.lock:
             if effects.effect is None:
                 work.record(_AT_WORK, "")
@@ -137,10 +142,8 @@ class Protection:
             self._first = await effects.once(
                 effect_kinds.PROTECTED, lambda: asyncio.to_thread(self.files.snapshot)
             )
-            if (globs := effects.at("globs").recorded(_GLOBS)) not in (
-                None,
-                list(self.files.globs),
-            ):
+            globs = effects.at("globs").recorded(_GLOBS)
+            if globs is not None and globs != list(self.files.globs):
                 first = await to_its_end(self._under_new_globs, globs)
                 self._first = effects.record(effect_kinds.PROTECTED, first)
                 effects.at("globs").record(_GLOBS, list(self.files.globs))
@@ -151,7 +154,7 @@ class Protection:
 
     def close(self) -> None:
         _open(self._recorder).remove(self)
-        self._recorder.listeners.remove(self._hear)
+        self._recorder.listeners.remove(self._on_record)
         if self._waiting is not None:
             self._waiting.cancel()
         if self._witness is not None:
@@ -220,8 +223,7 @@ class Protection:
         beside = {s for s in (*self._ended, *self._running()) if not paths.within(s, self.step)}
         self._ended.clear()
         new = differences(updated(expected, old.own), now)
-        # A new folder is no violation. Any other change stays the step's, whatever is laid over it.
-        own = {p for p, state in old.own.items() if p in expected or state[:7] != "folder:"}
+        own = set(self.violations())  # these stay the step's, even if someone else edits them later
         covered = {path for path in own.intersection(new) if is_others(path)}
         others = {p: state for p, state in new.items() if p not in own and is_others(p)}
         if others:
@@ -237,7 +239,7 @@ class Protection:
             self._effects.at("changes").record(_CHANGES, changes)
         return others
 
-    def _hear(self, record: Record) -> None:
+    def _on_record(self, record: Record) -> None:
         if isinstance(record, Effect) and record.kind == effect_kinds.COMMAND:
             self._ended.add(record.step)
 

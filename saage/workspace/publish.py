@@ -10,9 +10,10 @@ from pathlib import Path
 import msgspec
 
 from saage.masking import Masker
+from saage.workspace.disk import is_under
 from saage.workspace.git import GITLINK, Git, TreeEntry, new_files, valid_ref
-from saage.workspace.run_repository import AS_FOUND, Repository, is_under
-from saage.workspace.secret_signs import holds_masked_value, may_be_secret
+from saage.workspace.run_repository import AS_FOUND, Repository
+from saage.workspace.secret_files import holds_masked_value, may_be_secret
 from saage.workspace.worktree import Worktree
 
 _Entries = dict[str, TreeEntry]
@@ -58,7 +59,7 @@ def is_checked_out(git: Git, ref: str) -> bool:
     return f"branch {ref}" in git("worktree", "list", "--porcelain").split("\n")
 
 
-def whereabouts(repository: Repository, published: Published) -> str:
+def location_of(repository: Repository, published: Published) -> str:
     name = published.commit if published.problem else published.ref.removeprefix("refs/heads/")
     return name if repository.user else f"{name} in {repository.folder}"
 
@@ -93,9 +94,13 @@ def _not_to_commit(
         secrets.update(path for path, blob in copies.items() if blob != empty)
     # Nor does a tracked file go in, if the step wrote one of the run's secrets into it.
     edited = {path: entry for path, entry in new_files(written).items() if path in tracked}
-    if masker and (exposed := _masked(repository, edited, masker)):
+
+    def is_masked(_: str, file: Path) -> bool:
+        return holds_masked_value(file, masker)
+
+    if masker and (exposed := _where(repository, edited, is_masked)):
         had = {path: entry for path in exposed if (entry := written[path].old)}
-        secrets |= exposed - _masked(repository, had, masker)
+        secrets |= exposed - _where(repository, had, is_masked)
     left = unwritten | secrets
     return lambda path: path in left or is_under(path, as_is), tuple(sorted(secrets & {*written}))
 
@@ -115,10 +120,6 @@ def _secrets(repository: Repository, commit: str, entries: _Entries, masker: Mas
 
     modes = repository.modes(commit)
     return _where(repository, entries, is_secret)
-
-
-def _masked(repository: Repository, entries: _Entries, masker: Masker) -> set[str]:
-    return _where(repository, entries, lambda _, file: holds_masked_value(file, masker))
 
 
 def _where(

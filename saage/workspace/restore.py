@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from saage.errors import UsageError
 from saage.files import remove, writable_folder, write_whole
-from saage.runs.folder import sync_folder
+from saage.workspace.disk import sync_parents, write_link
 from saage.workspace.git import merge_text
 from saage.workspace.scan import Entries, Entry
 from saage.workspace.snapshots import Edit, Snapshot, Snapshots, edits_in
@@ -89,9 +88,8 @@ def with_edit(snapshots: Snapshots, entry: Entry | None, edit: Edit) -> Entry | 
     if not all(stat.S_ISREG(each.mode) and each.digest for each in (entry, old, new)):
         raise Conflict(())
     if entry.digest in (old.digest, new.digest) or old.digest == new.digest:
-        return entry._replace(
-            mode=mode, digest=(new if entry.digest == old.digest else entry).digest
-        )
+        digest = new.digest if entry.digest == old.digest else entry.digest
+        return entry._replace(mode=mode, digest=digest)
     if (text := merge_text(*map(snapshots.read, (entry, old, new)))) is None:
         raise Conflict(())
     return entry._replace(mode=mode, digest=snapshots.store(text))
@@ -150,9 +148,8 @@ def write_files(snapshots: Snapshots, top: Path, files: Entries, *, durable: boo
     for path in sorted(files, reverse=True):
         if (entry := files[path]) and entry.is_folder and _is_real(top, top / path):
             (top / path).chmod(stat.S_IMODE(entry.mode))
-    for folder in {(top / path).parent for path in files} if durable else ():
-        with suppress(OSError):
-            sync_folder(folder)
+    if durable:
+        sync_parents(top, files)
 
 
 def _is_real(top: Path, place: Path) -> bool:
@@ -170,10 +167,7 @@ def _write(snapshots: Snapshots, place: Path, entry: Entry, durable: bool) -> No
     if entry.is_folder:
         place.mkdir(exist_ok=True)
     elif stat.S_ISLNK(entry.mode):
-        draft = place.with_name(_DRAFT)
-        draft.unlink(missing_ok=True)
-        draft.symlink_to(os.fsdecode(snapshots.read(entry)))
-        draft.replace(place)
+        write_link(place, os.fsdecode(snapshots.read(entry)), _DRAFT)
     else:
         like = (place if os.path.lexists(place) else place.parent).lstat()
         write_whole(

@@ -21,8 +21,8 @@ from saage.runs.history import History
 from saage.runs.records import Origin
 from saage.values import listed
 from saage.workspace import restore, run_worktree
+from saage.workspace.disk import is_under
 from saage.workspace.git import UserGit, valid_ref
-from saage.workspace.run_repository import is_under
 from saage.workspace.scan import Entries
 from saage.workspace.snapshots import Edit, Snapshot, Snapshots, changed_files, edits_in, overall
 from saage.workspace.tracker import recover, snapshots_of
@@ -72,6 +72,15 @@ def unapplied_work(folder: RunFolder) -> Iterator[str]:
         yield f"its worktree has commits on other branches\n  This lists them: {log}"
 
 
+def refuse_if_running(folder: RunFolder, snapshots: Snapshots) -> None:
+    if snapshots.at_work:
+        raise UsageError(
+            f"a command of run {folder.id} is still running. ",
+            cli=f"Stop it with: saage cancel {folder.id}",
+            web="Cancel the run first.",
+        )
+
+
 def to_undo(folder: RunFolder, history: History) -> Snapshots | None:
     """If the run was ever applied, the snapshots of that."""
     origin = history.opened.settings.origin
@@ -87,12 +96,7 @@ def _apply(
     folder: RunFolder, history: History, origin: Origin
 ) -> tuple[list[str], list[str], list[str]]:
     own, applied = _up_to_date(folder, history), _applied(folder, origin)
-    if own.at_work:
-        raise UsageError(
-            f"a command of run {folder.id} is still running. ",
-            cli=f"Stop it with: saage cancel {folder.id}",
-            web="Cancel the run first.",
-        )
+    refuse_if_running(folder, own)
     known, uncommitted = len(applied.all), _uncommitted(applied.top)
     blocked = restore.write_planned(applied) if applied.unwritten else []
     if pending := _pending(history, origin, own, applied):
@@ -106,16 +110,16 @@ def _apply(
     left, kept = _left_out(everything)
     notes = _notes(folder, history, own, left)
     if kept:
-        notes.append(f"Ignored or too large, so they were not deleted: {listed(tuple(kept))}")
+        notes.append(f"Ignored or too large, so they were not deleted: {listed(kept)}")
     # One that the run made is not the user's, though the first run or an earlier apply wrote it.
     theirs = {path for path in uncommitted.intersection(files, everything) if everything[path].old}
     if gone := theirs and theirs - _uncommitted(applied.top):
         notes.append(
-            f"This removed all your uncommitted work in {listed(tuple(sorted(gone)))}, since the "
+            f"This removed all your uncommitted work in {listed(sorted(gone))}, since the "
             f"run had removed it from its copy. To get it back: saage undo {folder.id}"
         )
     if blocked:
-        notes.append(f"Left as they are, since they changed meanwhile: {listed(tuple(blocked))}")
+        notes.append(f"Left as they are, since they changed meanwhile: {listed(blocked)}")
     if files and (other := _relative_in_workspace(history)):
         notes.append(
             f"The changes of run {other} are there too. To have only this run's: "
@@ -158,11 +162,6 @@ def _applied(folder: RunFolder, origin: Origin) -> Snapshots:
     return Snapshots(folder.path / "applied", Path(origin.workspace))
 
 
-def _standing(snapshots: Snapshots) -> list[Snapshot]:
-    undone = snapshots.undone()
-    return [each for each in snapshots.made_by() if each.number not in undone]
-
-
 def _up_to_date(folder: RunFolder, history: History) -> Snapshots:
     """The run's snapshots, with what a person has edited in its worktree since."""
     own = snapshots_of(folder, history)
@@ -174,7 +173,7 @@ def _up_to_date(folder: RunFolder, history: History) -> Snapshots:
 
 
 def _pending(history: History, origin: Origin, own: Snapshots, applied: Snapshots) -> Edits:
-    return _changes(history, origin, own, max((s.line for s in _standing(applied)), default=0))
+    return _changes(history, origin, own, max((s.line for s in applied.in_effect()), default=0))
 
 
 def _changes(history: History, origin: Origin, own: Snapshots, start: int) -> Edits:
@@ -229,9 +228,9 @@ def _relative_in_workspace(history: History) -> str | None:
             if (folder := RunFolder.find(run_id)).id == run_id:
                 theirs = History.read(folder)
                 if origin := theirs.opened.settings.origin:
-                    if _standing(_applied(folder, origin)):
+                    if _applied(folder, origin).in_effect():
                         return run_id
-                elif any(s.number >= shared for s in _standing(snapshots_of(folder, theirs))):
+                elif any(s.number >= shared for s in snapshots_of(folder, theirs).in_effect()):
                     return run_id
     return None
 
@@ -241,7 +240,7 @@ def _notes(folder: RunFolder, history: History, own: Snapshots, left: list[str])
     if not (history.ended and history.ended.status == "completed"):
         notes.append("The run has not completed, so these are its changes so far.")
     if left:
-        notes.append(f"Ignored or too large, so they stay in {own.top}: {listed(tuple(left))}")
+        notes.append(f"Ignored or too large, so they stay in {own.top}: {listed(left)}")
     if (top / ".git/objects/info/alternates").exists() and run_worktree.has_own_commits(top):
         refs = valid_ref(f"+refs/heads/*:refs/remotes/{folder.id}/*")
         fetch = shlex.join(["git", "fetch", "--no-tags", str(top), refs])

@@ -1,4 +1,4 @@
-"""`saage diff` and `saage undo`, for a run on this machine."""
+"""`saage diff`, `saage compare` and `saage undo`, for runs on this machine."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from saage.runs.rewind import find_place
 from saage.runs.undo_options import UndoOptions
 from saage.values import listed
 from saage.workspace import gate_changes, restore, run_apply
+from saage.workspace.disk import is_under
 from saage.workspace.env_files import is_env_file, variables_of
 from saage.workspace.patch import Read, net_edits, patch
-from saage.workspace.run_repository import is_under
 from saage.workspace.scan import Entries
 from saage.workspace.secret_masker import WorkspaceMasker
 from saage.workspace.snapshots import Edit, Snapshot, Snapshots, changed_files, edits_in, overall
@@ -103,7 +103,7 @@ def undo_state(snapshots: Snapshots, step: str) -> UndoState:
 
 
 def undo(
-    folder: RunFolder, name: str | None, wish: UndoOptions
+    folder: RunFolder, name: str | None, options: UndoOptions
 ) -> tuple[str, str, list[str], bool, list[str]]:
     """The step's path, the workspace, the files written, whether it was a redo, and notes.
 
@@ -120,7 +120,7 @@ def undo(
         if recover(snapshots, folder, history):
             notes.append("This completed an earlier undo, which had been cut short.")
         else:
-            notes += _take_back(folder, history, snapshots, step, wish)
+            notes += _undo(folder, history, snapshots, step, options)
     except OSError as error:
         raise UsageError(f"{system_message(error)}. Fix that, and run the undo again.") from None
     done = snapshots.all[-1]
@@ -139,18 +139,13 @@ def refuse_unless_it_changed(folder: RunFolder, here: Path) -> None:
         )
 
 
-def _take_back(
-    folder: RunFolder, history: History, snapshots: Snapshots, step: str, wish: UndoOptions
+def _undo(
+    folder: RunFolder, history: History, snapshots: Snapshots, step: str, options: UndoOptions
 ) -> list[str]:
-    if snapshots.at_work:
-        raise UsageError(
-            f"a command of run {folder.id} is still running. ",
-            cli=f"Stop it with: saage cancel {folder.id}",
-            web="Cancel the run first.",
-        )
-    chosen = _to_take_back(history, snapshots, step)
+    run_apply.refuse_if_running(folder, snapshots)
+    chosen = _to_undo(history, snapshots, step)
     is_redo = any(each.cause == "undo" for each in chosen)
-    if chosen and wish.redo not in (None, is_redo):
+    if chosen and options.redo not in (None, is_redo):
         state = "undone already" if is_redo else "not undone"
         raise UsageError(f"nothing was changed, since those changes are {state}")
     if not is_redo and (others := _beside(history, chosen, step)):
@@ -163,7 +158,8 @@ def _take_back(
         )
     edits, left_out = restore.inverse(chosen)
     kept = {
-        Path(os.path.relpath(snapshots.top / path, snapshots.top)).as_posix() for path in wish.keep
+        Path(os.path.relpath(snapshots.top / path, snapshots.top)).as_posix()
+        for path in options.keep
     }
     if unknown := [one for one in kept if not any(is_under(path, [one]) for path in edits)]:
         raise UsageError(
@@ -174,9 +170,11 @@ def _take_back(
     edits = {path: edits[path] for path in edits if not is_under(path, kept)}
     conflicts: list[str] = []
     try:
-        files = _merged(snapshots, edits, history.lines, conflicts if wish.keep_conflicts else None)
+        files = _merged(
+            snapshots, edits, history.lines, conflicts if options.keep_conflicts else None
+        )
     except restore.Conflict as conflict:
-        keeps = (f"--keep={path}" for path in (*wish.keep, *conflict.paths[:10]))
+        keeps = (f"--keep={path}" for path in (*options.keep, *conflict.paths[:10]))
         again = shlex.join(filter(None, ["saage", "undo", folder.id, step, *keeps]))
         raise UsageError(
             f"nothing was changed, since later edits conflict in {listed(conflict.paths)}. ",
@@ -187,11 +185,14 @@ def _take_back(
     numbers = [each.number for each in chosen]
     snapshots.plan("redo" if is_redo else "undo", step, history.lines, files, numbers)
     blocked = restore.write_planned(snapshots)
-    notes = [f"Left as they are, being ignored, secret or too large: {listed(tuple(left_out))}"]
-    notes += [f"Left as they are, since they changed meanwhile: {listed(tuple(blocked))}"]
-    notes += [f"Left as they are, since later edits conflict: {listed(tuple(conflicts))}"]
-    lists = (left_out, blocked, conflicts)
-    return [note for note, names in zip(notes, lists, strict=True) if names]
+    skipped = {
+        "they are ignored, secret or too large": left_out,
+        "they changed during the undo": blocked,
+        "later edits conflict": conflicts,
+    }
+    return [
+        f"Not undone, because {why}: {listed(names)}" for why, names in skipped.items() if names
+    ]
 
 
 def _merged(
@@ -208,17 +209,16 @@ def _merged(
             edits = {path: edits[path] for path in sorted(edits.keys() - conflict.paths)}
 
 
-def _to_take_back(history: History, snapshots: Snapshots, step: str) -> list[Snapshot]:
+def _to_undo(history: History, snapshots: Snapshots, step: str) -> list[Snapshot]:
     """The step's changes or, if they are all undone, the undo of this same step."""
     undone, made = snapshots.undone(), snapshots.made_by(step)
-    standing = [each for each in made if each.number not in undone]
-    if standing or not made:
-        return standing
+    if (in_effect := snapshots.in_effect(step)) or not made:
+        return in_effect
     undos = sorted({undone[each.number].number for each in made})
     if own := [snapshots.all[number] for number in undos if snapshots.all[number].by == (step,)]:
         return own[-1:]
     last = snapshots.all[undos[-1]]
-    can_reverse = _to_take_back(history, snapshots, last.by[0]) == [last]
+    can_reverse = _to_undo(history, snapshots, last.by[0]) == [last]
     advice = how_to_get_back(history, last, made[0], can_reverse=can_reverse)
     raise UsageError(f"those changes are undone already. {advice}")
 
@@ -243,3 +243,34 @@ def _caveats(snapshots: Snapshots) -> list[str]:
         return []
     why = f"The workspace was too large to record ({snapshots.too_large})"
     return [f"{why}, so this covers only what file tools changed."]
+
+
+def diff_between(
+    one: RunFolder, other: RunFolder, options: Sequence[str]
+) -> tuple[str, dict[str, str], list[str]]:
+    """The patch from one to the other, the files in it, and notes for the reader."""
+    if lacking := [folder.id for folder in (one, other) if not folder.snapshots.exists()]:
+        return "", {}, [f"Their files cannot be compared: run {lacking[0]} has no snapshots."]
+    (history, ours), (other_history, theirs) = runs = recorded(one), recorded(other)
+    if ours.too_large or theirs.too_large:
+        return "", {}, ["Their files cannot be compared: a workspace was too large to record."]
+    old, new = (each.files_after(own_snapshots(each, run.lines)) for run, each in runs)
+    written = {path for _, each in runs for made in each.made_by() for path in made.edits}
+    origins = (each.opened.settings.origin for each, _ in runs)
+    links = {path for origin in origins if origin for path in origin.links}
+    edits = {}
+    for path in sorted(old.keys() | new.keys()):
+        edit = Edit(old.get(path), new.get(path))
+        is_shown = not edit.left_out or (path in written and bool(changed_files({path: edit})))
+        if edit.old != edit.new and is_shown and not is_under(path, links):
+            edits[path] = edit
+    text = os.fsdecode(patch(edits, ours.read, theirs.read, options))
+    for each in (history, other_history):
+        text = masker_for(each, [(edits, ours.read, theirs.read)]).text(text)
+    return text, changed_files(edits), []
+
+
+def own_snapshots(snapshots: Snapshots, lines: int) -> int:
+    """How many there are, less those of an undo since its ledger of that many lines stopped."""
+    own = (s.number + 1 for s in snapshots.all if s.cause == "run" or s.line < lines)
+    return max(own, default=0)

@@ -20,11 +20,12 @@ from saage.config import saage_home
 from saage.files import write_whole
 from saage.runs.folder import RunFolder
 from saage.workspace.checkout import Checkout
+from saage.workspace.disk import as_prefix
 from saage.workspace.git import Git, GitError, TreeEntry
 from saage.workspace.modes import Modes, empty_folders, read_modes
 from saage.workspace.protect import Globs
 from saage.workspace.spares import Spares
-from saage.workspace.walk import CACHES, folders_above
+from saage.workspace.walk import CACHES
 
 # Tools write these as they run, and they would cause needless merge conflicts.
 BY_PRODUCTS = (*sorted(CACHES), ".DS_Store")
@@ -129,13 +130,9 @@ class Repository:
         self, commit: str, entries: Mapping[str, TreeEntry | None], modes: Modes | None = None
     ) -> str:
         """A commit on `commit`, with these paths replaced or deleted."""
-        gone = TreeEntry("0", "0" * len(commit))
-        lines = (f"{' '.join(entry or gone)}\t{path}" for path, entry in entries.items())
-        with self.git.scratch(self.folder) as (git, _):
-            git("read-tree", commit)
-            git.feed("update-index", names=lines, by="--index-info")
-            modes = self.modes(commit) if modes is None else modes
-            return self.commit(git("write-tree"), commit, "The step's changes, merged", modes)
+        tree = self.git.tree_with(commit, entries, self.folder)
+        modes = self.modes(commit) if modes is None else modes
+        return self.commit(tree, commit, "The step's changes, merged", modes)
 
     def is_same(self, one: str, other: str) -> bool:
         return self.modes(one) == self.modes(other) and self.tree_of(one) == self.tree_of(other)
@@ -144,7 +141,7 @@ class Repository:
         """Globs are relative to the workspace, and names to the top of the repository."""
         if not globs:
             return []
-        spec, start = Globs(globs), "".join(f"{part}/" for part in self.prefix.parts)
+        spec, start = Globs(globs), as_prefix(self.prefix)
         return [name for name in names if name.startswith(start) and spec.match(name[len(start) :])]
 
     def unignored(
@@ -192,14 +189,8 @@ class Repository:
             git.feed("update-index", "--force-remove", names=known - names)
             # One pack is far quicker to write than a file for each object.
             packed = ("-c", "core.bigFileThreshold=1") if len(names - known) > _MANY_FILES else ()
-            git.feed(
-                *packed,
-                "update-index",
-                "--add",
-                "--remove",
-                "--replace",
-                names=sorted(names - untouched),
-            )
+            adding = ("update-index", "--add", "--remove", "--replace")
+            git.feed(*packed, *adding, names=sorted(names - untouched))
             tree = git("write-tree")
             with suppress(FileNotFoundError):
                 os.replace(scratch / "index", index)
@@ -251,10 +242,6 @@ def quoted(path: Path) -> str:
 def pattern(path: str) -> str:
     """The ignore rule for exactly this path."""
     return "/" + re.sub(r"([\\*?\[ ])", r"\\\1", path)
-
-
-def is_under(path: str, folders: Collection[str]) -> bool:
-    return path in folders or any(folder in folders for folder in folders_above(path))
 
 
 def _with_home(top: Path, apart: Collection[str]) -> Collection[str]:

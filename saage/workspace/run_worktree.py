@@ -40,7 +40,7 @@ auto = 0
 _NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}")
 
 
-class Since(NamedTuple):
+class ForkState(NamedTuple):
     """For a fork: when its files were as it wants them, and what the first run did."""
 
     at: float = math.inf
@@ -73,21 +73,21 @@ def _prefix(origin: Origin) -> Path:
 
 
 def fill(
-    workspace: Path, snapshots: Snapshots, since: Since, *, may_share: bool
+    workspace: Path, snapshots: Snapshots, fork: ForkState, *, may_share: bool
 ) -> tuple[dict[str, str], list[str]]:
     """Give `workspace` the files of the last snapshot. Returns what it links to, and warnings.
 
     It may share nothing with another run's worktree, which could be pruned.
     """
     files, source = snapshots.files, snapshots.top
-    left_out = {path for path, entry in files.items() if entry.left_out} | {*since.newer}
+    left_out = {path for path, entry in files.items() if entry.left_out} | {*fork.newer}
     links, large, missed = {}, [], []
     for path in sorted(p for p in left_out if left_out.isdisjoint(folders_above(p))):
         theirs, ours = source / path, workspace / path
         ours.parent.mkdir(parents=True, exist_ok=True)
         real = Path(os.path.realpath(theirs))
         is_ignored = path not in files or files[path].left_out == IGNORED
-        is_input = is_ignored and path not in since.results
+        is_input = is_ignored and path not in fork.results
         is_environment = is_venv(str(theirs)) and not theirs.is_symlink()
         try:
             if may_share and (is_environment or (is_input and _is_too_large(theirs))):
@@ -102,18 +102,18 @@ def fill(
                     _repoint(ours, source, workspace)
         except (FileNotFoundError, PermissionError):
             missed.append(path)
-    for path in since.added:
+    for path in fork.added:
         folder = (workspace / path).parent
         if path not in files and folder == Path(os.path.realpath(folder)):  # through no link
             remove(workspace / path)
     recorded = {p: e for p, e in files.items() if e.digest or not e.left_out}
     write_files(snapshots, workspace, {**recorded}, durable=False)
-    missed += [p for p in since.changed if p in files and p not in recorded and p not in missed]
-    warnings = [
-        f"too large to copy, so the run shares them with {source}: {listed(tuple(large))}",
-        f"not as they were, being ignored, too large or unreadable: {listed(tuple(missed))}",
-    ]
-    return links, [text for text, names in zip(warnings, (large, missed), strict=True) if names]
+    missed += [p for p in fork.changed if p in files and p not in recorded and p not in missed]
+    warnings = {
+        f"too large to copy, so the run shares them with {source}": large,
+        "not copied as they were, because they are ignored, too large or unreadable": missed,
+    }
+    return links, [f"{text}: {listed(names)}" for text, names in warnings.items() if names]
 
 
 def stray_links(workspace: Path, snapshots: Snapshots, origin: Origin) -> Iterator[str]:
@@ -127,9 +127,9 @@ def stray_links(workspace: Path, snapshots: Snapshots, origin: Origin) -> Iterat
             elif os.path.exists(snapshots.top / path) and not os.path.exists(workspace / path):
                 broken.append(path)
     if back:
-        yield f"the run can change {origin.workspace} through these links: {listed(tuple(back))}"
+        yield f"the run can change {origin.workspace} through these links: {listed(back)}"
     if broken:
-        yield f"these relative links lead nowhere from the copy: {listed(tuple(broken))}"
+        yield f"these relative links lead nowhere from the copy: {listed(broken)}"
 
 
 def _is_too_large(path: Path) -> bool:
@@ -166,7 +166,7 @@ def _repoint(venv: Path, old: Path, new: Path) -> None:
 # The repository
 
 
-def give_repository(top: Path, source: Path, origin: Origin, since: Since) -> None:
+def give_repository(top: Path, source: Path, origin: Origin, fork: ForkState) -> None:
     """Make `top` a repository like `source`, from whose objects it only reads."""
     git, theirs, prefix = Git(top).on(top, top / ".git"), UserGit(source), _prefix(origin)
     if not (source / ".git").exists():
@@ -182,9 +182,9 @@ def give_repository(top: Path, source: Path, origin: Origin, since: Since) -> No
         shutil.copytree(source / ".git", top / ".git", symlinks=True, ignore=locks)
     _exclude(top, origin)
     index = top / ".git/index"
-    if (commit := _head_at(theirs, since)) is not None:
+    if (commit := _head_at(theirs, fork)) is not None:
         git("update-ref", "-m", "fork", *(("HEAD", commit) if commit else ("-d", "HEAD")))
-    if commit is not None or (index.exists() and index.stat().st_mtime > since.at):
+    if commit is not None or (index.exists() and index.stat().st_mtime > fork.at):
         # `--reset` keeps the marks by which a sparse checkout's absent files are not deletions.
         git("read-tree", *(("--reset", "HEAD") if git.resolve("HEAD") else ("--empty",)))
     for name in set(git.names("ls-files")) if prefix.parts else ():
@@ -229,9 +229,9 @@ def _exclude(top: Path, origin: Origin) -> None:
         rules.write(os.fsencode("\n".join(["", *BY_PRODUCTS, *links, ""])))
 
 
-def _head_at(git: Git, since: Since) -> str | None:
+def _head_at(git: Git, fork: ForkState) -> str | None:
     """The commit that was checked out at that time, if it is another now. Empty if none was."""
-    if (at := since.at) == math.inf:
+    if (at := fork.at) == math.inf:
         return None
     subject = commit = ""
     for number, (commit, second, subject) in enumerate(_moves(git)):
@@ -242,7 +242,7 @@ def _head_at(git: Git, since: Since) -> str | None:
             with suppress(FileNotFoundError):
                 when = _git_path(git, written).stat().st_mtime
         # An earlier fork that made the very same commit has touched that file.
-        if when <= at or (subject.startswith("commit") and commit in since.commits):
+        if when <= at or (subject.startswith("commit") and commit in fork.commits):
             return commit if number else None
     is_first = subject.startswith("commit") and not git.resolve(f"{commit}^")
     return "" if is_first and git.maybe("symbolic-ref", "--quiet", "HEAD") else None

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
-from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
 from saage.config import saage_home
 from saage.errors import is_exhaustion
+from saage.workspace.disk import Status, status_key, status_of
 from saage.workspace.walk import CACHES, Ignores, Walk, folders_above, is_installed
 
 MOST_FILES, MOST_BYTES = 50_000, 2**30  # in a folder that is recorded by default
@@ -40,8 +40,6 @@ class Entry(NamedTuple):
 
 
 Entries = dict[str, Entry | None]  # by path; None for what is gone
-_Status = tuple[int, int, int, int, int, int]
-status_key = attrgetter("st_mode", "st_size", "st_mtime_ns", "st_ctime_ns", "st_dev", "st_ino")
 
 
 class TooLarge(Exception):
@@ -59,8 +57,8 @@ class Scanner:
         self._home = str(saage_home().resolve())
         self._own_output = _output_files()
         # By folder: the status of each entry when it was last read, or None to read it again.
-        self._seen: dict[str, dict[str, _Status | None]] = {}
-        self._settled: dict[str, tuple[list[bytes], list[_Status]]] = {}  # the same, with its own
+        self._seen: dict[str, dict[str, Status | None]] = {}
+        self._settled: dict[str, tuple[list[bytes], list[Status]]] = {}  # the same, with its own
         self._subfolders: dict[str, list[str]] = {}
         self.forget(files)
 
@@ -75,12 +73,12 @@ class Scanner:
         """What differs from `files`. With `limited`, it raises `TooLarge` before it reads any."""
         self._ignores.reload()
         began, ignored, total = time.time_ns(), 0, 0
-        suspects: dict[str, tuple[_Status, bool] | None] = {}  # each with whether it is ignored
+        suspects: dict[str, tuple[Status, bool] | None] = {}  # each with whether it is ignored
         listings = {}
         tree = Walk(self._top, ("", False), lenient=True)
         for folder, (prefix, in_ignored), entries in tree:
             if not self._is_unchanged(prefix):
-                own = _status_of(folder)
+                own = status_of(folder)
                 found = _statuses(list(islice(entries, _MOST_IGNORED if in_ignored else None)))
                 if limited and total + len(found) > MOST_FILES:
                     raise TooLarge(f"over {MOST_FILES:,} files")
@@ -109,7 +107,7 @@ class Scanner:
             return False
 
     def _remember(
-        self, prefix: str, own: _Status | None, found: dict[str, _Status], now: int
+        self, prefix: str, own: Status | None, found: dict[str, Status], now: int
     ) -> None:
         seen = self._seen[prefix] = {n: s if is_settled(s, now) else None for n, s in found.items()}
         self._settled.pop(prefix, None)
@@ -126,9 +124,8 @@ class Scanner:
             if not folder or ((above := found[folder]) and above.is_folder):
                 with suppress(FileNotFoundError):
                     status = status_key(os.lstat(self._top + path))
-                    found[path] = self._read(
-                        path, status, self._is_ignored(path, status), keep=True
-                    )
+                    is_ignored = self._is_ignored(path, status)
+                    found[path] = self._read(path, status, is_ignored, keep=True)
         self.forget(found)
         return self._changed(found)
 
@@ -151,11 +148,11 @@ class Scanner:
             waiting += inside
 
     def _compare(
-        self, prefix: str, found: dict[str, _Status], is_whole: bool, has_room: bool
-    ) -> dict[str, tuple[_Status, bool] | None]:
+        self, prefix: str, found: dict[str, Status], is_whole: bool, has_room: bool
+    ) -> dict[str, tuple[Status, bool] | None]:
         """The entries of one folder that may have changed. It also notes which to walk into."""
         seen = self._seen.get(prefix, {})
-        suspects: dict[str, tuple[_Status, bool] | None] = {
+        suspects: dict[str, tuple[Status, bool] | None] = {
             prefix + name: None for name in seen.keys() - found.keys() if is_whole
         }
         self._subfolders[prefix] = []
@@ -172,22 +169,22 @@ class Scanner:
                     self._subfolders[prefix].append(path)
         return suspects
 
-    def _is_saages(self, path: str, status: _Status) -> bool:
+    def _is_saages(self, path: str, status: Status) -> bool:
         return status[4:] in self._own_output or self._top + path == self._home
 
-    def _is_ignored(self, path: str, status: _Status) -> bool:
+    def _is_ignored(self, path: str, status: Status) -> bool:
         is_folder, known = stat.S_ISDIR(status[0]), self._files.get(path)
         if known and known.is_folder == is_folder:
             return known.left_out == IGNORED
         return self._ignores(path, is_folder)
 
-    def _new_bytes(self, path: str, suspect: tuple[_Status, bool] | None) -> int:
+    def _new_bytes(self, path: str, suspect: tuple[Status, bool] | None) -> int:
         if suspect is None or suspect[1] or path in self._files:
             return 0
         return suspect[0][1] if suspect[0][1] <= self.largest else 0
 
     def _read(
-        self, path: str, status: _Status, is_ignored: bool, keep: bool = False
+        self, path: str, status: Status, is_ignored: bool, keep: bool = False
     ) -> Entry | None:
         mode, size, modified, *_ = status
         if stat.S_ISDIR(mode):
@@ -228,14 +225,7 @@ def _output_files() -> set[tuple[int, ...]]:
     return found
 
 
-def _status_of(folder: str) -> _Status | None:
-    with suppress(OSError):
-        status: _Status = status_key(os.lstat(folder))
-        return status
-    return None
-
-
-def _statuses(entries: list[os.DirEntry[str]]) -> dict[str, _Status]:
+def _statuses(entries: list[os.DirEntry[str]]) -> dict[str, Status]:
     found = {}
     for entry in entries:
         try:  # `suppress` would double the cost of a scan
@@ -246,7 +236,7 @@ def _statuses(entries: list[os.DirEntry[str]]) -> dict[str, _Status]:
     return found
 
 
-def is_settled(status: _Status, now: int) -> bool:
+def is_settled(status: Status, now: int) -> bool:
     """A file can change again within one tick of its clock, and keep its status."""
     changed = max(status[2:4])
     return now - changed > (_TICK_NS if changed % 10**9 else _COARSE_TICK_NS)

@@ -110,6 +110,11 @@ class Snapshots:
         made = (each for each in self.all if each.cause == "run" and each.touches(step))
         return [each for each in made if each.number not in rewound]
 
+    def in_effect(self, step: str = paths.ROOT) -> list[Snapshot]:
+        """`made_by`, without the changes that have been undone."""
+        undone = self.undone()
+        return [each for each in self.made_by(step) if each.number not in undone]
+
     # Writing
 
     @cached_property

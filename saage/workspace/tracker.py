@@ -72,15 +72,9 @@ def _record_last_work(snapshots: Snapshots, folder: RunFolder, history: History)
             changed = snapshots.scanner.look(only)
             _add_by_time(snapshots, changed, [work], died + _HEARTBEAT_GAP, history.lines)
     if anywhere and not snapshots.too_large:
-        scan = snapshots.scanner.scan
-        with suppress(TooLarge):  # the next engine's first scan says so
-            _add_by_time(
-                snapshots,
-                scan(limited=len(snapshots.files) < MOST_FILES),
-                anywhere,
-                died,
-                history.lines,
-            )
+        with suppress(TooLarge):  # the next engine's first scan reports it
+            changed = snapshots.scanner.scan(limited=len(snapshots.files) < MOST_FILES)
+            _add_by_time(snapshots, changed, anywhere, died, history.lines)
     running = [path for path, state in states.items() if state.status == "running"]
     for work in list(snapshots.at_work):
         if not any(paths.within(path, work) for path in running):
@@ -121,9 +115,9 @@ class Tracker:
         self._edits: dict[str, dict[str, Edit]] = {}  # by step: the net edit of each path
         self._counted = len(snapshots.all)
         self._count(snapshots.made_by())
-        self._logged(partial(snapshots.folder.mkdir, 0o700, exist_ok=True))
+        self._write_or_halt(partial(snapshots.folder.mkdir, 0o700, exist_ok=True))
         if snapshots.too_large and not limited:
-            self._logged(partial(snapshots.set_too_large, ""))
+            self._write_or_halt(snapshots.set_too_large, "")
 
     @asynccontextmanager
     async def changing(
@@ -135,7 +129,7 @@ class Tracker:
             if not self._has_just_scanned():
                 await self.scan(work)
             async with self._lock:
-                self._logged(partial(self.snapshots.begin, work, None))
+                self._write_or_halt(self.snapshots.begin, work, None)
             self._inherited.discard(work)
             try:
                 yield
@@ -143,18 +137,18 @@ class Tracker:
                 await self.scan(work)
                 async with self._lock:
                     self._inherited.add(work)  # its command may live on, as after a halt
-                    self._logged(self._end_what_is_over)
+                    self._write_or_halt(self._end_what_is_over)
             return
         if self._scanned_on < step.line and not self._has_just_scanned():
             await self.scan(work)
         async with self._lock:
             await self._record(partial(self.snapshots.scanner.look, only), work, len(only) > 10)
-            self._logged(partial(self.snapshots.begin, work, only))
+            self._write_or_halt(self.snapshots.begin, work, only)
             try:
                 yield
             finally:
                 await self._record(partial(self.snapshots.scanner.look, only), work, len(only) > 10)
-                self._logged(partial(self.snapshots.end, work))
+                self._write_or_halt(self.snapshots.end, work)
 
     async def scan(self, seen_by: str = paths.ROOT) -> None:
         """Take a snapshot. Branches that ask while one is under way share the next."""
@@ -163,14 +157,12 @@ class Tracker:
             if self._scans != asked_after or self.snapshots.too_large:
                 return
             self._scans += 1
-            began, scan = (
-                time.monotonic(),
-                partial(self.snapshots.scanner.scan, limited=self._limited),
-            )
+            began = time.monotonic()
+            scan = partial(self.snapshots.scanner.scan, limited=self._limited)
             try:
                 await self._record(scan, seen_by, self._scan_seconds > _QUICK_SECONDS)
             except TooLarge as reason:
-                self._logged(partial(self.snapshots.set_too_large, str(reason)))
+                self._write_or_halt(self.snapshots.set_too_large, str(reason))
                 self._recorder.warn(
                     f"the workspace is too large for snapshots ({reason}), so `saage diff` and "
                     "`saage undo` cover only what file tools change. To record it all, ignore "
@@ -178,7 +170,7 @@ class Tracker:
                 )
             self._scanned_at, self._scanned_on = time.monotonic(), self._recorder.history.lines
             self._scan_seconds = self._scanned_at - began
-            self._logged(self._end_what_is_over)
+            self._write_or_halt(self._end_what_is_over)
 
     async def between_snapshots(self, work: Callable[[], T]) -> T:
         """Run blocking work that reads the snapshots or adds to them."""
@@ -230,8 +222,8 @@ class Tracker:
                 self._inherited.remove(work)
                 self.snapshots.end(work)
 
-    def _logged(self, write: Callable[[], None]) -> None:
+    def _write_or_halt(self, write: Callable[..., None], *args: object) -> None:
         try:
-            write()
+            write(*args)
         except OSError as error:
             raise self._recorder.storage_halt(error) from None

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from saage.errors import StepError
 from saage.values import listed
-from saage.workspace.git import GITLINK, LINK, Git, TreeEntry, UserGit, merge_text
+from saage.workspace.disk import as_prefix
+from saage.workspace.git import Git, TreeEntry, UserGit
 from saage.workspace.restore import Conflict, write_files
 from saage.workspace.scan import Entries, Entry
 from saage.workspace.snapshots import Snapshots
@@ -38,7 +38,7 @@ class UserRepository:
             raise StepError("exit", f"the workspace needs a git repository to commit to: {why}")
         top, self._git_dir = (Path(line).resolve() for line in os.fsdecode(found).splitlines())
         self.top, self.snapshots = top, snapshots
-        self.prefix = "".join(f"{part}/" for part in snapshots.top.relative_to(top).parts)
+        self.prefix = as_prefix(snapshots.top.relative_to(top))
         self.user = UserGit(top, variables)
         # It runs no hooks, and a signal to saage does not reach it, so it leaves no lock behind.
         self.git = Git(top, variables).on(top, self._git_dir)
@@ -53,7 +53,7 @@ class UserRepository:
             if (self._git_dir / name).exists():
                 raise StepError("conflict", f"a {what} is under way. End or abort it, and resume.")
         if unmerged := self.git.names("ls-files", "--unmerged"):
-            names = listed(tuple(sorted({line.partition("\t")[2] for line in unmerged})))
+            names = listed(sorted({line.partition("\t")[2] for line in unmerged}))
             message = f"git has conflicts in {names}. Resolve them, `git add` them, and resume."
             raise StepError("conflict", message)
 
@@ -74,20 +74,8 @@ class UserRepository:
 
     def index(self) -> str:
         """The user's index as a tree. It is made from a copy, since `write-tree` writes to it."""
-        with _scratch() as folder:
+        with self.git.scratch() as (_, folder):
             return self.copy_index(folder / "index")("write-tree")
-
-    def files(self, tree: str) -> dict[str, TreeEntry]:
-        lines = self.git.names("ls-tree", "-r", tree) if tree else []
-        entries = (line.partition("\t") for line in lines)
-        return {path: TreeEntry(*facts.split()[::2]) for facts, _, path in entries}
-
-    def tree(self, base: str, blobs: Mapping[str, Blob]) -> str:
-        with _scratch() as folder:
-            git = self.git.using(folder / "index")
-            git("read-tree", base or "--empty")
-            stage(git, blobs)
-            return git("write-tree")
 
     # Blobs
 
@@ -99,14 +87,13 @@ class UserRepository:
         large = [p for p in new.keys() - stored.keys() if new[p] == now.get(self.name(p))]
         if not (stored or large):
             return
-        with _scratch() as folder:
+        with self.git.scratch() as (git, folder):
             (top := folder / "files").mkdir()
             write_files(self.snapshots, top, stored, durable=False)
             self._lend_settings(top, stored)
-            git = self.git.using(index := folder / "index")
             git("read-tree", git.resolve("HEAD") or "--empty")  # its line endings and modes count
             adding = ("update-index", "--add", "--replace")
-            git.on(top, self._git_dir).using(index).feed(*adding, names=stored)
+            git.on(top, self._git_dir).using(folder / "index").feed(*adding, names=stored)
             git.feed(*adding, names=large)
             for line in git.names("ls-files", "--stage"):
                 facts, _, path = line.partition("\t")
@@ -138,15 +125,9 @@ class UserRepository:
         """`ours`, with the change from `old` to `new`; or else a `Conflict`."""
         if ours in (old, new) or old == new:
             return new if ours == old else ours
-        if not (ours and old and new) or {LINK, GITLINK} & {ours.mode, old.mode, new.mode}:
+        if not (ours and old and new and (merged := self.git.merge_file(ours, old, new))):
             raise Conflict(())
-        mode = new.mode if ours.mode == old.mode else ours.mode
-        if ours.blob in (old.blob, new.blob) or old.blob == new.blob:
-            return TreeEntry(mode, new.blob if ours.blob == old.blob else ours.blob)
-        sides = (self.git.output("cat-file", "blob", each.blob) for each in (ours, old, new))
-        if (text := merge_text(*sides)) is None:
-            raise Conflict(())
-        return TreeEntry(mode, self.git("hash-object", "-w", "--stdin", stdin=text))
+        return merged
 
     def name(self, path: str) -> str:
         """The path from the workspace, as snapshots have it."""
@@ -167,15 +148,3 @@ class UserRepository:
         is_signed = user.maybe("config", "--type=bool", "commit.gpgSign") == "true"
         options = [*(["-S"] if is_signed else []), *(["-p", parent] if parent else [])]
         return (user if is_known else self.git)("commit-tree", *options, tree, stdin=message)
-
-
-def stage(git: Git, blobs: Mapping[str, Blob]) -> None:
-    git.feed("update-index", "--force-remove", names=[p for p, blob in blobs.items() if not blob])
-    lines = (f"{blob.mode} {blob.blob}\t{path}" for path, blob in blobs.items() if blob)
-    git.feed("update-index", "--add", "--replace", names=lines, by="--index-info")
-
-
-@contextmanager
-def _scratch() -> Iterator[Path]:
-    with TemporaryDirectory(prefix="saage-") as folder:
-        yield Path(folder).resolve()

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from saage.files import remove, write_whole
 from saage.workspace.checkout import Checkout
+from saage.workspace.disk import remove_empty_parents
 from saage.workspace.merge import merge
 from saage.workspace.modes import Modes, empty_folders, folders_of, read_modes
 from saage.workspace.own_work import Work, own_work
@@ -171,10 +172,9 @@ class Worktree:
     def files_of(self, commit: str) -> set[str]:
         checkout = self.repository.checkouts.get(self.name)
         if not (checkout and checkout.commit):
-            return set(self.repository.git.names("ls-tree", "-r", "--name-only", commit))
-        changes = (
-            {} if commit == checkout.commit else self.repository.changes(checkout.commit, commit)
-        )
+            return set(self.repository.git.files(commit))
+        is_same = commit == checkout.commit
+        changes = {} if is_same else self.repository.changes(checkout.commit, commit)
         return {*checkout.entries, *changes} - {p for p in changes if not changes[p].new}
 
     def leftovers(self, keep: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -310,13 +310,10 @@ def _changed_at(path: Path) -> int:
 
 def _delete(top: Path, names: Iterable[str]) -> None:
     """Delete files, and the folders that this leaves empty."""
-    folders = set()
+    deleted = {}  # one path for each folder
     for name in names:
         with suppress(OSError):
             os.unlink(os.path.join(top, name))
-            folders.add(name.rpartition("/")[0])
-    for folder in sorted(folders, reverse=True):
-        with suppress(OSError):
-            while folder:
-                (top / folder).rmdir()
-                folder = folder.rpartition("/")[0]
+            deleted[name.rpartition("/")[0]] = name
+    for name in deleted.values():
+        remove_empty_parents(top, name)

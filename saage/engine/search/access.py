@@ -6,14 +6,19 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from saage.engine.scope import Scope
-from saage.engine.worktrees.merge_target import MergeTarget, in_thread, once, worktree_name
+from saage.engine.worktrees.merge_target import (
+    MergeTarget,
+    in_thread,
+    once,
+    outermost,
+    worktree_name,
+)
 from saage.errors import StepError
 from saage.files import write_whole
 from saage.harness import writable_paths
@@ -32,7 +37,7 @@ _OBJECTION = Kind("links", str)
 _Stamps = dict[str, dict[str, list[int]]]  # by read-only path: each file's size and time
 
 
-class Reach:
+class FileAccess:
     """Made once for a climb. Its worktrees get `links`, and work in a scope that is `limited`."""
 
     def __init__(self, scope: Scope, step: steps.HillClimb, target: MergeTarget) -> None:
@@ -41,10 +46,7 @@ class Reach:
         self._shared = target.links(scope, step.link)
         self._hidden = [self._to_hide(written) for written in scope.texts(step.hide)]
         # As a link to nothing, a hidden path stays out of commits, worktrees and diffs.
-        links = self._shared | dict.fromkeys(self._in_repository(), "")
-        self.links = {
-            p: to for p, to in links.items() if not any(p.startswith(f"{q}/") for q in links)
-        }
+        self.links = outermost(self._shared | dict.fromkeys(self._in_repository(), ""))
         self._access = scope.isolation.access
         self._stamps: _Stamps = {}  # if nothing keeps the links read-only, so they are watched
         self.changed = ""  # the files in which they have then been seen to differ
@@ -52,7 +54,7 @@ class Reach:
     async def open(self) -> None:
         scope, step = self._scope, self._step
         plan = await in_thread(scope.effects, self._plan)
-        self._access = await in_thread(scope.effects, partial(enforced, plan, scope.workspace))
+        self._access = await in_thread(scope.effects, enforced, plan, scope.workspace)
         inside = (*step.propose, *step.evaluate, *step.verify)
         executors = [] if scope.run.hooks.is_test else list(_executors(inside, scope.flow))
         if self._hidden and not all(map(templates.is_template, executors)):
@@ -80,7 +82,7 @@ class Reach:
             if self._stamps and (changed := self._changed()):
                 self.changed = changed
                 return f"linked files changed, and `writable` does not list them: {changed}"
-            if names := listed(tuple(self._replaced(worktree))):
+            if names := listed(self._replaced(worktree)):
                 return (
                     f"it removed or replaced links, or wrote where a hidden path would be: {names}"
                 )
@@ -101,14 +103,11 @@ class Reach:
     def _replaced(self, worktree: Worktree) -> Iterator[str]:
         """`sed -i` on a linked file, for one, swaps the link for an edited copy."""
         for name, to in worktree.state.links.items():
-            link, real = worktree.top / name, Path(os.path.realpath(to))
+            link, target = worktree.top / name, os.path.realpath(to)
             if not to:
-                is_intact = not os.path.lexists(link)
-            else:
-                is_intact = self._access.level(real) == "write" or os.path.realpath(link) == str(
-                    real
-                )
-            if not is_intact:
+                if os.path.lexists(link):
+                    yield name
+            elif self._access.level(Path(target)) != "write" and os.path.realpath(link) != target:
                 yield name
 
     def _changed(self) -> str:
@@ -116,11 +115,11 @@ class Reach:
         for top, now in self._scan().items():
             then = self._stamps.get(top, now)
             names += [name for name in then | now if then.get(name) != now.get(name)]
-        return listed(tuple(sorted(n for n in names if self._access.level(Path(n)) == "read")))
+        return listed(sorted(n for n in names if self._access.level(Path(n)) == "read"))
 
     def _to_hide(self, written: str) -> Path:
         scope = self._scope
-        path = Path(os.path.abspath(scope.workspace / os.path.expanduser(written)))
+        path = self._absolute(written)
         if not any(map(os.path.exists, self._copies(path))):
             raise StepError("expression", f"`hide`: there is no {path}; name a file or a folder")
         needed = (scope.workspace, self._repository.run_folder)
@@ -128,6 +127,9 @@ class Reach:
             message = f"`hide`: the experiments work inside {path}; name what is to be hidden in it"
             raise StepError("expression", message)
         return path
+
+    def _absolute(self, written: str) -> Path:
+        return Path(os.path.abspath(self._scope.workspace / os.path.expanduser(written)))
 
     def _copies(self, path: Path) -> set[Path]:
         """In a worktree, a path has its twins in the folders that this is a copy of."""
@@ -169,9 +171,7 @@ class Reach:
     def _writable(self, linked: set[Path]) -> Iterator[Path]:
         scope = self._scope
         for written in scope.texts(self._step.writable):
-            copies = self._copies(
-                Path(os.path.abspath(scope.workspace / os.path.expanduser(written)))
-            )
+            copies = self._copies(self._absolute(written))
             found = [
                 p for p in copies if any(p.is_relative_to(q) or q.is_relative_to(p) for q in linked)
             ]

@@ -9,7 +9,6 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec import UNSET
@@ -20,9 +19,9 @@ from saage.engine.node import Body, Part, result_of_part
 from saage.engine.outcome import Outcome, StepFailed
 from saage.engine.protect import stop_leftovers
 from saage.engine.scope import Scope
-from saage.engine.search.access import Reach
-from saage.engine.search.evaluation_slots import EvaluationSlots
+from saage.engine.search.access import FileAccess
 from saage.engine.search.guard import Guard
+from saage.engine.search.slots import EvaluationSlots
 from saage.engine.search.trial import Trial
 from saage.engine.search.versions import Versions
 from saage.engine.store import Store
@@ -64,7 +63,7 @@ class Setup(NamedTuple):
     repeats: int
     protect: list[str]
     keep: Sequence[str]
-    reach: Reach
+    access: FileAccess
 
 
 class _Discarded(Exception):
@@ -131,7 +130,7 @@ class Experimenter:
         copy = replace(trial, worktree=self.new_trial(scope, base).worktree)
         inside = (await self._enter(scope, copy, base)).layered(repeat=len(trial.scores))
         if not _has_begun(scope, self.setup.verify):
-            await in_thread(scope.effects, partial(self._fill, copy, trial))
+            await in_thread(scope.effects, self._fill, copy, trial)
         inside = replace(inside, prompt_notes=(*scope.prompt_notes, note)).asked_for("check")
         inside.rejection = inside.rejection.instead(_DISCARDED)
         trail = await self.setup.verify.run(inside)
@@ -164,7 +163,10 @@ class Experimenter:
         own.restore(trial.writes, trial.inner)
         own.rejection = own.rejection.instead("").judged()  # a later score is the policy's to weigh
         inside = await setup.target.enter(
-            setup.reach.limited(own), self.worktree(trial), base or trial.commit, setup.reach.links
+            setup.access.limited(own),
+            self.worktree(trial),
+            base or trial.commit,
+            setup.access.links,
         )
         return self.guard.marked(inside)
 
@@ -186,8 +188,12 @@ class Experimenter:
 
     async def unless_repeated(self, scope: Scope, trial: Trial, find: FindTwin) -> Trial:
         """Discards it if the same files have been evaluated before."""
-        looking = partial(self.versions.fingerprint, trial.proposal)
-        if (twin := find(await in_thread(scope.effects, looking), scope.path)) is None:
+        if (
+            twin := find(
+                await in_thread(scope.effects, self.versions.fingerprint, trial.proposal),
+                scope.path,
+            )
+        ) is None:
             return trial
         other = f"experiment {twin}" if twin else "the baseline"
         return replace(trial, twin=twin, reason=f"it has the same files as {other}")
@@ -195,18 +201,18 @@ class Experimenter:
     async def _propose(self, scope: Scope, trial: Trial) -> Trial:
         effects, worktree = scope.latest_try("try", "proposal"), self.worktree(trial)
         if scope.try_number and not _has_begun(scope, self.setup.propose):  # after `--from`
-            await in_thread(effects, partial(worktree.tidy, trial.proposal))
+            await in_thread(effects, worktree.tidy, trial.proposal)
         trail = await self.setup.propose.run(scope)
         if self.setup.protect and effects.effect is None:
             await stop_leftovers(scope)  # what is saved must be what is compared
         commit = await once(effects, COMMIT, lambda: self.versions.clean(worktree.save()))
         trial = replace(_with_writes(trial, scope.store), commit=commit, proposal=commit)
-        summary = await once(effects.at("summary"), _SUMMARY, partial(self._summary, scope, trial))
+        summary = await once(effects.at("summary"), _SUMMARY, self._summary, scope, trial)
         trial = replace(trial, summary=summary)
         await self._check(effects, scope, trial, "the proposal", trail)
         if failure := _failure(trail):
             raise _Discarded(trial, "exit", f"the proposal {failure}", trail)
-        if await in_thread(effects, partial(worktree.repository.is_same, commit, trial.start)):
+        if await in_thread(effects, worktree.repository.is_same, commit, trial.start):
             but = "" if worktree.state.saved == commit else " but the evaluation's own outputs"
             raise _Discarded(trial, "expression", f"it changed nothing{but}")
         if objection := await climbed_skills.objection(scope, trial.start, commit):
@@ -223,15 +229,13 @@ class Experimenter:
                     scope, prefix=scope.segment("repeat", repeat, setup.evaluate.steps[0])
                 )
             has_begun, is_first = _has_begun(own, setup.evaluate), repeat == 1 and not trial.parents
-            inputs = await in_thread(scope.effects, partial(self.versions.inputs, trial))
+            inputs = await in_thread(scope.effects, self.versions.inputs, trial)
             async with self.slots.held(own, has_begun=has_begun, is_first=is_first) as own:
                 if not has_begun:  # else it would score what an earlier step left lying there
-                    await in_thread(scope.effects, partial(worktree.tidy, inputs))
+                    await in_thread(scope.effects, worktree.tidy, inputs)
                 trial = await self._evaluate_once(own, trial, repeat)
             effects = scope.this_try().at(f"evaluation[{repeat}]")
-            commit, kept, dropped = await once(
-                effects, _SAVED, partial(self._save, worktree, inputs)
-            )
+            commit, kept, dropped = await once(effects, _SAVED, self._save, worktree, inputs)
             trial = replace(trial, commit=commit, kept=kept, dropped=dropped)
         return trial
 
@@ -269,9 +273,9 @@ class Experimenter:
         trail: Sequence[StepFinished] = (),
     ) -> None:
         if changed := await self.guard.check(effects, scope, self.worktree(trial)):
-            reason = f"{what} changed protected files: {listed(tuple(changed))}"
+            reason = f"{what} changed protected files: {listed(changed)}"
             raise _Discarded(trial, "protected", reason, [r for r in trail if not r.stops])
-        if reason := await self.setup.reach.objection(effects, self.worktree(trial)):
+        if reason := await self.setup.access.objection(effects, self.worktree(trial)):
             raise _Discarded(trial, "protected", reason, [r for r in trail if not r.stops])
 
     def _save(self, worktree: Worktree, inputs: str) -> list[Any]:
@@ -287,7 +291,7 @@ class Experimenter:
             if record.path.startswith(scope.prefix) and (said := _said(record.result)):
                 return head_and_tail(said, _SUMMARY_CHARS)
         changed = self.versions.repository.git.changes(trial.start, trial.commit)
-        return f"changed {listed(tuple(changed))}" if changed else ""
+        return f"changed {listed(changed)}" if changed else ""
 
 
 def has_agent(body: Body) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from saage.engine.scope import Scope
 from saage.engine.search import prompts
 from saage.engine.search.experiment import printed
@@ -35,7 +33,7 @@ def read_experiment_tool(climb: Scope, journal: Journal) -> Tool:
             "Outcome": experiment.reason or "kept",
             "Scores, by repeat": ", ".join(map(str, trial.scores)),
             "Other metrics": "\n".join(f"{name}: {all_}" for name, all_ in trial.metrics.items()),
-            "Diff": await in_thread(ctx.effects, partial(journal.diff, parent, trial)),
+            "Diff": await in_thread(ctx.effects, journal.diff, parent, trial),
             **{f"Log of {record.id}": printed(record, _LOG_CHARS) for record in records},
         }
         return "\n\n".join(f"{title}:\n{text}" for title, text in parts.items() if text)

@@ -6,7 +6,6 @@ import asyncio
 import zlib
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -75,7 +74,7 @@ class Guard:
     def objection(self, experiment: int) -> str:
         """Why its scores cannot be trusted. Nobody can tell which experiment made such a change."""
         if files := [f for s in self._spoiled if experiment in s.experiments for f in s.files]:
-            return f"protected files changed in the workspace while it ran: {listed(tuple(files))}"
+            return f"protected files changed in the workspace while it ran: {listed(files)}"
         return ""
 
     async def check(self, effects: Effects, scope: Scope, worktree: Worktree) -> list[str]:
@@ -103,8 +102,9 @@ class Guard:
         async with self._looking, at_work(effects, None):
             if shared is not None:
                 await self._check_workspace(shared, aside.with_name(f"{aside.name}-workspace"))
-            restoring = partial(restore, shared.changes.others if shared else {})
-            changed = await once(effects.at("protect"), _RESTORED, restoring)
+            changed = await once(
+                effects.at("protect"), _RESTORED, restore, shared.changes.others if shared else {}
+            )
             if any(map(is_linked, changed)):
                 self._spoil(changed)
             return changed
@@ -112,11 +112,10 @@ class Guard:
     async def _check_workspace(self, shared: Protection, aside: Path) -> None:
         async with shared.lock:
             await shared.look()
-        own = shared.changes.own.items()
-        if files := [p for p, state in own if p in shared.expected or state[:7] != "folder:"]:
+        if files := shared.violations():
             self._spoil(files)
             await shared.restore(aside, self._climb.tracker)
-            shown = listed(tuple(files))
+            shown = listed(files)
             self._climb.warn(
                 f"protected files changed in the workspace, and were restored: {shown}. "
                 f"The experiments under way are discarded. What was put there is in {aside}"

@@ -11,12 +11,18 @@ from saage.engine.search import prompts
 from saage.engine.search.experiment import Experimenter
 from saage.engine.search.policy import Experiment, Plan, Policy, Verdict
 from saage.engine.search.trial import Trial
-from saage.engine.worktrees.branch import branch_of
-from saage.engine.worktrees.merge_target import PUBLISHED, in_thread, once, tell, tell_left_out
+from saage.engine.worktrees.merge_target import (
+    PUBLISHED,
+    branch_of,
+    in_thread,
+    notice_once,
+    once,
+    report_left_out,
+)
 from saage.runs.effect_kinds import EXPERIMENT, Kind
 from saage.runs.effects import Effects
 from saage.values import figures, head_and_tail
-from saage.workspace.publish import Published, publish, whereabouts
+from saage.workspace.publish import Published, location_of, publish
 from saage.workspace.worktree import Worktree
 
 _DIFF_CHARS, _REASON_CHARS = 20_000, 1500
@@ -90,10 +96,10 @@ class Journal:
                 await in_thread(effects, close)
             if is_kept and plan.number:
                 await self._publish(experiment)
-            record = await once(effects, EXPERIMENT, partial(self._describe, experiment))
+            record = await once(effects, EXPERIMENT, self._describe, experiment)
             self.records[plan.number] = record
             headline = prompts.headline(record, self.policy.best_before(experiment))
-            tell(effects.at("told"), f"{path_of(effects.step, plan)}: {headline}")
+            notice_once(effects.at("told"), f"{path_of(effects.step, plan)}: {headline}")
 
     async def _publish(self, gain: Experiment) -> None:
         setup, trial, effects = self._setup, gain.trial, self.place(gain.plan).at("commit")
@@ -110,10 +116,10 @@ class Journal:
         )
         published = self.published = await once(effects, PUBLISHED, publishing)
         self._on_branch = trial.commit
-        tell_left_out(effects, published)
+        report_left_out(effects, published)
         if published.problem:
             text = f"{published.ref} was not moved to {published.commit}: {published.problem}"
-            tell(effects.at("told"), text, warning=True)
+            notice_once(effects.at("told"), text, warning=True)
 
     def _describe(self, experiment: Experiment) -> dict[str, Any]:
         plan, trial, setup, policy = experiment.plan, experiment.trial, self._setup, self.policy
@@ -142,7 +148,7 @@ class Journal:
         if is_kept:
             shelf = Worktree(self._repository, trial.worktree).shelf
             record |= {
-                "where": whereabouts(self._repository, published) if published else "",
+                "where": location_of(self._repository, published) if published else "",
                 "kept_files": list(trial.kept),
                 "kept_repeat": len(trial.scores),
                 "shelf": shelf.relative_to(self._repository.run_folder).as_posix(),

@@ -22,7 +22,7 @@ from saage.engine.search.journal import Journal, path_of
 from saage.engine.search.policy import Move, Plan, Policy, Verdict
 from saage.engine.search.slots import Slots
 from saage.engine.search.trial import Trial
-from saage.engine.worktrees.merge_target import in_thread, once, tell
+from saage.engine.worktrees.merge_target import in_thread, notice_once, once
 from saage.errors import Halt
 from saage.runs.effect_kinds import Kind, Order
 from saage.runs.effects import Effects, TimeLimit, TimeUp
@@ -62,11 +62,12 @@ class Search:
 
     async def run(self) -> str:
         """Returns why it stopped."""
-        scope, policy, reach = self._scope, self._policy, self._experimenter.setup.reach
+        scope, policy, access = self._scope, self._policy, self._experimenter.setup.access
         for _, repeated in scope.effects.all_recorded(_REPEATED):
             policy.add_repeats(*repeated)
-        origin = partial(self._versions.fingerprint, self._versions.origin)
-        self._find_twin(0, await in_thread(scope.effects, origin), "")
+        self._find_twin(
+            0, await in_thread(scope.effects, self._versions.fingerprint, self._versions.origin), ""
+        )
         self._take_in_more()
         begun = [plan for plan in policy.plans if plan.number not in policy.ended]
         self._under_way.update(plan.number for plan in begun)
@@ -81,7 +82,7 @@ class Search:
             if unfinished:
                 return self._experiment(limited, unfinished.pop(0))
             return (
-                None if self._reason_to_stop() or reach.changed else self._next_experiment(limited)
+                None if self._reason_to_stop() or access.changed else self._next_experiment(limited)
             )
 
         try:
@@ -92,8 +93,8 @@ class Search:
             self._ending().record(_REASON, "duration")
         reason = self._ending().recorded(_REASON) or self._reason_to_stop()
         # A holdout that has run may have changed the links itself.
-        if reach.changed and not (reason and scope.effects.at("held_out").effect):
-            raise reach.error()
+        if access.changed and not (reason and scope.effects.at("held_out").effect):
+            raise access.error()
         assert reason is not None
         await self._give_up()
         return reason
@@ -145,7 +146,7 @@ class Search:
                 stopped += 1
         if stopped:
             text = f"{counted(stopped, 'experiment')} had not ended, and will not count"
-            tell(self._ending().at("told"), f"{self._scope.path}: {text}")
+            notice_once(self._ending().at("told"), f"{self._scope.path}: {text}")
 
     # One experiment
 
@@ -196,8 +197,7 @@ class Search:
     async def _begin(self, plan: Plan, scope: Scope) -> dict[str, Any]:
         """Propose or combine, and evaluate once."""
         experimenter, find = self._experimenter, partial(self._find_twin, plan.number)
-        starting = partial(self._start, plan)
-        start, near_misses = await once(scope.effects.at("start"), _START, starting)
+        start, near_misses = await once(scope.effects.at("start"), _START, self._start, plan)
         trial = experimenter.new_trial(scope, start, parents=[plan.best, *near_misses])
         if near_misses[1:] and not (await experimenter.unless_repeated(scope, trial, find)).reason:
             trial = replace(trial, summary=prompts.combination(self._policy, near_misses))
@@ -296,7 +296,7 @@ class Search:
         known = {name: getattr(own, name) for name in ("summary", "writes", "inner")}
         trial = experimenter.new_trial(scope, commit, parents=parents, **known)
         if conflicts:
-            return replace(trial, reason=f"it conflicts in {listed(tuple(conflicts))}")
+            return replace(trial, reason=f"it conflicts in {listed(conflicts)}")
         trial = await experimenter.unless_repeated(
             scope, trial, partial(self._find_twin, plan.number)
         )
@@ -304,7 +304,7 @@ class Search:
 
     async def _verify(self, trial: Trial, move: Move, scope: Scope) -> Trial:
         best = self._policy.ended[move.best].trial
-        diff = await in_thread(scope.effects, partial(self._journal.diff, best, trial))
+        diff = await in_thread(scope.effects, self._journal.diff, best, trial)
         note = prompts.review(self._policy, self._experimenter.setup, best, trial, diff)
         return await self._experimenter.verify(scope, trial, best.commit, note)
 

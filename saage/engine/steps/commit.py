@@ -14,7 +14,7 @@ from msgspec import Struct
 from saage.engine.node import StepNode
 from saage.engine.outcome import Outcome
 from saage.engine.scope import Scope
-from saage.engine.worktrees.merge_target import tell, withheld
+from saage.engine.worktrees.merge_target import blanked_variables, notice_once
 from saage.errors import StepError
 from saage.files import remove
 from saage.runs.effect_kinds import Kind
@@ -26,7 +26,7 @@ from saage.spec import steps
 from saage.threads import to_its_end
 from saage.values import listed
 from saage.workspace import commit
-from saage.workspace.commit import Plan
+from saage.workspace.commit import Plan, Planner
 from saage.workspace.git import GitError
 from saage.workspace.protect import Globs
 from saage.workspace.restore import write_files
@@ -65,7 +65,9 @@ class Node(StepNode[steps.Commit, _Request]):
         try:
             async with scope.effects.recorder.shared(Node, asyncio.Lock):
                 for number in range(1, _ROUNDS + 1):
-                    opening = partial(UserRepository, tracker.snapshots, withheld(scope.run))
+                    opening = partial(
+                        UserRepository, tracker.snapshots, blanked_variables(scope.run)
+                    )
                     repository = await to_its_end(opening)
                     if outcome := await _Round(scope, tracker, repository, number).run(request):
                         return outcome
@@ -95,10 +97,10 @@ class _Round:
         effects, repository, path = self._effects, self._repository, self._scope.path
         await self._tracker.scan(path)
         choose = partial(_chosen, request.globs)
-        planning = partial(commit.plan_commit, repository, choose, self._scope.run.masker)
-        plan = await self._once("plan", _PLAN, planning)
+        masker = self._scope.run.masker
+        plan = await self._once("plan", _PLAN, lambda: Planner(repository, choose, masker).plan())
         if plan.nested:
-            names = listed(tuple(plan.nested))
+            names = listed(plan.nested)
             self._scope.warn(f"changes in a repository of their own are not committed: {names}")
         try:
             made = effects.at("made").recorded(_MADE) or await self._make(plan, request.message)
@@ -108,13 +110,13 @@ class _Round:
         await effects.recorder.sync()
         remove(self._folder)
         if not made.commit:
-            tell(effects.at("told"), f"{path}: there is nothing to commit")
+            notice_once(effects.at("told"), f"{path}: there is nothing to commit")
             return Outcome(result=None, passes=True)
-        landing = partial(commit.land, repository, made.plan, made.commit)
+        landing = partial(commit.move_branch, repository, made.plan, made.commit)
         if not await self._once("landed", _LANDED, landing):
             return None
         where = plan.branch.removeprefix("refs/heads/") or "a detached HEAD"
-        tell(effects.at("told"), f"{path}: committed {made.commit[:12]} to {where}")
+        notice_once(effects.at("told"), f"{path}: committed {made.commit[:12]} to {where}")
         if hooks := await to_its_end(repository.hooks, "post-commit"):  # it cannot fail the commit
             await self._run_hooks(effects.at(f"after/{commit.HOOKS}"), made.plan, hooks, {})
         return Outcome(result=made.commit, passes=True)
@@ -169,16 +171,16 @@ class _Round:
             async with tracker.changing(effects):
                 return await commands.run_command(effects, command)
         finally:
-            looking = partial(commit.spoiled, repository, plan, effects.path)
+            looking = partial(commit.hook_damage, repository, plan, effects.path)
             taken, rewritten = await tracker.between_snapshots(looking)
             if taken:
                 async with tracker.changing(effects, list(taken)):
                     await to_its_end(write_files, tracker.snapshots, tracker.snapshots.top, taken)
-                scope.warn(f"a git hook reset files, which were put back: {listed(tuple(taken))}")
+                scope.warn(f"a git hook reset files, which were put back: {listed(taken)}")
             if rewritten:
                 scope.warn(
                     f"a git hook rewrote files with your own work in them: "
-                    f"{listed(tuple(rewritten))}. To take its edits back: "
+                    f"{listed(rewritten)}. To take its edits back: "
                     f"saage undo {scope.run.run_id} {shlex.quote(scope.path)}"
                 )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -11,20 +10,19 @@ from saage.engine import climbed_skills
 from saage.engine.node import Body, Hydrate, StepNode, run_part
 from saage.engine.outcome import Outcome, kept_on_failure
 from saage.engine.scope import Scope
-from saage.engine.search.access import Reach
-from saage.engine.search.evaluation_slots import EvaluationSlots
+from saage.engine.search.access import FileAccess
 from saage.engine.search.experiment import Experimenter, Setup, has_agent
 from saage.engine.search.guard import Guard
-from saage.engine.search.holdout import hold_out
 from saage.engine.search.journal import Journal
-from saage.engine.search.landing import land
 from saage.engine.search.migration import migrate_rounds
 from saage.engine.search.policy import Policy, Rules
 from saage.engine.search.search import Search
+from saage.engine.search.slots import EvaluationSlots
 from saage.engine.search.trial import Trial
 from saage.engine.search.versions import Versions
+from saage.engine.search.winner import merge_winner, run_holdout
 from saage.engine.verdicts import outcome_of
-from saage.engine.worktrees.merge_target import SNAPSHOT, MergeTarget, in_thread, tell
+from saage.engine.worktrees.merge_target import SNAPSHOT, MergeTarget, in_thread, notice_once
 from saage.errors import StepError
 from saage.runs.effect_kinds import Kind
 from saage.runs.effects import TimeUp
@@ -94,8 +92,8 @@ class Node(StepNode[steps.HillClimb, _Rendered]):
             target = await MergeTarget.of(scope)
             scope = await climbed_skills.begin(scope, self.step, target.repository)
             if plan.protect:
-                text = f"{scope.path}: protects {listed(tuple(plan.protect), 30)}"
-                tell(scope.effects.at("told_protected"), text)
+                text = f"{scope.path}: protects {listed(plan.protect, 30)}"
+                notice_once(scope.effects.at("told_protected"), text)
             return await _Climb(self, scope, plan, target, outcome).run()
 
 
@@ -113,7 +111,7 @@ class _Climb:
             repeats=plan.rules.repeats,
             protect=plan.protect,
             keep=plan.keep,
-            reach=Reach(scope, node.step, target),
+            access=FileAccess(scope, node.step, target),
         )
 
     async def run(self) -> Outcome:
@@ -126,8 +124,11 @@ class _Climb:
         self._refuse_another_aim()
         baseline = Trial.read(scored.result)
         has_trial_runs = has_agent(self._node.propose)
-        learning = partial(experimenter.versions.learn_outputs, baseline, has_trial_runs)
-        if rewritten := listed(tuple(await in_thread(scope.effects, learning))):
+        if rewritten := listed(
+            await in_thread(
+                scope.effects, experimenter.versions.learn_outputs, baseline, has_trial_runs
+            )
+        ):
             scope.warn(
                 f"the evaluation rewrites {rewritten}. If that is its output, list it under `keep`;"
                 " otherwise what a proposer's trial run writes there counts as a part of its change"
@@ -139,23 +140,25 @@ class _Climb:
             await self._search(experimenter, journal)
         except TimeUp as stop:
             if stop.limit.path == scope.path:
-                await land(scope, experimenter, journal)  # the gains so far must not be lost
+                await merge_winner(
+                    scope, experimenter, journal
+                )  # the gains so far must not be lost
             raise
-        if conflict := await land(scope, experimenter, journal):
+        if conflict := await merge_winner(scope, experimenter, journal):
             raise StepError("conflict", conflict)
-        holdout, outcome.result["holdout"] = await hold_out(scope, self._node.holdout, journal)
+        holdout, outcome.result["holdout"] = await run_holdout(scope, self._node.holdout, journal)
         if holdout and holdout[-1].stops:
             return self._failed_with(holdout, result=outcome.result)
         return replace(outcome, passes=True)
 
     async def _prepare(self) -> Experimenter:
         scope, setup, plan = self._scope, self._setup, self._plan
-        await setup.reach.open()
+        await setup.access.open()
         origin = await self._origin()
         versions = Versions(setup.target.repository, origin, setup.keep, has_agent(setup.evaluate))
         guard = Guard(scope, setup.protect)
         if not scope.finished(f"{scope.prefix}[0]"):
-            await guard.open(setup.target, origin, setup.reach.links)
+            await guard.open(setup.target, origin, setup.access.links)
         slots = EvaluationSlots(scope, plan.rules.candidates, plan.max_concurrency)
         return Experimenter(setup, versions, guard, slots)
 
@@ -163,7 +166,7 @@ class _Climb:
         scope, outcome, setup = self._scope, self._outcome, self._setup
         try:
             best = journal.policy.best.trial.commit
-            await experimenter.guard.open(setup.target, best, setup.reach.links)
+            await experimenter.guard.open(setup.target, best, setup.access.links)
             async with experimenter.guard.over_workspace():
                 search = Search(scope, experimenter, journal, self._plan.duration)
                 outcome.metrics["exit_reason"] = await search.run()
@@ -185,9 +188,9 @@ class _Climb:
         if earlier and scope.finished(baseline):
             return earlier
         now = await self._setup.target.snapshot(
-            scope.this_try("base").at("look"), self._setup.reach.links
+            scope.this_try("base").at("look"), self._setup.access.links
         )
-        changes = await in_thread(effects, partial(git.changes, earlier, now)) if earlier else {}
+        changes = await in_thread(effects, git.changes, earlier, now) if earlier else {}
         outdated = [baseline] if changes else None
         return await scope.while_unchanged(effects, SNAPSHOT, now, lambda _: outdated)
 

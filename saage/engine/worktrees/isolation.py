@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
 from itertools import chain, count
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -14,17 +13,16 @@ from saage.engine.node import Body, Hydrate, StepNode, run_part
 from saage.engine.outcome import Outcome, StepFailed, failed, kept_on_failure
 from saage.engine.scope import Scope
 from saage.engine.worktrees.merge_target import (
-    MERGES,
     PUBLISHED,
     Merge,
     MergeTarget,
-    behind_others,
     conflict_message,
     in_thread,
+    notice_once,
     once,
-    tell,
-    tell_dropped,
-    tell_left_out,
+    report_dropped,
+    report_left_out,
+    wait_while,
     worktree_name,
 )
 from saage.errors import StepError
@@ -33,7 +31,7 @@ from saage.runs.effects import Effects, TimeUp
 from saage.runs.records import Failure, StepFinished
 from saage.spec import steps
 from saage.values import listed
-from saage.workspace.publish import Published, publish, whereabouts
+from saage.workspace.publish import Published, location_of, publish
 from saage.workspace.worktree import Worktree
 
 
@@ -62,11 +60,12 @@ _REFUSED = Kind("refused", int)  # the try that paid for the attempt
 _VERIFY_PLACE: Kind[list[str]] = Kind("verify_place", list)  # its prefix and its worktree's name
 
 
-class Refusal(NamedTuple):
-    """Why an attempt did not land: a conflict, or a `verify` that did not pass."""
+class _Refused(Exception):
+    """An attempt cannot be merged, because of a conflict or a failed `verify`."""
 
-    failure: Failure
-    feedback: str
+    def __init__(self, message: str, feedback: str = "", failure: Failure | None = None) -> None:
+        super().__init__(message)
+        self.feedback, self.failure = feedback or message, failure
 
 
 class MergeQueue:
@@ -105,7 +104,7 @@ class MergeQueue:
         def is_behind() -> bool:
             return next(iter(self._under_way)) != scope.prefix
 
-        await behind_others(scope, lambda: is_behind() and not self._stops)
+        await wait_while(scope, lambda: is_behind() and not self._stops)
         if is_behind():
             raise self._stops[0]
 
@@ -181,12 +180,16 @@ class _Visit:
             with kept_on_failure(scope.path, outcome):
                 left = scope.allowance(1 + reworks, of=_REFUSED).cap - len(self._attempts)
                 self._rejection = scope.rejection.in_verify(scope.step_id, left)
-                if (refusal := await self._deliver(worktree)) is None:
+                try:
+                    await self._deliver(worktree)
                     break
+                except _Refused as error:
+                    refusal = error
                 scope.spend(_REFUSED, on=self._at(len(self._attempts)))
                 if left <= 0:
+                    failure = refusal.failure or Failure("conflict", scope.path, str(refusal))
                     outcome = failed(scope.path, StepFailed("conflict", "", outcome))
-                    return replace(outcome, failure=refusal.failure, feedback=refusal.feedback)
+                    return replace(outcome, failure=failure, feedback=refusal.feedback)
                 await self._begin(refusal.feedback, None)
                 await in_thread(scope.effects, worktree.close)
                 scope.store.names.clear()
@@ -215,9 +218,9 @@ class _Visit:
         self._scope.effects.at("unfinished").record(
             _UNFINISHED, [worktree.state.base, published.source]
         )
-        line = f"its changes are kept on {whereabouts(worktree.repository, published)}"
-        tell(effects.at("told"), f"{self._scope.path}: {line}")
-        tell_left_out(effects, published)
+        line = f"its changes are kept on {location_of(worktree.repository, published)}"
+        notice_once(effects.at("told"), f"{self._scope.path}: {line}")
+        report_left_out(effects, published)
         return f"\n({line})"
 
     def _at(self, attempt: int) -> Effects:
@@ -238,12 +241,12 @@ class _Visit:
         """The latest attempt's worktree, with the user's edits since it failed."""
         attempt, now = self._attempts[-1], self._now()
         worktree = Worktree(self._target.repository, attempt.name)
-        await in_thread(now, partial(worktree.create, attempt.base, self._links))
+        await in_thread(now, worktree.create, attempt.base, self._links)
         if len(self._attempts) == 1 and (edits := self._unfinished_edits()):
-            await once(self._at(1).at("carried"), _CAUGHT_UP, partial(worktree.take_over, *edits))
+            await once(self._at(1).at("carried"), _CAUGHT_UP, worktree.take_over, *edits)
         if self._at(len(self._attempts)).is_from_earlier_try:
             base = self._common_base or await self._target.snapshot(now.at("base"), self._links)
-            await once(now.at("caught_up"), _CAUGHT_UP, partial(worktree.catch_up, base))
+            await once(now.at("caught_up"), _CAUGHT_UP, worktree.catch_up, base)
         return worktree
 
     def _unfinished_edits(self) -> list[str] | None:
@@ -281,53 +284,39 @@ class _Visit:
         outcome.metrics = {**record.metrics, "reworks": reworks}
         return outcome
 
-    async def _deliver(self, worktree: Worktree) -> Refusal | None:
+    async def _deliver(self, worktree: Worktree) -> None:
         scope, target, now = self._scope, self._target, self._now()
-        saved = await once(now.at("saved"), _SAVED, partial(self._save, worktree))
+        saved = await once(now.at("saved"), _SAVED, self._save, worktree)
         if saved.clashes:
-            message = (
-                "it checked out and then edited older versions of files, and that conflicts with "
-                f"the workspace's: {listed(saved.clashes)}"
+            raise _Refused(
+                "it checked out older versions of files and edited them, which conflicts with "
+                f"the workspace's versions: {listed(saved.clashes)}"
             )
-            return Refusal(Failure("conflict", scope.path, message), message)
         if saved.restored:
             text = "its git commands went back to older versions, which do not land"
-            tell(now.at("restored"), f"{scope.path}: {text}: {listed(saved.restored)}")
+            notice_once(now.at("restored"), f"{scope.path}: {text}: {listed(saved.restored)}")
         if saved.commit != saved.base or saved.kept or self._node.verify:
             if self._node.queue:
                 await self._node.queue.wait_for_earlier_items(scope)
+            change = saved.base, saved.commit
             async with target.lock(scope):
-                if refusal := await self._merge(worktree, saved):
-                    return refusal
-            await in_thread(now, partial(worktree.note, base=saved.commit, saved=saved.commit))
-        tell_dropped(now, saved.dropped)
-        return None
+                conflicts = await target.merge(
+                    scope, now, change, self._links, worktree.top, saved.kept, self._verify
+                )
+            if conflicts:
+                raise _Refused(conflict_message(conflicts))
+            await in_thread(now, worktree.note, base=saved.commit, saved=saved.commit)
+        report_dropped(now, saved.dropped)
 
     def _save(self, worktree: Worktree) -> Saved:
         work = worktree.save_work()
         kept, dropped = worktree.leftovers(self._keep)
         return Saved(worktree.state.base, work.commit, kept, dropped, work.clashes, work.restored)
 
-    async def _merge(self, worktree: Worktree, saved: Saved) -> Refusal | None:
-        for number in range(1, MERGES + 1):
-            effects = self._now().at(f"merge[{number}]")
-            merged = await self._target.merge(effects, saved.base, saved.commit, self._links)
-            if conflicts := merged.conflicts:
-                break
-            if refusal := await self._verify(effects, merged):
-                return refusal
-            conflicts = await self._target.land(
-                self._scope, effects.at("landing"), merged, worktree.top, saved.kept
-            )
-            if not conflicts:
-                return None
-        message = conflict_message(conflicts)
-        return Refusal(Failure("conflict", self._scope.path, message), message)
-
-    async def _verify(self, effects: Effects, merged: Merge) -> Refusal | None:
+    async def _verify(self, effects: Effects, merged: Merge) -> None:
         scope, body = self._scope, self._node.verify
         if body is None:
-            return None
+            return
         checks = self._node.options.verify
         later = (scope.segment("merge", number, checks[0], checks) for number in count(2))
         # Each `verify` needs paths of its own, and a sub-flow's steps may have the same ids.
@@ -346,9 +335,10 @@ class _Visit:
         )
         scope.store.absorb(checking.store)
         await in_thread(effects, worktree.close)
-        if verdicts.passes(trail):
-            return None
-        feedback = verdicts.feedback(trail, trail[-1:])
-        message = f"`verify` did not pass on the merged result:\n{feedback[-1500:]}"
-        own = Failure("conflict", scope.path, message)
-        return Refusal(trail[-1].failure or own, f"The merged result did not pass:\n{feedback}")
+        if not verdicts.passes(trail):
+            feedback = verdicts.feedback(trail, trail[-1:])
+            raise _Refused(
+                f"`verify` did not pass on the merged result:\n{feedback[-1500:]}",
+                f"The merged result did not pass:\n{feedback}",
+                trail[-1].failure,
+            )

@@ -9,11 +9,11 @@ import asyncio
 import os
 import posixpath
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -29,6 +29,7 @@ from saage.runs.records import Notice
 from saage.threads import to_its_end
 from saage.values import listed
 from saage.workspace import merge
+from saage.workspace.disk import as_prefix
 from saage.workspace.git import GitError
 from saage.workspace.merge import Landed, Landing
 from saage.workspace.protection import writing
@@ -38,9 +39,10 @@ from saage.workspace.tracker import Tracker
 from saage.workspace.worktree import Worktree
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 _LOCK = "merging:lock"  # no id has a colon, so no step's intent can have this path
-MERGES = 3  # how often to merge again because the files changed in between
+_MERGES = 3  # how often to merge again because the files changed in between
 _POLL_SECONDS = 0.02
 
 
@@ -58,27 +60,31 @@ _LANDING, _LANDED = Kind("landing", Landing), Kind("landing", Landed)
 _TOLD = Kind("told", bool)
 
 
-async def in_thread(effects: Effects, work: Callable[[], T]) -> T:
+async def in_thread(effects: Effects, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Run git work to its end, even on Ctrl-C. An error halts the run: no step is to blame."""
     try:
-        return await to_its_end(work)
+        return await to_its_end(partial(work, *args, **kwargs))
     except (GitError, OSError) as error:
         raise effects.halt(Halt("storage", f"cannot work with worktrees: {error}")) from None
 
 
-async def once(effects: Effects, kind: Kind[T], work: Callable[[], T]) -> T:
-    known = effects.recorded(kind)
-    return effects.record(kind, await in_thread(effects, work)) if known is None else known
+async def once(
+    effects: Effects, kind: Kind[T], work: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+) -> T:
+    """`in_thread`, unless its result is already in the ledger."""
+    if (known := effects.recorded(kind)) is not None:
+        return known
+    return effects.record(kind, await in_thread(effects, work, *args, **kwargs))
 
 
-def tell(effects: Effects, text: str, warning: bool = False) -> None:
+def notice_once(effects: Effects, text: str, warning: bool = False) -> None:
     """Give a notice once, however often the run is resumed."""
     if effects.recorded(_TOLD) is None:
         effects.recorder.append(Notice(path=effects.step, text=text, warning=warning))
         effects.record(_TOLD, True)
 
 
-async def behind_others(scope: Scope, is_held_up: Callable[[], bool]) -> None:
+async def wait_while(scope: Scope, is_held_up: Callable[[], bool]) -> None:
     """Wait for another branch. If that one is at a gate, the run can still park."""
     gate_waits = scope.run.gate_waits
     while is_held_up():
@@ -92,9 +98,13 @@ async def behind_others(scope: Scope, is_held_up: Callable[[], bool]) -> None:
             gate_waits.queued.remove(is_held_up)
 
 
-def withheld(run: RunContext) -> dict[str, str]:
+def blanked_variables(run: RunContext) -> dict[str, str]:
     """GitPython passes on this process's whole environment, so provider keys are blanked."""
     return {name: "" for name in os.environ if name not in run.environments.for_step}
+
+
+def branch_of(run: RunContext) -> str:
+    return f"refs/heads/saage/{run.run_id}"
 
 
 def worktree_name(path: str, line: int) -> str:
@@ -116,8 +126,16 @@ class MergeTarget:
         run, recorder = scope.run, scope.effects.recorder
 
         async def open_workspace() -> MergeTarget:
-            making = partial(Repository, recorder.folder.path, scope.workspace, withheld(run))
-            return MergeTarget(await in_thread(scope.effects, making), tracker=run.tracker)
+            return MergeTarget(
+                await in_thread(
+                    scope.effects,
+                    Repository,
+                    recorder.folder.path,
+                    scope.workspace,
+                    blanked_variables(run),
+                ),
+                tracker=run.tracker,
+            )
 
         if scope.isolation.worktrees:
             own = scope.isolation.worktrees[0]
@@ -148,14 +166,14 @@ class MergeTarget:
         venv = Path(scope.run.settings.venv)
         if venv.is_relative_to(top := self.repository.top) and venv != top and venv.is_dir():
             links[venv.relative_to(top).as_posix()] = str(venv)
-        return {p: to for p, to in links.items() if not any(p.startswith(f"{q}/") for q in links)}
+        return outermost(links)
 
     async def snapshot(self, effects: Effects, links: dict[str, str]) -> str:
         if (known := effects.recorded(SNAPSHOT)) is not None:
             return known
         effects.check(budget=False)
         async with self._files_held(effects):
-            return await once(effects, SNAPSHOT, partial(self._snapshot, links))
+            return await once(effects, SNAPSHOT, self._snapshot, links)
 
     async def enter(
         self, scope: Scope, worktree: Worktree, base: str, links: dict[str, str]
@@ -198,7 +216,7 @@ class MergeTarget:
         held_there = as_released.intent(_MERGING) is not None
         if effects.intent(_MERGING) is None:
             if not held_there:
-                await behind_others(scope, lambda: self._is_taken(effects))
+                await wait_while(scope, lambda: self._is_taken(effects))
             effects.write_intent(_MERGING, str(self.top))
         if held_there:
             as_released.abandon()
@@ -209,20 +227,48 @@ class MergeTarget:
             raise
         effects.abandon()
 
-    async def merge(self, effects: Effects, base: str, commit: str, links: dict[str, str]) -> Merge:
+    async def merge(
+        self,
+        scope: Scope,
+        effects: Effects,
+        change: tuple[str, str],
+        links: dict[str, str],
+        source: Path,
+        kept: list[str],
+        verify: Callable[[Effects, Merge], Awaitable[None]] | None = None,
+    ) -> list[str]:
+        """Merge the change between two commits into the files. Returns the paths in conflict.
+
+        The `kept` files are moved here from `source`. The caller holds the lock.
+        """
+        for number in range(1, _MERGES + 1):
+            attempt = effects.at(f"merge[{number}]")
+            merged = await self._merged(attempt, *change, links)
+            if merged.conflicts:
+                return merged.conflicts
+            if verify:
+                await verify(attempt, merged)
+            if not (
+                blocked := await self._land(scope, attempt.at("landing"), merged, source, kept)
+            ):
+                break
+        return blocked
+
+    async def _merged(
+        self, effects: Effects, base: str, commit: str, links: dict[str, str]
+    ) -> Merge:
         """What this target would become with the changes from `base` to `commit`."""
 
         def work() -> Merge:
             old = self._snapshot(links)
             new, conflicts = merge.merge(self.repository, base, old, commit)
-            return Merge(
-                old, new, conflicts or merge.obstacles(self.repository, self.top, old, new)
-            )
+            conflicts = conflicts or merge.obstacles(self.repository, self.top, old, new)
+            return Merge(old, new, conflicts)
 
         async with self._files_held(effects):
             return await once(effects, _MERGE, work)
 
-    async def land(
+    async def _land(
         self, scope: Scope, effects: Effects, merged: Merge, source: Path, kept: list[str]
     ) -> list[str]:
         """Returns the paths that have changed since the merge, and so stood in the way."""
@@ -231,30 +277,31 @@ class MergeTarget:
         plan = Landing(str(self.top), merged.old, merged.new, str(source), kept, str(aside))
         async with self._files_held(effects):
             if (landed := effects.recorded(_LANDED)) is None:
-                looking = partial(merge.obstacles, self.repository, self.top, plan.old, plan.new)
-                if blocked := await in_thread(effects, looking):
+                if blocked := await in_thread(
+                    effects, merge.obstacles, self.repository, self.top, plan.old, plan.new
+                ):
                     landed = effects.record(_LANDED, Landed(blocked))
                 else:
                     await effects.intend(_LANDING, plan)
                     landed = await self._apply(effects, plan)
         if aside.exists():
-            tell(effects.at("told"), f"the files that `keep` replaced are in {aside}")
+            notice_once(effects.at("told"), f"the files that `keep` replaced are in {aside}")
         return landed.blocked
 
     def _snapshot(self, links: dict[str, str]) -> str:
         return (self._own or self.repository).snapshot(list(links))
 
     async def _apply(self, effects: Effects, plan: Landing) -> Landed:
-        names = sorted(await in_thread(effects, partial(merge.touched, self.repository, plan)))
+        names = sorted(await in_thread(effects, merge.touched, self.repository, plan))
         async with writing(effects, [self.top / n for n in names]), self._recording(effects, names):
-            landed = await in_thread(effects, partial(merge.apply, self.repository, plan))
+            landed = await in_thread(effects, merge.apply, self.repository, plan)
         return effects.record(_LANDED, landed)
 
     def _recording(self, effects: Effects, names: list[str]) -> AbstractAsyncContextManager[object]:
         """A landing in the workspace is a change that the run's snapshots record."""
         if self._tracker is None:
             return nullcontext()
-        prefix = "".join(f"{part}/" for part in self.repository.prefix.parts)
+        prefix = as_prefix(self.repository.prefix)
         inside = [p.removeprefix(prefix) for p in names if p.startswith(prefix)]
         return self._tracker.changing(effects, inside)
 
@@ -274,18 +321,23 @@ class MergeTarget:
         return any(top == str(self.top) and not holder.is_over for holder, top in holders)
 
 
+def outermost(links: dict[str, str]) -> dict[str, str]:
+    """Without the links that are inside another."""
+    return {p: to for p, to in links.items() if not any(p.startswith(f"{q}/") for q in links)}
+
+
 def conflict_message(files: list[str]) -> str:
-    return f"its changes conflict with what is now in the workspace: {listed(tuple(files))}"
+    return f"its changes conflict with what is now in the workspace: {listed(files)}"
 
 
-def tell_dropped(effects: Effects, names: Sequence[str]) -> None:
+def report_dropped(effects: Effects, names: Sequence[str]) -> None:
     if names:
         shown = ", ".join(names[:8]) + (" and more" if len(names) > 8 else "")
         text = f"{effects.step}: dropped with its worktree, since `keep` names none of: {shown}"
-        tell(effects.at("dropped"), text)
+        notice_once(effects.at("dropped"), text)
 
 
-def tell_left_out(effects: Effects, published: Published) -> None:
+def report_left_out(effects: Effects, published: Published) -> None:
     if published.left_out:
         text = f"{effects.step}: left out of {published.ref}, since they may hold secrets"
-        tell(effects.at("left_out"), f"{text}: {listed(published.left_out)}")
+        notice_once(effects.at("left_out"), f"{text}: {listed(published.left_out)}")

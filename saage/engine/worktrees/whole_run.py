@@ -19,16 +19,16 @@ from saage.workspace import run_worktree
 from saage.workspace.snapshots import Snapshots
 
 
-def move_apart(folder: RunFolder, settings: Settings) -> tuple[Settings, list[str]]:
+def start_in_worktree(folder: RunFolder, settings: Settings) -> tuple[Settings, list[str]]:
     """Make the worktree of a new run. Returns the settings for working there, and warnings."""
-    with making(folder):
+    with creating_run(folder):
         snapshots = Snapshots(folder.snapshots, Path(settings.workspace))
         snapshots.add("user", (), 0, snapshots.scanner.scan(limited=False))
-        return made_from(folder, settings, snapshots, run_worktree.Since())
+        return create_worktree(folder, settings, snapshots, run_worktree.ForkState())
 
 
-def made_from(
-    folder: RunFolder, settings: Settings, snapshots: Snapshots, since: run_worktree.Since
+def create_worktree(
+    folder: RunFolder, settings: Settings, snapshots: Snapshots, fork: run_worktree.ForkState
 ) -> tuple[Settings, list[str]]:
     """Make a worktree with the files of `snapshots`, which are of the workspace in `settings`."""
     workspace, earlier = Path(settings.workspace), settings.origin
@@ -36,10 +36,10 @@ def made_from(
     top = run_worktree.place_in(folder)
     inside = top / workspace.relative_to(source)
     inside.mkdir(parents=True)
-    links, warnings = run_worktree.fill(inside, snapshots, since, may_share=not earlier)
+    links, warnings = run_worktree.fill(inside, snapshots, fork, may_share=not earlier)
     origin = earlier or Origin(str(workspace), str(source), len(snapshots.all))
     origin = replace(origin, links=origin.links | links)
-    run_worktree.give_repository(top, source, origin, since)
+    run_worktree.give_repository(top, source, origin, fork)
     warnings += run_worktree.stray_links(inside, snapshots, origin)
     sync_disk_of(top)  # after a power cut, a file that was not yet written would pass for an edit
     venv = Path(settings.venv)
@@ -49,7 +49,7 @@ def made_from(
 
 
 @contextmanager
-def making(folder: RunFolder) -> Iterator[None]:
+def creating_run(folder: RunFolder) -> Iterator[None]:
     """For the owner of a run that has not begun. If this fails, there is no run."""
     try:
         for left_by_a_kill in (folder.snapshots, run_worktree.place_in(folder)):

@@ -1,40 +1,39 @@
-"""Merges a climb's best into the workspace, with its `keep` files."""
+"""Merges a climb's winner into the workspace with its `keep` files, and runs the holdout on it."""
 
 from __future__ import annotations
 
 import json
 import os
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from saage.engine.node import result_of_part
+from saage.engine.node import Body, result_of_part
 from saage.engine.scope import Scope
-from saage.engine.search.experiment import Experimenter
+from saage.engine.search.experiment import Experimenter, is_number
 from saage.engine.search.journal import Journal
 from saage.engine.search.trial import Trial
 from saage.engine.worktrees.merge_target import (
     COMMIT,
-    MERGES,
     conflict_message,
     in_thread,
+    notice_once,
     once,
-    tell,
-    tell_dropped,
+    report_dropped,
 )
 from saage.errors import StepError
 from saage.files import write_whole
-from saage.runs.effect_kinds import Kind
+from saage.runs.effect_kinds import HOLDOUT, Kind
+from saage.runs.records import StepFinished
 from saage.workspace.merge import move_aside
-from saage.workspace.publish import whereabouts
+from saage.workspace.publish import location_of
 
 _HAS_FILES = Kind("has_files", bool)
 
 
-async def land(scope: Scope, experimenter: Experimenter, journal: Journal) -> str:
+async def merge_winner(scope: Scope, experimenter: Experimenter, journal: Journal) -> str:
     """Returns what stood in the way, if anything did."""
     policy, target = journal.policy, experimenter.setup.target
     scope = replace(scope, effects=replace(scope.effects, limits=()))
@@ -51,26 +50,20 @@ async def land(scope: Scope, experimenter: Experimenter, journal: Journal) -> st
     if not await once(effects.at("has_files"), _HAS_FILES, has_files):
         best = replace(await _evaluated_again(scope, experimenter, journal), commit=best.commit)
     shelf = experimenter.worktree(best).shelf
+    change, links = (landed, best.commit), experimenter.setup.access.links
     async with target.lock(scope):
-        for number in range(1, MERGES + 1):
-            at = effects.at(f"merge[{number}]")
-            merged = await target.merge(at, landed, best.commit, experimenter.setup.reach.links)
-            conflicts = merged.conflicts or await target.land(
-                scope, at.at("landing"), merged, shelf, list(best.kept)
-            )
-            if merged.conflicts or not conflicts:
-                break
+        conflicts = await target.merge(scope, effects, change, links, shelf, list(best.kept))
     if conflicts:
-        where = journal.published and whereabouts(target.repository, journal.published)
+        where = journal.published and location_of(target.repository, journal.published)
         hint = f"\n(the winner is on {where}; settle those files, then resume)" if where else ""
         return conflict_message(conflicts) + hint
     aside = target.repository.run_folder / "replaced" / f"before-{best.worktree}"
     if landed != best.commit or not listing.exists():
-        await in_thread(effects, partial(_clear_earlier, target.top, listing, best.kept, aside))
-    await in_thread(effects, partial(last.note, base=best.commit))
+        await in_thread(effects, _clear_earlier, target.top, listing, best.kept, aside)
+    await in_thread(effects, last.note, base=best.commit)
     if aside.exists():
-        tell(effects.at("earlier"), f"an earlier winner's other `keep` files are in {aside}")
-    tell_dropped(effects, best.dropped)
+        notice_once(effects.at("earlier"), f"an earlier winner's other `keep` files are in {aside}")
+    report_dropped(effects, best.dropped)
     return ""
 
 
@@ -91,7 +84,7 @@ async def _evaluated_again(scope: Scope, experimenter: Experimenter, journal: Jo
     own = replace(own, prefix=f"{scope.prefix}/again:{scope.try_number}")
     trial = Trial.read(await result_of_part(own, "again", work))
     await scope.effects.recorder.sync()
-    await in_thread(scope.effects, partial(experimenter.worktree(trial).close, trial.kept))
+    await in_thread(scope.effects, experimenter.worktree(trial).close, trial.kept)
     return trial
 
 
@@ -103,3 +96,46 @@ def _clear_earlier(top: Path, listing: Path, kept: Sequence[str], aside: Path) -
     if kept or earlier:
         listing.parent.mkdir(exist_ok=True)
         write_whole(listing, json.dumps(list(kept)).encode())
+
+
+async def run_holdout(
+    scope: Scope, body: Body, journal: Journal
+) -> tuple[list[StepFinished], dict[str, Any]]:
+    """Its steps' records, and the numbers that they set."""
+    if not body.steps:
+        return [], {}
+    best, paths = journal.policy.best, [f"{scope.prefix}/{step.id}" for step in body.steps]
+    await scope.while_unchanged(
+        scope.effects.at("held_out"),
+        COMMIT,
+        best.trial.commit,
+        lambda tested: None if tested == best.trial.commit else paths,
+    )
+    own = scope.layered(iteration=journal.policy.last_round, repeat=1, experiment=best.plan.number)
+    records = await body.run(replace(own, role=None, strict=True, evaluates=True))
+    scope.store.absorb(own.store)
+    scores = {name: value for name, value in own.store.names.items() if is_number(value)}
+    if not records[-1].stops:
+        effects, doubt = scope.effects.at("holdout"), _doubt(journal, scores)
+        if effects.recorded(HOLDOUT) != (found := {"scores": scores, "doubt": doubt}):
+            effects.record(HOLDOUT, found)
+        if doubt:
+            notice_once(scope.this_try().at("doubt"), f"{scope.path}: {doubt}", warning=True)
+    return records, scores
+
+
+def _doubt(journal: Journal, scores: dict[str, Any]) -> str:
+    """The holdout never runs on the baseline, so it is set beside the climb's own scores."""
+    baseline, best = journal.records[0], journal.records[journal.policy.best.plan.number]
+    metric = best["metric"]
+    names = [n for n in scores if n == metric] or [n for n in scores if metric in n] or [*scores]
+    if len(names) != 1 or best["score"] == baseline["score"]:
+        return ""
+    held = scores[names[0]]
+    if (held - baseline["score"]) / (best["score"] - baseline["score"]) >= 0.5:
+        return ""
+    return (
+        f"the holdout disagrees with the gains: {metric} went from {baseline['score']:.10g} to "
+        f"{best['score']:.10g}, but the holdout's {names[0]} is {held:.10g}. The winner may fit "
+        "only what it was scored on."
+    )
