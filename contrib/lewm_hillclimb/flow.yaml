@@ -96,7 +96,7 @@ workflow:
 
   - id: tidy
     type: command
-    description: Deletes this run's checkpoints, but for the winner's.
+    description: Deletes this run's checkpoints, except the winner's.
     env: *home
     run: "{{ python }} {{ flow_dir }}/checkpoints.py keep {{ family }} {{ trained }}"
 

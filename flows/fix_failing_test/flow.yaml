@@ -3,12 +3,12 @@
 workspace: work/calc # for a copy and for tests; the built-in flow works in the current folder
 
 inputs:
-  prompt: {default: "", description: What you know of the failure.}
+  prompt: {default: "", description: What you know about the failure.}
   tests: {type: array, default: [], description: "Arguments for pytest, such as [\"tests/unit\"]."}
   protect:
     type: array
     default: []
-    description: 'More globs to protect; "!/path" frees one that was taken for part of the tests.'
+    description: 'More globs to protect; "!/path" unprotects a file.'
   attempts: {default: 3, description: The most fixes to try.}
   max_steps: {default: 100, description: The most model calls in one attempt.}
   test_timeout: {default: 5m, description: The limit on one run of the tests.}
@@ -24,7 +24,7 @@ workflow:
 
   - id: before
     type: command
-    description: Runs the tests, and finds what they rest on.
+    description: Runs the tests, and finds the files to protect.
     run: |
       python={{ python }}
       # The example needs no environment of its own, so saage's will do for it.

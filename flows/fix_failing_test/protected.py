@@ -1,4 +1,4 @@
-"""Tells what the tests rest on from the code under test, as globs for `protect`."""
+"""Separates the tests and their support files from the code under test, as globs for `protect`."""
 
 import os
 import re

@@ -122,7 +122,7 @@ def settle(scratch: Path, top: str, proposal: str) -> None:
 
 
 def ready(_: Path, branch: str, checked: str, proposal: str) -> None:
-    """The files have landed. They may be committed only where they were checked."""
+    """The files have been merged. They may be committed only where they were checked."""
     git = Git()
     if _branch(git) != branch:
         sys.exit(f"The goal is for the branch {branch}. Switch back to it, and resume.")

@@ -8,11 +8,11 @@ inputs:
   push: {default: false, description: Push the branch after the merge.}
   remote: {default: origin, description: Where to push.}
   team: {type: array, default: [], description: "Engineers, each {name, description, model, provider or uses}."}
-  reviewers: {type: array, default: [], description: "Reviewers, written as the team is. All must pass the work."}
+  reviewers: {type: array, default: [], description: "Reviewers, in the same form as team. All must approve the work."}
   review_plan: {default: true, description: Wait for your approval of the plan.}
   rounds: {default: 5, description: "The most drafts of the checks, of the plan and of the diff."}
   attempts: {default: 3, description: The most tries at each sub-goal.}
-  reworks: {default: 2, description: How often a sub-goal is done again after a conflict.}
+  reworks: {default: 2, description: How often a sub-goal is redone after a conflict.}
   max_steps: {default: 100, description: The most model calls in each try.}
   max_concurrency: {default: 4, description: The most sub-goals at once.}
   check_timeout: {default: 30m, description: The limit on one run of the checks.}
@@ -20,7 +20,7 @@ inputs:
   by_products:
     type: array
     default: [.coverage, .coverage.*, htmlcov/, .nyc_output/, .tox/, .nox/, "*.egg-info/", nohup.out]
-    description: Globs of new files that are never delivered, beside those that the checks leave.
+    description: Globs of new files that are never committed, in addition to those that the checks create.
   link: {type: array, default: [node_modules], description: Ignored folders that the checks need.}
 
 defaults:
@@ -48,7 +48,7 @@ workflow:
 
   - id: links
     type: command
-    description: Those of the `link` folders that this repository has, and ignores.
+    description: Finds the `link` folders that exist and that git ignores.
     run: |
       for name in {{ link }}; do
         if [ -e "$name" ] && git check-ignore -q -- "$name"; then printf '%s\n' "$name"; fi
@@ -110,7 +110,7 @@ workflow:
       verify:
         - id: settle
           type: command
-          description: Makes a trial commit on the branch as it is now, and checks out that alone.
+          description: Makes a trial commit on the branch as it is now, and checks out only that.
           run: "{{ python }} {{ flow_dir }}/delivery.py settle {{ repo.top }} {{ proposal }}"
           set: {checked: '^commit=(\w+)'}
         - id: check_commit
@@ -183,7 +183,7 @@ workflow:
         body:
           - id: resurvey
             type: command
-            description: What an earlier stage made pass must stay so.
+            description: Checks that an earlier stage fixed must keep passing.
             when: index > 0
             timeout: "{{ check_timeout }}"
             run: *survey
@@ -270,7 +270,7 @@ workflow:
                 <report>{{ each.result }}</report>
                 {% endfor %}
                 {%- for each in failing %}
-                With all parts in place, `{{ each.command }}` failed. Mend the cause:
+                With all parts in place, `{{ each.command }}` failed. Fix the cause:
                 {{ each.output }}
                 {% endfor %}
                 When the owner rejects the diff, their note comes as feedback. Do what it asks, even

@@ -1,5 +1,5 @@
-# Improve a skill against test cases: those that fail go back to its editor, and others are held out.
-# The skill must lie in the workspace, so run a copy: saage new my_skill --from improve_skill
+# Improve a skill's prompt against test cases, and check the winner on held-out cases.
+# The skill must be in the workspace, so run a copy: saage new my_skill --from improve_skill
 inputs:
   rounds: {default: 6, description: The most edits to try.}
   repeats: {default: 3, description: "Runs of the cases on which a gain must hold, since a model's answers vary."}
@@ -27,7 +27,7 @@ workflow:
         body: &answer {id: answer, type: agent, skill: route, template: false, prompt: "{{ item }}"}
       - id: grade
         type: command
-        description: Prints the cases that fail, and the next editor is shown that.
+        description: Prints the cases that fail, for the next editor to read.
         run: |
           {{ python }} grade.py score cases.jsonl <<'END'
           {{ results.answers | map(attribute='result') | list | tojson }}

@@ -1,4 +1,4 @@
-# Apply one instruction to many files, each verified in its own worktree, after a costed trial.
+# Apply one instruction to many files, each verified in its own worktree, after a trial that shows the cost.
 # saage run migrate "Use pathlib" --set 'files=*.py' --set 'verify=pytest -q'
 workspace: work/app # for a copy and for tests; the built-in flow works in the current folder
 
@@ -74,7 +74,7 @@ workflow:
           Projected for the other {{ len(rest) }}: {{ tokens * len(rest) // len(few) }} tokens and {{
             'an unknown cost' if spent.cost_usd is none
             else '$%.2f' % (spent.cost_usd * len(rest) / len(few)) }}.
-          Go on?
+          Continue?
 
   - id: other_files
     type: flow

@@ -14,7 +14,7 @@ inputs:
   candidates: {default: 1, description: Experiments at once. More can disturb timings.}
   repeats: {type: integer, default: null, description: Runs on which a gain must hold; by default chosen from the noise.}
   explore: {default: 0.5, description: "When gains stop, the share that builds on near misses."}
-  protect: {type: array, default: [], description: 'More globs to protect; "!/path" frees a file.'}
+  protect: {type: array, default: [], description: 'More globs to protect; "!/path" unprotects a file.'}
   link: {type: array, default: [], description: Ignored files or folders that the commands need.}
   writable: {type: array, default: [], description: Linked paths that the commands write to.}
   hide: {type: array, default: [], description: Paths that no experiment can read.}
@@ -43,7 +43,7 @@ workflow:
 
   - id: survey
     type: sequence
-    description: Tries the commands on a copy, before any model is paid.
+    description: Tries the commands on a copy, before any model is called.
     worktree: {merge: false, link: &links ["{{ results.links.stdout | lines }}", "{{ link }}"]}
     body:
       - {id: start, type: assign, values: {samples: "[]"}}

@@ -8,7 +8,7 @@ inputs:
     description: By default, a search for merge conflict markers.
     default: >-
       grep -rnIE --exclude-dir='.[!/]*' --exclude-dir=node_modules '^(<{7}|>{7}) ' .; test $? = 1
-  docs: {default: README.md, description: The document to hold against the code.}
+  docs: {default: README.md, description: The document to compare with the code.}
 
 defaults:
   env: {PYTHON: "{{ python }}", PYTHONDONTWRITEBYTECODE: "1"}

@@ -59,7 +59,7 @@ def test_a_real_gain_is_kept_a_boast_is_not_and_the_test_split_is_scored_once(pr
     assert {p.name for p in project.folder.iterdir()} == {"model.py", "model.pkl", "report.md"}
 
     again = start(project, FLOW, {}, {}, run_id="again", code=1)
-    assert "holds model.py already" in again.error["message"]
+    assert "already contains model.py" in again.error["message"]
 
 
 def test_the_splits_are_shuffled_and_share_no_digit(digits):

@@ -34,7 +34,7 @@ FOLDER = Path(os.environ.get("MNIST_DIR", "")).expanduser()
 
 def prepare() -> None:
     if used := [name for name in ("model.py", WEIGHTS, "report.md") if os.path.lexists(name)]:
-        sys.exit(f"{Path.cwd()} holds {used[0]} already. Give an empty folder with --workspace.")
+        sys.exit(f"{Path.cwd()} already contains {used[0]}. Give an empty folder with --workspace.")
     if IS_FULL and not FOLDER.is_absolute():
         sys.exit(f"data_dir must be an absolute path, not {FOLDER}.")
     sizes = {name: len(split.labels) for name, split in load().items()}
