@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import shutil
@@ -81,6 +82,11 @@ def pytest_collection_modifyitems(items):
     """Those that mostly wait go first, so that no worker is left with them at the end."""
     waiting = ("tests/remote/", "tests/shell/clusters/", "tests/crash/")
     items.sort(key=lambda item: not item.nodeid.startswith(waiting))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or every full collection walks all the imported modules again
 
 
 @pytest.fixture

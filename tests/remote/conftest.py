@@ -56,12 +56,14 @@ class Laptop(Project):
         super().__init__(folder)
         self.client, self._shared, self._boxes = client, shared, []
 
-    def box(self, name="a", *flags, add=True):
-        (envs := self._shared / "envs").mkdir(exist_ok=True)
-        box = Box(self.folder.with_name(f"box-{name}"), name, self.client, envs)
+    def box(self, name="a", *flags, add=True, has_saage=True):
+        """Boxes share one real install of the dependencies and, if `has_saage`, of saage."""
+        shared = [self._shared / "envs", *([self._shared / "code"] if has_saage else [])]
+        for folder in shared:
+            folder.mkdir(exist_ok=True)
+        shared.append(self._shared / "install.lock")
+        box = Box(self.folder.with_name(f"box-{name}"), name, self.client, shared)
         self._boxes.append(box)
-        # The boxes share one real install of the dependencies, and so its lock.
-        (box.root / "install.lock").symlink_to(self._shared / "install.lock")
         if add:
             self.remote("add-target", name, "--host", name, *flags)
         return box
@@ -120,7 +122,8 @@ def client(tmp_path, monkeypatch):
 def laptop(project, client, tmp_path_factory, request):
     if os.environ.get("SAAGE_SSH_TESTS") != "1":
         pytest.skip("set SAAGE_SSH_TESTS=1")
-    if os.environ.get("SAAGE_S3_TESTS"):
+    in_this_file = (item for item in request.session.items if item.path == request.path)
+    if os.environ.get("SAAGE_S3_TESTS") and any("storage" in i.fixturenames for i in in_this_file):
         request.getfixturevalue("s3_server")  # it warms up while the first box installs
     shared = tmp_path_factory.getbasetemp()
     laptop = Laptop(project.folder, client, shared.parent if "popen-gw" in shared.name else shared)

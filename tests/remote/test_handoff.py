@@ -21,7 +21,7 @@ def holds(folder, *secrets):
 
 
 def test_a_flow_needs_no_edits(laptop, home, tmp_path):
-    box = laptop.box()
+    box = laptop.box(has_saage=False)
     laptop.write(home / ".claude/skills/shelved/SKILL.md", "Answer.")
     laptop.write(home / ".claude/skills/shelved/notes.txt", "from the shelf")
     laptop.write(tmp_path / "far away/schema.json", '{"type": "object"}')
@@ -165,7 +165,7 @@ def test_a_repository_travels_and_its_commits_come_back(laptop):
 
 
 def test_cut_connections_lose_nothing(laptop):
-    box = laptop.box()
+    box = laptop.box(has_saage=False)
     laptop.flow("""
         workflow:
           - {id: talk, type: command, run: 'seq 101 103; until [ -e go ]; do sleep 0.02; done; seq 104 106'}
@@ -284,7 +284,7 @@ def test_refusals_leave_nothing_behind(laptop):
 
 
 def test_two_first_handoffs_at_once_and_rent_in_the_budget(laptop):
-    laptop.box("a", "--hourly-usd", "36000")
+    laptop.box("a", "--hourly-usd", "36000", has_saage=False)
     laptop.flow("""
         workflow:
           - {id: a, type: command, run: sleep 0.2}

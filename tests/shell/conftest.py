@@ -3,13 +3,12 @@ import json
 import os
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
-from support.project import is_alive
+from support.project import is_alive, wait_until
 from support.recording import open_step
 
 from saage.runs.folder import RunFolder
@@ -90,13 +89,7 @@ class Bench:
         return found
 
     is_alive = staticmethod(is_alive)
-
-    @staticmethod
-    def until(condition):
-        deadline = time.monotonic() + 60
-        while not condition():
-            assert time.monotonic() < deadline, "waited in vain"
-            time.sleep(0.01)
+    until = staticmethod(wait_until)
 
     async def reached(self, condition):
         await asyncio.to_thread(self.until, condition)

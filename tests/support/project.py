@@ -107,10 +107,12 @@ def finish(process, timeout=90):
 
 
 def wait_until(condition, timeout=60):
-    give_up = time.monotonic() + timeout
+    """Asks less often as time passes, so as to leave the cores to what it waits for."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < give_up, "the condition never held"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < timeout, "the condition never held"
+        time.sleep(min(0.01 + waited / 8, 0.1))
     return value
 
 

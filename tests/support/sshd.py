@@ -113,13 +113,13 @@ class Client:
 
 
 class Box:
-    def __init__(self, folder, name, client, envs=None):
-        """`envs` is a folder of installed dependencies to share, since installing is slow."""
+    def __init__(self, folder, name, client, shared=()):
+        """`shared` are links to put in its saage-remote folder, since installing is slow."""
         self.name, self.folder, self.home = name, folder, folder / f"home of {name}"
         self.root, self.bin = self.home / "saage-remote", folder / "bin"
         self.root.mkdir(parents=True)
-        if envs is not None:
-            (self.root / "envs").symlink_to(envs)
+        for path in shared:
+            (self.root / path.name).symlink_to(path)
         self.bin.mkdir()
         (self.bin / "python3").symlink_to(os.path.realpath(sys.executable))
         self.authorized = folder / "authorized_keys"
@@ -174,6 +174,9 @@ class Box:
 
     def destroy(self):
         self.power_off()
+        for link in self.root.glob("code/*/env"):  # other boxes may reach it through this home
+            (direct := link.with_name(f"env-{self._port}")).symlink_to(link.resolve())
+            direct.replace(link)
         shutil.rmtree(self.home, ignore_errors=True)
 
     def close(self):

@@ -5,7 +5,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from support.served import CHROMIUM_FLAGS
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser")  # the lightest first
+CHROMIUM = next(filter(None, map(shutil.which, PROGRAMS)), None)
 FIREFOX = os.environ.get("SAAGE_FIREFOX")  # the program, to test in it instead
 expect.set_options(timeout=30_000)
 
