@@ -69,9 +69,11 @@ install() {
         "$programs/python" -m pip --version >/dev/null 2>&1 || "$programs/python" -m ensurepip
         "$programs/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"
     fi || die "the install failed. Fix the error above, and run this again."
-    # Python compiles each module on first use, unless this variable stops it saving the result.
-    [ -z "${PYTHONDONTWRITEBYTECODE:-}" ] ||
-        "$programs/python" -W ignore -m compileall -qq -j 0 "$venv"/[Ll]ib || true
+    # Python compiles a module on first use. That is too late for tests, which have time limits,
+    # and with this variable set it would do so on every use.
+    if [ "$extras" = dev ] || [ -n "${PYTHONDONTWRITEBYTECODE:-}" ]; then
+        "$programs/python" -W ignore -m compileall -qq -j 0 -x 'site-packages.*[^a-z]tests[^a-z]' "$venv"/[Ll]ib || true
+    fi
     wanted >"$venv/$stamp"
 }
 

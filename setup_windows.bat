@@ -66,8 +66,11 @@ goto installed
 uv pip install --quiet --python "%SAAGE_PYTHON%" pip -e ".[%SAAGE_EXTRAS%]" pytest
 :installed
 if %errorlevel% neq 0 goto install_failed
-rem Python compiles each module on first use, unless this variable stops it saving the result.
-if defined PYTHONDONTWRITEBYTECODE "%SAAGE_PYTHON%" -W ignore -m compileall -qq -j 0 .venv\Lib
+rem Python compiles a module on first use. That is too late for tests, which have time limits,
+rem and with this variable set it would do so on every use.
+set "SAAGE_COMPILE=%PYTHONDONTWRITEBYTECODE%"
+if "%SAAGE_EXTRAS%"=="dev" set "SAAGE_COMPILE=1"
+if defined SAAGE_COMPILE "%SAAGE_PYTHON%" -W ignore -m compileall -qq -j 0 -x "site-packages.*[^a-z]tests[^a-z]" .venv\Lib
 "%SAAGE_PYTHON%" -c "%SAAGE_WANTED%; stamp.write_bytes(wanted)" %SAAGE_STAMP%
 exit /b %errorlevel%
 

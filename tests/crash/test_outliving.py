@@ -266,9 +266,9 @@ def test_an_agent_is_told_that_its_command_timed_out_with_no_engine(project, hel
     assert "timed out after 1.5 s" in tool_results(project)[0]
 
 
-@pytest.mark.parametrize(("ends", "code"), [("in time", 0), ("late", 1)])
-def test_a_command_that_ended_unwatched_is_judged_by_when_it_did(project, held, ends, code):
-    save(project, sh("train", "sh hold.sh", timeout=2))
+@pytest.mark.parametrize(("ends", "limit", "code"), [("in time", 4, 0), ("late", 2, 1)])
+def test_a_command_that_ended_unwatched_is_judged_by_when_it_did(project, held, ends, limit, code):
+    save(project, sh("train", "sh hold.sh", timeout=limit))
     engine = held()
     (watchdog,) = (
         p for p in psutil.Process(engine.pid).children() if "watchdog" in str(p.cmdline())
@@ -277,20 +277,20 @@ def test_a_command_that_ended_unwatched_is_judged_by_when_it_did(project, held, 
     kill(engine)
     if ends == "in time":
         project.write("go", "")
-    time.sleep(2.1)
+    time.sleep(limit + 0.1)
     project.write("go", "")
     wait_until(lambda: not listed(project)["commands_running"])
     assert project.resume(code=code).shared["results"]["train"]["exit"] == 124 * code
 
 
 def test_more_time_from_a_forced_resume_outlasts_that_engine_too(project, held):
-    save(project, sh("train", "sh hold.sh", timeout=3))
+    save(project, sh("train", "sh hold.sh", timeout=6))  # the resume must start within it
     kill(first := held())
     started = time.monotonic()
     second = save(project, sh("train", "sh hold.sh", timeout="1h")).spawn("resume", "r", "--force")
     wait_until(lambda: [record["t"] for record in project.ledger()].count("intent") == 2)
     kill(second)
-    time.sleep(max(started + 3.6 - time.monotonic(), 0))
+    time.sleep(max(started + 6.6 - time.monotonic(), 0))
     assert is_alive(first.command)
 
 

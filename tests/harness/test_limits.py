@@ -61,6 +61,6 @@ def test_a_live_run_is_answered_from_its_own_event_loop(project):
         asyncio.run(main())
     """
     try:
-        assert subprocess.run([sys.executable, "-c", program], timeout=10).returncode == 0
+        assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0
     finally:
         project.write("release", "")
