@@ -224,4 +224,5 @@ def test_failures_are_on_home_until_dismissed_and_can_be_searched_for(home, own_
     for tab in page.locator("#statuses a").all():
         expect(tab).to_be_in_viewport(ratio=1)
     page.click("#status-waiting")
+    expect(page.locator(".rows li")).to_have_count(1)  # to_have_id does not wait for that
     expect(page.locator(".rows li")).to_have_id(f"row-{job}")
