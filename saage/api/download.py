@@ -80,14 +80,8 @@ def check_out(source: Source, scratch: Path) -> tuple[Path, str]:
     git("init", "--bare", "--template=")
     fetch = ("fetch", "--quiet", "--depth=1", "--no-tags", "--no-recurse-submodules")
     git(*fetch, "--", source.place, source.ref or "HEAD")
-    git(
-        f"--work-tree={files}",
-        "read-tree",
-        "--reset",
-        "-u",
-        "--no-recurse-submodules",
-        "FETCH_HEAD",
-    )
+    checkout = ("read-tree", "--reset", "-u", "--no-recurse-submodules", "FETCH_HEAD")
+    git(f"--work-tree={files}", *checkout)
     return files, git("rev-parse", "--short=12", "FETCH_HEAD^{commit}")
 
 

@@ -143,11 +143,8 @@ def _choose_provider(
 
 
 def _ask_place(spec: ProviderSpec, name: str) -> str | None:
-    if (
-        name == "resource"
-        and not spec.resource
-        and (spec.base_url or service_of(spec).exported_url)
-    ):
+    has_url = spec.base_url or service_of(spec).exported_url
+    if name == "resource" and has_url and not spec.resource:
         return None
     known = place_of(spec, name)
     answer = click.prompt(

@@ -18,7 +18,7 @@ from saage.spec import catalog
 from saage.values import counted, duration, head_and_tail, listed
 from saage.views.chart import text_chart
 from saage.views.climb import Climb, climbs, stop_lines
-from saage.views.transcript import as_text, excerpted
+from saage.views.transcript import excerpted, pretty
 from saage.views.tree import StepTree
 
 _MOST_ROWS = 40
@@ -51,7 +51,7 @@ def summary(result: RunResult, history: History | None, *, brief: bool) -> Itera
         if (fork := history.created.fork) and fork.usage.tokens:
             yield Line("faint", f"  not paid again: {spending(fork.usage)}")
         for name, value in result.as_json()["outputs"].items():
-            shown = head_and_tail(as_text(excerpted(value), indent=None), 1000)
+            shown = head_and_tail(pretty(excerpted(value), indent=None), 1000)
             yield Line("plain", f"output {name}: {shown.rstrip()}")
     for failure in result.tolerated[:_MOST_LISTED]:
         why = failure.message.partition("\n")[0]

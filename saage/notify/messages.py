@@ -22,7 +22,6 @@ _MOST_RUNS = 10
 # Chat services read mentions and markup even in a message that is sent as text.
 _LOOKALIKES = str.maketrans("@<*`~|", "\uff20\u2039\u2217\u02cb\u223c\u00a6")
 _EDGE_UNDERSCORE = re.compile(r"(?<![^\W_])_|_(?![^\W_])")
-_UNSEEN = re.compile("[\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Notification(NamedTuple):
@@ -31,9 +30,14 @@ class Notification(NamedTuple):
     tone: Literal["info", "success", "warning", "failure"]
 
 
+def sendable(text: str) -> str:
+    """Without control characters, and without the surrogates that UTF-8 cannot encode."""
+    return printable(text).encode(errors="ignore").decode()
+
+
 def inert(text: str) -> str:
     """Text that looks the same, but that no chat service reads as a mention, link or markup."""
-    text = _EDGE_UNDERSCORE.sub("\u02cd", _UNSEEN.sub("", printable(text)))
+    text = _EDGE_UNDERSCORE.sub("\u02cd", sendable(text))
     return re.sub(r"\](?=[(\[:])", "] ", text.translate(_LOOKALIKES))
 
 
@@ -103,7 +107,7 @@ def digest(infos: Sequence[RunInfo], since: float, server: str | None) -> Notifi
     for info in stuck[:_MOST_RUNS]:
         place = _link(server, info.run_id) or [info.run_id]
         lines.append(f"{info.status}: {_name(info.flow)} {place[0]}")
-    if stuck[_MOST_RUNS:]:
+    if len(stuck) > _MOST_RUNS:
         lines.append(f"And {len(stuck) - _MOST_RUNS:,} more: saage runs")
     return Notification("saage: the daily digest", "\n".join(lines), "info")
 

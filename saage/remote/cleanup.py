@@ -33,9 +33,8 @@ def rented() -> list[Instance] | None:
 
 def ps_rows(say: Say) -> Iterator[PsRow]:
     targets, runs = list(all_targets().values()), RemoteRun.all()
-    for target, found in zip(
-        targets, in_parallel(lambda t: _runs_on(t, say), targets), strict=True
-    ):
+    replies = in_parallel(lambda target: _runs_on(target, say), targets)
+    for target, found in zip(targets, replies, strict=True):
         if isinstance(found, UsageError):
             yield PsRow(target.name, "-", "unreachable", str(found).partition("\n")[0])
         else:
@@ -68,11 +67,8 @@ def _on_box(target: Target, states: list[RunState], runs: list[RemoteRun]) -> It
         yield PsRow(target.name, state.run_id, state.status, note or position, is_orphan)
     there = {state.placement_id for state in states}
     for run in runs:
-        if (
-            run.handoff.target == target.name
-            and run.placement.placement_id not in there
-            and run.folder.is_live()
-        ):
+        is_missing = run.handoff.target == target.name and run.placement.placement_id not in there
+        if is_missing and run.folder.is_live():
             run.mark_live(False)
             yield PsRow(target.name, run.id, "lost", "the machine no longer has it", True)
     if not any(state.is_busy for state in states):

@@ -20,7 +20,7 @@ from saage.errors import UsageError
 from saage.runs.narration import label
 from saage.values import cost, counted, duration, head_and_tail, one_line
 from saage.views.report_html import environment
-from saage.views.transcript import as_text
+from saage.views.transcript import pretty
 
 _SHOWN_CHARS = 40_000  # of one value; the API has the whole
 
@@ -72,8 +72,7 @@ def templates() -> Environment:
     whole = shared.filters["text"]
     shared.filters.update(
         text=lambda value: head_and_tail(whole(value), _SHOWN_CHARS),
-        brief=lambda value: one_line(whole(as_text(value, indent=None)[:300])),
-        typed=lambda value: "" if value is None else as_text(value, indent=None),
+        brief=lambda value: one_line(whole(pretty(value, indent=None)[:300])),
         number="{:,}".format,
         duration=duration,
         cost=cost,

@@ -27,9 +27,9 @@ from saage.views.chat import ChatView
 router = APIRouter(prefix="/api")
 
 _STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+_CANCEL_SECONDS = 10
 
 LastEventId = Annotated[str, Header()]
-_CANCEL_SECONDS = 10
 Budget = dict[Literal["usd", "tokens", "seconds"], float | str]
 ModelName = Annotated[str, Field(max_length=200)]
 StepName = Annotated[str, Field(max_length=2000)]
@@ -59,6 +59,52 @@ class LaunchRequest(BaseModel, extra="forbid"):
     provider: ProviderName | None = None
     model: ModelName | None = None
     budget: Budget = {}
+
+
+class Resume(BaseModel, extra="forbid"):
+    from_step: StepName | None = None
+    more: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    keep_files: bool = False
+    force: bool = False
+    budget: Budget = {}
+
+
+class FinishRequest(BaseModel, extra="forbid"):
+    step: StepName | None = None
+    force: bool = False
+    budget: Budget = {}
+
+
+class ForkRequest(BaseModel, extra="forbid"):
+    step: StepName
+    overrides: dict[str, JsonValue] = {}  # a text is read as its knob's type
+    provider: ProviderName | None = None
+    model: ModelName | None = None
+    budget: Budget = {}
+
+
+class SayRequest(BaseModel, extra="forbid"):
+    text: str
+    to: StepName | None = None
+    answers: bool = True  # a question that waits
+    force: bool = False
+
+
+class AnswerRequest(BaseModel, extra="forbid"):
+    gate: str | None = None
+    note: Annotated[str, Field(max_length=100_000)] = ""
+    force: bool = False
+
+
+class UndoRequest(BaseModel, extra="forbid"):
+    step: StepName = ""
+    keep: list[Annotated[str, Field(pattern=r"^[^\x00]+$")]] = []
+    keep_conflicts: bool = False
+    redo: bool | None = None  # if given, a request that is sent twice cannot reverse itself
+
+
+class InterruptRequest(BaseModel, extra="forbid"):
+    force: bool = False
 
 
 @router.get("/flows")
@@ -141,41 +187,6 @@ def follow_ledger(
     return streams.ledger_stream(state.listing, job_id, last_event_id or after)
 
 
-class Resume(BaseModel, extra="forbid"):
-    from_step: StepName | None = None
-    more: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
-    keep_files: bool = False
-    force: bool = False
-    budget: Budget = {}
-
-
-class FinishRequest(BaseModel, extra="forbid"):
-    step: StepName | None = None
-    force: bool = False
-    budget: Budget = {}
-
-
-class ForkRequest(BaseModel, extra="forbid"):
-    step: StepName
-    overrides: dict[str, JsonValue] = {}  # a text is read as its knob's type
-    provider: ProviderName | None = None
-    model: ModelName | None = None
-    budget: Budget = {}
-
-
-class SayRequest(BaseModel, extra="forbid"):
-    text: str
-    to: StepName | None = None
-    answers: bool = True  # a question that waits
-    force: bool = False
-
-
-class AnswerRequest(BaseModel, extra="forbid"):
-    gate: str | None = None
-    note: Annotated[str, Field(max_length=100_000)] = ""
-    force: bool = False
-
-
 @router.post("/jobs/{job_id}/cancel")
 async def cancel_job(state: State, job_id: str) -> Response:
     def cancel() -> None:
@@ -230,13 +241,6 @@ def fork_job(state: State, job_id: str, body: ForkRequest) -> Response:
     return as_json(state.runs.get(fork_id).summary(), 201)
 
 
-class UndoRequest(BaseModel, extra="forbid"):
-    step: StepName = ""
-    keep: list[Annotated[str, Field(pattern=r"^[^\x00]+$")]] = []
-    keep_conflicts: bool = False
-    redo: bool | None = None  # if given, a request that is sent twice cannot reverse itself
-
-
 @router.get("/jobs/{job_id}/diff")
 def get_diff(
     state: State, job_id: str, step: str = "", stat: bool = False, binary: bool = True
@@ -282,10 +286,6 @@ def _diff(
 def _as_job(found: Struct) -> Response:
     facts = asdict(found)
     return as_json({"job_id": facts.pop("run_id"), **facts})
-
-
-class InterruptRequest(BaseModel, extra="forbid"):
-    force: bool = False
 
 
 @router.get("/jobs/{job_id}/chat")

@@ -144,7 +144,7 @@ class LogFeed:
                 kept.append(batch._replace(size=batch.size + len(batch.id)))
                 size += kept[-1].size
                 # Otherwise a progress bar would push out all that came before it.
-                if kept[_KEPT_REDRAWS:] and _is_drawn_over(*kept[-_KEPT_REDRAWS:]):
+                if len(kept) > _KEPT_REDRAWS and _is_drawn_over(*kept[-_KEPT_REDRAWS:]):
                     size -= kept.pop(-_KEPT_REDRAWS).size
             while size > _KEPT_CHARS and len(kept) > 2:
                 del kept[0]

@@ -89,10 +89,11 @@ def _add(
     end = members[-1].end if members else opening + 1
     closing = strict.index("}", end)
     gap = text[end:closing]  # space, comments and perhaps a trailing comma
-    needs_comma = bool(members) and "," not in _COMMENT.sub("", gap)
-    head, space = text[:end] + "," * needs_comma + gap.rstrip(), gap[len(gap.rstrip()) :]
+    needs_comma = members and "," not in _COMMENT.sub("", gap)
+    head = text[:end] + ("," if needs_comma else "") + gap.rstrip()
+    space = gap[len(gap.rstrip()) :]
     if unit is None and "\n" not in gap:
-        return f"{head}{' ' * bool(members)}{json.dumps(new)[1:-1]}{space}{text[closing:]}"
+        return f"{head}{' ' if members else ''}{json.dumps(new)[1:-1]}{space}{text[closing:]}"
     outer = _indent_at(text, opening)
     has_own_line = members and "\n" in text[opening : members[-1].key_start]
     inner = _indent_at(text, members[-1].key_start) if has_own_line else outer + (unit or "  ")

@@ -41,7 +41,7 @@ def _edits(text: str, values: Mapping[str, str], dropped: Collection[str]) -> It
         margin = "\n" + " " * (entries[0][0].start_mark.column if entries else 0)
         block = f"{margin}provider:" + "".join(f"{margin}  {pair}" for pair in pairs.values())
         is_closed = text.endswith("\n") or not text
-        yield len(text), len(text), block[is_closed:] + "\n"
+        yield len(text), len(text), (block[1:] if is_closed else block) + "\n"
     elif not isinstance(node, yaml.MappingNode) or not node.value:
         yield key.end_mark.index, _end(node), f": {{{', '.join(pairs.values())}}}"
     elif node.flow_style and dropped:

@@ -18,7 +18,7 @@ from saage.runs.messages import ToolCall, Usage
 from saage.runs.narration import call_line
 from saage.runs.records import Effect, Failure, RunOpened
 from saage.views.report import Report
-from saage.views.transcript import TranscriptEntry, as_text
+from saage.views.transcript import TranscriptEntry, pretty
 
 
 class Call(Struct):
@@ -91,7 +91,7 @@ class ChatView:
         else:
             exchange.is_over, exchange.failure = True, finished.failure
             exchange.files = finished.metrics.get("files", [])
-            draft = as_text(finished.result or "") if finished.failure else ""
+            draft = pretty(finished.result or "") if finished.failure else ""
             draft = "" if any(part.text == draft for part in exchange.parts) else draft
         if draft := draft.removeprefix(thought_in(draft)):
             exchange.parts.append(Part("draft", draft))

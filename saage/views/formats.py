@@ -16,7 +16,7 @@ from saage.values import printable
 from saage.views.chart import text_chart
 from saage.views.climb import Climb
 from saage.views.report import TOTALS_HEADER, Overview, Report, StepDetail, total_cells
-from saage.views.transcript import as_text, values_on_screen
+from saage.views.transcript import pretty, values_on_screen
 
 Format = Literal["text", "markdown", "json", "jsonl", "html", "csv"]
 
@@ -144,7 +144,7 @@ def _failure(failure: Failure) -> Quote:
 def _values(title: str, values: Mapping[str, Any]) -> Iterator[Block]:
     if values:
         yield Paragraph((title,), 2)
-        yield from (Quote(as_text(value), (Verbatim(name),)) for name, value in values.items())
+        yield from (Quote(pretty(value), (Verbatim(name),)) for name, value in values.items())
 
 
 def _climb(climb: Climb) -> Iterator[Block]:
@@ -168,9 +168,9 @@ def _step(step: StepDetail) -> Iterator[Block]:
         if entry.text or entry.kind != "reply":
             yield Quote(entry.text, (Verbatim(entry.title) if entry.tool else entry.title,))
     for name, value in step.writes.items():
-        yield Quote(as_text(value), ("set ", Verbatim(name)))
+        yield Quote(pretty(value), ("set ", Verbatim(name)))
     if step.result not in (None, {}):
-        yield Quote(as_text(step.result), ("result",))
+        yield Quote(pretty(step.result), ("result",))
     if failure := step.own_failure:
         yield Quote(failure.message, ("failure",))
 

@@ -163,9 +163,8 @@ class RunLog:
                 text = effect_kinds.TOOL.read(record)
                 if record.path in self._with_commands:
                     self._with_commands.remove(record.path)
-                    has_status = effect_kinds.is_failed_call(record) or text.startswith(
-                        "exit code:"
-                    )
+                    has_failed = effect_kinds.is_failed_call(record)
+                    has_status = has_failed or text.startswith("exit code:")
                     text = text.partition("\n")[0] if has_status else ""
                 yield _whole(record, "result", text)
             case Effect(kind=effect_kinds.MODEL):

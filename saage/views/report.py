@@ -363,11 +363,8 @@ class Report:
             if not run.inside:
                 detail.writes = excerpted(finished.writes)
             is_elsewhere = isinstance(finished.result, str) or finished.result_of is not None
-            if (
-                started.type in ("agent", "flow")
-                and finished.result is not UNSET
-                and not is_elsewhere
-            ):
+            has_result = started.type in ("agent", "flow") and finished.result is not UNSET
+            if has_result and not is_elsewhere:
                 detail.result = excerpted(finished.result)
         return detail
 

@@ -12,7 +12,7 @@ from saage.values import printable
 from saage.views.chart import Plot
 from saage.views.climb import Climb, Experiment
 from saage.views.report import TOTALS_HEADER, Report, total_cells
-from saage.views.transcript import as_text, values_on_screen
+from saage.views.transcript import pretty, values_on_screen
 
 
 def environment() -> Environment:
@@ -25,7 +25,7 @@ def environment() -> Environment:
         lstrip_blocks=True,
     )
     templates.filters.update(
-        text=lambda value: printable(as_text(value)).rstrip("\n"),
+        text=lambda value: printable(pretty(value)).rstrip("\n"),
         on_screen=values_on_screen,
         spending=spending,
         plot=Plot,

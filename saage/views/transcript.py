@@ -95,7 +95,8 @@ def excerpted(value: Any) -> Any:
     return plain(value)
 
 
-def as_text(value: Any, indent: int | None = 2) -> str:
+def pretty(value: Any, indent: int | None = 2) -> str:
+    """Text as it is, and any other value as JSON, which is indented if it is long."""
     if isinstance(value, str):
         return value
     line = json.dumps(value, ensure_ascii=False)
@@ -121,7 +122,7 @@ class _Transcriber:
         self._speakers: dict[str, str] = {}  # by the part that holds the conversation
 
     def with_speaker(self, entry: TranscriptEntry) -> TranscriptEntry:
-        # A call and its result lie at the part that holds the conversation of the agent called.
+        # A call and its result have the part of the called agent's conversation.
         around = (p for p in reversed(paths.enclosing(entry.part)) if p in self._speakers)
         entry.agent = next(map(self._speakers.__getitem__, around), "")
         return entry
@@ -229,5 +230,5 @@ def _entry(record: EffectRecord, kind: EntryKind, text: str, **more: Any) -> Tra
 def _arguments(call: ToolCall) -> str:
     if call.malformed is not None:
         return call.malformed
-    texts = {name: as_text(value, indent=None) for name, value in call.arguments.items()}
+    texts = {name: pretty(value, indent=None) for name, value in call.arguments.items()}
     return "\n".join(f"{k}:\n{v.rstrip()}" if "\n" in v else f"{k}: {v}" for k, v in texts.items())

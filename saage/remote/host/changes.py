@@ -26,7 +26,7 @@ def answer_about_changes(
 
 
 def _undo(hosted: HostedRun, request: UndoChanges) -> tuple[str, str, list[str], bool, list[str]]:
-    """It ends with a checkpoint, so that it also holds once the run has moved."""
+    """It ends with a checkpoint, so that the undo survives a move to another machine."""
     from saage.remote.host.checkpoints import catch_up
     from saage.remote.host.upload import upload
     from saage.remote.s3 import Bucket

@@ -119,7 +119,7 @@ class Actions:
         elif job.status in ("completed", "cancelled"):
             hint = "For a new run, mention me outside this thread."
             self._tell(message, f"Nothing was done: run {run_id} is {job.status}. {hint}")
-        elif asked[1:]:
+        elif len(asked) > 1:
             self._tell(message, "Nothing was done: several questions wait. Answer in a card's box.")
         elif asked:
             self._send_answer(asked[0], message.user, message.text)
@@ -161,15 +161,13 @@ class Actions:
     def _launch(self, click: Click, post: Post) -> None:
         store, run_id = self._store, post.key[:10]
         flow, given, shown = json.loads(post.subject)
-        if self._has_begun(run_id):
-            pass
-        elif json.dumps([flow, given, self._values(flow, given)]) != post.subject:
-            doubt = "The flow's defaults have changed, so check the values again."
-            self._offer(key_for("again", post.key), post.thread, flow, given, doubt)
-            store.change(post.key, self._cards.receipt(post.card, "Not launched: the flow changed"))
-            return
-        else:
-            # these must not override the values shown
+        if not self._has_begun(run_id):
+            if json.dumps([flow, given, self._values(flow, given)]) != post.subject:
+                doubt = "The flow's defaults have changed, so check the values again."
+                self._offer(key_for("again", post.key), post.thread, flow, given, doubt)
+                receipt = self._cards.receipt(post.card, "Not launched: the flow changed")
+                store.change(post.key, receipt)
+                return
             sets = self._jobs.flows.named(flow).script_sets or {}
             given |= {name: shown[name] for name in sets if shown.get(name) is not None}
             store.set_actor(post.key, click.user, run_id)  # first, so its gates use this thread

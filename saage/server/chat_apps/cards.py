@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -12,17 +11,17 @@ from msgspec.structs import replace
 
 from saage.errors import UsageError
 from saage.masking import Masker
+from saage.notify.messages import sendable
 from saage.runs.inbox import Answer
 from saage.runs.narration import label
 from saage.server.chat_apps.interface import MOST_CHARS, Card
 from saage.server.run_cache import RunSummary
-from saage.values import as_text, cost, counted, duration, head_and_tail, one_line, printable
+from saage.values import as_text, cost, counted, duration, head_and_tail, one_line
 from saage.views.gates import GateCard
 
 APPROVE, REJECT, ANSWER, LAUNCH, DISMISS = "Approve", "Reject", "Answer", "Launch", "Dismiss"
 
 _LINE_CHARS, _MOST_DOUBTS = 400, 5  # with a full quote, a card must stay within Feishu's 30 KB
-_UNSEEN = re.compile("[\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Cards:
@@ -99,7 +98,7 @@ class Cards:
         return one_line(self._clean(text), _LINE_CHARS)
 
     def _clean(self, text: str) -> str:
-        return self._masker.text(_UNSEEN.sub("", printable(text)))
+        return self._masker.text(sendable(text))
 
 
 def _spelled_out(value: Any) -> str:

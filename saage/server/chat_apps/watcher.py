@@ -92,7 +92,9 @@ class Watcher:
             if is_open and room <= 0:
                 left_out.append(key)
                 continue
-            card, room = self._cards.gate(job, gate), room - is_open
+            if is_open:
+                room -= 1
+            card = self._cards.gate(job, gate)
             store.add(Post(key, gate.kind, card, thread, run_id, gate.id, is_open))
         card = self._cards.more(job, len(left_out))
         if more and not left_out:

@@ -7,7 +7,7 @@ import os
 import re
 import sqlite3
 import time
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Coroutine, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -44,7 +44,11 @@ class TriggerRunner:
     """The constructor checks the triggers, so that a mistake stops the server from starting."""
 
     def __init__(self, settings: Settings, flows: FlowList) -> None:
-        _check_triggers(settings.triggers, flows)
+        report_mistakes(
+            (("triggers", name, *keys), f"trigger {name!r}: {message}")
+            for name, trigger in settings.triggers.items()
+            for keys, message in _mistakes(name, trigger, flows)
+        )
         self._settings, self._notify = settings, load_config().notify
         self.dispatchers = {n: Dispatcher(n, one, flows) for n, one in settings.triggers.items()}
         written = {n: s for n, t in settings.triggers.items() if (s := getattr(t, "secret", None))}
@@ -106,15 +110,6 @@ async def _send_digest(digest: Digest) -> None:
     if delivery := await asyncio.to_thread(digest.tick, time.time()):
         for problem in await delivery.problems(patience=90):
             log(f"digest: {problem}")
-
-
-def _check_triggers(triggers: Mapping[str, Trigger], flows: FlowList) -> None:
-    """The checks that need the flows and secrets, and so cannot run while the file is loaded."""
-    report_mistakes(
-        (("triggers", name, *keys), f"trigger {name!r}: {message}")
-        for name, trigger in triggers.items()
-        for keys, message in _mistakes(name, trigger, flows)
-    )
 
 
 def _mistakes(name: str, trigger: Trigger, flows: FlowList) -> Iterator[Mistake]:

@@ -105,7 +105,7 @@ class Submission:
                 if time.monotonic() > give_up:
                     self._recorder.warn(
                         f"job {launch.token} may still be running: {self._no_answer_text(error)}. "
-                        f"`saage cancel {self._recorder.folder.id}` tries again."
+                        "Cancel the run again to retry."
                     )
                     return State("running", time.time())
             await asyncio.sleep(1)

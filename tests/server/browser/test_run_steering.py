@@ -136,6 +136,8 @@ def test_finish_a_climb_that_its_budget_has_halted(page, served):
         page.goto(f"/jobs/{job}?step=climb[0]/judge")
         expect(page.locator(".notice.failed")).to_contain_text("budget")
         expect(page.locator(".notice.failed")).not_to_contain_text("--budget")
+        expect(page.locator(".unlanded")).to_contain_text("choose Finish the climb")
+        expect(page.locator(".unlanded")).not_to_contain_text("saage finish")
         expect(page.locator(".step-heading")).to_contain_text("judge")
         expect(page.locator(".fork")).to_have_count(0)  # none can start inside a climb
         button(page, "Finish the climb").click()
