@@ -29,7 +29,9 @@ def main(first: str, pathspecs: str, matching: str) -> None:
     if int(first) < 1:
         sys.exit("first must be 1 or more.")
     if not (names := find(pathspecs, matching)):
-        sys.exit(f"No file matches {pathspecs}" + (f" and contains {matching}." if matching else "."))
+        sys.exit(
+            f"No file matches {pathspecs}" + (f" and contains {matching}." if matching else ".")
+        )
     few = spread(names, int(first))
     print(json.dumps({"first": few, "rest": sorted(set(names) - set(few))}))
 

@@ -15,7 +15,7 @@ from saage.shell import commands
 
 async def retire(recorder: Recorder, record: Retired) -> None:
     if not await stop_commands(recorder, record.steps):
-        raise Halt("provider", "a job cannot be stopped, since its executor does not answer")
+        raise Halt("provider", "cannot stop a job, because its executor is not responding")
     recorder.append(record)
 
 

@@ -81,10 +81,10 @@ def _problems(run: Run, use: Use, spec: ProviderSpec) -> Iterator[str]:
         yield f"needs {needed}"
     for key, value in asdict(spec).items():
         if value not in (None, (), {}) and key not in (*module.SETTINGS, *_NOT_ITS_OWN):
-            yield f"takes no `{key}`; set that in the program's own settings"
+            yield f"does not support `{key}`; set it in the program's own settings"
     for kind, why in module.BUDGETS.items():
         if kind in use.budgets and not spec.price:
-            yield f"cannot keep a budget in {kind}: {why}"
+            yield f"cannot enforce a budget in {kind}: {why}"
     try:
         allowed = limits(run, use.flow, step, grant, run.environments.for_agent)
     except Halt as halt:
@@ -100,7 +100,7 @@ def _beyond_any_program(run: Run, step: steps.Agent, mode: str) -> Iterator[str]
     if run.config.sandbox.mode == "workspace":
         yield "cannot run in your `sandbox` of mode workspace: it needs its login and the network"
     if step.agents and not step.member:
-        yield "cannot delegate to `agents`; let a model do the step, with the program among them"
+        yield "cannot delegate to `agents`; run the step with a model, and list the program there"
     if step.mcp and mode != "full":
         yield f"cannot enforce --mode {mode} on MCP tools"
     if own := [name for name in step.tools or () if name in run.python_tool_names]:

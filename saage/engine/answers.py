@@ -148,6 +148,6 @@ def _valid(scope: Scope, given: object) -> Answer | None:
     try:
         answer: Answer | None = msgspec.json.decode(msgspec.json.encode(given), type=Answer | None)
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
-        scope.warn(f"an answer that could not be read was ignored: {error}")
+        scope.warn(f"ignored an answer that could not be read: {error}")
         return None
     return answer

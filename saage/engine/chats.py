@@ -46,7 +46,7 @@ async def send(
     try:
         result = await _go_on_until(has_arrived, folder, resume, hooks, detach)
         if result.status == "completed" and id_ in folder.inbox.queued():
-            raise UsageError(f"the chat {folder.id} has ended, so nobody would get the message")
+            raise UsageError(f"the chat {folder.id} has ended, so the message was not sent")
     except UsageError:
         folder.inbox.dequeue(id_)  # a message that was refused must not act later
         raise

@@ -48,8 +48,8 @@ async def begin(scope: Scope, step: steps.HillClimb, repository: Repository) -> 
             files.add(skill.file)
         elif step.rewrite:
             message = (
-                f"rewrite: {name} cannot be climbed, since {skill.file} is outside the workspace's "
-                "repository, or git ignores it. Put it there, or copy its whole flow: "
+                f"rewrite: cannot rewrite {name}, because {skill.file} is outside the workspace's "
+                "repository or is git-ignored. Move it there, or copy its flow: "
                 f"saage new FOLDER --from {scope.flow.name}"
             )
             raise StepError("expression", message)
@@ -60,7 +60,7 @@ async def begin(scope: Scope, step: steps.HillClimb, repository: Repository) -> 
             if step.rewrite is None:
                 scope.warn(
                     f"candidates may rewrite {listed(tuple(names))}, which `evaluate` runs. "
-                    "If a grader is among them, name only the others under the climb's `rewrite`."
+                    "If one of them is a grader, list only the others under the climb's `rewrite`."
                 )
         _begun(scope).update(files)
     return replace(scope, climbed=scope.climbed | files)
@@ -85,9 +85,9 @@ def _fault_in(scope: Scope, changed: Iterable[Path]) -> str:
     skills = {s.file: s for flow in scope.run.flow.with_subflows() for s in flow.skills.values()}
     for file in changed:
         if file not in scope.climbed:
-            hint = "; to climb it, name it under `rewrite`" if file in skills else ""
+            hint = "; to allow that, list it under `rewrite`" if file in skills else ""
             name = _shown(scope, _copy_of(scope, file))
-            return f"it changed {name}, which is part of the flow and not for candidates{hint}"
+            return f"it changed {name}, a flow file that candidates may not edit{hint}"
         try:
             _rewritten(scope, skills[file], _text(scope, file))
         except StepError as error:
@@ -229,12 +229,12 @@ def _text(scope: Scope, file: Path) -> str:
     copy = _copy_of(scope, file)
     # A link could lead to what is hidden from candidates, and a pipe would never end.
     if not copy.is_file() or copy.resolve() != copy:
-        message = f"the skill {_shown(scope, copy)} is gone, or is no longer a plain file"
+        message = f"the skill {_shown(scope, copy)} is missing or is not a regular file"
         raise StepError("expression", message)
     try:
         return decode(read_bytes(copy), _shown(scope, copy))
     except UsageError as error:
-        raise StepError("expression", f"a skill is broken: {error}") from None
+        raise StepError("expression", f"invalid skill: {error}") from None
 
 
 def _rewritten(scope: Scope, skill: Skill, text: str) -> Skill:
@@ -245,9 +245,9 @@ def _rewritten(scope: Scope, skill: Skill, text: str) -> Skill:
         if problems := [problem for problem in context.problems if not problem.warning]:
             raise InvalidFile(problems)
     except InvalidFile as error:
-        raise StepError("expression", f"a skill is broken: {error}") from None
+        raise StepError("expression", f"invalid skill: {error}") from None
     if new.tools != skill.tools:
-        message = f"the skill {context.file} must keep the `tools` that it had"
+        message = f"the skill {context.file} may not change its `tools`"
         raise StepError("expression", message)
     is_apart = skill.folder != scope.flow.folder
     folder = _copy_of(scope, skill.folder) if is_apart else skill.folder

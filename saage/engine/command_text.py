@@ -35,8 +35,8 @@ def command_text(scope: Scope, step: steps.Command) -> CommandText:
     if mask := masker.mask_in([rendered.inserted, *(env[n] for n in env if env[n] != step.env[n])]):
         raise StepError(
             "expression",
-            f"it would get {mask} in place of a secret, so it was not run. Output is masked before"
-            " another step sees it: have this command read the variable or the file itself",
+            f"it would get {mask} instead of a secret, so it was not run. Output is masked before"
+            " other steps see it, so make this command read the variable or file itself",
         )
     masker.watch(rendered.shown, scope.workspace)
     return CommandText(rendered.script, rendered.shown, env)
@@ -62,7 +62,7 @@ def _refuse_unset(
 
 def refuse_unset_in_path(marked: str) -> None:
     if found := _BESIDE_A_PATH.search(marked):
-        raise _refusal(found[1] or found[2], "it stands next to a / or a wildcard")
+        raise _refusal(found[1] or found[2], "it is next to a / or a wildcard")
 
 
 def _refusal(name: str, why: str) -> StepError:

@@ -18,14 +18,14 @@ from saage.workspace.snapshots import changed_files
 _DEAD_ENDS = ("truncated", "refused")  # such a conversation would end the same way again
 _RECAP_CHARS = 8000
 _CHAT_RECAP_CHARS = 24_000
-_UNDOS = {"undo": "undone", "redo": "brought back"}
+_UNDOS = {"undo": "undone", "redo": "restored"}
 _HANDED_BACK = (
     "The task is yours again, and the files may have changed since you handed it off. "
     "The last to work on it was {}, which answered:\n{}"
 )
 _MOVED = (
-    "You now work in {}, another copy of the files. Your earlier edits may be missing there, so "
-    "look before you rely on them."
+    "You are now working in {}, another copy of the files. Your earlier edits may be missing "
+    "there, so check before you rely on them."
 )
 
 

@@ -20,7 +20,7 @@ def on_executor(name: str, scope: Scope, step: steps.Command, command: Command) 
     if problem := scope.run.unknown_executor(name):
         raise StepError("expression", f"it {problem}")
     if command.measure_hw:
-        scope.warn("`measure_hw` sees only this machine, so it is off for a job")
+        scope.warn("`measure_hw` only measures this machine, so it is ignored for a cluster job")
     spec = scope.run.config.executors[name]
     if isinstance(spec, PluginSpec):
         try:

@@ -24,14 +24,14 @@ async def finish(
 ) -> RunResult:
     """A live run is left a message. One that has stopped is resumed with the order."""
     if resume.from_step is not None or resume.more:
-        raise UsageError("finish goes with neither --from nor --more; those are for a resume")
+        raise UsageError("finish cannot be used with --from or --more; use resume for those")
     if not folder.is_live():
         with suppress(RunIsLive):
             return await resume_run(folder, replace(resume, finish=step), hooks, detach=detach)
     if resume.sets or replace(resume, sets=(), force=False, config=None) != Resume():
         raise UsageError(
-            f"run {folder.id} is running, so it keeps its knobs, provider and budget. "
-            "Leave those out, or stop it first",
+            f"run {folder.id} is running, so its knobs, provider and budget cannot be changed. "
+            "Leave out those options, or stop it first",
             cli=f": saage cancel {folder.id}",
             web=".",
         )
@@ -41,5 +41,5 @@ async def finish(
     while id_ in folder.inbox.queued() and folder.is_live():  # if not, a resume takes it in
         await asyncio.sleep(POLL_SECONDS)
     if id_ not in folder.inbox.queued() and History.read(folder).orders == history.orders:
-        raise UsageError(f"{listed(loops)} ended or began anew just now, so nothing was done")
+        raise UsageError(f"{listed(loops)} just ended or restarted, so nothing was done")
     return read_result(folder)

@@ -54,14 +54,14 @@ async def forked(
     """Make the fork and own it. A refusal leaves nothing behind."""
     point = ForkPoint(first, place)
     if not os.path.isdir(workspace := point.before.opened.settings.workspace):
-        raise UsageError(f"the run's workspace is gone: {workspace}. Put it back first.")
+        raise UsageError(f"the run's workspace is missing: {workspace}. Restore it first.")
     load_again(first, point.before, resume, hooks)  # a mistake in it shows before the copying
     theirs = snapshots_of(first, point.before)
     taken = _taken_over(point, theirs)
     new = RunFolder.create(run_id)
     with (folder := _Draft(new.path)).owned():
         if new.ledger.exists():
-            raise UsageError(f"run {new.id} exists already. Choose another --run-id.")
+            raise UsageError(f"run {new.id} already exists. Choose another --run-id.")
         async with AsyncExitStack() as stack:
             with creating_run(folder):
                 warnings = await to_its_end(_build, folder, point, theirs, taken)
@@ -71,7 +71,7 @@ async def forked(
             is_changed = (earlier.definition, earlier.given) != (now.definition, now.given)
             if is_changed and point.place != point.step:
                 warnings.append(
-                    f"{point.step} goes on with the prompt that it began with. "
+                    f"{point.step} continues with its original prompt. "
                     f"To give it a new one: {point.advice(point.step)}"
                 )
             for warning in warnings:
@@ -91,8 +91,8 @@ def _taken_over(point: ForkPoint, theirs: Snapshots) -> list[Snapshot]:
     if theirs.too_large or (not _reach_back(point, theirs) and point.acts_later):
         lack = "is too large for snapshots" if theirs.too_large else "has no snapshots"
         raise UsageError(
-            f"run {run_id} {lack}, so its files cannot be put back as they were. Give the flow "
-            "`snapshots: true` and run it again, or redo that part on the files as they are",
+            f"run {run_id} {lack}, so its earlier files cannot be restored. Give the flow "
+            "`snapshots: true` and run it again, or redo that part on the current files",
             cli=f": saage resume {run_id} --from {shlex.quote(point.step)} --keep-files",
             web=".",
         )
@@ -119,8 +119,8 @@ def _taken_over(point: ForkPoint, theirs: Snapshots) -> list[Snapshot]:
             outer = paths.common([point.step, beside])
             outer = outer or next(p for p in point.before.steps if p and paths.within(beside, p))
             raise UsageError(
-                f"{beside} was at work beside {point.step}, and its changes to files cannot be "
-                f"told from those of other steps. Fork before both",
+                f"{beside} ran at the same time as {point.step}, and its file changes cannot be "
+                "separated from those of other steps. Fork before both",
                 cli=f": {point.advice(outer)}",
                 web=f", at {outer or 'the start'}.",
             )
@@ -140,7 +140,7 @@ def _build(
             own.note_commit(commit, sum(each.number < count for each in taken), covered)
     if not _reach_back(point, theirs):
         own.add("user", (), 0, own.scanner.scan(limited=False))
-        warnings.append(f"run {first.id} has no snapshots, so the files are as they are now")
+        warnings.append(f"run {first.id} has no snapshots, so the fork uses the current files")
     if origin := settings.origin:
         own_from = sum(each.number < origin.own_from for each in taken)
         settings = replace(settings, origin=replace(origin, own_from=own_from))
@@ -155,7 +155,7 @@ def _build(
             shutil.copytree(kept, folder.path / kept.name, dirs_exist_ok=True)
     at_work = [*point.before.intents, *(p for p, s in point.before.steps.items() if s.effects)]
     if begun := tuple(p for p in point.restarted if any(paths.within(w, p) for w in at_work)):
-        warnings.append(f"under way beside {point.step}, so begun again: {listed(begun)}")
+        warnings.append(f"restarting the steps that ran alongside {point.step}: {listed(begun)}")
     return warnings + more
 
 

@@ -78,7 +78,7 @@ def steps_with_gpus(effects: Effects) -> set[str]:
 
 async def _visible(count: int, environment: Mapping[str, str]) -> list[str]:
     if (listed := environment.get(VARIABLE)) is not None:
-        source = f"{VARIABLE}={listed} names"
+        source = f"{VARIABLE}={listed} lists"
     elif program := shutil.which("nvidia-smi", path=environment.get("PATH")):
         source, listed = (
             "nvidia-smi lists",

@@ -59,7 +59,7 @@ async def resume_run(
     with folder.owned():
         opened = Opened(folder)
         if at_line and at_line != opened.history.lines:
-            raise RunIsLive(f"run {folder.id} was taken on by another process")
+            raise RunIsLive(f"run {folder.id} was resumed by another process")
         ended = opened.history.ended
         if ended and ended.status == "completed" and resume.from_step is None and not resume.more:
             refuse_for_completed(opened.history, resume)
@@ -111,7 +111,7 @@ async def send_answer(
     """The first answer wins. Any other is refused, and neither acts later nor resumes the run."""
     subject, asking, inbox = answer_to(question), question_id(question), folder.inbox
     history, reader = History(), LedgerReader(folder)
-    too_late = UsageError(f"run {folder.id} already has another answer to this")
+    too_late = UsageError(f"run {folder.id} already got a different answer")
     with inbox.reserved(subject) as is_first:
         # With no engine to read it, one that lies there was left by a sender that was killed.
         if not is_first or (subject in inbox and folder.is_live()):
@@ -155,7 +155,7 @@ async def cancel_run(folder: RunFolder, *, detach: bool = False) -> RunResult:
     if left := commands_running(folder):
         raise UsageError(
             f"run {folder.id} is cancelled, but the jobs of {', '.join(left)} may still be "
-            "running, since their executor does not answer. Cancel it again later."
+            "running, because their executor is not responding. Cancel it again later."
         )
     return result
 
@@ -225,13 +225,13 @@ def _choose_gate(history: History, gate: str | None) -> str:
     for each in gates:
         if isinstance(each, OpenQuestion) and (not waiting or gate in (each.path, each.step)):
             raise UsageError(
-                f"{each.step} asks a question, which is not a gate. ",
+                f"{each.step} is asking a question, not waiting at a gate. ",
                 cli=f"Answer it: {each.command}",
                 web=f"Answer it on its card, or with: {each.command}",
             )
     fitting = [gate] if gate in waiting else [p for p in waiting if gate in (None, *keys_for(p))]
     if len(fitting) != 1:
-        raise UsageError(f"name one of the gates that run {run_id} waits at: {', '.join(waiting)}")
+        raise UsageError(f"run {run_id} is waiting at these gates; name one: {', '.join(waiting)}")
     return fitting[0]
 
 

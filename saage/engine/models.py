@@ -81,8 +81,8 @@ class Models:
             elif "usd" in use.budgets and not providers.has_price(spec):
                 raise UsageError(
                     f"the price of {_label(spec)} (or of a fallback) is unknown, so a usd budget "
-                    "cannot be kept. Give the provider a `price: {input: .., output: ..}` in USD "
-                    "per million tokens, or set a budget in tokens."
+                    "cannot be enforced. Give the provider a `price: {input: .., output: ..}` in "
+                    "USD per million tokens, or set a budget in tokens."
                 )
 
     def _choose(self, uses: list[Use], settings: Settings) -> None:
@@ -124,7 +124,9 @@ class Models:
         team = members.of_step(flow, step, store)
         for name, member in team.items():
             if _key(pin, step, member) not in self._known:
-                message = f"`team: {step.team}`: the knobs did not give this {name!r}; {_KNOBS}"
+                message = (
+                    f"`team: {step.team}`: the knobs do not define the member {name!r}; {_KNOBS}"
+                )
                 raise StepError("expression", message)
         return team
 

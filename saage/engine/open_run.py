@@ -80,7 +80,7 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[RunContext]:
         history = History()
         if any(history.is_started for _ in history.follow(LedgerReader(folder))):
             raise UsageError(
-                f"run {folder.id} exists already.",
+                f"run {folder.id} already exists.",
                 cli=f" Continue it with `saage resume {folder.id}`, or choose another --run-id.",
             )
         warnings: list[str] = []
@@ -140,9 +140,9 @@ def _check_storable(what: str, value: object, masker: Masker, field: str = "") -
         masker.text(text)
     ):
         raise UsageError(
-            f"{what} holds a secret, which would be stored as {found[0]}. "
-            "Have the command read it instead: from its .env file, or from its variable, "
-            "which you then list under `secrets`.",
+            f"{what} contains a secret, which would be stored as {found[0]}. "
+            "Make the command read it from its .env file instead, or from an environment "
+            "variable that you list under `secrets`.",
             field=field,
         )
 
@@ -152,7 +152,8 @@ def make_workspace(workspace: str) -> None:
         os.makedirs(workspace, exist_ok=True)
     except OSError as error:
         raise UsageError(
-            f"cannot make the workspace {workspace}: {error.strerror}", cli="; pass --workspace DIR"
+            f"cannot create the workspace {workspace}: {error.strerror}",
+            cli="; pass --workspace DIR",
         ) from None
 
 
@@ -166,7 +167,7 @@ class Opened:
         if folder.is_remote:
             raise UsageError(
                 f"run {folder.id} was handed to another machine",
-                cli="; steer it with `saage remote resume`, `saage remote kill` or `saage approve`",
+                cli="; use `saage remote resume`, `saage remote kill` or `saage approve`",
             )
         self.folder = folder
         self.history = History()
@@ -197,13 +198,13 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
     settings = resumed_settings(history.opened.settings, resume)
     if settings.own_provider and hooks.provider is None:
         raise UsageError(
-            f"run {folder.id} was started on a Python program's own provider. "
-            "Continue it from there",
-            cli=", or name another with --provider.",
+            f"run {folder.id} was started from Python with a custom provider. "
+            "Resume it from that program",
+            cli=", or choose another provider with --provider.",
             web=".",
         )
     if not os.path.isdir(settings.workspace):
-        raise UsageError(f"the run's workspace is gone: {settings.workspace}. Put it back first.")
+        raise UsageError(f"the run's workspace is missing: {settings.workspace}. Restore it first.")
     retried, redone = _to_retry(history, flow, resume), _to_redo(history, resume)
     loops = () if resume.finish is None else loops_to_finish(history, resume.finish, retried)
     new_knobs = {**resume.knobs, **knobs.parse_sets(flow, resume.sets)}
@@ -238,11 +239,11 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
         for warning in files.warnings() if files else ():
             recorder.warn(warning)
         if rewound and not files:
-            recorder.warn("no files were rewound, since this run has no `snapshots`")
+            recorder.warn("no files were rewound, because this run has no `snapshots`")
         if is_upgraded:
             recorder.warn(
-                f"the built-in flow {flow.name} has changed. This run goes on with the flow as it "
-                "was; new runs get the new one."
+                f"the built-in flow {flow.name} has changed. This run continues with the old "
+                "version; new runs use the new one."
             )
         if cleaned_up and resume.from_step is None and not resume.to_cancel:
             recorder.warn(
@@ -288,8 +289,8 @@ def load_again(folder: RunFolder, history: History, resume: Resume, hooks: Hooks
         return load(written, folder=Path(created.flow_dir), kept=kept)
     if not os.path.isfile(created.flow_path):
         raise UsageError(
-            f"the run's flow is gone: {created.flow_path}. "
-            f"Put it back first; there is a copy in {folder.definition}"
+            f"the run's flow is missing: {created.flow_path}. "
+            f"Restore it first; there is a copy in {folder.definition}"
         )
     return load(created.flow_path, kept=kept | _replaced_by_upgrade(folder, history, resume))
 
@@ -326,9 +327,9 @@ def _refuse_if_overwritten(
     for path in writers_of(history, name):
         if not paths.within_any(path, forgotten):
             raise UsageError(
-                f"step {path} has given {name} a value, so ",
+                f"step {path} has already set {name}, so ",
                 cli=f"--set would change nothing. {how} {shlex.quote(path)} to redo that step.",
-                web="another would change nothing. Go back to that step or an earlier one.",
+                web="a new value would change nothing. Go back to that step or an earlier one.",
                 field=f"overrides.{name}",
             )
 
@@ -338,9 +339,9 @@ def _refuse_changes(opened: Opened, flow: Flow) -> None:
     if changed := [file for file in before | now if before.get(file) != now.get(file)]:
         raise UsageError(
             f"the flow has changed since run {opened.folder.id} last ran: {', '.join(changed)}\n",
-            cli="To go on with the new definition and keep finished steps, add --force. "
+            cli="To continue with the new definition and keep finished steps, add --force. "
             f"The old one is in {opened.folder.definition}",
-            web="Forced to go on, it keeps its finished steps and uses the new definition.",
+            web="If you force it to continue, it keeps finished steps and uses the new definition.",
             field="force",
         )
 
@@ -350,9 +351,9 @@ def _refuse_if_running_elsewhere(opened: Opened) -> None:
         if commands.inspect(launch, opened.folder).status == "elsewhere":
             raise UsageError(
                 f"the command of {path} was started on {launch.host}, and may still be running. "
-                "Resume there or, once you know that it is dead, ",
+                "Resume there or, if you are sure that it has stopped, ",
                 cli="here with --force.",
-                web="force it to go on here.",
+                web="force it to continue here.",
                 field="force",
             )
 
@@ -486,7 +487,7 @@ def _logging_errors(callback: Callable[[T], object]) -> Callable[[T], None]:
             callback(value)
         except Exception:
             if not has_failed:
-                _log.warning("an event callback failed; the run goes on", exc_info=True)
+                _log.warning("an event callback failed; the run continues", exc_info=True)
             has_failed = True
 
     return call

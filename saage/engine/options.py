@@ -116,7 +116,7 @@ def hooks_of(options: Options, detached: bool | None = False) -> Hooks:
         person=options.get("person"),
     )
     if inspect.iscoroutinefunction(hooks.on_event):
-        raise UsageError("on_event is called between effects, so it must be a plain function")
+        raise UsageError("on_event is called between effects, so it cannot be async")
     if detached and (hooks.tools or hooks.provider):
         raise UsageError("a detached run cannot use this process's tool functions or provider")
     return Hooks() if detached else hooks
@@ -130,12 +130,12 @@ def start_of(flow: Source, options: RunOptions) -> Start:
 def resume_of(options: ResumeOptions) -> tuple[Resume, Hooks]:
     more, redoes = options.get("more"), options.get("from_step") is not None
     if more is not None and more < 1:
-        raise UsageError(f"--more takes a number of rounds from 1, not {more}")
+        raise UsageError(f"--more must be 1 or more, not {more}")
     if more and redoes:
-        raise UsageError("--more goes on from the climb's end and --from goes back; give only one")
+        raise UsageError("--more and --from cannot be used together")
     if options.get("keep_files") and not (redoes or more):
         raise UsageError(
-            "--keep-files goes with --from STEP or --more N; a plain resume rewinds no files"
+            "--keep-files needs --from STEP or --more N; a plain resume does not rewind files"
         )
     own = {k: v for k, v in options.items() if k not in (*Options.__annotations__, "detach")}
     resume = Resume(**own, **_shared(options))  # type: ignore[arg-type]
@@ -155,7 +155,7 @@ def _shared(options: Options) -> dict[str, Any]:
     if isinstance(provider, str) or (script and provider is None):
         written["type"] = provider or "scripted"
     if script and written.get("type") != "scripted":
-        raise UsageError("--script goes with the scripted provider, and no other")
+        raise UsageError("--script only works with the scripted provider")
     flags = {"model": options.get("model"), "base_url": options.get("base_url")}
     try:
         spec = msgspec.convert(written | {k: v for k, v in flags.items() if v}, ProviderSpec)
@@ -216,9 +216,9 @@ def _default_workspace(start: Start, flow: Flow, typed: Mapping[str, Any]) -> Pa
     workspace = Path("." if origin == "built-in" else written)
     if workspace.resolve().is_relative_to(flow.folder):
         raise UsageError(
-            f"{flow.name} is installed, so it does not work in its own folder, {flow.folder}; ",
-            cli="run it from another, or pass --workspace DIR",
-            web="start the server in another",
+            f"{flow.name} is installed, so it cannot run in its own folder, {flow.folder}; ",
+            cli="run it from another folder, or pass --workspace DIR",
+            web="start the server in another folder",
         )
     return workspace
 

@@ -45,10 +45,10 @@ def recall_secrets(run: RunContext, folder: RunFolder, history: History) -> None
         raw = (file for launch in adopted for file in raw_files(launch, folder))
         if lost and not run.forced and any(size_of(str(file)) for file in raw):
             raise UsageError(
-                f"a command's output is still to be masked, and may hold {', '.join(sorted(lost))}."
-                " Export that as the run had it or, to keep the output as it is, ",
+                f"a command's output is not masked yet, and may contain {', '.join(sorted(lost))}."
+                " Export the value that the run had or, to keep the output unmasked, ",
                 cli="add --force.",
-                web="force it to go on.",
+                web="force it to continue.",
                 field="force",
             )
 
@@ -68,7 +68,7 @@ def rebuilt_masker(
     found = list(_fitting(opened.masked, folder.id, sources))
     if missing := {name for name, check in opened.masked.items() if check} - dict(found).keys():
         names = ", ".join(sorted({name.removesuffix("_SAVED") for name in missing}))
-        raise UsageError(f"it cannot be masked here without {names}, as the run had it")
+        raise UsageError(f"it cannot be masked here without the run's value of {names}")
     flow = (start_of(path) for _, path in nearest_files(str(folder.definition)))
     masker = WorkspaceMasker(dict(found), {}, opened.settings.workspace, flow)
     masker.add(found)

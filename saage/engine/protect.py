@@ -97,15 +97,15 @@ def _accusation(scope: Scope, changed: list[str], replaced: Path, beside: list[s
     shown = ", ".join(changed[:10]) + (" and more" if len(changed) > 10 else "")
     message = (
         f"it changed protected files, which were restored: {shown}\n"
-        f"What it put there is kept in {replaced}"
+        f"Its versions are saved in {replaced}"
     )
     if scope.isolation.worktrees:
         return message
     if not beside:
-        return f"{message}\nIf you or another run wrote that while its commands ran, copy it back."
+        return f"{message}\nIf you or another run made these changes, copy them back."
     return (
         f"protected files changed while it and {listed(tuple(beside))} had commands running, and "
-        f"were restored: {shown}\nWhat was put there is kept in {replaced}\n"
-        "If that is not this step's work, copy it back. "
-        "Give the step `worktree: true` to keep their changes apart."
+        f"were restored: {shown}\nThe changed versions are saved in {replaced}\n"
+        "If this step did not make the changes, copy them back. "
+        "Give the step `worktree: true` to keep their changes separate."
     )

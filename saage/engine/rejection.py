@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from saage.spec.steps import BaseStep
 
-_AS_FEEDBACK = "Your note is its feedback."
+_AS_FEEDBACK = "Your note is used as feedback."
 
 
 class Rejection(Struct, frozen=True):
@@ -38,11 +38,11 @@ class Rejection(Struct, frozen=True):
         """Only a step's own `on_failure` tolerates a rejection, never the flow's default."""
         if step.on_failure != "continue":
             return self
-        return self._tolerated(f"{step.id} fails, but the run goes on")
+        return self._tolerated(f"{step.id} fails, but the run continues")
 
     def in_fan_out(self, step_id: str, items: int, max_failures: int) -> Rejection:
         if max_failures >= items:
-            return self._tolerated("this item fails, but the run goes on")
+            return self._tolerated("this item fails, but the run continues")
         if max_failures:
             limit = f"{step_id} fails too if more than {max_failures} of its items do"
             return self._tolerated(f"this item fails, and {limit}")
@@ -54,15 +54,15 @@ class Rejection(Struct, frozen=True):
     def in_attempt(self, step_id: str, number: int, cap: int, stop_on_failure: bool) -> Rejection:
         outer = self.as_other_failure()
         if number >= cap:
-            return outer.after(f"{step_id} has no attempt left")
-        again = f"{step_id} begins attempt {number + 1} of {cap}"
+            return outer.after(f"{step_id} has no attempts left")
+        again = f"{step_id} starts attempt {number + 1} of {cap}"
         if not stop_on_failure:
             return self.instead(again, _AS_FEEDBACK)
         return replace(outer, of_note=f"With a note, {again} instead. {_AS_FEEDBACK}")
 
     def in_verify(self, step_id: str, reworks_left: int) -> Rejection:
         if reworks_left > 0:
-            return self.instead(f"{step_id or 'this item'} is done again", _AS_FEEDBACK).judged()
+            return self.instead(f"{step_id or 'this item'} runs again", _AS_FEEDBACK).judged()
         return self.after("the changes are not merged").judged()
 
     def _tolerated(self, then: str) -> Rejection:

@@ -186,7 +186,7 @@ class RunContext:
         servers = self.config.mcp_servers | flow.spec.mcp_servers
         if name not in servers:
             hint = did_you_mean(name, servers) or "; add it under `mcp_servers`"
-            raise UsageError(f"flow {flow.name} names an unknown MCP server '{name}'{hint}")
+            raise UsageError(f"flow {flow.name} uses an unknown MCP server '{name}'{hint}")
         return servers[name]
 
     def unknown_executor(self, name: str) -> str | None:

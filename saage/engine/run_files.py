@@ -87,7 +87,7 @@ class ResumedFiles:
                 self._history, undone[first.number], first, can_reverse=is_over
             )
             yield (
-                f"the changes of {step or 'its finished steps'} were undone, and are not made "
+                f"the changes of {step or 'its finished steps'} were undone, and will not be made "
                 f"again. {advice}"
             )
 
@@ -99,8 +99,8 @@ class ResumedFiles:
                 made.append(snapshot)
             elif len(others) < len(snapshot.by):
                 raise UsageError(
-                    f"{retired.steps[0]} ran beside {self._history.step_at(others[0])}, so their "
-                    "changes to files cannot be told apart. ",
+                    f"{retired.steps[0]} ran alongside {self._history.step_at(others[0])}, so "
+                    "their file changes cannot be separated. ",
                     cli=f"Use --from {shlex.quote(paths.common(snapshot.by))}, {_KEEP_FILES}.",
                     web=f"Redo from {paths.common(snapshot.by) or 'the start'}.",
                     field="keep_files",
@@ -114,8 +114,8 @@ class ResumedFiles:
             return restore.merged(self._snapshots, edits, self._history.lines)
         except restore.Conflict as conflict:
             raise UsageError(
-                f"the files cannot be rewound, since later edits conflict in "
-                f"{listed(conflict.paths)}. Take those edits out",
+                "cannot rewind the files, because later edits conflict in "
+                f"{listed(conflict.paths)}. Revert those edits",
                 cli=f", {_KEEP_FILES}.",
                 web=" first.",
                 field="keep_files",

@@ -67,7 +67,7 @@ def question_for(gates: Sequence[OpenGate], to: str | None) -> OpenQuestion | No
         is_apart = len({q.step for q in fitting}) == len(fitting)
         names = ", ".join(shlex.quote(q.step if is_apart else q.path) for q in fitting)
         raise UsageError(
-            "several agents wait for an answer; ",
+            "several agents are waiting for an answer; ",
             cli=f"name one with --to: {names}",
             web=f"say which one it is for: {names}",
             field="to",

@@ -159,7 +159,7 @@ class Scope(Struct):
     def count(self, key: str, written: int | str, least: int = 0) -> int:
         value = self.number(key, written)
         if value < least or value % 1 != 0:
-            message = f"{key} must be a whole number from {least}, but {written} gave {value!r}"
+            message = f"{key} must be a whole number, {least} or more, but {written} gave {value!r}"
             raise StepError("expression", message)
         return int(value)
 

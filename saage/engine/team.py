@@ -38,8 +38,8 @@ if TYPE_CHECKING:
 _PROGRAMS: Kind[dict[str, Any]] = Kind("team", dict)  # by member; None for a model
 _WORK_CHARS = 8000
 _ADVISING = (
-    "Another agent asks for your opinion. You can read, but change nothing. Look before you "
-    "judge, and answer with what you advise, why, and what you are unsure of."
+    "Another agent is asking for your opinion. You can read files but not change them. Check the "
+    "facts first, then answer with your advice, your reasons, and what you are unsure of."
 )
 _TAKING_OVER = (
     "You are {}, and this task has been handed over to you. The files are as the others left "
@@ -281,4 +281,4 @@ def _refuse_if_unenforceable(name: str, task: ProgramTask, only_reads: bool) -> 
 
     if what := next(program(task.spec.type).unenforceable(task.limits), None):
         asked = "consulted" if only_reads else "given a task by you"
-        raise ToolError(f"{name} cannot be {asked}, since its program cannot enforce {what}")
+        raise ToolError(f"{name} cannot be {asked}, because its program cannot enforce {what}")

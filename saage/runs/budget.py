@@ -77,11 +77,12 @@ def overspent(budget: Budget, history: History, path: str, now: float) -> Halt |
     if budget.usd is not None:
         if state.unpriced_at > history.opened.clock:
             return Halt(
-                "budget", "the cost of a model call is unknown, so the usd budget cannot be kept"
+                "budget",
+                "the cost of a model call is unknown, so the usd budget cannot be enforced",
             )
         rent = _rent(history, path, now)
         if (dollars := state.priced_usd + rent) >= budget.usd:
-            with_rent = f", with ${rent:.4f} of rent," if rent else ""
+            with_rent = f", including ${rent:.4f} of machine rental," if rent else ""
             return _spent("usd", f"${budget.usd:g}", f"${dollars:.4f}{with_rent}")
     if budget.tokens is not None and usage.tokens >= budget.tokens:
         return _spent("tokens", f"{budget.tokens:,} tokens", f"{usage.tokens:,}")
@@ -105,12 +106,14 @@ def refusal(recorder: Recorder, budget: Budget, path: str, *, is_free: bool) -> 
         limit, since = seconds(budget.seconds), history.time_used(path, order.clock, now)
         if history.time_used(path, history.steps[path].started.clock, now) - since >= limit > since:
             budget = msgspec.structs.replace(budget, seconds=None)
-            recorder.warn(f"the budget of {limit:g} s is spent; to finish, the run gets it afresh")
+            recorder.warn(
+                f"the budget of {limit:g} s is used up; it was reset so the run can finish"
+            )
     if is_free and overspent(budget, history, path, now):
         has_rent = path == paths.ROOT and history.opened.hourly_usd
         budget = msgspec.structs.replace(budget, tokens=None, usd=budget.usd if has_rent else None)
         if overspent(budget, history, path, now) is None:
-            recorder.warn("the budget for models is spent; to finish, commands still run")
+            recorder.warn("the model budget is used up; commands still run so the run can finish")
     return overspent(budget, history, path, now)
 
 
@@ -120,7 +123,7 @@ def _rent(history: History, path: str, now: float) -> float:
 
 def _spent(key: str, limit: str, used: str) -> Halt:
     how = f"; raise it with `--budget {key}=N`"
-    return Halt("budget", f"the budget of {limit} is spent ({used} used)", cli=how)
+    return Halt("budget", f"the budget of {limit} is used up ({used} used)", cli=how)
 
 
 class Tariff(NamedTuple):

@@ -89,7 +89,7 @@ class RunFolder:
             folder.furnish()
         except OSError as error:
             raise UsageError(
-                f"cannot make the run's folder: {error}. Set SAAGE_HOME to a folder with room."
+                f"cannot create the run's folder: {error}. Set SAAGE_HOME to a folder with space."
             ) from None
         return folder
 
@@ -109,7 +109,7 @@ class RunFolder:
             return found[0]
         if found:
             some = ", ".join(sorted(folder.id for folder in found)[:5])
-            raise UsageError(f"'{prefix}' fits {len(found)} runs ({some}); give more of the id")
+            raise UsageError(f"'{prefix}' matches {len(found)} runs ({some}); give more of the id")
         hint = did_you_mean(prefix, (folder.id for folder in everything))
         raise UsageError(
             f"there is no run '{prefix}'{hint}", cli="" if hint else "; `saage runs` lists them"

@@ -169,9 +169,8 @@ class ForkPoint:
             if isinstance(record, EffectRecord) and paths.within(record.path, self.place):
                 return line
         raise UsageError(
-            f"run {self.first.id} never got to {self.place}.",
-            cli=" See the turns that it had with: "
-            f"saage logs {self.first.id} {shlex.quote(self.step)}",
+            f"run {self.first.id} never reached {self.place}.",
+            cli=f" To see its turns: saage logs {self.first.id} {shlex.quote(self.step)}",
         )
 
     def _refuse_what_cannot_go_on(self) -> None:
@@ -181,7 +180,7 @@ class ForkPoint:
                 if not _has(state, "uses"):
                     why = f"the worktrees of {path} have no snapshots"
                 raise UsageError(
-                    f"a fork cannot start at {self.place}, since {why}. Fork at the whole step: ",
+                    f"a fork cannot start at {self.place}, because {why}. Fork at the whole step: ",
                     cli=self.advice(path),
                     web=path,
                 )

@@ -95,7 +95,7 @@ class History:
 
     def require_started(self, folder: RunFolder) -> History:
         if not self.is_started:
-            raise UsageError(f"run {folder.id} stopped before it began; `saage run` it again")
+            raise UsageError(f"run {folder.id} never started; start it again with `saage run`")
         return self
 
     def catch_up(self, reader: LedgerReader) -> None:
@@ -107,7 +107,9 @@ class History:
             try:
                 folded = self.apply(record)
             except KeyError as error:
-                raise reader.damaged(f"nothing before it explains {error}", reader.line) from None
+                raise reader.damaged(
+                    f"it refers to {error}, which is unknown", reader.line
+                ) from None
             yield folded
 
     def apply(self, record: Record) -> Record:

@@ -50,7 +50,7 @@ class LedgerReader:
                 self.offset += len(line)
                 self.line += 1
                 if isinstance(record, RunCreated) != (self.line == 1):
-                    raise self.damaged("a ledger begins with one 'created' record", self.line)
+                    raise self.damaged("a ledger must start with one 'created' record", self.line)
                 if isinstance(record, RunCreated) and record.format > FORMAT:
                     raise DamagedLedger(
                         f"run {self.folder.id} was written by saage {record.version}, "

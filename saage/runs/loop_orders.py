@@ -52,10 +52,10 @@ def loops_to_finish(history: History, name: str, retired: Retired | None = None)
     ]
     run = history.created.run_id
     if not loops:
-        raise UsageError(f"run {run} has no climb or counting loop under way, so none to finish")
+        raise UsageError(f"run {run} has no running climb or counting loop to finish")
     named = [path for path in loops if not name or _is_called(history, path, name)]
     if not named:
-        raise UsageError(f"run {run} has no loop '{name}' under way; it has {listed(tuple(loops))}")
+        raise UsageError(f"run {run} has no running loop '{name}'; it has {listed(tuple(loops))}")
     chosen = [path for path in named if not _lies_in(history, path, named)]
     climbs = [p for p in loops if history.steps[p].started.type == _CLIMB]
     climbs = [path for path in climbs if paths.within_any(path, chosen)]
@@ -90,7 +90,7 @@ def with_more_rounds(history: History, rounds: int) -> Retired:
     from saage.runs.rewind import from_step
 
     if (climb := last_climb(history)) is None:
-        lack = f"run {history.created.run_id} has begun none"
+        lack = f"run {history.created.run_id} has not started one"
         raise UsageError(
             cli=f"--more continues a `hill_climb`, and {lack}",
             web=f"more rounds are for a `hill_climb`, and {lack}",

@@ -81,11 +81,13 @@ def order_line(record: Effect, history: History) -> str:
     """What a loop will do, now that it has this order."""
     order, loop = effect_kinds.ORDER.read(record), record.step
     if order.more:
-        return f"{loop} goes on for {counted(order.more, 'more round')}"
+        return f"{loop} continues for {counted(order.more, 'more round')}"
     if history.steps[loop].started.type != "hill_climb":
-        return f"{loop} will finish: it completes the pass under way, and starts no other"
-    under_way = "are given up" if order.is_stopped else "run to their end"
-    return f"{loop} will finish: experiments under way {under_way}, and then the winner lands"
+        return f"{loop} will finish: it completes the current iteration, and then stops"
+    running = (
+        "unfinished experiments are dropped" if order.is_stopped else "running experiments end"
+    )
+    return f"{loop} will finish: {running}, and then the best result is applied"
 
 
 def label(status: str, tolerated: int) -> str:
@@ -134,10 +136,10 @@ def _finished(record: StepFinished, usage: Usage | None) -> Line:
         return Line("good", f"+ {record.path} ok ({facts_text})")
     own = paths.within(record.path, failure.step)
     why = _first_line(failure.message) if own else f"because {failure.step} did"
-    going_on = "; going on" if record.tolerated else ""
+    suffix = "; continuing" if record.tolerated else ""
     if own and failure.kind == "rejected":
-        return Line("bad", f"x {record.path}: {why} ({facts_text}){going_on}")
-    return Line("bad", f"x {record.path} failed as {failure.kind}: {why} ({facts_text}){going_on}")
+        return Line("bad", f"x {record.path}: {why} ({facts_text}){suffix}")
+    return Line("bad", f"x {record.path} failed as {failure.kind}: {why} ({facts_text}){suffix}")
 
 
 def _who(record: Effect, history: History) -> str:
@@ -164,7 +166,7 @@ def _effect(record: Effect, who: str, logs: Path | None) -> Iterator[Line]:
             yield Line("faint", f"  {who}: {first_line[:200]}")
         case effect_kinds.SPEAKER if "tool[" not in record.part:  # else its call has been shown
             note = one_line(effect_kinds.SPEAKER.read(record).note[:400], 200)
-            doing = f"takes over: {note}" if note else "does the step"
+            doing = f"takes over: {note}" if note else "runs the step"
             yield Line("plain", f"  {who}: {doing}", record.step)
         case effect_kinds.OVERFLOW:
             yield Line("plain", f"  {who}: its reply filled the context window, and was dropped")

@@ -34,7 +34,7 @@ class Stream(Struct, frozen=True, omit_defaults=True):
         try:
             return (logs / self.log).open("rb")
         except OSError as error:
-            raise Halt("storage", f"cannot read a command's kept output: {error}") from None
+            raise Halt("storage", f"cannot read a command's saved output: {error}") from None
 
     def excerpt(self, logs: Path, limit: int, start: int = 0, *, names_file: bool = False) -> str:
         """All from byte `start` on, or its head and tail in about `limit` bytes."""

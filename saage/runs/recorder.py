@@ -105,7 +105,7 @@ class Recorder:
         self._writer.free_reserve()
         message = system_message(error)
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            message = f"cannot write to {self.folder.path}: {error.strerror}. Make room there."
+            message = f"cannot write to {self.folder.path}: {error.strerror}. Free up space there."
         self.halt = self.halt or Halt("storage", message, self.history.position)
         return self.halt
 

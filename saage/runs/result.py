@@ -40,7 +40,7 @@ class PlainCopy:
         try:
             return {name: self._copy(value) for name, value in self.stored.items()}
         except Halt as error:
-            raise UsageError(f"{error}. Read so large a result before its run is pruned.") from None
+            raise UsageError(f"{error}. Read a large result before you prune its run.") from None
 
     def make_if_within(self, most_bytes: float) -> None:
         """Copy now if the values read logs, which may be pruned, of at most `most_bytes` in all."""

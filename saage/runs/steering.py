@@ -24,8 +24,8 @@ from saage.values import one_line
 Audience = Literal["agent", "proposer"]
 
 _FROM_THE_USER = (
-    "A message from the user, who is following your work. Where it differs from what you were told "
-    "before, it holds.\n\n<user_message>\n{}\n</user_message>"
+    "A message from the user, who is following your work. If it conflicts with your earlier "
+    "instructions, follow this message.\n\n<user_message>\n{}\n</user_message>"
 )
 
 
@@ -38,7 +38,7 @@ def take_in(recorder: Recorder) -> None:
         try:
             said = inbox.read_queued(id_)
         except msgspec.DecodeError as error:
-            recorder.warn(f"a message that could not be read was ignored: {error}")
+            recorder.warn(f"ignored a message that could not be read: {error}")
         else:
             if isinstance(said, Finish):
                 obey(recorder, said)
@@ -65,7 +65,7 @@ def record_said(recorder: Recorder, said: Said) -> None:
 def report_unheard(recorder: Recorder, status: RunStatus) -> None:
     take_in(recorder)
     if status in ("completed", "failed", "cancelled"):
-        then = "" if status == "completed" else ", and it waits for a resume"
+        then = "" if status == "completed" else "; it is kept for a resume"
         for said in recorder.history.said.unheard():
             whom = f" for {said.to}" if said.to else ""
             recorder.warn(f"no agent got your message{whom}{then}: {one_line(said.text, 200)}")

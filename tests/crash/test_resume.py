@@ -23,7 +23,7 @@ def test_a_completed_run_is_left_as_it_is(project):
     first, ledger = project.run().json, project.ledger()
     assert project.resume().json == first
     assert project.ledger() == ledger
-    assert "exists already" in project.run(code=2).stderr
+    assert "already exists" in project.run(code=2).stderr
 
 
 def test_runs_are_found_by_prefix_and_listed_newest_first(project):

@@ -71,7 +71,7 @@ def test_no_damage_gives_a_traceback(project, ledger):
 
 def test_a_run_that_never_began_can_be_started_again(project, ledger):
     ledger.write_bytes(ledger.read_bytes()[:50])
-    assert "before it began" in project.resume(code=2).stderr
+    assert "never started" in project.resume(code=2).stderr
     assert project.run().json["status"] == "completed"
 
 

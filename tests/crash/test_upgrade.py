@@ -47,7 +47,7 @@ def test_only_force_in_a_checkout_takes_the_new_flow(project, upgrade, place, fl
     upgrade(place)
     outcome = project.saage("approve", "r", *flags, "--json", code=0)
     assert outcome.json["outputs"] == {"said": said}
-    assert ("with the flow as it was" in project.saage("logs", "r").stdout) == (said == "old")
+    assert ("with the old version" in project.saage("logs", "r").stdout) == (said == "old")
 
 
 def test_a_fork_keeps_it_too(project, upgrade):

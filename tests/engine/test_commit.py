@@ -236,7 +236,7 @@ def test_a_hook_that_stashes_and_then_fails_loses_nothing(project, stash):
     start(project, f"{replacing(20, 'run')}; echo new > new", COMMIT)
     make_dirty()
     hook(project, "pre-commit", f"{stash}; exit 1")
-    assert "put back" in project.run(code=1).stderr
+    assert "which were restored" in project.run(code=1).stderr
     hook(project, "pre-commit", f"{stash}; git stash pop -q")
     project.resume()
     assert changed("HEAD^", "HEAD") == ["run", "new"] and is_still_dirty()

@@ -41,7 +41,7 @@ def test_a_live_loop_completes_its_pass_and_later_loops_run_in_full(project):
     done = project.run()
     assert project.lines("trace") == ["i1", "i2", "o1", "l1", "l2"]
     assert (ending(done, "outer"), ending(done, "later")) == ((1, "finish"), (2, "max_iterations"))
-    assert "outer will finish: it completes the pass" in project.read("said")
+    assert "outer will finish: it completes the current iteration" in project.read("said")
     assert "has completed" in finished(project, code=2).stderr
 
 
@@ -49,7 +49,7 @@ def test_no_gate_is_skipped_and_loops_in_parallel_all_finish(project):
     branches = [loop(name, gate(f"{name}_ok"), count(f"{name}_")) for name in "abc"]
     save(project, step("parallel", "all", body=branches), gate("last")).run(code=3)
     assert "it has all/a, all/b, all/c" in finished(project, "last", code=2).stderr
-    with pytest.raises(saage.UsageError, match="neither --from nor --more"):
+    with pytest.raises(saage.UsageError, match="with --from or --more"):
         saage.finish_run("r", more=1)
     finished(project, "a", code=3)
     project.saage("approve", "r", "a_ok", code=3)
@@ -59,7 +59,7 @@ def test_no_gate_is_skipped_and_loops_in_parallel_all_finish(project):
     for name in ("b_ok", "c_ok"):
         project.saage("approve", "r", name, code=3)
     assert project.lines("trace") == ["a_1", "b_1", "b_2", "c_1"]
-    assert "no climb or counting loop under way" in finished(project, code=2).stderr
+    assert "no running climb or counting loop" in finished(project, code=2).stderr
 
 
 def test_a_pass_that_failed_or_was_cut_short_is_completed(project):
@@ -68,7 +68,7 @@ def test_a_pass_that_failed_or_was_cut_short_is_completed(project):
     project.write("mended", "")
     engine = project.spawn("finish", "r")
     wait_until((project.folder / "begun").exists)
-    assert "keeps its knobs" in finished(project, "--budget", "usd=1", code=2).stderr
+    assert "cannot be changed" in finished(project, "--budget", "usd=1", code=2).stderr
     engine.terminate()
     assert finish(engine).code == 143
     project.write("go", "")
@@ -156,7 +156,7 @@ def test_a_climb_that_ran_out_of_time_lands_its_winner(project):
     assert project.resume("--budget", "seconds=10m", code=1).error["kind"] == "budget"
     assert run_until_killed(project, '"kind":"landing"', 1, "finish", "r")
     done = project.resume()
-    assert "gets it afresh" in done.stderr
+    assert "it was reset" in done.stderr
     assert (ending(done, "twice")[1], ending(done, "climb")[1]) == ("finish", "finish")
     assert (done.shared["tested"], project.lines("published")) == (2, ["2"])
 
@@ -166,7 +166,7 @@ def test_more_rounds_go_on_from_the_winner_and_redo_what_followed(project):
     project.write("flow.yaml", project.read("flow.yaml") + "# edited\n")
     assert "--more N" in project.resume("--force", code=2).stderr
     assert "from 1" in project.resume("--more", "0", code=2).stderr
-    assert "only one" in project.resume("--more", "1", "--from", "climb", code=2).stderr
+    assert "used together" in project.resume("--more", "1", "--from", "climb", code=2).stderr
     assert "run's id" in project.saage("resume", "--more", "1", code=2).stderr
     before = project.ledger()
     assert "--force" in project.resume("--more", "1", code=2).stderr
@@ -187,10 +187,10 @@ def test_more_rounds_for_a_climb_in_a_sub_flow_in_a_worktree(project):
     inner = step("flow", "inner", flow="inner.yaml", worktree={"keep": ["model.pt"]})
     prepare(project, inner, PUBLISH).run()
     told = project.resume("--more", "1").stderr
-    assert "inner/climb goes on for 1 more round" in told
+    assert "inner/climb continues for 1 more round" in told
     assert (project.lines("x"), project.lines("published")) == (["3"], ["2", "3"])
 
 
 def test_more_needs_a_climb(project):
     save(project, mark("a")).run()
-    assert "has begun none" in project.resume("--more", "1", code=2).stderr
+    assert "has not started one" in project.resume("--more", "1", code=2).stderr

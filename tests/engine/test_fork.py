@@ -267,10 +267,10 @@ def test_a_run_without_snapshots_forks_only_where_its_files_are_known(project):
     ("args", "message"),
     [
         (["nope"], "no step 'nope'"),
-        (["b/turn[3]"], "never got to b/turn[3]"),
+        (["b/turn[3]"], "never reached b/turn[3]"),
         (["b", "--set", "nope=1"], "never mentions"),
         (["b", "--set", "n=2"], "Fork at a"),
-        (["b", "--run-id", "r"], "exists already"),
+        (["b", "--run-id", "r"], "already exists"),
     ],
 )
 def test_a_refusal_leaves_no_run_behind(project, args, message):

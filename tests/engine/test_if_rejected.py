@@ -8,9 +8,9 @@ from saage.runs.history import History
 from saage.runs.result import open_gates
 from saage.views.gates import gate_card
 
-FAILS, GOES_ON = "the run fails.", "fails, but the run goes on."
-NOTE = "Your note is its feedback."
-DISCARDED = "this experiment is discarded, and the run goes on."
+FAILS, GOES_ON = "the run fails.", "fails, but the run continues."
+NOTE = "Your note is used as feedback."
+DISCARDED = "this experiment is discarded, and the run continues."
 BRANCH = "the run fails once the other branches have ended."
 SKIPPED = "the rest of the clean-up is skipped"
 
@@ -56,8 +56,8 @@ CASES = {
     "a check": (
         retry(gate()),
         [
-            (f"fix begins attempt 2 of 2. {NOTE}", ""),
-            (f"fix has no attempt left, and {FAILS}", "x"),
+            (f"fix starts attempt 2 of 2. {NOTE}", ""),
+            (f"fix has no attempts left, and {FAILS}", "x"),
         ],
         "failed",
         "act act",
@@ -65,8 +65,8 @@ CASES = {
     "an action": (
         retry(mark("check"), action=gate(), on_failure="continue"),
         [
-            (f"fix begins attempt 2 of 2. {NOTE}", ""),
-            (f"fix has no attempt left, and fix {GOES_ON}", ""),
+            (f"fix starts attempt 2 of 2. {NOTE}", ""),
+            (f"fix has no attempts left, and fix {GOES_ON}", ""),
         ],
         "completed",
         "end",
@@ -74,15 +74,15 @@ CASES = {
     "stop_on_failure": (
         retry(gate(), max_iterations=3, stop_on_failure=True),
         [
-            (f"{FAILS} With a note, fix begins attempt 2 of 3 instead. {NOTE}", "again"),
-            (f"{FAILS} With a note, fix begins attempt 3 of 3 instead. {NOTE}", ""),
+            (f"{FAILS} With a note, fix starts attempt 2 of 3 instead. {NOTE}", "again"),
+            (f"{FAILS} With a note, fix starts attempt 3 of 3 instead. {NOTE}", ""),
         ],
         "failed",
         "act act",
     ),
     "a note does not pass through a spent loop": (
         retry(retry(gate(), "inner", action=mark("in"), max_iterations=1), stop_on_failure=True),
-        [(f"inner has no attempt left, and {FAILS}", "again")],
+        [(f"inner has no attempts left, and {FAILS}", "again")],
         "failed",
         "act in",
     ),
@@ -120,13 +120,13 @@ CASES = {
     "a poll": (poll(poll=gate()), [(FAILS, "")], "failed", ""),
     "a poll with a status": (
         poll(poll=gate(), status=sh("status", "echo 'ACTION: complete'")),
-        [("the job's status is checked all the same.", "")],
+        [("the job's status is checked anyway.", "")],
         "completed",
         "end",
     ),
     "a worktree's verify": (
         sh("edit", "echo edit >> trace", worktree={"verify": [gate()], "rework": 1}),
-        [(f"edit is done again. {NOTE}", "no"), (f"the changes are not merged, and {FAILS}", "")],
+        [(f"edit runs again. {NOTE}", "no"), (f"the changes are not merged, and {FAILS}", "")],
         "failed",
         "",
     ),
@@ -134,8 +134,8 @@ CASES = {
     "a sub-flow as a check": (
         retry(step("flow", "sub", flow="inner.yaml"), on_failure="continue"),
         [
-            (f"fix begins attempt 2 of 2. {NOTE}", ""),
-            (f"fix has no attempt left, and fix {GOES_ON}", ""),
+            (f"fix starts attempt 2 of 2. {NOTE}", ""),
+            (f"fix has no attempts left, and fix {GOES_ON}", ""),
         ],
         "completed",
         "act tidy act tidy end",
@@ -188,7 +188,7 @@ def test_in_finally(project, command, sentence, error):
 def test_a_resume_that_changes_the_outcome_changes_the_card(project):
     save(project, retry(gate(), max_iterations=1)).run(code=3)
     first = card()
-    assert first.has_changes is False and "no attempt left" in first.if_rejected
+    assert first.has_changes is False and "no attempts left" in first.if_rejected
     project.resume(code=3)
     assert card() == first
     save(project, retry(gate())).resume("--force", code=3)

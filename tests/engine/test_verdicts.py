@@ -140,7 +140,7 @@ def test_a_verdict_is_found_before_any_amount_of_log(project):
 
 def test_a_last_line_that_is_nearly_a_verdict_gets_a_warning(project):
     loop = step("retry_loop", "loop", action=SILENT, check=sh("c", "echo ACTION: deploy"))
-    assert "`ACTION: deploy` is no verdict" in save(project, loop).run().stderr
+    assert "`ACTION: deploy` does not count" in save(project, loop).run().stderr
 
 
 def test_a_verdict_outside_a_check_decides_nothing(project):

@@ -40,7 +40,7 @@ def test_one_conversation_goes_on_until_it_is_ended(project, model):
         assert last.messages[: len(request.messages)] == request.messages
         assert request.body["tools"] == last.body["tools"]
     assert "Nobody can answer" not in last.system and "give_up" not in last.tools
-    assert "not a gate" in project.saage("approve", "r", code=2).stderr
+    assert "not waiting at a gate" in project.saage("approve", "r", code=2).stderr
     ended = project.saage("finish", "r", "--json", code=0).json
     assert ended["shared"]["results"]["chat"] == "Bye." and ended["usage"]["cost_usd"] > 0
     assert "has completed" in project.saage("say", "r", "More", code=2).stderr
@@ -69,7 +69,7 @@ def test_the_agent_hears_once_of_each_undo_and_redo(project, model):
     say(project, "four")
     assert model.requests[-1].prompts[1:] == [
         "[The user has undone your changes to: a.txt]\n\ntwo",
-        "[The user has brought back your changes to: a.txt]\n\nthree",
+        "[The user has restored your changes to: a.txt]\n\nthree",
         "four",
     ]
 

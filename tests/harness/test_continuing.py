@@ -103,7 +103,7 @@ def test_after_a_refusal_the_next_attempt_starts_anew(project, model):
 def test_a_worktree_that_is_new_is_pointed_out(project, model):
     model.queue("first", "second")
     save(project, retry(agent(worktree=True), 2)).run()
-    assert answers(model.requests[1]) == ["first"] and "You now work in" in model.requests[1].last
+    assert answers(model.requests[1]) == ["first"] and "now working in" in model.requests[1].last
 
 
 @pytest.mark.parametrize("fresh", [False, True])

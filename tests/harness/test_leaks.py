@@ -22,7 +22,7 @@ def test_a_protected_files_copy_is_gone_once_the_run_completes(project, monkeypa
 def test_a_dict_flows_copy_holds_no_secret(project, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", KEY)
     flow = {"secrets": ["HF_TOKEN"], "workflow": [sh("c", "true", env={"AUTH": KEY})]}
-    with pytest.raises(saage.UsageError, match="holds a secret"):
+    with pytest.raises(saage.UsageError, match="contains a secret"):
         saage.run_flow(flow, run_id="r")
     assert not project.run_folder().exists()
 
@@ -31,7 +31,7 @@ def test_a_knob_that_holds_a_secret_is_not_silently_swapped_for_its_mask(project
     monkeypatch.setenv("DB_PASSWORD", KEY)
     save(project, sh("c", "echo {{ url }} > used"), secrets=["DB_PASSWORD"], shared={"url": ""})
     outcome = project.run("--set", f"url=db://me:{KEY}@db", code=2)
-    assert "the knob 'url' holds a secret" in outcome.stderr
+    assert "the knob 'url' contains a secret" in outcome.stderr
 
 
 def test_a_sub_flows_secret_is_not_given_to_the_parents_agents(project, model, monkeypatch):

@@ -14,7 +14,7 @@ def test_an_async_callback_is_refused(project):
     async def on_event(record):
         pass
 
-    with pytest.raises(saage.UsageError, match="plain function"):
+    with pytest.raises(saage.UsageError, match="cannot be async"):
         saage.run_flow({"workflow": [mark("c")]}, on_event=on_event)
 
 

@@ -176,7 +176,7 @@ async def test_a_loop_is_finished(project):
         workflow:
           - {id: loop, type: counting_loop, body: {id: n, type: command, run: echo x >> count}}
         """).run("--budget", "seconds=0", code=1)
-    assert "has begun none" in await project.agent.refused("resume_job", job_id="r", more=2)
+    assert "has not started one" in await project.agent.refused("resume_job", job_id="r", more=2)
     await project.agent.call("finish_job", job_id="r")
     assert (await project.agent.call("wait_for_job", job_id="r"))["status"] == "completed"
     assert project.lines("count") == []

@@ -51,7 +51,7 @@ def test_a_stopped_climb_is_fetched_finished_and_continued(laptop):
     (box.home / "stalled").unlink()
     laptop.remote("resume", "r", "--more", "50")
     wait_until((box.home / "stalled").exists)
-    assert "run to their end" in laptop.saage("finish", "r", code=0).stderr
+    assert "running experiments end" in laptop.saage("finish", "r", code=0).stderr
     (box.home / "go").touch()
     assert "4 iterations: finish" in laptop.wait()
     assert "kept/" not in laptop.remote("fetch").stderr

@@ -64,9 +64,9 @@ def test_of_answers_at_once_only_one_counts(served, is_live):
 def test_the_answer_of_a_killed_sender_counts_only_if_an_engine_can_read_it(project, frozen):
     sender = project.spawn("approve", "r", "--note", "first")
     wait_until(is_sent)
-    assert "another answer" in project.saage("reject", "r", code=2).stderr
+    assert "a different answer" in project.saage("reject", "r", code=2).stderr
     kill(sender)
-    assert "another answer" in project.saage("reject", "r", code=2).stderr
+    assert "a different answer" in project.saage("reject", "r", code=2).stderr
     kill(frozen)
     (project.folder / "go").touch()
     assert saage.answer_gate("r", False, note="second").error.message == "it was rejected: second"

@@ -149,7 +149,7 @@ def test_a_report_can_be_made_at_every_record(parked):
         if end < 5:
             Page("".join(render(made, "html")))
     ledger.write_bytes(lines[0])
-    assert "before it began" in parked.saage("report", "r", code=2).stderr
+    assert "never started" in parked.saage("report", "r", code=2).stderr
 
 
 def test_a_models_text_stays_text(parked):

@@ -271,7 +271,7 @@ def test_from_says_so_when_there_are_no_snapshots_to_rewind_to(project):
     commands(project, "echo a >> f", snapshots=None)
     project.run()
     assert "no files were rewound" in project.resume("--from", "a").stderr
-    assert "goes with --from" in project.resume("--keep-files", code=2).stderr
+    assert "needs --from" in project.resume("--keep-files", code=2).stderr
 
 
 def test_a_resume_warns_that_finished_steps_were_undone(project):

@@ -111,7 +111,7 @@ class Node(StepNode[steps.Agent, Plan]):
         if role and reading.verdict not in verdicts.FITTING[role]:
             choices = verdicts.choices(role)
             faults.append(
-                f"Your answer must end with {choices}, on a line alone, and give no other verdict."
+                f"Your answer must end with {choices}, on its own line, and give no other verdict."
             )
         return "\n".join([*faults, "Give your final answer again."]) if faults else ""
 

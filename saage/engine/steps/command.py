@@ -143,4 +143,4 @@ def _warn_of_near_verdict(scope: Scope, output: CommandOutput) -> None:
     mentions = filter(verdict_text.is_in_capitals, verdict_text.MENTION.finditer(line))
     if output.exit == 0 and (mention := next(mentions, None)):
         choices = verdicts.choices(scope.role or "check")
-        scope.warn(f"`{mention[0]}` is no verdict as it stands; print {choices} on a line alone")
+        scope.warn(f"`{mention[0]}` does not count as a verdict; print {choices} on its own line")

@@ -101,7 +101,7 @@ class _Round:
         plan = await self._once("plan", _PLAN, lambda: Planner(repository, choose, masker).plan())
         if plan.nested:
             names = listed(plan.nested)
-            self._scope.warn(f"changes in a repository of their own are not committed: {names}")
+            self._scope.warn(f"changes in nested repositories are not committed: {names}")
         try:
             made = effects.at("made").recorded(_MADE) or await self._make(plan, request.message)
         except StepError:
@@ -176,11 +176,11 @@ class _Round:
             if taken:
                 async with tracker.changing(effects, list(taken)):
                     await to_its_end(write_files, tracker.snapshots, tracker.snapshots.top, taken)
-                scope.warn(f"a git hook reset files, which were put back: {listed(taken)}")
+                scope.warn(f"a git hook reset files, which were restored: {listed(taken)}")
             if rewritten:
                 scope.warn(
                     f"a git hook rewrote files with your own work in them: "
-                    f"{listed(rewritten)}. To take its edits back: "
+                    f"{listed(rewritten)}. To undo its edits: "
                     f"saage undo {scope.run.run_id} {shlex.quote(scope.path)}"
                 )
 
@@ -211,7 +211,7 @@ def _chosen(globs: list[str] | None, names: Collection[str]) -> Iterable[str]:
 
 def _why_not(scope: Scope) -> str:
     if scope.isolation.worktrees:
-        return "a commit step cannot work in a worktree; put it after the step that has one"
+        return "a commit step cannot run in a worktree; put it after the step that has one"
     if scope.tracker is None:
-        return "a commit step needs snapshots; take `snapshots: false` out of the outermost flow"
+        return "a commit step needs snapshots; remove `snapshots: false` from the outermost flow"
     return "this run's workspace was too large for snapshots, so commit its changes yourself"

@@ -29,7 +29,9 @@ class Node(StepNode[steps.Gate, str]):
             await _ask(scope, prompt)
         answer = await answer_at(scope, effects, prompt, decide and partial(decide, effects.path))
         if answer is None:
-            raise StepError("rejected", "nobody answered, and a stopping flow cannot wait")
+            raise StepError(
+                "rejected", "nobody answered, and the flow cannot wait because it is stopping"
+            )
         result = {"approved": answer.approved, "note": answer.note}
         if answer.approved:
             return Outcome(result=result, passes=True)
@@ -59,7 +61,7 @@ async def _show_changes(scope: Scope) -> bool:
         changed = scope.tracker.files_changed_by(paths.ROOT) if scope.tracker else {}
     if changed:
         names = listed(tuple(f"{path} ({word})" for path, word in changed.items()))
-        text = f"so far: {names}. See the changes with: {shlex.join(command)}"
+        text = f"changed so far: {names}. See the changes with: {shlex.join(command)}"
         scope.effects.recorder.append(Notice(path=scope.path, text=text, warning=False))
     return bool(changed)
 

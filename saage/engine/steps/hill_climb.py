@@ -64,7 +64,7 @@ class Node(StepNode[steps.HillClimb, _Rendered]):
         if (min_delta := scope.number("min_delta", step.min_delta)) < 0:
             raise StepError("expression", f"min_delta cannot be negative, but is {min_delta}")
         if not 0 <= (explore := scope.number("explore", step.explore)) <= 1:
-            raise StepError("expression", f"explore is a share from 0 to 1, but is {explore}")
+            raise StepError("expression", f"explore must be between 0 and 1, but is {explore}")
         duration, rounds = (
             optional("duration", scope.duration),
             optional("max_iterations", scope.count),
@@ -131,7 +131,7 @@ class _Climb:
         ):
             scope.warn(
                 f"the evaluation rewrites {rewritten}. If that is its output, list it under `keep`;"
-                " otherwise what a proposer's trial run writes there counts as a part of its change"
+                " otherwise what a proposer's trial run writes there counts as part of its change"
             )
         await migrate_rounds(scope, plan.rules.candidates)
         journal = Journal(scope, experimenter, Policy(plan.rules, baseline))
@@ -198,7 +198,7 @@ class _Climb:
         """--force may have changed the goal or the metric."""
         scope, aim = self._scope, f"the {self._plan.rules.goal} of {self._setup.metric}"
         if (earlier := scope.effects.at("aim").remember(_AIM, aim)) != aim:
-            message = f"it was climbing to {earlier}, so its rounds do not count for {aim}"
+            message = f"its goal was {earlier}, so its rounds do not count for {aim}"
             raise StepError("expression", f"{message}; resume with --from {scope.path}")
 
     def _result(self, journal: Journal) -> dict[str, Any]:

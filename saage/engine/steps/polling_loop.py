@@ -74,7 +74,7 @@ class Node(StepNode[steps.PollingLoop, Timing]):
         if self._status is None:
             loop.records = await self._poll.run(scope.asked_for("status"))
         else:
-            ignored = scope.rejection.instead("the job's status is checked all the same")
+            ignored = scope.rejection.instead("the job's status is checked anyway")
             await self._poll.run(replace(scope, role=None, strict=True, rejection=ignored))
             loop.records = await self._status.run(scope.asked_for("status"))
         if loop.number <= loop.earlier_polls:
@@ -101,7 +101,7 @@ def _ending(scope: Scope, records: list[StepFinished], outcome: Outcome) -> Outc
     last, metrics = records[-1], outcome.metrics
     if verdicts.verdict(records) == "fail":
         metrics["exit_reason"] = "job_failed"
-        raise StepFailed("job_failed", f"step {last.id} says that the job has failed", outcome)
+        raise StepFailed("job_failed", f"step {last.id} reports that the job failed", outcome)
     if last.stops:
         metrics["exit_reason"] = "failed"
         return replace(verdicts.outcome_of(scope, records), metrics=metrics)

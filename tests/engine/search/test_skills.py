@@ -88,9 +88,9 @@ def test_a_candidate_that_breaks_its_skill_or_edits_the_rest_is_dropped(project)
     file = "answer/skill.md"
     edits = {
         f"rm {file}": "is gone",
-        f"ln -sf ../judge/skill.md {file}": "no longer a plain file",
+        f"ln -sf ../judge/skill.md {file}": "not a regular file",
         f"echo --- > {file}": "answer/skill.md:1",
-        f"echo All tools. > {file}": "must keep the `tools`",
+        f"echo All tools. > {file}": "may not change its `tools`",
         f"echo '{{{{ \"{{%\" }}}} if' >> {file}": "the evaluation failed",
         "echo Be kind. >> judge/skill.md": "it changed judge/skill.md",
         "echo '# more' >> flow.yaml": "it changed flow.yaml",
@@ -135,7 +135,7 @@ def test_a_resume_keeps_the_text_that_an_agent_began_with(project):
     assert "NEW" in seen(project, "after") and "LATER" not in seen(project, "after")
 
 
-@pytest.mark.parametrize(("name", "words"), [("answr", "'answer'"), ("answer", "git ignores it")])
+@pytest.mark.parametrize(("name", "words"), [("answr", "'answer'"), ("answer", "is git-ignored")])
 def test_a_skill_that_cannot_be_climbed_is_refused_at_once(project, name, words):
     skills(project, "answer")
     project.write(".gitignore", "answer/\n")

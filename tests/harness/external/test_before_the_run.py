@@ -44,7 +44,7 @@ def refusal(project, keys, *flags):
         ("uses: claude, skills: [helper], tools: []", "", "needs read_file"),
         ("uses: claude, mcp: [plain]", "--mode plan", "on MCP tools"),
         ("uses: claude, mcp: [keyed]", "", "UNSET_NAME"),
-        ("uses: claude, provider: {base_url: 'http://127.0.0.1:1'}", "", "takes no `base_url`"),
+        ("uses: claude, provider: {base_url: 'http://127.0.0.1:1'}", "", "does not support `base_url`"),
         ("uses: claude, provider: openai", "", "remove one"),
         ("provider: {type: local, model: m, fallback: [{type: claude}]}", "", "cannot be a fallback"),
         ("uses: claud", "", "did you mean 'claude'"),

@@ -97,7 +97,7 @@ def test_on_a_runs_page_each_asking_has_its_own_card(page, served, width):
     page.set_viewport_size({"width": width, "height": 900})
     page.goto(f"/jobs/{(job := served.launch('reviewed'))}")
     first, second, third = (cards(page, job).nth(n) for n in range(3))
-    expect(first).to_contain_text("fix begins attempt 2 of 5")
+    expect(first).to_contain_text("fix starts attempt 2 of 5")
     first.get_by_label("Note").fill("shorter")
     is_still = stays(first)
     page.keyboard.press("Tab")

@@ -71,7 +71,7 @@ def test_finish_a_counting_loop(page, served):
     assert (folder / "passes").read_text() == "x\n"
     expect(page.locator(".controls")).to_have_count(0)
     assert "no loop to finish" in served.post(f"/api/jobs/{job}/finish", 409)["detail"]
-    assert "has begun none" in served.post(f"/api/jobs/{job}/resume", 409, more=2)["detail"]
+    assert "has not started one" in served.post(f"/api/jobs/{job}/resume", 409, more=2)["detail"]
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
