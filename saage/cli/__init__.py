@@ -111,7 +111,7 @@ def cli() -> None:
 
 def main() -> None:
     # Imports and replay create many long-lived objects. Skip collecting them, now and at exit.
-    gc.set_threshold(100_000)
+    gc.set_threshold(300_000)
     atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
