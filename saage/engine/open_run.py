@@ -216,7 +216,7 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
     rewound = redone if redone and redone.steps and not resume.keep_files else None
     files = None
     if folder.snapshots.exists():
-        from saage.engine.run_files import ResumedFiles
+        from saage.engine.resumed_files import ResumedFiles
 
         files = await to_its_end(ResumedFiles, folder, history, rewound)
     cleaned_up = history.ended is not None and _has_cleaned_up(history)
