@@ -34,7 +34,7 @@ def test_runs_are_found_by_prefix_and_listed_newest_first(project):
     assert [(r["run_id"], r["status"], r["position"], r["flow"]) for r in runs] == [
         (run_id, "failed", "two", "project") for run_id in ("beta", "alps", "alpha")
     ]
-    assert "fits 2 runs" in project.saage("resume", "alp", code=2).stderr
+    assert "matches 2 runs" in project.saage("resume", "alp", code=2).stderr
     assert "no run" in project.saage("resume", "../x", code=2).stderr
     assert project.saage("resume", "alph", "--json", code=1).json["run_id"] == "alpha"
 
