@@ -1,4 +1,4 @@
-"""Finds and reads a workspace's `.env` files."""
+"""Finds and reads the files in which a workspace keeps credentials: `.env` and git's config."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 
 from saage.config import saage_home
 from saage.errors import is_exhaustion
@@ -58,6 +59,17 @@ def start_of(path: str) -> bytes:
         if is_exhaustion(error):  # the file may hold secrets that must be masked
             raise
         return b""
+
+
+def git_config_of(workspace: str) -> str:
+    """The settings of the repository around it, where a remote's URL may include a token."""
+    tops = (Path(workspace), *Path(workspace).parents)
+    if (git := next((top / ".git" for top in tops if os.path.exists(top / ".git")), None)) is None:
+        return ""
+    if link := os.fsdecode(start_of(str(git))):  # a linked worktree or a submodule
+        git = git.parent / link.removeprefix("gitdir:").strip()
+        git /= os.fsdecode(start_of(str(git / "commondir"))).strip()
+    return os.fsdecode(start_of(str(git / "config")))
 
 
 def variables_in(path: str) -> Iterator[tuple[str, str]]:

@@ -11,7 +11,13 @@ from pathlib import Path
 
 from saage.masking import Masker, is_maskable
 from saage.secret_detection import credentials_in
-from saage.workspace.env_files import is_env_file, nearest_files, start_of, variables_in
+from saage.workspace.env_files import (
+    git_config_of,
+    is_env_file,
+    nearest_files,
+    start_of,
+    variables_in,
+)
 
 _WORD = re.compile(r"[A-Za-z]{1,15}|[a-z]{2,8}_[a-z]{2,8}")
 _PATH = re.compile(r"""[^\s'"`;&|<>()=,\0]+""")
@@ -42,6 +48,7 @@ class WorkspaceMasker(Masker):
         for name, path in nearest_files(workspace):
             if is_env_file(name):
                 self._read(path)
+        self.learn([("GIT_CONFIG", git_config_of(workspace))])
 
     def learn(self, variables: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
         """Mask the credentials among these variables, and return them."""

@@ -2,6 +2,7 @@ import os
 
 import pytest
 from support.project import kill, wait_until
+from support.repos import git
 from support.steps import after, agent, assign, failure, gate, save, sh, use
 
 from saage.masking import check_value
@@ -53,6 +54,17 @@ def test_env_files_as_people_save_them(project, name, text, encoding):
     project.write(name, "").write_bytes(text.format(SECRET).encode(encoding))
     project.write("copy", f"{SECRET} 80808080")
     assert printed(project, "cat copy") == f"{MASK} 80808080"
+
+
+@pytest.mark.parametrize("workspace", [".", "linked"])
+def test_a_token_in_a_git_remote_is_masked(project, workspace):
+    git("init", "-q")
+    git("-c", "user.name=a", "-c", "user.email=a@b", "commit", "--allow-empty", "-m", "first")
+    git("worktree", "add", "--detach", "linked")
+    git("remote", "add", "origin", f"https://me:{SECRET}@example.com/x.git")
+    outcome = save(project, sh("c", "git remote get-url origin")).run("--workspace", workspace)
+    url = outcome.shared["results"]["c"]["stdout"].strip()
+    assert url == "https://me:[masked:GIT_CONFIG]@example.com/x.git"
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\\n"])
