@@ -49,7 +49,9 @@ def refusal(command: str, policy: CommandPolicy) -> str | None:
 def may_lose_work(command: str, policy: CommandPolicy) -> bool:
     """Whether a line that has no `refusal` is worth the cost of `lost_work`."""
     commands = _commands(command) if is_guarded(command, policy) else ()
-    return any(c.name == "mv" or deleted(c) or discards(c) for c in commands)
+    return any(
+        c.name in ("mv", "cp") or c.overwrites or deleted(c) or discards(c) for c in commands
+    )
 
 
 def is_guarded(command: str, policy: CommandPolicy) -> bool:

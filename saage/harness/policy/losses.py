@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -67,7 +68,7 @@ _DELETES = (
 
 def first_loss(line: str, folder: RunFolder, cwd: Path) -> tuple[Command, str] | None:
     """The first command that would lose something, with what to tell the model."""
-    reader, judge = _Reader(cwd), _Judge(Ownership(folder), cwd)
+    reader, judge = _Reader(cwd), _Judge(folder, cwd)
     reader.read(line.replace("\0", ""))
     for command in reader.commands:
         found: dict[str, None] = {}
@@ -91,20 +92,26 @@ def _message(command: Command) -> str:
 
 def lost_file(path: Path, folder: RunFolder) -> str | None:
     """The same for delete_file."""
-    judge = _Judge(Ownership(folder), path.parent)
+    judge = _Judge(folder, path.parent)
     is_lost = not _is_folder(path) and any(judge.lost_with(path))
     return _DELETES.format(judge.owner.name(path)) if is_lost else None
 
 
 class _Judge:
-    def __init__(self, owner: Ownership, cwd: Path) -> None:
-        self.owner, self._cwd = owner, cwd
+    def __init__(self, run: RunFolder, cwd: Path) -> None:
+        self._run, self._cwd = run, cwd
         self._repositories: dict[str, Repository] = {}  # by their git folder
         self._above: dict[Path, Repository] = {}  # by the top of their files
         self._moved: dict[Path, Path] = {}  # by the line so far: where to, and where from
 
+    @cached_property
+    def owner(self) -> Ownership:
+        return Ownership(self._run)  # it reads the ledger, which most lines do not need
+
     def losses(self, command: Command) -> Iterator[Loss]:
         folder = _folder_of(command, self._cwd)
+        for word in command.overwrites:
+            yield from self._overwritten(folder / _expanded(word, folder))
         subcommand, args = git_subcommand(command)
         if subcommand:
             before = command.args[: -len(args) - 1]
@@ -122,7 +129,7 @@ class _Judge:
             elif subcommand == "add" or discards(command):
                 with suppress(GitError):
                     yield from self._repository(git).losses(git, subcommand, args)
-        elif command.name == "mv":
+        elif command.name in ("mv", "cp"):
             yield from self._replaced(command, folder)
         else:
             is_recursive = command.name != "rm" or command.has("rR", "recursive")
@@ -149,9 +156,19 @@ class _Judge:
             if target.is_dir() and not command.has("T", "no-target-directory"):
                 target = _real(target) / source.name
             is_careful = command.has("nbi", "no-clobber", "backup", "interactive")
+            if command.name == "cp":
+                yield from () if is_careful else self._overwritten(target)
+                continue
             if not (is_careful or _is_folder(target) or target in self._moved.values()):
                 yield from self.lost_with(target)
             self._moved[target] = source
+
+    def _overwritten(self, path: Path) -> Iterator[Path]:
+        """Only where the agent works: the sandbox decides what else it may write."""
+        file = _real(path)
+        is_there = os.path.isfile(file) and file not in self._moved.values()
+        if is_there and file.is_relative_to(_real(self._cwd)):
+            yield from self.lost_with(file)
 
     def _files_at(self, top: Path) -> Iterator[Path]:
         """The files and links that would go with `top`, but for copies and caches."""

@@ -20,6 +20,7 @@ class Command:
     assignments: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()  # redirections
     writes: tuple[str, ...] = ()
+    overwrites: tuple[str, ...] = ()  # the writes that do not append
     stdin: str = ""  # as far as the line shows it
     folder: str = ""  # where `cd` has led; empty for the workspace
     launcher: Command | None = None  # the `env`, `xargs`, `sh -c`... that starts it

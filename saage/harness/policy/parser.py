@@ -150,6 +150,8 @@ class Reader:
             command = replace(command, reads=(*command.reads, target))
         elif not (operator.endswith("&") and target.isdigit()):
             command = replace(command, writes=(*command.writes, target))
+            if ">>" not in operator and target != "/dev/null":
+                command = replace(command, overwrites=(*command.overwrites, target))
         return command, arguments
 
     def _heredoc(self, node: Node) -> str:

@@ -102,6 +102,9 @@ def test_no_form_of_a_command_loses_the_users_work(project):
         ("find . -name data -exec rm -r {} +", data),
         ("find . -name '*.log' | xargs rm", "old.log"),
         ("echo 1 > new && mv new old.log", "old.log"),
+        ("cp notes.txt old.log", "old.log"),
+        ("cd data && cp ../notes.txt 'a b.csv'", data),
+        ("cat > old.log <<EOF\nnew\nEOF", "old.log"),
         ("mv data moved && rm -r moved", data),
         ("""python3 -c 'import shutil; shutil.rmtree("data")'""", data),
         ("cd missing; rm -r data", data),
@@ -122,6 +125,7 @@ def test_what_loses_nothing_of_the_users_runs(project):
         *(edit, "git checkout src/clean.py", edit, "git add src/clean.py", edit),
         "git restore --staged --worktree src/clean.py",
         *("echo 1 > new.txt; echo 1 > new.log; echo 1 > data/new.csv", "git clean -f new.txt"),
+        *("echo 2 > new.log; cp new.log data; echo 2 >> old.log", "cp -n new.log old.log"),
         *("mv new.log data/new.csv", "rm data/new.csv", "git clean -nd"),
         *("find . -name '*.pyc' -delete", "rm -r node_modules src/__pycache__"),
         *(
