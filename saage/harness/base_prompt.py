@@ -19,13 +19,12 @@ from saage.runs import shared_texts
 from saage.runs.effects import Effects
 from saage.runs.messages import ToolCall
 from saage.shell.pool import find_shell
+from saage.spec.tool_allow_lists import DEFAULT_TOOLS
 from saage.values import head_and_tail
+from saage.workspace.walk import repository_top
 
 _WRITING = {"write_file", "append_file", "edit_file", "delete_file"}
-_WORKSPACE_TOOLS = {
-    *("read_file", "list_files", "search_files", "run_command", *_WRITING),
-    *("git_status", "git_diff", "git_log", "git_add", "git_commit", "git_branch", "git_checkout"),
-}
+_WORKSPACE_TOOLS = set(DEFAULT_TOOLS)
 _FITS_ANY_WINDOW = 2000
 _BEGAN = "# When you began"
 _SYSTEMS = {"Darwin": "macOS"}
@@ -115,7 +114,7 @@ class BasePrompt:
 
     @cached_property
     def _repository(self) -> Path | None:
-        return project_instructions.repository_top(self._bench.workspace)
+        return repository_top(self._bench.workspace)
 
     @property
     def _top(self) -> Path:

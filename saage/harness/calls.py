@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -10,13 +11,17 @@ from itertools import groupby
 from pathlib import Path
 
 from saage.errors import Halt, did_you_mean, is_exhaustion
-from saage.harness.results import record, recorded
+from saage.files import write_whole
 from saage.harness.tools.allowed_paths import writable
-from saage.harness.tools.base import Tool, ToolContext, ToolError, Workbench
+from saage.harness.tools.base import Output, Tool, ToolContext, ToolError, Workbench
 from saage.masking import Masker
 from saage.runs import paths
+from saage.runs.effect_kinds import TOOL, is_failed_call
 from saage.runs.effects import Effects
-from saage.runs.messages import ToolCall, ToolResult
+from saage.runs.folder import sync_folder
+from saage.runs.messages import Image, ToolCall, ToolResult
+from saage.runs.recorder import Recorder
+from saage.runs.records import Attachment
 from saage.values import head_and_tail
 from saage.workspace.protection import at_work, writing
 
@@ -58,7 +63,7 @@ class Caller:
         if effects.effect is None and not effects.is_over:
             await self._perform(effects, call, limit)
         missing = _STOPPED if self._bench.chat else _UNFINISHED
-        return recorded(effects, call.id) or ToolResult(call.id, missing, True)
+        return _recorded(effects, call.id) or ToolResult(call.id, missing, True)
 
     async def _perform(self, effects: Effects, call: ToolCall, limit: int) -> None:
         # A call that is under way is seen to its end, even if the budget has run out since.
@@ -89,7 +94,7 @@ class Caller:
             output, is_error = f"ERROR: {error}", True
         except Halt as halt:
             raise effects.halt(halt) from None
-        record(effects, output, is_error, limit, may_read="read_file" in self._tools)
+        _record(effects, output, is_error, limit, may_read="read_file" in self._tools)
 
     def _files(self, call: ToolCall) -> list[Path]:
         """What a file tool will change. There is nothing if it will refuse the path."""
@@ -136,3 +141,50 @@ def _refuse_masks(call: ToolCall, masker: Masker) -> None:
             " Leave the mark out: edit the text around it, or have a command read the secret from"
             " the file that holds it."
         )
+
+
+def _record(
+    effects: Effects, output: str | Output, is_error: bool, limit: int, may_read: bool
+) -> None:
+    """`may_read` says whether the agent has read_file."""
+    recorder = effects.recorder
+    text, images = Output(output) if isinstance(output, str) else output
+    attached = [
+        _attach(
+            recorder, "image", image.media_type.removeprefix("image/"), image.data, image.pixels
+        )
+        for image in images
+    ]
+    text = recorder.masker.text(text)  # first, since a cut could leave half of a secret
+    note = ""
+    if len(text) > limit and may_read:
+        attached.append(_attach(recorder, "result", "txt", text.encode(errors="replace")))
+        note = f"\n[read_file can show the whole: {recorder.logs / attached[-1].log}]"
+    text = head_and_tail(text, limit - len(note)) + note
+    effects.record(TOOL, text, is_error=is_error, attached=tuple(attached))
+
+
+def _recorded(effects: Effects, call_id: str) -> ToolResult | None:
+    if (effect := effects.effect) is None:
+        return None
+    text, images = TOOL.read(effect), []
+    for file in (each for each in effect.attached if each.pixels):
+        try:
+            data = (effects.recorder.logs / file.log).read_bytes()
+            images.append(Image(f"image/{file.log.rpartition('.')[2]}", data, file.pixels))
+        except FileNotFoundError:
+            text += "\n[The image is no longer kept.]"
+    return ToolResult(call_id, text, is_failed_call(effect), tuple(images))
+
+
+def _attach(recorder: Recorder, what: str, suffix: str, data: bytes, pixels: int = 0) -> Attachment:
+    """It is on the disk before a record names it."""
+    file = recorder.logs / f"{what}-{hashlib.sha256(data).hexdigest()[:24]}.{suffix}"
+    try:
+        if not file.exists():
+            write_whole(file, data)
+    except OSError as error:
+        raise recorder.storage_halt(error) from None
+    with suppress(OSError):  # some file systems cannot do this
+        sync_folder(recorder.logs)
+    return Attachment(file.name, len(data), pixels)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
 from saage.errors import Halt
-from saage.harness.waits import StepWaits
-from saage.providers.base import ContextOverflow, Conversation, Provider
+from saage.providers.base import ContextOverflow, Conversation, Provider, Waits
 from saage.runs.budget import Tariff
-from saage.runs.effect_kinds import MODEL, OVERFLOW, REPORT, SUMMARY, Kind
+from saage.runs.effect_kinds import MODEL, OVERFLOW, PAUSE, REPORT, SUMMARY, Kind
 from saage.runs.effects import Effects
 from saage.runs.messages import Message, Reply, ToolResult, UserMessage
 from saage.values import head_and_tail
@@ -158,7 +158,7 @@ class Context:
         """None if the conversation is too long for the model."""
         await effects.recorder.sync()  # what this call is paid to build on must be safe
         effects.check()
-        conversation.waits = StepWaits(effects)
+        conversation.waits = _StepWaits(effects)
         async with effects.spending(self._model.tariff, self._input_tokens(conversation)):
             try:
                 reply = await effects.in_time(self._model.provider.complete(conversation))
@@ -202,3 +202,33 @@ def _fitted(parts: list[str], room: int) -> str:
             break
         left -= length
     return head_and_tail("\n\n".join(head_and_tail(part, max(share, 200)) for part in parts), room)
+
+
+class _StepWaits(Waits):
+    """Records a step's waits for the provider, so that they count toward no timeout."""
+
+    is_patient = True
+
+    def __init__(self, call: Effects) -> None:
+        self._call = call
+        self._is_paused = False
+
+    async def sleep(self, seconds: float) -> None:
+        await self._call.pause(seconds)
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        if self._is_paused:
+            yield
+            return
+        place, self._is_paused = self._call.at("pause"), True
+        place.write_intent(PAUSE, "")
+        try:
+            yield
+        finally:
+            self._is_paused = False
+            place.abandon()
+
+    def tell_of_outage(self, text: str) -> None:
+        if not (place := self._call.at("pause")).intent(PAUSE):
+            place.write_intent(PAUSE, text)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 
 from saage.harness.tools.base import Workbench
@@ -45,7 +44,8 @@ class GitState:
         """`own` is what the run has changed, if that is known."""
         workspace = bench.workspace
         try:
-            branch, *changes = _without_filters(UserGit(workspace)).names(*_STATUS, "--", ".")
+            git = UserGit(workspace).without_local_filters()
+            branch, *changes = git.names(*_STATUS, "--", ".")
         except GitError:
             return ""
         branch = branch.removeprefix("## ")
@@ -69,16 +69,3 @@ class GitState:
         if bench.copy_of:  # the user's are in its first commit
             whose = "are this run's work so far"
         return "\n".join((f"{heading} These uncommitted changes {whose}; keep them:", *lines))
-
-
-def _without_filters(git: UserGit) -> UserGit:
-    """An agent may have set the repository's filters, and this git runs outside the sandbox."""
-    listed = git.names("config", "--list", "--show-scope", "--name-only")
-    filters = {
-        key.rpartition(".")[0]
-        for scope, key in zip(listed[::2], listed[1::2], strict=False)
-        if key.startswith("filter.") and scope in ("local", "worktree")
-    }
-    keys = (f"{name}.{key}" for name in filters for key in ("clean", "process", "required"))
-    options = [f"--config-env={key}=SAAGE_NOTHING" for key in keys]
-    return replace(git, options=options, variables={"SAAGE_NOTHING": ""})

@@ -19,11 +19,6 @@ _WORD = re.compile(r"""[^\s'"`;&|<>()=,:\0]+""")
 _MOST_WORDS = 40
 
 
-def repository_top(workspace: Path) -> Path | None:
-    folders = (workspace, *workspace.parents)
-    return next((folder for folder in folders if os.path.exists(folder / ".git")), None)
-
-
 def folders_down_to(workspace: Path, top: Path) -> list[Path]:
     """Those whose instructions hold for the whole workspace, outermost first."""
     return [f for f in (*reversed(workspace.parents), workspace) if f.is_relative_to(top)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
 import subprocess
@@ -14,7 +13,8 @@ from pathlib import Path
 
 from saage.config import Sandbox, credentials_path, saage_home
 from saage.errors import UsageError
-from saage.shell.access import UNLIMITED, Access, Level, Plan
+from saage.shell.access import UNLIMITED, Access, Level, Plan, subpath
+from saage.workspace.walk import repository_top
 
 _HOME_CREDENTIALS = (
     ".ssh .aws .azure .gnupg .kube .netrc .git-credentials .pgpass .pypirc .npmrc .vault-token"
@@ -149,7 +149,7 @@ def _access(plan: Plan, path: Path) -> Level:
 
 def _git_plan(workspace: Path) -> Plan:
     """Let the workspace commit, and keep hooks and settings, which git runs outside, read-only."""
-    root = next((p for p in (workspace, *workspace.parents) if (p / ".git").exists()), workspace)
+    root = repository_top(workspace) or workspace
     dot_git = root / ".git"
     guarded = [dot_git / name for name in ("hooks", "config", "config.worktree")]
     plan: Plan = {}
@@ -230,10 +230,7 @@ def _seatbelt(plan: Plan, network: bool) -> Iterator[str]:
         "(version 1)(allow default)(deny network*)(deny appleevent-send)(deny lsopen)",
         "(deny process-info* signal)(allow process-info* signal (target same-sandbox))",
         '(deny mach-lookup (global-name "com.apple.SecurityServer"))',
-        *(
-            rules[access].format(f"(subpath {json.dumps(str(path), ensure_ascii=False)})")
-            for path, access in plan.items()
-        ),
+        *(rules[access].format(subpath(path)) for path, access in plan.items()),
         '(allow file-write* (regex #"^/dev/(null|zero|stdout|stderr|ptmx|tty.*|fd/[0-9]+)$"))',
     ]
     if network:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from dataclasses import replace
 from itertools import islice
 
 from saage.errors import did_you_mean
@@ -68,7 +67,7 @@ def hand_off_tool(agents: Collection[str], left: int) -> Tool:
         _filled("note", note)
         return f"You have handed the task to {agent}."
 
-    return replace(builtin(hand_off, "read"), ends=True)
+    return builtin(hand_off, "read", ends=True)
 
 
 def _answer(agent: str, ending: Ending) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from saage.workspace.walk import is_venv
+from saage.workspace.walk import is_venv, repository_top
 
 # CUDA does not start unless it can name its threads, under /proc. /var/folders is macOS's temp.
 _SYSTEM = ("/dev", "/dev/shm", "/proc", "/tmp", "/var/tmp", "/var/folders", "/run/lock")
@@ -101,9 +101,8 @@ def _full_paths(values: Iterable[str]) -> Iterator[Path]:
 
 def _git_folders(workspace: Path) -> Iterator[Path]:
     """The repository's own folder, and the one that a linked worktree shares with the others."""
-    candidates = (folder / ".git" for folder in (workspace, *workspace.parents))
-    with suppress(StopIteration, OSError):
-        own = next(filter(os.path.exists, candidates))
+    own = (repository_top(workspace) or workspace) / ".git"
+    with suppress(OSError):
         if own.is_file():
             own = own.parent / os.fsdecode(own.read_bytes()).removeprefix("gitdir:").strip()
         if (own / "HEAD").exists():

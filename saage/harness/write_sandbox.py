@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import subprocess
@@ -19,7 +18,7 @@ from saage.harness.sandbox import sandbox_argv
 from saage.harness.tools.base import Workbench
 from saage.runs.effects import Effects
 from saage.runs.recorder import Recorder
-from saage.shell.access import SANDBOX_EXEC, load_cuda_driver
+from saage.shell.access import SANDBOX_EXEC, load_cuda_driver, subpath
 from saage.shell.commands import Command
 
 _ERROR = "operation not permitted" if sys.platform == "darwin" else "permission denied"
@@ -137,7 +136,7 @@ def _make(folder: str) -> bool:
 
 
 def _seatbelt(paths: Iterable[str]) -> list[str]:
-    subpaths = "".join(f"(subpath {json.dumps(path, ensure_ascii=False)})" for path in paths)
+    subpaths = "".join(map(subpath, paths))
     profile = (  # `ps` is setuid, and so cannot start in a sandbox
         f"(version 1)(allow default)(deny file-write*)(allow file-write* {subpaths})"
         '(allow process-exec (with no-sandbox) (literal "/bin/ps"))'

@@ -81,9 +81,6 @@ class Access(Struct, frozen=True):
         return note
 
     def _seatbelt_rules(self) -> str:
-        def subpath(path: Path) -> str:
-            return f"(subpath {json.dumps(str(path), ensure_ascii=False)})"
-
         rules = []
         for path, level in self.plan.items():
             if level != "write":
@@ -111,6 +108,11 @@ def enforced(plan: Plan, folder: Path) -> Access:
             load_cuda_driver()
             return access
     return Access(plan)
+
+
+def subpath(path: Path | str) -> str:
+    """A folder and all that is in it, in a sandbox-exec profile."""
+    return f"(subpath {json.dumps(str(path), ensure_ascii=False)})"
 
 
 def load_cuda_driver() -> None:

@@ -203,6 +203,17 @@ class UserGit(Git):
             variables["GIT_DIR"] = ""
         return _execute(command, {**variables, **self.variables}, stdin, new_session=False)
 
+    def without_local_filters(self) -> UserGit:
+        """For running outside the sandbox, since an agent may have set the repository's filters."""
+        listed = self.names("config", "--list", "--show-scope", "--name-only")
+        options = [
+            f"--config-env={key}=SAAGE_NOTHING"
+            for scope, key in zip(listed[::2], listed[1::2], strict=False)
+            if key.startswith("filter.") and scope not in ("system", "global")
+        ]
+        variables = {**self.variables, "SAAGE_NOTHING": ""}
+        return replace(self, options=[*self.options, *options], variables=variables)
+
     def _failure(self, command: str, stderr: str) -> str:
         return f"git, in {self.folder}: {stderr.strip()}"
 

@@ -212,7 +212,7 @@ def _slashed(folder: Path) -> str:
 def _inherited(start: Path, workspace: Path) -> list[_Rules]:
     """The rules of the folders above `start`, but for those that ignore `start` itself."""
     line = [start, *start.parents]
-    top = next((f for f in line if os.path.lexists(f / ".git")), workspace)
+    top = repository_top(start) or workspace
     rules: list[_Rules] = []
     for folder in reversed(line[: line.index(top)] if top in line else []):
         rules = _rules_of(_slashed(folder.parent)) + rules
@@ -230,7 +230,7 @@ class Ignores:
 
     def __init__(self, top: Path) -> None:
         self._top = top
-        self._is_repository = any(os.path.lexists(f / ".git") for f in (top, *top.parents))
+        self._is_repository = repository_top(top) is not None
         self._folders: dict[str, list[_Rules] | None] = {}  # None: it is ignored as a whole
 
     def reload(self) -> None:
@@ -368,6 +368,11 @@ class GitWalker:
         folder = TemporaryDirectory(prefix="saage-")
         UserGit(Path(folder.name))("init", "--quiet", "--bare", "--template=")
         return folder
+
+
+def repository_top(folder: Path) -> Path | None:
+    """The nearest folder that has a `.git`, from `folder` up."""
+    return next((f for f in (folder, *folder.parents) if os.path.exists(f / ".git")), None)
 
 
 def is_installed(folder: str) -> bool:

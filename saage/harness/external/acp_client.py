@@ -72,28 +72,24 @@ async def _talk(
         "cwd": request.files.workspace,
         "mcp_servers": [_server(name, server) for name, server in request.limits.mcp.items()],
     }
+    can_load = bool(hello.agent_capabilities and hello.agent_capabilities.load_session)
     opened: schema.NewSessionResponse | schema.LoadSessionResponse
-    if request.session is None:
+    if (session := request.session) is None:
         opened = await agent.new_session(**place)
         session = opened.session_id
-    elif hello.agent_capabilities and hello.agent_capabilities.load_session:
+    elif not can_load:
+        return "lost", ""
+    else:
         try:
-            opened, session = (
-                await agent.load_session(session_id=request.session, **place),
-                request.session,
-            )
+            opened = await agent.load_session(session_id=session, **place)
         except acp.RequestError as error:
             return "lost", str(error)
-    else:
-        return "lost", ""
     if request.spec.model:
         choices = [option for option in opened.config_options or () if option.category == "model"]
         if not choices:
-            return "fault", "it offers no choice of model; remove `model` from the step"
+            return "fault", "it does not let saage choose a model; remove `model` from the step"
         await agent.set_config_option(choices[0].id, session, request.spec.model)
-    events.session(
-        session, bool(hello.agent_capabilities and hello.agent_capabilities.load_session)
-    )
+    events.session(session, can_load)
     client.is_listening = True  # not before: a session that is loaded replays its past
     answer = await agent.prompt(
         session, [schema.TextContentBlock(type="text", text=request.whole_prompt)]

@@ -28,6 +28,7 @@ from saage.harness.external.driver_protocol import (
 from saage.providers.prices import look_up
 from saage.runs.messages import ToolCall, Usage
 from saage.secret_detection import PROXIES
+from saage.workspace.walk import repository_top
 
 INSTALL = "npm install -g @anthropic-ai/claude-code"
 _KEYS = (
@@ -156,7 +157,7 @@ def _argv(request: Request, folder: Path) -> list[str]:
 def _unread_instructions(request: Request) -> Iterator[str]:
     """Without the project's settings, it reads only the workspace's own CLAUDE.md."""
     workspace, seen = Path(request.files.workspace), set[str]()
-    top = project_instructions.repository_top(workspace) or workspace
+    top = repository_top(workspace) or workspace
     folders = project_instructions.folders_down_to(workspace, top)
     if (workspace / "CLAUDE.md").exists():
         folders.pop()

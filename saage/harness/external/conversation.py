@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice, takewhile
-from pathlib import Path
 
 import msgspec
 from msgspec import Struct
@@ -39,7 +38,6 @@ from saage.harness.external.driver_protocol import (
 )
 from saage.harness.loop import RESUMED, Ending, Task
 from saage.harness.tools.base import RESULT_CHARS
-from saage.masking import Masker
 from saage.providers.prices import Listing, cost_of
 from saage.runs import effect_kinds, paths
 from saage.runs.budget import Tariff
@@ -50,7 +48,7 @@ from saage.runs.messages import Prompt, Reply, ToolResult, Usage, UserMessage
 from saage.runs.output import CommandOutput
 from saage.runs.steering import Listener
 from saage.shell import commands
-from saage.shell.output_files import Cursor, abandoned_streams
+from saage.shell.output_files import abandoned_streams
 from saage.values import head_and_tail
 
 _CARRY_ON = (
@@ -69,7 +67,6 @@ _GIVEN_UP = re.compile(r"^[*`]*GIVE UP:[*`]*", re.MULTILINE)
 
 _POLL_SECONDS = 0.05
 _MESSAGE_CHARS = 1500
-_UNMASKED = Masker({})  # an event is masked when it is recorded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -266,7 +263,7 @@ class _Conversation:
         task, bench = self._task, self._task.bench
         return Request(
             program=str(task.spec.type),
-            spec=msgspec.structs.replace(task.spec, type=None),
+            spec=replace(task.spec, type=None),
             command=task.command,
             limits=task.limits,
             files=Files(
@@ -317,9 +314,8 @@ class _Start:
         """`turns` came before it."""
         self._step, self._here, self._command = step, here, here.at("command")
         self._first = self._turn = turns
-        self._task, self._spec = task, task.spec
+        self._task = task
         self._permissions: deque[Permission] = deque()  # those that it has yet to be given
-        self._workspace = Path(step.recorder.history.opened.settings.workspace)
         self._printed = _EventReader(self._command)
         self._open: dict[str, Effects] = {}  # the tool calls that have no result yet
         self._is_between_calls = self._can_resume = self._is_let_go = False
@@ -364,7 +360,6 @@ class _Start:
 
     async def run(self, command: commands.Command, has_news: Callable[[], bool]) -> ProgramEnd:
         """For a message from the user, it is stopped between calls if its session can go on."""
-        self._workspace = command.cwd
         task = asyncio.ensure_future(commands.run_command(self._command, command))
         try:
             while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
@@ -416,11 +411,11 @@ class _Start:
         return self._here.record(_ENDED, outcome, rest)
 
     def _is_cost_known(self, reported: Usage) -> bool:
-        if self._spec.price:
+        if self._task.spec.price:
             return True
         if reported.tokens and not reported.cost_usd:  # an unlisted model is priced at the end
             return False
-        return self._ended is not None or "usd" not in program(self._spec.type).BUDGETS
+        return self._ended is not None or "usd" not in program(self._task.spec.type).BUDGETS
 
     def _take(self, events: Iterable[Event]) -> None:
         """An adopted driver is read from its start, so what is on record is passed over."""
@@ -433,7 +428,7 @@ class _Start:
                     self._can_resume = event.can_resume
                 case Reply():
                     self._turn += 1
-                    masker.watch(" ".join(map(call_paths, event.calls)), self._workspace)
+                    masker.watch(" ".join(map(call_paths, event.calls)), self._task.bench.workspace)
                     turn = self._turn_at(self._turn)
                     if turn.recorded(effect_kinds.MODEL) is None:
                         turn.record(effect_kinds.MODEL, event, event.usage)
@@ -463,15 +458,16 @@ class _EventReader:
         self._command = command
         self._launch = command.intent(commands.LAUNCH)
         self._decoder: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
-        self._cursor, self._spooled = Cursor(), _Lines()
-        self._lines_read = 0
+        self._bytes_read = self._lines_read = 0
 
     def so_far(self) -> Iterator[Event]:
         self._launch = self._command.intent(commands.LAUNCH) or self._launch
-        if self._launch is not None:
-            raw = commands.raw_files(self._launch, self._command.recorder.folder)[0]
-            chunks = self._cursor.read_spool(raw, _UNMASKED, has_ended=False)
-            yield from self._events(self._spooled.split(chunks))
+        if self._launch is None:
+            return
+        raw = commands.raw_files(self._launch, self._command.recorder.folder)[0]
+        with suppress(FileNotFoundError), raw.open("rb") as file:  # it goes when the command ends
+            file.seek(self._bytes_read)
+            yield from self._events(file)
 
     def rest(self) -> Iterator[Event]:
         """Once the command has a result, or has been given up."""
@@ -483,28 +479,12 @@ class _EventReader:
         else:
             return
         # Masking changed the length of the kept lines, so the place is found by counting them.
-        lines = _Lines().split(Cursor().read_kept(kept, recorder.logs))
-        yield from self._events(islice(lines, self._lines_read, None))
+        with kept.open(recorder.logs) as file:
+            yield from self._events(islice(file, self._lines_read, None))
 
     def _events(self, lines: Iterable[bytes]) -> Iterator[Event]:
-        for line in lines:
+        for line in takewhile(lambda line: line.endswith(b"\n"), lines):
+            self._bytes_read += len(line)
             self._lines_read += 1
             with suppress(msgspec.DecodeError):  # a stray line that is no event
                 yield self._decoder.decode(line)
-
-
-class _Lines:
-    """Cuts chunks into whole lines. Those that a caller did not take come first next time."""
-
-    def __init__(self) -> None:
-        self._whole: deque[bytes] = deque()
-        self._partial = b""
-
-    def split(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        while True:
-            while self._whole:
-                yield self._whole.popleft()
-            if (chunk := next(chunks, None)) is None:
-                return
-            *whole, self._partial = (self._partial + chunk).split(b"\n")
-            self._whole += whole

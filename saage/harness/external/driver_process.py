@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, cast
@@ -65,15 +65,11 @@ class Process:
                 argv, stdin=stdin, stdout=subprocess.PIPE, stderr=self._errors, env=environment
             )
 
-    def __iter__(self) -> Process:
-        return self
-
-    def __next__(self) -> dict[str, Any]:
+    def __iter__(self) -> Iterator[dict[str, Any]]:
         for line in cast(IO[bytes], self._child.stdout):
             if line.startswith(b"{"):
                 text = json.dumps(json.loads(line.decode(errors="replace")), ensure_ascii=False)
-                return dict(json.loads(_LONE_SURROGATE.sub("\ufffd", text)))
-        raise StopIteration
+                yield json.loads(_LONE_SURROGATE.sub("\ufffd", text))
 
     def complaint(self) -> str:
         """Wait for it to exit, and so to save its session. Empty if its status is 0."""

@@ -7,7 +7,6 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import cache, cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -60,8 +59,7 @@ class Repository:
     def __init__(
         self, git: UserGit, owner: Ownership, files_at: Callable[[Path], Iterator[Path]]
     ) -> None:
-        self._settings = _without_own_filters(git)
-        self._git, self._owner, self._files_at = self._safe(git), owner, files_at
+        self._git, self._owner, self._files_at = git.without_local_filters(), owner, files_at
         self._top = Path(git("rev-parse", "--show-toplevel")).resolve()
         self._blobs, self._read = cache(self._list_blobs), cache(self._content)
         self._added: set[str] = set()  # by the line so far
@@ -69,7 +67,7 @@ class Repository:
 
     def losses(self, git: UserGit, subcommand: str, args: Sequence[str]) -> Iterator[Loss]:
         """`git` runs where the command would."""
-        self._git = self._safe(git)
+        self._git = git.without_local_filters()
         given = _Arguments(args, _VALUED.get(subcommand, ()))
         if self._owner.is_copy(self._top) or given.has("h", "help"):
             return
@@ -82,9 +80,6 @@ class Repository:
 
     def has_committed(self, path: Path) -> bool:
         return path in self._unchanged
-
-    def _safe(self, git: UserGit) -> UserGit:
-        return replace(git, variables={**git.variables, **self._settings})
 
     # What each command does
 
@@ -342,18 +337,6 @@ class Repository:
         if (blob := self._blobs(place).get(name)) is None:
             return None
         return self._git.output("-C", self._top, "cat-file", "--filters", f"--path={name}", blob)
-
-
-def _without_own_filters(git: UserGit) -> dict[str, str]:
-    """Variables that turn off the repository's filters: an agent may have set them, and git is
-    asked from outside the sandbox."""
-    listed = git.maybe("config", "--show-scope", "--name-only", "--get-regexp", r"^filter\.") or ""
-    scoped = (line.partition("\t") for line in listed.split("\n") if line)
-    keys = [key for scope, _, key in scoped if scope not in ("system", "global")]
-    variables = {"GIT_CONFIG_COUNT": str(len(keys))}
-    for number, key in enumerate(keys):
-        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": ""}
-    return variables
 
 
 def _known(paths: Sequence[str]) -> Sequence[str]:

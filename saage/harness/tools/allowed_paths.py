@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from saage.config import saage_home
 from saage.errors import did_you_mean
-from saage.harness.tools import libraries
 from saage.harness.tools.base import ToolContext, ToolError, Workbench
 from saage.workspace.protect import matches
 
 _MOST_NEIGHBOURS = 2000  # names compared for a did-you-mean
 _KEPT_RESULT = re.compile(r"[/\\]logs[/\\](result-[0-9a-f]{24}\.txt)\Z")
+# Python's packages and standard library, Node's packages, and Rust's standard library.
+_LIBRARY_FOLDER = re.compile(
+    r".*/(site-packages|dist-packages|lib(64)?/(python|pypy)3(\.\d+t?)?|Python3\d+/Lib"
+    r"|node_modules|lib/rustlib/src)/",
+    re.DOTALL,
+)
 
 
 def readable(bench: Workbench, path: str) -> Path:
@@ -36,8 +42,8 @@ def for_tools(ctx: ToolContext, path: str) -> Path:
         real = _real(bench, path)
         if real.is_relative_to(bench.workspace):
             raise
-        if not libraries.is_library(bench, real):
-            raise ToolError(f"{error}{libraries.hint(bench)}") from None
+        if not _is_library(bench, real):
+            raise ToolError(f"{error}{_library_hint(bench)}") from None
         return real
 
 
@@ -145,3 +151,55 @@ def _check_name(bench: Workbench, relative: Path, path: str) -> None:
 def _within(path: str | Path, folder: Path) -> bool:
     """For refusals, so it ignores case, as some file systems do."""
     return os.path.join(path, "").casefold().startswith(os.path.join(folder, "").casefold())
+
+
+def _is_library(bench: Workbench, real: Path) -> bool:
+    """Whether it belongs to an installed library. Dot files do not: they may hold secrets."""
+    named = _LIBRARY_FOLDER.match(real.as_posix() + "/")
+    roots = [Path(named[0])] if named else _library_roots(bench)
+    return any(
+        real.is_relative_to(root) and not is_dot_path(real.relative_to(root).as_posix())
+        for root in roots
+    )
+
+
+def is_dot_path(relative: str) -> bool:
+    return relative != "." and "/." in f"/{relative}"
+
+
+def _library_hint(bench: Workbench) -> str:
+    """Where the active environment's packages are, which a model could only guess."""
+    variables = {**bench.environment, **bench.variables()}
+    top = variables.get("VIRTUAL_ENV") or variables.get("CONDA_PREFIX")
+    found = sorted(Path(top).glob("lib/*/site-packages")) if top else []
+    return f". Installed libraries can be read, such as {found[-1]}" if found else ""
+
+
+def _library_roots(bench: Workbench) -> Iterator[Path]:
+    variables = bench.environment
+    cargo = _folder(variables, "CARGO_HOME", ".cargo")
+    yield from (cargo / "registry/src", cargo / "git/checkouts")
+    modules = _folder(variables, "GOPATH", "go") / "pkg/mod"
+    if variables.get("GOMODCACHE"):
+        modules = _folder(variables, "GOMODCACHE", "")
+    yield from modules.glob("*.*")  # hosts; `cache` beside them holds git's settings
+    if go := shutil.which("go", path=variables.get("PATH", "")):
+        source = Path(os.path.realpath(go)).parent.parent / "src"
+        yield from [source] if (source / "runtime").is_dir() else []
+    yield from _linked_packages(bench.workspace)
+
+
+def _folder(variables: Mapping[str, str], name: str, usual: str) -> Path:
+    first = variables.get(name, "").partition(os.pathsep)[0]
+    return Path(os.path.realpath(first or Path.home() / usual))
+
+
+def _linked_packages(workspace: Path) -> Iterator[Path]:
+    """As `npm link` and monorepos make them."""
+    home = Path(os.path.realpath(Path.home()))
+    for folder in (workspace, *workspace.parents):
+        modules = folder / "node_modules"
+        for link in filter(Path.is_symlink, (*modules.glob("*"), *modules.glob("@*/*"))):
+            package = Path(os.path.realpath(link))
+            if (package / "package.json").is_file() and not home.is_relative_to(package):
+                yield package

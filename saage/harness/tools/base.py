@@ -24,7 +24,7 @@ T = TypeVar("T")
 Access = Literal["read", "edit", "full"]  # the least `--mode` that offers it: plan, edit, full
 
 RESULT_CHARS = 30_000  # the loop cuts a longer result to its head and tail
-CALL = Kind("call", str)  # the name of the tool
+_CALL = Kind("call", str)  # the name of the tool
 
 
 class ToolError(Exception):
@@ -101,9 +101,9 @@ class Tool:
 
 async def at_most_once(ctx: ToolContext, name: str, perform: Callable[[], Awaitable[T]]) -> T:
     """For a call whose effect cannot be looked up afterwards."""
-    if ctx.effects.intent(CALL) is not None:
+    if ctx.effects.intent(_CALL) is not None:
         raise outcome_unknown(name)
-    await ctx.effects.intend(CALL, name)
+    await ctx.effects.intend(_CALL, name)
     return await perform()
 
 

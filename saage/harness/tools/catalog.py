@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from saage import plugins
 from saage.harness.tools import background, command, git, list_and_search, read, web, write
@@ -33,7 +32,7 @@ def builtin_tools() -> dict[str, Tool]:
         builtin(ask_user, "read"),
         builtin(web.web_search, "read", concurrent=True),
         builtin(web.web_fetch, "read", concurrent=True),
-        replace(builtin(give_up, "read"), ends=True),
+        builtin(give_up, "read", ends=True),
     )
     return {tool.schema.name: tool for tool in tools}
 

@@ -16,6 +16,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -103,9 +104,7 @@ def _staged(effects: Effects, target: Path) -> Path:
 async def _stage_while_unchanged(
     target: Path, staged: Path, path: str, plan: Callable[[bytes | None], Change]
 ) -> _PlannedWrite:
-    def stage() -> _PlannedWrite:
-        return _stage(target, staged, path, plan)
-
+    stage = partial(_stage, target, staged, path, plan)
     # A large file is copied in a thread. If the file changed meanwhile, the next tries block the
     # event loop, so that no other branch can change it again.
     for may_pause in (True, False, False):

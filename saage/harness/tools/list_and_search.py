@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
 
-from saage.harness.tools import allowed_paths, libraries
+from saage.harness.tools import allowed_paths
 from saage.harness.tools.base import ToolContext, ToolError
 from saage.harness.tools.text import CHUNK_BYTES, Binary, shown_chunks, visible
 from saage.threads import in_daemon_thread
@@ -171,7 +171,9 @@ def _tree(
     is_library = not any(start.is_relative_to(folder) for folder in own)
     for relative, entry in walk(start, workspace, allowed_paths.hidden_folder(start)):
         deadline.left()
-        if (glob and relative.endswith("/")) or (is_library and libraries.is_hidden(relative)):
+        if (glob and relative.endswith("/")) or (
+            is_library and allowed_paths.is_dot_path(relative)
+        ):
             continue
         if ctx.bench.access.plan and allowed_paths.is_hidden(ctx.bench, os.fspath(entry)):
             continue

@@ -17,15 +17,7 @@ from saage import extras
 from saage.config import McpServer
 from saage.errors import Halt, UsageError
 from saage.harness.tools import images
-from saage.harness.tools.base import (
-    CALL,
-    Output,
-    Tool,
-    ToolContext,
-    ToolError,
-    at_most_once,
-    outcome_unknown,
-)
+from saage.harness.tools.base import Output, Tool, ToolContext, ToolError, at_most_once
 from saage.harness.tools.signature import LEGAL_NAME
 from saage.masking import Masker
 from saage.providers.base import ToolSchema
@@ -130,8 +122,6 @@ class McpServers:
         )
 
         async def call(ctx: ToolContext, arguments: dict[str, Any]) -> Output:
-            if ctx.effects.intent(CALL) is not None:
-                raise outcome_unknown(schema.name)
             # Before the intent, so that a server that cannot start leaves nothing in doubt.
             connection = await self._connect(name, server, cwd)
 

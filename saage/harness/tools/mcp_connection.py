@@ -16,15 +16,17 @@ from typing import Any, TextIO
 
 import httpx2
 import mcp_types
+import msgspec
+from anyio.abc import ObjectReceiveStream
 from mcp import Client
 from mcp.client.stdio import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
+from msgspec import Struct
 
 from saage.config import McpServer
 from saage.errors import Halt
 from saage.harness.tools.base import ToolError
-from saage.harness.tools.mcp_schemas import usable_tools
 from saage.masking import Masker
 from saage.threads import in_daemon_thread
 
@@ -79,8 +81,24 @@ class ServerLog:
                             file.write(chunk)
 
 
-class _Mending:
-    """A transport's incoming messages, with each list of tools mended before the SDK checks it."""
+class _Arguments(Struct):
+    properties: dict[str, dict[str, Any] | bool] = {}
+    required: list[str] = []
+
+
+class _Tool(Struct, rename="camel"):
+    name: str
+    title: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    annotations: dict[str, Any] | None = None
+
+
+class _ToolFixer(ObjectReceiveStream[Any]):
+    """Fixes incoming lists of tools, since one odd tool would make the SDK refuse the whole list.
+
+    It fixes only what the SDK insists on. `providers/tool_schemas.py` adapts them to each service.
+    """
 
     def __init__(self, stream: Any, warn: Callable[[str], None]) -> None:
         self._stream, self._warn = stream, warn
@@ -88,32 +106,37 @@ class _Mending:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
-    async def receive(self) -> Any:
-        return self._mended(await self._stream.receive())
-
-    def __aiter__(self) -> _Mending:
-        return self
-
-    async def __anext__(self) -> Any:
-        return self._mended(await anext(self._stream))
-
-    async def __aenter__(self) -> _Mending:
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
+    async def aclose(self) -> None:
         await self._stream.aclose()
 
-    def _mended(self, item: Any) -> Any:
+    async def receive(self) -> Any:
+        item = await self._stream.receive()
         result = getattr(getattr(item, "message", None), "result", None)
         if isinstance(result, dict) and isinstance(result.get("tools"), list):
-            result["tools"] = usable_tools(result["tools"], self._warn)
+            result["tools"] = list(filter(None, map(self._fixed, result["tools"])))
         return item
+
+    def _fixed(self, given: Any) -> dict[str, Any] | None:
+        try:
+            tool = msgspec.convert(given, _Tool)
+            schema = {k: v for k, v in (tool.input_schema or {}).items() if v is not None}
+            properties = msgspec.convert(schema, _Arguments).properties
+        except msgspec.ValidationError as error:
+            name = given.get("name") if isinstance(given, dict) else None
+            self._warn(f"its tool {name!r} is left out, since its definition is invalid: {error}")
+            return None
+        return {
+            "name": tool.name,
+            "description": tool.description or tool.title or tool.name,
+            "inputSchema": schema | {"type": "object", "properties": properties},
+            "annotations": {"readOnlyHint": (tool.annotations or {}).get("readOnlyHint") is True},
+        }
 
 
 @asynccontextmanager
-async def _mending(transport: Any, warn: Callable[[str], None]) -> AsyncIterator[Any]:
+async def _fixing_tools(transport: Any, warn: Callable[[str], None]) -> AsyncIterator[Any]:
     async with transport as (reader, writer):
-        yield _Mending(reader, warn), writer
+        yield _ToolFixer(reader, warn), writer
 
 
 class Connection:
@@ -185,10 +208,8 @@ class Connection:
         if server.url:
             timeout = httpx2.Timeout(30, read=CALL_SECONDS + 30)
             http = httpx2.AsyncClient(headers=server.headers, timeout=timeout)
-            transport = streamable_http_client(
-                server.url,
-                http_client=await stack.enter_async_context(http),
-            )
+            await stack.enter_async_context(http)
+            transport = streamable_http_client(server.url, http_client=http)
         else:
             env = {k: v for k, v in os.environ.items() if _NETWORK_VARIABLES.fullmatch(k)}
             program = StdioServerParameters(
@@ -199,7 +220,7 @@ class Connection:
             )
             transport = stdio_client(program, stack.enter_context(self._log.pipe()))
         client = Client(
-            _mending(transport, lambda text: self._warn(f"MCP server '{self._name}': {text}")),
+            _fixing_tools(transport, lambda text: self._warn(f"MCP server '{self._name}': {text}")),
             read_timeout_seconds=CALL_SECONDS,
             client_info=mcp_types.Implementation(name="saage", version=version("saage")),
         )

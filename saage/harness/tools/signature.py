@@ -22,7 +22,11 @@ LEGAL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every provider accepts
 
 
 def builtin(
-    function: Callable[..., Awaitable[str | Output]], access: Access, *, concurrent: bool = False
+    function: Callable[..., Awaitable[str | Output]],
+    access: Access,
+    *,
+    concurrent: bool = False,
+    ends: bool = False,
 ) -> Tool:
     """`function` takes the ToolContext, then the model's arguments."""
     signature = _Signature(function, function.__name__, skip=1)
@@ -30,7 +34,7 @@ def builtin(
     async def call(ctx: ToolContext, arguments: dict[str, Any]) -> str | Output:
         return await function(ctx, **signature.check(arguments))
 
-    return Tool(signature.schema, access, call, concurrent)
+    return Tool(signature.schema, access, call, concurrent, ends)
 
 
 def from_function(function: Callable[..., Any], name: str = "") -> Tool:

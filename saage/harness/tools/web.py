@@ -7,6 +7,7 @@ import re
 import socket
 import ssl
 from collections.abc import Awaitable
+from functools import partial
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import TYPE_CHECKING, Annotated, NamedTuple, TypeVar
 from urllib.parse import urljoin
@@ -139,12 +140,9 @@ async def _fetch(address: str) -> str:
             raise ToolError(f"{url.port} is not a port")
         answer = await _get(url)
         if isinstance(answer, _Page):
-            break
+            return await in_daemon_thread(partial(_text, answer))
         url = url.join(answer)
-    else:
-        raise ToolError(f"{address} redirects more than {MOST_REDIRECTS} times")
-    page = answer
-    return await in_daemon_thread(lambda: _text(page))
+    raise ToolError(f"{address} redirects more than {MOST_REDIRECTS} times")
 
 
 async def _get(url: httpx2.URL) -> _Page | str:

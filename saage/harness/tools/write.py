@@ -40,9 +40,6 @@ from saage.harness.tools.text import (
 from saage.masking import MASK
 from saage.threads import to_its_end
 
-_REPLACE_IT = "To put a UTF-8 file in its place, use delete_file first."
-
-
 _SHOWN_LINES = 30
 _LINE_CHARS = 300
 _COMPARED_LINES = 5000  # by likeness, which is slow
@@ -58,7 +55,9 @@ async def write_file(ctx: ToolContext, path: str, content: str) -> str:
         try:
             document = Document.of(old or b"")
         except Binary:
-            raise ToolError(f"{path} is a binary file, not text. {_REPLACE_IT}") from None
+            raise ToolError(
+                f"{path} is a binary file, not text. To replace it, use delete_file first."
+            ) from None
         if old:
             _keep_encoding(document, target, path, content)
         _keep_secrets(ctx, document, content)
