@@ -38,18 +38,22 @@ def prepare(folder, flow):
     (folder / "flow.yaml").write_text(json.dumps(flow))
 
 
-def timed(command, folder):
-    """Wall seconds for the whole process, and what it printed."""
-    environment = {
+def environment(folder):
+    return {
         "PATH": os.environ["PATH"],
         "HOME": str(folder),
         "SAAGE_HOME": str(folder / "state"),
         "OPENAI_API_KEY": "made-up",
         "ANTHROPIC_API_KEY": "made-up",
     }
+
+
+def timed(command, folder):
+    """Wall seconds for the whole process, and what it printed."""
+    env = environment(folder)
     with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
         start = time.perf_counter()
-        done = subprocess.run(command, cwd=folder, env=environment, stdout=stdout, stderr=stderr)
+        done = subprocess.run(command, cwd=folder, env=env, stdout=stdout, stderr=stderr)
         seconds = time.perf_counter() - start
     if done.returncode:
         sys.exit(f"{command} failed:\n{(folder / 'stderr').read_text()[-2000:]}")

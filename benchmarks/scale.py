@@ -5,11 +5,14 @@ python benchmarks/scale.py [--shrink 10] [NAME...]
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from functools import partial
+from http.client import HTTPConnection
 from pathlib import Path
 
 import bench
@@ -19,6 +22,28 @@ RUN = [bench.SAAGE, "run", ".", "--run-id", "r"]
 
 def saage(folder, *args):
     return bench.timed([bench.SAAGE, *args], folder)[0]
+
+
+@contextmanager
+def web_ui(folder):
+    """Yields a function that times a request for a page of a new `saage serve`."""
+    command = [bench.SAAGE, "serve", "--port", "0"]
+    env = bench.environment(folder) | {"SAAGE_SERVER_TOKEN": "benchmark"}
+    with subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE) as server:
+
+        def page(path):
+            start, connection = time.perf_counter(), HTTPConnection("127.0.0.1", port)
+            connection.request("GET", path, headers={"Authorization": "Bearer benchmark"})
+            response = connection.getresponse()
+            assert response.read() and response.status == 200, (path, response.status)
+            return time.perf_counter() - start
+
+        try:
+            port = int(re.search(rb":(\d+)/", server.stdout.readline())[1])
+            page("/")
+            yield page
+        finally:
+            server.terminate()
 
 
 def long_run(folder, count, address):
@@ -34,6 +59,45 @@ def long_run(folder, count, address):
             f"`report` as {format_}, {{:,}} steps",
             saage(folder, "report", "r", "--format", format_),
         )
+
+
+def live_run(folder, count, address):
+    """A run that has done `count` steps, and is still going."""
+    step = {"id": "add", "type": "assign", "values": {"n": "iteration"}}
+    loop = {"id": "loop", "type": "counting_loop", "max_iterations": count, "body": step}
+    wait = {"id": "wait", "type": "command", "run": "touch ready; sleep 3600"}
+    agent = {"id": "agent", "type": "agent", "prompt": "turns=0 delay=0", "tools": []}
+    bench.prepare(folder, {"workflow": [loop, wait, agent]})
+    bench.timed([*RUN, "--detach", *bench.provider_flags("local", address)], folder)
+    try:
+        while not (folder / "ready").exists():
+            time.sleep(0.1)
+        yield "`say`, after {:,} steps", saage(folder, "say", "r", "Keep it short")
+    finally:
+        saage(folder, "cancel", "r")
+
+
+def long_chat(folder, count, address):
+    agent = {"id": "agent", "type": "agent", "prompt": "Be brief.", "tools": []}
+    bench.prepare(folder, {"workflow": [{"id": "chat", "type": "chat", "agent": agent}]})
+    person = f"""
+import saage
+
+class Person:
+    messages = iter(range({count}))
+
+    async def ask(self, prompt):
+        return None if next(self.messages, None) is None else "turns=0 delay=0"
+
+saage.run_flow(
+    ".", run_id="r", provider="local", model="m", base_url="{address}/v1", person=Person()
+)
+"""
+    bench.timed([sys.executable, "-c", person], folder)
+    say = "import saage; saage.say('r', 'And then?')"  # the CLI exits with 3 when a chat pauses
+    yield "`say`, in a chat of {:,} messages", bench.timed([sys.executable, "-c", say], folder)[0]
+    with web_ui(folder) as page:
+        yield "the chat page, {:,} messages", page("/chat/r")
 
 
 def growing_value(folder, count, address):
@@ -121,6 +185,25 @@ def snapshots(folder, count, address):
     yield "`apply`, {:,} files", saage(folder, "apply", "w")
 
 
+def many_changes(folder, count, address):
+    make_repository(folder, count)
+    step = {
+        "id": "s",
+        "type": "command",
+        "run": "find d* -type f | xargs sed -i 's/=/= {{ n }} +/'",
+    }
+    flow = {"workspace": "repo", "snapshots": True, "shared": {"n": 1}, "workflow": [step]}
+    bench.prepare(folder, flow)
+    bench.timed(RUN, folder)
+    yield "`diff`, {:,} changed files", saage(folder, "diff", "r")
+    fork = ["fork", "r", "s", "--set", "n=2", "--run-id", "f"]
+    yield "`fork`, {:,} changed files", saage(folder, *fork)
+    with web_ui(folder) as page:
+        yield "the changes page, {:,} changed files", page("/jobs/r/changes")
+        yield "the compare page, {:,} changed files", page("/compare?a=r&b=f")
+    yield "`undo`, {:,} changed files", saage(folder, "undo", "r")
+
+
 def wire(provider, model, folder, count, address):
     bench.prepare(folder, bench.turns(count))
     flags = bench.provider_flags(provider, address, model)
@@ -143,12 +226,15 @@ def python_api(folder, count, address):
 
 CASES = {
     "long_run": (long_run, 100_000),
+    "live_run": (live_run, 10_000),
+    "long_chat": (long_chat, 100),
     "growing_value": (growing_value, 500),
     "many_runs": (many_runs, 10_000),
     "long_flow": (long_flow, 2_000),
     "large_store": (large_store, 10_000),
     "large_repository": (large_repository, 10_000),
     "snapshots": (snapshots, 10_000),
+    "many_changes": (many_changes, 1_000),
     "local": (partial(wire, "local", "m"), 200),
     "openai": (partial(wire, "openai", "gpt-5"), 200),
     "anthropic": (partial(wire, "anthropic", "claude-opus-4-8"), 200),
