@@ -38,3 +38,15 @@ def test_an_idle_chat_waits_for_nobody(served):
     assert job not in served.client.get("/").text
     assert 'class="card waiting gate"' not in served.client.get(f"/jobs/{job}").text
     assert f'href="/chat/{job}"' in served.client.get("/history?status=idle").text
+
+
+def test_a_chat_in_the_users_own_flow_has_a_page(own_server):
+    server = own_server.start()
+    server.flow(
+        "talk",
+        "workflow: [{id: talk, type: chat, prompt: Hi, agent: {id: a, type: agent, prompt: Talk.}}]",
+        "replies: {a: [Hello there.]}",
+    )
+    job = server.post("/api/jobs", 201, flow="talk", provider="scripted")["job_id"]
+    server.until(job, "waiting")
+    assert "Hello there." in server.client.get(f"/chat/{job}").text
