@@ -98,8 +98,7 @@ async def say_async(
     If an agent is waiting at `ask_user`, the message answers it, unless `answers` is false. An
     answer resumes a paused run with `options`. So does a message with `from_step`, or to a chat.
     """
-    from saage.engine.chats import chat_for, send
-    from saage.engine.say import say
+    from saage.engine.steering import chat_for, say, send
 
     _require_text("message", text + (to or ""))
     if not text.strip():
@@ -125,7 +124,7 @@ async def say_async(
 @checked
 async def interrupt_chat_async(run: str, **options: Unpack[ResumeOptions]) -> RunResult:
     """Stop the reply that a chat is writing. The chat continues with its next message."""
-    from saage.engine.chats import interrupt
+    from saage.engine.steering import interrupt
 
     if (folder := RunFolder.find(run)).is_remote:
         raise UsageError(f"run {folder.id} is on another machine, where a reply cannot be stopped")
@@ -141,7 +140,7 @@ async def finish_run_async(
 
     A run that has stopped is resumed with `options`.
     """
-    from saage.engine.finish import finish
+    from saage.engine.steering import finish
 
     if (folder := RunFolder.find(run)).is_remote:
         return await _remote(folder).tell("finish", {"step": step or ""}, options)

@@ -193,8 +193,7 @@ def say(run_id: str, text: str, to: str | None, **options: Any) -> None:
     Example:
       saage say 3fa9 'Leave the public API as it is' --to implement
     """
-    from saage.engine.chats import chat_for
-    from saage.engine.say import question_for
+    from saage.engine.steering import chat_for, question_for
 
     before, folder = api.get_run(run_id), api.find_run(run_id)
     is_for_chat = not folder.is_remote and chat_for(History.read(folder), to)

@@ -21,9 +21,9 @@ async def retire(recorder: Recorder, record: Retired) -> None:
 
 def withdraw_gates(recorder: Recorder, step: str, but: Container[str] = ()) -> None:
     """Take back the questions within `step`, since nothing waits for their answers."""
-    for path, intent in list(recorder.history.intents.items()):
-        if intent.kind == effect_kinds.QUESTION and paths.within(path, step) and path not in but:
-            Effects(recorder, intent.step, intent.part).abandon()
+    for question in recorder.history.questions():
+        if paths.within(question.path, step) and question.path not in but:
+            Effects(recorder, question.step, question.part).abandon()
 
 
 async def stop_commands(recorder: Recorder, steps: Iterable[str] = (paths.ROOT,)) -> bool:

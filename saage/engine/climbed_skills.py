@@ -54,14 +54,12 @@ async def begin(scope: Scope, step: steps.HillClimb, repository: Repository) -> 
             )
             raise StepError("expression", message)
     if files:
-        place, names = scope.effects.at("skills"), sorted(map(str, files))
-        if place.recorded(_CLIMBED) != names:
-            place.record(_CLIMBED, names)
-            if step.rewrite is None:
-                scope.warn(
-                    f"candidates may rewrite {listed(tuple(names))}, which `evaluate` runs. "
-                    "If one of them is a grader, list only the others under the climb's `rewrite`."
-                )
+        names = sorted(map(str, files))
+        if scope.effects.at("skills").update(_CLIMBED, names) and step.rewrite is None:
+            scope.warn(
+                f"candidates may rewrite {listed(names)}, which `evaluate` runs. "
+                "If one of them is a grader, list only the others under the climb's `rewrite`."
+            )
         _begun(scope).update(files)
     return replace(scope, climbed=scope.climbed | files)
 
@@ -159,8 +157,8 @@ def texts_for(scope: Scope, step: steps.Agent) -> dict[str, str]:
 
 
 def record(scope: Scope, texts: dict[str, str]) -> None:
-    if texts and (place := scope.effects.at("skills")).recorded(_TEXTS) != texts:
-        place.record(_TEXTS, texts)
+    if texts:
+        scope.effects.at("skills").update(_TEXTS, texts)
 
 
 def with_texts(scope: Scope, texts: dict[str, str]) -> Scope:
@@ -190,7 +188,7 @@ def as_loaded(folder: RunFolder, history: History) -> dict[Path, bytes]:
 
 
 def _recorded(history: History) -> set[Path]:
-    climbs = (state for state in history.steps.values() if state.started.type == "hill_climb")
+    climbs = (history.steps[path] for path in history.paths_of("hill_climb"))
     effects = (state.effects["skills"][1] for state in climbs if "skills" in state.effects)
     return {Path(name) for effect in effects for name in _CLIMBED.read(effect)}
 

@@ -36,7 +36,7 @@ def prompt_for(
     worktree = _worktree_of(scope)
     text = "\n\n".join(parts)
     attempt = None if step.fresh else scope.previous_attempt()
-    record = max(filter(None, (attempt, _named(scope, step))), key=_ended_at, default=None)
+    record = max(filter(None, (attempt, _named(scope, step))), key=lambda r: r.clock, default=None)
     place = record and scope.effects.of_earlier_step(record.path)
     if not (record and place and (earlier := prompt_of(place))):
         return Prompt(system, text, worktree=worktree)
@@ -92,7 +92,7 @@ def _undos_since(scope: Scope, reply: StepFinished) -> Iterator[str]:
     lines = range(states[reply.path].line, states[scope.path].line)
     for each in scope.tracker.snapshots.all if scope.tracker else ():
         if each.cause in _UNDOS and each.line in lines and (files := changed_files(each.edits)):
-            yield f"[The user has {_UNDOS[each.cause]} your changes to: {listed(tuple(files), 50)}]"
+            yield f"[The user has {_UNDOS[each.cause]} your changes to: {listed(files, 50)}]"
 
 
 def _is_spoilt(reply: StepFinished) -> bool:
@@ -120,10 +120,6 @@ def _told(
     if _worktree_of(scope) != earlier.worktree:
         parts = [_MOVED.format(scope.workspace), *parts]
     return "\n\n".join(parts)
-
-
-def _ended_at(record: StepFinished) -> float:
-    return record.clock
 
 
 def _named(scope: Scope, step: steps.Agent) -> StepFinished | None:

@@ -36,14 +36,12 @@ from saage.workspace.walk import folders_above
 class _Draft(RunFolder):
     """It is no run until its ledger has the usual name, so a kill leaves it whole or not at all."""
 
-    name = "ledger.draft"
-
-    @property
-    def ledger(self) -> Path:
-        return self.path / self.name
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.ledger = path / "ledger.draft"
 
     def publish(self) -> None:
-        self.name = self.ledger.replace(super().ledger).name
+        self.ledger = self.ledger.replace(RunFolder(self.path).ledger)
         sync_folder(self.path)
 
 

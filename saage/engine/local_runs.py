@@ -198,10 +198,7 @@ def poll_run(folder: RunFolder) -> Iterator[RunResult | None]:
     while True:
         is_live = folder.is_live()
         history.catch_up(reader)
-        questions = (
-            intent for intent in history.intents.values() if intent.kind == effect_kinds.QUESTION
-        )
-        if not is_live or any(answer_to(q) not in folder.inbox for q in questions):
+        if not is_live or any(answer_to(q) not in folder.inbox for q in history.questions()):
             yield RunResult.of(history.require_started(folder), live=is_live)
         else:
             yield None
@@ -219,7 +216,7 @@ def commands_running(folder: RunFolder) -> list[str]:
 
 def _choose_gate(history: History, gate: str | None) -> str:
     gates, run_id = open_gates(history), history.created.run_id
-    if not gates or (history.ended and history.ended.status == "cancelled"):
+    if not gates or history.is_cancelled:
         raise UsageError(f"run {run_id} is not waiting at a gate")
     waiting = [each.path for each in gates if not isinstance(each, OpenQuestion)]
     for each in gates:

@@ -67,8 +67,8 @@ class StepNode(AsyncNode, Generic[S, Plan]):
         return self  # PocketFlow copies a node for each visit; ours keep no state to protect
 
     def render(self, scope: Scope) -> Plan:
-        """Read the store. Runs again on resume, so it touches nothing."""
-        raise NotImplementedError
+        """Read the store. This runs again on resume, so it must have no side effects."""
+        return cast(Plan, None)
 
     async def perform(self, scope: Scope, plan: Plan) -> Outcome:
         """Do the work through `scope.effects`. Return the outcome, or raise a `StepError`."""
@@ -262,9 +262,6 @@ class Part(BaseStep, frozen=True, kw_only=True, tag="part"):
 
 class _PartNode(StepNode[Part, None]):
     work: Callable[[Scope], Awaitable[Outcome]]
-
-    def render(self, scope: Scope) -> None:
-        return None
 
     async def perform(self, scope: Scope, plan: None) -> Outcome:
         return await self.work(scope)

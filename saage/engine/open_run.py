@@ -33,14 +33,7 @@ from saage.runs.ledger import LedgerReader, LedgerWriter
 from saage.runs.loop_orders import last_climb, loops_to_finish, with_more_rounds
 from saage.runs.narration import order_line
 from saage.runs.recorder import Recorder
-from saage.runs.records import (
-    FORMAT,
-    Notice,
-    Retired,
-    RunCreated,
-    RunEnded,
-    RunOpened,
-)
+from saage.runs.records import FORMAT, Notice, Retired, RunCreated, RunEnded, RunOpened
 from saage.runs.result import RunResult, writers_of
 from saage.runs.run_list import announced
 from saage.runs.steering import take_in
@@ -54,7 +47,6 @@ from saage.threads import to_its_end
 from saage.values import listed, plain
 
 DICT_FLOW = "flow.json"  # where a flow that was given as a dict is kept, for its resume
-
 
 T = TypeVar("T")
 
@@ -136,9 +128,8 @@ def _check_storable(what: str, value: object, masker: Masker, field: str = "") -
         text = json.dumps(value, default=other, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError):
         raise UsageError(f"{what} must be made of text, numbers, lists and dicts") from None
-    if found := masker.found_in_json(text.encode(errors="replace")) and MASK.search(
-        masker.text(text)
-    ):
+    has_secret = masker.found_in_json(text.encode(errors="replace"))
+    if has_secret and (found := MASK.search(masker.text(text))):
         raise UsageError(
             f"{what} contains a secret, which would be stored as {found[0]}. "
             "Make the command read it from its .env file instead, or from an environment "
@@ -279,7 +270,7 @@ def _definition(
 
 def load_again(folder: RunFolder, history: History, resume: Resume, hooks: Hooks) -> Flow:
     created, earlier = history.created, history.opened
-    given = {**earlier.given, **resume.knobs, **knobs.names_in(resume.sets)}
+    given = {**earlier.given, **resume.names}
     load = partial(
         load_flow, given=given, extra_tools=hooks.tool_names, found=earlier.settings.found
     )

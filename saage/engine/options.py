@@ -35,6 +35,8 @@ class Options(TypedDict, total=False):
     script: Place
     config: Place
     budget: Mapping[str, float | str]
+    knobs: Mapping[str, Any]
+    sets: Sequence[str]
     tools: Sequence[Callable[..., Any]]
     person: Person | None
     on_event: Listener | None
@@ -42,8 +44,6 @@ class Options(TypedDict, total=False):
 
 
 class RunOptions(Options, total=False):
-    knobs: Mapping[str, Any]
-    sets: Sequence[str]
     workspace: Place
     venv: Place
     mode: Mode | None  # by default plan for a WORKFLOW.md, and otherwise full
@@ -52,8 +52,6 @@ class RunOptions(Options, total=False):
 
 
 class ForkOptions(Options, total=False):
-    knobs: Mapping[str, Any]
-    sets: Sequence[str]
     run_id: str | None
     detach: bool
 
@@ -63,45 +61,42 @@ class ResumeOptions(Options, total=False):
     from_step: str | None
     more: int | None  # further rounds for the run's last climb
     keep_files: bool  # with `from_step` or `more`, which otherwise rewind the files too
-    knobs: Mapping[str, Any]
-    sets: Sequence[str]
-    detach: bool  # go on in a process that outlives this one, and return at once
+    detach: bool  # continue in a background process, and return at once
 
 
-class Start(Struct, frozen=True):
-    source: Source | Flow
+class _Request(Struct, frozen=True, kw_only=True):
+    """What a start and a resume have in common."""
+
     knobs: Mapping[str, Any] = field(default_factory=dict)
     sets: Sequence[str] = ()  # `key=value`, as typed
-    workspace: Place = None
-    venv: Place = None
     provider: ProviderSpec = field(default_factory=ProviderSpec)
     script: Place = None
     config: Place = None
     budget: Budget = field(default_factory=Budget)
+
+    @property
+    def names(self) -> dict[str, Any]:
+        """The knobs that it sets, with their values as given."""
+        return {**self.knobs, **knobs.names_in(self.sets)}
+
+
+class Start(_Request, frozen=True):
+    source: Source | Flow
+    workspace: Place = None
+    venv: Place = None
     mode: Mode | None = None
     run_id: str | None = None
     runs: Path | None = None  # where the run is kept, if not among the user's own
     found: Found | None = None
     worktree: bool = False
 
-    @property
-    def names(self) -> dict[str, Any]:
-        """The knobs that it sets, with their values as they were given."""
-        return {**self.knobs, **knobs.names_in(self.sets)}
 
-
-class Resume(Struct, frozen=True):
+class Resume(_Request, frozen=True):
     force: bool = False
     from_step: str | None = None
     more: int | None = None
     finish: str | None = None  # the loop to finish; if empty, the outermost ones under way
     keep_files: bool = False
-    knobs: Mapping[str, Any] = field(default_factory=dict)
-    sets: Sequence[str] = ()
-    provider: ProviderSpec = field(default_factory=ProviderSpec)
-    script: Place = None
-    config: Place = None
-    budget: Budget = field(default_factory=Budget)
     to_cancel: bool = False  # an edited flow's `finally` runs, but the edit is not accepted
     is_fork: bool = False  # a fork's first opening, which takes the flow as it is now
 
@@ -143,9 +138,7 @@ def resume_of(options: ResumeOptions) -> tuple[Resume, Hooks]:
 
 
 def fork_of(options: ForkOptions) -> tuple[Resume, Hooks]:
-    knobs, sets = options.get("knobs", {}), options.get("sets", ())
-    resume = Resume(is_fork=True, knobs=knobs, sets=sets, **_shared(options))
-    return resume, hooks_of(options, options.get("detach"))
+    return Resume(is_fork=True, **_shared(options)), hooks_of(options, options.get("detach"))
 
 
 def _shared(options: Options) -> dict[str, Any]:
@@ -162,7 +155,8 @@ def _shared(options: Options) -> dict[str, Any]:
     except msgspec.ValidationError as error:
         raise UsageError(f"provider: {error}") from None
     budget = parse_budget(f"{key}={limit}" for key, limit in options.get("budget", {}).items())
-    return {"provider": spec, "script": script, "config": options.get("config"), "budget": budget}
+    unchanged = {k: v for k, v in options.items() if k in ("knobs", "sets", "script", "config")}
+    return unchanged | {"provider": spec, "budget": budget}
 
 
 def first_settings(start: Start, flow: Flow, typed: Mapping[str, Any]) -> Settings:

@@ -31,7 +31,7 @@ def marked(scope: Scope, *marks: str) -> Scope:
 async def stop_leftovers(scope: Scope) -> None:
     """Stop all that the step's commands left running, since it could write at any later time."""
     if pids := await to_its_end(leftovers.stop, leftovers.mark_of(scope.effects)):
-        shown = listed(tuple(map(str, pids)))
+        shown = listed(map(str, pids))
         raise StepError("protected", f"it left processes that cannot be stopped: {shown}")
 
 
@@ -104,7 +104,7 @@ def _accusation(scope: Scope, changed: list[str], replaced: Path, beside: list[s
     if not beside:
         return f"{message}\nIf you or another run made these changes, copy them back."
     return (
-        f"protected files changed while it and {listed(tuple(beside))} had commands running, and "
+        f"protected files changed while it and {listed(beside)} had commands running, and "
         f"were restored: {shown}\nThe changed versions are saved in {replaced}\n"
         "If this step did not make the changes, copy them back. "
         "Give the step `worktree: true` to keep their changes separate."

@@ -39,11 +39,9 @@ class Person(Protocol):
 
     async def ask(self, prompt: str) -> str | None:
         """Answer an agent's `ask_user`, leave it waiting with None, or decline with EOFError."""
-        ...
 
     async def decide(self, gate: str, prompt: str) -> Answer | None:
         """Answer a gate, or leave it waiting with None."""
-        ...
 
 
 @dataclass(frozen=True)
@@ -92,6 +90,7 @@ class RunContext:
 
             keys = keys | secrets_of(settings.config, self.config.notify, credentials)
         flows = flow.with_subflows()
+        self._agents = [(f, s) for f in flows for s in f.steps() if isinstance(s, steps.Agent)]
         self.environments_with = cache(
             partial(Environments, key_names={*KEY_VARIABLES, *keys}, credentials=credentials)
         )
@@ -106,9 +105,10 @@ class RunContext:
         self.plugin_tools = self._load_plugin_tools(flows)
         self.python_tool_names = [*self.own_tools, *self.plugin_tools]
         if not elsewhere:
-            self._check_agents(flows)
+            self._check_agents()
             self._providers.sign_in(self.models.specs)
-        self._check_executors(flows)
+        if not hooks.is_test:
+            self._check_executors(flows)
 
     @property
     def run_id(self) -> str:
@@ -128,9 +128,7 @@ class RunContext:
 
     @property
     def has_writing_agent(self) -> bool:
-        flows = self.flow.with_subflows()
-        agents = ((f, step) for f in flows for step in f.steps() if isinstance(step, steps.Agent))
-        return any(self._can_write(*agent) for agent in agents)
+        return any(self._can_write(*agent) for agent in self._agents)
 
     def _can_write(self, flow: Flow, step: steps.Agent) -> bool:
         tools = self.grant(flow, step, self.own_tools).tools.difference(READING_TOOLS)
@@ -192,9 +190,8 @@ class RunContext:
     def unknown_executor(self, name: str) -> str | None:
         if name in self.config.executors:
             return None
-        hint = (
-            did_you_mean(name, self.config.executors) or "; add it under `executors` in the config"
-        )
+        advice = "; add it under `executors` in the config"
+        hint = did_you_mean(name, self.config.executors) or advice
         return f"runs on an unknown executor '{name}'{hint}"
 
     async def aclose(self) -> None:
@@ -213,7 +210,7 @@ class RunContext:
         return {tool.schema.name: tool for tool in map(from_function, self.hooks.tools)}
 
     def _load_plugin_tools(self, flows: list[Flow]) -> dict[str, Tool]:
-        lists = [step.tools for f in flows for step in f.steps() if isinstance(step, steps.Agent)]
+        lists = [step.tools for _, step in self._agents]
         lists += [skill.tools for f in flows for skill in f.skills.values()]
         entries = (entry for tools in lists for entry in tools or ())
         if not (names := plugin_tools_in(entries, self.own_tools)):
@@ -224,9 +221,7 @@ class RunContext:
 
     def _check_executors(self, flows: list[Flow]) -> None:
         for step in (step for flow in flows for step in flow.steps()):
-            name = (
-                step.runs_on if isinstance(step, steps.Command) and not self.hooks.is_test else None
-            )
+            name = step.runs_on if isinstance(step, steps.Command) else None
             if name and not is_template(name) and (problem := self.unknown_executor(name)):
                 raise UsageError(f"step {step.id} {problem}")
             if isinstance(spec := self.config.executors.get(name or ""), PluginSpec):
@@ -234,9 +229,8 @@ class RunContext:
 
                 check_plugin(spec)
 
-    def _check_agents(self, flows: list[Flow]) -> None:
-        agents = [(f, step) for f in flows for step in f.steps() if isinstance(step, steps.Agent)]
-        if [self.mcp_server(flow, name) for flow, step in agents for name in step.mcp]:
+    def _check_agents(self) -> None:
+        if [self.mcp_server(flow, name) for flow, step in self._agents for name in step.mcp]:
             from saage.harness.tools.mcp import require_mcp
 
             require_mcp()
@@ -244,7 +238,7 @@ class RunContext:
             from saage.engine import agent_program_setup
 
             agent_program_setup.check(self, self.models.programs)
-        if agents and self.config.sandbox.mode != "none":
+        if self._agents and self.config.sandbox.mode != "none":
             from saage.harness.sandbox import check_sandbox
 
             check_sandbox(self.config.sandbox)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import shutil
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from saage.engine.abandon import stop_commands, withdraw_gates
 from saage.engine.branches import Parked
-from saage.engine.hydration import hydrate
-from saage.engine.node import unforeseen
+from saage.engine.node import StepNode, unforeseen
 from saage.engine.run_context import RunContext
 from saage.engine.scope import Isolation, Scope
 from saage.engine.steps.flow import RootNode
@@ -24,21 +24,26 @@ from saage.runs.history import History
 from saage.runs.inbox import CANCEL
 from saage.runs.ledger import LedgerReader
 from saage.runs.recorder import Recorder
-from saage.runs.records import (
-    Failure,
-    Notice,
-    RunEnded,
-    RunStatus,
-    StepFinished,
-)
+from saage.runs.records import Failure, Notice, RunEnded, RunStatus, StepFinished
 from saage.runs.result import RunResult, provided_names
 from saage.runs.steering import report_unheard, take_in
 from saage.shell import commands
+from saage.spec.steps import BaseStep
 from saage.threads import to_its_end
 from saage.workspace.walk import files_written
 
 _HEARTBEAT_SECONDS = 0.1
 _FILE_CLOCK_LAG = 0.005  # file times come from a coarser clock
+
+
+def hydrate(step: BaseStep) -> StepNode[Any, Any]:
+    """Make a step's node. The module of a step type is imported only if the flow uses it."""
+    node: StepNode[Any, Any] = import_module(f"saage.engine.steps.{step.type}").Node(step, hydrate)
+    if step.worktree is not None and step.type != "for_each":  # there, each item has a worktree
+        from saage.engine.worktrees.isolation import Isolated
+
+        return Isolated(node, hydrate)
+    return node
 
 
 def cancellation(history: History) -> Halt:
@@ -71,7 +76,7 @@ async def drive(run: RunContext) -> RunResult:
     if status == "completed":
         ended.position = ""
     elif error is not None or status == "waiting":
-        ended.position = (error or history.intents[next(iter(history.gate_prompts()))]).step
+        ended.position = (error or history.questions()[0]).step
     if run.notifier is not None:
         try:
             await run.notifier.close(ended)
@@ -193,7 +198,7 @@ async def _end(run: RunContext, ended: RunEnded) -> None:
 
 def _not_waiting(history: History, status: RunStatus) -> set[str]:
     """The steps whose commands end with this engine. An agent with a question keeps its own."""
-    asking = {history.intents[path].step for path in history.gate_prompts()}
+    asking = {question.step for question in history.questions()}
     running = {i.step for i in history.intents.values() if i.kind == effect_kinds.COMMAND}
     return running - asking if status == "waiting" and running & asking else {paths.ROOT}
 

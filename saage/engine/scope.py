@@ -14,7 +14,6 @@ in it, or for `--from`. A resume after a crash goes on with the same try.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from itertools import takewhile
@@ -50,7 +49,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Role = Literal["check", "status"]
 
-_PASS = re.compile(r"\[\d+\]")
 _OTHER_WORK_EACH_TIME = ("for_each", "counting_loop", "polling_loop", "hill_climb")
 
 
@@ -275,12 +273,12 @@ class Scope(Struct):
             return self.finished(paths.join(self.redone[1], self.step_id))
         if (loop := self.retried) is None:
             return None
-        steps, own = self._history.steps, _PASS.sub("", self.path[len(loop) :])
+        steps, own = self._history.steps, paths.without_indexes(self.path[len(loop) :])
         between = (p for p in paths.enclosing(self.path) if p in steps and paths.within(p, loop))
         if any(steps[path].started.type in _OTHER_WORK_EACH_TIME for path in between):
             return None
         for path in takewhile(loop.__ne__, reversed(steps)):
-            is_same = paths.within(path, loop) and _PASS.sub("", path[len(loop) :]) == own
+            is_same = paths.within(path, loop) and paths.without_indexes(path[len(loop) :]) == own
             if is_same and (record := steps[path].finished) and record.status != "skipped":
                 return record
         return None

@@ -104,9 +104,9 @@ class Team:
         if not self._has_members:
             return await self._converse(effects, await self._equipped(self.first, first))
         programs = {name: self.program_of(name) for name in self._members}
-        _keep_current(effects.at("team"), _PROGRAMS, programs)
+        effects.at("team").update(_PROGRAMS, programs)
         if self._members[self.first]:
-            _keep_current(effects.at("speaker"), SPEAKER, Speaker(self.first))
+            effects.at("speaker").update(SPEAKER, Speaker(self.first))
         while True:
             name, place, task = self.first, effects, first
             if handed := hand_offs(effects):
@@ -216,7 +216,8 @@ class Team:
         step = members.step_for(scope.flow, step, member) if member else step
         skill, tools = member.skill if member else None, tuple(sorted(grant.tools))
         step = structs.replace(step, skill=skill, skills=(), tools=tools)
-        task = self._bare(member, step, grant, [_ADVISING] * only_reads, only_reads=only_reads)
+        notes = [_ADVISING] if only_reads else []
+        task = self._bare(member, step, grant, notes, only_reads=only_reads)
         if isinstance(task, ModelTask):
             task = await agent_setup.with_tools(scope, step, task, is_sub_agent=True)
             if only_reads:
@@ -251,9 +252,10 @@ class Team:
 
 def hand_offs(step: Effects) -> list[tuple[Effects, Speaker]]:
     """Each agent that has taken the step over, with the place of its conversation."""
-    places = (_after_hand_off(step, number) for number in count(1))
-    found = ((place, place.at("speaker").recorded(SPEAKER)) for place in places)
-    return [(place, taker) for place, taker in takewhile(lambda pair: pair[1], found) if taker]
+    found: list[tuple[Effects, Speaker]] = []
+    while taker := (place := _after_hand_off(step, len(found) + 1)).at("speaker").recorded(SPEAKER):
+        found.append((place, taker))
+    return found
 
 
 def _after_hand_off(step: Effects, number: int) -> Effects:
@@ -268,11 +270,6 @@ def _work_at(place: Effects) -> str:
         for line in (reply.text.strip(), *map(call_line, reply.calls))
     )
     return head_and_tail("\n".join(filter(None, lines)), _WORK_CHARS)
-
-
-def _keep_current(place: Effects, kind: Kind[Any], value: object) -> None:
-    if place.recorded(kind) != value:
-        place.record(kind, value)
 
 
 def _refuse_if_unenforceable(name: str, task: ProgramTask, only_reads: bool) -> None:

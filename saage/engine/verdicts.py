@@ -1,7 +1,8 @@
-"""Combines the verdicts and feedback of steps into the outcome of the step that holds them."""
+"""Reads `ACTION: pass` verdicts in output and answers, and combines those of several steps."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from saage.engine.outcome import Outcome
@@ -16,12 +17,107 @@ FITTING: dict[Role, tuple[str, ...]] = {
     "check": ("pass", "fail"),
     "status": ("running", "complete", "fail"),
 }
+UNCLEAR = "unclear"
+
+_COLOUR = r"\x1b\[[0-9;]*m"
+# Markdown, colours or an emoji may stand around either word.
+MENTION = re.compile(
+    rf"(action)(?:{_COLOUR}|[*_`~ \t]){{0,16}}:(?:{_COLOUR}|[^\w\x1b]|_){{0,32}}"
+    r"([^\W\d_]+(?:[_-][^\W_]+)*)",
+    re.IGNORECASE,
+)
+_WORDS = {"pass": "pass", "running": "running", "complete": "complete"}
+_WORDS |= dict.fromkeys(("fail", "failed"), "fail")
+# Words that fit no step, but that nobody would write to let something pass.
+_OBJECTION = re.compile(
+    r"fail(s|ure)|reject(ed)?|retry|abort(ed)?|error|block(ed)?|revise|needs[_-]work|unsure|no"
+)
+
+_DECORATION = re.compile(rf"{_COLOUR}|[*_`~\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]")
+_HEADING = re.compile(r"(?:#+ +)?")
+_LINE_START = re.compile(r"""\s*(?:(?:[-+#>=|•(\["']|\d+\.)\s*)*""")
+_SENTENCE_END = re.compile(r"(?:[.!?]|[)}]\s|\s-+\s|[\u2013\u2014])\s*\Z")
+_CLAUSE_END = re.compile(r"[,;:%>|]\s+\Z")
+_LINE_END = re.compile(r"""[ \t)\]|=#"'.!]*""")
+_ASIDE = re.compile(r"[.!]+\s|\s*[\u2013\u2014(]|\s+-+\s")
+_FENCED_OR_QUOTED = re.compile(r"^[ \t]*(?:```.*?^[ \t]*```|>[^\n]*)", re.DOTALL | re.MULTILINE)
+_REACH = 200  # how much of a line is looked at, on either side
+
+
+# Reading a verdict
+
+
+def in_output(mention: re.Match[str]) -> str | None:
+    """A command's. Nobody can be asked again, so a script's prefix does not hide its `fail`."""
+    if verdict := _verdict_of(mention):
+        return verdict
+    before, after = _rest_of_line(mention)
+    word = _WORDS.get(mention[2].lower())
+    if not (is_in_capitals(mention) and _LINE_END.fullmatch(after)) or after[:1] in ("'", '"', "]"):
+        return None
+    return word if word == "fail" or (word != "pass" and _CLAUSE_END.search(before)) else None
+
+
+def _verdict_of(mention: re.Match[str]) -> str | None:
+    """Its word, if that is a known one and stands as a verdict."""
+    word = mention[2].lower()
+    verdict = _WORDS.get(word) or (word if _OBJECTION.fullmatch(word) else None)
+    if verdict is None:
+        return None
+    before, after = _rest_of_line(mention)
+    is_last = _LINE_END.fullmatch(after)
+    if not is_in_capitals(mention):  # logs and YAML have such lines, but indent or prefix them
+        is_closed = is_last or (verdict == "fail" and _ASIDE.match(after))
+        return verdict if _HEADING.fullmatch(before) and is_closed else None
+    # A reason may follow `fail`, but words after `pass` may make it a sentence.
+    is_closed = is_last or _ASIDE.match(after) or verdict not in ("pass", "complete")
+    is_set_off = _LINE_START.fullmatch(before) or _SENTENCE_END.search(before)
+    return verdict if is_set_off and is_closed else None
+
+
+def _rest_of_line(mention: re.Match[str]) -> tuple[str, str]:
+    """The rest of its line, before and after."""
+    text, start, end = mention.string, mention.start(), mention.end()
+    before = text[max(start - _REACH, 0) : start].rpartition("\n")[2]
+    after = text[end : end + _REACH].partition("\n")[0]
+    return _DECORATION.sub("", before), _DECORATION.sub("", after)
+
+
+def is_in_capitals(mention: re.Match[str]) -> bool:
+    """`TRANSACTION:` is another word, but a colour's code may touch this one."""
+    before = _DECORATION.sub(" ", mention.string[max(mention.start() - 16, 0) : mention.start()])
+    return mention[1].isupper() and not before[-1:].isalnum()
+
+
+def in_answers(answers: Sequence[str]) -> str | None:
+    """That of the latest answer that speaks of one. One that cannot be told is UNCLEAR."""
+    return next(filter(None, map(_in_answer, reversed(answers))), None)
+
+
+def _in_answer(answer: str) -> str | None:
+    answer = answer.replace("\r\n", "\n").strip()
+    cited = [range(*c.span()) for c in _FENCED_OR_QUOTED.finditer(answer) if c[0] != answer]
+    said: list[str] = []
+    is_unclear = False  # since the last verdict
+    for mention in MENTION.finditer(answer):
+        verdict, word = _verdict_of(mention), _WORDS.get(mention[2].lower())
+        if verdict and not any(mention.start() in span for span in cited):
+            said.append(verdict)
+            is_unclear = False
+        elif is_in_capitals(mention) or word == "fail":
+            is_unclear |= said[-1:] != [word]
+    if said[-1:] == ["fail"]:
+        return "fail"
+    return UNCLEAR if is_unclear or len(set(said)) > 1 else next(iter(said), None)
 
 
 def choices(role: Role) -> str:
     """The verdicts that fit, as an agent is told them."""
     words = ("running", "complete", "failed") if role == "status" else FITTING[role]
     return " or ".join(f"`ACTION: {word}`" for word in words)
+
+
+# Combining verdicts
 
 
 def verdict(records: Sequence[StepFinished]) -> str | None:

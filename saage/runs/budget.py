@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import math
-import re
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -32,7 +31,6 @@ _LIMITS = {
     "tokens": "a number such as 2000000",
     "seconds": "a time such as 90s, 15m or 8h",
 }
-_INDEX = re.compile(r"\[\d+\]")
 
 
 def parse_budget(pairs: Iterable[str]) -> Budget:
@@ -262,7 +260,7 @@ class Reservations:
         return recorder.shared(cls, lambda: cls(recorder))
 
     def costs(self, step: str) -> Costs:
-        return self._costs[_INDEX.sub("", step)]
+        return self._costs[paths.without_indexes(step)]
 
     def learn(self, record: Record) -> None:
         if isinstance(record, Effect) and record.usage is not None:

@@ -18,9 +18,7 @@ INTERRUPTED = "interrupted"  # the kind of failure of a reply that a person has 
 
 
 def open_chats(history: History) -> list[str]:
-    """The paths of the chat steps that are under way."""
-    chats = (path for path, state in history.steps.items() if state.started.type == "chat")
-    return [path for path in chats if history.is_open(path)]
+    return list(filter(history.is_open, history.paths_of("chat")))
 
 
 def open_replies(history: History) -> list[StepStarted]:

@@ -105,12 +105,9 @@ class Effects(Struct, frozen=True):
 
     def recorded(self, kind: Kind[T]) -> T | None:
         """The result in the ledger, if there is one."""
-        effect = self.effect
-        return (
-            None
-            if effect is None
-            else self.recorder.codec.decode_value(effect.value, kind.value_type)
-        )
+        if (effect := self.effect) is None:
+            return None
+        return self.recorder.codec.decode_value(effect.value, kind.value_type)
 
     def all_recorded(self, kind: Kind[T]) -> list[tuple[Effects, T]]:
         """The results of this kind in the whole step, with their places."""
@@ -148,6 +145,12 @@ class Effects(Struct, frozen=True):
         """The recorded value, or else this one: for a choice that a resume must not change."""
         known = self.recorded(kind)
         return self.record(kind, value) if known is None else known
+
+    def update(self, kind: Kind[T], value: T) -> bool:
+        """Record the value if it differs from the recorded one, and return whether it did."""
+        if is_new := self.recorded(kind) != value:
+            self.record(kind, value)
+        return is_new
 
     async def once(self, kind: Kind[T], perform: Callable[[], Awaitable[T]]) -> T:
         """The recorded result, or else that of `perform`, which must be safe to cut short."""

@@ -21,57 +21,35 @@ _RUN_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 _LOCK_PATIENCE = 0.5
 
 
+class _Child:
+    """A path inside the run's folder. It is built on use, since listing runs needs few of them."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: RunFolder, owner: type) -> Path:
+        return folder.path / self._name
+
+
 class RunFolder:
+    ledger = _Child("ledger.jsonl")
+    logs = _Child("logs")  # masked output that is too long for the ledger
+    definition = _Child("definition")  # copies of the flow's files
+    spares = _Child("spares")  # closed worktrees, which only the same engine can reuse
+    heartbeat = _Child("heartbeat")  # its mtime is when an engine was last alive
+    remote = _Child("remote")  # exists if the run is on another machine; the ledger is then a copy
+    # These may contain secrets, so they are never served.
+    spool = _Child("spool")  # unmasked output of running commands, until there is a masked copy
+    protected = _Child("protected")  # copies of protected files, while a step needs them
+    snapshots = _Child("snapshots")  # the workspace's files over time
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.id = path.name
 
     @property
-    def ledger(self) -> Path:
-        return self.path / "ledger.jsonl"
-
-    @property
-    def logs(self) -> Path:
-        """Masked output that is too long for the ledger."""
-        return self.path / "logs"
-
-    @property
-    def spool(self) -> Path:
-        """Unmasked output of running commands. Never served; deleted once a masked copy exists."""
-        return self.path / "spool"
-
-    @property
-    def protected(self) -> Path:
-        """Copies of protected files, which may hold secrets. Gone once no step needs them."""
-        return self.path / "protected"
-
-    @property
-    def snapshots(self) -> Path:
-        """The workspace's files over time. They may hold secrets, and are never served."""
-        return self.path / "snapshots"
-
-    @property
     def inbox(self) -> Inbox:
         return Inbox(self.path / "inbox")
-
-    @property
-    def definition(self) -> Path:
-        return self.path / "definition"
-
-    @property
-    def spares(self) -> Path:
-        """The folders of closed worktrees, which only the engine that closed them can reuse."""
-        return self.path / "spares"
-
-    @property
-    def heartbeat(self) -> Path:
-        """Its modification time is when an engine was last seen alive."""
-        return self.path / "heartbeat"
-
-    @property
-    def remote(self) -> Path:
-        """Exists if the run was handed to another machine. Its ledger here is then a copy."""
-        return self.path / "remote"
 
     @property
     def is_remote(self) -> bool:

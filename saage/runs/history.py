@@ -197,8 +197,8 @@ class History:
         intent = self.intents.pop(path, None)
         if intent is not None:
             self.last_action_on = self.lines
-        if intent is not None and intent.kind in effect_kinds.WAITS:
-            self._set_waiting(intent.step, False)
+            if intent.kind in effect_kinds.WAITS:
+                self._set_waiting(intent.step, False)
 
     def _set_waiting(self, path: str, is_waiting: bool) -> None:
         state = self.steps[path]
@@ -258,6 +258,13 @@ class History:
     def usage(self) -> Usage:
         root = self.steps.get(paths.ROOT)
         return (root and root.usage) or Usage()
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.ended is not None and self.ended.status == "cancelled"
+
+    def paths_of(self, step_type: str) -> list[str]:
+        return [path for path, state in self.steps.items() if state.started.type == step_type]
 
     def rent(self, now: float) -> float:
         """What the machines cost while an engine was alive on them."""
@@ -331,15 +338,14 @@ class History:
         """None if `id_` is no such id, as a path is not. Refuses one that waits no longer."""
         if not (found := re.fullmatch(r"(.+)@[\d.e-]+", id_ or "")):
             return None
-        question, is_cancelled = (
-            self.intents.get(found[1]),
-            self.ended and self.ended.status == "cancelled",
-        )
-        if question is None or question_id(question) != id_ or is_cancelled:
+        question = self.intents.get(found[1])
+        if question is None or question_id(question) != id_ or self.is_cancelled:
             raise UsageError(f"run {self.created.run_id} no longer waits for this answer")
         return question
 
+    def questions(self) -> list[Intent]:
+        """The gates and agents' questions that are waiting for an answer."""
+        return [intent for intent in self.intents.values() if intent.kind == effect_kinds.QUESTION]
+
     def gate_prompts(self) -> dict[str, str]:
-        """The gates and agents' questions that wait for an answer, by path."""
-        gates = (intent for intent in self.intents.values() if intent.kind == effect_kinds.QUESTION)
-        return {gate.path: effect_kinds.QUESTION.read(gate) for gate in gates}
+        return {gate.path: effect_kinds.QUESTION.read(gate) for gate in self.questions()}

@@ -26,10 +26,6 @@ def orders_of(loop: Effects) -> list[tuple[Effects, Order]]:
     return [(place, place.recorded(ORDER) or Order()) for place in places]
 
 
-def give(loop: Effects, order: Order) -> None:
-    loop.at(_next_part(loop.recorder.history, loop.step)).record(ORDER, order)
-
-
 def _next_part(history: History, loop: str) -> str:
     return f"order[{sum(each.step == loop for each in history.orders) + 1}]"
 
@@ -55,7 +51,7 @@ def loops_to_finish(history: History, name: str, retired: Retired | None = None)
         raise UsageError(f"run {run} has no running climb or counting loop to finish")
     named = [path for path in loops if not name or _is_called(history, path, name)]
     if not named:
-        raise UsageError(f"run {run} has no running loop '{name}'; it has {listed(tuple(loops))}")
+        raise UsageError(f"run {run} has no running loop '{name}'; it has {listed(loops)}")
     chosen = [path for path in named if not _lies_in(history, path, named)]
     climbs = [p for p in loops if history.steps[p].started.type == _CLIMB]
     climbs = [path for path in climbs if paths.within_any(path, chosen)]
@@ -63,14 +59,15 @@ def loops_to_finish(history: History, name: str, retired: Retired | None = None)
     return tuple(dict.fromkeys(chosen))
 
 
-def obey(recorder: Recorder, finish: Finish) -> None:
+def record_finish(recorder: Recorder, finish: Finish) -> None:
     """It passes over a loop that has ended, begun anew or had an order since `finish` was sent."""
     history = recorder.history
     for path in filter(history.is_open, finish.loops):
         state = history.steps[path]
         ordered = (line for line, effect in state.effects.values() if effect.kind == ORDER)
         if max(state.line, state.reopened_on, *ordered) <= finish.line:
-            give(Effects(recorder, path), Order(is_stopped=finish.is_stopped))
+            place = Effects(recorder, path, _next_part(history, path))
+            place.record(ORDER, Order(is_stopped=finish.is_stopped))
 
 
 # Going on
@@ -78,10 +75,7 @@ def obey(recorder: Recorder, finish: Finish) -> None:
 
 def last_climb(history: History) -> str | None:
     """Of those that got as far as their baseline, and are no part of another's experiments."""
-    steps = history.steps
-    climbs = [
-        p for p, state in steps.items() if state.started.type == _CLIMB and state.has_children
-    ]
+    climbs = [path for path in history.paths_of(_CLIMB) if history.steps[path].has_children]
     return next((p for p in reversed(climbs) if not _lies_in(history, p, climbs)), None)
 
 

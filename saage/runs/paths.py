@@ -14,6 +14,7 @@ PERMISSION = "permission["  # plus a number: where an agent program asks for one
 
 _SEPARATOR = re.compile(r"[/\[]")
 _DIGITS = re.compile(r"(\d+)")
+_INDEX = re.compile(r"\[\d+\]")
 
 
 def join(parent: str, segment: str) -> str:
@@ -50,6 +51,11 @@ def common(paths: Iterable[str]) -> str:
     first, *others = paths
     outers = reversed((*enclosing(first), first))
     return next(outer for outer in outers if all(within(path, outer) for path in others))
+
+
+def without_indexes(path: str) -> str:
+    """The same for all iterations and items: `a[1]/b[2]` gives `a/b`."""
+    return _INDEX.sub("", path)
 
 
 def is_in_program(part: str) -> bool:

@@ -15,15 +15,14 @@ from msgspec import UNSET
 
 from saage.errors import Halt, UsageError
 from saage.runs import paths
+from saage.runs.effect_kinds import QUESTION
 from saage.runs.history import History
 from saage.runs.messages import Usage
 from saage.runs.output import CommandResult
 from saage.runs.records import Failure, RunStatus, StepFinished
 from saage.values import entries
 
-_LEAST_BYTES = 4096  # what it costs to open a file, however short
-
-
+_LEAST_BYTES = 4096  # the least that a log counts for, since opening it has a cost
 # Steps inside these write to a private store, not to the flow's.
 _PRIVATE = frozenset({"for_each", "flow", "hill_climb"})
 _READ_AT_ONCE = 32 * 1024 * 1024  # bytes of commands' kept output
@@ -101,8 +100,9 @@ class OpenMessage(OpenQuestion):
 
 def open_gates(history: History) -> list[OpenGate]:
     gates = []
-    for path, prompt in history.gate_prompts().items():
-        step, part = history.intents[path].step, history.intents[path].part
+    for question in history.questions():
+        path, step, part = question.path, question.step, question.part
+        prompt = QUESTION.read(question)
         if not part or paths.PERMISSION in part:
             gates.append(OpenGate(path, prompt))
         elif part.startswith(paths.MESSAGE):

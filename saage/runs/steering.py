@@ -15,7 +15,7 @@ from saage.runs.effect_kinds import HEARD, SAID, Heard
 from saage.runs.effects import Effects
 from saage.runs.history import History
 from saage.runs.inbox import Finish, Said
-from saage.runs.loop_orders import obey
+from saage.runs.loop_orders import record_finish
 from saage.runs.recorder import Recorder
 from saage.runs.records import RunStatus
 from saage.runs.said import SaidState, is_for
@@ -41,7 +41,7 @@ def take_in(recorder: Recorder) -> None:
             recorder.warn(f"ignored a message that could not be read: {error}")
         else:
             if isinstance(said, Finish):
-                obey(recorder, said)
+                record_finish(recorder, said)
             elif said is not None:
                 record_said(recorder, said)
         recorder.sync_now()

@@ -9,9 +9,9 @@ from support.repos import git, make_dirty, run_until_killed
 from support.steps import after, agent, failure, gate, mark, save, sh, step
 
 import saage
-from saage.engine.finish import finish as finish_here
 from saage.engine.options import Resume
 from saage.engine.run_context import Hooks
+from saage.engine.steering import finish as finish_here
 from saage.runs.folder import RunFolder
 from saage.runs.inbox import Finish
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from saage.engine import agent_setup, captures, climbed_skills, verdict_text, verdicts
+from saage.engine import agent_setup, captures, climbed_skills, verdicts
 from saage.engine.continuation import prompt_for
 from saage.engine.node import StepNode
 from saage.engine.outcome import Outcome, StepFailed
@@ -98,7 +98,7 @@ class Node(StepNode[steps.Agent, Plan]):
         result, misfit = answers[-1] if answers else "", ""
         if self.step.schema is not None:
             result, misfit = captures.fitting_json(answers, self.step.schema)
-        verdict = verdict_text.in_answers(answers)
+        verdict = verdicts.in_answers(answers)
         return _Reading(result, values, verdict, unmatched, misfit)
 
     def _review(self, scope: Scope, answers: list[str]) -> str:
@@ -121,7 +121,7 @@ class Node(StepNode[steps.Agent, Plan]):
         outcome = Outcome(result=reading.result)
         verdict = "fail" if _is_in_doubt(scope, reading) else reading.verdict
         # An agent that did not finish has given no verdict, whatever it said on the way.
-        outcome.verdict = None if ending.failure or verdict == verdict_text.UNCLEAR else verdict
+        outcome.verdict = None if ending.failure or verdict == verdicts.UNCLEAR else verdict
         outcome.passes = outcome.verdict == "pass"
         problem = _problem(ending, reading)
         if problem or (scope.judged and not outcome.passes):
@@ -144,11 +144,11 @@ def _problem(ending: Ending, reading: _Reading) -> tuple[FailureKind, str] | Non
 
 def _is_in_doubt(scope: Scope, reading: _Reading) -> bool:
     """Any agent under a check can fail it, so any of them must be understood."""
-    return scope.judged and scope.role != "status" and reading.verdict == verdict_text.UNCLEAR
+    return scope.judged and scope.role != "status" and reading.verdict == verdicts.UNCLEAR
 
 
 def _names_a_verdict(instructions: str) -> bool:
-    return any(map(verdict_text.is_in_capitals, verdict_text.MENTION.finditer(instructions)))
+    return any(map(verdicts.is_in_capitals, verdicts.MENTION.finditer(instructions)))
 
 
 async def _record_prompt(scope: Scope, task: Task, team: Team) -> None:

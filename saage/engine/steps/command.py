@@ -6,7 +6,7 @@ import asyncio
 import re
 from dataclasses import replace
 
-from saage.engine import captures, verdict_text, verdicts
+from saage.engine import captures, verdicts
 from saage.engine.command_text import command_text
 from saage.engine.node import StepNode
 from saage.engine.outcome import Outcome, StepFailed, failed
@@ -133,14 +133,14 @@ def _last_lines(**tails: str) -> list[str]:
 
 def _verdict(scope: Scope, output: CommandOutput) -> str | None:
     logs = scope.effects.recorder.logs
-    mention = last_match(output.stdout, logs, verdict_text.MENTION, verdict_text.in_output)
-    return verdict_text.in_output(mention) if mention else None
+    mention = last_match(output.stdout, logs, verdicts.MENTION, verdicts.in_output)
+    return verdicts.in_output(mention) if mention else None
 
 
 def _warn_of_near_verdict(scope: Scope, output: CommandOutput) -> None:
     """Its last line is where a script that meant to give one would have put it."""
     line = output.stdout.tail(scope.effects.recorder.logs, 200).rstrip().rpartition("\n")[2]
-    mentions = filter(verdict_text.is_in_capitals, verdict_text.MENTION.finditer(line))
+    mentions = filter(verdicts.is_in_capitals, verdicts.MENTION.finditer(line))
     if output.exit == 0 and (mention := next(mentions, None)):
         choices = verdicts.choices(scope.role or "check")
         scope.warn(f"`{mention[0]}` does not count as a verdict; print {choices} on its own line")

@@ -169,10 +169,10 @@ class Node(StepNode[steps.SubFlow, dict[str, Any]]):
 
 def _is_set(scope: Scope, written: object) -> bool:
     """An unset name stays so in the sub-flow, whose commands would take "" for a real value."""
-    if (
-        not isinstance(written, str)
-        or not templates.render_noting(written, scope.store, scope.warn)[1]
-    ):
+    if not isinstance(written, str):
+        return True
+    _, unset = templates.render_noting(written, scope.store, scope.warn)
+    if not unset:
         return True
     marked = templates.with_unset_marked(written, scope.store)
     refuse_unset_in_path(marked)
@@ -183,9 +183,6 @@ class RootNode(StepNode[steps.SubFlow, None]):
     def __init__(self, flow: Flow, hydrate: Hydrate) -> None:
         super().__init__(steps.SubFlow(id=paths.ROOT, flow=flow.name, on_failure="stop"), hydrate)
         self._runner = FlowRunner(flow, hydrate)
-
-    def render(self, scope: Scope) -> None:
-        return None
 
     async def perform(self, scope: Scope, plan: None) -> Outcome:
         return await self._runner.run(scope)

@@ -114,9 +114,6 @@ class ItemNode(StepNode[Item, None]):
         self.concurrent = True
         self._body = Body(step.body, hydrate)
 
-    def render(self, scope: Scope) -> None:
-        return None
-
     async def perform(self, scope: Scope, plan: None) -> Outcome:
         return outcome_of(scope, await self._body.run(scope.layered()))
 
@@ -154,7 +151,7 @@ def _outcome(
         if not plan.keep_going:
             counts += f"; max_failures is {plan.max_failures}"
         elif all(isinstance(item, str) for item in failed):
-            counts += f": {listed(tuple(head_and_tail(item, 200) for item in failed))}"
+            counts += f": {listed(head_and_tail(item, 200) for item in failed)}"
         if unstarted := len(items) - len(records):
             counts += f"; {unstarted} did not start"
         outcome.failure = replace(outcome.failure, message=f"{outcome.failure.message}\n({counts})")

@@ -60,7 +60,7 @@ async def _show_changes(scope: Scope) -> bool:
     else:
         changed = scope.tracker.files_changed_by(paths.ROOT) if scope.tracker else {}
     if changed:
-        names = listed(tuple(f"{path} ({word})" for path, word in changed.items()))
+        names = listed(f"{path} ({word})" for path, word in changed.items())
         text = f"changed so far: {names}. See the changes with: {shlex.join(command)}"
         scope.effects.recorder.append(Notice(path=scope.path, text=text, warning=False))
     return bool(changed)

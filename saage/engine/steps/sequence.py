@@ -14,8 +14,5 @@ class Node(StepNode[steps.Sequence, None]):
         super().__init__(step, hydrate)
         self._body = Body(step.body, hydrate)
 
-    def render(self, scope: Scope) -> None:
-        return None
-
     async def perform(self, scope: Scope, plan: None) -> Outcome:
         return outcome_of(scope, await self._body.run(scope))

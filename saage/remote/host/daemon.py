@@ -16,10 +16,9 @@ from typing import Any, NoReturn
 from msgspec.structs import replace
 
 from saage.engine import local_runs
-from saage.engine.finish import finish
 from saage.engine.options import Start, resume_of, start_of
 from saage.engine.run_context import Hooks
-from saage.engine.say import say
+from saage.engine.steering import finish, say
 from saage.errors import UsageError
 from saage.files import write_whole
 from saage.providers.catalog import KEY_VARIABLES

@@ -11,29 +11,12 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from saage.errors import StepError
-from saage.spec.templates.problems import UNSET, TemplateProblem, failure
+from saage.spec.templates.problems import UNSET as UNSET
+from saage.spec.templates.problems import TemplateProblem as TemplateProblem
+from saage.spec.templates.problems import failure
 
 if TYPE_CHECKING:
     from saage.spec.templates.compiler import Reads
-
-__all__ = [
-    "UNSET",
-    "RenderedCommand",
-    "TemplateProblem",
-    "command_names",
-    "evaluate",
-    "expression_names",
-    "holds",
-    "is_template",
-    "mentioned_names",
-    "render",
-    "render_command",
-    "render_noting",
-    "render_value",
-    "step_ids_read",
-    "template_names",
-    "with_unset_marked",
-]
 
 Names = Mapping[str, Any]
 Warn = Callable[[str], None]
