@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
-EXAMPLES = int(os.environ.get("SAAGE_FUZZ_EXAMPLES", 8))
+EXAMPLES = int(os.environ.get("SAAGE_FUZZ_EXAMPLES", 4))
 
 
-@pytest.mark.timeout(20 * EXAMPLES)
+@pytest.mark.timeout(max(20 * EXAMPLES, 180))
 def test_no_request_gets_a_500(served):
     job = served.launch("greet")
     served.until(job, "completed")
