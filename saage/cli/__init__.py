@@ -18,35 +18,18 @@ from saage import __version__
 from saage.errors import InvalidFile, UsageError, is_exhaustion, system_message
 
 # A command's module loads only when the command is used.
-_MODULES = {
-    "run": "run",
-    "resume": "run",
-    "finish": "run",
-    "approve": "run",
-    "reject": "run",
-    "say": "run",
-    "diff": "changes",
-    "undo": "changes",
-    "fork": "run",
-    "compare": "changes",
-    "apply": "changes",
-    "cancel": "runs",
-    "runs": "runs",
-    "prune": "runs",
-    "logs": "runs",
-    "report": "runs",
-    "validate": "flow_development",
-    "graph": "flow_development",
-    "schema": "flow_development",
-    "new": "flow_development",
-    "test": "flow_development",
-    "flows": "flows",
-    "setup": "setup",
-    "doctor": "setup",
-    "mcp": "servers",
-    "remote": "remote",
-    "serve": "servers",
+_COMMANDS = {
+    "run": ("run", "resume", "finish", "approve", "reject", "say", "fork"),
+    "changes": ("diff", "undo", "compare", "apply"),
+    "runs": ("cancel", "runs", "prune", "logs", "report"),
+    "flow_development": ("validate", "graph", "schema", "new", "test"),
+    "flows": ("flows",),
+    "setup": ("setup", "doctor"),
+    "remote": ("remote",),
+    "servers": ("serve", "mcp"),
 }
+_MODULES = {command: module for module, commands in _COMMANDS.items() for command in commands}
+
 _WANTS_JSON = "saage.json"
 
 

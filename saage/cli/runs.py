@@ -39,10 +39,13 @@ def runs(as_json: bool) -> None:
     """
     infos = api.list_runs()
     if away := [info.run_id for info in infos if info.target and info.status == "running"]:
-        from saage.remote.remote_run import refresh_running
+        from saage.remote.remote_run import refresh_quickly
 
-        refresh_running(away, say)
+        errors = refresh_quickly(away, say)
         infos = api.list_runs()
+        for info in infos:
+            if info.status == "running" and (error := errors.get(info.run_id)):
+                say(f"warning: run {info.run_id} is shown as it was last seen: {error}")
     if as_json:
         sys.stdout.buffer.write(msgspec.json.encode(infos) + b"\n")
     elif not infos:

@@ -41,7 +41,6 @@ from saage.remote.secrets import Needs
 from saage.remote.ssh import connect
 from saage.remote.targets import Target, all_targets
 from saage.runs.folder import RunFolder
-from saage.runs.run_list import read_info
 
 _HANDOFF_FILE = "handoff.json"
 
@@ -233,17 +232,15 @@ def refresh(
         return error
 
 
-def refresh_running(run_ids: Iterable[str], say: Say) -> None:
-    """For `saage runs`. A box that is down gives a warning, after a short timeout."""
+def refresh_quickly(run_ids: Iterable[str], say: Say) -> dict[str, UsageError | None]:
+    """Refresh several runs at once, with a short timeout. Returns each run's error, if any."""
 
-    def update(run_id: str) -> None:
+    def update(run_id: str) -> UsageError | None:
         try:
-            run = RemoteRun.find(run_id)
-            outcome = refresh(run, say, patience=QUICK_SECONDS)
-            info = read_info(run.folder)
-            if isinstance(outcome, Unreachable) and info and info.status == "running":
-                raise outcome
+            outcome = refresh(RemoteRun.find(run_id), say, patience=QUICK_SECONDS)
         except UsageError as error:
-            say(f"warning: run {run_id} is shown as it was last seen: {error}")
+            return error
+        return outcome if isinstance(outcome, Unreachable) else None
 
-    in_parallel(update, list(run_ids))
+    ids = list(run_ids)
+    return dict(zip(ids, in_parallel(update, ids), strict=True))

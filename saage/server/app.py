@@ -52,14 +52,6 @@ def serve(settings: Settings, say: Callable[[str], None]) -> None:
     with _listen(settings.host, settings.port) as listener:
         address, port = listener.getsockname()[:2]
         state = ServerState(replace(settings, port=port))
-        config = uvicorn.Config(
-            create_app(state, token),
-            access_log=False,  # the start-up link holds the token
-            log_level="warning",
-            server_header=False,
-            ws="none",
-            timeout_graceful_shutdown=5,
-        )
         # A token from the environment is not printed, since a service's output is logged.
         sign_in = f" with the token in {TOKEN_VARIABLE}" if chosen else f"?token={quote(token)}"
         greeting = f"saage is serving at {state.settings.address}/{sign_in}"
@@ -72,17 +64,15 @@ def serve(settings: Settings, say: Callable[[str], None]) -> None:
             state.runs.read_ahead()
             home.home(state)
         sys.setswitchinterval(0.001)  # a thread that folds a long ledger must let the others in
-        _Server(config, partial(say, greeting)).run([listener])
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None]) -> None:
-        super().__init__(config)
-        self._on_ready = on_ready
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        self._on_ready()
+        config = uvicorn.Config(
+            _create_app(state, token, partial(say, greeting)),
+            access_log=False,  # the start-up link contains the token
+            log_level="warning",
+            server_header=False,
+            ws="none",
+            timeout_graceful_shutdown=5,
+        )
+        uvicorn.Server(config).run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -97,11 +87,11 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def create_app(state: ServerState, token: str) -> FastAPI:
+def _create_app(state: ServerState, token: str, on_ready: Callable[[], None]) -> FastAPI:
     app = FastAPI(
         title="saage",
         version=__version__,
-        lifespan=_lifespan,
+        lifespan=lambda _: _running(state, on_ready),
         openapi_url="/api/openapi.json",
         docs_url=None,  # these two pages load their scripts from another site
         redoc_url=None,
@@ -122,10 +112,11 @@ def create_app(state: ServerState, token: str) -> FastAPI:
 
 
 @asynccontextmanager
-async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    tasks = [asyncio.create_task(work) for work in app.state.saage.background()]
+async def _running(state: ServerState, on_ready: Callable[[], None]) -> AsyncIterator[None]:
+    tasks = [asyncio.create_task(work) for work in state.background()]
     for task in tasks:
         task.add_done_callback(lambda done: done.cancelled() or done.result())  # logs a crash
+    on_ready()  # the socket is listening already
     yield
     for task in tasks:
         task.cancel()

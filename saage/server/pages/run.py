@@ -83,11 +83,12 @@ def run(
             detail.entries = [entry for entry in detail.entries if entry.kind != "note"]
     # A first experiment must not take the log away from someone who is reading it.
     shows_climb = all_climbs and ("log" not in had or any(v.startswith("climb-") for v in had))
+    unreachable = state.remote_errors.get(job_id) if job.status == "running" else None
     is_chat, listed = job.flow == "chat", state.settings.flow_files()
     return as_page(
         "run.html",
         job=job,
-        out_of_reach=state.remote_runs.problems.get(job_id) if job.status == "running" else None,
+        out_of_reach=str(unreachable or ""),
         nodes=nodes,
         selection=selection,
         controls=controls,
