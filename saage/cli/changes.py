@@ -81,7 +81,7 @@ def _subject(run_id: str, step: str) -> str:
 @_stat
 @json_option("Print it all as one JSON object.")
 def compare(run_id: str, other: str, stat: bool, as_json: bool) -> None:
-    """Show two runs side by side, and the diff from the first one's files to the second's.
+    """Compare two runs' results and files. The diff goes from the first to the second.
 
     \b
     Example:
@@ -104,7 +104,7 @@ def compare(run_id: str, other: str, stat: bool, as_json: bool) -> None:
 @click.command()
 @run_argument
 def apply(run_id: str) -> None:
-    """Merge the changes of a fork or a --worktree run into your workspace.
+    """Merge a fork or a --worktree run into your workspace.
 
     Your edits are kept. If there is a conflict, nothing is changed.
 

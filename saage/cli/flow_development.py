@@ -56,7 +56,7 @@ def new(name: str, source: str | None) -> None:
 @click.argument("flows", metavar="FLOW...", nargs=-1, required=True, shell_complete=complete_flow)
 @_sets
 def validate(flows: tuple[str, ...], sets: tuple[str, ...]) -> None:
-    """Check each FLOW, and report every problem with its file and line.
+    """Check each FLOW for errors. Each is reported with its file and line.
 
     \b
     Example:
@@ -120,7 +120,7 @@ def _load(source: str, sets: tuple[str, ...]) -> Flow:
 @click.option("--record", metavar="RUN", help="First write a script that replays this run.")
 @click.option("--script", metavar="FILE", help="Use this script instead of script.yaml.")
 def test(flows: tuple[str, ...], record: str | None, script: str | None) -> None:
-    """Run each FLOW offline, in a scratch copy, and check what its script.yaml expects.
+    """Test each FLOW offline against its script.yaml. It runs in a temporary copy.
 
     \b
     Example:

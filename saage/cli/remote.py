@@ -82,7 +82,7 @@ def remote() -> None:
 
 @remote.command()
 def init() -> None:
-    """Create saage's ssh key, and check ssh and your [storage] settings.
+    """Create saage's ssh key, and check ssh and [storage].
 
     \b
     Example:
@@ -108,7 +108,7 @@ def init() -> None:
 def add_target(
     name: str, host: str, user: str | None, port: int | None, key: str | None, hourly_usd: float
 ) -> None:
-    """Add a remote machine as the target NAME, or update it, and test the connection.
+    """Add or update the remote machine NAME, and test it.
 
     \b
     Example:
@@ -154,7 +154,7 @@ def list_(as_json: bool) -> None:
 @click.option("--forget", is_flag=True, help="Only remove these targets from the list.")
 @click.option("--dry-run", is_flag=True, help="Only list what would be removed.")
 def cleanup(names: tuple[str, ...], forget: bool, dry_run: bool) -> None:
-    """Delete fetched runs and unused installs from the targets, and forget terminated ones.
+    """Delete fetched runs and unused installs from the targets. Terminated ones are forgotten.
 
     \b
     Example:
@@ -183,7 +183,7 @@ def cleanup(names: tuple[str, ...], forget: bool, dry_run: bool) -> None:
     "--wait", default="20m", show_default=True, metavar="TIME", help="Time allowed to boot."
 )
 def spawn(gpu: str | None, name: str | None, region: str | None, wait: str) -> None:
-    """Rent a Lambda Cloud machine as a target, and print the target's name.
+    """Rent a Lambda Cloud machine, and print its target name.
 
     \b
     Example:
@@ -307,7 +307,7 @@ def kill(run_id: str, target: str | None) -> None:
 @click.option("--dest", metavar="DIR", help="Where to put them; by default results/<run id>.")
 @click.option("--all", "whole", is_flag=True, help="Also fetch large files that git ignores.")
 def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
-    """Download RUN's artifacts, outputs, changed and kept files, ledger and commits.
+    """Download RUN's results: its files, outputs, ledger and commits.
 
     \b
     Example:
@@ -349,7 +349,7 @@ def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
 @_idle
 @model_options
 def resume(run_id: str, **options: Any) -> None:
-    """Resume RUN in the background on its machine, or on another one with --target.
+    """Resume RUN in the background. With --target, move it to another machine.
 
     \b
     Example:
@@ -431,7 +431,7 @@ def _print_log(
 @remote.command()
 @_json
 def ps(as_json: bool) -> None:
-    """List the runs on each target, including orphaned runs and idle machines that still bill.
+    """List the runs on each target. Also shows orphaned runs, and idle machines that bill.
 
     \b
     Example:

@@ -107,7 +107,7 @@ def resume(run_id: str | None, **options: Any) -> None:
 @click.option("--detach", is_flag=True, help="Continue in the background.")
 @_display_options
 def finish(run_id: str, step: str | None, **options: Any) -> None:
-    """End RUN's climb or counting loop early, and continue with the steps after it.
+    """End RUN's climb or counting loop early. The steps after it then run.
 
     STEP names the loop. A stopped run is resumed, and its commands run even if its budget is
     used up.
@@ -145,7 +145,7 @@ def finish(run_id: str, step: str | None, **options: Any) -> None:
 @click.option("--detach", is_flag=True, help="Run in the background.")
 @_display_options
 def fork(first: str, step: str, **options: Any) -> None:
-    """Start a new run from just before a STEP or an agent's turn in RUN.
+    """Start a new run from just before a STEP or turn of RUN.
 
     The new run works in a worktree, with the files as they were. Earlier steps are not run again.
 
@@ -185,7 +185,7 @@ reject = _answer_command("reject", False, "use the staging bucket")
 @force_option
 @_display_options
 def say(run_id: str, text: str, to: str | None, **options: Any) -> None:
-    """Send a message to RUN's running agents, or to the next one that starts.
+    """Send a message to RUN's agents. If none is running, the next one gets it.
 
     If an agent has asked a question, or the run is a chat, TEXT answers it and the run continues.
 

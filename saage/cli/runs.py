@@ -141,7 +141,7 @@ def report(run_id: str | None, format_: Format) -> None:
 @click.command()
 @run_argument
 def cancel(run_id: str) -> None:
-    """Stop RUN and all its commands, even if its saage process has died.
+    """Stop RUN and all its commands. This works even if its saage process has died.
 
     \b
     Example:

@@ -22,7 +22,7 @@ from saage.errors import UsageError
 @click.option("--host", help="The address to listen on. Default: 127.0.0.1.")
 @click.option("--port", type=click.IntRange(0, 65535), help="Default: 8321. 0 picks a free one.")
 def serve(flow_paths: tuple[str, ...], host: str | None, port: int | None) -> None:
-    """Launch, watch and approve runs in the browser, or through a JSON API.
+    """Serve web pages and a JSON API to launch and watch runs.
 
     The flags add to, or override, ~/.saage/server.yaml. Runs continue when the server stops.
 

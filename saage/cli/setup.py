@@ -72,7 +72,7 @@ _SKILL_MESSAGES = {
     help="A coding agent to connect to saage, or all that are found. Repeatable.",
 )
 def setup(key_stdin: bool, no_check: bool, wire: tuple[str, ...], **flags: Any) -> None:
-    """Save a default provider and its key, and connect your coding agents.
+    """Save a provider and its key, and connect coding agents.
 
     It is interactive unless you pass --provider, --model, --key-stdin or --wire.
 
