@@ -39,7 +39,7 @@ def flows() -> None:
 @flows.command("list")
 @json_option("Print a JSON list, with each flow's knobs.")
 def list_(as_json: bool) -> None:
-    """List the project's flows, your installed flows and the built-in ones.
+    """List the project, installed and built-in flows.
 
     \b
     Example:
@@ -60,7 +60,7 @@ def list_(as_json: bool) -> None:
 @flows.command()
 @click.argument("flow", shell_complete=complete_flow)
 def view(flow: str) -> None:
-    """Show where FLOW is, its knobs, and the commands, tools and secrets that it uses.
+    """Show FLOW's path, knobs, commands, tools and secrets.
 
     \b
     Example:

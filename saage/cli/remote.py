@@ -307,7 +307,7 @@ def kill(run_id: str, target: str | None) -> None:
 @click.option("--dest", metavar="DIR", help="Where to put them; by default results/<run id>.")
 @click.option("--all", "whole", is_flag=True, help="Also fetch large files that git ignores.")
 def fetch(run_id: str | None, dest: str | None, whole: bool) -> None:
-    """Download RUN's results: its files, outputs, ledger and commits.
+    """Download RUN's files, outputs, ledger and commits.
 
     \b
     Example:
