@@ -1,8 +1,8 @@
-"""Writes a commit's files into a folder, and later only those that differ.
+"""Writes a commit's files into a folder, and later rewrites only those that differ.
 
-It remembers the status of each file as it wrote it. No write, link or chmod leaves a file's change
-time as it was, so one `lstat` tells that a file is untouched. Git's index cannot: it goes by whole
-seconds. All this is in memory, so after a kill no file is trusted.
+It remembers the status of each file as it wrote it. Every write, link or chmod updates a file's
+ctime, so one `lstat` shows that a file is untouched. Git's index cannot show that, since it uses
+whole seconds. All this is in memory, so after a kill no file is trusted.
 """
 
 from __future__ import annotations
@@ -29,24 +29,24 @@ _TICK_MS = 20
 
 class _Folder(NamedTuple):
     status: Status | None  # None: list it each time
-    traits: object
+    metadata: object
 
 
 class Checkout:
     def __init__(self, git: Git, top: Path, index: Path, usual: int, varied: set[str]) -> None:
-        """`git` is the run's. It adds to `varied` each file that it has had in two versions."""
+        """`git` is the run's repository. Each file whose content changes is added to `varied`."""
         self.top, self.index = top, index
         self.commit = ""
         self.entries: dict[str, TreeEntry] = {}
         self.is_reusable = True
-        self.is_at_rest = False  # nothing has been at work in it since the last look
+        self.is_idle = False  # no process has used it since the last `look`
         self.indexed: set[str] | None = None  # the files in its index, if that is known
         self._git, self._usual, self._varied = git, usual, varied
         self._modes: Modes = {}
-        self._files: dict[str, Status] = {}  # those that are as they were written
+        self._files: dict[str, Status] = {}  # the files that are unchanged since they were written
         self._folders: dict[str, _Folder] = {}  # likewise; each ends in `/`, but for the top
         self._wanted: set[str] = set()  # the folders that it should have
-        self._strays: set[str] = set()  # what else those folders have been seen to hold
+        self._strays: set[str] = set()  # unexpected entries found in those folders
         self._counts: Counter[str] = Counter()  # by folder, of the commit's files
         self._indexed_commit = ""
         self._index_status: Status | None = None
@@ -57,12 +57,12 @@ class Checkout:
 
     @property
     def is_intact(self) -> bool:
-        """Whether the last look found all that was written, whatever else it found."""
+        """Whether the last `look` found every written file unchanged. There may be extra files."""
         return len(self._files) == len(self.entries) and self._wanted <= self._folders.keys()
 
     def look(self) -> None:
         """Find what has been touched or added."""
-        if self.is_at_rest:
+        if self.is_idle:
             return
         if self._index_status != status_of(self.index):
             self._forget("")
@@ -70,7 +70,7 @@ class Checkout:
         for prefix in sorted(self._folders):
             folder, place = self._folders.get(prefix), os.path.join(self.top, prefix[:-1])
             if folder and (folder.status is None or folder.status != status_of(place)):
-                if folder.traits == _traits(place):
+                if folder.metadata == _metadata(place):
                     self._list(prefix)
                 else:
                     self._forget(prefix)
@@ -82,7 +82,7 @@ class Checkout:
             self._varied.add(path)
 
     def others(self) -> list[str]:
-        """What the last look did not find untouched: files, links and whole folders."""
+        """The files, links and folders that the last `look` found changed or added."""
         paths = (self._strays | self._lost()) - {".git"}
         known = {"", *self._folders}  # the rest may lie behind a link
         return [
@@ -92,7 +92,7 @@ class Checkout:
         ]
 
     def other_files(self, skipped: Collection[str] = ()) -> set[str]:
-        """The files and links in `others`, but for those at or under the names `skipped`."""
+        """The files and links in `others`, except those at or under the names in `skipped`."""
         found: set[str] = set()
         for path in self.others():
             if set(path.split("/")).isdisjoint(skipped):
@@ -103,7 +103,7 @@ class Checkout:
         return found
 
     def may_have_empty_folders(self) -> bool:
-        """Besides those of the commit, and those in caches."""
+        """Not counting the commit's own empty folders, or those in caches."""
         if not self._wanted <= folders_of([*+self._counts, *self._modes]):
             return True
         others = self.others()
@@ -115,14 +115,14 @@ class Checkout:
         self._index_status = status_of(place)
 
     def note_index(self, names: set[str], commit: str) -> None:
-        """The index now holds these files, as that commit has them."""
+        """Record that the index now has these files, as in that commit."""
         for path in self._files.keys() - names:
             del self._files[path]
         self.indexed, self._indexed_commit = names, commit
         self._index_status = status_of(self.index)
 
     def clear(self) -> None:
-        """Delete what the last look did not find untouched."""
+        """Delete everything that the last `look` found changed or added."""
         others, self._strays = self.others(), set()
         for path in others:
             try:
@@ -135,7 +135,7 @@ class Checkout:
         self, commit: str, modes: Modes, links: Mapping[str, str], workspace: Path, also: set[str]
     ) -> None:
         """Write what is missing or differs, and the files `also`. It deletes no strays."""
-        self.is_at_rest = False
+        self.is_idle = False
         self._index_status = None  # if this fails midway, nothing is trusted
         stale = self._take_entries(commit) | changed_modes(self._modes, modes) | also
         self._modes = modes
@@ -174,9 +174,9 @@ class Checkout:
         self._remember(paths, links)
 
     def _lost(self) -> set[str]:
-        """The commit's files that are not untouched."""
-        is_whole = len(self._files) == len(self.entries)
-        return set() if is_whole else self.entries.keys() - self._files.keys()
+        """The commit's files that were changed or deleted."""
+        is_complete = len(self._files) == len(self.entries)
+        return set() if is_complete else self.entries.keys() - self._files.keys()
 
     def _take_entries(self, commit: str) -> set[str]:
         """Returns the paths that differ from the last commit's."""
@@ -209,9 +209,9 @@ class Checkout:
         for prefix, status in folders.items():
             self._folders.pop(prefix, None)
             is_reached = not prefix or prefix[: prefix.rfind("/", 0, -1) + 1] in self._folders
-            if status and is_reached and (traits := _traits(start + prefix[:-1])):
+            if status and is_reached and (metadata := _metadata(start + prefix[:-1])):
                 self._folders[prefix] = _Folder(
-                    status if status[_CHANGE_TIME] < now else None, traits
+                    status if status[_CHANGE_TIME] < now else None, metadata
                 )
         self._strays -= {p for p in self._strays if p in self._files or f"{p}/" in self._folders}
         for prefix in folders.keys() & self._folders.keys():
@@ -219,7 +219,7 @@ class Checkout:
         self.note_index(set(self.entries), self.commit)
 
     def _clock_after(self, statuses: Iterable[Status | None]) -> int:
-        """The file system's time. A file can change again within one tick, and keep its status."""
+        """The file system's time, after waiting for it to pass these statuses' change times."""
         newest = max((status[_CHANGE_TIME] for status in statuses if status), default=0)
         for _ in range(_TICK_MS):
             os.utime(self.index.parent)
@@ -229,7 +229,7 @@ class Checkout:
         return now
 
     def _touched(self) -> list[str]:
-        """Most of a look's time goes here, and short paths save a third of it."""
+        """The changed files. This is most of the cost of `look`; relative paths save a third."""
         found, lstat = [], os.lstat
         with ExitStack() as stack:
             start, top = os.path.join(self.top, ""), None
@@ -259,8 +259,8 @@ class Checkout:
             self._strays.add(prefix[:-1])
 
 
-def _traits(folder: str) -> object:
-    """What can be changed of a folder besides what it holds. None if it is no folder."""
+def _metadata(folder: str) -> object:
+    """A folder's mode, owner and extended attributes. None if it is not a folder."""
     try:
         status = os.lstat(folder.rstrip(os.sep))
     except OSError:

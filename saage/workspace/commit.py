@@ -1,8 +1,8 @@
 """Commits a run's own edits to the user's repository, and leaves the user's work as it was.
 
-A commit is never a picture of the files. The run's edits are taken from its snapshots and merged,
-three-way, into HEAD's version of each file and into the index's. They are merged as blobs, after
-the user's line-ending rules and filters, since only in that form do the three sides compare.
+It never commits the files as they are on disk. The run's edits are taken from its snapshots and
+merged, three-way, into HEAD's and the index's version of each file. They are merged as blobs, after
+the user's line-ending rules and filters, because only then are the three sides comparable.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from saage.workspace.snapshots import Edit, Snapshots, edits_in, overall
 from saage.workspace.user_repository import Blob, UserRepository
 from saage.workspace.walk import folders_above
 
-HOOKS = "git:hooks"  # ends the path of the work in which hooks run; no id has a colon
+HOOKS = "git:hooks"  # the last part of the path of a hook run; step ids have no colon
 
 Choose = Callable[[Collection[str]], Iterable[str]]  # among paths from the workspace
 _Author = Literal["run", "hook", "user"]  # an undo or a rewind is the run's
@@ -42,7 +42,7 @@ class Plan(Struct, frozen=True):
     old_index: str
     new_index: str
     count: int  # of the snapshots that it covers
-    stash: str  # the user's latest, to tell whether a hook has left one
+    stash: str  # the latest stash, to detect one that a hook left
     nested: list[str]  # repositories inside this one, whose changed files it leaves out
 
 
@@ -73,7 +73,7 @@ class Planner:
         plan = Plan(self._branch, self._parent, "", "", "", count, stash, nested)
         if not (starts := self._starts()):
             return plan
-        repository.refuse_midway()
+        repository.check_not_merging()
         pending = {p: made for p in starts if (made := _since(self._changes[p], starts[p][0]))}
         conflicts = self._copies(pending)
         wanted = {p: m for p, m in pending.items() if p in head or not (m[0].old or p in conflicts)}
@@ -120,7 +120,7 @@ class Planner:
         return listed(sorted(map(self._repository.name, paths)))
 
     def _adds_secret(self, path: str, blob: Blob) -> bool:
-        """Snapshots are searched first, since reading a blob costs a process."""
+        """Checks the snapshots first, since reading a blob starts a process."""
 
         def secrets(data: bytes) -> set[str]:
             text = MASK.sub("", os.fsdecode(data))
@@ -133,7 +133,7 @@ class Planner:
         return bool(secrets(git.read(blob)) - secrets(git.read(self._head.get(path))))
 
     def _leave_out(self) -> list[str]:
-        """Forget the files that git ignores by now, and those of the repositories returned."""
+        """Drop the files that are ignored or in nested repositories, and return the latter."""
         repository, workspace = self._repository, self._repository.prefix.rstrip("/")
 
         @cache
@@ -151,10 +151,11 @@ class Planner:
         return sorted(set(nested.values()))
 
     def _starts(self) -> dict[str, list[int]]:
-        """For each file with new edits, the snapshots at which those may begin, the best first.
+        """For each file with new edits, the snapshots at which those edits may begin, best first.
 
-        They begin after the run's last commit of the file, or after somebody else's. A commit that
-        HEAD has lost was reset, or else it was amended, and then only the later edits may merge.
+        They begin after the last commit of the file, by the run or by anyone else. If HEAD no
+        longer has one of the run's commits, it was reset or amended. After an amend, only the later
+        edits may merge.
         """
         git, parent = self._repository.git, self._parent
         first, *own = self._snapshots.commits
@@ -179,7 +180,7 @@ class Planner:
         return starts
 
     def _copies(self, pending: dict[str, list[_Change]]) -> set[str]:
-        """The run's new files that are one of the user's untracked files under another name."""
+        """The run's new files that are copies of the user's untracked files."""
         repository, untracked = self._repository, defaultdict(set)
         at_start = repository.git.resolve(next(iter(self._snapshots.commits)))
         tracked = self._head.keys() | repository.git.files(at_start or "")
@@ -198,7 +199,7 @@ class Planner:
         return not entry.left_out and not self._snapshots.read(entry).strip()
 
     def _onto_head(self, path: str, starts: list[int]) -> tuple[list[_Change], Blob]:
-        """The changes that HEAD lacks, and its version of the file with the run's among them."""
+        """The changes that HEAD lacks, and HEAD's version with the run's changes applied."""
         blob, changes = self._head.get(path), self._changes[path]
         for start in starts:
             made = _since(changes, start)
@@ -224,7 +225,7 @@ class Planner:
             try:
                 blob = blob if change.by == "user" else self._with_change(path, blob, change)
             except Conflict:
-                if change.by == "run":  # a hook may well have tidied the user's lines
+                if change.by == "run":  # a hook may have reformatted the user's lines
                     raise
         return blob
 
@@ -232,7 +233,7 @@ class Planner:
         repository, (_, _, old, new) = self._repository, change
         if blob or not old:
             return repository.merged(blob, repository.blob(path, old), repository.blob(path, new))
-        if new and not self._is_blank(old):  # untracked: its content must not even become a blob
+        if new and not self._is_blank(old):  # untracked: its content must never reach git
             raise Conflict(())
         return repository.blob(path, new)
 
@@ -245,7 +246,7 @@ def move_branch(repository: UserRepository, plan: Plan, commit: str) -> bool:
     """
     git, snapshots = repository.git, repository.snapshots
     if git.maybe("merge-base", "--is-ancestor", commit, plan.branch or "HEAD") is None:
-        repository.refuse_midway()
+        repository.check_not_merging()
         changes = git.changes(plan.old_index, plan.new_index)
         staged = repository.git.files(repository.index())
         is_as_planned = all(staged.get(path) in change for path, change in changes.items())
@@ -263,8 +264,10 @@ def move_branch(repository: UserRepository, plan: Plan, commit: str) -> bool:
 
 
 def hook_damage(repository: UserRepository, plan: Plan, work: str) -> tuple[Entries, list[str]]:
-    """The files whose uncommitted work hooks took away, as a stash does, each as it was; and those
-    with the user's work in them that hooks rewrote. Paths are from the workspace.
+    """What hooks did to the user's uncommitted work. Paths are relative to the workspace.
+
+    Returns the files that they reset, as a stash does, with their earlier versions; and the files
+    with uncommitted work that they rewrote.
     """
     edits, now = _edits_by(repository, plan, work), repository.snapshots.files
     planned, head = (
@@ -285,7 +288,7 @@ def hook_damage(repository: UserRepository, plan: Plan, work: str) -> tuple[Entr
 
 
 def with_staged(repository: UserRepository, plan: Plan, tree: str, work: str) -> Plan:
-    """With what hooks changed and staged in `tree`, but none of the user's work that they added."""
+    """The plan with what hooks changed and staged in `tree`, without any of the user's work."""
     edits, now = _edits_by(repository, plan, work), repository.snapshots.files
     own, staged = (
         repository.git.changes(plan.parent, plan.tree),
@@ -338,7 +341,7 @@ def _changes(snapshots: Snapshots) -> dict[str, list[_Change]]:
 
 
 def _file(entry: Entry | None) -> Entry | None:
-    """Git has no folders, and is never given what is ignored."""
+    """None for a folder or an ignored file, which are never committed."""
     return entry if entry and not entry.is_folder and entry.left_out != IGNORED else None
 
 
@@ -347,7 +350,7 @@ def _since(changes: list[_Change], start: int) -> list[_Change]:
 
 
 def _without_round_trips(changes: list[_Change]) -> list[_Change]:
-    """Edits that end where they began come to nothing, whoever made them."""
+    """Drop any series of edits that returns a file to an earlier state, whoever made them."""
     kept: list[_Change] = []
     for change in changes:
         kept.append(change)

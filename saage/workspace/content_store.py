@@ -33,7 +33,7 @@ class ContentStore:
         return digest
 
     def put_file(self, file: Path, digest: str) -> None:
-        """A private and synced copy, unless the file's content has ceased to match `digest`."""
+        """Store a private, synced copy, unless the file no longer matches `digest`."""
 
         def checked_chunks() -> Iterator[bytes]:
             hasher = hashlib.sha256()

@@ -1,4 +1,4 @@
-"""What a gate in a worktree is asked about. Snapshots have those changes only once they land."""
+"""The changes that a gate in a worktree shows. Snapshots have them only after the merge."""
 
 from __future__ import annotations
 

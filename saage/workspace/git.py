@@ -56,7 +56,7 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Git:
-    folder: Path  # the top of the files
+    folder: Path  # the root of the working tree
     variables: Mapping[str, str] = field(default_factory=dict)
 
     def on(self, folder: Path, git_dir: Path) -> Git:
@@ -68,7 +68,7 @@ class Git:
 
     @contextmanager
     def scratch(self, parent: Path | None = None) -> Iterator[tuple[Git, Path]]:
-        """With an index of its own, so that no kill leaves a lock in a later call's way."""
+        """A temporary folder and index, so that a kill leaves no lock on a real index."""
         with tempfile.TemporaryDirectory(dir=parent, prefix="scratch-") as folder:
             yield self.using(Path(folder, "index")), Path(folder).resolve()
 
@@ -184,7 +184,7 @@ class Git:
 
 @dataclass(frozen=True)
 class UserGit(Git):
-    """Git as the user has set it up, but that it takes no optional locks."""
+    """Git with the user's configuration, except that it takes no optional locks."""
 
     options: Sequence[str] = ()  # go before the subcommand
     # A regex of the variables that are not inherited. These are set when saage runs in a git hook.

@@ -34,18 +34,18 @@ class Landing(Struct, frozen=True):
     old: str  # the commit that the folder is at
     new: str  # the commit that it is to be at
     source: str  # where the kept files are
-    kept: list[str]  # files that no commit holds, and that `keep` names
+    kept: list[str]  # uncommitted files that match `keep`
     replaced: str  # where the files that they replace go
 
 
 class Landed(Struct, frozen=True, omit_defaults=True):
-    blocked: list[str]  # paths at which something else was found, and left alone
+    blocked: list[str]  # paths that were skipped because they had changed
 
 
 def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[str, list[str]]:
-    """A commit on `ours` with what `theirs` changed since `base`, or else the paths in conflict.
+    """A commit on `ours` with what `theirs` changed since `base`, or the paths in conflict.
 
-    It needs no checkout, and no recent git.
+    It needs no checkout, and works with old versions of git.
     """
     if ours == base:
         return theirs, []
@@ -74,13 +74,13 @@ def merge(repository: Repository, base: str, ours: str, theirs: str) -> tuple[st
 
 
 def obstacles(repository: Repository, top: Path, old: str, new: str) -> list[str]:
-    """The changed paths whose files match neither commit, so that `apply` would leave them."""
+    """The changed paths whose files match neither commit, which `apply` would skip."""
     changes = repository.git.changes(old, new)
     return [path for path in changes if _is_blocked(top, path, changes)]
 
 
 def missing(repository: Repository, top: Path, old: str, new: str) -> list[str]:
-    """The changed paths whose files are not as `new` has them."""
+    """The changed paths whose files do not match `new`."""
     changes = repository.git.changes(old, new)
     return [path for path, change in changes.items() if not _matches(top / path, change.new)]
 
@@ -100,7 +100,7 @@ def apply(repository: Repository, landing: Landing) -> Landed:
     with repository.git.scratch(repository.folder) as (git, scratch):
         changes = git.changes(landing.old, landing.new)
         files = git.extract(new_files(changes), scratch)
-        # Deletions first: a file may be giving way to a folder.
+        # Delete first, since a folder may be replacing a file.
         for path, (old, new) in changes.items():
             if new is None and _matches(top / path, old) and not is_obstructed(top, path):
                 (top / path).unlink()
@@ -108,7 +108,7 @@ def apply(repository: Repository, landing: Landing) -> Landed:
         for folder in sorted(folders - modes.keys(), reverse=True):
             if not is_obstructed(top, folder):
                 remove_empty_parents(top, folder, staying)
-        write_modes(top, folders, modes, usual)  # a private folder is so before it has files
+        write_modes(top, folders, modes, usual)  # make a folder private before filling it
         for path, (old, new) in changes.items():
             if _is_blocked(top, path, changes):
                 blocked.append(path)
@@ -133,7 +133,7 @@ def _is_blocked(top: Path, path: str, changes: Mapping[str, Change]) -> bool:
             if not (change and change.new is None and _matches(top / folder, change.old)):
                 return new is not None
     if is_folder(place):
-        # A folder may give way to a file only if all that it holds is to be deleted.
+        # A file may replace a folder only if the merge deletes everything in that folder.
         return new is not None and any(f"{path}/{n}" not in changes for n in files_under(place))
     return not (_matches(place, old) or _matches(place, new))
 

@@ -1,4 +1,4 @@
-"""What a git tree cannot hold: permissions other than the usual ones, and empty folders."""
+"""What a git tree cannot store: non-default permissions, and empty folders."""
 
 from __future__ import annotations
 
@@ -26,8 +26,10 @@ def folders_of(names: Iterable[str]) -> set[str]:
     return {f"{folder}/" for path in nearest for folder in folders_above(path)}
 
 
-def empty_folders(top: Path, start: Path, names: set[str], apart: Collection[str]) -> Iterator[str]:
-    """Those under `start` that git would not ignore. `names` are the files that it would add."""
+def empty_folders(
+    top: Path, start: Path, names: set[str], excluded: Collection[str]
+) -> Iterator[str]:
+    """The unignored empty folders under `start`. `names` are the files that git would add."""
     full, is_ignored = folders_of(names), Ignores(top)
     tree = Walk(str(top / start), as_prefix(start))
     for _, prefix, found in tree:
@@ -36,13 +38,13 @@ def empty_folders(top: Path, start: Path, names: set[str], apart: Collection[str
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):
                 path = prefix + entry.name
-                is_apart = entry.name in _NEVER_WALKED or path in apart
-                if f"{path}/" in full or not (is_apart or is_ignored(path, True)):
+                is_excluded = entry.name in _NEVER_WALKED or path in excluded
+                if f"{path}/" in full or not (is_excluded or is_ignored(path, True)):
                     tree.enter(entry.path, f"{path}/")
 
 
 def read_modes(top: Path, names: set[str], folders: set[str], usual: int) -> Modes:
-    """Of the files and the folders above them, those that are unusual; of `folders`, all."""
+    """The modes of `folders`, and any non-default modes of the files and their parents."""
     modes = {}
     for path, mode in _found(top, names | folders_of(names | folders)):
         # saage must be able to fill and empty a folder.
@@ -53,7 +55,7 @@ def read_modes(top: Path, names: set[str], folders: set[str], usual: int) -> Mod
 
 
 def write_modes(top: Path, paths: Iterable[str], modes: Modes, usual: int) -> None:
-    """Give `paths` their modes, and make those that are folders with a mode of their own."""
+    """Set the modes of `paths`, and create any missing folder that has an entry in `modes`."""
     paths = set(paths)
     for folder in sorted(path for path in paths & modes.keys() if path.endswith("/")):
         if not is_obstructed(top, folder):
@@ -62,7 +64,7 @@ def write_modes(top: Path, paths: Iterable[str], modes: Modes, usual: int) -> No
     for path, mode in _found(top, paths):
         wanted = with_executable(modes.get(path, usual), bool(mode & 0o100))
         if mode & 0o777 != wanted and not is_obstructed(top, path):
-            with suppress(PermissionError):  # another's file, or a file system without modes
+            with suppress(PermissionError):  # another user's file, or a file system without modes
                 os.chmod(top / path, mode & 0o7000 | wanted)
 
 
@@ -71,7 +73,7 @@ def changed_modes(old: Modes, new: Modes) -> set[str]:
 
 
 def merged_modes(base: Modes, ours: Modes, theirs: Modes) -> Modes:
-    """Where both sides changed a mode, only what both allow is allowed."""
+    """If both sides changed a mode, keep only the permissions that both grant."""
     merged = dict(ours)
     for path in changed_modes(base, theirs):
         if path in ours and ours[path] != base.get(path):
@@ -84,7 +86,7 @@ def merged_modes(base: Modes, ours: Modes, theirs: Modes) -> Modes:
 
 
 def _found(top: Path, paths: Iterable[str]) -> Iterator[tuple[str, int]]:
-    """The paths that are the file or the folder that they name, each with its mode."""
+    """The paths that exist with the right type (a folder's ends in `/`), with their modes."""
     start = os.path.join(top, "")
     for path in paths:
         try:

@@ -1,7 +1,8 @@
-"""Tells a step's own edits from what its git commands did to the files that it started with.
+"""Separates a step's own edits from what its git commands did to the files that it started with.
 
-A worktree starts on a commit that holds the user's uncommitted work, so `git checkout main` there
-takes that work out of the files. That is no edit of the step's, and must not land as one.
+A worktree starts on a commit that includes the user's uncommitted work, so `git checkout main`
+there removes that work from the files. That is not an edit by the step, and must not be merged as
+one.
 """
 
 from __future__ import annotations
@@ -18,21 +19,21 @@ _Entries = Mapping[str, TreeEntry | None]
 
 
 class Work(NamedTuple):
-    commit: str  # the base with the step's edits, but for those that clash
-    whole: str  # with those too
-    clashes: tuple[str, ...] = ()  # it edited an older version, at lines that the base has changed
-    restored: tuple[str, ...] = ()  # git had put back an older version
+    commit: str  # the base with the step's edits, except those that clash
+    whole: str  # with all of the step's edits
+    clashes: tuple[str, ...] = ()  # edits to an older version that conflict with the base
+    restored: tuple[str, ...] = ()  # files that git reverted to an older version
 
 
 def own_work(repository: Repository, git: Git, start: str, base: str, files: str) -> Work:
-    """`git` is the worktree's, `start` where its HEAD was put, and `files` what it holds."""
+    """`git` is the worktree's, `start` its initial HEAD, and `files` a commit of its files."""
     older = {} if files == base else _older_versions(repository, git, start, base, files)
     changes = repository.git.changes(base, files) if older else {}
     if not (older := {path: entry for path, entry in older.items() if path in changes}):
         return Work(files, files)
 
     def replayed(theirs: str) -> tuple[str, list[str]]:
-        # Where git took a private file or folder away, its mode comes back with it.
+        # If git removed a private file or folder, restore its mode along with it.
         reset = {*older, *folders_of(older)} - repository.modes(theirs).keys()
         modes = {path: mode for path, mode in repository.modes(base).items() if path not in reset}
         return merge(repository, repository.edited(base, older, modes), base, theirs)
@@ -59,7 +60,7 @@ def own_work(repository: Repository, git: Git, start: str, base: str, files: str
 def _older_versions(
     repository: Repository, git: Git, start: str, base: str, files: str
 ) -> _Entries:
-    """What git may have put in place of the base's files."""
+    """The older versions that git commands may have checked out over the base's files."""
     snapshot = repository.snapshot_under(base)
     committed = repository.parent_of(snapshot)
     head = git.folder / "HEAD"

@@ -20,7 +20,10 @@ _MOST_NOTES = 50
 
 
 def net_edits(snapshots: Snapshots, edits: Mapping[str, Sequence[Edit]]) -> list[dict[str, Edit]]:
-    """One edit for each path, without what others did in between; more only where those clash."""
+    """The edits as layers of patches, without what others changed in between.
+
+    There is one layer, unless those other changes conflict with the edits.
+    """
     layers: list[dict[str, Edit]] = [{}]
     for path, made in edits.items():
         joined = [made[-1]]
@@ -40,7 +43,7 @@ def net_edits(snapshots: Snapshots, edits: Mapping[str, Sequence[Edit]]) -> list
 def patch(
     edits: Mapping[str, Edit], read_old: Read, read_new: Read, options: Sequence[str]
 ) -> bytes:
-    """`options` are those of `git diff`. What a patch cannot hold comes first, as comments."""
+    """`options` go to `git diff`. Changes that a patch cannot express come first, as comments."""
     notes = list(_notes(edits))
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"and {len(notes) - _MOST_NOTES:,} more like these"]
@@ -83,7 +86,7 @@ def _notes(edits: Mapping[str, Edit]) -> Iterator[str]:
         name = f"{path}/" if is_folder else path
         name = name if name.isprintable() else json.dumps(name)
         if is_folder and path in parents and not (old and new and old.mode != new.mode):
-            continue  # what it holds says more
+            continue  # its files are listed instead
         if reason := edit.left_out:
             yield f"{name} was {edit.word}, but is {reason}, so it is not in this patch"
         elif old and new and stat.S_IFMT(old.mode) == stat.S_IFMT(new.mode):

@@ -1,7 +1,7 @@
-"""`protect`: remember the matching files before a step, and put them back after it.
+"""`protect`: save the matching files before a step, and restore them after it.
 
-A snapshot maps each path to its state: the matching files and folders, the folders above them, and
-what a protected symlink points at (by its absolute path if that is outside the workspace).
+A snapshot maps each path to its state. It covers the matching files and folders, their parent
+folders, and the targets of protected symlinks (by absolute path, if outside the workspace).
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ class Globs:
         inside_protected = name in _INSTALLED and parent and self.match(f"{parent}/")
         return name in _BY_PRODUCTS or (name in _INSTALLED and not inside_protected)
 
-    def may_hold(self, folder: str) -> bool:
+    def may_contain(self, folder: str) -> bool:
         return self._anywhere or any(_may_lead_into(glob, folder, True) for glob in self._anchored)
 
     def points_into(self, folder: str) -> bool:
@@ -101,7 +101,7 @@ def updated(states: States, changes: States) -> States:
 
 
 class ProtectedFiles:
-    """Those of one workspace. Their contents are kept under `keep`."""
+    """The protected files of one workspace. Copies of their contents are stored under `keep`."""
 
     def __init__(self, workspace: Path, globs: Sequence[str], keep: Path) -> None:
         self.workspace, self.globs, self.keep = workspace.resolve(), globs, keep
@@ -110,7 +110,7 @@ class ProtectedFiles:
         self._read: dict[str, tuple[object, str]] = {}  # by path: a status, and the state it had
 
     def snapshot(self) -> States:
-        """The states as they are. Their contents are durable on return."""
+        """The current states. The files' contents are safely on disk when this returns."""
         for glob in self.globs:
             is_absolute = glob.startswith(f"{self.workspace}/")
             if is_absolute and not (self.workspace / glob.split("/")[1]).exists():
@@ -120,14 +120,14 @@ class ProtectedFiles:
         return dict(sorted(states.items()))
 
     def look(self, known: States | None = None) -> States:
-        """With `known`, it enters only the links that still lead where they did in that."""
+        """The current states. With `known`, it follows only links whose targets are the same."""
 
         def may_follow(link: str) -> bool:
-            return known is None or _leads_where_it_did(self.workspace, known, link)
+            return known is None or _has_same_target(self.workspace, known, link)
 
         states: States = {}
         roots = [self.workspace]
-        with _failing_the_step("read"):
+        with _as_step_error("read"):
             waiting = list(_covered_paths(self.workspace, self._globs, may_follow, [self.keep]))
             while waiting:
                 path = waiting.pop()
@@ -166,7 +166,7 @@ class ProtectedFiles:
             for path, state in states.items()
             if state.startswith("file:") and not state.endswith(_UNREADABLE)
         }
-        with _failing_the_step("copied"):
+        with _as_step_error("copied"):
             self.keep.mkdir(parents=True, exist_ok=True)
             store = ContentStore(self.keep)
             missing = sources.keys() - store.digests()
@@ -182,7 +182,7 @@ class ProtectedFiles:
         second call after a crash reports the same. Raises `StepError` if a file cannot be put back.
         """
         restorer = _Restorer(self, before, replaced)
-        with _failing_the_step("checked and restored"):
+        with _as_step_error("checked and restored"):
             restorer.restore_known()
             restorer.remove_new(self._globs)
         if restorer.lost:
@@ -190,9 +190,9 @@ class ProtectedFiles:
             raise StepError("protected", f"protected files changed and cannot be restored: {lost}")
         return restorer.changed()
 
-    def tidy(self, before: States, replaced: Path) -> list[str]:
-        """`restore`, for files that were just seen to be as `before`. It undoes no later edit."""
-        with _failing_the_step("checked and restored"):
+    def clean_up(self, before: States, replaced: Path) -> list[str]:
+        """Like `restore` for files already found unchanged, but it never undoes a later edit."""
+        with _as_step_error("checked and restored"):
             _remove_bytecode(self.workspace / path for path in before if path.endswith(".py"))
             return _Restorer(self, before, replaced).changed()
 
@@ -204,7 +204,7 @@ class ProtectedFiles:
         return any(file.is_relative_to(root) for file in files for root in self._roots)
 
     def is_among(self, files: Sequence[Path]) -> Callable[[str], bool]:
-        """Tests whether a path is one of these real ones, lies in one, or is a folder above one."""
+        """A test for whether a path is one of these files, is inside one, or is a parent of one."""
         named, above = set(files), {folder for file in files for folder in file.parents}
 
         def test(path: str) -> bool:
@@ -216,7 +216,7 @@ class ProtectedFiles:
 
 
 @contextmanager
-def _failing_the_step(done: str) -> Iterator[None]:
+def _as_step_error(done: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -227,7 +227,7 @@ def _failing_the_step(done: str) -> Iterator[None]:
 
 
 class _Restorer:
-    """Puts protected paths back, and keeps what had taken their place."""
+    """Restores protected paths, and keeps a copy of whatever had replaced them."""
 
     def __init__(self, files: ProtectedFiles, before: States, replaced: Path):
         self.workspace, self.before, self.replaced = files.workspace, before, replaced
@@ -239,13 +239,13 @@ class _Restorer:
         # Parents first, and a link's target before all that is reached through the link.
         above = {path: self.links.intersection(_parents(path)) for path in self.before}
         for path in sorted(self.before, key=lambda path: (len(above[path]), path)):
-            if not all(map(self._leads_where_it_did, above[path])):
+            if not all(map(self._has_same_target, above[path])):
                 self.lost.add(path)
                 continue
             try:
                 if (state := self.state(path)) != self.before[path]:
                     self._log_change(path)
-                    self._put_back(path, state)
+                    self._restore(path, state)
             except OSError as error:
                 if is_exhaustion(error):
                     raise
@@ -253,7 +253,7 @@ class _Restorer:
 
     def remove_new(self, globs: Globs) -> None:
         others = [self.store.folder, self.replaced]
-        found = _covered_paths(self.workspace, globs, self._leads_where_it_did, others)
+        found = _covered_paths(self.workspace, globs, self._has_same_target, others)
         new = [path for path in found if path not in self.before]
         folders = {path for path in new if stat.S_ISDIR((self.workspace / path).lstat().st_mode)}
         for path in new:
@@ -263,7 +263,7 @@ class _Restorer:
                 self._move_aside(path)
         _remove_bytecode(self.workspace / path for path in (*self.before, *new))
         for folder in sorted(folders, reverse=True):
-            with suppress(OSError):  # it holds files that are not protected
+            with suppress(OSError):  # it contains files that are not protected
                 (self.workspace / folder).rmdir()
 
     def changed(self) -> list[str]:
@@ -271,8 +271,8 @@ class _Restorer:
         lines = journal.read_text().split("\n") if journal.exists() else []
         return sorted({json.loads(line)[0] for line in lines if line.endswith('"]')})
 
-    def _leads_where_it_did(self, link: str) -> bool:
-        return _leads_where_it_did(self.workspace, self.before, link)
+    def _has_same_target(self, link: str) -> bool:
+        return _has_same_target(self.workspace, self.before, link)
 
     def _log_change(self, path: str) -> None:
         self.replaced.mkdir(parents=True, exist_ok=True)
@@ -282,7 +282,7 @@ class _Restorer:
             sync(journal.fileno())
         sync_folder(self.replaced)
 
-    def _put_back(self, path: str, state: str) -> None:
+    def _restore(self, path: str, state: str) -> None:
         place = self.workspace / path
         kind, _, detail = self.before[path].partition(":")
         mode, _, digest = detail.partition(":")
@@ -318,12 +318,12 @@ class _Restorer:
         with writable_folder(place.parent):
             if stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode):
                 shutil.move(place, target)
-            else:  # a pipe or a socket holds nothing, and cannot be copied
+            else:  # a pipe or a socket has no content, and cannot be copied
                 place.unlink()
 
 
 def _remove_bytecode(paths: Iterable[Path]) -> None:
-    """Python trusts a cached module whose stamp fits, and a stamp is easy to forge."""
+    """Python trusts a .pyc whose recorded mtime and size match, and those are easy to forge."""
     modules: dict[Path, set[str]] = {}
     for path in paths:
         if path.suffix == ".py":
@@ -360,7 +360,7 @@ def _covered_paths(
             elif not entry.is_symlink():
                 if globs.match(f"{path}/"):
                     yield path
-                if globs.may_hold(path):
+                if globs.may_contain(path):
                     tree.enter(entry.path, (f"{path}/", trail))
             elif globs.points_into(path):
                 yield path
@@ -382,7 +382,7 @@ def _link_target(workspace: Path, link: str) -> str:
     return (real.relative_to(workspace) if real.is_relative_to(workspace) else real).as_posix()
 
 
-def _leads_where_it_did(workspace: Path, before: States, link: str) -> bool:
+def _has_same_target(workspace: Path, before: States, link: str) -> bool:
     return before.get(link, "").startswith("link:") and _link_target(workspace, link) in before
 
 

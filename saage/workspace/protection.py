@@ -1,8 +1,8 @@
-"""Tells what a step does to its protected files from what others do to them meanwhile.
+"""Separates a step's changes to its protected files from changes that others make meanwhile.
 
-A step is at work while one of its writing tools, commands or programs runs, and for as long as a
-process that they left is alive. What changes then is the step's doing, unless another branch has
-named the path that it writes. Any other change is kept, and is protected from then on.
+A step is "at work" while one of its writing tools, commands or programs runs, and for as long as
+any process that they started is alive. A change made then counts as the step's, unless another
+branch declared that it writes that path. Any other change is kept, and is protected from then on.
 """
 
 from __future__ import annotations
@@ -45,12 +45,12 @@ _POLL_SECONDS = 0.05
 
 
 class Changes(Struct, frozen=True):
-    """Since the step began. A path that is gone has an empty state."""
+    """The changes since the step began. A deleted path has an empty state."""
 
-    others: States = {}  # to the files as the step found them
-    own: States = {}  # on top of those
+    others: States = {}  # made by others, relative to the files at the start
+    own: States = {}  # made by the step, on top of those
     covered: list[str] = []  # what the step changed, and someone else then changed again
-    beside: list[str] = []  # steps that had a command running when a change of its own appeared
+    beside: list[str] = []  # other steps with a command running when this one changed a file
 
 
 _GLOBS: Kind[list[str]] = Kind("protect_globs", list)
@@ -67,13 +67,13 @@ def _never(path: str) -> bool:
 
 
 def _open(recorder: Recorder) -> list[Protection]:
-    """Those of the run's unfinished steps. Their locks are taken in this order."""
+    """The protections of the run's unfinished steps. Their locks are taken in this order."""
     return recorder.shared(Protection, list)
 
 
 @asynccontextmanager
 async def at_work(effects: Effects, tracker: Tracker | None) -> AsyncIterator[None]:
-    """The work at `effects` may change any file, and is that of all the steps around it."""
+    """The work at `effects` may change any file, and counts for all enclosing steps."""
     around = [p for p in _open(effects.recorder) if paths.within(effects.step, p.step)]
     for protection in around:
         protection.calls += 1
@@ -102,14 +102,14 @@ async def writing(effects: Effects, files: Sequence[Path]) -> AsyncIterator[None
 
 
 class Protection:
-    """Of one step. All that it learns is in the ledger, so that it outlasts a kill."""
+    """Watches one step's protected files. Its state is in the ledger, so it survives a kill."""
 
     def __init__(self, effects: Effects, files: ProtectedFiles, mark: str) -> None:
         self.step, self.files, self.mark = effects.step, files, mark
-        self.calls = 0  # those under way
-        self.lock = asyncio.Lock()  # held for a look, and while a known file is written
+        self.calls = 0  # tool calls and commands in progress
+        self.lock = asyncio.Lock()  # held while checking the files, or writing a known one
         self._effects, self._recorder = effects, effects.recorder
-        self._ended: set[str] = set()  # the steps of the commands that ended since the last look
+        self._ended: set[str] = set()  # steps with a command that ended since the last check
         self._first: States = {}
         self.changes = self._effects.at("changes").recorded(_CHANGES) or Changes()
         self.is_at_work = False
@@ -147,7 +147,7 @@ class Protection:
                 first = await to_its_end(self._under_new_globs, globs)
                 self._first = effects.record(effect_kinds.PROTECTED, first)
                 effects.at("globs").record(_GLOBS, list(self.files.globs))
-            if (report := work.recorded(_AT_WORK)) != "":  # 0.1.0 did not say, so it may have been
+            if (report := work.recorded(_AT_WORK)) != "":  # None in a 0.1.0 run: assume at work
                 await self._take_over(report)
         await effects.recorder.sync()
         await self.end_work()
@@ -170,15 +170,15 @@ class Protection:
                 self._set_at_work(True)
 
     async def end_work(self) -> None:
-        if await self._is_held_up() and (self._waiting is None or self._waiting.done()):
+        if await self._has_leftovers() and (self._waiting is None or self._waiting.done()):
             self._waiting = asyncio.create_task(self._wait_for_leftovers())
 
     async def look(self, is_others: Callable[[str], bool] = _never) -> bool:
-        """Note whose doing each new change is. False if the files cannot be read."""
+        """Record who made each new change. False if the files cannot be read."""
         try:
             while True:
                 now = await to_its_end(self.files.look, self.expected)
-                others = await self._note(now, is_others if self.is_at_work else _always)
+                others = await self._attribute(now, is_others if self.is_at_work else _always)
                 # A new link leads to more files, and so may a new folder that a link points at.
                 leads_on = ("link:",) if self.is_at_work else ("link:", "folder:")
                 if not any(state.startswith(leads_on) for state in others.values()):
@@ -188,12 +188,12 @@ class Protection:
             return False  # `restore` will say why
 
     async def restore(self, replaced: Path, tracker: Tracker | None) -> list[str]:
-        """Undo what the step changed, and give those paths. What still runs may change more."""
+        """Undo the step's changes and return their paths. Running work may still change more."""
         async with self.lock:
             is_intact = await self.look() and not self.changes.own
             self._set_at_work(not is_intact or self.calls > 0)
         if is_intact:
-            changed = await to_its_end(self.files.tidy, self.expected, replaced)
+            changed = await to_its_end(self.files.clean_up, self.expected, replaced)
         else:
             files = [self.files.real(path) for path in self.changes.own]
             async with writing(self._effects, files), self._recording(files, tracker):
@@ -202,7 +202,7 @@ class Protection:
         return sorted({*changed, *self.changes.covered})
 
     def _under_new_globs(self, globs: Sequence[str]) -> States:
-        """A file that a resume has only now protected is no new file of the step's."""
+        """The starting states after a resume changed the globs, with the newly protected files."""
         covered = ProtectedFiles(self.files.workspace, globs, self.files.keep).look()
         now = self.files.snapshot()
         kept = {p: state for p, state in self._first.items() if p in now or p not in covered}
@@ -211,13 +211,13 @@ class Protection:
     def _recording(
         self, files: list[Path], tracker: Tracker | None
     ) -> AbstractAsyncContextManager[object]:
-        """A restore is the run's only where the change was, or an undo would bring that back."""
+        """Record the restore only where the run's change was recorded, or undo would redo it."""
         recorded = tracker.files_changed_by(self.step, recorded=True) if tracker else {}
         restored = set(files)
         only = [path for path in recorded if self.files.workspace / path in restored]
         return tracker.changing(self._effects, only) if tracker and only else nullcontext()
 
-    async def _note(self, now: States, is_others: Callable[[str], bool]) -> States:
+    async def _attribute(self, now: States, is_others: Callable[[str], bool]) -> States:
         """Returns the changes of others that are new."""
         old, expected = self.changes, self.expected
         beside = {s for s in (*self._ended, *self._running()) if not paths.within(s, self.step)}
@@ -249,10 +249,10 @@ class Protection:
         return [intent.step for intent in intents if intent.kind == effect_kinds.COMMAND_LINE]
 
     async def _take_over(self, report: str | None) -> None:
-        """From an engine that left the step at work. Without a report, it has been ever since."""
+        """Resume a step that was at work. Without a witness's report, assume that it still is."""
         with suppress(FileNotFoundError):
             if report:
-                await self._note(json.loads((self.files.keep / report).read_bytes()), _never)
+                await self._attribute(json.loads((self.files.keep / report).read_bytes()), _never)
                 self._effects.at("at_work").record(_AT_WORK, "")
                 return
         self._set_at_work(True)
@@ -265,8 +265,8 @@ class Protection:
             self._effects.at("at_work").record(_AT_WORK, self._report.name if is_at_work else "")
             self.is_at_work = is_at_work
 
-    async def _is_held_up(self) -> bool:
-        """End the work, unless some of it goes on. True if only processes that it left do."""
+    async def _has_leftovers(self) -> bool:
+        """Mark the work as ended if it has. True if only background processes still run."""
         async with self.lock:
             has_command = any(paths.within(step, self.step) for step in self._running())
             if self.calls or has_command or not self.is_at_work:
@@ -279,17 +279,17 @@ class Protection:
             return False
 
     async def _wait_for_leftovers(self) -> None:
-        with suppress(Exception):  # the step then stays at work, and meets the error at its end
-            while await self._is_held_up():
+        with suppress(Exception):  # the step stays at work, and gets the error when it ends
+            while await self._has_leftovers():
                 left = await asyncio.to_thread(leftovers.find, self.mark)
                 while any(map(is_alive, left)):
                     await asyncio.sleep(_POLL_SECONDS)
 
 
 def main() -> None:
-    """The witness. Once the engine and all of the step's processes are gone, it reports the files.
+    """The witness: records the files' states once the engine and the step's processes have exited.
 
-    So a resume can tell what the step's commands did with no engine from what the user did later.
+    A resume uses that to separate what the step's commands did from what the user did later.
     """
     mark, report, workspace, *globs = sys.argv[1:]
     while left := leftovers.find(mark):

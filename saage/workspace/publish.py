@@ -13,7 +13,7 @@ from saage.masking import Masker
 from saage.workspace.disk import is_under
 from saage.workspace.git import GITLINK, Git, TreeEntry, new_files, valid_ref
 from saage.workspace.run_repository import AS_FOUND, Repository
-from saage.workspace.secret_files import holds_masked_value, may_be_secret
+from saage.workspace.secret_files import has_masked_value, may_be_secret
 from saage.workspace.worktree import Worktree
 
 _Entries = dict[str, TreeEntry]
@@ -24,7 +24,7 @@ class Published(msgspec.Struct, frozen=True, omit_defaults=True):
     ref: str
     problem: str = ""  # why the ref was not moved
     source: str = ""  # the run's own commit
-    left_out: tuple[str, ...] = ()  # changed files that may hold secrets
+    left_out: tuple[str, ...] = ()  # changed files that may contain secrets
 
 
 def publish(
@@ -32,7 +32,7 @@ def publish(
 ) -> Published:
     """Add a commit from `old` to `new` to `ref`, which starts from the user's history.
 
-    The run's own commits hold files byte for byte, so this one is made anew through the user's
+    The run's own commits store files byte for byte, so this one is rebuilt using the user's
     line-ending rules and filters.
     """
     repository = worktree.repository
@@ -92,11 +92,11 @@ def _not_to_commit(
     if copies := {path: e.blob for path, e in new_files(written).items() if e.blob in private}:
         empty = repository.git("hash-object", "--stdin")
         secrets.update(path for path, blob in copies.items() if blob != empty)
-    # Nor does a tracked file go in, if the step wrote one of the run's secrets into it.
+    # Also leave out a tracked file if the step wrote one of the run's secrets into it.
     edited = {path: entry for path, entry in new_files(written).items() if path in tracked}
 
     def is_masked(_: str, file: Path) -> bool:
-        return holds_masked_value(file, masker)
+        return has_masked_value(file, masker)
 
     if masker and (exposed := _where(repository, edited, is_masked)):
         had = {path: entry for path in exposed if (entry := written[path].old)}
@@ -116,7 +116,7 @@ def _tracked(listing: bytes) -> tuple[frozenset[str], tuple[str, ...]]:
 def _secrets(repository: Repository, commit: str, entries: _Entries, masker: Masker) -> set[str]:
     def is_secret(path: str, file: Path) -> bool:
         is_private = not modes.get(path, 0o644) & 0o044
-        return is_private or may_be_secret(path, file) or holds_masked_value(file, masker)
+        return is_private or may_be_secret(path, file) or has_masked_value(file, masker)
 
     modes = repository.modes(commit)
     return _where(repository, entries, is_secret)

@@ -1,4 +1,4 @@
-"""Applies recorded edits to a folder, or takes them back, and keeps what else has changed there."""
+"""Applies or undoes recorded edits in a folder, and keeps any other changes there."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Conflict(UsageError):
 
 
 def inverse(snapshots: Iterable[Snapshot]) -> tuple[dict[str, list[Edit]], list[str]]:
-    """The edits that take these back, and the files for which the store has too little."""
+    """The edits that undo these snapshots, and the files that cannot be undone."""
     edits, left_out = {}, []
     for path, made in edits_in(snapshots).items():
         if all(map(_can_be_undone, made)):
@@ -36,16 +36,16 @@ def inverse(snapshots: Iterable[Snapshot]) -> tuple[dict[str, list[Edit]], list[
 
 
 def _can_be_undone(edit: Edit) -> bool:
-    """Of ignored files, only one that a file tool replaced or deleted is put back."""
+    """An ignored file can be restored only if a file tool replaced or deleted it."""
     if edit.old is None:
         return not (edit.new and edit.new.left_out)
     return all(entry.digest or not entry.left_out for entry in edit if entry)
 
 
 def merged(snapshots: Snapshots, edits: Mapping[str, Sequence[Edit]], line: int) -> Entries:
-    """What the edits make of the files as they are now, or else a `Conflict`. It writes none.
+    """Merge the edits with the current files, without writing them. Raises `Conflict`.
 
-    It records the files as they are first, so that writing the result can be undone.
+    It records the current files first, so that writing the result can be undone.
     """
     snapshots.add("user", (), line, snapshots.scanner.look(edits))
     result: Entries = {}
@@ -110,15 +110,15 @@ def _is_under_a_file(snapshots: Snapshots, path: str, result: Entries) -> bool:
 
 
 def write_planned(snapshots: Snapshots) -> list[str]:
-    """Write the unwritten snapshot to the files. After a kill, a second call completes it.
+    """Write the planned snapshot to the files. After a kill, a second call completes it.
 
-    Returns the paths that someone has changed since it was planned, which are left as they are.
+    Returns the paths that were skipped because someone changed them after the plan was made.
     """
     edits = snapshots.unwritten.edits if snapshots.unwritten else {}
     now = {**snapshots.files, **snapshots.scanner.look(edits)}
     todo, blocked = {}, []
     for path, (old, new) in edits.items():
-        # Where the type changes, the old one goes first, so a kill may have left nothing.
+        # A change of type deletes the old entry first, so a kill may have left neither.
         is_between = now.get(path) is None and old and new and old.is_folder != new.is_folder
         if _content(now.get(path)) == _content(old) or is_between:
             todo[path] = new
@@ -135,25 +135,25 @@ def write_files(snapshots: Snapshots, top: Path, files: Entries, *, durable: boo
     """Make these paths under `top` what their entries say."""
     for path in sorted(files, reverse=True):
         entry, place = files[path], top / path
-        if _is_real(top, place) and os.path.lexists(place):
+        if _has_no_link_above(top, place) and os.path.lexists(place):
             is_folder = stat.S_ISDIR(place.lstat().st_mode)
             if entry is None or entry.is_folder != is_folder:
                 with writable_folder(place.parent):
                     _remove_folder(place) if is_folder else place.unlink()
     for path in sorted(files):
-        if (entry := files[path]) and _is_real(top, place := top / path):
+        if (entry := files[path]) and _has_no_link_above(top, place := top / path):
             place.parent.mkdir(parents=True, exist_ok=True)
             with writable_folder(place.parent):
                 _write(snapshots, place, entry, durable)
     for path in sorted(files, reverse=True):
-        if (entry := files[path]) and entry.is_folder and _is_real(top, top / path):
+        if (entry := files[path]) and entry.is_folder and _has_no_link_above(top, top / path):
             (top / path).chmod(stat.S_IMODE(entry.mode))
     if durable:
         sync_parents(top, files)
 
 
-def _is_real(top: Path, place: Path) -> bool:
-    """A link in the place of a folder must not lead a write out of the workspace."""
+def _has_no_link_above(top: Path, place: Path) -> bool:
+    """False if a parent is a link, which could lead a write out of the workspace."""
     return place.parent == top or Path(os.path.realpath(place.parent)) == place.parent
 
 

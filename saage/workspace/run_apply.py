@@ -1,8 +1,8 @@
 """`saage apply`: merges the changes in a run's own worktree into the workspace that it came from.
 
-What it writes, and what was there before, go into a second store of snapshots, `applied/`. So a
-kill is made good by the next call, and `saage undo` can take it back. The `line` of each apply
-there is how many of the run's own snapshots it took in. Every caller owns the run.
+What it writes, and what was there before, go into a second store of snapshots, `applied/`. So the
+next call can finish an apply that was killed, and `saage undo` can undo one. The `line` of each
+apply there is the number of the run's snapshots that it included. Every caller owns the run.
 """
 
 from __future__ import annotations
@@ -37,18 +37,18 @@ def apply(folder: RunFolder) -> tuple[str, list[str], list[str], list[str]]:
     if (origin := history.opened.settings.origin) is None:
         raise UsageError(
             f"run {folder.id} has no worktree: it made its changes in "
-            f"{history.opened.settings.workspace} itself"
+            f"{history.opened.settings.workspace} directly"
         )
     if not Path(origin.workspace).is_dir():
-        raise UsageError(f"the workspace is gone: {origin.workspace}. Put it back first.")
+        raise UsageError(f"the workspace is gone: {origin.workspace}. Restore it first.")
     try:
         return origin.workspace, *_apply(folder, history, origin)
     except OSError as error:
-        raise UsageError(f"{system_message(error)}. Fix that, and apply it again.") from None
+        raise UsageError(f"{system_message(error)}. Fix that, then apply again.") from None
 
 
 def unapplied_work(folder: RunFolder) -> Iterator[str]:
-    """What only the run's worktree has, and would be lost with the run, and how to get it."""
+    """Describes the work that pruning the run would lose, and how to get it."""
     if not (top := run_worktree.place_in(folder)).exists():
         return
     history = History.read(folder)
@@ -58,18 +58,18 @@ def unapplied_work(folder: RunFolder) -> Iterator[str]:
         if files := tuple(path for path in changed_files(pending) if not pending[path].left_out):
             yield (
                 f"its changes were never applied: {listed(files)}\n"
-                f"  This merges them: saage apply {folder.id}"
+                f"  To apply them: saage apply {folder.id}"
             )
         written = _left_out(overall(_changes(history, origin, own, 0)))[0]
         results = (path for path in written if os.path.lexists(own.top / path))
         if files := tuple(path for path in results if not is_installed(str(own.top / path))):
             yield (
                 f"it has the only copy of ignored or large results: {listed(files)}\n"
-                f"  Move or delete them, in {own.top}"
+                f"  Move or delete them. They are in {own.top}"
             )
     if run_worktree.has_own_commits(top, but="HEAD"):
         log = shlex.join(["git", "-C", str(top), "log", "--all", "--oneline"])
-        yield f"its worktree has commits on other branches\n  This lists them: {log}"
+        yield f"its worktree has commits on other branches\n  To list them: {log}"
 
 
 def refuse_if_running(folder: RunFolder, snapshots: Snapshots) -> None:
@@ -82,7 +82,7 @@ def refuse_if_running(folder: RunFolder, snapshots: Snapshots) -> None:
 
 
 def to_undo(folder: RunFolder, history: History) -> Snapshots | None:
-    """If the run was ever applied, the snapshots of that."""
+    """The snapshots of `saage apply`, if the run was ever applied."""
     origin = history.opened.settings.origin
     if origin is None or not (folder.path / "applied").exists():
         return None
@@ -111,7 +111,7 @@ def _apply(
     notes = _notes(folder, history, own, left)
     if kept:
         notes.append(f"Ignored or too large, so they were not deleted: {listed(kept)}")
-    # One that the run made is not the user's, though the first run or an earlier apply wrote it.
+    # A file that the run created is not the user's, even if an earlier run or apply wrote it.
     theirs = {path for path in uncommitted.intersection(files, everything) if everything[path].old}
     if gone := theirs and theirs - _uncommitted(applied.top):
         notes.append(
@@ -119,10 +119,10 @@ def _apply(
             f"run had removed it from its copy. To get it back: saage undo {folder.id}"
         )
     if blocked:
-        notes.append(f"Left as they are, since they changed meanwhile: {listed(blocked)}")
-    if files and (other := _relative_in_workspace(history)):
+        notes.append(f"Skipped, because they changed during the apply: {listed(blocked)}")
+    if files and (other := _ancestor_in_workspace(history)):
         notes.append(
-            f"The changes of run {other} are there too. To have only this run's: "
+            f"The changes of run {other} are there too. To keep only this run's: "
             f"saage undo {folder.id}; saage undo {other}; saage apply {folder.id}"
         )
     return files, left, notes
@@ -152,9 +152,9 @@ def _refuse_if_stashed(folder: RunFolder, own: Snapshots, pending: Edits) -> Non
     if files := tuple(p for p in changed_files(overall(pending)) if own.top / p in stashed):
         stash = shlex.join(["git", "-C", str(top), "stash"])
         raise UsageError(
-            f"nothing was changed, since the run left {listed(files)} in a git stash, and your "
-            f"own work may be in it. Put it back, and apply it again: {stash} pop\n"
-            f"If nothing in it is wanted: {stash} drop"
+            f"nothing was changed, because the run left {listed(files)} in a git stash, which may "
+            f"contain your own work. Restore the stash, then apply again: {stash} pop\n"
+            f"If you do not need it: {stash} drop"
         )
 
 
@@ -177,21 +177,21 @@ def _pending(history: History, origin: Origin, own: Snapshots, applied: Snapshot
 
 
 def _changes(history: History, origin: Origin, own: Snapshots, start: int) -> Edits:
-    """From that snapshot on. The workspace may hold what came before a fork, so that is apart."""
+    """The edits from snapshot `start` on, split at forks: the workspace may have earlier ones."""
     forks = history.created.fork.snapshots if history.created.fork else ()
     found: Edits = {}
     for first, end in pairwise(sorted({start, len(own.all), *(n for n in forks if n > start)})):
-        made = (_by_hand(s, origin) if s.cause == "user" else s for s in own.all[first:end])
+        made = (_user_edits(s, origin) if s.cause == "user" else s for s in own.all[first:end])
         for path, edits in edits_in(made).items():
             if not is_under(path, origin.links):
                 found.setdefault(path, []).extend(edits)
     return found
 
 
-def _by_hand(snapshot: Snapshot, origin: Origin) -> Snapshot:
-    """The user's edits in the workspace are there already, but not those in the worktree.
+def _user_edits(snapshot: Snapshot, origin: Origin) -> Snapshot:
+    """Keep only the edits that the user made in the worktree; the workspace has the others.
 
-    What is left out may differ only because it was copied.
+    Files that snapshots leave out are dropped, since copying alone may have changed their stamps.
     """
     edits = snapshot.edits.items() if snapshot.number >= origin.own_from else ()
     return snapshot._replace(edits={path: edit for path, edit in edits if not edit.left_out})
@@ -207,20 +207,20 @@ def _merged(history: History, own: Snapshots, applied: Snapshots, edits: Edits) 
     try:
         return restore.merged(applied, edits, 0)
     except restore.Conflict as conflict:
-        advice, command = "Take those edits out, and apply it again", ""
-        if other := _relative_in_workspace(history):
-            advice = f"If they are those of run {other}, take them back first"
+        advice, command = "Revert those edits, then apply again", ""
+        if other := _ancestor_in_workspace(history):
+            advice = f"If run {other} made them, undo it first"
             command = f": saage undo {other}"
         where = f"\nThe run's own versions are in {own.top}"
         raise UsageError(
-            f"nothing was changed, since edits in {applied.top} conflict in "
+            f"nothing was changed, because edits in {applied.top} conflict in "
             f"{listed(conflict.paths)}. {advice}",
             cli=command + where,
             web=where,
         ) from None
 
 
-def _relative_in_workspace(history: History) -> str | None:
+def _ancestor_in_workspace(history: History) -> str | None:
     """A run that this one was forked from, whose later changes `saage undo` would take out."""
     fork = history.created.fork
     for run_id, shared in zip(fork.runs, fork.snapshots, strict=True) if fork else ():
@@ -244,5 +244,5 @@ def _notes(folder: RunFolder, history: History, own: Snapshots, left: list[str])
     if (top / ".git/objects/info/alternates").exists() and run_worktree.has_own_commits(top):
         refs = valid_ref(f"+refs/heads/*:refs/remotes/{folder.id}/*")
         fetch = shlex.join(["git", "fetch", "--no-tags", str(top), refs])
-        notes.append(f"Its commits stay in its worktree. To have them too: {fetch}")
+        notes.append(f"Its commits stay in its worktree. To fetch them: {fetch}")
     return notes

@@ -30,12 +30,12 @@ from saage.workspace.tracker import recover, snapshots_of
 
 UNDONE = "Some or all of these changes have since been undone."
 
-# After "undone", an undo brings them back. The last is for those that another step's undo took.
+# In state "undone", another undo restores them. The last means that another step's undo did it.
 UndoState = Literal["nothing", "standing", "partly", "undone", "undone with others"]
 
 
 def recorded(folder: RunFolder, history: History | None = None) -> tuple[History, Snapshots]:
-    """For a reader. If the run's engine was killed, its last changes are recorded first."""
+    """A run's history and snapshots. If its engine was killed, this records the last changes."""
     history, snapshots = _read(folder, history)
     if snapshots.at_work and not snapshots.unwritten and not folder.is_remote:
         with suppress(RunIsLive), folder.owned(patience=0):
@@ -49,7 +49,7 @@ def _read(folder: RunFolder, history: History | None = None) -> tuple[History, S
     if not folder.snapshots.exists():
         raise UsageError(
             f"run {folder.id} has no snapshots of its files. A flow has them if one of its agents "
-            "can write, or if it says `snapshots: true`."
+            "can write, or if it sets `snapshots: true`."
         )
     return history, snapshots_of(folder, history)
 
@@ -70,8 +70,10 @@ def diff(
     text = b"".join(patch(edits, read, read, options) for edits in layers)
     masker = masker_for(history, [(edits, read, read) for edits in layers])
     notes = _caveats(snapshots)
-    if others := _beside(history, made, step):
-        notes.append(f"It ran beside {listed(others)}, whose changes were recorded with its own.")
+    if others := _concurrent_steps(history, made, step):
+        notes.append(
+            f"It ran at the same time as {listed(others)}, so this includes their changes."
+        )
     if snapshots.undone().keys() & {each.number for each in made}:
         notes.append(UNDONE)
     files = changed_files(overall(edits_in(made)))
@@ -114,25 +116,25 @@ def undo(
     if name is None:
         snapshots = run_apply.to_undo(folder, history) or snapshots
     if not snapshots.top.is_dir():
-        raise UsageError(f"the run's workspace is gone: {snapshots.top}. Put it back first.")
+        raise UsageError(f"the run's workspace is gone: {snapshots.top}. Restore it first.")
     try:
         notes = _caveats(snapshots)
         if recover(snapshots, folder, history):
-            notes.append("This completed an earlier undo, which had been cut short.")
+            notes.append("This completed an earlier undo, which had been interrupted.")
         else:
             notes += _undo(folder, history, snapshots, step, options)
     except OSError as error:
-        raise UsageError(f"{system_message(error)}. Fix that, and run the undo again.") from None
+        raise UsageError(f"{system_message(error)}. Fix that, then run the undo again.") from None
     done = snapshots.all[-1]
     files = list(changed_files(done.edits))
     return done.by[0], str(snapshots.top), files, done.cause == "redo", notes
 
 
 def refuse_unless_it_changed(folder: RunFolder, here: Path) -> None:
-    """Someone who names no run means the files where they are, not a copy of those."""
+    """With no run named, the user means the current folder and not a run's copy of it."""
     history = History.read(folder)
-    is_apart = history.opened.settings.origin and not here.is_relative_to(folder.path.resolve())
-    if is_apart and not run_apply.to_undo(folder, history):
+    is_on_copy = history.opened.settings.origin and not here.is_relative_to(folder.path.resolve())
+    if is_on_copy and not run_apply.to_undo(folder, history):
         raise UsageError(
             f"the latest run, {folder.id}, worked on a copy and was never applied. "
             "Name the run to undo; `saage runs` lists them."
@@ -147,12 +149,12 @@ def _undo(
     is_redo = any(each.cause == "undo" for each in chosen)
     if chosen and options.redo not in (None, is_redo):
         state = "undone already" if is_redo else "not undone"
-        raise UsageError(f"nothing was changed, since those changes are {state}")
-    if not is_redo and (others := _beside(history, chosen, step)):
+        raise UsageError(f"nothing was changed, because those changes are {state}")
+    if not is_redo and (others := _concurrent_steps(history, chosen, step)):
         outer = paths.common([step, *others])
         raise UsageError(
-            f"{step} ran beside {listed(others)}, so their changes cannot be told apart. "
-            "To take back all of them",
+            f"{step} ran at the same time as {listed(others)}, so their changes cannot be "
+            "separated. To undo all of them",
             cli=f": saage undo {folder.id} {outer}",
             web=f", undo {outer or 'the whole run'}.",
         )
@@ -163,7 +165,7 @@ def _undo(
     }
     if unknown := [one for one in kept if not any(is_under(path, [one]) for path in edits)]:
         raise UsageError(
-            cli=f"--keep {unknown[0]}: the undo would change no such path in the workspace",
+            cli=f"--keep {unknown[0]}: the undo would not change that path in the workspace",
             web=f"{unknown[0]} cannot be kept, since the undo would not change it",
             field="keep",
         )
@@ -177,7 +179,7 @@ def _undo(
         keeps = (f"--keep={path}" for path in (*options.keep, *conflict.paths[:10]))
         again = shlex.join(filter(None, ["saage", "undo", folder.id, step, *keeps]))
         raise UsageError(
-            f"nothing was changed, since later edits conflict in {listed(conflict.paths)}. ",
+            f"nothing was changed, because later edits conflict in {listed(conflict.paths)}. ",
             cli=f"To leave those as they are and undo the rest: {again}",
             web="Keep those as they are to undo the rest.",
             field="keep_conflicts",
@@ -198,8 +200,8 @@ def _undo(
 def _merged(
     snapshots: Snapshots, edits: Mapping[str, list[Edit]], line: int, kept: list[str] | None
 ) -> Entries:
-    """With `kept`, the paths in conflict are added to that and left out."""
-    while True:  # keeping a file may put it in another's way
+    """If `kept` is a list, conflicting paths are added to it and skipped instead of raising."""
+    while True:  # skipping one file may cause a conflict for another
         try:
             return restore.merged(snapshots, edits, line)
         except restore.Conflict as conflict:
@@ -224,16 +226,16 @@ def _to_undo(history: History, snapshots: Snapshots, step: str) -> list[Snapshot
 
 
 def how_to_get_back(history: History, undo: Snapshot, made: Snapshot, *, can_reverse: bool) -> str:
-    """Once its step has made new changes, an undo's command takes back those instead."""
+    """Advice for restoring undone changes. If the step has newer ones, an undo would hit those."""
     run_id = history.created.run_id
     if can_reverse:
         command = ["saage", "undo", run_id, *filter(None, undo.by)]
-        return f"To bring them back: {shlex.join(command)}"
+        return f"To restore them: {shlex.join(command)}"
     command = ["saage", "resume", run_id, "--from", history.step_at(made.by[0])]
     return f"To make them again: {shlex.join(command)}"
 
 
-def _beside(history: History, made: Iterable[Snapshot], step: str) -> tuple[str, ...]:
+def _concurrent_steps(history: History, made: Iterable[Snapshot], step: str) -> tuple[str, ...]:
     others = (work for each in made for work in each.by if not paths.within(work, step))
     return tuple(sorted({history.step_at(work) for work in others}))
 
@@ -271,6 +273,6 @@ def diff_between(
 
 
 def own_snapshots(snapshots: Snapshots, lines: int) -> int:
-    """How many there are, less those of an undo since its ledger of that many lines stopped."""
+    """The number of snapshots, without those of undos after the ledger ended at `lines`."""
     own = (s.number + 1 for s in snapshots.all if s.cause == "run" or s.line < lines)
     return max(own, default=0)

@@ -1,4 +1,4 @@
-"""The run's own git repository, which its worktrees belong to, and commits of folders into it."""
+"""The run's private git repository, which stores the commits of its worktrees."""
 
 from __future__ import annotations
 
@@ -63,10 +63,10 @@ class Repository:
         self.publishing = threading.Lock()
         self.checkouts: dict[str, Checkout] = {}  # by the name of an open worktree
         self.spares = Spares(RunFolder(run_folder).spares)
-        self.varied: set[str] = set()  # the files of which worktrees have had several versions
+        self.varied: set[str] = set()  # files that have differed between worktrees
         self.first_opened = ""
         self._bare = Git(workspace, variables)
-        self._answers: dict[str, str] = {}
+        self._resolved: dict[str, str] = {}
         # A `git init` in the middle of a run must not change what its worktrees are copies of.
         is_made = (self.folder / "config").exists()
         self.user = self._users_repository(workspace) if self.borrows or not is_made else None
@@ -76,22 +76,22 @@ class Repository:
         self.changes = lru_cache(8)(self.git.changes)  # for commits given by their hashes
         if not is_made:
             self._create()
-        # What the umask left when the run began, which a resume's may not.
+        # The default mode when the run began. A resume may have a different umask.
         self.usual_mode = (self.folder / "HEAD").stat().st_mode & 0o666
 
     @property
     def borrows(self) -> bool:
         return (self.folder / "objects/info/alternates").exists()
 
-    def snapshot(self, apart: Collection[str]) -> str:
-        """A commit of the workspace as it is, less the paths `apart` and what git ignores."""
+    def snapshot(self, excluded: Collection[str]) -> str:
+        """Commit the workspace's current files, without the `excluded` and ignored paths."""
         if self.user is None:
-            names = self.unignored(self._bare.on(self.top, self.folder), apart)
+            names = self.unignored(self._bare.on(self.top, self.folder), excluded)
         else:  # outside the workspace, only tracked files: the repository may be a whole home
-            names = self.unignored(self.user, apart, self.prefix.as_posix())
+            names = self.unignored(self.user, excluded, self.prefix.as_posix())
         tree = self.write_tree(self.top, names, self.folder / "workspace-index")
         head = self.user.resolve("HEAD") if self.user else None
-        empty = empty_folders(self.top, self.prefix, names, _with_home(self.top, apart))
+        empty = empty_folders(self.top, self.prefix, names, _with_home(self.top, excluded))
         modes = read_modes(self.top, names, set(empty), self.usual_mode)
         return self.commit(tree, head, AS_FOUND, modes)
 
@@ -106,13 +106,13 @@ class Repository:
         return self._parsed(f"{commit}^@").partition("\n")[0] or None
 
     def _parsed(self, name: str) -> str:
-        """For a name that starts from a commit's hash, and so always means the same."""
-        if name not in self._answers:
-            self._answers[name] = self.git("rev-parse", name)
-        return self._answers[name]
+        """Cached, so `name` must start with a commit's hash."""
+        if name not in self._resolved:
+            self._resolved[name] = self.git("rev-parse", name)
+        return self._resolved[name]
 
     def commit(self, tree: str, parent: str | None, message: str, modes: Modes) -> str:
-        """The modes go in a file beside it. Their hash tells it from one with other modes."""
+        """The modes go in a separate file. Their hash in the message keeps the id unique."""
         if not modes:
             return self.git.commit(tree, parent, message)
         data = json.dumps(modes, sort_keys=True).encode()
@@ -145,23 +145,28 @@ class Repository:
         return [name for name in names if name.startswith(start) and spec.match(name[len(start) :])]
 
     def unignored(
-        self, git: Git, apart: Collection[str], within: str = ".", tracked: Set[str] | None = None
+        self,
+        git: Git,
+        excluded: Collection[str],
+        within: str = ".",
+        tracked: Set[str] | None = None,
     ) -> set[str]:
         """The files that git would add, and those of submodules and other nested repositories.
 
-        `tracked` stands in for the index's files. New ones are looked for `within`, if it is given.
+        `tracked` replaces the index's list of files. New files are searched for only under
+        `within`.
         """
-        apart = _with_home(git.folder, apart)
-        skipped = (f"--exclude={pattern(path)}" for path in apart)
+        excluded = _with_home(git.folder, excluded)
+        skipped = (f"--exclude={pattern(path)}" for path in excluded)
         options = ("--others", "--exclude-standard", *_IGNORING, *skipped)
         listed = git.names("ls-files") if tracked is None else list(tracked)
         listed += git.names("ls-files", *options, "--", within) if within else ()
         found: set[str] = set()
-        for name, mode in _readable(git.folder, listed, apart):
+        for name, mode in _readable(git.folder, listed, excluded):
             if stat.S_ISDIR(mode):
                 nested = git.folder / name
                 if (nested / ".git").exists():
-                    inside = [p[len(name) + 1 :] for p in apart if p.startswith(f"{name}/")]
+                    inside = [p[len(name) + 1 :] for p in excluded if p.startswith(f"{name}/")]
                     files = self.unignored(self._bare.on(nested, self._git_dir(nested)), inside)
                     found.update(f"{name}/{file}" for file in files)
             elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
@@ -178,9 +183,10 @@ class Repository:
         known: set[str] | None = None,
         untouched: Set[str] = frozenset(),
     ) -> str:
-        """`index` remembers the files' times, so that only those that changed are read again.
+        """Write these files as a tree. `index` has their mtimes, so only changed files are read.
 
-        The caller may know which files it holds, and which of those need not be looked at.
+        As a shortcut, `known` gives the files in the index, and `untouched` those that have not
+        changed.
         """
         with self._bare.on(top, self.folder).scratch(self.folder) as (git, scratch):
             with suppress(FileNotFoundError):
@@ -211,7 +217,7 @@ class Repository:
         return Path(Git(folder, self._bare.variables)("rev-parse", "--absolute-git-dir"))
 
     def _create(self) -> None:
-        """By hand, so that no template or hook comes in. The config, last, marks it done."""
+        """Avoids `git init` and its templates. The config is written last, and marks it done."""
         for name in ("objects/info", "refs/heads", "info", "worktrees"):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
         (self.folder / "HEAD").write_bytes(b"ref: refs/heads/saage-unborn\n")
@@ -221,7 +227,9 @@ class Repository:
             common = (user.folder / user("rev-parse", "--git-common-dir")).resolve()
             theirs, hashing = common / "config", user("rev-parse", "--show-object-format")
             if "\n" in str(common):
-                raise GitError(f"git cannot borrow from a path with a line break: {common!r}")
+                raise GitError(
+                    f"worktrees do not work if the repository's path has a line break: {common!r}"
+                )
             (self.folder / "objects/info/alternates").write_bytes(os.fsencode(common / "objects"))
             refs = ("--format=%(objectname) %(refname)", "refs/heads", "refs/tags", "refs/remotes")
             (self.folder / "packed-refs").write_bytes(user.output("for-each-ref", *refs))
@@ -244,14 +252,16 @@ def pattern(path: str) -> str:
     return "/" + re.sub(r"([\\*?\[ ])", r"\\\1", path)
 
 
-def _with_home(top: Path, apart: Collection[str]) -> Collection[str]:
+def _with_home(top: Path, excluded: Collection[str]) -> Collection[str]:
     home = saage_home().resolve()
-    return [*apart, home.relative_to(top).as_posix()] if home.is_relative_to(top) else apart
+    return [*excluded, home.relative_to(top).as_posix()] if home.is_relative_to(top) else excluded
 
 
-def _readable(top: Path, names: Iterable[str], apart: Iterable[str]) -> Iterator[tuple[str, int]]:
+def _readable(
+    top: Path, names: Iterable[str], excluded: Iterable[str]
+) -> Iterator[tuple[str, int]]:
     """The names that can be read without passing through a link, each with its mode."""
-    start, left_out = os.path.join(top, ""), set(apart)
+    start, left_out = os.path.join(top, ""), set(excluded)
 
     @cache
     def is_open(folder: str) -> bool:

@@ -1,7 +1,8 @@
-"""Makes the worktree that a whole run works in: its files, and a git repository of its own.
+"""Makes the worktree for a whole run: its files, and its own git repository.
 
-The files come from the run's snapshots. What those leave out is copied from the workspace, so that
-the run cannot change it there. Only virtual environments and very large inputs are shared.
+The files come from the run's snapshots. Anything that those leave out is copied from the workspace,
+so that the run cannot change the original. Only virtual environments and very large inputs are
+shared.
 """
 
 from __future__ import annotations
@@ -41,14 +42,14 @@ _NO_HOOKS = ("-c", f"core.hooksPath={os.devnull}")
 
 
 class ForkState(NamedTuple):
-    """For a fork: when its files were as it wants them, and what the first run did."""
+    """For a fork: the time that its files should be from, and what the original run changed."""
 
     at: float = math.inf
-    added: Collection[str] = ()  # by the first run, after that
-    changed: Collection[str] = ()  # likewise
-    results: Collection[str] = ()  # all that the first run wrote, with the folders above
+    added: Collection[str] = ()  # paths that the original run added after that time
+    changed: Collection[str] = ()  # paths that it changed after that time
+    results: Collection[str] = ()  # all paths that it wrote, with their parent folders
     newer: Collection[str] = ()  # ignored paths that someone else has added since
-    commits: Collection[str] = ()  # those that the first run's commit steps had made by then
+    commits: Collection[str] = ()  # the commits that its `commit` steps had made by then
 
 
 def place_in(folder: RunFolder) -> Path:
@@ -75,9 +76,9 @@ def _prefix(origin: Origin) -> Path:
 def fill(
     workspace: Path, snapshots: Snapshots, fork: ForkState, *, may_share: bool
 ) -> tuple[dict[str, str], list[str]]:
-    """Give `workspace` the files of the last snapshot. Returns what it links to, and warnings.
+    """Fill `workspace` with the last snapshot's files. Returns the links made, and warnings.
 
-    It may share nothing with another run's worktree, which could be pruned.
+    `may_share` is false when the source is another run's worktree, which could be pruned.
     """
     files, source = snapshots.files, snapshots.top
     left_out = {path for path, entry in files.items() if entry.left_out} | {*fork.newer}
@@ -117,7 +118,7 @@ def fill(
 
 
 def stray_links(workspace: Path, snapshots: Snapshots, origin: Origin) -> Iterator[str]:
-    """Warns of links that lead elsewhere in the copy. To mend them would count as an edit."""
+    """Warnings for links that resolve differently in the copy. Fixing them would be an edit."""
     back, broken = [], []
     for path, entry in snapshots.files.items():
         if stat.S_ISLNK(entry.mode) and path not in origin.links:
@@ -129,7 +130,7 @@ def stray_links(workspace: Path, snapshots: Snapshots, origin: Origin) -> Iterat
     if back:
         yield f"the run can change {origin.workspace} through these links: {listed(back)}"
     if broken:
-        yield f"these relative links lead nowhere from the copy: {listed(broken)}"
+        yield f"these relative links are broken in the copy: {listed(broken)}"
 
 
 def _is_too_large(path: Path) -> bool:
@@ -143,7 +144,7 @@ def _is_too_large(path: Path) -> bool:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """With its times, by which snapshots know what they leave out."""
+    """Preserves mtimes, which snapshots use to track the files that they do not store."""
     mode = source.lstat().st_mode
     if stat.S_ISDIR(mode) and source != saage_home().resolve():
         target.mkdir()
@@ -156,7 +157,7 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _repoint(venv: Path, old: Path, new: Path) -> None:
-    """A venv's scripts and editable installs name the folder that it was made in."""
+    """Update the paths in a copied venv's scripts and editable installs."""
     for glob in ("bin/*", "lib/*/site-packages/*.pth", "lib/*/site-packages/__editable__*.py"):
         for file in (each for each in venv.glob(glob) if each.is_file() and not each.is_symlink()):
             if b"\0" not in (text := file.read_bytes()) and os.fsencode(old) in text:
@@ -167,7 +168,7 @@ def _repoint(venv: Path, old: Path, new: Path) -> None:
 
 
 def give_repository(top: Path, source: Path, origin: Origin, fork: ForkState) -> None:
-    """Make `top` a repository like `source`, from whose objects it only reads."""
+    """Make `top` a copy of the repository in `source`, sharing its objects read-only."""
     git, theirs, prefix = Git(top).on(top, top / ".git"), UserGit(source), _prefix(origin)
     if not (source / ".git").exists():
         git("init", "--quiet", "--template=")
@@ -185,7 +186,7 @@ def give_repository(top: Path, source: Path, origin: Origin, fork: ForkState) ->
     if (commit := _head_at(theirs, fork)) is not None:
         git("update-ref", "-m", "fork", *(("HEAD", commit) if commit else ("-d", "HEAD")))
     if commit is not None or (index.exists() and index.stat().st_mtime > fork.at):
-        # `--reset` keeps the marks by which a sparse checkout's absent files are not deletions.
+        # `--reset` keeps the skip-worktree bits, so a sparse checkout's files do not look deleted.
         git("read-tree", *(("--reset", "HEAD") if git.resolve("HEAD") else ("--empty",)))
     for name in set(git.names("ls-files")) if prefix.parts else ():
         if not Path(name).is_relative_to(prefix) and not (source / name).is_dir():
@@ -195,7 +196,7 @@ def give_repository(top: Path, source: Path, origin: Origin, fork: ForkState) ->
 
 
 def _clone(theirs: UserGit, git: Git) -> None:
-    """With the same branch, index and settings, but with no remote that leads back."""
+    """Clone with the same branch, index and settings, but with no remote for the original."""
     own = git.folder / ".git"
     options = (*_NO_HOOKS, "-c", "clone.defaultRemoteName=origin")
     cloning = ("clone", "--quiet", "--mirror", "--shared", "--template=", theirs.folder, own)
@@ -230,11 +231,11 @@ def _exclude(top: Path, origin: Origin) -> None:
 
 
 def _head_at(git: Git, fork: ForkState) -> str | None:
-    """The commit that was checked out at that time, if it is another now. Empty if none was."""
+    """HEAD at the time of the fork point: None if it has not moved, empty if it was unborn."""
     if (at := fork.at) == math.inf:
         return None
     subject = commit = ""
-    for number, (commit, second, subject) in enumerate(_moves(git)):
+    for number, (commit, second, subject) in enumerate(_reflog(git)):
         when: float = second
         # Git keeps whole seconds, but the file that the move wrote has a finer time.
         if second == int(at) and (number == 0 or subject.startswith("commit")):
@@ -248,8 +249,8 @@ def _head_at(git: Git, fork: ForkState) -> str | None:
     return "" if is_first and git.maybe("symbolic-ref", "--quiet", "HEAD") else None
 
 
-def _moves(git: Git) -> Iterator[tuple[str, int, str]]:
-    """Those of HEAD, the latest first."""
+def _reflog(git: Git) -> Iterator[tuple[str, int, str]]:
+    """HEAD's reflog, newest first: commit, time and subject."""
     options = ("--walk-reflogs", "--no-show-signature", "--date=unix", "--format=%H %gd %gs")
     for line in filter(None, (git.maybe("log", *options, "HEAD", "--") or "").split("\n")):
         commit, selector, subject = line.split(" ", 2)
@@ -257,13 +258,13 @@ def _moves(git: Git) -> Iterator[tuple[str, int, str]]:
 
 
 def has_own_commits(top: Path, but: str | None = None) -> bool:
-    """Whether the worktree has commits that the repository it came from lacks, and `but` too."""
+    """Whether the worktree has commits that are in neither the original repository nor `but`."""
     own = ("--all", "--not", "--alternate-refs", *filter(None, [but]))
     return bool(UserGit(top).maybe("--git-dir=.git", "rev-list", "--max-count=1", *own))
 
 
 def stashed_files(top: Path) -> Iterator[str]:
-    """Those in the stashes that were made in the worktree. The user's have no reflog there."""
+    """The files in stashes made in the worktree. The user's stashes have no reflog there."""
     git = UserGit(top)
     for stash in (git.maybe("--git-dir=.git", "stash", "list", "--format=%H") or "").split():
         yield from git.changes(f"{stash}^", stash)

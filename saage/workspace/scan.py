@@ -20,8 +20,8 @@ MOST_FILES, MOST_BYTES = 50_000, 2**30  # in a folder that is recorded by defaul
 LARGE_BYTES = 32 * 2**20
 IGNORED, LARGE, UNREADABLE, SECRET = "ignored", "too large", "unreadable", "secret"
 
-_MOST_IGNORED = 2000  # past this many, an ignored folder is watched by its own time alone
-_DRAFT = ".saage-"  # how saage's half-written files begin
+_MOST_IGNORED = 2000  # beyond this, only an ignored folder's own timestamp is checked
+_DRAFT = ".saage-"  # the prefix of saage's temporary files
 _NEVER_RECORDED = frozenset({".git", *CACHES})
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
@@ -31,8 +31,8 @@ class Entry(NamedTuple):
 
     mode: int  # its type and its permissions
     digest: str = ""  # of a file's bytes or a link's target, if the store has them
-    left_out: str = ""  # why snapshots do not follow its content
-    stamp: str = ""  # the size and time of what is left out, to tell when it changes
+    left_out: str = ""  # why its content is not tracked
+    stamp: str = ""  # size and mtime, to detect changes when it is left out
 
     @property
     def is_folder(self) -> bool:
@@ -47,7 +47,7 @@ class TooLarge(Exception):
 
 
 class Scanner:
-    """A path stays ignored or not as it first was, so a new rule cannot pass for an edit."""
+    """A path keeps its first ignored state, so that a new ignore rule is not seen as an edit."""
 
     def __init__(self, top: Path, files: Mapping[str, Entry], store: Callable[[bytes], str]):
         self.largest = LARGE_BYTES
@@ -58,19 +58,20 @@ class Scanner:
         self._own_output = _output_files()
         # By folder: the status of each entry when it was last read, or None to read it again.
         self._seen: dict[str, dict[str, Status | None]] = {}
-        self._settled: dict[str, tuple[list[bytes], list[Status]]] = {}  # the same, with its own
+        # By folder, if nothing in it changed recently: its path and its entries', with statuses.
+        self._settled: dict[str, tuple[list[bytes], list[Status]]] = {}
         self._subfolders: dict[str, list[str]] = {}
         self.forget(files)
 
     def forget(self, paths: Iterable[str]) -> None:
-        """Have the next scan read these again."""
+        """Make the next scan read these paths again."""
         for path in paths:
             name = path.rpartition("/")[2]
             self._seen.setdefault(prefix := path.removesuffix(name), {})[name] = None
             self._settled.pop(prefix, None)
 
     def scan(self, *, limited: bool = True) -> Entries:
-        """What differs from `files`. With `limited`, it raises `TooLarge` before it reads any."""
+        """The entries that differ from `files`. With `limited`, it may raise `TooLarge`."""
         self._ignores.reload()
         began, ignored, total = time.time_ns(), 0, 0
         suspects: dict[str, tuple[Status, bool] | None] = {}  # each with whether it is ignored
@@ -82,8 +83,8 @@ class Scanner:
                 found = _statuses(list(islice(entries, _MOST_IGNORED if in_ignored else None)))
                 if limited and total + len(found) > MOST_FILES:
                     raise TooLarge(f"over {MOST_FILES:,} files")
-                is_whole = not in_ignored or len(found) < _MOST_IGNORED
-                suspects |= self._compare(prefix, found, is_whole, ignored < _MOST_IGNORED)
+                is_complete = not in_ignored or len(found) < _MOST_IGNORED
+                suspects |= self._compare(prefix, found, is_complete, ignored < _MOST_IGNORED)
                 listings[prefix] = own, found
             size = len(listings[prefix][1] if prefix in listings else self._seen[prefix])
             ignored, total = (ignored + size, total) if in_ignored else (ignored, total + size)
@@ -99,7 +100,7 @@ class Scanner:
         return changed
 
     def _is_unchanged(self, prefix: str) -> bool:
-        """Most folders are, and this is the quickest way that Python has to tell."""
+        """The fast path for most folders: one `lstat` for each entry, and no listing."""
         try:
             paths, statuses = self._settled[prefix]
             return list(map(status_key, map(os.lstat, paths))) == statuses
@@ -116,7 +117,7 @@ class Scanner:
             self._settled[prefix] = paths, [own, *found.values()]
 
     def look(self, paths: Iterable[str]) -> Entries:
-        """`scan`, of these paths and the folders above them. It stores ignored files too."""
+        """Like `scan`, for these paths and their parents only. It stores ignored files too."""
         self._ignores.reload()
         found: Entries = {}
         for path in sorted({each for one in paths for each in (one, *folders_above(one))}):
@@ -137,7 +138,7 @@ class Scanner:
         return changed
 
     def _forget_inside(self, folder: str) -> Iterator[str]:
-        """Gives the paths that the snapshot had in a folder which is gone."""
+        """Forget a deleted folder, and yield the paths that the snapshot had in it."""
         waiting = [folder]
         while waiting:
             prefix = f"{waiting.pop()}/"
@@ -148,17 +149,21 @@ class Scanner:
             waiting += inside
 
     def _compare(
-        self, prefix: str, found: dict[str, Status], is_whole: bool, has_room: bool
+        self, prefix: str, found: dict[str, Status], is_complete: bool, has_room: bool
     ) -> dict[str, tuple[Status, bool] | None]:
         """The entries of one folder that may have changed. It also notes which to walk into."""
         seen = self._seen.get(prefix, {})
         suspects: dict[str, tuple[Status, bool] | None] = {
-            prefix + name: None for name in seen.keys() - found.keys() if is_whole
+            prefix + name: None for name in seen.keys() - found.keys() if is_complete
         }
         self._subfolders[prefix] = []
         for name, status in found.items():
             path = prefix + name
-            if name in _NEVER_RECORDED or name.startswith(_DRAFT) or self._is_saages(path, status):
+            if (
+                name in _NEVER_RECORDED
+                or name.startswith(_DRAFT)
+                or self._belongs_to_saage(path, status)
+            ):
                 continue
             is_ignored = self._is_ignored(path, status)
             if status != seen.get(name):
@@ -169,7 +174,7 @@ class Scanner:
                     self._subfolders[prefix].append(path)
         return suspects
 
-    def _is_saages(self, path: str, status: Status) -> bool:
+    def _belongs_to_saage(self, path: str, status: Status) -> bool:
         return status[4:] in self._own_output or self._top + path == self._home
 
     def _is_ignored(self, path: str, status: Status) -> bool:
@@ -197,7 +202,7 @@ class Scanner:
             if stat.S_ISLNK(mode):
                 data = os.fsencode(os.readlink(self._top + path))
             elif not stat.S_ISREG(mode):
-                return None  # a socket or a pipe holds nothing
+                return None  # a socket or a pipe has no content
             elif size > (LARGE_BYTES if keep else self.largest):
                 return Entry(mode, "", IGNORED if is_ignored else LARGE, stamp)
             else:
@@ -237,6 +242,6 @@ def _statuses(entries: list[os.DirEntry[str]]) -> dict[str, Status]:
 
 
 def is_settled(status: Status, now: int) -> bool:
-    """A file can change again within one tick of its clock, and keep its status."""
+    """Whether the status is old enough to trust: two writes in one clock tick look the same."""
     changed = max(status[2:4])
     return now - changed > (_TICK_NS if changed % 10**9 else _COARSE_TICK_NS)

@@ -18,19 +18,19 @@ _CREDENTIALS = re.compile(
     re.IGNORECASE,
 )
 _NOT_CODE = re.compile(r".?[^.]*|.*\.(ya?ml|json|toml|ini|cfg|conf|properties|txt)", re.IGNORECASE)
-_NAMED_SO = re.compile(
+_SECRET_NAME = re.compile(
     r"(?<![a-z])(secrets?|credentials?|passwords?|token)(?![a-z])", re.IGNORECASE
 )
 _SETTING = re.compile(r"""(?<![\w.-])([\w.-]+)["']?[ \t]*[:=][ \t]*["']?([^\s"',]+)""")
 
 
-def holds_masked_value(file: Path, masker: Masker) -> bool:
+def has_masked_value(file: Path, masker: Masker) -> bool:
     texts = (chunk.decode(errors="replace") for chunk in read_chunks(file))
     return bool(masker) and any(masker.text(text) != text for text in texts)
 
 
 def may_be_secret(path: str, file: Path) -> bool:
-    """By its path in the repository, and the start of its content."""
+    """Judges by the file's path in the repository and the start of its content."""
     parts, text = path.split("/"), start_of(str(file)).decode(errors="replace")
     if is_env_file(parts[-1]) or any(map(_CREDENTIALS.fullmatch, parts)):
         return True
@@ -39,11 +39,17 @@ def may_be_secret(path: str, file: Path) -> bool:
         return True
     if "\0" in text or not _NOT_CODE.fullmatch(parts[-1]):
         return False
-    return bool(_NAMED_SO.search(path)) or any(credentials_in(*it) for it in _SETTING.findall(text))
+    return bool(_SECRET_NAME.search(path)) or any(
+        credentials_in(*it) for it in _SETTING.findall(text)
+    )
 
 
 def secret_file_test(names: Iterable[str]) -> Callable[[str, bytes], bool]:
-    """Says whether a file holds one of these variables' secrets, or is a `.env` with any."""
+    """A test for whether a file has one of these variables' secrets, or is a `.env` with any.
+
+    Snapshots on a remote machine leave such files out, so that no copy of a secret outlasts its
+    file.
+    """
     variables = {name: os.environ[name] for name in names if os.environ.get(name)}
     secrets = set(map(os.fsencode, (*variables.values(), *_credentials(variables.items()))))
 

@@ -33,7 +33,7 @@ class WorkspaceMasker(Masker):
         workspace: str,
         flow_texts: Iterable[bytes] = (),
     ) -> None:
-        """`secrets` are masked whole. Of other variables, only what is a credential is."""
+        """`secrets` are masked in full. In other variables, only the credentials are masked."""
         super().__init__(secrets)
         self._workspace, self._flow_texts = workspace, tuple(flow_texts)
         self._lock = threading.RLock()
@@ -59,7 +59,7 @@ class WorkspaceMasker(Masker):
             if is_maskable(part)
         ]
         with self._lock:
-            self._judge({part for _, part in found} - self._is_ordinary.keys())
+            self._find_ordinary({part for _, part in found} - self._is_ordinary.keys())
             found = [(name, part) for name, part in found if not self._is_ordinary[part]]
             known = self.names
             self.add(found)
@@ -98,9 +98,11 @@ class WorkspaceMasker(Masker):
                 self.learn(variables_in(path))
                 self._versions[path] = version
 
-    def _judge(self, values: set[str]) -> None:
-        """Find the values not to mask: those in the workspace's path, the home folder or the host
-        name, which records need, and plain words that the flow or the project's files contain.
+    def _find_ordinary(self, values: set[str]) -> None:
+        """Find the values that must not be masked.
+
+        Those are parts of the workspace's path, the home folder or the host name, which records
+        need, and plain words that appear in the flow or the project's files.
         """
         places = f"{self._workspace} {os.path.expanduser('~')} {socket.gethostname()}"
         words = {v for v in values if _WORD.fullmatch(v)}

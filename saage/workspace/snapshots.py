@@ -1,8 +1,8 @@
 """A run's snapshots of its workspace: what each one changed, who did it, and the files' contents.
 
-They lie in two files that only grow. `contents` has each distinct content once, compressed, and
-`log.jsonl` has a line for each snapshot. They are apart from the ledger because `saage undo` adds
-to them after a run has ended. Anyone may read them; only the run's owner writes.
+They are stored in two append-only files. `contents` has each distinct content once, compressed, and
+`log.jsonl` has a line for each snapshot. They are separate from the ledger because `saage undo`
+adds to them after a run has ended. Any process may read them; only the run's owner writes.
 """
 
 from __future__ import annotations
@@ -46,10 +46,10 @@ class Edit(NamedTuple):
 class Snapshot(NamedTuple):
     number: int
     cause: Cause
-    by: tuple[str, ...]  # the steps and calls at work; for the user's edits, the one that saw them
+    by: tuple[str, ...]  # the steps and calls running; for a user's edit, the one that saw it
     line: int  # how many lines the ledger had
     edits: dict[str, Edit]
-    undoes: tuple[int, ...]  # the snapshots that it takes back
+    undoes: tuple[int, ...]  # the numbers of the snapshots that it undoes
 
     def touches(self, step: str) -> bool:
         return any(paths.within(path, step) for path in self.by)
@@ -59,14 +59,15 @@ class Snapshots:
     def __init__(self, folder: Path, top: Path) -> None:
         self.folder, self.top = folder, top
         self.all: list[Snapshot] = []
-        self.files: dict[str, Entry] = {}  # as of the latest
-        self.at_work: dict[str, list[str] | None] = {}  # who may be writing: to these, or anywhere
-        self.unwritten: Snapshot | None = None  # one that is still to be written to the files
+        self.files: dict[str, Entry] = {}  # as of the latest snapshot
+        # The running work that may write files, each with its paths, or None for any path.
+        self.at_work: dict[str, list[str] | None] = {}
+        self.unwritten: Snapshot | None = None  # planned, but not yet written to the workspace
         self.too_large = ""  # why only the files that tools write are recorded
-        # By id, HEAD at the start and then the run's commits: the snapshots and paths covered.
+        # HEAD at the start, then the run's commits: how many snapshots and which paths each covers.
         self.commits: dict[str, tuple[int, list[str]]] = {}
         self._places: dict[str, tuple[int, int]] = {}  # by digest: offset and size in `contents`
-        self._new: dict[str, tuple[int, int]] = {}  # those that no line of the log has yet
+        self._new: dict[str, tuple[int, int]] = {}  # stored, but not yet in the log
         self._buffer = bytearray()
         self._log_size = self._contents_size = 0
         with suppress(FileNotFoundError), (folder / "log.jsonl").open("rb") as log:
@@ -89,7 +90,7 @@ class Snapshots:
         with suppress(FileNotFoundError, zlib.error), (self.folder / "contents").open("rb") as file:
             file.seek(offset)
             return zlib.decompress(file.read(size))
-        raise UsageError(f"{self.folder / 'contents'} is damaged, so a file cannot be read back")
+        raise UsageError(f"{self.folder / 'contents'} is damaged, so a saved file cannot be read")
 
     def files_after(self, count: int) -> dict[str, Entry]:
         """The workspace as the first `count` snapshots left it."""
@@ -97,7 +98,7 @@ class Snapshots:
         return {path: entry for path, entry in files.items() if entry}
 
     def undone(self) -> dict[int, Snapshot]:
-        """By number, the snapshots that are taken back, each with the one that did it."""
+        """The numbers of the undone snapshots, each with the snapshot that undid it."""
         undone: dict[int, Snapshot] = {}
         for snapshot in reversed(self.all):
             if snapshot.number not in undone:
@@ -105,7 +106,7 @@ class Snapshots:
         return undone
 
     def made_by(self, step: str = paths.ROOT) -> list[Snapshot]:
-        """What a step changed, less what `resume --from` has rewound."""
+        """What a step changed, without what `resume --from` has rewound."""
         rewound = {number for each in self.all if each.cause == "rewind" for number in each.undoes}
         made = (each for each in self.all if each.cause == "run" and each.touches(step))
         return [each for each in made if each.number not in rewound]
@@ -180,7 +181,7 @@ class Snapshots:
         self._apply(line)
 
     def _write(self, name: str, offset: int, data: bytes | bytearray, durable: bool) -> None:
-        """At `offset`, over whatever a crash left there."""
+        """Write at `offset`, replacing any partial data that a crash left there."""
         if offset == 0:
             self.folder.mkdir(mode=0o700, exist_ok=True)
             (self.folder / name).touch(PRIVATE_MODE)
@@ -206,7 +207,7 @@ class Snapshots:
                 self.commits[commit] = count, covered
             case {"written": is_written}:
                 if is_written and self.unwritten:
-                    self._take(self.unwritten)
+                    self._add_to_state(self.unwritten)
                 self.unwritten = None
             case _:
                 self._places |= line["stored"]
@@ -219,9 +220,9 @@ class Snapshots:
                 if "undoes" in line:
                     self.unwritten = snapshot
                 else:
-                    self._take(snapshot)
+                    self._add_to_state(snapshot)
 
-    def _take(self, snapshot: Snapshot) -> None:
+    def _add_to_state(self, snapshot: Snapshot) -> None:
         self.all.append(snapshot)
         for path, edit in snapshot.edits.items():
             if edit.new is None:
@@ -231,7 +232,7 @@ class Snapshots:
 
 
 def edits_in(snapshots: Iterable[Snapshot]) -> dict[str, list[Edit]]:
-    """By path, in order. Edits that follow on from each other are joined; no change is left out."""
+    """Each path's edits in order, with consecutive edits joined and those that cancel dropped."""
     found: dict[str, list[Edit]] = {}
     for snapshot in snapshots:
         for path, edit in snapshot.edits.items():
@@ -244,7 +245,7 @@ def edits_in(snapshots: Iterable[Snapshot]) -> dict[str, list[Edit]]:
 
 
 def changed_files(edits: Mapping[str, Edit]) -> dict[str, str]:
-    """Each file or link among them, with what became of it."""
+    """The edited files and links, each with "added", "changed" or "deleted"."""
     return {
         path: edit.word
         for path, edit in edits.items()

@@ -1,4 +1,4 @@
-"""Keeps the folders of closed worktrees for later ones, for as long as one engine runs."""
+"""Keeps the folders of closed worktrees for reuse, until the engine exits."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from saage.files import remove
 from saage.shell.processes import stat_fields
 from saage.workspace.checkout import Checkout
 
-# On a share, a file's status may be out of date, and another machine's processes cannot be seen.
+# On a network file system, statuses can be stale and other machines' processes are invisible.
 _LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "bcachefs", "zfs", "f2fs", "tmpfs", "overlay"}
 _EXITING, _KERNEL_THREAD = 0x4, 0x200000  # a process's flags
 
@@ -27,7 +27,7 @@ class Spares:
         self._lock = threading.Lock()
 
     def take(self, top: Path) -> Checkout | None:
-        """One for the worktree that is to be at `top`, if any is idle."""
+        """An idle checkout for the worktree at `top`, if there is one."""
         if not self._is_possible:
             return None
         with self._lock:
@@ -39,13 +39,13 @@ class Spares:
     def wants(self, checkout: Checkout) -> bool:
         return checkout.is_reusable and checkout.top in self._taken_at
 
-    def is_left_alone(self, checkout: Checkout) -> bool:
-        """Whether it is sure that no process is at work in it."""
+    def is_unused(self, checkout: Checkout) -> bool:
+        """True only if no process can be using it."""
         top = checkout.top
         return top in self._taken_at and not _is_in_use(top, top, self._taken_at[top])
 
     def give(self, checkout: Checkout) -> None:
-        """Move it here. It is deleted if anything of its last user's may stay in it."""
+        """Keep it for reuse, or delete it if it cannot be fully cleaned."""
         was_at, home = checkout.top, self._folder / os.urandom(6).hex()
         home.mkdir(parents=True)
         checkout.top = was_at.rename(home / "files")
@@ -71,7 +71,7 @@ class Spares:
 
 
 def _ticks() -> float:
-    """Now, as /proc gives the start of a process."""
+    """The current time, in the units of a process's start time in /proc."""
     assert sys.platform == "linux"
     return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
 
@@ -99,7 +99,7 @@ def _may_reach(pid: int, was_at: Path, top: Path, since: float) -> bool:
                     return True
         held = ((process / name).read_bytes() for name in ("maps", "mountinfo"))
         return is_new and any(os.fsencode(top.parent.name) in text for text in held)
-    except OSError:  # another user's, which may yet be the step's, as after `sudo` or `docker run`
+    except OSError:  # another user's process, which may be the step's via sudo or docker
         return is_new and _is_running(stat_fields(pid))
 
 

@@ -1,6 +1,6 @@
-"""Takes a run's snapshots, and says of each change whether the run made it or someone else did.
+"""Takes a run's snapshots, and decides whether the run or someone else made each change.
 
-A change is the run's if it appears while a command, a tool call or a merge is at work. So one
+A change is the run's if it appears while a command, a tool call or a merge is running. So one
 snapshot is taken before that work and one after it. A file tool names its file, and needs no scan.
 """
 
@@ -63,7 +63,7 @@ def recover(snapshots: Snapshots, folder: RunFolder, history: History) -> bool:
 
 
 def _record_last_work(snapshots: Snapshots, folder: RunFolder, history: History) -> None:
-    """What changed after the engine and its commands had died is not the run's."""
+    """Record a killed run's last changes. Those made after its processes died are the user's."""
     states = {p: commands.inspect(c, folder) for p, c in commands.launches(history, folder).items()}
     died = max([history.last_seen(folder), *(state.last_alive for state in states.values())])
     anywhere = [work for work, only in snapshots.at_work.items() if only is None]
@@ -92,8 +92,9 @@ def _add_by_time(
 
     late = {p: new for p, new in changed.items() if new and not new.is_folder and is_later(p)}
     later, moved = set(late), {new.digest for new in late.values() if new.digest}
-    # A deletion leaves only its folder's time. If a saved file explains that too, the deletion
-    # counts as the run's: an undo had better bring back too much than too little.
+    # A deletion only shows in its folder's timestamp. If a saved file explains that too, the
+    # deletion
+    # counts as the run's: it is safer for an undo to restore too much than too little.
     explained = {path.rpartition("/")[0] for path in late}
     for path in (path for path, new in changed.items() if new is None):
         folder = next((f for f in folders_above(path) if changed.get(f, True)), "")
@@ -136,8 +137,8 @@ class Tracker:
             finally:
                 await self.scan(work)
                 async with self._lock:
-                    self._inherited.add(work)  # its command may live on, as after a halt
-                    self._write_or_halt(self._end_what_is_over)
+                    self._inherited.add(work)  # its command may outlive the engine
+                    self._write_or_halt(self._end_finished_work)
             return
         if self._scanned_on < step.line and not self._has_just_scanned():
             await self.scan(work)
@@ -164,13 +165,13 @@ class Tracker:
             except TooLarge as reason:
                 self._write_or_halt(self.snapshots.set_too_large, str(reason))
                 self._recorder.warn(
-                    f"the workspace is too large for snapshots ({reason}), so `saage diff` and "
-                    "`saage undo` cover only what file tools change. To record it all, ignore "
-                    "its data in .gitignore, or give the flow `snapshots: true`."
+                    f"the workspace is too large for snapshots ({reason}), so diff and undo cover "
+                    "only what file tools change. To record everything, add its data to "
+                    ".gitignore, or set `snapshots: true` in the flow."
                 )
             self._scanned_at, self._scanned_on = time.monotonic(), self._recorder.history.lines
             self._scan_seconds = self._scanned_at - began
-            self._write_or_halt(self._end_what_is_over)
+            self._write_or_halt(self._end_finished_work)
 
     async def between_snapshots(self, work: Callable[[], T]) -> T:
         """Run blocking work that reads the snapshots or adds to them."""
@@ -183,7 +184,7 @@ class Tracker:
             await self.scan()
 
     def files_changed_by(self, step: str, *, recorded: bool = False) -> dict[str, str]:
-        """So far, with the steps inside it. With `recorded`, less those that are left out."""
+        """The step's changes so far. With `recorded`, only those whose content is stored."""
         new = self.snapshots.all[self._counted :]
         self._counted += len(new)
         self._count(each for each in new if each.cause == "run")
@@ -199,7 +200,7 @@ class Tracker:
                 own |= {p: Edit(own.get(p, e).old, e.new) for p, e in snapshot.edits.items()}
 
     def _has_just_scanned(self) -> bool:
-        """Where a scan takes longer than the time since the last, another would tell nothing."""
+        """In a large workspace, a scan right after another costs time and finds nothing."""
         is_fresh = time.monotonic() - self._scanned_at < _FRESH_SECONDS
         return is_fresh and len(self.snapshots.files) > _MANY_FILES
 
@@ -215,7 +216,7 @@ class Tracker:
         except OSError as error:
             raise self._recorder.storage_halt(error) from None
 
-    def _end_what_is_over(self) -> None:
+    def _end_finished_work(self) -> None:
         intents = self._recorder.history.intents
         for work in list(self._inherited):
             if not any(path in intents for path in (work, paths.join(work, "command"))):

@@ -19,7 +19,7 @@ from saage.workspace.walk import folders_above
 
 Blob = TreeEntry | None
 
-_UNDER_WAY = {
+_IN_PROGRESS = {
     "MERGE_HEAD": "merge",
     "rebase-merge": "rebase",
     "rebase-apply": "rebase",
@@ -29,7 +29,7 @@ _UNDER_WAY = {
 
 
 class UserRepository:
-    """As it is at one moment. Paths are from its top, and every call blocks."""
+    """Paths are relative to the repository's root, and every call blocks."""
 
     def __init__(self, snapshots: Snapshots, variables: Mapping[str, str]) -> None:
         here = UserGit(snapshots.top, variables)
@@ -48,17 +48,19 @@ class UserRepository:
         """The branch and its commit. The first is empty if detached, and the second if unborn."""
         return self.git.maybe("symbolic-ref", "-q", "HEAD") or "", self.git.resolve("HEAD") or ""
 
-    def refuse_midway(self) -> None:
-        for name, what in _UNDER_WAY.items():
+    def check_not_merging(self) -> None:
+        for name, what in _IN_PROGRESS.items():
             if (self._git_dir / name).exists():
-                raise StepError("conflict", f"a {what} is under way. End or abort it, and resume.")
+                raise StepError(
+                    "conflict", f"a {what} is in progress. Finish or abort it, then resume."
+                )
         if unmerged := self.git.names("ls-files", "--unmerged"):
             names = listed(sorted({line.partition("\t")[2] for line in unmerged}))
-            message = f"git has conflicts in {names}. Resolve them, `git add` them, and resume."
+            message = f"git has conflicts in {names}. Resolve them, `git add` them, then resume."
             raise StepError("conflict", message)
 
     def ignored(self, paths: list[str]) -> set[str]:
-        """None may lie in a submodule. `./` keeps a name from being read as a pattern."""
+        """No path may be inside a submodule. `./` keeps a name from being read as a pattern."""
         is_link = {f: (self.top / f).is_symlink() for path in paths for f in folders_above(path)}
         asked = (path for path in paths if not any(map(is_link.get, folders_above(path))))
         given = "".join(f"./{path}\0" for path in asked)
@@ -90,7 +92,7 @@ class UserRepository:
         with self.git.scratch() as (git, folder):
             (top := folder / "files").mkdir()
             write_files(self.snapshots, top, stored, durable=False)
-            self._lend_settings(top, stored)
+            self._copy_attributes(top, stored)
             git("read-tree", git.resolve("HEAD") or "--empty")  # its line endings and modes count
             adding = ("update-index", "--add", "--replace")
             git.on(top, self._git_dir).using(folder / "index").feed(*adding, names=stored)
@@ -100,7 +102,7 @@ class UserRepository:
                 if path in stored or path in large:
                     self._blobs[path, new[path]] = TreeEntry(*facts.split()[:2])
 
-    def _lend_settings(self, top: Path, files: Entries) -> None:
+    def _copy_attributes(self, top: Path, files: Entries) -> None:
         """Git looks for `.gitattributes` beside the files, and a filter may be a script there."""
         for folder in {"", *(each for path in files for each in folders_above(path))}:
             if not os.path.lexists(rules := top / folder / ".gitattributes"):
@@ -122,7 +124,7 @@ class UserRepository:
         return False
 
     def merged(self, ours: Blob, old: Blob, new: Blob) -> Blob:
-        """`ours`, with the change from `old` to `new`; or else a `Conflict`."""
+        """`ours` with the change from `old` to `new`. Raises `Conflict`."""
         if ours in (old, new) or old == new:
             return new if ours == old else ours
         if not (ours and old and new and (merged := self.git.merge_file(ours, old, new))):
@@ -140,7 +142,7 @@ class UserRepository:
         return {name: folder / name for name in names if os.access(folder / name, os.X_OK)}
 
     def commit(self, tree: str, parent: str, message: bytes) -> str:
-        """By the user, or by saage where git knows of nobody. Nothing refers to it yet."""
+        """Create a commit without moving any ref. saage is the author if git has no identity."""
         if not (message := self.git.output("stripspace", stdin=message)):
             raise StepError("expression", "the commit's message is empty")
         user = self.user

@@ -32,11 +32,11 @@ _Test = Callable[[str], object]
 
 
 class Walk(Generic[T]):
-    """Gives `top`, and then each folder that the caller enters, shallow ones first.
+    """Yields `top`, and then each folder that the caller enters, breadth first.
 
-    Each folder comes with the state that it was entered with, and its entries. One that is gone or
-    forbidden has none; with `lenient`, nor has one with any other fault of its own. Running out of
-    descriptors or memory always raises, since the folder may well hold files.
+    Each folder comes with the state that it was entered with, and its entries. A folder that is
+    missing or forbidden has no entries; with `lenient`, other errors are treated the same way.
+    Running out of descriptors or memory always raises, since the folder may have files.
     """
 
     def __init__(self, top: str, state: T, *, lenient: bool = False) -> None:
@@ -63,7 +63,7 @@ class Walk(Generic[T]):
 
 
 def walk_all(top: Path, skipped: Collection[str] = ()) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Each entry with its path from `top`, ignored or not, but for the names in `skipped`."""
+    """Each entry, ignored or not, with its path from `top`. Names in `skipped` are left out."""
     tree = Walk(str(top), "")
     for _, prefix, entries in tree:
         for entry in entries:
@@ -158,19 +158,19 @@ class _Rules:
 
 
 def _test(pattern: str) -> _Test:
-    """It raises TimeoutError rather than hang, as a glob with many stars can on a long name."""
+    """The test raises TimeoutError rather than hang, as a glob with many stars can."""
     import regex
 
     return partial(regex.compile(pattern, regex.S).match, concurrent=False, timeout=_MATCH_SECONDS)
 
 
 def _translate(line: str) -> tuple[str, bool] | None:
-    """A rule that matches an entry itself; what lies in an ignored folder is never reached."""
+    """A rule's regex, and whether a match means ignored. It does not match a folder's contents."""
     import regex
     from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
     try:
-        # `folder/**` is what lies in the folder; pathspec would take in the folder too.
+        # `folder/**` matches only the folder's contents; pathspec would match the folder too.
         line = re.sub(r"/\*\*(/?)\s*$", r"/**/*\1", line)
         pattern, ignore = GitIgnoreSpecPattern.pattern_to_regex(line)
         if not isinstance(pattern, str):
@@ -184,7 +184,7 @@ def _translate(line: str) -> tuple[str, bool] | None:
 
 
 def _rules_of(folder: str) -> list[_Rules]:
-    """Those that `folder` itself adds, the stronger first."""
+    """The ignore rules in `folder`, highest priority first."""
     found = []
     for name in (".gitignore", ".git/info/exclude"):
         if os.path.isfile(folder + name) and os.access(folder + name, os.R_OK):
@@ -210,7 +210,7 @@ def _slashed(folder: Path) -> str:
 
 
 def _inherited(start: Path, workspace: Path) -> list[_Rules]:
-    """The rules of the folders above `start`, but for those that ignore `start` itself."""
+    """The rules of the folders above `start`, except those that ignore `start` itself."""
     line = [start, *start.parents]
     top = repository_top(start) or workspace
     rules: list[_Rules] = []
@@ -241,23 +241,23 @@ class Ignores:
 
     def _matches(self, path: str, is_folder: bool) -> bool:
         folder, _, name = path.rpartition("/")
-        rules, whole = self._rules_in(folder), _slashed(self._top) + path
-        if rules is None or (is_folder and is_installed(whole)):
+        rules, absolute = self._rules_in(folder), _slashed(self._top) + path
+        if rules is None or (is_folder and is_installed(absolute)):
             return True
         end = "/" if is_folder else ""
-        return _ignored(rules, whole + end, name + end)
+        return _ignored(rules, absolute + end, name + end)
 
     def _rules_in(self, folder: str) -> list[_Rules] | None:
         if folder not in self._folders:
-            whole = _slashed(self._top / folder)
+            absolute = _slashed(self._top / folder)
             if not folder:
                 outer: list[_Rules] | None = _inherited(self._top, self._top) + self._global
             elif self._matches(folder, True):
                 outer = None
             else:
-                is_nested = os.path.lexists(whole + ".git")
+                is_nested = os.path.lexists(absolute + ".git")
                 outer = self._global if is_nested else self._rules_in(folder.rpartition("/")[0])
-            self._folders[folder] = None if outer is None else _rules_of(whole) + outer
+            self._folders[folder] = None if outer is None else _rules_of(absolute) + outer
         return self._folders[folder]
 
     @cached_property
@@ -271,7 +271,7 @@ class Ignores:
 
     @cached_property
     def _tracked(self) -> set[str]:
-        """With the folders above them."""
+        """The tracked files and their parent folders."""
         if not self._is_repository:
             return set()
         from saage.workspace.git import GitError, UserGit
@@ -304,7 +304,7 @@ def glob_test(glob: str | None) -> Callable[[str], bool]:
 class Found(NamedTuple):
     entry: os.DirEntry[str]
     is_ignored: bool  # by git, or as a virtual environment; the walk does not enter it
-    top: str  # the folder whose ignore rules hold here
+    top: str  # the root of the repository whose ignore rules apply here
 
 
 class GitWalker:
@@ -332,7 +332,7 @@ class GitWalker:
                     tree.enter(entry.path, (base, ignored))
 
     def everything(self, top: str) -> Iterator[os.DirEntry[str]]:
-        """All under `top`, ignored or not, but for what virtual environments hold."""
+        """Everything under `top`, ignored or not, except the contents of virtual environments."""
         tree = Walk(top, None)
         for _, _, entries in tree:
             for entry in filter(self._is_wanted, entries):
@@ -354,7 +354,7 @@ class GitWalker:
             names = UserGit(Path(folder)).ignored()
         except GitError:
             names = ["./"]
-        if "./" in names:  # no repository has it, so only its own .gitignore files count
+        if "./" in names:  # it is in no repository, so only its .gitignore files count
             options = ("--git-dir", self._empty_repository.name, "--work-tree", ".")
             names = UserGit(Path(folder), options=options).ignored()
         return {os.path.normpath(os.path.join(folder, name)) for name in names}
@@ -384,6 +384,6 @@ def is_venv(path: str) -> bool:
 
 
 def folders_above(path: str) -> Iterator[str]:
-    """Of a relative path with `/`, the nearest first."""
+    """The parent folders of a relative path, nearest first."""
     while path := path.rpartition("/")[0]:
         yield path

@@ -1,9 +1,8 @@
 """One worktree on disk.
 
-Each method can be killed at any instant and then called again. A worktree is complete exactly while
-its folder is under `worktrees/`. It is built and taken apart under `shelf/`, which also keeps the
-files that no commit holds until a resume or a merge needs them. Where it can, it is built from
-the folder of one that was closed.
+Each method can be killed at any point and then called again. A worktree is complete only while its
+folder is under `worktrees/`. It is built and removed under `shelf/`, which also keeps uncommitted
+files until a resume or a merge needs them. If possible, it reuses the folder of a closed worktree.
 """
 
 from __future__ import annotations
@@ -41,7 +40,7 @@ class WorktreeState(msgspec.Struct, frozen=True):
 class Worktree:
     def __init__(self, repository: Repository, name: str, since: str = "") -> None:
         self.repository, self.name = repository, name
-        self.since = since  # if its base is itself the change: the commit that a gate shows it from
+        self.since = since  # for `verify`: the commit that a gate's diff starts from
         self.top = repository.run_folder / OPEN / name
         self.shelf = repository.run_folder / SHELF / name
         self.workspace = self.top / repository.prefix
@@ -56,15 +55,15 @@ class Worktree:
     def is_created(self) -> bool:
         return (self._own / "state").exists()
 
-    def note(self, **commits: str) -> None:
+    def update_state(self, **commits: str) -> None:
         if (state := replace(self.state, **commits)) != self.state:
             write_whole(self._own / "state", msgspec.json.encode(state))
 
     def create(self, base: str, links: dict[str, str]) -> None:
-        """Make its git folder, unless that is done. It has no files until it is opened.
+        """Make its git folder, if there is none. The worktree has no files until it is opened.
 
-        That is a repository which borrows the run's objects, since `git worktree` would share the
-        stash, the branches and the config among all.
+        The folder is a separate repository that borrows the run's objects, because `git worktree`
+        would share the stash, the branches and the config among all worktrees.
         """
         own = self._own
         if self.is_created:
@@ -90,7 +89,7 @@ class Worktree:
     def open(self) -> None:
         if self.top.exists():
             if known := self.repository.checkouts.get(self.name):
-                known.is_at_rest = False
+                known.is_idle = False
             return
         repository, state = self.repository, self.state
         if not self.shelf.exists() and (checkout := repository.spares.take(self.top)):
@@ -103,13 +102,13 @@ class Worktree:
             repository.first_opened = first = repository.first_opened or state.saved
             if first != state.saved:
                 repository.varied.update(repository.git.changes(first, state.saved))
-        # A build folder that worktrees share goes by times, and may hold another version's output.
+        # Build tools go by mtimes, so rewrite files that another worktree built in another version.
         self._write(checkout, state.saved, set(repository.varied) if home else set())
         if not (self._own / "index").exists():
             with repository.git.scratch(self._own) as (_, scratch):
                 os.replace(shutil.copy2(self._index, scratch), self._own / "index")
         self._point_to_git(checkout.top)
-        # The sandbox believes a `.git` file only if its git folder points back.
+        # The sandbox trusts a `.git` file only if its git folder points back to it.
         (self._own / "gitdir").write_bytes(os.fsencode(f"{self.top.as_posix()}/.git\n"))
         self.top.parent.mkdir(exist_ok=True)
         checkout.top = checkout.top.rename(self.top)
@@ -117,16 +116,18 @@ class Worktree:
         if home:
             home.rmdir()
 
-    def snapshot(self, apart: Collection[str] = (), only: set[str] | None = None) -> str:
-        """A commit of its files as they are; with `only`, of no others than those."""
+    def snapshot(self, excluded: Collection[str] = (), only: set[str] | None = None) -> str:
+        """Commit its current files; with `only`, just those files."""
         repository, state, checkout = self.repository, self.state, self._look()
-        if not apart and checkout.commit == state.saved and checkout.is_intact:
+        if not excluded and checkout.commit == state.saved and checkout.is_intact:
             has_no_more = only is None and set(checkout.others()) <= state.links.keys()
             if has_no_more or only == checkout.entries.keys():
                 return state.saved
         git = repository.git.on(self.top, self._own).using(self._index)
-        left_out = [*state.links, *apart]
-        untouched, known = (set(), None) if apart else (set(checkout.untouched), checkout.indexed)
+        left_out = [*state.links, *excluded]
+        untouched, known = (
+            (set(), None) if excluded else (set(checkout.untouched), checkout.indexed)
+        )
         if known is None:
             names = repository.unignored(git, left_out)
         else:
@@ -135,8 +136,8 @@ class Worktree:
             names = untouched | repository.unignored(git, left_out, within, known - untouched)
         if only is not None:
             names &= only
-        # For a nested worktree, an index of its own keeps the paths `apart` in this one's.
-        index = self._own / "inner-index" if apart else self._index
+        # A nested worktree uses another index, so that the excluded paths stay in this one's.
+        index = self._own / "inner-index" if excluded else self._index
         tree = repository.write_tree(self.top, names, index, known, untouched)
         is_searched = only is None and checkout.may_have_empty_folders()
         empty = empty_folders(self.top, Path(), names, left_out) if is_searched else ()
@@ -144,24 +145,24 @@ class Worktree:
         commit = state.base
         if (tree, modes) != (repository.tree_of(commit), repository.modes(commit)):
             commit = repository.commit(tree, state.base, self.name, modes)
-        if not apart:
+        if not excluded:
             checkout.note_index(names, commit)
         return commit
 
     def save(self, only: set[str] | None = None) -> str:
-        """A commit of its base with the step's edits. No step works here until `open` or `tidy`."""
+        """Commit the step's edits on its base. Nothing may write here until `open` or `reset`."""
         checkout = self._checkout
-        checkout.is_at_rest = False
-        is_left_alone = self.repository.spares.is_left_alone(checkout)
+        checkout.is_idle = False
+        is_unused = self.repository.spares.is_unused(checkout)
         saved = self.snapshot(only=only)
-        checkout.is_at_rest = is_left_alone
+        checkout.is_idle = is_unused
         if only is not None and saved == self.state.saved:
             return saved
-        self.note(saved=saved)
+        self.update_state(saved=saved)
         return self.work().commit
 
     def save_work(self, only: set[str] | None = None) -> Work:
-        self.note(saved=self.snapshot(only=only))
+        self.update_state(saved=self.snapshot(only=only))
         return self.work()
 
     def work(self) -> Work:
@@ -178,29 +179,29 @@ class Worktree:
         return {*checkout.entries, *changes} - {p for p in changes if not changes[p].new}
 
     def leftovers(self, keep: Sequence[str]) -> tuple[list[str], list[str]]:
-        """What the last save left out, caches aside: the files to keep, and some of the rest."""
+        """The unsaved files, except caches: those that match `keep`, and a few of the others."""
         checkout = self.repository.checkouts.get(self.name) or self._look()
         found = checkout.other_files((".git", *BY_PRODUCTS)) - self.state.links.keys()
         found -= self.files_of(self.state.saved) if found else found
         kept = sorted(self.repository.matching(found, keep))
         return kept, sorted(found.difference(kept))[:_MOST_LISTED]
 
-    def tidy(self, commit: str) -> None:
-        """Make its files those of `commit`, and no others."""
+    def reset(self, commit: str) -> None:
+        """Make its files exactly those of `commit`."""
         (checkout := self._look()).clear()
         self._write(checkout, commit, set())
         self._point_to_git(self.top)
-        self.note(saved=commit)
+        self.update_state(saved=commit)
 
-    def put_away(self) -> None:
+    def suspend(self) -> None:
         """Remove it in such a way that `open` brings it back as it was."""
         if self.top.exists():
-            self.note(saved=(saved := self.snapshot()))
+            self.update_state(saved=(saved := self.snapshot()))
             self._shelve()
             _delete(self.shelf, [".git", *self.files_of(saved), *self.state.links])
 
     def close(self, kept: Collection[str] = ()) -> None:
-        """Remove it, but for the files `kept`, which wait on the shelf."""
+        """Remove it, except for the `kept` files, which stay on the shelf."""
         checkout = self.repository.checkouts.get(self.name)
         if checkout and self.repository.spares.wants(checkout) and self._link_to_shelf(kept):
             self.repository.spares.give(self.repository.checkouts.pop(self.name))
@@ -213,8 +214,8 @@ class Worktree:
             index.unlink(missing_ok=True)
 
     def catch_up(self, now: str) -> bool:
-        """Take in what has changed in the workspace, if that causes no conflict."""
-        self.put_away()
+        """Merge in the workspace's changes, unless they conflict."""
+        self.suspend()
         if (work := self.work()).clashes:
             return False
         merged, conflicts = merge(self.repository, self.state.base, now, work.commit)
@@ -223,7 +224,7 @@ class Worktree:
                 (self._own / name).unlink(missing_ok=True)
             self.repository.git.on(self._own, self._own)("read-tree", now)
             write_whole(self._own / "HEAD", f"{now}\n".encode())
-            self.note(base=now, saved=merged, start=now)
+            self.update_state(base=now, saved=merged, start=now)
         return not conflicts
 
     def take_over(self, old: str, new: str) -> bool:
@@ -232,7 +233,7 @@ class Worktree:
             return False
         merged, conflicts = merge(self.repository, old, self.state.base, new)
         if not conflicts:
-            self.note(saved=merged)
+            self.update_state(saved=merged)
         return not conflicts
 
     def _new_checkout(self, top: Path) -> Checkout:
@@ -260,7 +261,7 @@ class Worktree:
             file.write_bytes(text)
 
     def _link_to_shelf(self, names: Iterable[str]) -> bool:
-        """The worktree stays whole meanwhile, so a kill loses nothing. False if it cannot be."""
+        """Hard-link these files to the shelf, so that a kill loses nothing. False if it cannot."""
         if not self.top.is_dir() or self.top.is_symlink():
             return False
         remove(self.shelf)
@@ -277,14 +278,14 @@ class Worktree:
         folders = empty | {path for path in before if path.endswith("/")}
         modes = read_modes(self.top, (names - untouched) | (before.keys() & names), folders, usual)
         opened = _changed_at(self.top / ".git")
-        if before and _changed_at(self._own / "index") > opened:  # the step's git has been at work
-            # What git writes gets the usual mode. That is no chmod, and could expose a file.
+        if before and _changed_at(self._own / "index") > opened:  # the step has run git
+            # Git writes files with the default mode. Treating that as a chmod could expose a file.
             for path in before.keys() & (names | folders):
                 place, is_usual = self.top / path, modes.get(path, usual) & 0o666 == usual
                 is_same_kind = not place.is_symlink() and place.is_dir() == path.endswith("/")
                 if is_usual and is_same_kind and _changed_at(place) > opened:
                     modes[path] = before[path]
-            # Nor does `git stash -u` mean to delete an empty folder, which `pop` leaves deleted.
+            # `git stash -u` deletes empty folders and `pop` does not restore them, so keep those.
             if gone := {path for path in folders if not os.path.lexists(self.top / path)}:
                 full = folders_of(self.files_of(self.state.base))
                 deleted = {*(full - folders_of(names)), *(f"{name}/" for name in names)}

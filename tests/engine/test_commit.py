@@ -206,7 +206,7 @@ def test_a_merge_is_waited_for_and_a_nested_repository_is_left_out(project):
     start(project, "touch new inner/new", COMMIT)
     sh("git checkout -qb side; git commit -qm side --allow-empty; git checkout -q main")
     sh("git merge --no-ff --no-commit side; git init -q inner")
-    assert "a merge is under way" in project.run(code=1).error["message"]
+    assert "a merge is in progress" in project.run(code=1).error["message"]
     sh("git merge --abort")
     assert "not committed: inner" in project.resume().stderr
     assert last_commit() == ["A new"]

@@ -116,7 +116,7 @@ def test_edits_while_parked_and_afterwards_are_not_the_runs(project):
     project.saage("undo", "r", code=0)
     assert project.read("f") == LINES.replace("line 10", "mine").replace("line 5", "mine too")
     assert project.read("parked") == "mine"
-    assert "To bring them back: saage undo r" in project.saage("undo", "r", "a", code=2).stderr
+    assert "To restore them: saage undo r" in project.saage("undo", "r", "a", code=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,7 @@ def test_branches_are_recorded_together_and_a_landing_is_its_steps_change(projec
           - {id: apart, type: command, worktree: true, run: echo z > z}
     """)
     assert project.run().shared["step_metrics"]["apart"]["files"] == ["z"]
-    assert "It ran beside both/y" in project.saage("diff", "r", "x").stderr
+    assert "It ran at the same time as both/y" in project.saage("diff", "r", "x").stderr
     assert "saage undo r both" in project.saage("undo", "r", "x", code=2).stderr
     assert "--from both" in project.resume("--from", "x", code=2).stderr
     project.saage("undo", "r", "both", code=0)
@@ -317,7 +317,7 @@ def test_a_kill_at_any_write_of_an_undo_or_a_rewind_is_made_good(project, comman
         was_killed = run_until_killed(project, "restoring", count, *command)
         if command[0] == "undo":
             if was_killed:
-                assert "cut short" in project.saage("undo", "r", code=0).stderr
+                assert "been interrupted" in project.saage("undo", "r", code=0).stderr
             assert tree(project.folder) == before
             project.saage("undo", "r", code=0)
         else:

@@ -158,11 +158,11 @@ def test_a_reused_worktree_equals_a_fresh_one_whatever_was_done_in_it(run, tmp_p
 
         for _ in range(2):
             abuse(worktree.top, outside, dice)
-            in_full = Worktree(run.engine(), worktree.name).snapshot(apart=["nothing"])
+            in_full = Worktree(run.engine(), worktree.name).snapshot(excluded=["nothing"])
             commits.append(worktree.snapshot())
             assert run.repository.is_same(commits[-1], in_full)
             if dice.random() < 0.5:
-                worktree.tidy(commit := dice.choice(commits))
+                worktree.reset(commit := dice.choice(commits))
                 assert_as_fresh(worktree, commit)
                 assert run.repository.is_same(worktree.snapshot(), commit)
         worktree.close()

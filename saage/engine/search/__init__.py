@@ -1,1 +1,1 @@
-"""The parts of `hill_climb`: its rounds, its rule against noise, and what proposers are told."""
+"""The parts of `hill_climb`: its experiments, its noise test, and its prompts."""

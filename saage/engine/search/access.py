@@ -1,4 +1,4 @@
-"""What a climb's experiments can reach: links are read-only, and `hide` is for the holdout."""
+"""The files that experiments can access: links are read-only, and `hide` paths are hidden."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _Stamps = dict[str, dict[str, list[int]]]  # by read-only path: each file's size
 
 
 class FileAccess:
-    """Made once for a climb. Its worktrees get `links`, and work in a scope that is `limited`."""
+    """One for each climb. Its worktrees get `links`, and run in a scope from `limited`."""
 
     def __init__(self, scope: Scope, step: steps.HillClimb, target: MergeTarget) -> None:
         self._scope, self._step, self._repository = scope, step, target.repository
@@ -48,8 +48,8 @@ class FileAccess:
         # As a link to nothing, a hidden path stays out of commits, worktrees and diffs.
         self.links = outermost(self._shared | dict.fromkeys(self._in_repository(), ""))
         self._access = scope.isolation.access
-        self._stamps: _Stamps = {}  # if nothing keeps the links read-only, so they are watched
-        self.changed = ""  # the files in which they have then been seen to differ
+        self._stamps: _Stamps = {}  # used to detect changes if read-only cannot be enforced
+        self.changed = ""  # the linked files that were found changed
 
     async def open(self) -> None:
         scope, step = self._scope, self._step
@@ -63,10 +63,10 @@ class FileAccess:
             raise StepError(
                 "expression",
                 "`hide` cannot be enforced here: it needs macOS, or Linux with user namespaces or"
-                " Landlock (WSL 2 will do). Take out `hide`, and keep those files on another"
+                " Landlock (WSL 2 works). Remove `hide`, and keep those files on another"
                 " machine until the climb has ended",
             )
-        await in_thread(scope.effects, self._warn_of_history)
+        await in_thread(scope.effects, self._warn_if_in_history)
         if self._access.mechanism == "landlock":
             _make_caches(scope)
         if self._access.paths("read") and (executors or not self._access.mechanism):
@@ -76,16 +76,14 @@ class FileAccess:
         return replace(scope, isolation=replace(scope.isolation, access=self._access))
 
     async def objection(self, effects: Effects, worktree: Worktree) -> str:
-        """Why the stage that has just ended there cannot be trusted."""
+        """Why the stage that just ended in this worktree cannot be trusted. Empty if it can."""
 
         def look() -> str:
             if self._stamps and (changed := self._changed()):
                 self.changed = changed
                 return f"linked files changed, and `writable` does not list them: {changed}"
             if names := listed(self._replaced(worktree)):
-                return (
-                    f"it removed or replaced links, or wrote where a hidden path would be: {names}"
-                )
+                return f"it removed or replaced links, or wrote to a hidden path: {names}"
             return ""
 
         return await once(effects.at("links"), _OBJECTION, look) if self._access.plan else ""
@@ -95,9 +93,9 @@ class FileAccess:
         return StepError(
             "protected",
             f"linked files have changed since the baseline, so scores cannot be compared:"
-            f" {self.changed}\nPut them back as they were, with their times, and resume. If they"
+            f" {self.changed}\nRestore them and their timestamps, then resume. If they"
             " do not affect the score, list them under `writable` and resume with --force. To"
-            f" begin again on the files as they are, resume with --from {self._scope.path}",
+            f" start over on the current files, resume with --from {self._scope.path}",
         )
 
     def _replaced(self, worktree: Worktree) -> Iterator[str]:
@@ -124,7 +122,7 @@ class FileAccess:
             raise StepError("expression", f"`hide`: there is no {path}; name a file or a folder")
         needed = (scope.workspace, self._repository.run_folder)
         if any(folder.is_relative_to(os.path.realpath(path)) for folder in needed):
-            message = f"`hide`: the experiments work inside {path}; name what is to be hidden in it"
+            message = f"`hide`: the experiments run inside {path}; name the files in it to hide"
             raise StepError("expression", message)
         return path
 
@@ -132,7 +130,7 @@ class FileAccess:
         return Path(os.path.abspath(self._scope.workspace / os.path.expanduser(written)))
 
     def _copies(self, path: Path) -> set[Path]:
-        """In a worktree, a path has its twins in the folders that this is a copy of."""
+        """A path in a worktree, and the same path in each folder that it was copied from."""
         origin = self._scope.run.settings.origin
         tops = [*(each.top for each in self._scope.isolation.worktrees), self._repository.top]
         tops += [Path(origin.top)] if origin else []
@@ -141,7 +139,7 @@ class FileAccess:
         return {Path(os.path.realpath(copy)) for copy in copies}
 
     def _in_repository(self) -> list[str]:
-        """The hidden paths that a snapshot could take in, from its top."""
+        """The hidden paths that a snapshot could include, relative to the repository's root."""
         copies = {copy for path in self._hidden for copy in self._copies(path)}
         inside = (path for path in copies if path.is_relative_to(self._top) and path.exists())
         names = (path.relative_to(self._top).as_posix() for path in inside)
@@ -181,19 +179,19 @@ class FileAccess:
                 if not (path.exists() or path in linked or written.endswith("/")):
                     raise StepError(
                         "expression",
-                        f"`writable`: there is no {written}. Make it, or for a folder write"
-                        f" {written}/ to have it made",
+                        f"`writable`: there is no {written}. Create it, or write"
+                        f" {written}/ to create it as a folder",
                     )
                 if not path.exists():
                     path.mkdir(parents=True)
                 yield path
 
-    def _warn_of_history(self) -> None:
+    def _warn_if_in_history(self) -> None:
         around = [worktree.state.base for worktree in self._scope.isolation.worktrees]
         for name in self._in_repository():
             if self._repository.git.maybe("rev-list", "-1", "--all", *around, "--", name):
                 self._scope.warn(
-                    f"`hide`: git's history holds {name}, and an experiment can read it there."
+                    f"`hide`: git's history contains {name}, and an experiment can read it there."
                     " For a true holdout, use ignored files that were never committed"
                 )
 
@@ -203,7 +201,7 @@ class FileAccess:
         if scope.finished(f"{scope.prefix}[0]") and file.exists():
             self._stamps = json.loads(file.read_bytes())
             self.changed = self._changed()
-        else:  # until the baseline is scored, the user may still mend the files
+        else:  # until the baseline is scored, the user may still fix the files
             self._stamps = self._scan()
             write_whole(file, json.dumps(self._stamps).encode())
 

@@ -37,18 +37,18 @@ from saage.values import as_text, head_and_tail, listed
 from saage.workspace.worktree import Worktree
 
 _SUMMARY_CHARS, _OUTPUT_CHARS, _METRIC_CHARS, _ERROR_CHARS = 20_000, 2000, 200, 4000
-_MEND = (
+_FIX_PROMPT = (
     "This change is in the files, but its evaluation crashed. Fix the cause and keep the idea. "
     "This is its last chance. Begin your final answer with what the whole change is."
     "\n\nThe change: {}\n\nThe error: {}"
 )
-_DISCARDED = "this experiment is discarded, and the run goes on"
+_DISCARDED = "this experiment is discarded, and the run continues"
 _FIXED = "the proposer gets one chance to fix this experiment"
 
 _SUMMARY = Kind("proposal", str)
 _SAVED: Kind[list[Any]] = Kind("saved_trial", list)  # the commit, the files kept and those dropped
 
-# Given a commit and the path that is about to evaluate it: the experiment that has done so already.
+# Given the files' fingerprint and the path about to evaluate them: the experiment that did first.
 FindTwin = Callable[[str, str], int | None]
 
 
@@ -75,7 +75,7 @@ class _Discarded(Exception):
 
 
 class Experimenter:
-    """Each stage is given the scope of a part of its own, and returns the trial as it then is."""
+    """Each stage runs in its own part of the climb's step, and returns the updated trial."""
 
     def __init__(
         self, setup: Setup, versions: Versions, guard: Guard, slots: EvaluationSlots
@@ -106,17 +106,17 @@ class Experimenter:
         if not (trial.crashed and has_agent(self.setup.propose)):
             return trial
         prefix = scope.segment("fix", 1, Part(id="", kind="fix"))
-        note = _MEND.format(trial.summary, head_and_tail(trial.reason, _ERROR_CHARS))
+        note = _FIX_PROMPT.format(trial.summary, head_and_tail(trial.reason, _ERROR_CHARS))
         again = replace(
             proposer, prompt_notes=(*proposer.prompt_notes, note), redone=(prefix, scope.prefix)
         )
 
-        async def mend(part: Scope) -> dict[str, Any]:
+        async def fix(part: Scope) -> dict[str, Any]:
             crashed = replace(trial, reason="", crashed=False)
             return (await self._propose_and_evaluate(part, again, crashed, find)).stored()
 
-        mended = Trial.read(await result_of_part(replace(scope, prefix=prefix), "fix", mend))
-        return mended if mended.scores or mended.crashed else trial
+        fixed = Trial.read(await result_of_part(replace(scope, prefix=prefix), "fix", fix))
+        return fixed if fixed.scores or fixed.crashed else trial
 
     async def score(self, scope: Scope, trial: Trial, repeats: int, base: str = "") -> Trial:
         """Evaluate it until it has that many scores. A new worktree's HEAD is at `base`."""
@@ -126,7 +126,7 @@ class Experimenter:
             return discarded.trial
 
     async def verify(self, scope: Scope, trial: Trial, base: str, note: str) -> Trial:
-        """In a copy, so that a test which trains cannot replace the files to keep."""
+        """Runs in a copy, so that a test which trains a model cannot replace the `keep` files."""
         copy = replace(trial, worktree=self.new_trial(scope, base).worktree)
         inside = (await self._enter(scope, copy, base)).layered(repeat=len(trial.scores))
         if not _has_begun(scope, self.setup.verify):
@@ -137,7 +137,7 @@ class Experimenter:
         trial = _with_writes(trial, inside.store)
         if not verdicts.passes(trail):
             trial = replace(
-                trial, reason=f"`verify` said no: {verdicts.feedback(trail, trail[-1:])}"
+                trial, reason=f"`verify` did not pass: {verdicts.feedback(trail, trail[-1:])}"
             )
         try:
             await self._check(scope.this_try().at("verify"), inside, copy, "`verify`")
@@ -149,7 +149,7 @@ class Experimenter:
 
     def _fill(self, copy: Trial, trial: Trial) -> None:
         source, target = self.worktree(trial).top, self.worktree(copy)
-        target.tidy(trial.commit)
+        target.reset(trial.commit)
         for name in (name for name in trial.kept if os.path.lexists(source / name)):
             (target.top / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(source / name, target.top / name, follow_symlinks=False)
@@ -161,7 +161,7 @@ class Experimenter:
         setup = self.setup
         own = replace(scope.layered(), role=None, proposes=False, evaluates=False, redone=None)
         own.restore(trial.writes, trial.inner)
-        own.rejection = own.rejection.instead("").judged()  # a later score is the policy's to weigh
+        own.rejection = own.rejection.instead("").judged()  # the policy judges later scores
         inside = await setup.target.enter(
             setup.access.limited(own),
             self.worktree(trial),
@@ -201,7 +201,7 @@ class Experimenter:
     async def _propose(self, scope: Scope, trial: Trial) -> Trial:
         effects, worktree = scope.latest_try("try", "proposal"), self.worktree(trial)
         if scope.try_number and not _has_begun(scope, self.setup.propose):  # after `--from`
-            await in_thread(effects, worktree.tidy, trial.proposal)
+            await in_thread(effects, worktree.reset, trial.proposal)
         trail = await self.setup.propose.run(scope)
         if self.setup.protect and effects.effect is None:
             await stop_leftovers(scope)  # what is saved must be what is compared
@@ -213,7 +213,7 @@ class Experimenter:
         if failure := _failure(trail):
             raise _Discarded(trial, "exit", f"the proposal {failure}", trail)
         if await in_thread(effects, worktree.repository.is_same, commit, trial.start):
-            but = "" if worktree.state.saved == commit else " but the evaluation's own outputs"
+            but = "" if worktree.state.saved == commit else " except the evaluation's own outputs"
             raise _Discarded(trial, "expression", f"it changed nothing{but}")
         if objection := await climbed_skills.objection(scope, trial.start, commit):
             raise _Discarded(trial, "protected", objection)
@@ -231,8 +231,8 @@ class Experimenter:
             has_begun, is_first = _has_begun(own, setup.evaluate), repeat == 1 and not trial.parents
             inputs = await in_thread(scope.effects, self.versions.inputs, trial)
             async with self.slots.held(own, has_begun=has_begun, is_first=is_first) as own:
-                if not has_begun:  # else it would score what an earlier step left lying there
-                    await in_thread(scope.effects, worktree.tidy, inputs)
+                if not has_begun:  # or it could score files that an earlier step left behind
+                    await in_thread(scope.effects, worktree.reset, inputs)
                 trial = await self._evaluate_once(own, trial, repeat)
             effects = scope.this_try().at(f"evaluation[{repeat}]")
             commit, kept, dropped = await once(effects, _SAVED, self._save, worktree, inputs)
@@ -240,7 +240,7 @@ class Experimenter:
         return trial
 
     async def _evaluate_once(self, scope: Scope, trial: Trial, repeat: int) -> Trial:
-        setup, store = self.setup, _without(scope.store, self.setup.metric, repeat)
+        setup, store = self.setup, _store_for_repeat(scope.store, self.setup.metric, repeat)
         trail = await setup.evaluate.run(replace(scope, store=store))
         ran = [record for record in trail if record.status != "skipped"]
         output = "\n".join(filter(None, (printed(r, _OUTPUT_CHARS) for r in ran)))
@@ -283,13 +283,13 @@ class Experimenter:
         return [worktree.save(only), *worktree.leftovers(self.setup.keep)]
 
     def _summary(self, scope: Scope, trial: Trial) -> str:
-        """What the proposer said, or else which files it changed."""
+        """The proposer's answer, or else the files that it changed."""
         runs = ((record, scope.started(record.path)) for record in scope.store.latest.values())
         agents = [(run, start.clock) for run, start in runs if start and start.type == "agent"]
         # A critic gives a verdict; the proposer is the last one that gave none.
         for record, _ in sorted(agents, key=lambda a: (a[0].verdict is not None, -a[1])):
-            if record.path.startswith(scope.prefix) and (said := _said(record.result)):
-                return head_and_tail(said, _SUMMARY_CHARS)
+            if record.path.startswith(scope.prefix) and (text := _answer_text(record.result)):
+                return head_and_tail(text, _SUMMARY_CHARS)
         changed = self.versions.repository.git.changes(trial.start, trial.commit)
         return f"changed {listed(changed)}" if changed else ""
 
@@ -312,7 +312,7 @@ def printed(record: StepFinished, limit: int) -> str:
 
 
 def _has_begun(scope: Scope, body: Body) -> bool:
-    """Under an earlier engine, whose files are then still in use."""
+    """Whether these steps started before a resume, so that their files are still in use."""
     return any(scope.started(f"{scope.prefix}/{step.id}") for step in body.steps)
 
 
@@ -327,7 +327,7 @@ def _with_writes(trial: Trial, store: Store) -> Trial:
 
 
 def _metrics(trial: Trial, store: Store, metric: str) -> dict[str, list[Any]]:
-    """The trial's, with the numbers and short texts that its latest repeat has set."""
+    """The trial's metrics, plus the numbers and short texts that its latest repeat set."""
     new = {
         name: value
         for name, value in store.names.items()
@@ -338,7 +338,7 @@ def _metrics(trial: Trial, store: Store, metric: str) -> dict[str, list[Any]]:
     return {n: [*trial.metrics.get(n, earlier), new.get(n)] for n in names if n != metric}
 
 
-def _without(store: Store, metric: str, repeat: int) -> Store:
+def _store_for_repeat(store: Store, metric: str, repeat: int) -> Store:
     seen = Store(provided={**store.provided, "repeat": repeat})
     for layer in reversed(list(store.layers())):
         seen.absorb(layer)
@@ -346,7 +346,7 @@ def _without(store: Store, metric: str, repeat: int) -> Store:
     return Store(seen)
 
 
-def _said(result: Any) -> str:
+def _answer_text(result: Any) -> str:
     if isinstance(result, dict):
         texts = [value for value in result.values() if isinstance(value, str)]
         result = "\n".join(sorted(texts, key=lambda text: text != result.get("summary")))

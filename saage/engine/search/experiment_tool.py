@@ -1,4 +1,4 @@
-"""`read_experiment`, with which a proposer reads more than its briefing has room for."""
+"""`read_experiment`: the tool with which a proposer reads the details of earlier experiments."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from saage.engine.worktrees.merge_target import in_thread
 from saage.harness.tools.base import Tool, ToolContext, ToolError
 from saage.harness.tools.signature import builtin
 
-_LOG_CHARS = 1_000_000  # the loop cuts a long result, and names a file with the whole
+_LOG_CHARS = 1_000_000  # the tool loop shortens a long result, and saves all of it to a file
 
 
 def read_experiment_tool(climb: Scope, journal: Journal) -> Tool:

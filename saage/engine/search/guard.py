@@ -35,14 +35,14 @@ _RESTORED: Kind[list[str]] = Kind("restored", list)
 
 class Guard:
     def __init__(self, climb: Scope, globs: Sequence[str]) -> None:
-        self.under_way: set[int] = set()  # the experiments, by number
+        self.running: set[int] = set()  # the experiments, by number
         self._climb, self._globs = climb, globs
         self._before: States = {}
         self._spoiled = [each for _, each in climb.effects.all_recorded(_SPOILED)]
         self._looking = asyncio.Lock()
 
     async def open(self, target: MergeTarget, commit: str, links: dict[str, str]) -> None:
-        """Each try reads the protected files anew, so as not to undo the user's own edits."""
+        """Each try reads the protected files again, so that the user's own edits are not undone."""
         if not self._globs:
             return
         climb, globs = self._climb, zlib.crc32(ascii(self._globs).encode())  # --force may add some
@@ -57,7 +57,7 @@ class Guard:
 
     @asynccontextmanager
     async def over_workspace(self) -> AsyncIterator[None]:
-        """An absolute path reaches the workspace's own files, which the holdout will use."""
+        """Also protect the workspace itself, which an experiment can reach by an absolute path."""
         is_over = False
         try:
             async with protecting(self._climb, self._globs, self._climb.try_number):
@@ -72,13 +72,13 @@ class Guard:
         return marked(scope, mark_of(self._climb.effects)) if self._globs else scope
 
     def objection(self, experiment: int) -> str:
-        """Why its scores cannot be trusted. Nobody can tell which experiment made such a change."""
+        """Why its scores cannot be trusted. Nobody knows which experiment changed shared files."""
         if files := [f for s in self._spoiled if experiment in s.experiments for f in s.files]:
             return f"protected files changed in the workspace while it ran: {listed(files)}"
         return ""
 
     async def check(self, effects: Effects, scope: Scope, worktree: Worktree) -> list[str]:
-        """Put back the protected files, and give those that had changed in the worktree."""
+        """Restore the protected files, and return those that had changed in the worktree."""
         if not self._globs:
             return []
         if (known := effects.at("protect").recorded(_RESTORED)) is not None:
@@ -106,24 +106,24 @@ class Guard:
                 effects.at("protect"), _RESTORED, restore, shared.changes.others if shared else {}
             )
             if any(map(is_linked, changed)):
-                self._spoil(changed)
+                self._taint_running(changed)
             return changed
 
     async def _check_workspace(self, shared: Protection, aside: Path) -> None:
         async with shared.lock:
             await shared.look()
         if files := shared.violations():
-            self._spoil(files)
+            self._taint_running(files)
             await shared.restore(aside, self._climb.tracker)
             shown = listed(files)
             self._climb.warn(
                 f"protected files changed in the workspace, and were restored: {shown}. "
-                f"The experiments under way are discarded. What was put there is in {aside}"
+                f"The running experiments are discarded. The changed versions are in {aside}"
             )
 
-    def _spoil(self, files: list[str]) -> None:
+    def _taint_running(self, files: list[str]) -> None:
         effects = self._climb.effects.at(f"spoiled[{len(self._spoiled) + 1}]")
-        self._spoiled.append(effects.record(_SPOILED, _Spoiled(sorted(self.under_way), files)))
+        self._spoiled.append(effects.record(_SPOILED, _Spoiled(sorted(self.running), files)))
 
     def _files(self, workspace: Path) -> ProtectedFiles:
         return ProtectedFiles(workspace, self._globs, self._climb.effects.recorder.folder.protected)

@@ -42,7 +42,7 @@ def place_of(climb: Effects, plan: Plan) -> Effects:
 class Journal:
     def __init__(self, scope: Scope, experimenter: Experimenter, policy: Policy) -> None:
         self.policy = policy
-        self.records: dict[int, dict[str, Any]] = {}  # by experiment, as people see them
+        self.records: dict[int, dict[str, Any]] = {}  # by experiment, for reports and pages
         self.published: Published | None = None  # the latest gain
         self._scope, self._setup, self._versions = scope, experimenter.setup, experimenter.versions
         self._repository = experimenter.versions.repository
@@ -50,13 +50,13 @@ class Journal:
         self._in_order = asyncio.Lock()
 
     async def catch_up(self) -> None:
-        """Give the policy what earlier engines recorded, and complete what a kill cut short."""
+        """Replay the recorded experiments into the policy, and finish what a kill interrupted."""
         effects, policy = self._scope.effects, self.policy
         await self._wrap_up(policy.best, [policy.best.trial.worktree])
         for _, plan in effects.all_recorded(PLAN):
             policy.begin(plan)
         for _, ended in effects.all_recorded(ENDED):
-            await self._take_in(ended)
+            await self._apply_ending(ended)
 
     def place(self, plan: Plan) -> Effects:
         return place_of(self._scope.effects, plan)
@@ -66,15 +66,15 @@ class Journal:
         return plan
 
     async def end(self, plan: Plan, trial: Trial, verdict: Verdict, worktrees: list[str]) -> None:
-        """The policy has it before anything else can run."""
+        """The policy is updated before any other task can run."""
         ended = ending(plan, trial, verdict, self.policy.last_round, worktrees)
-        await self._take_in(self.place(plan).at("ended").record(ENDED, ended))
+        await self._apply_ending(self.place(plan).at("ended").record(ENDED, ended))
 
     def diff(self, old: Trial, new: Trial) -> str:
         diff = self._versions.diff(*map(self._versions.inputs, (old, new)))
         return self._scope.effects.recorder.masker.text(diff)
 
-    async def _take_in(self, ended: dict[str, Any]) -> None:
+    async def _apply_ending(self, ended: dict[str, Any]) -> None:
         plan, trial = self.policy.plans[ended["number"] - 1], Trial.read(ended["trial"])
         experiment = Experiment(plan, trial, ended["fate"], ended["reason"], ended["last_round"])
         self.policy.end(experiment)

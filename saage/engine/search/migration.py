@@ -1,6 +1,6 @@
-"""Gives the rounds that 0.1.0 stored the records that experiments have now.
+"""Converts the rounds that 0.1.0 stored into today's records of experiments.
 
-It ran a round's candidates together, and recorded them as the round's result.
+0.1.0 ran a round's candidates together, and recorded them as the round's result.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from saage.engine.worktrees.merge_target import PUBLISHED
 
 
 async def migrate_rounds(scope: Scope, candidates: int) -> None:
-    """A kill may cut it short, and `--from` may take its records back, so it can be done again."""
+    """Safe to run again, since a kill may interrupt it and `--from` may discard its records."""
     number = best = 0
     for round_ in count(1):
         path = f"{scope.prefix}[{round_}]"
@@ -45,7 +45,7 @@ async def migrate_rounds(scope: Scope, candidates: int) -> None:
     for candidate in range(1, size + 1):
         plan = Plan(number + candidate, round_, candidate, size, best, number + 1)
         place_of(scope.effects, plan).at("plan").remember(PLAN, plan)
-    if begun:  # no step holds several candidates now
+    if begun:  # close the round's step, which is no longer used
         await result_of_part(replace(scope, prefix=path), "round", _nothing)
 
 

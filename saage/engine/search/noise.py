@@ -1,9 +1,9 @@
-"""Tells a real gain from a lucky one. Here a higher score is always a better one.
+"""Decides whether a gain is real or noise. Here a higher score is always better.
 
-Twice the standard error is not enough. It is estimated from a handful of scores, and the
-challenger is the luckiest of many. So Student's t must also be less likely than a level that
-shrinks with each challenger. The n-th is the best so far by luck with chance 1/(n + 1), which is
-when a greedy rule keeps it; this one keeps it far less often, however long the climb.
+A gain of twice the standard error is not enough: the error is estimated from a few scores, and the
+challenger is the luckiest of many. So a t-test must also pass, at a significance level that shrinks
+with each challenger. By luck alone, the n-th challenger is the best so far with probability 1/(n +
+1), and a greedy rule would keep it. This rule keeps it far less often, however long the climb.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ MOST_BATCHES = 3  # of `repeats`, on a close call
 
 class Ruling(NamedTuple):
     action: Literal["keep", "drop", "repeat"]
-    reason: str = ""  # why it is no gain, or is none yet
+    reason: str = ""  # why it is not a gain, or not yet
 
 
 class Judge(NamedTuple):
@@ -45,7 +45,7 @@ class Judge(NamedTuple):
         if size == 1 or self.repeats == 1:
             return Ruling("keep")
         spread = variance(scores) + variance(best)
-        # All repeats since the last gain measure the noise best, unless one of them was wild.
+        # All repeats since the last gain estimate the noise best, unless one is an outlier.
         groups = [scores, best, *(rival for rival in self.rivals if len(rival) > 1)]
         freedom = sum(len(group) - 1 for group in groups)
         pooled = 2 * sum(variance(group) * (len(group) - 1) for group in groups) / freedom
@@ -72,7 +72,7 @@ class Judge(NamedTuple):
         spread = variance([ours - theirs for ours, theirs in zip(scores, best, strict=True)])
         if len(scores) >= self.most_repeats:
             return spread
-        # Coarse scores, such as counts, can gain the same few times running by chance.
+        # Coarse scores, such as counts, can show the same gain several times in a row by chance.
         step = min(high - low for low, high in pairwise(sorted({*scores, *best})))
         return max(spread, step * step / 6)
 

@@ -16,7 +16,7 @@ from msgspec import Struct
 from saage.engine.search.noise import MOST_BATCHES, Judge, Ruling
 from saage.engine.search.trial import Trial
 
-# Experiments with no gain before any explores: at first, added by each plain gain, and at most.
+# How many experiments without a gain start exploration: at first, added per gain, and at most.
 LEAST_STALL, MORE_STALL, MOST_STALL = 4, 6, 40
 NEAR_MISSES, MOST_COMBINED = 24, 6
 MERGES = 2
@@ -64,7 +64,7 @@ class Verdict(NamedTuple):
 
 
 class Experiment(NamedTuple):
-    """One that has ended."""
+    """An experiment that has ended."""
 
     plan: Plan
     trial: Trial
@@ -79,15 +79,15 @@ class Policy:
         self.plans: list[Plan] = []
         self.best = Experiment(Plan(0, 0, 1, 1), baseline, "kept", "", 0)
         self.ended = {0: self.best}  # by number, in the order that they ended
-        self.gains = [self.best]  # each that was the best, in order
+        self.gains = [self.best]  # every experiment that became the best, in order
         self._sign = 1 if rules.goal == "max" else -1
-        self._scores = {0: self._signed(baseline)}  # a best's, with those that close calls added
-        self._spent: set[int] = set()  # the bests that cannot be repeated again
+        self._scores = {0: self._signed(baseline)}  # of each best, including any extra repeats
+        self._exhausted: set[int] = set()  # the bests that cannot get more repeats
         self._rivals: list[list[float]] = []  # the scores since the last gain
-        self._near: dict[int, float] = {}  # of the near misses, over the best that each built on
+        self._near: dict[int, float] = {}  # each near miss's gain over the best that it built on
         self._tried: Counter[tuple[int, ...]] = Counter()  # near misses, alone and in pairs
-        self._stalled, self._stall = 0, LEAST_STALL  # experiments since the last gain, and enough
-        self._explored = 0.0  # how far the experiments so far are ahead of their share
+        self._stalled, self._stall = 0, LEAST_STALL  # experiments since the last gain; the limit
+        self._explored = 0.0  # how far exploration is ahead of its share
 
     @property
     def last_round(self) -> int:
@@ -98,7 +98,7 @@ class Policy:
         return target is not None and self._sign * score >= self._sign * target
 
     def reason_to_stop(self, patient_from: int = 0) -> str | None:
-        """Why no experiment starts now. A gain by one that is under way may change that."""
+        """Why no new experiment should start. A gain by a running experiment may change that."""
         rules, (round_, _, _) = self.rules, self._next_place()
         if self.reaches(rules.target, self.best):
             return "target"
@@ -130,7 +130,7 @@ class Policy:
             if self._signed(trial)[0] > start + 1e-9 * abs(start):
                 return Move("alone", best)
         ruling = self._rule(trial, best)
-        # A slow gain would lose every race to quick, small ones. So in the end it replaces them.
+        # A slow experiment could fall behind quick, small gains forever, so it may replace them.
         may_replace = ruling.action != "drop" and sum(m.action == "merge" for m in made) >= MERGES
         is_behind = built_on != best and Move("merge", best) not in made and not may_replace
         if is_behind and self._rule(trial, built_on).action != "drop":
@@ -151,12 +151,12 @@ class Policy:
         return not merged.reason and self._signed(merged)[0] >= self._signed(own)[0]
 
     def needs_repeats(self, move: Move) -> bool:
-        return len(self._scores[move.best]) < move.repeats and move.best not in self._spent
+        return len(self._scores[move.best]) < move.repeats and move.best not in self._exhausted
 
-    def add_repeats(self, best: int, scores: Sequence[float], is_spent: bool) -> None:
+    def add_repeats(self, best: int, scores: Sequence[float], is_exhausted: bool) -> None:
         self._scores[best] = max(self._scores[best], [self._sign * s for s in scores], key=len)
-        if is_spent:
-            self._spent.add(best)
+        if is_exhausted:
+            self._exhausted.add(best)
 
     def scores_of(self, best: int) -> list[float]:
         return [self._sign * score for score in self._scores[best]]
@@ -166,7 +166,7 @@ class Policy:
         self.ended[number] = experiment
         self._stalled += 1
         if experiment.fate == "kept":
-            # Where plain changes have paid, a dry spell is more likely to be bad luck.
+            # If ordinary changes have brought gains, a stall is more likely to be bad luck.
             stall = LEAST_STALL if trial.parents[1:] else self._stall + MORE_STALL
             self._stalled, self._stall = 0, min(stall, MOST_STALL)
             self.best, self._scores[number], self._rivals = experiment, self._signed(trial), []
@@ -181,7 +181,7 @@ class Policy:
                 self._near = dict(sorted(self._near.items(), key=_closest)[:NEAR_MISSES])
 
     def score_of(self, trial: Trial) -> float | None:
-        """One that repeats another's files has that one's score, once it has ended."""
+        """An experiment with the same files as another gets that one's score, once it has ended."""
         twin = None if trial.twin is None else self.ended.get(trial.twin)
         return (twin.trial if twin else trial).score(self.rules.repeats)
 
@@ -190,7 +190,7 @@ class Policy:
         return self.ended[parents[0]].trial.score(self.rules.repeats) if parents else None
 
     def gain(self, trial: Trial) -> float:
-        """Over the best that it was built on, repeat for repeat."""
+        """The mean gain over the best that it was built on, comparing the same repeats."""
         best = self._signed(self.ended[trial.parents[0]].trial)
         return fmean(a - b for a, b in zip(self._signed(trial), best, strict=False))
 
@@ -200,7 +200,7 @@ class Policy:
         return self.last_round + 1, 1, self.rules.candidates
 
     def _to_explore(self) -> tuple[int, ...]:
-        """By turns, near misses that have not been tried together, and one to build on."""
+        """Alternates between one near miss to build on, and a group not yet tried together."""
         last = next((plan.near_misses for plan in reversed(self.plans) if plan.near_misses), ())
         if len(last) == 1 and len(group := self._to_combine()) > 1:
             return group
@@ -222,7 +222,7 @@ class Policy:
 
     def _rule(self, trial: Trial, best: int) -> Ruling:
         rules, scores = self.rules, self._scores[best]
-        most = len(scores) if best in self._spent else rules.repeats * MOST_BATCHES
+        most = len(scores) if best in self._exhausted else rules.repeats * MOST_BATCHES
         judge = Judge(scores, self._rivals, rules.repeats, most, rules.min_delta)
         return judge.rule(self._signed(trial))
 

@@ -1,4 +1,4 @@
-"""What is said of experiments: to a proposer, to a reviewer, and on the screen."""
+"""Text about experiments, for the proposer, the reviewer and the screen."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from saage.engine.search.trial import Trial
 from saage.values import figures, head_and_tail, one_line
 
 MOST_KEPT, MOST_NEAR, MOST_DROPPED = 12, 6, 15
-_SUMMARIES_CHARS, _SHORT_CHARS = 10_000, 200  # all the whole ones, and each of the rest
+_SUMMARIES_CHARS, _SHORT_CHARS = 10_000, 200  # the total for full summaries; each shortened one
 _NOTEBOOK_CHARS, _NOTE_CHARS = 6000, 500
 _REASON_CHARS, _METRICS_CHARS, _DIFF_CHARS = 300, 200, 30_000
 _NOTE = re.compile(r"^\W{0,4}NOTE\W{0,2}:\**[ \t]*(\S.*)$", re.MULTILINE)
@@ -30,7 +30,7 @@ _ANGLES = (
 
 
 def briefing(policy: Policy, setup: Setup, plan: Plan, near_misses: Sequence[int]) -> list[str]:
-    """As things stood when the experiment began. The text is bounded, however long the climb."""
+    """The proposer's notes, as of the experiment's start. Their length is bounded."""
     baseline, *tried = (e for e in islice(policy.ended.values(), plan.seen) if e.fate != "stopped")
     best, repeats = policy.ended[plan.best], setup.repeats
     lines = [
@@ -40,7 +40,7 @@ def briefing(policy: Policy, setup: Setup, plan: Plan, near_misses: Sequence[int
         f"{_other_metrics(best.trial)}. An experiment is one change to the files. It is then "
         "evaluated, and kept only if it is a real gain. If you make the change, begin your final "
         "answer with what it is. A line of that answer that starts with `NOTE:` goes into a "
-        "notebook that every later experiment is shown: use it for what you have learnt."
+        "notebook that every later experiment is shown: use it for what you have learned."
     ]
     if setup.protect:
         lines.append(
@@ -94,7 +94,7 @@ def review(policy: Policy, setup: Setup, best: Trial, trial: Trial, diff: str) -
     return (
         f"In a climb to {_aim(policy, setup)}, this change took it from "
         f"{_figure(best, setup.repeats)} to {_figure(trial, setup.repeats)}. "
-        "The files that you see have it. It is kept only if it passes here.\n\n"
+        "The files that you see include it. It is kept only if it passes this check.\n\n"
         f"{head_and_tail(diff, _DIFF_CHARS)}"
     )
 
@@ -121,8 +121,8 @@ def _past(policy: Policy, tried: Sequence[Experiment], repeats: int) -> Iterator
     rest = [e for e in tried if e.plan.number not in listed]
     sections = (
         ("Kept", kept, MOST_KEPT),
-        ("No gain as they were, but the closest: a variation may be one", near, MOST_NEAR),
-        ("Failed, or further off", rest, MOST_DROPPED),
+        ("Not gains, but the closest (a variation may work)", near, MOST_NEAR),
+        ("Failed, or further from the best", rest, MOST_DROPPED),
     )
     shown = {e.plan.number for _, some, most in sections for e in some[-most:]}
     room, lines = _SUMMARIES_CHARS, {}
@@ -139,12 +139,12 @@ def _section(title: str, lines: Sequence[str], most: int) -> list[str]:
 
 
 def _steering(plan: Plan) -> str:
-    """The first always takes its best idea; the other angles go round from round to round."""
+    """The first candidate tries its best idea. The other angles rotate from round to round."""
     turn = (plan.round - 1) * (plan.candidates - 1) + plan.candidate - 2
     angle = _ANGLES[0] if plan.candidate == 1 else _ANGLES[1 + turn % (len(_ANGLES) - 1)]
     return (
         f"{plan.candidates} experiments run at the same time, so the same idea twice is wasted. "
-        f"If your task leaves room, try {angle}."
+        f"If your task allows it, try {angle}."
     )
 
 

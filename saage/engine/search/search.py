@@ -1,7 +1,7 @@
 """Runs a climb's experiments, `candidates` at a time. When one ends, the next starts.
 
-Which ends first is a matter of timing, so each choice of the policy's is an effect, and a resume
-takes them in again in their order.
+Which one ends first depends on timing, so each of the policy's choices is recorded as an effect,
+and a resume replays them in order.
 """
 
 from __future__ import annotations
@@ -39,12 +39,12 @@ _REPEATED: Kind[list[Any]] = Kind("repeated", list)  # the arguments of `Policy.
 
 
 def must_be_repeatable(scope: Scope) -> bool:
-    """Then experiments take turns, so that they end in the order that they began."""
+    """If so, experiments run one at a time, so that they end in the order that they began."""
     return scope.run.hooks.is_test
 
 
 class _NoMoreWork(Exception):
-    """The climb has ended, and an experiment needs a part that had not."""
+    """The climb has ended, and an experiment needs a stage that has not finished."""
 
 
 class Search:
@@ -54,7 +54,7 @@ class Search:
         self._scope, self._experimenter, self._journal = scope, experimenter, journal
         self._duration, self._versions = duration, experimenter.versions
         self._policy: Policy = journal.policy
-        self._under_way = experimenter.guard.under_way
+        self._running = experimenter.guard.running
         self._turns = Slots(1 if must_be_repeatable(scope) else self._policy.rules.candidates)
         self._repeating = Slots(1)
         self._more = [(place, order) for place, order in orders_of(scope.effects) if order.more]
@@ -68,9 +68,9 @@ class Search:
         self._find_twin(
             0, await in_thread(scope.effects, self._versions.fingerprint, self._versions.origin), ""
         )
-        self._take_in_more()
+        self._apply_more()
         begun = [plan for plan in policy.plans if plan.number not in policy.ended]
-        self._under_way.update(plan.number for plan in begun)
+        self._running.update(plan.number for plan in begun)
         unfinished = [plan for plan in begun if policy.is_within_cap(plan.round)]
         limit = self._time_limit()
         limited = replace(scope, effects=scope.effects.limited(limit)) if limit else scope
@@ -96,7 +96,7 @@ class Search:
         if access.changed and not (reason and scope.effects.at("held_out").effect):
             raise access.error()
         assert reason is not None
-        await self._give_up()
+        await self._stop_running()
         return reason
 
     # When to stop
@@ -104,8 +104,8 @@ class Search:
     def _order_to_finish(self) -> Order | None:
         return next((o for _, o in orders_of(self._scope.effects)[-1:] if not o.more), None)
 
-    def _take_in_more(self) -> None:
-        """After `--more`, the bounds count from where the climb stood."""
+    def _apply_more(self) -> None:
+        """After `--more`, the limits count from the round that the climb had reached."""
         if not self._more:
             return
         policy, (place, order) = self._policy, self._more[-1]
@@ -123,7 +123,7 @@ class Search:
         return limit._replace(since=max((limit.since, *renewals)))
 
     def _ending(self) -> Effects:
-        """A resume after a conflict renews the climb's time, but must not begin another night."""
+        """Where the reason for ending is recorded, so that a resume does not restart `duration`."""
         state = len(self._policy.plans), len(self._more), self._duration
         return self._scope.effects.at("ending" + "".join(f"[{each}]" for each in state))
 
@@ -131,8 +131,8 @@ class Search:
         reason = self._policy.reason_to_stop(self._patient_from)
         return "finish" if self._order_to_finish() and reason != "target" else reason
 
-    async def _give_up(self) -> None:
-        if not (numbers := sorted(self._under_way)):
+    async def _stop_running(self) -> None:
+        if not (numbers := sorted(self._running)):
             return
         recorder = self._scope.effects.recorder
         await stop_commands(recorder, [self._scope.path])
@@ -145,19 +145,19 @@ class Search:
                 await self._end(plan, Trial("", ""), Verdict("stopped"), [])
                 stopped += 1
         if stopped:
-            text = f"{counted(stopped, 'experiment')} had not ended, and will not count"
+            text = f"{counted(stopped, 'experiment')} did not finish, and will not count"
             notice_once(self._ending().at("told"), f"{self._scope.path}: {text}")
 
     # One experiment
 
     def _next_experiment(self, climb: Scope) -> Branch:
-        """It is planned here and now, since a branch starts later, when the best may be another."""
+        """Plan it now: the branch starts later, and by then the best may have changed."""
         try:
             climb.effects.check(budget=False)
         except (Halt, TimeUp) as stop:
-            return _raise(stop)  # as a branch, so that those under way are not cancelled
+            return _raise(stop)  # as a branch, so that running experiments are not cancelled
         plan = self._journal.begin(self._policy.next_plan())
-        self._under_way.add(plan.number)
+        self._running.add(plan.number)
         return self._experiment(climb, plan)
 
     async def _experiment(self, climb: Scope, plan: Plan) -> None:
@@ -325,7 +325,7 @@ class Search:
 
         async with self._repeating.held(scope, has_begun=place.at("began").effect is not None):
             if place.at("repeated").effect or not policy.needs_repeats(move):
-                return  # another close call has seen to it
+                return  # another experiment already had the best repeated
             place.at("began").remember(_BEGAN, True)
             trial = await self._stage(scope, plan, made, work)
             await in_thread(place, experimenter.worktree(trial).close)
@@ -334,7 +334,7 @@ class Search:
                 policy.add_repeats(*place.at("repeated").record(_REPEATED, repeated))
 
     async def _end(self, plan: Plan, trial: Trial, verdict: Verdict, worktrees: list[str]) -> None:
-        self._under_way.remove(plan.number)
+        self._running.remove(plan.number)
         await self._journal.end(plan, trial, verdict, worktrees)
 
     def _find_twin(self, number: int, fingerprint: str, path: str) -> int | None:

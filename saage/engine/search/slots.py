@@ -24,7 +24,7 @@ class Slots:
 
     @asynccontextmanager
     async def held(self, scope: Scope, *, has_begun: bool = False) -> AsyncIterator[None]:
-        """Work that an earlier engine began goes first, since its command may be running."""
+        """Work from before a resume goes first, since its command may still be running."""
         self._queue.insert(0 if has_begun else len(self._queue), ticket := object())
         try:
             await wait_while(scope, lambda: self._queue.index(ticket) >= self.size)
@@ -37,7 +37,11 @@ _LOAD = Kind("load", Load)
 
 
 class EvaluationSlots:
-    """The baseline's first evaluation is measured. If no engine saw all of it, the next one is."""
+    """Allows `max_concurrency` evaluations at once, or else as many as the machine has room for.
+
+    It measures the load of the baseline's first evaluation or, if that was interrupted, of the
+    next.
+    """
 
     def __init__(self, climb: Scope, candidates: int, max_concurrency: int | None) -> None:
         self._place, self._candidates = climb.effects.at("load"), candidates
@@ -48,7 +52,7 @@ class EvaluationSlots:
 
     @asynccontextmanager
     async def held(self, scope: Scope, *, has_begun: bool, is_first: bool) -> AsyncIterator[Scope]:
-        """Gives the scope to evaluate in."""
+        """Yields the scope to evaluate in."""
         async with self._slots.held(scope, has_begun=has_begun):
             if self._is_fixed or has_begun or (self._place.effect and not is_first):
                 yield scope
@@ -72,5 +76,5 @@ class EvaluationSlots:
         size = self._slots.size = min(room.count or self._candidates, self._candidates)
         if size < self._candidates:
             text = f"{counted(size, 'evaluation')} at a time, since each {room.why}"
-            advice = "`max_concurrency` sets another limit"
+            advice = "set `max_concurrency` to change this"
             notice_once(self._place.at(f"told[{size}]"), f"{self._place.step}: {text}; {advice}")

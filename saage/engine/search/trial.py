@@ -38,7 +38,7 @@ class Trial(Struct, frozen=True):
         return {name: value for name, value in structs.asdict(self).items() if value != ()}
 
     def score(self, repeats: int) -> float | None:
-        """Of the repeats that every gain has, so that it compares with theirs."""
+        """The mean of the first `repeats` scores, so that all trials are comparable."""
         if not (scores := self.scores[:repeats]):
             return None
         return scores[0] if len(set(scores)) == 1 else mean(map(float, scores))  # 3 stays 3

@@ -1,4 +1,4 @@
-"""The commits of a climb: leaving outputs out of them, and telling them apart."""
+"""The commits of a climb: removing evaluation outputs from them, and comparing them."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ class Versions:
         self._made: Collection[str] = ()
 
     def learn_outputs(self, baseline: Trial, has_trial_runs: bool) -> list[str]:
-        """Returns the files that it rewrote and that may be code, since `keep` names none.
+        """Returns the files that the baseline's evaluation rewrote and `keep` does not match.
 
-        An agent's trial run leaves the files that the baseline made. A command means to write them.
+        A proposer that is an agent may run the evaluation itself, so new files that the baseline's
+        evaluation made count as outputs. Whatever a command proposer writes is part of its change.
         """
         self._rewritten = self.repository.git.changes(self.origin, baseline.commit)
         self._made = baseline.dropped if has_trial_runs else ()
@@ -31,13 +32,13 @@ class Versions:
         return [] if self.evaluation_edits else sorted(set(self._rewritten).difference(kept))
 
     def inputs(self, trial: Trial) -> str:
-        """What its next evaluation starts from, and so does an experiment that builds on it."""
+        """The commit that its next evaluation starts from, as does an experiment built on it."""
         if trial.proposal and not self.evaluation_edits:
             return trial.proposal
         return self.clean(trial.commit)
 
     def clean(self, commit: str) -> str:
-        """Without an evaluation's outputs, which git may not ignore, and a trainer may resume."""
+        """The commit without an evaluation's outputs, such as checkpoints that are not ignored."""
         if commit == self.origin or not (self._keep or self._made):
             return commit
         changes = self.repository.git.changes(self.origin, commit)

@@ -34,11 +34,11 @@ _HAS_FILES = Kind("has_files", bool)
 
 
 async def merge_winner(scope: Scope, experimenter: Experimenter, journal: Journal) -> str:
-    """Returns what stood in the way, if anything did."""
+    """Returns a message about the conflict, if there was one."""
     policy, target = journal.policy, experimenter.setup.target
     scope = replace(scope, effects=replace(scope.effects, limits=()))
     best, effects = policy.best.trial, scope.this_try().at(policy.best.trial.worktree)
-    # What has landed is noted outside the ledger, since `--from` does not take a landing back.
+    # What was merged is recorded outside the ledger, since `--from` does not undo a merge.
     last = experimenter.worktree(policy.gains[0].trial)
     listing = target.repository.run_folder / "landed" / last.name
     landed = await once(effects.at("landed"), COMMIT, lambda: last.state.base)
@@ -55,12 +55,16 @@ async def merge_winner(scope: Scope, experimenter: Experimenter, journal: Journa
         conflicts = await target.merge(scope, effects, change, links, shelf, list(best.kept))
     if conflicts:
         where = journal.published and location_of(target.repository, journal.published)
-        hint = f"\n(the winner is on {where}; settle those files, then resume)" if where else ""
+        hint = (
+            f"\n(the winner is on {where}; resolve the conflicts in those files, then resume)"
+            if where
+            else ""
+        )
         return conflict_message(conflicts) + hint
     aside = target.repository.run_folder / "replaced" / f"before-{best.worktree}"
     if landed != best.commit or not listing.exists():
         await in_thread(effects, _clear_earlier, target.top, listing, best.kept, aside)
-    await in_thread(effects, last.note, base=best.commit)
+    await in_thread(effects, last.update_state, base=best.commit)
     if aside.exists():
         notice_once(effects.at("earlier"), f"an earlier winner's other `keep` files are in {aside}")
     report_dropped(effects, best.dropped)
@@ -68,7 +72,7 @@ async def merge_winner(scope: Scope, experimenter: Experimenter, journal: Journa
 
 
 async def _evaluated_again(scope: Scope, experimenter: Experimenter, journal: Journal) -> Trial:
-    """For an earlier best that `--from` has brought back. Its `keep` files went with the run."""
+    """For an earlier best that `--from` restored, whose `keep` files have been deleted."""
     plan, best = journal.policy.best.plan, journal.policy.best.trial
 
     async def work(part: Scope) -> dict[str, Any]:
@@ -89,7 +93,7 @@ async def _evaluated_again(scope: Scope, experimenter: Experimenter, journal: Jo
 
 
 def _clear_earlier(top: Path, listing: Path, kept: Sequence[str], aside: Path) -> None:
-    """Else the holdout could load a checkpoint of a winner that `--from` has undone."""
+    """Move away the `keep` files of a winner that `--from` undid, or the holdout may load them."""
     earlier = json.loads(listing.read_bytes()) if listing.exists() else []
     for name in set(earlier).difference(kept):
         move_aside(top, name, aside)
@@ -125,7 +129,7 @@ async def run_holdout(
 
 
 def _doubt(journal: Journal, scores: dict[str, Any]) -> str:
-    """The holdout never runs on the baseline, so it is set beside the climb's own scores."""
+    """A warning if the holdout shows less than half of the gain over the baseline's score."""
     baseline, best = journal.records[0], journal.records[journal.policy.best.plan.number]
     metric = best["metric"]
     names = [n for n in scores if n == metric] or [n for n in scores if metric in n] or [*scores]
@@ -136,6 +140,6 @@ def _doubt(journal: Journal, scores: dict[str, Any]) -> str:
         return ""
     return (
         f"the holdout disagrees with the gains: {metric} went from {baseline['score']:.10g} to "
-        f"{best['score']:.10g}, but the holdout's {names[0]} is {held:.10g}. The winner may fit "
-        "only what it was scored on."
+        f"{best['score']:.10g}, but the holdout's {names[0]} is {held:.10g}. The winner may be "
+        "overfitted to the evaluation."
     )

@@ -1,5 +1,5 @@
-"""Steps that work on a copy of the workspace, and how their changes come back.
+"""Steps that work on a copy of the workspace, and how their changes are merged back.
 
-Each run has a git repository of its own, which owns all of its worktrees and holds files byte for
-byte. The user's repository is only read, except when a commit is published on a ref.
+Each run has its own git repository, which owns all of its worktrees and stores files byte for byte.
+The user's repository is only read, except when a commit is published on a ref.
 """

@@ -34,14 +34,14 @@ async def remove_worktrees(run: RunContext, *, resumable: bool) -> None:
         elif names := [path.name for path in (folder / OPEN).glob("*")]:
             repository = Repository(folder, Path(run.settings.workspace), blanked_variables(run))
             for name in names:
-                Worktree(repository, name).put_away()
+                Worktree(repository, name).suspend()
 
     with suppress(GitError, OSError):  # what is left goes with the run's folder
         await asyncio.to_thread(work)
 
 
 def rewind_branch(run: RunContext) -> None:
-    """It stops at any other commit, such as one of the user's."""
+    """Remove the commits that `--from` undid from the run's branch, up to any other commit."""
     folder, ref = run.recorder.folder, valid_ref(branch_of(run))
     with suppress(GitError):  # the next gain's commit has the right files in any case
         repository = Repository(folder.path, Path(run.settings.workspace), blanked_variables(run))
@@ -65,7 +65,7 @@ def _undone_commits(folder: RunFolder) -> set[str]:
 
 
 def unmerged_work(folder: RunFolder) -> Iterator[str]:
-    """For each step with such work, what it is and how to get it. The caller owns the run."""
+    """Describes worktree changes that only the run has, and how to get them. The caller owns it."""
     if not (folder.path / "git/config").exists():
         return
     history = History()
@@ -82,17 +82,19 @@ def unmerged_work(folder: RunFolder) -> Iterator[str]:
                 failures[record.step] = history.lines, published
     repository = Repository(folder.path, Path(history.opened.settings.workspace), {})
 
-    def is_with_user(published: Published) -> bool:
+    def is_in_users_repository(published: Published) -> bool:
         return repository.borrows and not (published.problem or published.left_out)
 
     for path, state in history.steps.items():
         if state.finished and not state.finished.failure:
             continue
-        if not all(map(is_with_user, gains.get(path, ()))):
+        if not all(map(is_in_users_repository, gains.get(path, ()))):
             best = gains[path][-1].source or gains[path][-1].commit
             yield from _described(repository, path, repository.snapshot_under(best), best)
         line, failure = failures.get(path, (0, None))
-        if path in names and not (failure and line > state.reopened_on and is_with_user(failure)):
+        if path in names and not (
+            failure and line > state.reopened_on and is_in_users_repository(failure)
+        ):
             worktree = Worktree(repository, names[path])
             if worktree.is_created:
                 work = worktree.save_work() if worktree.top.exists() else worktree.work()
@@ -104,5 +106,5 @@ def _described(repository: Repository, step: str, old: str, new: str) -> Iterato
         show = ["git", "--git-dir", str(repository.folder), "diff-tree", "-p", "--binary"]
         yield (
             f"it has the only copy of what {step} changed: {listed(files)}\n"
-            f"  This prints it as a patch: {shlex.join([*show, old[:12], new[:12]])}"
+            f"  To print it as a patch: {shlex.join([*show, old[:12], new[:12]])}"
         )

@@ -1,4 +1,4 @@
-"""`worktree` on a step: run it on a copy of the workspace, then merge, verify and land."""
+"""`worktree` on a step: run it on a copy of the workspace, then verify and merge its changes."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from saage.workspace.worktree import Worktree
 
 
 class Attempt(Struct, frozen=True):
-    """The step's first run or one of its reworks, each in a worktree of its own."""
+    """The step's first run or one of its reworks. Each has its own worktree."""
 
     name: str  # of its worktree
     base: str
@@ -56,7 +56,7 @@ class Saved(Struct, frozen=True, omit_defaults=True):
 ATTEMPT, _SAVED = Kind("worktree", Attempt), Kind("saved", Saved)
 _CAUGHT_UP = Kind("caught_up", bool)
 _UNFINISHED: Kind[list[str]] = Kind("unfinished", list)  # a failed step's base and last commit
-_REFUSED = Kind("refused", int)  # the try that paid for the attempt
+_REFUSED = Kind("refused", int)  # the try whose allowance the attempt used
 _VERIFY_PLACE: Kind[list[str]] = Kind("verify_place", list)  # its prefix and its worktree's name
 
 
@@ -69,15 +69,17 @@ class _Refused(Exception):
 
 
 class MergeQueue:
-    """`for_each` with `worktree`. Items start from one snapshot and merge in their order, so the
-    result does not depend on which of them finishes first."""
+    """`for_each` with `worktree`.
+
+    Items start from one snapshot and merge in order, so the result does not depend on timing.
+    """
 
     def __init__(
         self, item: StepNode[Any, Any], hydrate: Hydrate, base: str | None, links: dict[str, str]
     ) -> None:
         self.base, self.links = base, links
         self._node = Isolated(item, hydrate, self)
-        self._under_way: dict[str, None] = {}  # paths, in the order that they began
+        self._running: dict[str, None] = {}  # paths, in the order that they began
         self._stops: list[BaseException] = []
 
     @classmethod
@@ -91,18 +93,18 @@ class MergeQueue:
         return cls(item, hydrate, await target.snapshot(scope.this_try("base"), links), links)
 
     async def run_in(self, scope: Scope) -> StepFinished:
-        self._under_way[scope.prefix] = None
+        self._running[scope.prefix] = None
         try:
             record = await self._node.run_in(scope)
         except BaseException as stop:
             self._stops.append(stop)  # it keeps its place, for when the run is resumed
             raise
-        del self._under_way[scope.prefix]
+        del self._running[scope.prefix]
         return record
 
     async def wait_for_earlier_items(self, scope: Scope) -> None:
         def is_behind() -> bool:
-            return next(iter(self._under_way)) != scope.prefix
+            return next(iter(self._running)) != scope.prefix
 
         await wait_while(scope, lambda: is_behind() and not self._stops)
         if is_behind():
@@ -139,13 +141,13 @@ class Isolated(StepNode[steps.BaseStep, int]):
         except StepError as error:
             outcome = failed(scope.path, error)
         except TimeUp:
-            await visit.leave_on_ref()
+            await visit.save_on_ref()
             raise
         finally:
             if visit.worktree is not None:
                 self._to_close[scope.path] = visit.worktree
         if failure := outcome.failure:
-            outcome.failure = replace(failure, message=failure.message + await visit.leave_on_ref())
+            outcome.failure = replace(failure, message=failure.message + await visit.save_on_ref())
         return outcome
 
     async def exec_async(self, visit: Any) -> StepFinished:
@@ -154,7 +156,7 @@ class Isolated(StepNode[steps.BaseStep, int]):
         if worktree := self._to_close.pop(record.path, None):
             effects = visit.scope.effects
             await effects.recorder.sync()
-            await in_thread(effects, worktree.put_away if record.failure else worktree.close)
+            await in_thread(effects, worktree.suspend if record.failure else worktree.close)
         return record
 
 
@@ -181,7 +183,7 @@ class _Visit:
                 left = scope.allowance(1 + reworks, of=_REFUSED).cap - len(self._attempts)
                 self._rejection = scope.rejection.in_verify(scope.step_id, left)
                 try:
-                    await self._deliver(worktree)
+                    await self._merge(worktree)
                     break
                 except _Refused as error:
                     refusal = error
@@ -197,7 +199,7 @@ class _Visit:
                 outcome = await self._work(worktree := await self._prepare())
         return outcome
 
-    async def leave_on_ref(self) -> str:
+    async def save_on_ref(self) -> str:
         """Keep a failed step's changes; returns a line that says where."""
         if (worktree := self.worktree) is None or not self._node.options.merge:
             return ""
@@ -210,7 +212,7 @@ class _Visit:
             message = f"What {self._scope.path} had done when it failed"
             return publish(worktree, base, commit, ref, message, effects.recorder.masker)
 
-        # Not `once`: if an enclosing step timed out, this try goes on and changes more files.
+        # Not `once`: if an enclosing step timed out, this try continues and changes more files.
         effects = self._now().at("ref")
         published = effects.record(PUBLISHED, await in_thread(effects, keep))
         if not published.commit:
@@ -227,7 +229,7 @@ class _Visit:
         return self._scope.effects.at(f"attempt[{attempt}]")
 
     def _now(self) -> Effects:
-        """For what the latest attempt does anew in each try."""
+        """Where the latest attempt records the effects that each try repeats."""
         return self._scope.this_try(f"attempt[{len(self._attempts)}]/try")
 
     async def _begin(self, feedback: str, base: str | None) -> None:
@@ -275,7 +277,7 @@ class _Visit:
             return await work(inside)
         note = (
             "This step was done once, but could not be merged. Do it again, on the files as they "
-            f"are now. What stood in the way:\n\n{attempt.feedback}"
+            f"are now. The merge failed for this reason:\n\n{attempt.feedback}"
         )
         prefix = scope.segment("rework", reworks, inner.step, self._node.options.verify)
         again = replace(inside, prefix=prefix, prompt_notes=(*scope.prompt_notes, note))
@@ -284,7 +286,7 @@ class _Visit:
         outcome.metrics = {**record.metrics, "reworks": reworks}
         return outcome
 
-    async def _deliver(self, worktree: Worktree) -> None:
+    async def _merge(self, worktree: Worktree) -> None:
         scope, target, now = self._scope, self._target, self._now()
         saved = await once(now.at("saved"), _SAVED, self._save, worktree)
         if saved.clashes:
@@ -293,7 +295,7 @@ class _Visit:
                 f"the workspace's versions: {listed(saved.clashes)}"
             )
         if saved.restored:
-            text = "its git commands went back to older versions, which do not land"
+            text = "its git commands reverted files to older versions, which are not merged"
             notice_once(now.at("restored"), f"{scope.path}: {text}: {listed(saved.restored)}")
         if saved.commit != saved.base or saved.kept or self._node.verify:
             if self._node.queue:
@@ -305,7 +307,7 @@ class _Visit:
                 )
             if conflicts:
                 raise _Refused(conflict_message(conflicts))
-            await in_thread(now, worktree.note, base=saved.commit, saved=saved.commit)
+            await in_thread(now, worktree.update_state, base=saved.commit, saved=saved.commit)
         report_dropped(now, saved.dropped)
 
     def _save(self, worktree: Worktree) -> Saved:

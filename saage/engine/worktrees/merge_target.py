@@ -1,6 +1,6 @@
-"""A folder that worktrees start from and land in: the workspace, or a worktree around them.
+"""The folder that worktrees start from and merge into: the workspace, or an enclosing worktree.
 
-Snapshots, merges and landings are recorded here as effects, so that a resume does not redo them.
+Snapshots and merges are recorded here as effects, so that a resume does not repeat them.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ _TOLD = Kind("told", bool)
 
 
 async def in_thread(effects: Effects, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Run git work to its end, even on Ctrl-C. An error halts the run: no step is to blame."""
+    """Run git work to completion, even on Ctrl-C. An error stops the run, not just the step."""
     try:
         return await to_its_end(partial(work, *args, **kwargs))
     except (GitError, OSError) as error:
@@ -78,24 +78,24 @@ async def once(
 
 
 def notice_once(effects: Effects, text: str, warning: bool = False) -> None:
-    """Give a notice once, however often the run is resumed."""
+    """Show a notice once, however often the run is resumed."""
     if effects.recorded(_TOLD) is None:
         effects.recorder.append(Notice(path=effects.step, text=text, warning=warning))
         effects.record(_TOLD, True)
 
 
-async def wait_while(scope: Scope, is_held_up: Callable[[], bool]) -> None:
-    """Wait for another branch. If that one is at a gate, the run can still park."""
+async def wait_while(scope: Scope, is_blocked: Callable[[], bool]) -> None:
+    """Wait for another branch. If that one is at a gate, the run can still pause."""
     gate_waits = scope.run.gate_waits
-    while is_held_up():
+    while is_blocked():
         if gate_waits.parked:
             raise Parked
         scope.effects.check(budget=False)
-        gate_waits.queued.add(is_held_up)
+        gate_waits.queued.add(is_blocked)
         try:
             await asyncio.sleep(_POLL_SECONDS)
         finally:
-            gate_waits.queued.remove(is_held_up)
+            gate_waits.queued.remove(is_blocked)
 
 
 def blanked_variables(run: RunContext) -> dict[str, str]:
@@ -108,7 +108,7 @@ def branch_of(run: RunContext) -> str:
 
 
 def worktree_name(path: str, line: int) -> str:
-    """`line`, where its step began in the ledger, keeps the name unique if the step runs again."""
+    """`line` is where the step began in the ledger, and keeps the name unique if it runs again."""
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', path).strip('-')[-40:].lstrip('-')}-{line}"
 
 
@@ -160,7 +160,7 @@ class MergeTarget:
             else:
                 scope.effects.recorder.warn(
                     f"`link`: the workspace has no {path}, so it is not shared; "
-                    f"write {path}/ to have it made",
+                    f"write {path}/ to create it as a folder",
                     scope.effects.step,
                 )
         venv = Path(scope.run.settings.venv)
@@ -172,7 +172,7 @@ class MergeTarget:
         if (known := effects.recorded(SNAPSHOT)) is not None:
             return known
         effects.check(budget=False)
-        async with self._files_held(effects):
+        async with self._files_locked(effects):
             return await once(effects, SNAPSHOT, self._snapshot, links)
 
     async def enter(
@@ -210,16 +210,16 @@ class MergeTarget:
 
     @asynccontextmanager
     async def lock(self, scope: Scope) -> AsyncIterator[None]:
-        """One step merges at a time. The lock is an intent, so its holder has it after a crash."""
+        """One step merges at a time. The lock is in the ledger, so it survives a crash."""
         effects = scope.effects.at(_LOCK)
-        as_released = scope.effects.at("merging")  # where 0.1.0 kept the lock
-        held_there = as_released.intent(_MERGING) is not None
+        old_lock = scope.effects.at("merging")  # where 0.1.0 kept the lock
+        has_old_lock = old_lock.intent(_MERGING) is not None
         if effects.intent(_MERGING) is None:
-            if not held_there:
+            if not has_old_lock:
                 await wait_while(scope, lambda: self._is_taken(effects))
             effects.write_intent(_MERGING, str(self.top))
-        if held_there:
-            as_released.abandon()
+        if has_old_lock:
+            old_lock.abandon()
         try:
             yield
         except (Exception, TimeUp):
@@ -265,17 +265,17 @@ class MergeTarget:
             conflicts = conflicts or merge.obstacles(self.repository, self.top, old, new)
             return Merge(old, new, conflicts)
 
-        async with self._files_held(effects):
+        async with self._files_locked(effects):
             return await once(effects, _MERGE, work)
 
     async def _land(
         self, scope: Scope, effects: Effects, merged: Merge, source: Path, kept: list[str]
     ) -> list[str]:
-        """Returns the paths that have changed since the merge, and so stood in the way."""
+        """Write the merge to the files. Returns the paths that have changed since it was made."""
         name = worktree_name(source.name, scope.try_number)
         aside = self.repository.run_folder / "replaced" / name
         plan = Landing(str(self.top), merged.old, merged.new, str(source), kept, str(aside))
-        async with self._files_held(effects):
+        async with self._files_locked(effects):
             if (landed := effects.recorded(_LANDED)) is None:
                 if blocked := await in_thread(
                     effects, merge.obstacles, self.repository, self.top, plan.old, plan.new
@@ -298,7 +298,7 @@ class MergeTarget:
         return effects.record(_LANDED, landed)
 
     def _recording(self, effects: Effects, names: list[str]) -> AbstractAsyncContextManager[object]:
-        """A landing in the workspace is a change that the run's snapshots record."""
+        """Record a merge into the workspace in the run's snapshots."""
         if self._tracker is None:
             return nullcontext()
         prefix = as_prefix(self.repository.prefix)
@@ -306,8 +306,8 @@ class MergeTarget:
         return self._tracker.changing(effects, inside)
 
     @asynccontextmanager
-    async def _files_held(self, effects: Effects) -> AsyncIterator[None]:
-        """Keep other branches from landing, and first complete a landing that a kill cut short."""
+    async def _files_locked(self, effects: Effects) -> AsyncIterator[None]:
+        """Keep other branches from writing, and first finish any merge that a kill interrupted."""
         async with self._files:
             for theirs, plan in effects.all_intents(_LANDING):
                 if plan.top == str(self.top):
@@ -316,7 +316,7 @@ class MergeTarget:
 
     def _is_taken(self, effects: Effects) -> bool:
         if effects.cleanup and effects.recorder.halt:
-            return False  # a halted holder will not be back before this run ends
+            return False  # a stopped holder will not release it before this run ends
         holders = effects.all_intents(_MERGING)
         return any(top == str(self.top) and not holder.is_over for holder, top in holders)
 
@@ -333,11 +333,13 @@ def conflict_message(files: list[str]) -> str:
 def report_dropped(effects: Effects, names: Sequence[str]) -> None:
     if names:
         shown = ", ".join(names[:8]) + (" and more" if len(names) > 8 else "")
-        text = f"{effects.step}: dropped with its worktree, since `keep` names none of: {shown}"
+        text = (
+            f"{effects.step}: deleted with its worktree, because `keep` does not list them: {shown}"
+        )
         notice_once(effects.at("dropped"), text)
 
 
 def report_left_out(effects: Effects, published: Published) -> None:
     if published.left_out:
-        text = f"{effects.step}: left out of {published.ref}, since they may hold secrets"
+        text = f"{effects.step}: left out of {published.ref}, because they may contain secrets"
         notice_once(effects.at("left_out"), f"{text}: {listed(published.left_out)}")

@@ -41,7 +41,7 @@ def create_worktree(
     origin = replace(origin, links=origin.links | links)
     run_worktree.give_repository(top, source, origin, fork)
     warnings += run_worktree.stray_links(inside, snapshots, origin)
-    sync_disk_of(top)  # after a power cut, a file that was not yet written would pass for an edit
+    sync_disk_of(top)  # after a power cut, an unwritten file would look like an edit
     venv = Path(settings.venv)
     if venv.is_relative_to(workspace):
         venv = inside / venv.relative_to(workspace)
@@ -50,7 +50,7 @@ def create_worktree(
 
 @contextmanager
 def creating_run(folder: RunFolder) -> Iterator[None]:
-    """For the owner of a run that has not begun. If this fails, there is no run."""
+    """Wraps the setup of a new run's worktree. If that fails, the run's folder is deleted."""
     try:
         for left_by_a_kill in (folder.snapshots, run_worktree.place_in(folder)):
             remove(left_by_a_kill, must=True)
@@ -63,7 +63,7 @@ def creating_run(folder: RunFolder) -> Iterator[None]:
 
 
 def isolate(run: RunContext, origin: Origin) -> Isolation:
-    """What is different for all the run's steps. Its copies of the flow's files are guarded too."""
+    """The isolation for all the run's steps. It also protects the copies of the flow's files."""
     top = run_worktree.place_in(run.recorder.folder)
     copied = (file for file in run.definition if file.is_relative_to(origin.top))
     run.definition |= {top / file.relative_to(origin.top) for file in copied}

@@ -187,7 +187,7 @@ class Scanner:
         if found.entry.path.startswith(self._workspace + "/"):
             base = self._workspace + "/"
         relative = found.entry.path.removeprefix(base)
-        if any(globs.may_hold(relative) for globs in self._wanted):
+        if any(globs.may_contain(relative) for globs in self._wanted):
             for entry in self._with_contents(found.entry):
                 path = entry.path.removeprefix(base)
                 if entry.is_dir(follow_symlinks=False):

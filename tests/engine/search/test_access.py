@@ -188,7 +188,7 @@ def test_a_hidden_path_that_git_tracks_stays_out_of_worktrees(data, any_mechanis
     save(data, climb(propose, hide=["cases", str(tmp_path / "far")], worktree=True))
     commit_all(data)
     outcome = data.run()
-    assert outcome.shared["score"] == 6 and "git's history holds cases" in outcome.stderr
+    assert outcome.shared["score"] == 6 and "git's history contains cases" in outcome.stderr
     assert (data.read("seen"), data.read("cases/y")) == ("", LABELS)
     assert git("diff", "--name-only", "HEAD", "saage/r").split() == ["seen", "x"]
 
@@ -197,7 +197,7 @@ def test_a_hidden_path_that_git_tracks_stays_out_of_worktrees(data, any_mechanis
     ("keys", "said"),
     [
         ({"hide": ["holdot"]}, "there is no"),
-        ({"hide": [".."]}, "work inside"),
+        ({"hide": [".."]}, "run inside"),
         ({"writable": ["data/cache"]}, "write data/cache/"),
         ({"hide": ["private"]}, "cannot be enforced here"),
         ({"hide": ["private"], "verify": sh("job", ":", runs_on="far")}, "on a cluster"),

@@ -128,4 +128,4 @@ def test_verify_cannot_replace_the_files_to_keep(project):
 
 def test_a_proposal_of_outputs_alone_is_told_so(project):
     outcome = climb(project, ["touch model"], keep=["model"]).run()
-    assert reasons(outcome) == ["it changed nothing but the evaluation's own outputs"]
+    assert reasons(outcome) == ["it changed nothing except the evaluation's own outputs"]

@@ -62,7 +62,7 @@ def test_it_starts_with_the_files_as_they_are_and_its_git_is_its_own(project):
     assert tree(project.folder, skipped=()) == everything
     said = project.saage("apply", "r", code=0).stderr
     assert f"they stay in {own}: data/in" in said
-    subprocess.run(said.partition("To have them too: ")[2].splitlines()[0], shell=True, check=True)
+    subprocess.run(said.partition("To fetch them: ")[2].splitlines()[0], shell=True, check=True)
     assert git("log", "-1", "--format=%s", "r/main") == "mine"
 
 
@@ -229,7 +229,7 @@ def test_apply_does_not_take_a_stash_of_the_users_work_for_its_deletion(project)
     before = tree(project.folder)
     said = project.saage("apply", "r", code=2).stderr
     assert tree(project.folder) == before
-    subprocess.run(said.partition("apply it again: ")[2].splitlines()[0], shell=True, check=True)
+    subprocess.run(said.partition("then apply again: ")[2].splitlines()[0], shell=True, check=True)
     assert saage.apply_run("r").files == ["new"]
 
 
@@ -267,7 +267,7 @@ def test_it_warns_of_links_that_lead_elsewhere_from_the_copy(project):
         (project.folder / name).symlink_to(target)
     said = project.run("--worktree").stderr
     assert "through these links: back\n" in said
-    assert "nowhere from the copy: out\n" in said
+    assert "are broken in the copy: out\n" in said
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can sync one file system")

@@ -118,7 +118,7 @@ def test_undo_asks_first_and_never_turns_into_a_redo(page, served, start, work):
     assert (work / "a").exists()
     button(page, "Keep them and continue").click()
     expect(page.locator(".done")).to_contain_text(f"Undid the changes to 1 file in {work}: a")
-    expect(page.locator(".done")).to_contain_text("since later edits conflict: b")
+    expect(page.locator(".done")).to_contain_text("because later edits conflict: b")
     expect(page.locator(".done")).to_be_focused()
     assert not (work / "a").exists() and (work / "b").read_text() == "mine\n"
 
