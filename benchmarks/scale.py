@@ -248,7 +248,7 @@ def measure(case, count, address):
 
 
 def main(names, shrink):
-    bench.print_heading("work", "time", "at ten times the size", "ratio")
+    bench.print_heading("Work", "Time", "At ten times the size", "Ratio")
     with bench.model_server() as address:
         for name in names or CASES:
             case, count = CASES[name][0], CASES[name][1] // shrink
