@@ -165,7 +165,7 @@ def test_more_rounds_go_on_from_the_winner_and_redo_what_followed(project):
     prepare(project, climb(), PUBLISH, snapshots=True).run()
     project.write("flow.yaml", project.read("flow.yaml") + "# edited\n")
     assert "--more N" in project.resume("--force", code=2).stderr
-    assert "from 1" in project.resume("--more", "0", code=2).stderr
+    assert "1 or more" in project.resume("--more", "0", code=2).stderr
     assert "used together" in project.resume("--more", "1", "--from", "climb", code=2).stderr
     assert "run's id" in project.saage("resume", "--more", "1", code=2).stderr
     before = project.ledger()
