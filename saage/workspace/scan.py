@@ -112,9 +112,11 @@ class Scanner:
     ) -> None:
         seen = self._seen[prefix] = {n: s if is_settled(s, now) else None for n, s in found.items()}
         self._settled.pop(prefix, None)
-        if own and is_settled(own, now) and all(seen.values()):
-            paths = [os.fsencode(self._top + prefix + name) for name in ("", *found)]
-            self._settled[prefix] = paths, [own, *found.values()]
+        # With `> run.log`, the log changes at every step, and must not count as a change here.
+        watched = {name: s for name, s in found.items() if s[4:] not in self._own_output}
+        if own and is_settled(own, now) and all(map(seen.get, watched)):
+            paths = [os.fsencode(self._top + prefix + name) for name in ("", *watched)]
+            self._settled[prefix] = paths, [own, *watched.values()]
 
     def look(self, paths: Iterable[str]) -> Entries:
         """Like `scan`, for these paths and their parents only. It stores ignored files too."""

@@ -28,6 +28,8 @@ Cause = Literal["user", "run", "undo", "redo", "rewind"]
 _FULL_BYTES = 2 * 2**30  # in a store this large, only small files are still recorded
 _SMALL_BYTES = 2**20
 _BUFFER_BYTES = 8 * 2**20
+# Not msgspec, which refuses the names of files that are not UTF-8.
+_JSON = json.JSONEncoder(separators=(",", ":"))
 
 
 class Edit(NamedTuple):
@@ -174,8 +176,7 @@ class Snapshots:
                 self.scanner.largest = _SMALL_BYTES
 
     def _append(self, line: dict[str, Any], durable: bool = True) -> None:
-        # Not msgspec, which refuses the names of files that are not UTF-8.
-        data = json.dumps(line, separators=(",", ":")).encode() + b"\n"
+        data = _JSON.encode(line).encode() + b"\n"
         self._write("log.jsonl", self._log_size, data, durable)
         self._log_size += len(data)
         self._apply(line)
@@ -187,11 +188,11 @@ class Snapshots:
             (self.folder / name).touch(PRIVATE_MODE)
             sync_folder(self.folder)
             sync_folder(self.folder.parent)
-        with (self.folder / name).open("r+b") as file:
+        with open(f"{self.folder}/{name}", "r+b", buffering=0) as file:
             if file.seek(0, os.SEEK_END) != offset:
                 file.truncate(file.seek(offset))
-            file.write(data)
-            file.flush()
+            while data:
+                data = data[file.write(data) :]
             if durable:
                 sync(file.fileno())
 
