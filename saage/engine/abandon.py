@@ -1,4 +1,4 @@
-"""Gives up work that was begun, and leaves no command of it running."""
+"""Abandons started work: stops its commands and withdraws its questions."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ async def retire(recorder: Recorder, record: Retired) -> None:
 
 
 def withdraw_gates(recorder: Recorder, step: str, but: Container[str] = ()) -> None:
-    """Take back the questions within `step`, since nothing waits for their answers."""
+    """Withdraw the open questions inside `step`, because nothing waits for their answers."""
     for question in recorder.history.questions():
         if paths.within(question.path, step) and question.path not in but:
             Effects(recorder, question.step, question.part).abandon()
 
 
 async def stop_commands(recorder: Recorder, steps: Iterable[str] = (paths.ROOT,)) -> bool:
-    """End the commands within `steps` that an earlier engine left running; False if one may be."""
+    """Stop the commands still running inside `steps`. False if one could not be stopped."""
     outer, intents = set(steps), recorder.history.intents
     stopping = (
         commands.stop(launch, Effects(recorder, intents[path].step, intents[path].part))

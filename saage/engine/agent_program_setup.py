@@ -1,4 +1,4 @@
-"""Steps that an agent program does: what is checked before the run, and what each is given."""
+"""Checks and sets up steps that run in an external agent program, such as Claude Code."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from saage.spec import members, steps
 from saage.spec.flow import Flow
 from saage.spec.tool_allow_lists import Grant
 
-_NOT_ITS_OWN = ("type", "retry", "timeout")  # these carry over from providers of any type
+_INHERITED = ("type", "retry", "timeout")  # inherited from any provider type
 
 
 class Run(Protocol):
-    """What is needed here of a `RunContext`, which calls `check` while it is being made."""
+    """The part of `RunContext` used here. Importing that class would make a cycle."""
 
     config: Config
     settings: Settings
@@ -41,7 +41,7 @@ class Run(Protocol):
 
 
 def check(run: Run, uses: list[tuple[Use, ProviderSpec]]) -> None:
-    """Raise with every reason why these steps cannot be left to their programs."""
+    """Raise one error that lists every reason why these steps cannot run in their programs."""
     problems = [
         f"{use.label} uses {spec.type}, which {problem}"
         for use, spec in uses
@@ -52,7 +52,7 @@ def check(run: Run, uses: list[tuple[Use, ProviderSpec]]) -> None:
 
 
 def command(run: Run, step: steps.Agent, spec: ProviderSpec) -> tuple[str, ...]:
-    """Its first word is a full path, if the program is there."""
+    """The program's command line, with the full path of the executable if it is found."""
     name, path = str(spec.type), os.environ.get("PATH")
     arguments: list[str] = []
     if isinstance(step.uses, steps.Acp) and spec.type not in ("claude", "codex"):
@@ -80,7 +80,7 @@ def _problems(run: Run, use: Use, spec: ProviderSpec) -> Iterator[str]:
     if str(spec.type) == "acp" and (needed := extras.missing("acp")):
         yield f"needs {needed}"
     for key, value in asdict(spec).items():
-        if value not in (None, (), {}) and key not in (*module.SETTINGS, *_NOT_ITS_OWN):
+        if value not in (None, (), {}) and key not in (*module.SETTINGS, *_INHERITED):
             yield f"does not support `{key}`; set it in the program's own settings"
     for kind, why in module.BUDGETS.items():
         if kind in use.budgets and not spec.price:
@@ -93,10 +93,10 @@ def _problems(run: Run, use: Use, spec: ProviderSpec) -> Iterator[str]:
         yield from (f"cannot enforce {what}" for what in module.unenforceable(allowed))
         if step.skills and not allowed.grant.tools & {"read_file", "run_command"}:
             yield "needs read_file to use `skills`"
-    yield from _beyond_any_program(run, step, run.settings.mode_of(use.flow))
+    yield from _unsupported_by_all(run, step, run.settings.mode_of(use.flow))
 
 
-def _beyond_any_program(run: Run, step: steps.Agent, mode: str) -> Iterator[str]:
+def _unsupported_by_all(run: Run, step: steps.Agent, mode: str) -> Iterator[str]:
     if run.config.sandbox.mode == "workspace":
         yield "cannot run in your `sandbox` of mode workspace: it needs its login and the network"
     if step.agents and not step.member:

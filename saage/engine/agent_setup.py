@@ -1,4 +1,4 @@
-"""What an agent step is given to work with: its instructions, its tools and their limits."""
+"""Builds an agent step's instructions, tools and limits."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def system_prompt(scope: Scope, step: steps.Agent) -> str:
 
 
 def program_system_prompt(scope: Scope, step: steps.Agent) -> str:
-    """A program has no load_skill, so it is told where the skills on offer lie."""
+    """An agent program has no load_skill tool, so it is given the skills' folders instead."""
     skills = [scope.flow.skills[name] for name in step.skills]
     title = "Skills that you can use. To use one, read the skill.md or SKILL.md in its folder:"
     offer = skill_tools.offer(title, {str(skill.folder): skill for skill in skills})
@@ -71,7 +71,7 @@ def workbench(scope: Scope, step: steps.Agent) -> Workbench:
 
 
 def commands_of(scope: Scope, bench: Workbench) -> AbstractAsyncContextManager[None]:
-    """Take up the conversation's cut output and background commands, and see those to their end."""
+    """Restore the conversation's truncated outputs, and supervise its background commands."""
     from saage.harness.tools import background, execution
 
     steps = places_of_conversation(scope.effects)
@@ -80,7 +80,7 @@ def commands_of(scope: Scope, bench: Workbench) -> AbstractAsyncContextManager[N
 
 
 def _is_pause(stop: BaseException) -> bool:
-    """An outage or a question must not cost hours of a job's work. A spent budget ends it."""
+    """Background commands survive an outage or a question, but not a used-up budget."""
     return isinstance(stop, Parked) or (isinstance(stop, Halt) and stop.kind == "provider")
 
 

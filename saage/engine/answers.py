@@ -1,4 +1,4 @@
-"""Waits for a person's answer, to a gate or to an agent's question, and parks if none comes."""
+"""Waits for a person to answer a gate or an agent's question, and pauses the run if none does."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ AskPerson = Callable[[str], Awaitable[object]]
 async def answer_at(
     scope: Scope, effects: Effects, prompt: str, ask_person: AskPerson | None
 ) -> Answer | None:
-    """The answer on record, or else a new one. None if nobody gave one, and the run cannot park."""
+    """The recorded answer, or a new one. None if nobody answers and the run cannot pause."""
     answer = effects.recorded(effect_kinds.ANSWER)
     if answer is None:
         question = await effects.question(prompt)
@@ -66,7 +66,7 @@ async def message_at(
 
 
 async def ask_permission(scope: Scope, effects: Effects, prompt: str) -> bool:
-    """A gate for an agent program's request. Its protocol has no note, so that is a message."""
+    """Ask for an agent program. Its protocol has no notes, so a note is sent as a message."""
     decide = getattr(scope.run.hooks.person, "decide", None)
     answer = await answer_at(scope, effects, prompt, decide and partial(decide, scope.path))
     if answer and answer.note.strip():
@@ -77,8 +77,8 @@ async def ask_permission(scope: Scope, effects: Effects, prompt: str) -> bool:
 
 
 def asker(scope: Scope) -> Callable[[Effects, str], Awaitable[str]] | None:
-    """How an agent here asks the user; None if nobody could answer."""
-    if not (scope.may_park or hasattr(scope.run.hooks.person, "ask")):
+    """The function behind `ask_user`, or None if nobody could answer."""
+    if not (scope.may_pause or hasattr(scope.run.hooks.person, "ask")):
         return None
     return partial(_ask_user, scope)
 
@@ -107,7 +107,7 @@ async def _wait(
     ask_person: AskPerson | None,
     has_news: Callable[[], bool] = bool,
 ) -> Answer | None:
-    """None once it `has_news`, or if nobody answers and the run cannot park."""
+    """Returns None once `has_news()` is true, or if nobody answers and the run cannot pause."""
     recorder, gate_waits = effects.recorder, scope.run.gate_waits
     subject = answer_to(question)
     asking: asyncio.Future[object] | None = None
@@ -121,7 +121,7 @@ async def _wait(
             if asking is None or asking.done():
                 if asking is not None and (answer := _valid(scope, asking.result())):
                     return answer
-                if not scope.may_park:
+                if not scope.may_pause:
                     return None
                 if gate_waits.parked or gate_waits.is_complete(recorder):
                     gate_waits.parked.add(effects.path)
@@ -144,7 +144,7 @@ def _left_answer(scope: Scope, subject: Subject) -> Answer | None:
 
 
 def _valid(scope: Scope, given: object) -> Answer | None:
-    """Whatever is not an answer leaves the gate waiting."""
+    """An invalid answer is ignored, so the gate keeps waiting."""
     try:
         answer: Answer | None = msgspec.json.decode(msgspec.json.encode(given), type=Answer | None)
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""Runs branches at once, and lets those in flight finish when one of them must stop."""
+"""Runs branches concurrently. When one must stop, the running ones finish first."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ Branch = Coroutine[Any, Any, object]
 
 
 class Parked(BaseException):
-    """Nothing can go on until a person answers a gate or an agent's question."""
+    """The run is paused until a person answers a gate or an agent's question."""
 
 
 class GateWaits:
-    """The branches of a run that wait: at a gate, or for a branch that may be at one."""
+    """Tracks the branches that are waiting at a gate, or behind a branch that may be at one."""
 
     def __init__(self) -> None:
-        self.parked: set[str] = set()  # the gates that have given up waiting, by path
+        self.parked: set[str] = set()  # the paths of the gates that paused the run
         self.gates: set[Subject] = set()  # the answers that they wait for
-        self.queued: set[Callable[[], bool]] = set()  # each says if its branch is still held up
+        self.queued: set[Callable[[], bool]] = set()  # each is true while its branch is blocked
 
     def is_complete(self, recorder: Recorder) -> bool:
         """Whether every branch waits, and none of them has an answer to pick up."""
@@ -39,9 +39,9 @@ async def run_branches(
     limit: int,
     past_gates: bool = False,
 ) -> None:
-    """Keep up to `limit` branches going. `next_branch` gives None while nothing can start.
+    """Run up to `limit` branches at once. `next_branch` returns None while nothing can start.
 
-    With `past_gates`, a branch that parks makes room for one that has not started.
+    With `past_gates`, a paused branch frees its slot for one that has not started.
     """
     running: set[asyncio.Task[object]] = set()
     done: asyncio.Queue[asyncio.Task[object]] = asyncio.Queue()
@@ -75,6 +75,6 @@ async def run_branches(
 
 
 def _urgency(stop: BaseException) -> int:
-    """Lower is more urgent, and anything unforeseen is the most."""
+    """Lower is more urgent. An unexpected exception comes first."""
     kinds = (Halt, TimeUp, Parked)
     return next((rank for rank, kind in enumerate(kinds, 1) if isinstance(stop, kind)), 0)

@@ -1,4 +1,4 @@
-"""Takes values out of what a step printed or said: by regex, or as JSON under a schema."""
+"""Extracts values from a step's output or answer, by regex or as JSON that matches a schema."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def capture(wanted: Mapping[str, Capture], search: Search) -> tuple[dict[str, An
 
 
 def _with_whole_masks(text: str, start: int, end: int) -> str:
-    """A piece of a mask would pass for data. A whole one is refused where it would do harm."""
+    """Widen a match to whole masks: part of one would look like data, and escape later checks."""
     for mask in MASK.finditer(text, max(start - _LONGEST_MASK, 0), end + _LONGEST_MASK):
         if mask.start() < end and start < mask.end():
             start, end = min(start, mask.start()), max(end, mask.end())
@@ -57,11 +57,11 @@ def _with_whole_masks(text: str, start: int, end: int) -> str:
 
 
 def fitting_json(answers: Sequence[str], schema: Mapping[str, Any]) -> tuple[Any, str]:
-    """The JSON of the latest answer that has any, and how it departs from `schema`."""
+    """The JSON in the latest answer that has any, and its schema errors."""
     for answer in reversed(answers):
         with suppress(ValueError):
             value = _json_in(answer)
-            problems = json_schemas.misfits(value, schema)
+            problems = json_schemas.validation_errors(value, schema)
             return (None if problems else value), problems
     return None, "it is not valid JSON"
 

@@ -1,8 +1,8 @@
 """Skills that a climb's candidates may rewrite.
 
-The rest of a flow's definition is fixed when the flow is loaded. Once such a climb has begun, these
-skills are read from the files where an agent works: a candidate's, or after the landing the
-workspace's. The climb's own proposers and reviewers keep the text that was loaded.
+The rest of a flow is fixed when it is loaded. Once such a climb starts, these skills are read from
+wherever the agent works: a candidate's worktree, or the workspace after the winner is applied. The
+climb's own proposers and reviewers keep using the text that was loaded.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _OBJECTION = Kind("objection", str)
 
 
 async def begin(scope: Scope, step: steps.HillClimb, repository: Repository) -> Scope:
-    """The scope for a climb's steps, which knows what its candidates may rewrite."""
+    """Return the scope for a climb's steps, with the skills that its candidates may rewrite."""
     files, chosen = set(), _chosen(scope.flow, step)
     copied = await to_its_end(_copied, repository) if chosen else set()
     for name, skill in chosen:
@@ -65,7 +65,7 @@ async def begin(scope: Scope, step: steps.HillClimb, repository: Repository) -> 
 
 
 async def objection(scope: Scope, start: str, proposal: str) -> str:
-    """Why this worktree's proposal cannot be scored, if it cannot."""
+    """Why this worktree's proposal cannot be scored, or "" if it can."""
     worktree = scope.isolation.worktrees[0]
     copies = {_copy_of(scope, file): file for file in scope.run.flow.files}
     if not any(copy.is_relative_to(worktree.top) for copy in copies):
@@ -75,11 +75,11 @@ async def objection(scope: Scope, start: str, proposal: str) -> str:
         return known
     changes = await to_its_end(worktree.repository.git.changes, start, proposal)
     changed = (copies.get(worktree.top / name) for name in changes)
-    return place.record(_OBJECTION, _fault_in(scope, filter(None, changed)))
+    return place.record(_OBJECTION, _first_problem(scope, filter(None, changed)))
 
 
-def _fault_in(scope: Scope, changed: Iterable[Path]) -> str:
-    """An edit to the rest of the definition would land without having been run."""
+def _first_problem(scope: Scope, changed: Iterable[Path]) -> str:
+    """Edits to other flow files are refused, because they would be applied without being tested."""
     skills = {s.file: s for flow in scope.run.flow.with_subflows() for s in flow.skills.values()}
     for file in changed:
         if file not in scope.climbed:
@@ -94,7 +94,7 @@ def _fault_in(scope: Scope, changed: Iterable[Path]) -> str:
 
 
 def _chosen(flow: Flow, step: steps.HillClimb) -> list[tuple[str, Skill]]:
-    """By default those of the first agent, since a grader comes after the work that it grades."""
+    """The skills to rewrite. By default the first agent's, because a grader runs after the work."""
     leaves = list(_leaves(flow, step.evaluate))
     agents = [(each, leaf) for each, leaf in leaves if isinstance(leaf, steps.Agent)]
     if step.rewrite is not None:
@@ -144,7 +144,7 @@ def _copied(repository: Repository) -> set[Path]:
 
 
 def texts_for(scope: Scope, step: steps.Agent) -> dict[str, str]:
-    """The texts that take the place of the loaded ones, by file. A resume gets the same."""
+    """The skill texts to use instead of the loaded ones, by file. A resume gets the same texts."""
     live = _begun(scope)
     if scope.proposes or not scope.evaluates:
         live = live - scope.climbed
@@ -173,7 +173,7 @@ def with_texts(scope: Scope, texts: dict[str, str]) -> Scope:
 
 
 def editable(scope: Scope) -> set[Path]:
-    """The copies of the definition's files that file tools may change here."""
+    """The copies of flow files that file tools may change here."""
     return {_copy_of(scope, file) for file in scope.climbed} if scope.proposes else set()
 
 
@@ -181,7 +181,7 @@ def editable(scope: Scope) -> set[Path]:
 
 
 def as_loaded(folder: RunFolder, history: History) -> dict[Path, bytes]:
-    """The run's own copies of these skills, so that a winner's text is no change to the flow."""
+    """The run's saved copies of these skills, so that a rewrite does not count as a flow change."""
     flow_dir = Path(history.created.flow_dir)
     copies = {file: folder.copy_of(file, flow_dir) for file in _recorded(history)}
     return {file: copy.read_bytes() for file, copy in copies.items() if copy.is_file()}
@@ -202,7 +202,7 @@ def _begun(scope: Scope) -> set[Path]:
 
 
 def _in_run(scope: Scope, file: Path) -> Path:
-    """Where the run has this file of the user's, which is elsewhere in a run with `--worktree`."""
+    """The run's path for one of the user's files. It differs with `--worktree`."""
     file, origin = file.resolve(), scope.run.settings.origin
     if origin is None or not file.is_relative_to(origin.top):
         return file
@@ -225,7 +225,7 @@ def _shown(scope: Scope, copy: Path) -> str:
 
 def _text(scope: Scope, file: Path) -> str:
     copy = _copy_of(scope, file)
-    # A link could lead to what is hidden from candidates, and a pipe would never end.
+    # A symlink could lead to files hidden from candidates, and a pipe would block forever.
     if not copy.is_file() or copy.resolve() != copy:
         message = f"the skill {_shown(scope, copy)} is missing or is not a regular file"
         raise StepError("expression", message)
@@ -247,6 +247,6 @@ def _rewritten(scope: Scope, skill: Skill, text: str) -> Skill:
     if new.tools != skill.tools:
         message = f"the skill {context.file} may not change its `tools`"
         raise StepError("expression", message)
-    is_apart = skill.folder != scope.flow.folder
-    folder = _copy_of(scope, skill.folder) if is_apart else skill.folder
+    has_own_folder = skill.folder != scope.flow.folder
+    folder = _copy_of(scope, skill.folder) if has_own_folder else skill.folder
     return replace(skill, folder=folder, description=new.description, body=new.body)

@@ -1,4 +1,4 @@
-"""Which earlier conversation an agent step continues, and the message with which it does."""
+"""Chooses the earlier conversation that an agent step continues, and the next message in it."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _MOVED = (
 def prompt_for(
     scope: Scope, step: steps.Agent, system: str, parts: Sequence[str], program: str | None
 ) -> Prompt:
-    """`parts` are the paragraphs of its task. `program` is the agent program that does it."""
+    """`parts` are the task's paragraphs. `program` is the agent program that runs it, if any."""
     worktree = _worktree_of(scope)
     text = "\n\n".join(parts)
     attempt = None if step.fresh else scope.previous_attempt()
@@ -43,16 +43,16 @@ def prompt_for(
     with place.read_back():
         earlier_program = place.at("uses").recorded(USES)
     is_dead_end = record.failure is not None and record.failure.kind in _DEAD_ENDS
-    can_go_on = program == earlier_program and not is_dead_end
-    if program or not can_go_on:  # a program may have lost its session
+    can_continue = program == earlier_program and not is_dead_end
+    if program or not can_continue:  # a program may have lost its session
         text += _recap(record, None if record is attempt else earlier)
-    if not can_go_on:
+    if not can_continue:
         return Prompt(system, text, worktree=worktree)
     mask = scope.run.masker.text
-    if record is attempt:  # it has been told all but the feedback, unless a template has changed
+    if record is attempt:  # it has seen all but the feedback, unless a template changed
         feedback = scope.prompt_notes[-1:]
         parts = [part for part in parts if part in feedback or mask(part) not in earlier.text]
-    message = _told(scope, record, earlier, system, parts)
+    message = _next_message(scope, record, earlier, system, parts)
     return Prompt(system, text, record.path, message, worktree)
 
 
@@ -64,10 +64,10 @@ def prompt_in_chat(
     message: str,
     program: str | None,
 ) -> Prompt:
-    """It takes up the latest of the `exchanges` that a conversation can go on from."""
+    """Continues the latest of the `exchanges` whose conversation is still usable."""
     worktree = _worktree_of(scope)
 
-    def afresh() -> str:
+    def with_recap() -> str:
         past = (f"[user]\n{said}\n\n[you]\n{reply.result or ''}" for said, reply in exchanges)
         recap = head_and_tail("\n\n".join(past), _CHAT_RECAP_CHARS)
         recap = recap and f"The chat so far:\n\n{recap}\n\n[user]"
@@ -75,19 +75,23 @@ def prompt_in_chat(
 
     for _, record in reversed(exchanges):
         place = scope.effects.of_earlier_step(record.path)
-        if not (place and (earlier := prompt_of(place))) or (not program and _is_spoilt(record)):
+        if not (place and (earlier := prompt_of(place))) or (not program and _is_unusable(record)):
             continue
         with place.read_back():
             if place.at("uses").recorded(USES) != program:
-                return Prompt(system, afresh(), worktree=worktree)
-        told = _told(scope, record, earlier, system, [*_undos_since(scope, record), message])
+                return Prompt(system, with_recap(), worktree=worktree)
+        next_message = _next_message(
+            scope, record, earlier, system, [*_undos_since(scope, record), message]
+        )
         # A program may have lost its session.
-        return Prompt(system, afresh() if program else message, record.path, told, worktree)
+        return Prompt(
+            system, with_recap() if program else message, record.path, next_message, worktree
+        )
     return Prompt(system, "\n\n".join(filter(None, (*preface, message))), worktree=worktree)
 
 
 def _undos_since(scope: Scope, reply: StepFinished) -> Iterator[str]:
-    """Up to this reply's start, since a resume does not change what it was asked."""
+    """Notes on undos between `reply` and this step's start, so that a resume gets the same."""
     states = scope.effects.recorder.history.steps
     lines = range(states[reply.path].line, states[scope.path].line)
     for each in scope.tracker.snapshots.all if scope.tracker else ():
@@ -95,8 +99,8 @@ def _undos_since(scope: Scope, reply: StepFinished) -> Iterator[str]:
             yield f"[The user has {_UNDOS[each.cause]} your changes to: {listed(files, 50)}]"
 
 
-def _is_spoilt(reply: StepFinished) -> bool:
-    """A message that was refused, or was too long to be read, would spoil all later ones too."""
+def _is_unusable(reply: StepFinished) -> bool:
+    """A refused or oversized message would make all later replies fail too."""
     kind = reply.failure and reply.failure.kind
     return kind == "refused" or (kind == "truncated" and not reply.result)
 
@@ -105,14 +109,14 @@ def _worktree_of(scope: Scope) -> str:
     return str(scope.workspace) if scope.isolation.worktrees else ""
 
 
-def _told(
+def _next_message(
     scope: Scope, record: StepFinished, earlier: Prompt, system: str, parts: Sequence[str]
 ) -> str:
-    """The message with which a conversation goes on: `parts`, after what has changed since."""
+    """The next message of the conversation: what has changed since, followed by `parts`."""
     place = Effects(scope.effects.recorder, record.path)
     with place.read_back():
         handed = hand_offs(place)
-    if handed:  # the conversation that goes on is the first agent's, which ended at its hand-off
+    if handed:  # we continue the first agent's conversation, which ended at its hand-off
         answer = head_and_tail(str(record.result or ""), _RECAP_CHARS)
         parts = [_HANDED_BACK.format(handed[-1][1].name, answer), *parts]
     if system and scope.run.masker.text(system) != earlier.system:
@@ -130,7 +134,7 @@ def _named(scope: Scope, step: steps.Agent) -> StepFinished | None:
 
 
 def _recap(record: StepFinished, earlier: Prompt | None) -> str:
-    """What an agent that cannot see the conversation is told of it."""
+    """A summary for an agent that cannot see the earlier conversation."""
     asked = f"\n\nThe earlier task:\n{head_and_tail(earlier.text, _RECAP_CHARS)}" if earlier else ""
     answer = head_and_tail(str(record.result or ""), _RECAP_CHARS)
     return f"{asked}\n\nThe earlier answer:\n{answer}" if answer else asked

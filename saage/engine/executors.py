@@ -31,7 +31,7 @@ def on_executor(name: str, scope: Scope, step: steps.Command, command: Command) 
     command = replace(command, job=job, gpus=scope.count("gpus", step.gpus), measure_hw=False)
     if not isinstance(spec, RaySpec):
         return command
-    # A Ray node has an environment of its own, and without a shared disk none of our paths.
+    # A Ray node has its own environment. Without a shared disk, it has none of our paths either.
     command = replace(
         command, environment=scope.environments.secrets, may_have_moved=scope.run.forced
     )

@@ -1,4 +1,4 @@
-"""Makes a fork: a run that begins with another's ledger and files, as they were at some place."""
+"""Creates a fork: a run that starts with another run's ledger and files as of some step."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from saage.workspace.walk import folders_above
 
 
 class _Draft(RunFolder):
-    """It is no run until its ledger has the usual name, so a kill leaves it whole or not at all."""
+    """The ledger gets its real name last, so a kill cannot leave a half-made run."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -49,13 +49,13 @@ class _Draft(RunFolder):
 async def forked(
     first: RunFolder, place: str, run_id: str | None, resume: Resume, hooks: Hooks
 ) -> AsyncIterator[RunContext]:
-    """Make the fork and own it. A refusal leaves nothing behind."""
+    """Create and lock the fork. If it is refused, nothing is left behind."""
     point = ForkPoint(first, place)
     if not os.path.isdir(workspace := point.before.opened.settings.workspace):
         raise UsageError(f"the run's workspace is missing: {workspace}. Restore it first.")
-    load_again(first, point.before, resume, hooks)  # a mistake in it shows before the copying
+    load_again(first, point.before, resume, hooks)  # report errors before copying anything
     theirs = snapshots_of(first, point.before)
-    taken = _taken_over(point, theirs)
+    taken = _inherited(point, theirs)
     new = RunFolder.create(run_id)
     with (folder := _Draft(new.path)).owned():
         if new.ledger.exists():
@@ -77,16 +77,16 @@ async def forked(
             yield run
 
 
-def _reach_back(point: ForkPoint, theirs: Snapshots) -> bool:
-    """Whether the run had snapshots at the place. They may have begun with a later resume."""
+def _has_snapshots_at(point: ForkPoint, theirs: Snapshots) -> bool:
+    """Whether the run had snapshots at the fork point. A later resume may have turned them on."""
     is_late = theirs.all and theirs.all[0].line > point.lines and theirs.all[0].by == (paths.ROOT,)
     return theirs.folder.exists() and not is_late
 
 
-def _taken_over(point: ForkPoint, theirs: Snapshots) -> list[Snapshot]:
-    """The snapshots that make the files as they were at the place."""
+def _inherited(point: ForkPoint, theirs: Snapshots) -> list[Snapshot]:
+    """The snapshots that reproduce the files at the fork point."""
     run_id = point.first.id
-    if theirs.too_large or (not _reach_back(point, theirs) and point.acts_later):
+    if theirs.too_large or (not _has_snapshots_at(point, theirs) and point.acts_later):
         lack = "is too large for snapshots" if theirs.too_large else "has no snapshots"
         raise UsageError(
             f"run {run_id} {lack}, so its earlier files cannot be restored. Give the flow "
@@ -94,15 +94,15 @@ def _taken_over(point: ForkPoint, theirs: Snapshots) -> list[Snapshot]:
             cli=f": saage resume {run_id} --from {shlex.quote(point.step)} --keep-files",
             web=".",
         )
-    if not _reach_back(point, theirs):
+    if not _has_snapshots_at(point, theirs):
         return []
     taken: list[Snapshot] = []
-    redone: dict[str, str] = {}  # by path: the work whose change to it the fork makes again
+    redone: dict[str, str] = {}  # by file: the work that changed it, and that the fork repeats
     pause = point.next_pause
     for snapshot in theirs.all:
         if snapshot.line > point.lines:
-            # The user's edits are noticed only when the next work begins. With no `by`, they were
-            # found after the engine had died.
+            # The user's edits are only noticed when the next work starts. Those with no `by` were
+            # found after the engine died.
             if snapshot.cause != "user" or not snapshot.by or snapshot.line >= pause:
                 break
             if redone.keys().isdisjoint(snapshot.edits):
@@ -136,7 +136,7 @@ def _build(
     for commit, (count, covered) in theirs.commits.items():
         if count == 0 or point.was_a_result(commit):
             own.note_commit(commit, sum(each.number < count for each in taken), covered)
-    if not _reach_back(point, theirs):
+    if not _has_snapshots_at(point, theirs):
         own.add("user", (), 0, own.scanner.scan(limited=False))
         warnings.append(f"run {first.id} has no snapshots, so the fork uses the current files")
     if origin := settings.origin:
@@ -151,9 +151,11 @@ def _build(
     for kept in (first.definition, first.protected):
         with suppress(FileNotFoundError):
             shutil.copytree(kept, folder.path / kept.name, dirs_exist_ok=True)
-    at_work = [*point.before.intents, *(p for p, s in point.before.steps.items() if s.effects)]
-    if begun := tuple(p for p in point.restarted if any(paths.within(w, p) for w in at_work)):
-        warnings.append(f"restarting the steps that ran alongside {point.step}: {listed(begun)}")
+    active = [*point.before.intents, *(p for p, s in point.before.steps.items() if s.effects)]
+    if restarted := tuple(p for p in point.restarted if any(paths.within(w, p) for w in active)):
+        warnings.append(
+            f"restarting the steps that ran alongside {point.step}: {listed(restarted)}"
+        )
     return warnings + more
 
 
@@ -181,7 +183,7 @@ def _since(point: ForkPoint, theirs: Snapshots, taken: list[Snapshot]) -> ForkSt
     made = overall(edits_in(each for each in later if each.cause == "run"))
     written = {path for each in theirs.made_by() for path in each.edits}
     others = overall(edits_in(each for each in later if each.cause == "user"))
-    parents = {path.rpartition("/")[0] for path in made}  # what they hold says more
+    parents = {path.rpartition("/")[0] for path in made}  # left out: their files are listed
     return ForkState(
         at=point.at,
         commits=[c for c, (count, _) in theirs.commits.items() if count and point.was_a_result(c)],

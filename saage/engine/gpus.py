@@ -1,7 +1,7 @@
-"""`gpus`: one command to a GPU, among all of this user's runs on this machine.
+"""`gpus`: gives each GPU to one command at a time, across all of this user's runs here.
 
-A lock marks a GPU while an engine holds it. A command outlives its engine and that lock, so a
-claim beside the lock names the command, and keeps the GPU for as long as that runs.
+An engine locks the GPUs that it uses. A command can outlive its engine and that lock, so a claim
+file next to the lock names the command, and reserves the GPU for as long as it runs.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ _SLOTS = Kind("gpus", Slots)
 async def reserved(
     effects: Effects, count: int, environment: Mapping[str, str]
 ) -> AsyncIterator[tuple[Effects, str]]:
-    """Gives the command's effects, with its own timeout begun afresh, and the GPUs' names."""
+    """Yields the command's effects, with its timeout restarted after the wait, and the GPU ids."""
     folder, pool = effects.recorder.folder, _Pool(effects)
     launch, slots = effects.intent(commands.LAUNCH), effects.at("gpus").recorded(_SLOTS)
     steps_with_gpus(effects).add(effects.step)
@@ -72,7 +72,7 @@ async def reserved(
 
 
 def steps_with_gpus(effects: Effects) -> set[str]:
-    """The paths of the commands that have reserved any under this engine."""
+    """The paths of the commands that have reserved GPUs under this engine."""
     return effects.recorder.shared(steps_with_gpus, set)
 
 
@@ -120,8 +120,8 @@ class _Pool:
         self._orphans: dict[Claim, commands.Launch | None] = {}
 
     async def take(self, effects: Effects, devices: list[str], count: int) -> list[str]:
-        """All or none, so that two commands never wait for each other."""
-        has_told = False
+        """Takes all `count` GPUs or none, so that two commands cannot deadlock."""
+        has_notified = False
         while True:
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -131,10 +131,10 @@ class _Pool:
             except OSError as error:
                 raise self._recorder.storage_halt(error) from None
             self.release()
-            if not has_told:
+            if not has_notified:
                 text = f"{self._path}: waiting for {'a GPU' if count == 1 else f'{count} GPUs'}"
                 self._recorder.append(Notice(path=effects.step, text=text, warning=False))
-                has_told = True
+                has_notified = True
             await effects.pause(_POLL_SECONDS)
 
     def release(self) -> None:

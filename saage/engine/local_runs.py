@@ -1,6 +1,6 @@
-"""Runs, resumes, answers, cancels and waits for a run that is on this machine.
+"""Runs, resumes, answers, cancels and waits for a run on this machine.
 
-The API calls these for a local run, and a box calls them for a run that was handed to it.
+The API calls these for a local run, and a remote machine for a run that was handed to it.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ async def launch_flow(start: Start, hooks: Hooks) -> str:
 async def resume_run(
     folder: RunFolder, resume: Resume, hooks: Hooks, *, detach: bool = False, at_line: int = 0
 ) -> RunResult:
-    """With `at_line`, only if the ledger is still that long."""
+    """With `at_line`, resume only if the ledger still has exactly that many lines."""
     with folder.owned():
         opened = Opened(folder)
         if at_line and at_line != opened.history.lines:
@@ -113,7 +113,7 @@ async def send_answer(
     history, reader = History(), LedgerReader(folder)
     too_late = UsageError(f"run {folder.id} already got a different answer")
     with inbox.reserved(subject) as is_first:
-        # With no engine to read it, one that lies there was left by a sender that was killed.
+        # If no engine is running, an answer in the inbox was left by a sender that was killed.
         if not is_first or (subject in inbox and folder.is_live()):
             raise too_late
         history.catch_up(reader)
@@ -129,7 +129,7 @@ async def send_answer(
                 history.question_with_id(asking)
                 if is_read:
                     raise UsageError(f"run {folder.id} could not read the answer")
-                if not is_live:  # it was parked, or has parked before it read the message
+                if not is_live:  # it was paused, or paused before reading the answer
                     with suppress(RunIsLive):
                         return await resume_run(
                             folder, resume, hooks, detach=detach, at_line=history.lines
@@ -175,7 +175,7 @@ async def _cancel_in_background(folder: RunFolder) -> RunResult:
     if folder.is_live():
         folder.inbox.send(CANCEL)
         await _until_stopped(folder)
-    # Its engine may have parked or died before it read the message.
+    # The engine may have paused or died before it read the message.
     if not has_nothing_to_cancel(History.read(folder), folder):
         await _in_background(folder, "cancel")
         await _until_stopped(folder)
@@ -233,7 +233,7 @@ def _choose_gate(history: History, gate: str | None) -> str:
 
 
 async def _in_background(folder: RunFolder, *command: str) -> None:
-    """Run a saage command on the run in the background, and return once that process has it."""
+    """Run a saage command on the run in the background. Returns once it has opened the run."""
     reader, log = LedgerReader(folder), folder.path / "engine.log"
     reader.skip_to_end()
     with log.open("wb") as output:

@@ -1,4 +1,4 @@
-"""Which model answers each agent step of a run, and each member of its team."""
+"""Chooses the model for each agent step, and for each member of its team."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Models:
         self._models: dict[_Key, Model] = {}
         self.script_file = Path(settings.script or flow.folder / SCRIPT_FILE)
         self.script: Script | None = None
-        self.programs: list[tuple[Use, ProviderSpec]] = []  # what agent programs do
+        self.programs: list[tuple[Use, ProviderSpec]] = []  # those run by agent programs
         budgets = _kinds(settings.budget)
         uses = list(_uses(flow, None, budgets, None, set()))
         self._choose(uses, settings)
@@ -86,7 +86,7 @@ class Models:
                 )
 
     def _choose(self, uses: list[Use], settings: Settings) -> None:
-        """Choose for those that have no provider yet, and read the script if there is to be one."""
+        """Choose a provider for each use that has none, and load the script if one is needed."""
         if self._own is not None:
             return
         for use in (use for use in uses if use.key not in self._chosen):
@@ -110,8 +110,8 @@ class Models:
     def specs(self) -> list[ProviderSpec]:
         return list(self._chosen.values())
 
-    def pick_up(self, earlier: Iterable[Record]) -> None:
-        """Tell a scripted model what the run has already heard from it."""
+    def load_replies(self, earlier: Iterable[Record]) -> None:
+        """Set up the scripted model, skipping the replies that the run has already received."""
         if self.script is not None:
             from saage.providers.scripted import ScriptedProvider
 
@@ -120,7 +120,7 @@ class Models:
     def members(
         self, flow: Flow, pin: ProviderSpec | None, step: steps.Agent, store: Mapping[str, Any]
     ) -> dict[str, steps.Member]:
-        """A step's team as it starts. No step can add to it, since a member may name a command."""
+        """A step's team. Earlier steps cannot add members, because a member may name a command."""
         team = members.of_step(flow, step, store)
         for name, member in team.items():
             if _key(pin, step, member) not in self._known:
@@ -209,7 +209,7 @@ def _uses(
 
 
 def _known_knobs(subflow: Flow, step: steps.SubFlow, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a sub-flow's knobs that depend on no step."""
+    """The sub-flow's knobs that do not depend on any step."""
     every = (step for flow in subflow.with_subflows() for step in flow.steps())
     if not any(isinstance(each, steps.Agent) and each.team for each in every):
         return {}

@@ -32,7 +32,7 @@ T = TypeVar("T")
 Plan = TypeVar("Plan")
 Hydrate = Callable[[BaseStep], "StepNode[Any, Any]"]
 
-_GO_ON, _STOP = "go_on", "stop"
+_NEXT, _STOP = "next", "stop"
 _FIRST_WORKTREE = "attempt[1]"  # the effect with which a step in a worktree begins
 
 
@@ -48,11 +48,11 @@ class _Visit(NamedTuple):
     outer: Scope
     scope: Scope
     plan: Any = None
-    outcome: Outcome | None = None  # if it is known with no work done
+    outcome: Outcome | None = None  # set if the step is skipped or cannot be rendered
 
 
 class StepNode(AsyncNode, Generic[S, Plan]):
-    """A step type gives `render` and `perform`, and need not know that resume exists."""
+    """A step type implements `render` and `perform`, and does not need to know about resume."""
 
     never_tolerated: bool = False  # by `defaults: {on_failure: continue}`
     makes_worktree: ClassVar[bool] = False
@@ -64,7 +64,7 @@ class StepNode(AsyncNode, Generic[S, Plan]):
         self.gives_verdict = True
 
     def __copy__(self) -> StepNode[S, Plan]:
-        return self  # PocketFlow copies a node for each visit; ours keep no state to protect
+        return self  # PocketFlow copies a node for each visit, but ours have no per-visit state
 
     def render(self, scope: Scope) -> Plan:
         """Read the store. This runs again on resume, so it must have no side effects."""
@@ -104,7 +104,7 @@ class StepNode(AsyncNode, Generic[S, Plan]):
         except StepError as error:
             return _Visit(outer, scope, outcome=failed(path, error))
         except Exception as error:
-            raise scope.effects.halt(unforeseen(scope.run, error)) from error
+            raise scope.effects.halt(unexpected_halt(scope.run, error)) from error
 
     async def exec_async(self, visit: _Visit | StepFinished) -> StepFinished:
         if isinstance(visit, StepFinished):
@@ -117,7 +117,7 @@ class StepNode(AsyncNode, Generic[S, Plan]):
             outcome = failed(scope.path, error)
         except Exception as error:
             outer.store.absorb(scope.store)
-            raise scope.effects.halt(unforeseen(scope.run, error)) from error
+            raise scope.effects.halt(unexpected_halt(scope.run, error)) from error
         except BaseException as stop:
             if not isinstance(stop, TimeUp) or stop.limit.path != scope.path:
                 outer.store.absorb(scope.store)  # `finally` must see what had been captured
@@ -131,10 +131,10 @@ class StepNode(AsyncNode, Generic[S, Plan]):
     async def post_async(self, shared: _Shared, _: object, record: StepFinished) -> str:
         shared.scope.store.apply(record, shared.scope.effects.recorder.history)
         shared.records.append(record)
-        return _STOP if record.stops else _GO_ON
+        return _STOP if record.stops else _NEXT
 
     def _is_another(self, state: StepState) -> bool:
-        """Whether the ledger's step had another type, or did its work in another place."""
+        """Whether the recorded step had another type, or moved into or out of a worktree."""
         if state.started.type != self.step.type:
             return True
         if state.finished is not None:
@@ -214,7 +214,7 @@ class Body:
         end = AsyncNode()
         for node, following in pairwise(nodes):
             node.gives_verdict = False
-            node - _GO_ON >> following
+            node - _NEXT >> following
             node - _STOP >> end
         self._flow = AsyncFlow(start=nodes[0] if nodes else end)
 
@@ -226,7 +226,7 @@ class Body:
 
 
 class Stage(AsyncNode, Generic[T]):
-    """A node in a loop's cycle. `work` is given the loop's state, and names the edge to take."""
+    """A node in a loop's cycle. `work` gets the loop's state and returns the edge to take."""
 
     def __init__(self, work: Callable[[T], Awaitable[str]]) -> None:
         super().__init__()
@@ -240,18 +240,18 @@ class Stage(AsyncNode, Generic[T]):
 
 
 class Cycle:
-    """A loop's stages, from the first."""
+    """A loop: a PocketFlow flow of stages."""
 
     def __init__(self, start: Stage[Any]) -> None:
         self._flow = AsyncFlow(start=start)
 
     async def run(self, state: object) -> None:
-        # A task has a stack of its own, so loops nested 64 deep stay under the recursion limit.
+        # A new task has its own stack, so loops nested 64 deep stay under the recursion limit.
         await asyncio.create_task(self._flow.run_async(state))
 
 
 class Part(BaseStep, frozen=True, kw_only=True, tag="part"):
-    """A stretch of a step that is a step to the ledger, so that it resumes and rewinds like one."""
+    """Part of a step that is recorded as a step, so that it resumes and rewinds like one."""
 
     kind: str
 
@@ -284,7 +284,7 @@ async def run_part(
 async def result_of_part(
     scope: Scope, type_: str, work: Callable[[Scope], Awaitable[T]], *, concurrent: bool = False
 ) -> T:
-    """What `work` gives, as the ledger has it. If the part fails, so does the step around it."""
+    """The recorded result of `work`. If the part fails, so does the step around it."""
 
     async def perform(part: Scope) -> Outcome:
         return Outcome(result=await work(part))
@@ -295,8 +295,8 @@ async def result_of_part(
     return cast(T, record.result)
 
 
-def unforeseen(run: RunContext, error: Exception) -> Halt:
-    """An unexpected error halts the run: a flow cannot know what it left undone."""
+def unexpected_halt(run: RunContext, error: Exception) -> Halt:
+    """An unexpected error stops the whole run, because a flow cannot know what was left undone."""
     if run.hooks.provider is not None:
         raise error  # it may come from the caller's own provider, so the caller must see it
     if isinstance(error, OSError):

@@ -58,7 +58,7 @@ _log = logging.getLogger("saage")
 
 @asynccontextmanager
 async def started(start: Start, hooks: Hooks) -> AsyncIterator[RunContext]:
-    """Check everything, then make the run and own it. A refusal leaves nothing behind."""
+    """Check everything, then create and lock the run. If it is refused, nothing is left behind."""
     source = os.fspath(start.source) if isinstance(start.source, os.PathLike) else start.source
     found = start.found or {}  # kept, so that a name means the same file when the run is resumed
     load = partial(load_flow, given=start.names, extra_tools=hooks.tool_names, found=found)
@@ -103,7 +103,7 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[RunContext]:
 def checked(
     start: Start, flow: Flow, hooks: Hooks, *, found: Found | None = None, elsewhere: bool = False
 ) -> tuple[RunContext, dict[str, Any], dict[str, Any]]:
-    """The run's context, the knobs given and the store's first values; or else a refusal."""
+    """Check a start. Returns the run's context, the given knobs and the store's initial values."""
     typed = {**start.knobs, **knobs.parse_sets(flow, start.sets)}  # once: `@file` may be a pipe
     settings = replace(
         first_settings(start, flow, typed), own_provider=hooks.provider is not None, found=found
@@ -117,7 +117,7 @@ def checked(
 
 
 def _check_storable(what: str, value: object, masker: Masker, field: str = "") -> None:
-    """Refuse a value that the ledger would store changed, since a resume would see the change."""
+    """Refuse a value that the ledger cannot store exactly, or a resume would see it changed."""
 
     def other(part: object) -> object:
         if isinstance(part, Mapping):
@@ -152,7 +152,7 @@ def make_workspace(workspace: str) -> None:
 
 
 class Opened:
-    """A run that this process owns, and has read but not yet written to."""
+    """A run that this process has locked and read, but not yet written to."""
 
     def __init__(self, folder: RunFolder) -> None:
         if folder.is_remote:
@@ -168,7 +168,7 @@ class Opened:
         self.size = reader.offset
 
     def clock_at_death(self) -> tuple[float, dict[str, float]]:
-        """The clock as the last engine left it, and how long each command ran on after that."""
+        """The clock when the last engine stopped, and how long each command ran after that."""
         history, last_seen = self.history, self.history.last_seen(self.folder)
         alive = {
             path: commands.inspect(launch, self.folder).last_alive - last_seen
@@ -180,7 +180,7 @@ class Opened:
 
 @asynccontextmanager
 async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator[RunContext]:
-    """Check everything, then reopen the ledger. A refusal changes nothing."""
+    """Check everything, then reopen the ledger. If the resume is refused, nothing changes."""
     folder, history = opened.folder, opened.history
     flow = load_again(folder, history, resume, hooks)
     if not (resume.force or resume.is_fork):
@@ -255,7 +255,7 @@ def _has_cleaned_up(history: History) -> bool:
 def _definition(
     earlier: RunOpened, flow: Flow, resume: Resume, new_knobs: Mapping[str, Any]
 ) -> tuple[dict[str, str], dict[str, Any], dict[str, Any]]:
-    """What the run goes on with: its files' digests, the knobs that were given, and all knobs."""
+    """What the run continues with: its files' digests, the given knobs, and all knobs."""
     if (definition := _fingerprint(flow)) == earlier.definition:
         values = knobs.first_values(flow, {**earlier.given, **new_knobs}) if new_knobs else {}
         new = {name: values[name] for name in new_knobs}
@@ -287,9 +287,9 @@ def load_again(folder: RunFolder, history: History, resume: Resume, hooks: Hooks
 
 
 def _replaced_by_upgrade(folder: RunFolder, history: History, resume: Resume) -> dict[Path, bytes]:
-    """The run's own copies of the files of a built-in flow that are no longer as it had them.
+    """The run's saved copies of the built-in flow files that an upgrade has changed.
 
-    Its finished steps need not fit a newer flow, and the user did not ask for one.
+    Its finished steps may not match the newer flow, and the user did not ask for that one.
     """
     flow_dir = Path(history.created.flow_dir)
     takes_edits = resume.force and not resume.to_cancel and catalog.is_checkout()
@@ -312,7 +312,7 @@ def _has(file: Path, digest: str) -> bool:
 def _refuse_if_overwritten(
     history: History, name: str, retired: Iterable[Retired], resume: Resume
 ) -> None:
-    """The value that a finished step gave the name would win over the knob's."""
+    """Refuse to set a knob that a finished step has written, because the step's value would win."""
     how = "Fork at" if resume.is_fork else "Add --from"
     forgotten = {path for each in retired for path in each.steps}
     for path in writers_of(history, name):
@@ -350,7 +350,7 @@ def _refuse_if_running_elsewhere(opened: Opened) -> None:
 
 
 def refuse_for_completed(history: History, resume: Resume) -> None:
-    """A plain resume of a completed run only gives its result, so no flag may promise more."""
+    """Resuming a completed run only returns its result, so refuse flags that would do nothing."""
     run, advice = history.created.run_id, "Add --from STEP to redo a part of it."
     if resume.finish is not None:
         raise UsageError(f"run {run} has completed, so it has no loop to finish")
@@ -383,7 +383,7 @@ def _to_retry(history: History, flow: Flow, resume: Resume) -> Retired | None:
     from saage.runs import rewind
 
     root = history.steps.get(paths.ROOT)
-    # Retry only a failure that was reported. Otherwise a crash would renew a loop's attempts.
+    # Retry only a reported failure. Otherwise a crash would reset a loop's attempts.
     if history.ended is None or root is None or resume.from_step is not None:
         return None
     has_failed = root.finished.failure if root.finished else history.ended.error
@@ -401,11 +401,11 @@ def _fingerprint(flow: Flow) -> dict[str, str]:
 async def _recording(
     run: RunContext, folder: RunFolder, history: History, size: int, clock: float = 0.0
 ) -> AsyncIterator[Recorder]:
-    """Open the ledger for appending at `size`. The caller owns the run."""
+    """Open the ledger for appending at `size`. The caller holds the run's lock."""
     this_system().raise_limits()
     recall_secrets(run, folder, history)
     try:
-        folder.furnish()
+        folder.create_subfolders()
         writer = LedgerWriter(folder, size)
     except OSError as error:
         raise UsageError(f"cannot write {folder.ledger}: {error.strerror}") from None
@@ -416,7 +416,7 @@ async def _recording(
             if any(step.type == "command" for step in run.flow.steps()):
                 Shells.of(run.recorder).warm()
             yield run.recorder
-    except Halt as halt:  # too little room even to open the run
+    except Halt as halt:  # the disk is too full even to open the run
         raise UsageError(str(halt)) from None
     finally:
         writer.close()
@@ -469,7 +469,7 @@ def _record_opening(
 
 
 def _logging_errors(callback: Callable[[T], object]) -> Callable[[T], None]:
-    """A closed terminal or a caller's bug must not end a night's work."""
+    """A closed terminal or a bug in a callback must not stop the run."""
     has_failed = False
 
     def call(value: T) -> None:
@@ -504,13 +504,13 @@ async def cancel(opened: Opened) -> RunResult:
         except UsageError as error:
             return await _cancel_without_flow(opened, str(error))
         await stop_commands(run.recorder)
-        # The walk replays what is done, so that `finally` sees the store, and stops at the rest.
+        # Replay the finished steps so that `finally` sees the store. The halt stops all the others.
         run.recorder.halt = cancellation(history)
         return await drive(run)
 
 
 async def _cancel_without_flow(opened: Opened, reason: str) -> RunResult:
-    """A missing key or a broken flow must not keep anyone from stopping a command."""
+    """Cancel without loading the flow: a missing key or a broken flow must not block a cancel."""
     history, masker = opened.history, None
     with suppress(UsageError):
         launches = commands.launches(history, opened.folder).values()

@@ -1,4 +1,4 @@
-"""The options of a start or a resume as callers write them, and the settings that they give."""
+"""The options for starting, resuming and forking a run, and the settings made from them."""
 
 from __future__ import annotations
 
@@ -95,10 +95,10 @@ class Resume(_Request, frozen=True):
     force: bool = False
     from_step: str | None = None
     more: int | None = None
-    finish: str | None = None  # the loop to finish; if empty, the outermost ones under way
+    finish: str | None = None  # the loop to finish; "" means the outermost running ones
     keep_files: bool = False
     to_cancel: bool = False  # an edited flow's `finally` runs, but the edit is not accepted
-    is_fork: bool = False  # a fork's first opening, which takes the flow as it is now
+    is_fork: bool = False  # a fork's first opening, which uses the current flow
 
 
 def hooks_of(options: Options, detached: bool | None = False) -> Hooks:
@@ -162,7 +162,7 @@ def _shared(options: Options) -> dict[str, Any]:
 def first_settings(start: Start, flow: Flow, typed: Mapping[str, Any]) -> Settings:
     workspace = absolute(start.workspace) or str(_default_workspace(start, flow, typed).resolve())
     venv = os.path.expanduser(start.venv or flow.spec.venv)
-    # --venv may be meant from the current folder, as a shell completes it, or from the workspace.
+    # --venv may be relative to the current folder, as a shell completes it, or to the workspace.
     is_from_here = start.venv and os.path.isdir(venv) and not Path(workspace, venv).is_dir()
     return Settings(
         workspace=workspace,
@@ -202,7 +202,7 @@ def _default_workspace(start: Start, flow: Flow, typed: Mapping[str, Any]) -> Pa
         return Path(tempfile.gettempdir(), f"saage-demo-{flow.name}-{os.urandom(5).hex()}")
     written, chosen = knobs.workspace(flow, {}), knobs.workspace(flow, typed)
     if chosen != written:
-        return Path(chosen)  # a path that the user typed counts from the current folder
+        return Path(chosen)  # a path that the user typed is relative to the current folder
     if flow.path is None:
         return flow.folder / written
     if (origin := catalog.origin(flow.folder)) == "project":

@@ -1,4 +1,4 @@
-"""What a step returns, and the exceptions with which it keeps a part of that when it fails."""
+"""What a step returns, and the exceptions that keep part of it when the step fails."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from saage.runs.records import Failure
 
 
 class Outcome(Struct, kw_only=True):
-    """A step's own share of its record. Its writes are in its layer of the store."""
+    """The part of a step's record that the step provides. Its writes are in its store layer."""
 
     result: Any = UNSET
     result_of: str | None = None  # the step whose result this one shares
@@ -40,7 +40,7 @@ class StepFailed(StepError):
 
 
 class StepTimedOut(TimeUp):
-    """A step's own timeout, with what the step had to show by then."""
+    """A step's own timeout, with its partial outcome."""
 
     def __init__(self, limit: TimeLimit, outcome: Outcome) -> None:
         super().__init__(limit)
@@ -63,7 +63,7 @@ def kept_on_failure(path: str, outcome: Outcome) -> Iterator[None]:
 
 
 def failed(path: str, error: StepError) -> Outcome:
-    """The outcome of the step at `path`, which has met `error`."""
+    """The outcome of the step at `path` when it fails with `error`."""
     outcome, never_tolerated = Outcome(), error.kind == "protected"
     if isinstance(error, StepFailed):
         outcome = error.outcome
@@ -71,7 +71,7 @@ def failed(path: str, error: StepError) -> Outcome:
     failure = Failure(error.kind, path, str(error), never_tolerated)
     outcome = replace(outcome, failure=failure, passes=False)
     if outcome.result is UNSET and outcome.result_of is None:
-        outcome.result = None  # an earlier success must not pass for this run's result
+        outcome.result = None  # or an earlier success would look like this run's result
     return outcome
 
 

@@ -1,4 +1,4 @@
-"""Finds the secrets of a run that another process began. Its ledger has only their names."""
+"""Recovers the secrets of a run that another process started. The ledger has only their names."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def recall_secrets(run: RunContext, folder: RunFolder, history: History) -> None
     lacking = {n: c for n, c in history.opened.masked.items() if c and c != checks[n]}
     if adopted and lacking:
         run.masker.add(found := list(_in_adopted(lacking, folder, adopted)))
-        # A long secret is found in the output by its check value, but a short one's is too weak.
+        # A long secret can be found in the output by its check value; a short one's is too weak.
         lost = {name for name, check in lacking.items() if len(check) == 1} - dict(found).keys()
         raw = (file for launch in adopted for file in raw_files(launch, folder))
         if lost and not run.forced and any(size_of(str(file)) for file in raw):
@@ -82,7 +82,7 @@ def _in_adopted(
     for launch in running:
         found = list(_fitting(masked, folder.id, _environments(folder, [launch], None)))
         yield from found
-        if not found:  # its shell is gone, but a long secret can be known by its check value
+        if not found:  # its shell has exited, but a long secret can be found by its check value
             names = {check: name for name, check in masked.items() if len(check) == LONG_CHECK}
             for word in _long_words(raw_files(launch, folder)) if names else ():
                 if name := names.get(check_value(word, folder.id)):

@@ -1,4 +1,4 @@
-"""`protect`: what a step did to protected files is undone, and fails the step."""
+"""`protect`: undoes a step's changes to protected files, and fails the step."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ from saage.workspace.protection import Protection
 
 
 def marked(scope: Scope, *marks: str) -> Scope:
-    """A scope whose processes `stop_leftovers` can find, also by the marks of steps around it."""
+    """A scope whose processes are marked, so that this step and enclosing ones can find them."""
     variables = dict.fromkeys((*marks, leftovers.mark_of(scope.effects)), "1")
     isolation = replace(scope.isolation, variables={**scope.isolation.variables, **variables})
     return replace(scope, isolation=isolation, is_protected=True)
 
 
 async def stop_leftovers(scope: Scope) -> None:
-    """Stop all that the step's commands left running, since it could write at any later time."""
+    """Stop the processes that the step's commands left running, which could write files later."""
     if pids := await to_its_end(leftovers.stop, leftovers.mark_of(scope.effects)):
         shown = listed(map(str, pids))
         raise StepError("protected", f"it left processes that cannot be stopped: {shown}")
@@ -37,9 +37,9 @@ async def stop_leftovers(scope: Scope) -> None:
 
 @asynccontextmanager
 async def protecting(scope: Scope, globs: Sequence[str], again: int = 0) -> AsyncIterator[None]:
-    """Commands inside must run in a scope that is `marked`.
+    """Commands inside must run in a scope from `marked`.
 
-    `again` counts the times that the step has ended before; each begins from the files as they are.
+    `again` is how many times the step has ended before. Each time starts from the current files.
     """
     if not globs:
         yield
@@ -54,18 +54,18 @@ async def protecting(scope: Scope, globs: Sequence[str], again: int = 0) -> Asyn
         try:
             yield
         except BaseException as stop:
-            # If the run is stopping, its resume finds the changes on record and fails the step.
+            # If the run is stopping, the resume finds the recorded changes and fails the step.
             own_timeout = isinstance(stop, TimeUp) and stop.limit.path == effects.step
             ends_here = own_timeout or isinstance(stop, StepError)
             raise
         finally:
-            await _settle(scope, protection, ends_here)
+            await _restore_files(scope, protection, ends_here)
     finally:
         protection.close()
 
 
 async def undo_earlier_changes(scope: Scope, globs: Sequence[str], again: int) -> None:
-    """For a step that starts over, which would take what it had changed for the originals."""
+    """For a restarted step, which would otherwise treat its own changes as the originals."""
     try:
         async with protecting(scope, globs, again):
             pass
@@ -73,7 +73,7 @@ async def undo_earlier_changes(scope: Scope, globs: Sequence[str], again: int) -
         scope.warn(f"before it started over, {error}")
 
 
-async def _settle(scope: Scope, protection: Protection, ends_here: bool) -> None:
+async def _restore_files(scope: Scope, protection: Protection, ends_here: bool) -> None:
     recorder = scope.effects.recorder
     if ends_here:
         await stop_commands(recorder, [scope.path])
@@ -81,7 +81,7 @@ async def _settle(scope: Scope, protection: Protection, ends_here: bool) -> None
         paths.within(path, scope.path) and not launch.job
         for path, launch in commands.launches(recorder.history, recorder.folder).items()
     ):
-        return  # a resume will adopt this command, and settle up after it
+        return  # a resume will adopt this command, and restore the files after it
     visit = hashlib.sha256(f"{scope.path} {scope.start_line}".encode()).hexdigest()[:8]
     replaced = recorder.folder.path / "replaced" / f"{scope.step_id}-{visit}"
     try:
@@ -90,10 +90,10 @@ async def _settle(scope: Scope, protection: Protection, ends_here: bool) -> None
         changed = await protection.restore(replaced, scope.tracker)
     if changed and ends_here:
         beside = protection.changes.beside
-        raise StepError("protected", _accusation(scope, changed, replaced, beside))
+        raise StepError("protected", _violation_message(scope, changed, replaced, beside))
 
 
-def _accusation(scope: Scope, changed: list[str], replaced: Path, beside: list[str]) -> str:
+def _violation_message(scope: Scope, changed: list[str], replaced: Path, beside: list[str]) -> str:
     shown = ", ".join(changed[:10]) + (" and more" if len(changed) > 10 else "")
     message = (
         f"it changed protected files, which were restored: {shown}\n"

@@ -1,4 +1,4 @@
-"""What rejecting a gate will do. Each step that handles a failure says so to those inside it."""
+"""Describes what rejecting a gate will do. Each step that handles failures adjusts the text."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _AS_FEEDBACK = "Your note is used as feedback."
 
 class Rejection(Struct, frozen=True):
     then: str = "the run fails"  # empty where it is not known
-    of_note: str = ""  # a sentence on what a note changes
+    of_note: str = ""  # a sentence about what adding a note does
     in_branch: bool = False  # `then` waits until the other branches have ended
     is_judged: bool = False  # its verdict may count even where its failure is tolerated
 
@@ -28,7 +28,7 @@ class Rejection(Struct, frozen=True):
         return replace(self, then=f"{first}, and {self.then}") if self.then else self
 
     def as_other_failure(self) -> Rejection:
-        """Where a step fails in its own way, so the steps around it see no rejection."""
+        """For a step that fails with its own error, so that enclosing steps see no rejection."""
         return replace(self, of_note="")
 
     def judged(self) -> Rejection:

@@ -36,10 +36,10 @@ class ResumedFiles:
                 self._without(self._made_by(rewound))
 
     async def rewind(self, recorder: Recorder, retired: Retired) -> None:
-        """Forget the steps, and take back their changes.
+        """Forget the steps, and undo their file changes.
 
-        The plan for the files is on disk before the ledger's record, and counts only with it. So
-        a kill leaves both rewound, or neither.
+        The plan for the files is on disk before the ledger's record, and only counts together with
+        it. So a kill leaves both rewound, or neither.
         """
         snapshots, history = self._snapshots, self._history
         await stop_commands(recorder, retired.steps)

@@ -1,4 +1,4 @@
-"""What the steps of one run share. Making it checks all that can be checked before a run."""
+"""The state that a run's steps share. Creating it does the checks that come before a run."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 class Person(Protocol):
-    """Someone who is there while the run goes on."""
+    """Someone who can answer questions during the run."""
 
     async def ask(self, prompt: str) -> str | None:
         """Answer an agent's `ask_user`, leave it waiting with None, or decline with EOFError."""
@@ -46,15 +46,15 @@ class Person(Protocol):
 
 @dataclass(frozen=True)
 class Hooks:
-    """A caller's own objects. The ledger cannot hold them, so a resume needs them again."""
+    """Objects from a Python caller. They cannot be recorded, so a resume needs them again."""
 
     on_open: Callable[[History], object] | None = None
     on_event: Listener | None = None
     tools: Sequence[Callable[..., Any]] = ()
     provider: Provider | None = None
     person: Person | None = None
-    hourly_usd: float = 0.0  # the machine's rent, which a usd budget counts
-    hold: Callable[[], Awaitable[None]] | None = None  # may put off the start of a command
+    hourly_usd: float = 0.0  # the machine's price, which counts toward a usd budget
+    hold: Callable[[], Awaitable[None]] | None = None  # may delay the start of a command
     is_test: bool = False  # a flow's test sends no notifications, and needs no cluster or GPU
 
     @property
@@ -70,21 +70,21 @@ class RunContext:
         flow: Flow,
         settings: Settings,
         hooks: Hooks,
-        knobs: Mapping[str, Any],  # those given, which may hold a team
+        knobs: Mapping[str, Any],  # the given ones, which may define a team
         forced: bool = False,
-        elsewhere: bool = False,  # it will run on another machine, so programs need not be here
+        elsewhere: bool = False,  # it will run remotely, so programs need not be installed here
     ) -> None:
         self.flow, self.settings, self.hooks = flow, settings, hooks
         self.forced = forced  # the definition may have changed since the ledger was written
         self.gate_waits = GateWaits()
-        self.tracker: Tracker | None = None  # while it is driven, if it takes snapshots
+        self.tracker: Tracker | None = None  # set while the run executes, if it has snapshots
         self.definition = frozenset(path.resolve() for path in flow.files)
         self.config = load_config(Path(settings.config) if settings.config else None)
         credentials = cache(load_credentials)
         self._providers = Providers(settings.provider, self.config, credentials, self._warn)
         self.models = Models(flow, settings, self._providers, hooks.provider, knobs)
         keys = self._providers.keys()
-        self.notifier: Notifier | None = None  # while it is driven, if `notify` is set
+        self.notifier: Notifier | None = None  # set while the run executes, with `notify`
         if self.config.notify:
             from saage.notify.addresses import secrets_of
 
@@ -116,7 +116,7 @@ class RunContext:
 
     @property
     def may_have_changed(self) -> bool:
-        """Whether a step may render otherwise than it did for an earlier engine."""
+        """Whether a step may render differently than it did for an earlier engine."""
         return self.forced or self.recorder.history.has_new_knobs
 
     @property

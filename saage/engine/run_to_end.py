@@ -11,7 +11,7 @@ from typing import Any
 
 from saage.engine.abandon import stop_commands, withdraw_gates
 from saage.engine.branches import Parked
-from saage.engine.node import StepNode, unforeseen
+from saage.engine.node import StepNode, unexpected_halt
 from saage.engine.run_context import RunContext
 from saage.engine.scope import Isolation, Scope
 from saage.engine.steps.flow import RootNode
@@ -26,7 +26,7 @@ from saage.runs.ledger import LedgerReader
 from saage.runs.recorder import Recorder
 from saage.runs.records import Failure, Notice, RunEnded, RunStatus, StepFinished
 from saage.runs.result import RunResult, provided_names
-from saage.runs.steering import report_unheard, take_in
+from saage.runs.steering import take_in, warn_of_undelivered
 from saage.shell import commands
 from saage.spec.steps import BaseStep
 from saage.threads import to_its_end
@@ -53,7 +53,7 @@ def cancellation(history: History) -> Halt:
 async def drive(run: RunContext) -> RunResult:
     """Walk the flow from the top. If this task is cancelled, the run is recorded as interrupted."""
     recorder, history = run.recorder, run.recorder.history
-    run.models.pick_up(LedgerReader(recorder.folder))
+    run.models.load_replies(LedgerReader(recorder.folder))
     if run.config.notify and not run.hooks.is_test:
         from saage.notify.notifier import Notifier
 
@@ -68,7 +68,7 @@ async def drive(run: RunContext) -> RunResult:
             await asyncio.wait([walk])
         except asyncio.CancelledError as cancelled:
             interruption = cancelled
-            walk.cancel()  # a second time, this cuts the commands' grace short
+            walk.cancel()  # the second time, this ends the commands' grace period
     heartbeat.cancel()
     status, error = _ending(run, walk, interruption is not None)
     ended = RunEnded(status=status, error=error, usage=history.usage, position=history.position)
@@ -85,7 +85,7 @@ async def drive(run: RunContext) -> RunResult:
     try:
         await _end(run, ended)
     except Halt:
-        history.apply(ended)  # the disk has no room for the last line, but the caller must know
+        history.apply(ended)  # the disk is full, but the caller still needs the result
     if interruption is not None:
         raise interruption
     return RunResult.of(history)
@@ -127,7 +127,7 @@ async def _walk(run: RunContext) -> StepFinished:
     except Parked:
         withdraw_gates(run.recorder, paths.ROOT, but=run.gate_waits.parked)
         raise
-    withdraw_gates(run.recorder, paths.ROOT)  # such as one that --force has taken out
+    withdraw_gates(run.recorder, paths.ROOT)  # such as a gate that was removed under --force
     return record
 
 
@@ -143,7 +143,7 @@ async def _heartbeat(recorder: Recorder, walk: asyncio.Task[Any]) -> None:
                 recorder.halt = cancellation(recorder.history)
                 _note_cancelling(recorder)
                 walk.cancel()
-        with suppress(OSError, Halt):  # a full disk has halted the run already
+        with suppress(OSError, Halt):  # a full disk has already stopped the run
             take_in(recorder)
 
 
@@ -167,7 +167,7 @@ def _ending(
     except Halt as stop:
         halt = halt or stop
     except Exception as error:
-        halt = run.recorder.halt = halt or unforeseen(run, error)
+        halt = run.recorder.halt = halt or unexpected_halt(run, error)
     if halt.kind == "cancelled":
         return "cancelled", None
     web = "" if halt.web == str(halt) else halt.web
@@ -176,7 +176,7 @@ def _ending(
 
 async def _end(run: RunContext, ended: RunEnded) -> None:
     recorder = run.recorder
-    # After a halt, a command that no step has adopted yet is still work that a resume wants.
+    # After a halt, leave commands running that no step has adopted yet: a resume needs them.
     if ended.error is None or recorder.halt is None:
         await stop_commands(recorder, _not_waiting(recorder.history, ended.status))
         is_paused = ended.status in ("waiting", "interrupted")
@@ -188,7 +188,7 @@ async def _end(run: RunContext, ended: RunEnded) -> None:
         with suppress(OSError):
             await asyncio.to_thread(remove, recorder.folder.spares)
     await _note_files(run, ended)
-    report_unheard(recorder, ended.status)
+    warn_of_undelivered(recorder, ended.status)
     recorder.append(ended)
     recorder.sync_now()
     commands.sweep(recorder.history, recorder.folder)
@@ -197,7 +197,7 @@ async def _end(run: RunContext, ended: RunEnded) -> None:
 
 
 def _not_waiting(history: History, status: RunStatus) -> set[str]:
-    """The steps whose commands end with this engine. An agent with a question keeps its own."""
+    """The steps whose commands stop with this engine. A waiting agent's commands keep running."""
     asking = {question.step for question in history.questions()}
     running = {i.step for i in history.intents.values() if i.kind == effect_kinds.COMMAND}
     return running - asking if status == "waiting" and running & asking else {paths.ROOT}
@@ -214,6 +214,6 @@ async def _note_files(run: RunContext, ended: RunEnded) -> None:
 
 
 def _is_protecting(history: History) -> bool:
-    """Whether a resume may yet have to restore a protected file."""
+    """Whether a resume may still have to restore a protected file."""
     effects = (effect for state in history.steps.values() for _, effect in state.effects.values())
     return any(effect.kind == effect_kinds.PROTECTED for effect in effects)

@@ -1,15 +1,15 @@
-"""What a step can see and reach where it stands.
+"""A step's view of the run: its store, its workspace, and the place for its effects.
 
-A step is not given the run's history. It says how long each of its effects holds, and the scope
+A step does not read the run's history. It says how long each effect stays valid, and the scope
 works out what that means after a resume:
 
-    scope.effects            holds for good
-    scope.this_try()         holds until a resume reopens the step
-    scope.while_unchanged()  holds, with the steps that rest on it, until its input changes
-    scope.allowance()        a count that each try gets afresh; `time_limit` is the same for time
+    scope.effects            always valid
+    scope.this_try()         valid until a resume reopens the step
+    scope.while_unchanged()  valid, with the steps that depend on it, until its input changes
+    scope.allowance()        a count that restarts with each try; `time_limit` is the same for time
 
-A step's first try begins when it starts, and another whenever a resume reopens it: after a failure
-in it, or for `--from`. A resume after a crash goes on with the same try.
+A step's first try begins when it starts. Another begins whenever a resume reopens it: after a
+failure inside it, or for `--from`. A resume after a crash continues the same try.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ _OTHER_WORK_EACH_TIME = ("for_each", "counting_loop", "polling_loop", "hill_clim
 
 
 class Isolation(Struct, frozen=True):
-    """What is different for a step inside a worktree."""
+    """The settings of a step inside a worktree."""
 
     worktrees: tuple[Worktree, ...] = ()  # the innermost first
     variables: Mapping[str, str] = {}  # added to the environment of every command
@@ -63,7 +63,7 @@ class Isolation(Struct, frozen=True):
 
 
 class Allowance(NamedTuple):
-    """How many of something a step may use. What its earlier tries used does not count."""
+    """How much of something a step may use. Earlier tries do not count against it."""
 
     used_earlier: int
     size: int
@@ -88,17 +88,17 @@ class Scope(Struct):
     keep: tuple[str, ...] = ()  # globs of the files that a job here brings back
     pin: ProviderSpec | None = None
     secrets: frozenset[str] = frozenset()  # those listed by this flow and the flows around it
-    role: Role | None = None  # whose verdict the last step here gives
-    judged: bool = False  # anywhere under a check, so what goes wrong becomes feedback
-    strict: bool = False  # `defaults: {on_failure: continue}` does not reach here
-    may_park: bool = True  # not in a `finally` that a resume would begin afresh
+    role: Role | None = None  # the kind of verdict that the last step here must give
+    judged: bool = False  # anywhere inside a check, so that failures become feedback
+    strict: bool = False  # `defaults: {on_failure: continue}` does not apply here
+    may_pause: bool = True  # false in a `finally` that a resume would restart
     rejection: Rejection = Rejection()  # what rejecting a gate here will do
     proposes: bool = False  # in a climb's `propose`
     evaluates: bool = False  # in a climb's `evaluate` or `holdout`
     climbed: frozenset[Path] = frozenset()  # the skills that the climbs around it may rewrite
     is_protected: bool = False  # inside a step that has `protect`
     retried: str | None = None  # the outermost retry_loop around it that is past its first attempt
-    redone: tuple[str, str] | None = None  # this prefix, and that of the proposal that it mends
+    redone: tuple[str, str] | None = None  # this prefix, and that of the proposal that it fixes
     prompt_notes: tuple[str, ...] = ()  # appended to the task of every agent here
     tools: tuple[Tool, ...] = ()  # added to those of every agent here that has any
 
@@ -116,11 +116,11 @@ class Scope(Struct):
 
     @property
     def tracker(self) -> Tracker | None:
-        """What takes snapshots of the files here. A worktree's are recorded when they land."""
+        """Takes snapshots of the files here. A worktree's changes are recorded when merged."""
         return None if self.isolation.worktrees else self.run.tracker
 
     def changing_files(self) -> AbstractAsyncContextManager[object]:
-        """What changes in the workspace meanwhile is this step's doing."""
+        """Attribute the file changes made inside this context to this step."""
         if self.is_protected:
             from saage.workspace.protection import at_work
 
@@ -140,7 +140,7 @@ class Scope(Struct):
         return templates.render_value(written, self.store, self.warn)
 
     def texts(self, written: Iterable[str]) -> list[str]:
-        """A list of templates. One that gives a list stands for several, and a blank for none."""
+        """Render a list of templates. A list result is flattened, and an empty one is dropped."""
         values = (each if isinstance(each, list) else [each] for each in map(self.value, written))
         return [str(value) for each in values for value in each if value not in (None, "")]
 
@@ -173,14 +173,14 @@ class Scope(Struct):
         return replace(self, store=Store(self.store, provided))
 
     def iteration(self, number: int, total: int | None = None) -> Scope:
-        """The scope of one pass of a loop. It writes to the loop's own layer."""
+        """The scope of one iteration of a loop. It writes to the loop's own layer."""
         if number > self.iterations_begun:
             self.effects.recorder.append(Progress(path=self.path, iteration=number, total=total))
         self.store.provided = {**self.store.provided, "iteration": number}
         return replace(self, prefix=f"{self.path}[{number}]")
 
     def asked_for(self, role: Role | None) -> Scope:
-        """The scope of a `check` or a `status`, or with None of a body that gives no verdict."""
+        """The scope of a `check` or a `status`. With None, of a body that gives no verdict."""
         if role is None:
             return replace(self, role=None)
         judged, rejection = self.judged or role == "check", self.rejection.judged()
@@ -189,10 +189,10 @@ class Scope(Struct):
     def segment(
         self, name: str, number: int, first: BaseStep, siblings: Iterable[BaseStep] = ()
     ) -> str:
-        """A prefix of the engine's own, such as `rework[1]`, for work that begins with `first`.
+        """An engine-made prefix, such as `rework[1]`, for work that starts with the step `first`.
 
-        Beside a step with the id `name`, that would be the path of one of the step's passes or
-        items. There it is `rework:1`, since no id has a colon. `siblings` may yet start here.
+        If a sibling step has the id `name`, that would collide with one of its iterations or items.
+        It is then `rework:1`, because no id has a colon. `siblings` are steps that may start later.
         """
         named = paths.join(self.prefix, name)
         plain = f"{named}[{number}]"
@@ -201,24 +201,24 @@ class Scope(Struct):
         begun = self.started(paths.join(plain, first.id))  # by 0.1.0, which had only this form
         return plain if begun and begun.type == first.type else f"{named}:{number}"
 
-    # How long effects hold
+    # How long effects stay valid
 
     def this_try(self, name: str = "try") -> Effects:
-        """Where to record what must be found out again once a resume has reopened the step."""
+        """The place for effects that must be repeated after a resume reopens the step."""
         return self.effects.at(f"{name}[{self.try_number}]")
 
     def latest_try(self, name: str, part: str = "") -> Effects:
-        """`this_try`, or that `part` of it, as of the latest try that recorded something there."""
+        """Like `this_try`, or `part` of it, for the latest try that recorded something there."""
         places = [self.effects.at(f"{name}[{n}]").at(part) for n in range(self.try_number, -1, -1)]
         return next((at for at in places if at.part in self._state.effects), places[0])
 
     async def while_unchanged(
         self, effects: Effects, kind: Kind[T], value: T, outdated: Callable[[T], list[str] | None]
     ) -> T:
-        """Record an input that work rests on, and return the one that holds.
+        """Record an input that steps depend on, and return the value to use.
 
-        If one is on record, `outdated` is asked about it. None says that it stands. Otherwise
-        `value` takes its place, and the steps at the paths given start over; this one may be one.
+        If one is already recorded, `outdated` is called with it and returns None to keep it.
+        Otherwise `value` replaces it, and the returned steps restart. They may include this step.
         """
         recorded = effects.recorded(kind)
         if recorded is not None:
@@ -231,7 +231,7 @@ class Scope(Struct):
         return effects.record(kind, value)
 
     def allowance(self, size: int, of: Kind[int] | None = None) -> Allowance:
-        """Of a loop's passes, or else of what `spend` has been called for with `of`."""
+        """An allowance of loop iterations or, with `of`, of the calls to `spend` for that kind."""
         state = self._state
         if of is None:
             return Allowance(state.spent_iterations, size)
@@ -243,10 +243,10 @@ class Scope(Struct):
         on.at(kind.tag).remember(kind, self.try_number)
 
     def time_limit(self, seconds: float) -> TimeLimit:
-        """A resume after this step has failed gives it the time again."""
+        """The limit starts again if the step fails and is resumed."""
         return TimeLimit(self.path, seconds, self._state.clock_from)
 
-    # What is on record
+    # What is recorded
 
     def started(self, path: str) -> StepStarted | None:
         state = self._history.steps.get(path)
@@ -257,7 +257,7 @@ class Scope(Struct):
         return state.finished if state else None
 
     def has_begun_pass(self, number: int) -> bool:
-        """Whether anything was done in it. A step that a halt met at its start has done nothing."""
+        """Whether any work was done in an iteration. A step that only started does not count."""
         if number < self.iterations_begun or number <= self._state.reopened_in:
             return True
         prefix = f"{self.path}[{number}]"
@@ -284,7 +284,7 @@ class Scope(Struct):
         return None
 
     def restore(self, writes: Mapping[str, Any], runs: Mapping[str, str]) -> None:
-        """Give the store what steps elsewhere wrote. `runs` has the path of each, by id."""
+        """Copy in what steps elsewhere wrote. `runs` has their paths, by id."""
         self.store.names.update(writes)
         self.store.latest.update({id_: self._history.finished(p) for id_, p in runs.items()})
 
@@ -298,7 +298,7 @@ class Scope(Struct):
         progress = self._state.progress
         return (progress and progress.iteration) or 0
 
-    # Numbers that keep the names of folders and records apart
+    # Numbers for making unique names of folders and records
 
     @property
     def try_number(self) -> int:

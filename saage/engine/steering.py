@@ -40,7 +40,7 @@ async def say(
     answers: bool = True,
     detach: bool = False,
 ) -> RunResult:
-    """Only an answer, or a step to redo from, continues a run that has stopped."""
+    """Answer an agent's question, or queue a message. Only an answer or `from_step` resumes."""
     history, redoes = History.read(folder), resume.from_step is not None
     if named := history.question_with_id(to):
         to = named.path
@@ -53,7 +53,7 @@ async def say(
     with _queued(folder, text, to or "") as id_:
         if redoes:
             return await resume_run(folder, resume, hooks, detach=detach)
-        # Only now, since the run may have completed meanwhile.
+        # Check after queueing, because the run may have completed meanwhile.
         result = read_result(folder)
         if result.status == "completed" and id_ in folder.inbox.queued():
             agents = history.paths_of("agent")
@@ -82,8 +82,8 @@ def question_for(gates: Sequence[OpenGate], to: str | None) -> OpenQuestion | No
     fitting = [q for q in questions if to in (q.path, q.step)]
     fitting = fitting or [q for q in questions if to is None or paths.is_under(q.step, to)]
     if len(fitting) > 1:
-        is_apart = len({q.step for q in fitting}) == len(fitting)
-        names = ", ".join(shlex.quote(q.step if is_apart else q.path) for q in fitting)
+        are_distinct = len({q.step for q in fitting}) == len(fitting)
+        names = ", ".join(shlex.quote(q.step if are_distinct else q.path) for q in fitting)
         raise UsageError(
             "several agents are waiting for an answer; ",
             cli=f"name one with --to: {names}",
@@ -101,7 +101,7 @@ def _check_target(
     try:
         flow = load_again(folder, history, resume, hooks)
     except UsageError:
-        return  # it may need a Python caller's tools; a message that nobody gets is reported
+        return  # it may need a Python caller's tools; an undelivered message is reported later
     agents = list(_agents(flow, (*flow.spec.workflow, *flow.spec.cleanup), paths.ROOT))
     if not any(paths.is_under(path, paths.without_indexes(to)) for path in agents):
         ids = list(dict.fromkeys(id_ for path in agents for id_ in path.split("/")))
@@ -111,7 +111,7 @@ def _check_target(
 
 
 def _agents(flow: Flow, body: Sequence[steps.Step], prefix: str) -> Iterator[str]:
-    """The paths of the agent steps, without the numbers of passes and items."""
+    """The paths of the agent steps, without iteration and item numbers."""
     for step in body:
         path = paths.join(prefix, step.id)
         if isinstance(step, steps.Agent):
@@ -135,7 +135,7 @@ def chat_for(history: History, to: str | None) -> str | None:
 async def send(
     folder: RunFolder, chat: str, text: str, resume: Resume, hooks: Hooks, *, detach: bool
 ) -> RunResult:
-    """Through the queue, where it can neither replace another message nor miss its moment."""
+    """Send to a chat through the queue, where the message cannot replace another or be missed."""
 
     def has_arrived(history: History, is_live: bool) -> bool:
         state = history.said.get(id_)
@@ -150,7 +150,7 @@ async def send(
 
 
 async def interrupt(folder: RunFolder, resume: Resume, hooks: Hooks, *, detach: bool) -> RunResult:
-    """Returns once the reply has stopped. With none under way, it does nothing."""
+    """Stop the chat's current reply, if there is one, and wait until it has stopped."""
     history, reader = History(), LedgerReader(folder)
     give_up = time.monotonic() + _START_SECONDS
     while True:
@@ -179,7 +179,7 @@ async def _wait_or_resume(
     hooks: Hooks,
     detach: bool,
 ) -> RunResult:
-    """Wait for the live engine to do it. If there is none, or it parks first, be the next one."""
+    """Wait until `is_done`. If no engine is running, or it pauses first, resume the run here."""
     history, reader = History(), LedgerReader(folder)
     while True:
         is_live = folder.is_live()
@@ -195,7 +195,7 @@ async def _wait_or_resume(
 async def finish(
     folder: RunFolder, step: str, resume: Resume, hooks: Hooks, *, detach: bool = False
 ) -> RunResult:
-    """A live run is left a message. One that has stopped is resumed with the order."""
+    """Tell a running run to finish its loops, or resume a stopped run with that order."""
     if resume.from_step is not None or resume.more:
         raise UsageError("finish cannot be used with --from or --more; use resume for those")
     if not folder.is_live():
@@ -211,7 +211,7 @@ async def finish(
     history = History.read(folder)
     loops = loops_to_finish(history, step)
     id_ = folder.inbox.queue_finish(Finish(loops, history.lines))
-    while id_ in folder.inbox.queued() and folder.is_live():  # if not, a resume takes it in
+    while id_ in folder.inbox.queued() and folder.is_live():  # else a resume reads it
         await asyncio.sleep(POLL_SECONDS)
     if id_ not in folder.inbox.queued() and History.read(folder).orders == history.orders:
         raise UsageError(f"{listed(loops)} just ended or restarted, so nothing was done")

@@ -15,9 +15,9 @@ _VIEWS = {"results": attrgetter("result"), "step_metrics": attrgetter("step_metr
 
 
 class Store(Mapping[str, Any]):
-    """Each step writes to a layer of its own, which becomes its record when it finishes.
+    """Each step writes to its own layer, which becomes its record when it finishes.
 
-    The step around it then applies that record, so a live run and a replay take the same way.
+    The enclosing step then applies that record, so a live run and a replay use the same code.
     """
 
     __slots__ = ("latest", "names", "parent", "provided")

@@ -1,7 +1,7 @@
-"""An agent step's team: who does the step, whom it can ask, and who takes it over.
+"""An agent step's team: who runs the step, whom it can ask, and who can take over.
 
-Each member's work is a conversation of its own. That of `delegate` or `consult` lies in the tool
-call's place, and that after a hand-off in `hand_off[N]`.
+Each member has its own conversation. For `delegate` and `consult` it is recorded under the tool
+call, and after a hand-off under `hand_off[N]`.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ _TAKING_OVER = (
 
 
 class Team:
-    """A step with no `agents` is a team of one. None stands for the step's own agent."""
+    """A step with no `agents` is a team of one. The member None is the step's own agent."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Team:
         self._members: dict[str, steps.Member | None] = {
             **scope.run.models.members(scope.flow, scope.pin, step, scope.store)
         }
-        self._outputs: set[Path] = set()  # what cuts have named to any member
+        self._outputs: set[Path] = set()  # the files of truncated output that members may read
         self._has_members = bool(self._members)
         self._max_hand_offs = scope.count("max_hand_offs", step.max_hand_offs)
         self.first = scope.render(step.member).strip() if step.member and self._members else ""
@@ -78,7 +78,7 @@ class Team:
         return spec.type if spec else None
 
     def task_of(self, name: str) -> Task:
-        """For the member that does the step. It has no tools yet, and its prompt no text."""
+        """The task for the member that runs the step, still without tools or prompt text."""
         scope, member = self._scope, self._member(name)
         step = members.step_for(scope.flow, self._step, member) if member else self._step
         grant = scope.run.grant(scope.flow, step, scope.run.own_tools, member)
@@ -94,12 +94,12 @@ class Team:
         return replace(cast("ModelTask", task), schema=step.schema) if is_enforced else task
 
     def has_changed(self) -> bool:
-        """Whether a resume has given a member another program, which cannot go on with its work."""
+        """Whether a resume changed a member's program, so that its work cannot be continued."""
         begun = self._scope.effects.at("team").recorded(_PROGRAMS) or {}
         return any(self.program_of(name) != program for name, program in begun.items())
 
     async def do_step(self, first: Task) -> Ending:
-        """Gives the ending of whoever has the step last. A resume goes straight to that one."""
+        """Returns the ending of the last member to run. A resume goes straight to that member."""
         effects = self._scope.effects
         if not self._has_members:
             return await self._converse(effects, await self._equipped(self.first, first))
@@ -122,7 +122,7 @@ class Team:
             _after_hand_off(effects, len(handed) + 1).at("speaker").record(SPEAKER, taker)
 
     def _member(self, name: str) -> steps.Member | None:
-        """The first takes the place of one that a resume has removed."""
+        """A member that a resume has removed is replaced by the first."""
         return self._members.get(name, self._members[self.first])
 
     def _others(self, name: str) -> list[str]:
@@ -251,7 +251,7 @@ class Team:
 
 
 def hand_offs(step: Effects) -> list[tuple[Effects, Speaker]]:
-    """Each agent that has taken the step over, with the place of its conversation."""
+    """Each agent that took over the step, with the place of its conversation."""
     found: list[tuple[Effects, Speaker]] = []
     while taker := (place := _after_hand_off(step, len(found) + 1)).at("speaker").recorded(SPEAKER):
         found.append((place, taker))

@@ -20,7 +20,7 @@ FITTING: dict[Role, tuple[str, ...]] = {
 UNCLEAR = "unclear"
 
 _COLOUR = r"\x1b\[[0-9;]*m"
-# Markdown, colours or an emoji may stand around either word.
+# Either word may have Markdown, colour codes or an emoji around it.
 MENTION = re.compile(
     rf"(action)(?:{_COLOUR}|[*_`~ \t]){{0,16}}:(?:{_COLOUR}|[^\w\x1b]|_){{0,32}}"
     r"([^\W\d_]+(?:[_-][^\W_]+)*)",
@@ -28,7 +28,7 @@ MENTION = re.compile(
 )
 _WORDS = {"pass": "pass", "running": "running", "complete": "complete"}
 _WORDS |= dict.fromkeys(("fail", "failed"), "fail")
-# Words that fit no step, but that nobody would write to let something pass.
+# Not valid verdicts, but clearly not meant as a pass.
 _OBJECTION = re.compile(
     r"fail(s|ure)|reject(ed)?|retry|abort(ed)?|error|block(ed)?|revise|needs[_-]work|unsure|no"
 )
@@ -48,7 +48,7 @@ _REACH = 200  # how much of a line is looked at, on either side
 
 
 def in_output(mention: re.Match[str]) -> str | None:
-    """A command's. Nobody can be asked again, so a script's prefix does not hide its `fail`."""
+    """A command's verdict. It cannot be asked again, so `fail` counts even after a prefix."""
     if verdict := _verdict_of(mention):
         return verdict
     before, after = _rest_of_line(mention)
@@ -59,7 +59,7 @@ def in_output(mention: re.Match[str]) -> str | None:
 
 
 def _verdict_of(mention: re.Match[str]) -> str | None:
-    """Its word, if that is a known one and stands as a verdict."""
+    """The mention's word, if it is a known verdict and is not part of a sentence."""
     word = mention[2].lower()
     verdict = _WORDS.get(word) or (word if _OBJECTION.fullmatch(word) else None)
     if verdict is None:
@@ -90,7 +90,7 @@ def is_in_capitals(mention: re.Match[str]) -> bool:
 
 
 def in_answers(answers: Sequence[str]) -> str | None:
-    """That of the latest answer that speaks of one. One that cannot be told is UNCLEAR."""
+    """The verdict of the latest answer that mentions one, or UNCLEAR if it is ambiguous."""
     return next(filter(None, map(_in_answer, reversed(answers))), None)
 
 
@@ -112,7 +112,7 @@ def _in_answer(answer: str) -> str | None:
 
 
 def choices(role: Role) -> str:
-    """The verdicts that fit, as an agent is told them."""
+    """The valid verdicts, worded for a prompt."""
     words = ("running", "complete", "failed") if role == "status" else FITTING[role]
     return " or ".join(f"`ACTION: {word}`" for word in words)
 
@@ -131,11 +131,11 @@ def passes(trail: Sequence[StepFinished]) -> bool:
 
 
 def feedback(records: Sequence[StepFinished], deciding: Sequence[StepFinished]) -> str:
-    """Why `records` did not pass; `deciding` are those among them that had to."""
+    """Why `records` did not pass. `deciding` are the ones that had to pass."""
     must_pass = {record.path for record in deciding}
     against = [r for r in records if r.verdict == "fail" or (r.path in must_pass and not r.passes)]
     text = "\n\n".join(map(_complaint, against))
-    # A person's review may be long, and every comment in it is meant.
+    # A person's review may be long, and none of its comments should be cut.
     is_review = any(r.failure and r.failure.kind == "rejected" for r in against)
     return head_and_tail(text, _REVIEW_CHARS if is_review else FEEDBACK_CHARS)
 
@@ -173,6 +173,6 @@ def _complaint(record: StepFinished) -> str:
         return record.feedback or (failure.message if failure else f"{record.id} did not pass.")
     if failure.kind == "rejected" and record.result and (note := record.result["note"].strip()):
         return f"The user rejected it, with this note:\n{note}"
-    # The feedback holds the output, which the message's later lines only repeat.
+    # The feedback has the output, which the message's later lines only repeat.
     reason = failure.message.partition("\n")[0] if record.feedback else failure.message
     return f"Step {record.id or record.path} failed: {reason}\n{record.feedback}".rstrip()

@@ -1,1 +1,1 @@
-"""The run folder, its ledger, and the views folded from it."""
+"""A run's folder, its ledger, and the state read from it."""

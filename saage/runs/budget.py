@@ -25,7 +25,7 @@ from saage.values import seconds
 
 FIRST_REPLIES = 3  # fewer say too little about what a step's calls cost
 ANY_CALL = Usage(1_000_000, 1_000_000)  # stands in for a model's limits where they are unknown
-_SESSION_CALLS = 10  # an agent program cannot be made to wait, so it reserves for this many
+_SESSION_CALLS = 10  # an agent program cannot be paused, so it reserves this many calls
 _LIMITS = {
     "usd": "an amount such as 5 or 0.50",
     "tokens": "a number such as 2000000",
@@ -60,7 +60,7 @@ def overridden(budget: Budget, flags: Budget) -> Budget:
 def allowances(
     budget: Budget, history: History, path: str, now: float
 ) -> Iterator[tuple[str, float, float]]:
-    """For each of its limits that model calls use up: the unit, the limit and what is spent."""
+    """For each limit that model calls count against: the unit, the limit and the amount used."""
     state = history.steps[path]
     if budget.usd is not None:
         yield "usd", budget.usd, state.priced_usd + _rent(history, path, now)
@@ -69,7 +69,7 @@ def allowances(
 
 
 def overspent(budget: Budget, history: History, path: str, now: float) -> Halt | None:
-    """Why the flow at `path` may spend no more, if that is so."""
+    """The error to raise if the flow at `path` has used up its budget."""
     state = history.steps[path]
     usage = state.usage or Usage()
     if budget.usd is not None:
@@ -81,20 +81,20 @@ def overspent(budget: Budget, history: History, path: str, now: float) -> Halt |
         rent = _rent(history, path, now)
         if (dollars := state.priced_usd + rent) >= budget.usd:
             with_rent = f", including ${rent:.4f} of machine rental," if rent else ""
-            return _spent("usd", f"${budget.usd:g}", f"${dollars:.4f}{with_rent}")
+            return _used_up("usd", f"${budget.usd:g}", f"${dollars:.4f}{with_rent}")
     if budget.tokens is not None and usage.tokens >= budget.tokens:
-        return _spent("tokens", f"{budget.tokens:,} tokens", f"{usage.tokens:,}")
+        return _used_up("tokens", f"{budget.tokens:,} tokens", f"{usage.tokens:,}")
     if budget.seconds is not None:
         used = history.time_used(path, state.started.clock, now)
         if used >= (limit := seconds(budget.seconds)):
-            return _spent("seconds", f"{limit:g} s", f"{used:.1f} s")
+            return _used_up("seconds", f"{limit:g} s", f"{used:.1f} s")
     return None
 
 
 def refusal(recorder: Recorder, budget: Budget, path: str, *, is_free: bool) -> Halt | None:
-    """`overspent`, but a run that was told to finish may get to its end.
+    """Like `overspent`, but lets a run that was told to finish reach its end.
 
-    Work that `is_free` calls no model. It then goes on, unless rent counts toward the budget.
+    Work that `is_free` calls no model, so it then continues, unless the machine costs money.
     """
     history, now = recorder.history, recorder.clock()
     reason = overspent(budget, history, path, now)
@@ -119,7 +119,7 @@ def _rent(history: History, path: str, now: float) -> float:
     return history.rent(now) if path == paths.ROOT else 0.0
 
 
-def _spent(key: str, limit: str, used: str) -> Halt:
+def _used_up(key: str, limit: str, used: str) -> Halt:
     how = f"; raise it with `--budget {key}=N`"
     return Halt("budget", f"the budget of {limit} is used up ({used} used)", cli=how)
 
@@ -146,12 +146,12 @@ class Costs:
     replies: int = 0
     longest_input: int = 0
     most_tokens: int = 0
-    dearest: Usage = field(default_factory=Usage)
+    costliest: Usage = field(default_factory=Usage)
     # The calls in flight, oldest first, each with how many were made before it.
     unanswered: OrderedDict[str, int] = field(default_factory=OrderedDict)
 
     def expect(self, tariff: Tariff) -> None:
-        """The members of a team share their step's costs, so the dearest one's tariff holds."""
+        """A team's members share their step's costs, so use the most expensive one's tariff."""
         if not self.has_tariff or (tariff != self.tariff and tariff.rank > self.tariff.rank):
             self.tariff, self.has_tariff = tariff, True
 
@@ -160,31 +160,31 @@ class Costs:
         self.replies += 1
         self.longest_input = max(self.longest_input, usage.input_tokens)
         self.most_tokens = max(self.most_tokens, usage.tokens)
-        self.dearest = max(self.dearest, usage, key=lambda one: (one.cost_usd or 0, one.tokens))
+        self.costliest = max(self.costliest, usage, key=lambda one: (one.cost_usd or 0, one.tokens))
 
     def reserved(self, unit: str, limit: float, calls: int, input_tokens: int) -> float:
         """How much of `limit` to reserve for `calls` calls that send `input_tokens` in all."""
-        dearest, worst = self._dearest_and_worst(unit)
+        costliest, worst = self._costliest_and_worst(unit)
         # Cheap replies arrive first, so count only those from before the oldest open call.
         seen = min(self.replies, next(iter(self.unanswered.values()), self.replies))
         if self.tariff.is_program:
-            dearest, worst = dearest * _SESSION_CALLS, worst * _SESSION_CALLS
-            if dearest == 0:  # a program may report its cost only when it ends
+            costliest, worst = costliest * _SESSION_CALLS, worst * _SESSION_CALLS
+            if costliest == 0:  # a program may report its cost only when it ends
                 seen = 0
         growth = max(1, input_tokens / calls / self.longest_input) if self.longest_input else 1
         # The fewer replies there have been, the wider the safety margin.
-        each = dearest * growth * (2 + 1000 / max(seen, 1) ** 2)
+        each = costliest * growth * (2 + 1000 / max(seen, 1) ** 2)
         if seen < FIRST_REPLIES:
             each = max(each, limit / (seen + 1))
-        return calls * max(dearest, min(each, worst))
+        return calls * max(costliest, min(each, worst))
 
-    def _dearest_and_worst(self, unit: str) -> tuple[float, float]:
+    def _costliest_and_worst(self, unit: str) -> tuple[float, float]:
         largest, price, _ = self.tariff
         if unit == "tokens":
             return self.most_tokens, largest.tokens
-        paid = self.dearest.cost_usd or 0
-        # Priced anew, since a fallback or a resume can bring in a dearer model.
-        return (max(paid, price(self.dearest)), price(largest)) if price else (paid, math.inf)
+        paid = self.costliest.cost_usd or 0
+        # Price it again, because a fallback or a resume can switch to a more expensive model.
+        return (max(paid, price(self.costliest)), price(largest)) if price else (paid, math.inf)
 
 
 class Call(NamedTuple):
@@ -207,7 +207,7 @@ class Queue:
 
     @contextmanager
     def place(self, call: Call, may_wait: bool) -> Iterator[asyncio.Future[None]]:
-        """Gives a future that is done once the call has its reservation."""
+        """Yields a future that completes once the call has its reservation."""
         turn = asyncio.get_running_loop().create_future()
         if may_wait:
             self._waiting[turn] = call
@@ -233,7 +233,7 @@ class Queue:
             turn.set_result(None)
 
     def _has_room(self) -> bool:
-        """The next call's own cost is left out: it is the one call by which a run may go over."""
+        """Ignores the next call's own cost: a run may exceed its budget by that one call."""
         history, now = self._recorder.history, self._recorder.clock()
         return all(
             spent + self._reserved(unit, limit) < limit

@@ -22,7 +22,7 @@ def open_chats(history: History) -> list[str]:
 
 
 def open_replies(history: History) -> list[StepStarted]:
-    """The agents that are answering in a chat."""
+    """The agent steps that are replying in a chat."""
     chats = open_chats(history)
     unfinished = (state.started for state in history.steps.values() if not state.finished)
     return [step for step in unfinished if step.path and history.parent(step.path) in chats]
@@ -38,7 +38,7 @@ def interruption(reply: StepStarted) -> Subject:
 
 
 class Draft:
-    """The reply that a model is writing. It is in no record, so it is kept in a file of its own."""
+    """The reply that a model is writing. It is not in the ledger yet, so it has its own file."""
 
     def __init__(self, step: Effects) -> None:
         self._recorder, self._step = step.recorder, step.step
@@ -56,7 +56,7 @@ class Draft:
 
     @property
     def text(self) -> str:
-        """Masked, and without an end that may be the start of a secret."""
+        """Masked, and without a tail that may be the start of a secret."""
         if _is_on_record(self._recorder.history, self._step, self._line):
             return ""
         written = "".join(self._pieces).encode(errors="replace")
@@ -65,7 +65,7 @@ class Draft:
     def save(self) -> None:
         if not self._is_saved:
             self._is_saved, new = True, self._file.with_suffix(".new")
-            with suppress(OSError):  # a preview is not worth a reply
+            with suppress(OSError):  # failing to save a preview must not fail the reply
                 new.write_bytes(f"{self._line}\n{self.text}".encode())
                 os.replace(new, self._file)
 

@@ -73,7 +73,7 @@ class Codec:
 
 
 def _pack(value: Any) -> Any:
-    """Put what JSON cannot hold into objects whose first key starts with `$`."""
+    """Wrap values that JSON cannot represent in objects whose first key starts with `$`."""
     if value is None or value is UNSET or isinstance(value, (str, int)):
         return value
     if isinstance(value, float):

@@ -42,44 +42,44 @@ class CommandLine(Struct, frozen=True):
 
 
 class Speaker(Struct, frozen=True, omit_defaults=True):
-    """The member of a team whose conversation lies beside this effect."""
+    """The team member whose conversation is recorded next to this effect."""
 
     name: str
-    note: str = ""  # with which the step was handed to it
+    note: str = ""  # the hand-off note
 
 
 class Heard(Struct, frozen=True, omit_defaults=True):
     """The messages that an agent is given before a model call."""
 
     ids: tuple[str, ...]
-    climbs: tuple[str, ...] = ()  # in which it proposes, so that later proposers get them too
+    climbs: tuple[str, ...] = ()  # those that it proposes for, so later proposers get them too
 
 
 class ChatMessage(Struct, frozen=True, omit_defaults=True):
     """What a person says next in a chat. With no text, the chat ends."""
 
     text: str
-    ids: tuple[str, ...] = ()  # of what was `said`, unless it was typed at a terminal
-    is_prompt: bool = False  # the flow gave it
+    ids: tuple[str, ...] = ()  # of the `said` messages; none if it was typed at a terminal
+    is_prompt: bool = False  # it came from the step's `prompt`
 
 
 class Order(Struct, frozen=True, omit_defaults=True):
-    """What a person has told a loop; see loop_orders.py."""
+    """A person's instruction to a loop; see loop_orders.py."""
 
-    more: int = 0  # further rounds; with none, it is to finish
+    more: int = 0  # extra rounds; 0 means finish
     is_stopped: bool = False  # the run had no engine, so a climb's experiments were cut short
 
 
 class SharedTexts(Struct, frozen=True, omit_defaults=True):
     digests: tuple[str, ...]
-    new: dict[str, str] = {}  # by digest: those that no earlier line holds
+    new: dict[str, str] = {}  # by digest: those that are not in an earlier line
 
 
 # Intents
 COMMAND_LINE = Kind("command", CommandLine)
 QUESTION = Kind("gate", str)  # a gate's, or with a `part` an agent's
-PAUSE = Kind("pause", str)  # for a provider: what its outage is, if it has one
-WAITS = (QUESTION, PAUSE)  # nothing is done meanwhile, and the step's clock stands still
+PAUSE = Kind("pause", str)  # waiting for a provider; the value describes any outage
+WAITS = (QUESTION, PAUSE)  # no work happens, and the step's clock is stopped
 
 # Effects
 COMMAND = Kind("command", CommandOutput)
@@ -95,7 +95,7 @@ SUMMARY = Kind("summary", Reply)
 OVERFLOW = Kind("overflow", Reply)  # paid for, but dropped since it filled the context window
 REPORT = Kind("report", Reply)  # of an agent that has run out of calls
 FOLLOW_UP = Kind("follow_up", UserMessage)  # an agent is asked again
-REMINDER = Kind("reminder", UserMessage)  # it is told how many calls it has
+REMINDER = Kind("reminder", UserMessage)  # of how many calls the agent has left
 USES = Kind("uses", str)  # the agent program that began a conversation
 SPEAKER = Kind("speaker", Speaker)
 TOOL = Kind("tool", str)

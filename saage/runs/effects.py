@@ -40,7 +40,7 @@ _WAITED = Kind("waited", _Waited)
 
 
 class TimeUp(BaseException):
-    """Unwinds to the owner of `limit`; anything that catches it on the way must raise it again."""
+    """Propagates to the step that owns `limit`. Anything else that catches it must re-raise it."""
 
     def __init__(self, limit: TimeLimit) -> None:
         super().__init__(limit)
@@ -48,7 +48,7 @@ class TimeUp(BaseException):
 
 
 class Effects(Struct, frozen=True):
-    """A place in a run at which one effect can happen, under the limits that hold there."""
+    """A place in a run where one effect can happen, with the limits that apply there."""
 
     recorder: Recorder
     step: str
@@ -91,7 +91,7 @@ class Effects(Struct, frozen=True):
 
     @contextmanager
     def read_back(self) -> Iterator[None]:
-        """Have a finished agent's effects in memory again. Nothing inside may wait."""
+        """Load a finished agent's effects back into memory. Code inside must not await."""
         state, folder = self.recorder.history.steps[self.step], self.recorder.folder
         kept = state.effects
         if state.effect_lines:
@@ -142,7 +142,7 @@ class Effects(Struct, frozen=True):
         return codec.decode_value(effect.value, kind.value_type)
 
     def remember(self, kind: Kind[T], value: T) -> T:
-        """The recorded value, or else this one: for a choice that a resume must not change."""
+        """The recorded value, or else record this one. For a choice that a resume must keep."""
         known = self.recorded(kind)
         return self.record(kind, value) if known is None else known
 
@@ -153,7 +153,7 @@ class Effects(Struct, frozen=True):
         return is_new
 
     async def once(self, kind: Kind[T], perform: Callable[[], Awaitable[T]]) -> T:
-        """The recorded result, or else that of `perform`, which must be safe to cut short."""
+        """The recorded result, or else run `perform`, which must be safe to interrupt."""
         known = self.recorded(kind)
         if known is not None:
             return known
@@ -175,19 +175,19 @@ class Effects(Struct, frozen=True):
 
     @property
     def is_over(self) -> bool:
-        """Whether this step has finished, or one that it lies in."""
+        """Whether this step, or one that encloses it, has finished."""
         states = map(self.recorder.history.steps.get, (self.step, *paths.enclosing(self.step)))
         return any(state and state.finished for state in states)
 
     async def intend(self, kind: Kind[T], value: T, **fields: Any) -> None:
-        """Say durably what is about to be done."""
+        """Record what is about to be done, and sync it to disk."""
         if self.recorder.hold is not None and not self.limits:  # waiting must not cause a timeout
             await self.recorder.hold()
         self.write_intent(kind, value, **fields)
         await self.recorder.sync()
 
     async def question(self, prompt: str) -> Intent:
-        """The question that waits here, put on record if it is new."""
+        """The question waiting here. It is recorded if it is new."""
         if self.intent(QUESTION) is None:
             await self.intend(QUESTION, prompt)
         return self.recorder.history.intents[self.path]
@@ -205,12 +205,12 @@ class Effects(Struct, frozen=True):
         )
 
     def abandon(self) -> None:
-        """Give up the intent, if there is one, so that a resume starts this effect afresh."""
+        """Drop the intent, if there is one, so that a resume starts this effect again."""
         if self.path in self.recorder.history.intents:
             self.recorder.append(Abandoned(step=self.step, part=self.part))
 
     def check(self, *, budget: bool = True, is_free: bool = False) -> None:
-        """Raise unless something new may start here. What `is_free` calls no model."""
+        """Raise unless new work may start here. `is_free` means that it calls no model."""
         recorder = self.recorder
         if recorder.halt is not None and not self.cleanup:
             raise recorder.halt
@@ -232,7 +232,7 @@ class Effects(Struct, frozen=True):
     async def spending(
         self, tariff: Callable[[], Tariff], input_tokens: int = 0, *, is_under_way: bool = False
     ) -> AsyncIterator[None]:
-        """Wait for room for a model call in every budget, and hold it. Record the reply inside."""
+        """Wait to reserve a model call's cost in every budget. Record the reply inside."""
         if not self.has_spending_limit:
             yield
             return
@@ -241,7 +241,7 @@ class Effects(Struct, frozen=True):
         costs.expect(tariff())
         call = Call(costs, input_tokens)
         with ExitStack() as held:
-            # Innermost first, so that a call held up by its sub-flow takes nothing from the rest.
+            # Innermost first, so that a call blocked by its sub-flow reserves nothing outside it.
             for path, budget in reversed(self.budgets):
                 if _limits_spending(budget):
                     queue = held.enter_context(reservations.queue(path, budget))
@@ -292,7 +292,7 @@ class Effects(Struct, frozen=True):
         return min(((limit, left(limit)) for limit in self.limits), key=lambda pair: pair[1])
 
     async def _wait_off_the_clock(self, turn: Awaitable[None]) -> None:
-        """The wait does not count for the limit of a step that has nothing else to do."""
+        """Wait without using up the time limits of steps that have nothing else to do."""
         steps = self.recorder.history.steps
         busy = [p for p in paths.enclosing(self.step) if p in steps and steps[p].open_children > 1]
         idle = [one for one in self.limits if not (busy and paths.within(busy[-1], one.path))]

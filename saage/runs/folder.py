@@ -17,7 +17,7 @@ from saage.files import sync
 from saage.runs.inbox import Inbox
 
 _RUN_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
-# Long enough to outlast another process that is only looking at the lock.
+# Long enough to outlast another process that is only checking the lock.
 _LOCK_PATIENCE = 0.5
 
 
@@ -64,14 +64,14 @@ class RunFolder:
         try:
             root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             root.mkdir(mode=0o700, exist_ok=True)
-            folder.furnish()
+            folder.create_subfolders()
         except OSError as error:
             raise UsageError(
                 f"cannot create the run's folder: {error}. Set SAAGE_HOME to a folder with space."
             ) from None
         return folder
 
-    def furnish(self) -> None:
+    def create_subfolders(self) -> None:
         """Create any missing folders, since copying a run often drops the empty ones."""
         for path in (self.path, self.logs, self.spool, self.inbox.path):
             path.mkdir(mode=0o700, exist_ok=True)
@@ -102,7 +102,7 @@ class RunFolder:
 
     @contextmanager
     def owned(self, patience: float = _LOCK_PATIENCE) -> Iterator[None]:
-        """Be the run's one owner. The system frees the lock when its holder dies."""
+        """Lock the run. The system releases the lock if this process dies."""
         lock = filelock.FileLock(self.path / "lock", thread_local=False)
         try:
             lock.acquire(timeout=patience, poll_interval=0.02)
@@ -124,7 +124,7 @@ class RunFolder:
         if sys.platform != "win32":
             import fcntl
 
-            # Shared, so that two who ask at once do not take each other for the engine.
+            # A shared lock, so that two concurrent checks do not mistake each other for an engine.
             with suppress(OSError), open(self.path / "lock", "rb") as lock:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""The place at which a run is forked, and the ledger that a fork from there begins with."""
+"""The point at which a run is forked, and the ledger that the fork starts with."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ _LOG = re.compile(rb'"log":"([\w.-]+)","size":(\d+)')
 
 
 class ForkPoint:
-    """Reads the first run, which may be live, and never writes to it."""
+    """Reads the original run (`first`), which may still be running, and never writes to it."""
 
     def __init__(self, first: RunFolder, name: str) -> None:
         self.first, self.whole, self.before = first, History(), History()
@@ -52,15 +52,15 @@ class ForkPoint:
         place = find_place(self.whole.require_started(first), name)
         self.place = place if "/turn[" in place else self._first_step_in(place)
         self.step = self.whole.step_at(self.place)
-        self.lines = self._lines_before()  # of the first run's ledger, which the fork takes over
+        self.lines = self._lines_before()  # how many ledger lines the fork inherits
         self._later = self._records[self.lines :]
         self.at = self._later[0].at
         for record in islice(LedgerReader(first), self.lines):
             self.before.apply(record)
         self._open = {p: s for p, s in self.before.steps.items() if s.finished is None}
-        self._refuse_what_cannot_go_on()
-        # Branches beside the place, whose work in hand lives in a process or a folder of the first.
-        self.restarted = tuple(p for p, state in self._open.items() if _cannot_be_moved(state))
+        self._refuse_unforkable()
+        # Parallel branches whose unfinished work is in a process or folder of the original run.
+        self.restarted = tuple(p for p, state in self._open.items() if _cannot_be_forked(state))
 
     @property
     def usage(self) -> Usage:
@@ -70,13 +70,13 @@ class ForkPoint:
 
     @property
     def acts_later(self) -> bool:
-        """Whether the first run went on to do anything that could change a file."""
+        """Whether the original run later did anything that could change a file."""
         records = (*self.before.intents.values(), *self._later)
         return any(isinstance(r, Intent) and r.kind not in effect_kinds.WAITS for r in records)
 
     @property
     def next_pause(self) -> int:
-        """The line at which the first run next stopped, or waited for a person."""
+        """The line at which the original run next stopped, or waited for a person."""
         for line, record in enumerate(self._later, self.lines + 1):
             is_question = isinstance(record, Intent) and record.kind == effect_kinds.QUESTION
             if is_question or isinstance(record, (RunOpened, RunEnded)):
@@ -84,18 +84,18 @@ class ForkPoint:
         return len(self._records) + 1
 
     def is_done_again(self, work: str, line: int) -> bool:
-        """Whether the fork repeats the command or call that was at work on that line."""
+        """Whether the fork repeats the command or call that was running at that line."""
         step = self.before.step_at(work)
         if (state := self.before.steps[step]).line > line:
             return False  # that was an earlier run of the step
         if paths.within_any(step, self.restarted):
             return True
         is_call = state.started.type == "agent" and state.finished is None
-        # A background command is at work after its call has returned, and is never repeated.
+        # A background command keeps running after its call returns, and is never repeated.
         return is_call and work[len(step) + 1 :].removesuffix("/command") not in state.effects
 
     def was_a_result(self, value: str) -> bool:
-        """Whether a step gave it before the place."""
+        """Whether `value` was a step's result before the fork point."""
         earlier = islice(self._records, self.lines)
         return any(isinstance(each, StepFinished) and each.result == value for each in earlier)
 
@@ -103,13 +103,13 @@ class ForkPoint:
         return f"saage fork {self.first.id} {shlex.quote(place)}"
 
     def ledger(self, fork: RunFolder, created: RunCreated, settings: Settings) -> Iterator[bytes]:
-        """The fork's first lines; the logs that they name are copied too.
+        """Yield the fork's first lines, and copy the logs that they refer to.
 
-        Each record stays on its line, since large values and snapshots name lines.
+        Each record keeps its line number, because large values and snapshots refer to lines.
         """
         history, codec, unmasked = History(), Codec(fork.logs), Masker({})
         move = _Move(self.first, fork, self.before.opened.settings.workspace, settings.workspace)
-        for record in self._taken_over(created, settings):
+        for record in self._inherited(created, settings):
             line = codec.encode(record)
             if isinstance(record, (Effect, StepFinished)):
                 line = move.line(line)
@@ -118,7 +118,7 @@ class ForkPoint:
             history.apply(codec.decode(line))
             yield line
 
-    def _taken_over(self, created: RunCreated, settings: Settings) -> Iterator[Record]:
+    def _inherited(self, created: RunCreated, settings: Settings) -> Iterator[Record]:
         at, clock = self.before.at, self.before.clock
         for line, record in enumerate(self._records[: self.lines], 1):
             match record:
@@ -153,7 +153,7 @@ class ForkPoint:
     def _is_void(self, effect: Effect, line: int) -> bool:
         if effect.step not in self._open or line < self._open[effect.step].line:
             return False
-        if paths.within(effect.part, "protect"):  # begun anew, if the first run's copies are gone
+        if paths.within(effect.part, "protect"):  # redone if the original's copies are deleted
             return not self.first.protected.exists()
         call = effect.path.rpartition("/")[0]
         return effect.kind == effect_kinds.COMMAND and self.is_done_again(call, line)
@@ -173,9 +173,9 @@ class ForkPoint:
             cli=f" To see its turns: saage logs {self.first.id} {shlex.quote(self.step)}",
         )
 
-    def _refuse_what_cannot_go_on(self) -> None:
+    def _refuse_unforkable(self) -> None:
         for path in paths.enclosing(self.place):
-            if path in self._open and _cannot_be_moved(state := self._open[path]):
+            if path in self._open and _cannot_be_forked(state := self._open[path]):
                 why = "an agent program keeps its own conversation"
                 if not _has(state, "uses"):
                     why = f"the worktrees of {path} have no snapshots"
@@ -198,10 +198,10 @@ class ForkPoint:
 def can_start_at(history: History, place: str) -> bool:
     """Whether nothing around the place is a climb or a worktree. This reads no ledger."""
     outers = filter(None, map(history.steps.get, paths.enclosing(place)))
-    return not any(map(_cannot_be_moved, outers))
+    return not any(map(_cannot_be_forked, outers))
 
 
-def _cannot_be_moved(state: StepState) -> bool:
+def _cannot_be_forked(state: StepState) -> bool:
     is_one_act = state.started.type in ("command", "commit", "hill_climb")
     return is_one_act or _has(state, "worktree") or _has(state, "uses")
 
@@ -221,7 +221,7 @@ def _abandoned(record: EffectRecord, at: float, clock: float) -> Abandoned:
 
 
 class _Move:
-    """A path into the first run's workspace would lead the fork's steps there, so it is changed."""
+    """Rewrites paths into the original run's workspace, to keep the fork's steps out of it."""
 
     def __init__(self, first: RunFolder, fork: RunFolder, old: str, new: str) -> None:
         self._first, self._fork = first, fork

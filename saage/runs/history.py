@@ -1,4 +1,4 @@
-"""A run's state, folded from its ledger's records. Resume and every view of a run read it."""
+"""A run's state, built from its ledger's records. Resume and every view of a run read it."""
 
 from __future__ import annotations
 
@@ -39,26 +39,26 @@ from saage.runs.said import SaidLog
 class StepState:
     started: StepStarted
     line: int  # where in the ledger it started
-    clock_from: float  # when its allowance of time began
+    clock_from: float  # when its time limit started
     finished: StepFinished | None = None
     effects: dict[str, tuple[int, Effect]] = field(default_factory=dict)  # by part, with its line
     effect_lines: tuple[int, ...] = ()  # of a finished agent, whose effects have left memory
     has_children: bool = False
-    has_acted: bool = False  # it has had an intent, even if that was given up
+    has_acted: bool = False  # it had an intent, even if that was abandoned
     open_children: int = 0
     waiting_children: int = 0
     waits: tuple[float, ...] = ()  # start and end times, alternating, of its waits at gates
     progress: Progress | None = None
     reopenings: int = 0  # how often a resume has reopened it
     reopened_on: int = 0  # the line of the ledger at which its latest try began, if not its first
-    spent_iterations: int = 0  # those it had made when it last failed and was resumed
-    reopened_in: int = 0  # the pass that a resume last found a failure in
-    usage: Usage | None = None  # with all inside it; money spent by retired steps stays spent
+    spent_iterations: int = 0  # the iterations used when it last failed and was resumed
+    reopened_in: int = 0  # the iteration that it was in when last reopened
+    usage: Usage | None = None  # including all steps inside it, even retired ones
     priced_usd: float = 0.0  # the part of its cost that is known
     unpriced_at: float = -1.0  # when it last made a call of unknown cost
 
     @property
-    def can_go_on(self) -> bool:
+    def can_continue(self) -> bool:
         """Whether it is an agent that stopped in a conversation which a resume continues."""
         failure = self.finished.failure if self.finished else None
         return failure is not None and failure.kind in ("max_steps", "gave_up")
@@ -77,7 +77,7 @@ class History:
         self.texts: dict[str, str] = {}  # by digest; they outlast the steps that recorded them
         self.versions = Versions()
         self.said = SaidLog()
-        self.orders: list[Effect] = []  # those to loops that still stand, oldest first
+        self.orders: list[Effect] = []  # the orders to loops that still apply, oldest first
         self.ended: RunEnded | None = None
         self.warnings: list[str] = []  # since it was last opened
         self.has_new_knobs = False  # a resume has changed one
@@ -102,7 +102,7 @@ class History:
         deque(self.follow(reader), maxlen=0)
 
     def follow(self, reader: LedgerReader) -> Iterator[Record]:
-        """Fold in the reader's new records, and pass each on."""
+        """Apply the reader's new records, and yield each one."""
         for record in reader:
             try:
                 folded = self.apply(record)
@@ -113,7 +113,7 @@ class History:
             yield folded
 
     def apply(self, record: Record) -> Record:
-        """Fold in one record. Returns it with the values that it shares with earlier ones."""
+        """Apply one record. Returns it with values that it shares with earlier ones filled in."""
         self.lines += 1
         self.at, self.clock = record.at, record.clock
         match record:
@@ -170,7 +170,7 @@ class History:
             self._set_waiting(record.path, False)
             self._count_child(record.path, opened=-1)
             self.versions.pass_on(record.path, self.parent)
-        if not (state.has_children or state.can_go_on):
+        if not (state.has_children or state.can_continue):
             if state.started.type == "agent":
                 state.effect_lines = tuple(line for line, _ in state.effects.values())
             state.effects.clear()  # it replays from this record, so its turns can leave memory
@@ -208,7 +208,7 @@ class History:
                 self._count_child(path, waiting=1 if is_waiting else -1)
 
     def _count_child(self, path: str, opened: int = 0, waiting: int = 0) -> None:
-        """A step waits when all that is open inside it does."""
+        """Update the parent's counts. A step is waiting when all of its open children are."""
         parent = self.steps[outer := self.parent(path)]
         parent.has_children = True
         parent.open_children += opened
@@ -278,7 +278,7 @@ class History:
         return record
 
     def is_open(self, path: str, reopened: Container[str] = ()) -> bool:
-        """Whether the step has begun, and neither it nor one around it has finished."""
+        """Whether the step has started, and neither it nor an enclosing step has finished."""
         outer = (each for each in (path, *paths.enclosing(path)) if each not in reopened)
         states = map(self.steps.get, outer)
         return path in self.steps and not any(state and state.finished for state in states)
@@ -291,7 +291,7 @@ class History:
         return runs
 
     def parent(self, path: str) -> str:
-        """The step that `path` lies directly inside."""
+        """The step that directly encloses `path`."""
         while path:
             path = path[: max(path.rfind("/"), path.rfind("["), 0)]
             if path in self.steps:
@@ -310,7 +310,7 @@ class History:
         return self.at
 
     def time_used(self, path: str, since: float, now: float) -> float:
-        """How long `path` has been at work: neither downtime nor a wait at a gate counts."""
+        """How long `path` has been running, not counting downtime or waits at gates."""
         used = now - since
         for opened in self._outlived:
             if opened.clock > since:
@@ -330,12 +330,12 @@ class History:
         return sorted(failures, key=lambda failure: paths.natural_order(failure.step))
 
     def outages(self) -> Iterator[str]:
-        """What each step that waits out an outage has been told."""
+        """The descriptions of the provider outages that steps are waiting for."""
         pauses = (intent for intent in self.intents.values() if intent.kind == effect_kinds.PAUSE)
         return filter(None, map(effect_kinds.PAUSE.read, pauses))
 
     def question_with_id(self, id_: str | None) -> Intent | None:
-        """None if `id_` is no such id, as a path is not. Refuses one that waits no longer."""
+        """None if `id_` is not a question's id, such as a path. Raises if it is no longer open."""
         if not (found := re.fullmatch(r"(.+)@[\d.e-]+", id_ or "")):
             return None
         question = self.intents.get(found[1])

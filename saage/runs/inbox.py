@@ -29,14 +29,14 @@ class Said(Struct, frozen=True, omit_defaults=True):
     id: str
     text: str
     to: str = ""  # a step's id or path
-    at_work: tuple[str, ...] = ()  # the agents and climbs that it found; the engine fills it in
+    at_work: tuple[str, ...] = ()  # the agents and climbs running then; the engine fills it in
 
 
 class Finish(Struct, frozen=True):
-    """A person's wish that these loops end as if at their caps."""
+    """A person's request that these loops end as if they had reached their limits."""
 
     loops: tuple[str, ...]
-    line: int  # how long the ledger was, so that it cannot act on a later loop with such a path
+    line: int  # the ledger's length, so that it cannot affect a later loop at the same path
     is_stopped: bool = False
 
 
@@ -60,7 +60,7 @@ def answer_to_id(id_: str) -> Subject:
 
 
 def question_id(question: Intent) -> str:
-    """Names one asking of a gate or a question, where its path names whichever waits there now."""
+    """Identifies one asking of a gate or question. Its path alone would match a later one too."""
     return f"{question.path}@{question.clock}"
 
 

@@ -38,7 +38,7 @@ class Version:
 
 
 class Versions:
-    """The part of the fold that knows large values. It keeps their edits, and builds on demand."""
+    """The history's large values. It keeps their edits, and builds a value on demand."""
 
     def __init__(self) -> None:
         self._by_place: dict[tuple[int, ...], Version] = {}
@@ -55,7 +55,7 @@ class Versions:
             self._inside.setdefault(paths.ROOT, {}).setdefault(("", name), knob)
 
     def finish(self, record: StepFinished, line: int, shared: StepFinished | None) -> StepFinished:
-        """The record as its readers must see it. `shared` is the one whose result it has."""
+        """The record with its values readable. `shared` is the record whose result it shares."""
         versions: dict[Name, Version] = {}
         if isinstance(shared, LargeRecord) and None in shared.versions:
             versions[None] = shared.versions[None]
@@ -169,7 +169,7 @@ def whole(record: LargeRecord) -> StepFinished:
 
 
 def abridged(record: LargeRecord) -> StepFinished:
-    """A plain record with a mark in place of whatever it kept of an earlier value."""
+    """A plain record with a placeholder for each part that is unchanged from an earlier value."""
     stored = record.stored
     shown: dict[Any, Any] = {None: stored.result, **stored.writes}
     for name, change in _changes(stored).items():

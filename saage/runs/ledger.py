@@ -86,7 +86,7 @@ class LedgerIndex:
 
 
 class LedgerWriter:
-    """For the run's owner alone. A line is either written whole or not at all."""
+    """Only for the process that has locked the run. A line is written completely or not at all."""
 
     def __init__(self, folder: RunFolder, size: int) -> None:
         self._size = size
@@ -121,7 +121,7 @@ class LedgerWriter:
             self._synced = self._size
 
     def free_reserve(self) -> None:
-        """Give back the room that was held for recording how a run on a full disk ended."""
+        """Free the space that was reserved for recording the end of a run on a full disk."""
         with suppress(OSError):
             self._reserve.unlink()
 

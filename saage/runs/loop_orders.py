@@ -1,4 +1,4 @@
-"""What a person has told a climb or a counting loop: to finish, or to go on. The latest holds."""
+"""Orders to a loop, from `saage finish` or `--more`. The latest order applies."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _next_part(history: History, loop: str) -> str:
 
 
 def loops_to_finish(history: History, name: str, retired: Retired | None = None) -> tuple[str, ...]:
-    """The outermost loops under way, or those called `name`, and the climbs under way in them.
+    """The outermost running loops, or those called `name`, and the climbs running inside them.
 
     `retired` is what a resume is about to reopen.
     """
@@ -52,15 +52,15 @@ def loops_to_finish(history: History, name: str, retired: Retired | None = None)
     named = [path for path in loops if not name or _is_called(history, path, name)]
     if not named:
         raise UsageError(f"run {run} has no running loop '{name}'; it has {listed(loops)}")
-    chosen = [path for path in named if not _lies_in(history, path, named)]
+    chosen = [path for path in named if not _is_inside(history, path, named)]
     climbs = [p for p in loops if history.steps[p].started.type == _CLIMB]
     climbs = [path for path in climbs if paths.within_any(path, chosen)]
-    chosen += [path for path in climbs if not _lies_in(history, path, climbs)]
+    chosen += [path for path in climbs if not _is_inside(history, path, climbs)]
     return tuple(dict.fromkeys(chosen))
 
 
 def record_finish(recorder: Recorder, finish: Finish) -> None:
-    """It passes over a loop that has ended, begun anew or had an order since `finish` was sent."""
+    """Skips a loop that has ended, restarted or received an order since `finish` was sent."""
     history = recorder.history
     for path in filter(history.is_open, finish.loops):
         state = history.steps[path]
@@ -70,13 +70,13 @@ def record_finish(recorder: Recorder, finish: Finish) -> None:
             place.record(ORDER, Order(is_stopped=finish.is_stopped))
 
 
-# Going on
+# Adding rounds
 
 
 def last_climb(history: History) -> str | None:
-    """Of those that got as far as their baseline, and are no part of another's experiments."""
+    """The last climb that reached its baseline and is not inside another climb."""
     climbs = [path for path in history.paths_of(_CLIMB) if history.steps[path].has_children]
-    return next((p for p in reversed(climbs) if not _lies_in(history, p, climbs)), None)
+    return next((p for p in reversed(climbs) if not _is_inside(history, p, climbs)), None)
 
 
 def with_more_rounds(history: History, rounds: int) -> Retired:
@@ -106,9 +106,9 @@ def _is_called(history: History, path: str, name: str) -> bool:
     return name.removeprefix("/") == path or name == history.steps[path].started.id
 
 
-def _lies_in(history: History, path: str, loops: list[str]) -> bool:
-    """A loop's rework in a new worktree has a path inside it, but is the loop itself."""
+def _is_inside(history: History, path: str, loops: list[str]) -> bool:
+    """Whether it is inside one of `loops`. A loop's rework in a worktree counts as that loop."""
     parent = history.parent(path)
     if history.steps[parent].started.id == history.steps[path].started.id and parent in loops:
-        return _lies_in(history, parent, loops)
+        return _is_inside(history, parent, loops)
     return paths.within_any(parent, loops)

@@ -43,9 +43,9 @@ class Prompt(Struct, frozen=True, omit_defaults=True):
 
     system: str
     text: str = field(name="task")
-    continues: str = ""  # the path of a step whose conversation it takes up
-    message: str = ""  # what it then says, in place of `system` and `text`
-    worktree: str = ""  # its workspace, if that is in one
+    continues: str = ""  # the path of the step whose conversation it continues
+    message: str = ""  # if it continues one: what is sent instead of `system` and `text`
+    worktree: str = ""  # its workspace, if that is in a worktree
 
 
 class UserMessage(Struct, frozen=True, tag="user", tag_field="role"):
@@ -65,7 +65,7 @@ class Reply(Struct, frozen=True, omit_defaults=True, tag="assistant", tag_field=
     ] = "end"
     usage: Usage = Usage()
     model: str = ""
-    native: Any = None  # what only its own provider understands and wants back, such as reasoning
+    native: Any = None  # provider-specific data to send back, such as reasoning
     refused_tokens: int = 0  # the part of `usage` that went on other models, which refused
 
     @property
@@ -88,7 +88,7 @@ class ToolResult(Struct, frozen=True, omit_defaults=True, tag="tool", tag_field=
     call_id: str
     text: str
     is_error: bool = False
-    images: tuple[Image, ...] = ()  # `text` tells of them too
+    images: tuple[Image, ...] = ()  # `text` describes them too
 
 
 Message = UserMessage | Reply | ToolResult

@@ -38,7 +38,7 @@ class Line(NamedTuple):
 
 
 def narrate(record: Record, history: History, logs: Path | None = None) -> Iterator[Line]:
-    """`history` has `record` folded in. With `logs`, output and results are shown too."""
+    """`history` must include `record`. With `logs`, output and results are shown too."""
     match record:
         case StepStarted(path=path) if record.id:
             yield Line("plain", f"> {path} ({record.type})", path)
@@ -143,7 +143,7 @@ def _finished(record: StepFinished, usage: Usage | None) -> Line:
 
 
 def _who(record: Effect, history: History) -> str:
-    """The step, and the member of its team that is at work."""
+    """The step, and the team member that is running it."""
     effects = history.steps[record.step].effects
     for part in reversed(paths.enclosing(record.part)):
         if found := effects.get(paths.join(part, "speaker")):

@@ -1,4 +1,4 @@
-"""A command's output: short streams lie in the ledger, long ones in the run's logs."""
+"""A command's output. Short streams are stored in the ledger, and long ones in the run's logs."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class CommandOutput(Struct, frozen=True, omit_defaults=True):
     stderr: Stream = Stream()
     timed_out: bool = False
     hardware: dict[str, float | None] = {}
-    reason: str = ""  # why a cluster job failed, where that was not the command's own doing
+    reason: str = ""  # why a cluster job failed, if the command itself was not the cause
 
 
 class CommandResult(Lazy):

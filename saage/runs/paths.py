@@ -22,14 +22,14 @@ def join(parent: str, segment: str) -> str:
 
 
 def within(path: str, outer: str) -> bool:
-    """Whether `path` is `outer` or lies inside it."""
+    """Whether `path` is `outer` or is inside it."""
     return outer in (ROOT, path) or path.startswith((f"{outer}/", f"{outer}["))
 
 
 def is_under(path: str, name: str) -> bool:
-    """Whether it lies in a step that a person calls `name`: an id, or a path or the end of one.
+    """Whether `path` is inside a step called `name`: an id, a path, or the end of a path.
 
-    A name without the number of a pass or an item stands for all of them.
+    A name without an iteration or item number matches all of them.
     """
     passes = r"(?:\[\d+\])*"
     start = "^" if name.startswith("/") else "(?:^|/)"
@@ -42,12 +42,12 @@ def within_any(path: str, outers: Collection[str]) -> bool:
 
 
 def enclosing(path: str) -> list[str]:
-    """Everything that `path` lies inside, outermost first: `a[1]/b` gives the root, a and a[1]."""
+    """The paths that enclose `path`, outermost first: `a[1]/b` gives the root, a and a[1]."""
     return [ROOT, *(path[: cut.start()] for cut in _SEPARATOR.finditer(path))] if path else []
 
 
 def common(paths: Iterable[str]) -> str:
-    """The innermost path that all of them lie within."""
+    """The innermost path that encloses all of them."""
     first, *others = paths
     outers = reversed((*enclosing(first), first))
     return next(outer for outer in outers if all(within(path, outer) for path in others))
@@ -59,7 +59,7 @@ def without_indexes(path: str) -> str:
 
 
 def is_in_program(part: str) -> bool:
-    """Whether an effect's part lies in a start of an agent program."""
+    """Whether an effect's part is inside a launch of an agent program."""
     return f"/{PROGRAM}" in f"/{part}"
 
 

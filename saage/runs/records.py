@@ -31,37 +31,37 @@ class Failure(Struct, frozen=True, omit_defaults=True):
 
 
 class Origin(Struct, frozen=True, omit_defaults=True):
-    """Where a run that has a worktree of its own came from."""
+    """The user's workspace, for a run started with `--worktree`."""
 
     workspace: str
     top: str  # of the workspace's repository, or else the workspace
     own_from: int  # the first snapshot that was taken in a worktree
-    links: dict[str, str] = {}  # by path in the workspace: what it shares, and did not copy
+    links: dict[str, str] = {}  # by path in the workspace: what is linked instead of copied
 
 
 class Fork(Struct, frozen=True, omit_defaults=True):
-    """What a fork took over from the run that it was forked from."""
+    """What a fork inherited from the original run."""
 
     runs: tuple[str, ...]  # that run, the one that it was forked from, and so on
     place: str
     snapshots: tuple[int, ...]  # how many there were at this fork, and at each earlier one
-    usage: Usage  # no part of the fork's own
+    usage: Usage  # not counted in the fork's own usage
     clock: float
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):
-    """How a run was asked for. It carries over to every resume."""
+    """The options that a run was started with. They carry over to every resume."""
 
     workspace: str
     venv: str
     provider: ProviderSpec = ProviderSpec()
     script: str | None = None
     config: str | None = None
-    budget: Budget = Budget()  # from flags; it beats the flow's
+    budget: Budget = Budget()  # from flags; overrides the flow's
     mode: Mode | None = None  # None: each flow's default
     own_provider: bool = False  # a Python caller passed in a provider object
     found: dict[str, dict[str, str]] | None = None  # where the files that the flow names are
-    origin: Origin | None = None  # if `workspace` is in a worktree of the run's own
+    origin: Origin | None = None  # set if `workspace` is in the run's own worktree
 
     def mode_of(self, flow: Flow) -> Mode:
         return self.mode or flow.default_mode
@@ -103,7 +103,7 @@ class RunOpened(BaseRecord, kw_only=True, tag="opened"):
     models: tuple[str, ...] = ()
     skills: tuple[str, ...] = ()
     masked: dict[str, str] = {}  # variable: the check value of its secret, salted with the run's id
-    outlived: dict[str, float] = {}  # command: seconds that it ran on with no engine
+    outlived: dict[str, float] = {}  # by command: how many seconds it ran with no engine
     hourly_usd: float = 0.0  # what this engine's machine costs
 
     value_fields = ("given", "knobs")
@@ -113,7 +113,7 @@ class StepStarted(BaseRecord, kw_only=True, tag="started"):
     path: str
     id: str
     type: str
-    needs: tuple[str, ...] | None = None  # None unless it runs beside its siblings
+    needs: tuple[str, ...] | None = None  # None unless it runs in parallel with its siblings
 
 
 class StepFinished(BaseRecord, kw_only=True, tag="finished"):
@@ -183,7 +183,7 @@ class Effect(EffectRecord, kw_only=True, tag="effect"):
 
 
 class Abandoned(EffectRecord, kw_only=True, tag="abandoned"):
-    """The intent was given up on purpose, so the effect may start again."""
+    """The intent was dropped on purpose, so the effect may start again."""
 
 
 class Retired(BaseRecord, kw_only=True, tag="retired"):
@@ -192,18 +192,18 @@ class Retired(BaseRecord, kw_only=True, tag="retired"):
     steps: tuple[str, ...] = ()  # forgotten, with all inside them
     reopened: tuple[str, ...] = ()  # no longer finished; what is inside them stays
     since: int | None = None  # a rewind: reopened steps also lose their effects from this line on
-    then: Effect | None = None  # recorded in the same line, so that both hold or neither does
+    then: Effect | None = None  # recorded in the same line, so that both apply or neither does
 
 
 class Notice(BaseRecord, kw_only=True, tag="notice"):
     path: str = ""
     text: str
     warning: bool = True
-    cancels: bool = False  # the run has begun to stop, which may take as long as its `finally`
+    cancels: bool = False  # the run is stopping, which may take as long as its `finally`
 
 
 class Progress(BaseRecord, kw_only=True, tag="progress"):
-    """A loop begins a pass, or a fan-out says how many items it has."""
+    """A loop starts an iteration, or a `for_each` reports how many items it has."""
 
     path: str
     iteration: int | None = None

@@ -29,7 +29,7 @@ _READ_AT_ONCE = 32 * 1024 * 1024  # bytes of commands' kept output
 
 
 class PlainCopy:
-    """Unlike `values.plain`, it keeps `nan` and keys that are numbers as they are."""
+    """A lazy copy as dicts and lists. Unlike `values.plain`, it keeps `nan` and numeric keys."""
 
     def __init__(self, stored: dict[str, Any]) -> None:
         self.stored = stored
@@ -95,7 +95,7 @@ class OpenQuestion(OpenGate):
 
 @dataclass(frozen=True)
 class OpenMessage(OpenQuestion):
-    """A chat's wait for the next message. Its prompt is the latest answer."""
+    """A chat that is waiting for the next message. Its prompt is the latest reply."""
 
 
 def open_gates(history: History) -> list[OpenGate]:
@@ -143,9 +143,9 @@ class RunResult:
         )
 
     def plain(self, most_bytes: float = _READ_AT_ONCE) -> RunResult:
-        """For a Python caller: with plain dicts and lists, which outlast the run's folder.
+        """A copy for a Python caller, with plain dicts and lists that outlast the run's folder.
 
-        More kept output than `most_bytes` is read only when it is asked for.
+        If the saved output is over `most_bytes`, it is only read on first use.
         """
         shared, outputs = PlainCopy(self.shared), PlainCopy(self.outputs)
         for values in (shared, outputs):

@@ -34,7 +34,7 @@ def after_failure(history: History, flow: Flow) -> Retired | None:
     while pending:
         path = pending.pop()
         state = history.steps[path]
-        if path != paths.ROOT and not (state.has_children or state.can_go_on):
+        if path != paths.ROOT and not (state.has_children or state.can_continue):
             forgotten.append(path)
         else:
             reopened[path] = None
@@ -49,9 +49,9 @@ def after_failure(history: History, flow: Flow) -> Retired | None:
 def _failed_branches(
     history: History, flow: Flow, children: dict[str, list[StepStarted]], path: str
 ) -> list[str]:
-    """Inside a step that was cut short, the failures that would fail it, and what they blocked.
+    """In an interrupted step: the failures that would have failed it, and the steps they blocked.
 
-    When unsure it returns none, since a second resume costs less than repeating work.
+    When unsure it returns none, because a second resume costs less than repeating work.
     """
     state = history.steps[path]
     if state.started.type in _HANDLE_FAILURES:
@@ -90,7 +90,7 @@ def _failures_allowed(history: History, flow: Flow, path: str) -> float:
 
 
 def _is_failure_handled(history: History, flow: Flow, path: str) -> bool:
-    """Whether the flow would go on, or rework, if the step at `path` failed."""
+    """Whether the flow would continue, or rework, if the step at `path` failed."""
     flow, step = _written_step(history, flow, path)
     if step is None:
         return False
@@ -104,7 +104,7 @@ def _is_failure_handled(history: History, flow: Flow, path: str) -> bool:
 
 
 def _written_step(history: History, flow: Flow, path: str) -> tuple[Flow, BaseStep | None]:
-    """The step at `path` as it is written, and its flow. An item of a `for_each` is no step."""
+    """The definition of the step at `path`, and its flow. A `for_each` item has no definition."""
     step: BaseStep | None = None
     for outer in (*paths.enclosing(path), path):
         if (state := history.steps.get(outer)) is not None:
@@ -123,13 +123,13 @@ def _children(history: History) -> dict[str, list[StepStarted]]:
 
 
 def from_step(history: History, name: str) -> Retired:
-    """Forget the step and all that came after it, but not branches that ran beside it."""
+    """Forget the step and everything after it, but not the branches that ran in parallel."""
     target, children = find_step(history, name), _children(history)
     forgotten, reopened, since = [target], [], history.steps[target].line
     child = target
     while child != paths.ROOT:
         parent = history.parent(child)
-        if history.steps[parent].started.type in ("hill_climb", "round"):  # each rests on the last
+        if history.steps[parent].started.type in ("hill_climb", "round"):  # sequential
             later = (step.path for step in children[parent])
             forgotten += [path for path in later if history.steps[path].line > since]
         else:
@@ -149,14 +149,14 @@ def find_step(history: History, name: str) -> str:
         if name and history.steps[path].started.id == name:
             return path
     for path in history.steps:
-        if name and paths.within(path, name):  # one pass of a loop: its first step
+        if name and paths.within(path, name):  # one iteration of a loop: its first step
             return path
     ids = {state.started.id for state in history.steps.values()}
     raise UsageError(f"no step '{name}' has run in this run{did_you_mean(name, ids)}")
 
 
 def find_place(history: History, name: str | None) -> str:
-    """Like `find_step`, but it also takes a loop's pass, an agent's turn, or None for the run."""
+    """Like `find_step`, but also takes a loop's iteration, an agent's turn, or None for the run."""
     if name is None:
         return paths.ROOT
     if turn := re.fullmatch(r"(.+?)((?:/hand_off\[\d+\])?/turn\[\d+\].*)", name):

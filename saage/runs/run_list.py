@@ -1,4 +1,4 @@
-"""Lists runs quickly: all of them, by the ends of each ledger, or those live in a workspace."""
+"""Lists runs quickly, reading only the ends of each ledger. Also finds runs in a workspace."""
 
 from __future__ import annotations
 
@@ -62,12 +62,12 @@ def list_infos() -> list[RunInfo]:
 
 @contextmanager
 def announced(folder: RunFolder, workspace: str) -> Iterator[tuple[str, ...]]:
-    """Show other runs where this one works, and give the ids of the live ones that work there too.
+    """Register this run's workspace, and yield the ids of the other running runs that use it.
 
-    Each has a file in `live/`, so that finding them takes no look at old runs.
+    Each running run has a file in `live/`, so old runs do not have to be read.
     """
     own, others = folder.path.parent.with_name("live") / folder.id, []
-    with suppress(OSError):  # a warning is not worth a run
+    with suppress(OSError):  # this is only for a warning, so it must not stop the run
         own.parent.mkdir(mode=0o700, exist_ok=True)
         own.write_bytes(os.fsencode(workspace))
         for file in sorted(set(own.parent.iterdir()) - {own}):
@@ -110,7 +110,7 @@ def read_info(folder: RunFolder) -> RunInfo | None:
 
 
 def read_knobs(folder: RunFolder) -> dict[str, Any]:
-    """Those that it began with, which for a fork come after the lines that it took over."""
+    """The knobs that the run started with. A fork's come after the lines that it inherited."""
     with folder.ledger.open("rb") as file:
         is_fork = _created.decode(file.readline()).fork is not None
         lines = _lines_backwards(file) if is_fork else file
@@ -119,13 +119,13 @@ def read_knobs(folder: RunFolder) -> dict[str, Any]:
 
 
 def read_error(folder: RunFolder) -> Failure | None:
-    """Of a run that has failed."""
+    """The error of a run that has failed."""
     with folder.ledger.open("rb") as file:
         return _ended.decode(next(_lines_backwards(file), b"")).error
 
 
 class OpenQuestions:
-    """Follows a ledger for its open gates and questions alone, far more quickly than a fold."""
+    """Follows only a ledger's open gates and questions, which is much faster than a `History`."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder, self._offset = folder, 0

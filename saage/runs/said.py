@@ -1,4 +1,4 @@
-"""What people have said to a run's agents, and who has heard it: a part of the history's fold."""
+"""The part of the history that tracks people's messages to agents, and who received each."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from saage.runs.records import Effect
 @dataclass
 class SaidState:
     message: Said
-    meant_for: set[str]  # the agents and climbs that were at work when it came, and all who had it
-    heard_by: set[str] = field(default_factory=set)  # less any step that is to run again
-    is_in_chat: bool = False  # it began an exchange, so no agent is to hear it as news
+    meant_for: set[str]  # the agents and climbs running when it arrived, and all who received it
+    heard_by: set[str] = field(default_factory=set)  # except steps that will run again
+    is_in_chat: bool = False  # a chat's agent got it as its prompt, so it is not delivered again
 
 
 class SaidLog(dict[str, SaidState]):
-    """By id, oldest first. No rewind takes a message back; it only has to be heard again."""
+    """By id, oldest first. A rewind does not remove a message, but delivers it again."""
 
     def __init__(self) -> None:
-        # By step: what it has heard since its model last replied.
+        # By step: the messages received since its model last replied.
         self._unanswered: dict[str, list[SaidState]] = {}
 
     def apply(self, record: Effect) -> None:
@@ -44,7 +44,7 @@ class SaidLog(dict[str, SaidState]):
                 self._unanswered.pop(record.step, None)
 
     def finish(self, step: str) -> None:
-        """A step that ended before its model could reply, as by a timeout, has not heard."""
+        """If a step ends before its model replies, its new messages count as not received."""
         for state in self._unanswered.pop(step, ()):
             state.heard_by.discard(step)
 

@@ -1,4 +1,4 @@
-"""Texts that many agents are given. The ledger holds each once, and effects name it by digest."""
+"""Texts that many agents are given. The ledger stores each once, and effects use its digest."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Takes people's messages from the inbox into the ledger, and gives each to the right agents."""
+"""Moves people's messages from the inbox to the ledger, and delivers them to the right agents."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _FROM_THE_USER = (
 
 
 def take_in(recorder: Recorder) -> None:
-    """A message's file goes only once its record is durable, and its id is recorded only once."""
+    """Record the queued messages, each once. A file is removed only after its record is synced."""
     history, inbox = recorder.history, recorder.inbox
     if paths.ROOT not in history.steps:
         return
@@ -49,7 +49,7 @@ def take_in(recorder: Recorder) -> None:
 
 
 def waiting_for(recorder: Recorder, step: str) -> list[Said]:
-    """The messages that no agent has got, and that this one may."""
+    """The messages that no agent has received, and that this step may receive."""
     take_in(recorder)
     return [said for said in recorder.history.said.unheard() if is_for(said, step)]
 
@@ -57,12 +57,12 @@ def waiting_for(recorder: Recorder, step: str) -> list[Said]:
 def record_said(recorder: Recorder, said: Said) -> None:
     history = recorder.history
     if said.id not in history.said:
-        at_work = tuple(path for path in _at_work(history) if is_for(said, path))
+        at_work = tuple(path for path in _running(history) if is_for(said, path))
         place = Effects(recorder, paths.ROOT, f"said[{len(history.said) + 1}]")
         place.record(SAID, replace(said, at_work=at_work))
 
 
-def report_unheard(recorder: Recorder, status: RunStatus) -> None:
+def warn_of_undelivered(recorder: Recorder, status: RunStatus) -> None:
     take_in(recorder)
     if status in ("completed", "failed", "cancelled"):
         then = "" if status == "completed" else "; it is kept for a resume"
@@ -71,12 +71,12 @@ def report_unheard(recorder: Recorder, status: RunStatus) -> None:
             recorder.warn(f"no agent got your message{whom}{then}: {one_line(said.text, 200)}")
 
 
-def _at_work(history: History) -> list[str]:
-    """The agents and the climbs that are under way."""
+def _running(history: History) -> list[str]:
+    """The agents and climbs that are running."""
     found = []
     for path, state in history.steps.items():
         started = state.started
-        is_agent = started.type == "agent" and not state.has_children  # else it holds a worktree
+        is_agent = started.type == "agent" and not state.has_children  # else it wraps a worktree
         is_left = paths.FINALLY in path and started.clock < history.opened.clock
         if (is_agent or started.type == "hill_climb") and not is_left and history.is_open(path):
             found.append(path)
@@ -94,7 +94,7 @@ class Listener:
     ) -> None:
         """With no `audience`, as for a sub-agent, it gets no new messages.
 
-        It gets those that other members of a team heard in the steps that are `continued`.
+        It also gets those that other team members received in the `continued` steps.
         """
         self._continued = continued
         self._recorder, self._step, self._audience = effects.recorder, effects.step, audience
@@ -102,7 +102,7 @@ class Listener:
         self.ids: list[str] = []  # those that the conversation has
 
     def hear(self, place: Effects, *, is_past: bool) -> str:
-        """What to tell the model before its call at `place`. Unless that `is_past`, news too."""
+        """The messages for the model call at `place`: recorded ones and, unless `is_past`, new."""
         if not is_past:
             take_in(self._recorder)
         if not self._history.said:
@@ -119,7 +119,7 @@ class Listener:
         return self.text_of(self.ids[before:])
 
     def has_news(self, place: Effects, *, is_past: bool) -> bool:
-        """Whether `hear` would give anything there."""
+        """Whether `hear` would return anything there."""
         if is_past:
             return place.at("heard[1]").effect is not None
         take_in(self._recorder)
@@ -137,7 +137,7 @@ class Listener:
         if state.is_in_chat or not is_for(state.message, self._step):
             return False
         climbs, to = self._climbs(), state.message.to
-        # Advice to a climb must not sway those who score it, unless it names them.
+        # A message to a climb must not influence its graders, unless it names them.
         if climbs and self._audience != "proposer" and (not to or paths.is_under(climbs[-1], to)):
             return False
         if paths.within_any(self._step, state.meant_for) or state.heard_by & self._earlier:

@@ -1,4 +1,4 @@
-"""How an undo is asked for, here or on a box."""
+"""The options of `saage undo`, for a local or a remote run."""
 
 from __future__ import annotations
 

@@ -119,20 +119,20 @@ def edited(value: Any, edits: Sequence[Edit]) -> Any:
             front, back = edit.get("drop", (0, 0))
             for take in [items.popleft] * front + [items.pop] * back:
                 take()
-            _put_off(items, edit)
+            _defer_inner_edits(items, edit)
             items.extendleft(reversed(edit.get("before", ())))
             items.extend(edit.get("after", ()))
-        return [edited(*item) if type(item) is _PutOff else item for item in items]
+        return [edited(*item) if type(item) is _Deferred else item for item in items]
     pairs = OrderedDict(value)
     for edit in edits:
         for key in edit.get("gone", ()):
             del pairs[key]
-        _put_off(pairs, edit)
+        _defer_inner_edits(pairs, edit)
         for key in reversed(edit.get("before", ())):
             pairs[key] = edit["before"][key]
             pairs.move_to_end(key, last=False)
         pairs.update(edit.get("after", ()))
-    return {key: edited(*item) if type(item) is _PutOff else item for key, item in pairs.items()}
+    return {key: edited(*item) if type(item) is _Deferred else item for key, item in pairs.items()}
 
 
 def outline(edit: Edit, mark: str) -> Any:
@@ -147,25 +147,25 @@ def outline(edit: Edit, mark: str) -> Any:
     return {**edit.get("before", {}), "...": mark, **inside, **edit.get("after", {})}
 
 
-class _PutOff(NamedTuple):
-    """An item whose edits are gathered, to be made all at once."""
+class _Deferred(NamedTuple):
+    """An item whose edits are collected, to be applied all at once."""
 
     value: Any
     edits: list[Edit]
 
 
-def _put_off(holder: Any, edit: Edit) -> None:
+def _defer_inner_edits(holder: Any, edit: Edit) -> None:
     for key, inner in edit.get("inside", {}).items():
         if "is" in inner:
             holder[key] = inner["is"]
-        elif type(holder[key]) is _PutOff:
+        elif type(holder[key]) is _Deferred:
             holder[key].edits.append(inner)
         else:
-            holder[key] = _PutOff(holder[key], [inner])
+            holder[key] = _Deferred(holder[key], [inner])
 
 
 def _alignments(old: list[Any], new: list[Any]) -> Iterator[tuple[int, int]]:
-    """Where a shared stretch may start in each: after an append, a prepend or a slide."""
+    """Where a common run of items may start in each: after an append, a prepend or a shift."""
     if old and new:
         yield 0, 0
         yield 0, max(len(new) - len(old), 0)

@@ -28,7 +28,7 @@ def find(name: str) -> Path:
 
 
 def locate(source: str | Path, start: Path = Path()) -> Path:
-    """The flow file that a file, a folder (both from `start`) or a name stands for."""
+    """The flow file for a file, a folder (both relative to `start`) or a name."""
     path = start / os.path.expanduser(source)
     if os.path.isfile(path):
         return path
@@ -49,7 +49,7 @@ def origin(flow_folder: Path) -> Literal["project", "user", "built-in"]:
         # In a checkout of saage they are ./flows, like any project's.
         here, place = Path.cwd(), _built_in_place()
         return "project" if here == place.parent or here.is_relative_to(place) else "built-in"
-    return "user" if any(_holds(place, folder) for place in _user_places()) else "project"
+    return "user" if any(_contains(place, folder) for place in _user_places()) else "project"
 
 
 def project_workspace(flow_folder: Path, written: str) -> Path:
@@ -57,12 +57,12 @@ def project_workspace(flow_folder: Path, written: str) -> Path:
     folder = flow_folder.resolve()
     # The project may be above the flow, or above the current folder with a link to the flow.
     projects = {Path.cwd(), *Path.cwd().parents, *folder.parents}
-    if Path(written) == Path() and any(_holds(one / _WORKFLOWS, folder) for one in projects):
+    if Path(written) == Path() and any(_contains(one / _WORKFLOWS, folder) for one in projects):
         return Path()
     return flow_folder / written
 
 
-def _holds(place: Path, folder: Path) -> bool:
+def _contains(place: Path, folder: Path) -> bool:
     entries = (place / entry for entry in list_folder(place))
     linked = (os.path.realpath(entry) for entry in entries if os.path.islink(entry))
     return folder.is_relative_to(os.path.realpath(place)) or str(folder) in linked

@@ -61,9 +61,9 @@ class Checker(Struct):
     extra_tools: Collection[str]
     given: Collection[str]  # the names that the run is given
     deepest: int = 0
-    templated: set[Skill] = field(default_factory=set)  # published in form, but made for this flow
+    templated: set[Skill] = field(default_factory=set)  # published skills that use flow names
     _id_lines: dict[str, int] = field(default_factory=dict)
-    _faults: dict[str, list[tuple[list[Any], str]]] = field(default_factory=dict)
+    _schema_errors: dict[str, list[tuple[list[Any], str]]] = field(default_factory=dict)
 
     def check(self, spec: FlowFile) -> None:
         for marked in self.context.marked:
@@ -130,9 +130,9 @@ class Checker(Struct):
 
     def _schema(self, schema: dict[str, Any], node: Node) -> None:
         key = repr(schema)
-        if key not in self._faults:
-            self._faults[key] = json_schemas.faults(schema)
-        for path, message in self._faults[key]:
+        if key not in self._schema_errors:
+            self._schema_errors[key] = json_schemas.schema_errors(schema)
+        for path, message in self._schema_errors[key]:
             place = node
             for part in path:
                 place = place.at(part)

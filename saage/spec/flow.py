@@ -1,4 +1,4 @@
-"""A flow as it is written, and as it stands once loaded with everything that it names."""
+"""A flow as it is written, and as loaded with its skills, schemas and sub-flows."""
 
 # ruff: noqa: RUF012  (msgspec copies an empty default for each instance)
 
@@ -67,7 +67,7 @@ class Skill(Struct, frozen=True):
     description: str
     body: str
     tools: tuple[str, ...] | None  # None: the default tools
-    is_template: bool = True  # for a step that does not say
+    is_template: bool = True  # unless the step sets `template`
 
 
 class Flow(Struct, frozen=True):
@@ -89,7 +89,7 @@ class Flow(Struct, frozen=True):
 
     @property
     def default_mode(self) -> Literal["plan", "full"]:
-        """For its own agents, also where it is a sub-flow."""
+        """The mode for its own agents, even when it runs as a sub-flow."""
         return "plan" if self.is_workflow_md else "full"
 
     @property

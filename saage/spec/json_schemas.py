@@ -1,4 +1,4 @@
-"""The JSON Schemas of steps: joining their files into one, finding their faults, applying them."""
+"""The JSON Schemas of steps: bundles their files into one, checks them, and validates values."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def bundled(schema: Schema, name: str, read: Callable[[str], Schema | None]) -> 
             if (other := read(file)) is None:
                 return {}  # `read` has said why
             document, target = other, _looked_up(other, f"#{fragment}")
-        if target is None:  # `faults` reports it
+        if target is None:  # `schema_errors` reports it
             return node | {"$ref": ref if address else file + ref}
         if id(target) not in labels:
             stem = re.sub(r"\W", "_", posixpath.basename(fragment or posixpath.splitext(file)[0]))
@@ -61,8 +61,8 @@ def bundled(schema: Schema, name: str, read: Callable[[str], Schema | None]) -> 
     return whole | {section: whole.get(section, {}) | added} if added else whole
 
 
-def faults(schema: Schema) -> list[tuple[list[Any], str]]:
-    """Each fault, with the keys and indexes that lead to it."""
+def schema_errors(schema: Schema) -> list[tuple[list[Any], str]]:
+    """Each error in the schema itself, with the keys and indexes that lead to it."""
     from jsonschema import Draft202012Validator, FormatChecker, validators
     from jsonschema.exceptions import best_match
 
@@ -82,8 +82,8 @@ def faults(schema: Schema) -> list[tuple[list[Any], str]]:
         return [([], str(error))]
 
 
-def misfits(value: Any, schema: Mapping[str, Any]) -> str:
-    """How `value` departs from `schema`; empty if it fits."""
+def validation_errors(value: Any, schema: Mapping[str, Any]) -> str:
+    """The validation errors of `value` as text, or "" if it is valid."""
     from jsonschema.validators import validator_for
     from referencing import Registry
     from referencing.exceptions import Unresolvable
@@ -126,7 +126,7 @@ def _resolving(schema: Schema) -> tuple[Any, Any]:
 def _looked_up(document: Schema, ref: str) -> Any:
     from referencing.exceptions import Unresolvable
 
-    # The others come from a schema that is not valid, which `faults` reports.
+    # The others come from a schema that is not valid, which `schema_errors` reports.
     with suppress(Unresolvable, TypeError, AttributeError, ValueError):
         return _resolving(document)[1].lookup(ref).contents
     return None

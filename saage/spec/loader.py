@@ -305,7 +305,7 @@ class _FlowBuilder(Struct):
             place = node.at("with").at(key)
             if key not in flow.mentions:
                 self.context.report(place.line, unknown_knob(flow, key))
-            elif key in flow.spec.inputs and not _holds_template(place):
+            elif key in flow.spec.inputs and not _has_template(place):
                 try:
                     flow.spec.inputs[key].accept(value)
                 except ValueError as error:
@@ -317,7 +317,7 @@ def _absolute(file: Path) -> Path:
     return file.parent.resolve() / file.name
 
 
-def _holds_template(node: Node) -> bool:
+def _has_template(node: Node) -> bool:
     return any(is_template(text.value) for text in texts_in(node))
 
 

@@ -17,7 +17,7 @@ from saage.spec.steps import Agent, Member, Members
 
 
 def of_step(flow: Flow, step: Agent, names: Mapping[str, Any]) -> dict[str, Member]:
-    """By name. `names` are what its `team` reads. Raises `StepError` if that gives no team."""
+    """The members by name. `team` is evaluated with `names`, and raises `StepError` if invalid."""
     members = step.agents
     if step.team is not None:
         try:

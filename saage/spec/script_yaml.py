@@ -89,6 +89,6 @@ class Script(Frozen, frozen=True):
 
 
 def keys_for(path: str) -> list[str]:
-    """The keys that can stand for the step at `path`, most exact first and its id last."""
+    """The keys that can refer to the step at `path`, from the full path to its id."""
     segments = path.split("/")
     return ["/".join(segments[start:]) for start in range(len(segments))]

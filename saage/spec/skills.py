@@ -101,7 +101,7 @@ def read_frontmatter(text: str, context: ParseContext) -> tuple[Node, Node]:
 
 
 def _looks_published(path: Path, front: Frontmatter) -> bool:
-    """It lies where Claude's skills do, or has the form of one of its skills or sub-agents."""
+    """Whether it is in a Claude skills folder, or has the form of a Claude skill or sub-agent."""
     if path.absolute().parent.parent.as_posix().endswith(_SKILL_FOLDERS):
         return True
     # The listing, since some file systems ignore case.

@@ -1,4 +1,4 @@
-"""Tool allow-lists: the names that may stand in one, and what a list lets an agent call."""
+"""Tool allow-lists: the valid entries, and what a list lets an agent call."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""WORKFLOW.md: a flow of one agent step, rewritten as the flow.yaml that it stands for."""
+"""WORKFLOW.md: a flow of one agent step, converted to the equivalent flow.yaml."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ class _Reading(NamedTuple):
     values: dict[str, Any]
     verdict: str | None
     unmatched: str
-    misfit: str  # how the answer departs from the schema
+    schema_errors: str  # the answer's schema errors
 
 
 class Plan(NamedTuple):
@@ -81,7 +81,7 @@ class Node(StepNode[steps.Agent, Plan]):
         return prompt_for(scope, step, system, [task, *self.notes(scope, system + task)], program)
 
     def notes(self, scope: Scope, instructions: str) -> list[str]:
-        """What follows its task."""
+        """The paragraphs that follow the task."""
         step, parts = self.step, list(scope.prompt_notes)
         if step.schema is not None:
             parts.append(
@@ -95,32 +95,32 @@ class Node(StepNode[steps.Agent, Plan]):
         # An agent that is asked again may give only what was missing.
         search = captures.searching("\n".join(answers))
         values, unmatched = captures.capture(self.step.set, search)
-        result, misfit = answers[-1] if answers else "", ""
+        result, schema_errors = answers[-1] if answers else "", ""
         if self.step.schema is not None:
-            result, misfit = captures.fitting_json(answers, self.step.schema)
+            result, schema_errors = captures.fitting_json(answers, self.step.schema)
         verdict = verdicts.in_answers(answers)
-        return _Reading(result, values, verdict, unmatched, misfit)
+        return _Reading(result, values, verdict, unmatched, schema_errors)
 
     def _review(self, scope: Scope, answers: list[str]) -> str:
-        reading, faults = self._read(answers), []
-        if reading.misfit:
-            faults.append(f"Your answer does not fit the JSON schema: {reading.misfit}.")
+        reading, problems = self._read(answers), []
+        if reading.schema_errors:
+            problems.append(f"Your answer does not fit the JSON schema: {reading.schema_errors}.")
         if reading.unmatched:
-            faults.append(f"Your answer must contain text that matches {reading.unmatched}.")
+            problems.append(f"Your answer must contain text that matches {reading.unmatched}.")
         role = scope.role or ("check" if _is_in_doubt(scope, reading) else None)
         if role and reading.verdict not in verdicts.FITTING[role]:
             choices = verdicts.choices(role)
-            faults.append(
+            problems.append(
                 f"Your answer must end with {choices}, on its own line, and give no other verdict."
             )
-        return "\n".join([*faults, "Give your final answer again."]) if faults else ""
+        return "\n".join([*problems, "Give your final answer again."]) if problems else ""
 
     def _outcome(self, scope: Scope, ending: Ending) -> Outcome:
         reading = self._read(ending.answers)
         scope.store.names.update(reading.values)
         outcome = Outcome(result=reading.result)
         verdict = "fail" if _is_in_doubt(scope, reading) else reading.verdict
-        # An agent that did not finish has given no verdict, whatever it said on the way.
+        # An agent that did not finish has no verdict, whatever it said earlier.
         outcome.verdict = None if ending.failure or verdict == verdicts.UNCLEAR else verdict
         outcome.passes = outcome.verdict == "pass"
         problem = _problem(ending, reading)
@@ -135,15 +135,15 @@ def _problem(ending: Ending, reading: _Reading) -> tuple[FailureKind, str] | Non
     said = head_and_tail(ending.answers[-1], 500) if ending.answers else ""
     if ending.failure:
         return ending.failure[0], head_and_tail(ending.failure[1], _REASON_CHARS)
-    if reading.misfit:
-        return "schema", f"its answer does not fit the schema: {reading.misfit}\n{said}"
+    if reading.schema_errors:
+        return "schema", f"its answer does not fit the schema: {reading.schema_errors}\n{said}"
     if reading.unmatched:
         return "no_match", f"nothing in its answer matches {reading.unmatched}\n{said}"
     return None
 
 
 def _is_in_doubt(scope: Scope, reading: _Reading) -> bool:
-    """Any agent under a check can fail it, so any of them must be understood."""
+    """Any agent inside a check can fail it, so none may give an unclear verdict."""
     return scope.judged and scope.role != "status" and reading.verdict == verdicts.UNCLEAR
 
 
@@ -152,8 +152,7 @@ def _names_a_verdict(instructions: str) -> bool:
 
 
 async def _record_prompt(scope: Scope, task: Task, team: Team) -> None:
-    """A half-finished conversation goes on only with the program that began it and, after
-    --force, only if it was asked the same thing."""
+    """Restart an unfinished conversation if its program changed, or its prompt under --force."""
     effects, uses = scope.effects.at("opening"), scope.effects.at("uses")
     prompt, mask, program = task.prompt, scope.run.masker.text, team.program_of(team.first)
 

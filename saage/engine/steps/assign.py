@@ -1,4 +1,4 @@
-"""`assign`: values of expressions, into the store."""
+"""`assign`: evaluates expressions and writes their values to the store."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Node(StepNode[steps.Assign, dict[str, Any]]):
 
 
 def evaluate_all(expressions: dict[str, Any], scope: Scope) -> dict[str, Any]:
-    """In order, so that each sees those before it. What is not text is its own value."""
+    """Evaluate in order, so that each sees the earlier ones. Only text is an expression."""
     layer = Store(scope.store)
     for name, written in expressions.items():
         is_expression = isinstance(written, str)

@@ -1,4 +1,4 @@
-"""`chat`: a person's message, an agent's reply in the same conversation, and again."""
+"""`chat`: a loop of a person's messages and an agent's replies, in one conversation."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from saage.shell.processes import main_of
 from saage.spec import steps
 
 _POLL_SECONDS = 0.05
-_REPORT_BYTES = 12_000  # that the first message holds
+_REPORT_BYTES = 12_000  # how much of a report goes into the first message
 
 
 class _Plan(NamedTuple):
@@ -77,7 +77,7 @@ class Node(StepNode[steps.Chat, _Plan]):
         if chat.replies:
             last = chat.replies[-1]
             outcome.result = last.result
-            if last.failure and last.failure.kind != INTERRUPTED:  # no later reply has made it good
+            if last.failure and last.failure.kind != INTERRUPTED:  # no later reply succeeded
                 outcome.tolerated_failures = (last.failure,)
         return outcome
 
@@ -96,7 +96,7 @@ class Node(StepNode[steps.Chat, _Plan]):
         return "message"
 
     def _news(self, chat: _Chat) -> ChatMessage | None:
-        """All that was said and has reached no agent, or else the end, if that was ordered."""
+        """The undelivered messages, or else an empty one if the chat was told to finish."""
         scope = chat.scope
         reply = f"{scope.path}[{len(chat.messages) + 1}]/{self.step.agent[0].id}"
         if said := waiting_for(scope.effects.recorder, reply):
@@ -146,7 +146,7 @@ class _Reply(agent.Node):
             if halt.kind != "provider" or recorder.halt is not halt:
                 raise
             recorder.halt = None  # the person decides what comes next
-            kind, why, written = halt.kind, halt.web, ""  # a resume is not what it needs
+            kind, why, written = halt.kind, halt.web, ""  # without the advice to resume
         finally:
             if working.cancel():
                 await asyncio.gather(working, return_exceptions=True)
@@ -165,7 +165,7 @@ def _as_prompt(replies: list[StepFinished]) -> str:
 
 
 async def _report_of(scope: Scope, run: str) -> tuple[str, tuple[Path, ...]]:
-    """What the agent is told of another run, and the file that holds all of its report."""
+    """The text about another run for the agent, and the file with its full report."""
     command = commands.Command(
         script=shlex.join([*main_of("saage.cli"), "report", "--", run]),
         shown=shlex.join(["saage", "report", run]),

@@ -90,7 +90,7 @@ class Node(StepNode[steps.Command, commands.Command]):
         return outcome
 
     def _read(self, scope: Scope, output: CommandOutput) -> CommandResult:
-        """Put its captures in the store, and give its result; or raise why it has failed."""
+        """Store the captures and return the result, or raise the reason why the step failed."""
         logs = scope.effects.recorder.logs
 
         def search(pattern: re.Pattern[str]) -> re.Match[str] | None:
@@ -115,7 +115,7 @@ class Node(StepNode[steps.Command, commands.Command]):
             if output.stdout.size > DATA_BYTES:
                 raise StepError("schema", "its stdout is over the limit of 64 MiB for JSON")
             try:
-                problems = json_schemas.misfits(result["json"], self.step.schema)
+                problems = json_schemas.validation_errors(result["json"], self.step.schema)
             except (ValueError, RecursionError) as error:
                 raise StepError("schema", f"its stdout is not JSON: {error}") from None
             if problems:
@@ -124,7 +124,7 @@ class Node(StepNode[steps.Command, commands.Command]):
 
 
 def _last_lines(**tails: str) -> list[str]:
-    """Either stream may hold the cause: tests fail on stdout, and warn on stderr."""
+    """Show both streams: tests report failures on stdout, and warnings on stderr."""
     shown = {name: on_screen(tail).rstrip().splitlines()[-10:] for name, tail in tails.items()}
     if not all(shown.values()):
         return [line for lines in shown.values() for line in lines]
@@ -138,7 +138,7 @@ def _verdict(scope: Scope, output: CommandOutput) -> str | None:
 
 
 def _warn_of_near_verdict(scope: Scope, output: CommandOutput) -> None:
-    """Its last line is where a script that meant to give one would have put it."""
+    """Warn if the last line looks like an attempt at a verdict."""
     line = output.stdout.tail(scope.effects.recorder.logs, 200).rstrip().rpartition("\n")[2]
     mentions = filter(verdicts.is_in_capitals, verdicts.MENTION.finditer(line))
     if output.exit == 0 and (mention := next(mentions, None)):

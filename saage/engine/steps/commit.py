@@ -51,7 +51,7 @@ class _Made(Struct, frozen=True):
 
 
 _PLAN, _MADE = Kind("commit_plan", Plan), Kind("commit_made", _Made)
-_HAS_HOOKS, _LANDED = Kind("has_hooks", bool), Kind("commit_landed", bool)
+_HAS_HOOKS, _BRANCH_MOVED = Kind("has_hooks", bool), Kind("commit_landed", bool)
 
 
 class Node(StepNode[steps.Commit, _Request]):
@@ -82,7 +82,7 @@ class Node(StepNode[steps.Commit, _Request]):
 
 
 class _Round:
-    """The commit is on record before anything refers to it, so a resume lands that same one."""
+    """One attempt. The commit is recorded before the branch moves, so a resume reuses it."""
 
     def __init__(self, scope: Scope, tracker: Tracker, repository: UserRepository, number: int):
         self._scope, self._tracker, self._repository = scope, tracker, repository
@@ -112,8 +112,8 @@ class _Round:
         if not made.commit:
             notice_once(effects.at("told"), f"{path}: there is nothing to commit")
             return Outcome(result=None, passes=True)
-        landing = partial(commit.move_branch, repository, made.plan, made.commit)
-        if not await self._once("landed", _LANDED, landing):
+        moving = partial(commit.move_branch, repository, made.plan, made.commit)
+        if not await self._once("landed", _BRANCH_MOVED, moving):
             return None
         where = plan.branch.removeprefix("refs/heads/") or "a detached HEAD"
         notice_once(effects.at("told"), f"{path}: committed {made.commit[:12]} to {where}")
@@ -155,7 +155,7 @@ class _Round:
     async def _run_hooks(
         self, effects: Effects, plan: Plan, hooks: dict[str, Path], variables: dict[str, str]
     ) -> CommandOutput:
-        """As a command, so that a hook which has stashed the user's work outlives a kill."""
+        """Run them as a command, so a hook that has stashed the user's work survives a kill."""
         scope, tracker, repository = self._scope, self._tracker, self._repository
         file = quoted_path(str(self._message))
         arguments = {"prepare-commit-msg": f"{file} message", "commit-msg": file}

@@ -1,4 +1,4 @@
-"""`counting_loop`: a body, until a condition holds or the cap is reached."""
+"""`counting_loop`: repeats a body until `exit_when` is true or `max_iterations` is reached."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class _Loop:
     scope: Scope
     cap: int
     metrics: dict[str, Any]
-    records: list[StepFinished] = field(default_factory=list)  # of the latest pass
+    records: list[StepFinished] = field(default_factory=list)  # of the latest iteration
 
 
 class Node(StepNode[steps.CountingLoop, int]):
@@ -49,7 +49,7 @@ class Node(StepNode[steps.CountingLoop, int]):
 
     async def _run_body(self, loop: _Loop) -> str:
         scope, metrics, exit_when = loop.scope, loop.metrics, self.step.exit_when
-        # A pass that has begun is always completed, so a resume ends the loop at the same one.
+        # A started iteration always completes, so a resume ends the loop at the same one.
         if orders_of(scope.effects) and not scope.has_begun_pass(metrics["iterations"] + 1):
             metrics["exit_reason"] = "finish"
             return "done"

@@ -29,7 +29,7 @@ from saage.spec.flow import Budget, Flow
 
 
 class Closing(Struct, frozen=True):
-    """Why `finally` began. A resume carries on with it only if the flow ends the same way."""
+    """Why `finally` started. A resume continues it only if the flow ends the same way."""
 
     status: str
     try_number: int = field(name="reopenings")
@@ -102,17 +102,17 @@ class FlowRunner:
             effects=replace(scope.effects, limits=(), cleanup=True),
             prefix=_closing_path(scope, number),
             role=None,
-            may_park=scope.may_park and not cut_short,
+            may_pause=scope.may_pause and not cut_short,
         )
         halt = None
         for node in self._cleanup:
             try:
                 if (record := await node.run_in(scope)).stops:
-                    if cut_short:  # no record of this flow will hold it
+                    if cut_short:  # this flow will have no record to report it in
                         scope.warn(f"`finally` stopped, because {record.path} failed")
                     return record.failure
             except Halt as stop:
-                halt = stop  # an agent that cannot run must not keep a box from being shut down
+                halt = stop  # an agent that cannot run must not block later clean-up steps
         if halt is not None and not cut_short:
             raise halt
         return None
@@ -168,7 +168,7 @@ class Node(StepNode[steps.SubFlow, dict[str, Any]]):
 
 
 def _is_set(scope: Scope, written: object) -> bool:
-    """An unset name stays so in the sub-flow, whose commands would take "" for a real value."""
+    """An unset name stays unset in the sub-flow, whose commands would treat "" as a real value."""
     if not isinstance(written, str):
         return True
     _, unset = templates.render_noting(written, scope.store, scope.warn)

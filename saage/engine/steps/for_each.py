@@ -1,4 +1,4 @@
-"""`for_each`: a body for each item, each with a store of its own."""
+"""`for_each`: runs a body for each item, each with its own store."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ class Node(StepNode[steps.ForEach, FanOut]):
 
 
 class Item(steps.BaseStep, frozen=True, kw_only=True, tag="item"):
-    """One item's run of the body. It is a step to the ledger, so it resumes like one."""
+    """One item's run of the body. It is recorded as a step, so it resumes like one."""
 
     body: tuple[steps.Step, ...]
 
@@ -119,7 +119,7 @@ class ItemNode(StepNode[Item, None]):
 
 
 async def _pinned(scope: Scope, items: list[Any]) -> list[Any]:
-    """The list that this fan-out began with. If it has changed, results stay with their items."""
+    """The recorded items. If a resume changed the list, only the changed items run again."""
 
     def outdated(pinned: list[Any]) -> list[str] | None:
         if not scope.run.may_have_changed:

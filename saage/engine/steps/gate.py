@@ -40,7 +40,7 @@ class Node(StepNode[steps.Gate, str]):
 
 
 async def _ask(scope: Scope, prompt: str) -> None:
-    """Once, unless a resume with another flow or other knobs changes what rejecting does."""
+    """Record the question. Ask again only if a resume changed what rejecting does."""
     effects, sentence = scope.effects, scope.rejection.sentence
     if effects.intent(effect_kinds.QUESTION) is not None:
         asked = await effects.question(prompt)
@@ -52,7 +52,7 @@ async def _ask(scope: Scope, prompt: str) -> None:
 
 
 async def _show_changes(scope: Scope) -> bool:
-    """Returns whether there are any."""
+    """List the files changed so far, and return whether there are any."""
     command = ["saage", "diff", scope.run.run_id]
     if scope.isolation.worktrees:
         changed = await _changes_in_worktree(scope)
@@ -67,7 +67,7 @@ async def _show_changes(scope: Scope) -> bool:
 
 
 async def _changes_in_worktree(scope: Scope) -> dict[str, str]:
-    """Commits its files as they are, and records that for whoever reviews them."""
+    """Commit the worktree's current files, and record the commit for the reviewer."""
     from saage.engine.worktrees.merge_target import MergeTarget, in_thread
     from saage.workspace.gate_changes import COMMITS, PART, Commits
 

@@ -62,7 +62,7 @@ class _Graph:
 
     def next_branch(self) -> Branch | None:
         for step_id in self._sorter.get_ready():
-            # On resume, branches that were under way get their slots back first.
+            # On resume, branches that were running get their slots back first.
             is_new = self._scope.started(self._nodes[step_id].path_in(self._scope)) is None
             heapq.heappush(self._ready, (is_new, self._place[step_id], step_id))
         return self._run(heapq.heappop(self._ready)[2]) if self._ready else None

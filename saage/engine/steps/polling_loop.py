@@ -27,7 +27,7 @@ class _Loop:
     scope: Scope
     interval: float
     outcome: Outcome
-    earlier_polls: int  # those of tries that failed; what they said must not end this one too
+    earlier_polls: int  # from failed tries; their verdicts must not end this try too
     number: int = 0  # of the latest poll
     records: list[StepFinished] = field(default_factory=list)  # of the steps that gave its verdict
 
@@ -90,14 +90,14 @@ class Node(StepNode[steps.PollingLoop, Timing]):
 
     async def _wait(self, loop: _Loop) -> str:
         effects = loop.scope.effects
-        if loop.scope.iterations_begun == loop.number:  # else the next poll is on record already
+        if loop.scope.iterations_begun == loop.number:  # else the next poll is recorded already
             waited = effects.recorder.clock() - loop.records[-1].clock
             await effects.pause(loop.interval - waited)
         return "again"
 
 
 def _ending(scope: Scope, records: list[StepFinished], outcome: Outcome) -> Outcome:
-    """What the last poll makes of the loop."""
+    """The loop's outcome, given its last poll."""
     last, metrics = records[-1], outcome.metrics
     if verdicts.verdict(records) == "fail":
         metrics["exit_reason"] = "job_failed"

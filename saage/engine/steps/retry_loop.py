@@ -112,7 +112,7 @@ class Node(StepNode[steps.RetryLoop, int]):
         return loop.after_miss([last]) if last.stops else "check"
 
     async def _run_check(self, loop: _Loop) -> str:
-        scope = replace(loop.attempt().asked_for("check"), retried=None)  # a judge starts anew
+        scope = replace(loop.attempt().asked_for("check"), retried=None)  # a checker starts fresh
         records = await self._check.run(scope)
         if not verdicts.passes(records):
             return loop.after_miss(records)

@@ -88,7 +88,7 @@ def render_value(value: Any, names: Names, warn: Warn) -> Any:
         return render(value, names, warn)
     result = value_of(value, names, _Blanks(warn))
     if isinstance(result, str) and value != value.strip():
-        # Text keeps the white space round its braces; a number or a list drops it.
+        # Text keeps the white space around its braces; a number or a list drops it.
         return render(value, names, lambda _: None)
     return result
 
@@ -135,7 +135,7 @@ def template_names(text: str) -> frozenset[str]:
 
 
 def command_names(text: str) -> frozenset[str]:
-    """As `template_names`, and refuses a `{{ }}` that stands where no value could."""
+    """Like `template_names`, but also refuses a `{{ }}` in a place where no value can go."""
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise TemplateProblem("a command cannot contain a NUL character", line)

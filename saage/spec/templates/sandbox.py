@@ -40,7 +40,7 @@ class Missing(ChainableUndefined):
 
 
 class Blank(Missing):
-    """A missing value after its warning. It prints as nothing, and the template goes on."""
+    """A missing value after its warning. It prints as nothing, and rendering continues."""
 
     __slots__ = ()
 
@@ -55,7 +55,7 @@ class Blank(Missing):
 
 
 class MarkedBlank(Blank):
-    """A blank that prints a mark, to show where in the text it stands."""
+    """A blank that prints a mark, to show its position in the text."""
 
     __slots__ = ()
 
@@ -119,7 +119,7 @@ class PrintedValue(Output):
 
 
 def _capture(pieces: Iterable[str]) -> Output:
-    """The output of a macro or a block, in which values are still told from shell text."""
+    """The output of a macro or a block, with values still kept separate from shell text."""
     pieces = list(pieces)
     text = Output("".join(pieces))
     text.pieces = pieces

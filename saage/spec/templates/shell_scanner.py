@@ -52,7 +52,7 @@ class Hole(Struct):
     """The place of one `{{ }}` in a command."""
 
     quoting: Quoting
-    alone: bool = False  # It is a whole word, so a list may stand here as several.
+    alone: bool = False  # It is a whole word, so a list may expand to several here.
     integer: bool = False  # The shell would evaluate the text here.
     globs: bool = False  # dash ignores the quotes of a `${v#pattern}` in a here-document.
     reread: bool = False  # In backticks, `${ }` or the like, where shells differ on quotes.
@@ -65,7 +65,7 @@ class Delimiter(Struct, frozen=True):
 
 
 class Producer(NamedTuple):
-    """A command that writes into a pipe. It ends where the `|` stands."""
+    """A command that writes into a pipe. It ends at the `|`."""
 
     start: int
     end: int
@@ -83,11 +83,11 @@ class _HereDocument(Struct):
 
 
 class _Grammar:
-    """Follows words and operators, to know where each stands: `case`, brackets, pipelines."""
+    """Follows words and operators, to know the context of each: `case`, brackets, pipelines."""
 
     def __init__(self) -> None:
         self.start: int | None = None  # Where the current command of a pipeline began.
-        self._outer_starts: list[int | None] = []  # Those of the compound commands round it.
+        self._outer_starts: list[int | None] = []  # Those of the enclosing compound commands.
         self._closed_too_many = False
         self.is_in_a_condition = False
         # "(", "[[", "array", and a `case` as its "pattern" or its "branch".
