@@ -9,7 +9,7 @@ from msgspec import structs
 
 from saage.engine import climbed_skills
 from saage.engine.answers import asker
-from saage.engine.branches import Parked
+from saage.engine.branches import Paused
 from saage.engine.scope import Scope
 from saage.errors import Halt
 from saage.harness import skill_tools
@@ -81,7 +81,7 @@ def commands_of(scope: Scope, bench: Workbench) -> AbstractAsyncContextManager[N
 
 def _is_pause(stop: BaseException) -> bool:
     """Background commands survive an outage or a question, but not a used-up budget."""
-    return isinstance(stop, Parked) or (isinstance(stop, Halt) and stop.kind == "provider")
+    return isinstance(stop, Paused) or (isinstance(stop, Halt) and stop.kind == "provider")
 
 
 async def with_tools(

@@ -8,7 +8,7 @@ from functools import partial
 
 import msgspec
 
-from saage.engine.branches import Parked
+from saage.engine.branches import Paused
 from saage.engine.scope import Scope
 from saage.runs import effect_kinds
 from saage.runs.effect_kinds import ChatMessage
@@ -123,9 +123,9 @@ async def _wait(
                     return answer
                 if not scope.may_pause:
                     return None
-                if gate_waits.parked or gate_waits.is_complete(recorder):
-                    gate_waits.parked.add(effects.path)
-                    raise Parked
+                if gate_waits.paused or gate_waits.is_complete(recorder):
+                    gate_waits.paused.add(effects.path)
+                    raise Paused
             await asyncio.sleep(_POLL_SECONDS)
         return answer
     finally:

@@ -14,7 +14,7 @@ from saage.runs.recorder import Recorder
 Branch = Coroutine[Any, Any, object]
 
 
-class Parked(BaseException):
+class Paused(BaseException):
     """The run is paused until a person answers a gate or an agent's question."""
 
 
@@ -22,7 +22,7 @@ class GateWaits:
     """Tracks the branches that are waiting at a gate, or behind a branch that may be at one."""
 
     def __init__(self) -> None:
-        self.parked: set[str] = set()  # the paths of the gates that paused the run
+        self.paused: set[str] = set()  # the paths of the gates that paused the run
         self.gates: set[Subject] = set()  # the answers that they wait for
         self.queued: set[Callable[[], bool]] = set()  # each is true while its branch is blocked
 
@@ -62,7 +62,7 @@ async def run_branches(
             running.remove(task)
             if stop := task.exception():
                 stops.append(stop)
-                may_start &= past_gates and isinstance(stop, Parked)
+                may_start &= past_gates and isinstance(stop, Paused)
     finally:
         try:
             for task in running:
@@ -76,5 +76,5 @@ async def run_branches(
 
 def _urgency(stop: BaseException) -> int:
     """Lower is more urgent. An unexpected exception comes first."""
-    kinds = (Halt, TimeUp, Parked)
+    kinds = (Halt, TimeUp, Paused)
     return next((rank for rank, kind in enumerate(kinds, 1) if isinstance(stop, kind)), 0)

@@ -36,7 +36,7 @@ from saage.runs.recorder import Recorder
 from saage.runs.records import FORMAT, Notice, Retired, RunCreated, RunEnded, RunOpened
 from saage.runs.result import RunResult, writers_of
 from saage.runs.run_list import announced
-from saage.runs.steering import take_in
+from saage.runs.steering import read_inbox
 from saage.shell import commands
 from saage.shell.launch_state import this_system
 from saage.shell.pool import Shells
@@ -224,7 +224,7 @@ async def resumed(opened: Opened, resume: Resume, hooks: Hooks) -> AsyncIterator
         _record_opening(run, definition, given, values, outlived)
         if loops:  # through the inbox, so that a kill cannot leave one of them without its order
             folder.inbox.queue_finish(Finish(loops, history.lines, is_stopped=True))
-        take_in(recorder)
+        read_inbox(recorder)
         if redone and redone.then:
             recorder.append(Notice(text=order_line(redone.then, history), warning=False))
         for warning in files.warnings() if files else ():

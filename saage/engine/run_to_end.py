@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from saage.engine.abandon import stop_commands, withdraw_gates
-from saage.engine.branches import Parked
+from saage.engine.branches import Paused
 from saage.engine.node import StepNode, unexpected_halt
 from saage.engine.run_context import RunContext
 from saage.engine.scope import Isolation, Scope
@@ -26,7 +26,7 @@ from saage.runs.ledger import LedgerReader
 from saage.runs.recorder import Recorder
 from saage.runs.records import Failure, Notice, RunEnded, RunStatus, StepFinished
 from saage.runs.result import RunResult, provided_names
-from saage.runs.steering import take_in, warn_of_undelivered
+from saage.runs.steering import read_inbox, warn_of_undelivered
 from saage.shell import commands
 from saage.spec.steps import BaseStep
 from saage.threads import to_its_end
@@ -124,8 +124,8 @@ async def _walk(run: RunContext) -> StepFinished:
     )
     try:
         record = await RootNode(run.flow, hydrate).run_in(scope)
-    except Parked:
-        withdraw_gates(run.recorder, paths.ROOT, but=run.gate_waits.parked)
+    except Paused:
+        withdraw_gates(run.recorder, paths.ROOT, but=run.gate_waits.paused)
         raise
     withdraw_gates(run.recorder, paths.ROOT)  # such as a gate that was removed under --force
     return record
@@ -144,7 +144,7 @@ async def _heartbeat(recorder: Recorder, walk: asyncio.Task[Any]) -> None:
                 _note_cancelling(recorder)
                 walk.cancel()
         with suppress(OSError, Halt):  # a full disk has already stopped the run
-            take_in(recorder)
+            read_inbox(recorder)
 
 
 def _note_cancelling(recorder: Recorder) -> None:
@@ -159,7 +159,7 @@ def _ending(
     try:
         failure = walk.result().failure
         return "failed" if failure else "completed", failure
-    except Parked:
+    except Paused:
         return "waiting", None
     except asyncio.CancelledError:
         if interrupted or halt is None:

@@ -55,7 +55,7 @@ class SaidLog(dict[str, SaidState]):
     def texts(self, heard: Effect) -> list[str]:
         return [self[id_].message.text for id_ in effect_kinds.HEARD.read(heard).ids]
 
-    def unheard(self) -> list[Said]:
+    def undelivered(self) -> list[Said]:
         return [state.message for state in self.values() if not state.heard_by]
 
 

@@ -29,7 +29,7 @@ _FROM_THE_USER = (
 )
 
 
-def take_in(recorder: Recorder) -> None:
+def read_inbox(recorder: Recorder) -> None:
     """Record the queued messages, each once. A file is removed only after its record is synced."""
     history, inbox = recorder.history, recorder.inbox
     if paths.ROOT not in history.steps:
@@ -50,8 +50,8 @@ def take_in(recorder: Recorder) -> None:
 
 def waiting_for(recorder: Recorder, step: str) -> list[Said]:
     """The messages that no agent has received, and that this step may receive."""
-    take_in(recorder)
-    return [said for said in recorder.history.said.unheard() if is_for(said, step)]
+    read_inbox(recorder)
+    return [said for said in recorder.history.said.undelivered() if is_for(said, step)]
 
 
 def record_said(recorder: Recorder, said: Said) -> None:
@@ -63,10 +63,10 @@ def record_said(recorder: Recorder, said: Said) -> None:
 
 
 def warn_of_undelivered(recorder: Recorder, status: RunStatus) -> None:
-    take_in(recorder)
+    read_inbox(recorder)
     if status in ("completed", "failed", "cancelled"):
         then = "" if status == "completed" else "; it is kept for a resume"
-        for said in recorder.history.said.unheard():
+        for said in recorder.history.said.undelivered():
             whom = f" for {said.to}" if said.to else ""
             recorder.warn(f"no agent got your message{whom}{then}: {one_line(said.text, 200)}")
 
@@ -104,7 +104,7 @@ class Listener:
     def hear(self, place: Effects, *, is_past: bool) -> str:
         """The messages for the model call at `place`: recorded ones and, unless `is_past`, new."""
         if not is_past:
-            take_in(self._recorder)
+            read_inbox(self._recorder)
         if not self._history.said:
             return ""
         before = len(self.ids)
@@ -122,7 +122,7 @@ class Listener:
         """Whether `hear` would return anything there."""
         if is_past:
             return place.at("heard[1]").effect is not None
-        take_in(self._recorder)
+        read_inbox(self._recorder)
         return bool(self._due())
 
     def text_of(self, ids: Iterable[str]) -> str:

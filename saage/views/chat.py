@@ -69,7 +69,7 @@ class ChatView:
     @property
     def unread(self) -> list[str]:
         """What the person has sent, and the agent has yet to get."""
-        return [said.text for said in self._report.history.said.unheard()]
+        return [said.text for said in self._report.history.said.undelivered()]
 
     def message(self, number: int) -> str:
         return effect_kinds.MESSAGE.read(self._messages[number - 1]).text

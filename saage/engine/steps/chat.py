@@ -15,7 +15,7 @@ from pocketflow import AsyncNode
 from saage.config import saage_home
 from saage.engine.abandon import stop_commands
 from saage.engine.answers import ask_permission, message_at
-from saage.engine.branches import Parked
+from saage.engine.branches import Paused
 from saage.engine.continuation import prompt_in_chat
 from saage.engine.node import Cycle, Hydrate, Stage, StepNode
 from saage.engine.outcome import Outcome, StepFailed, kept_on_failure
@@ -139,7 +139,7 @@ class _Reply(agent.Node):
                 if stop in recorder.inbox:
                     break
             else:
-                if not (stop in recorder.inbox and isinstance(working.exception(), Parked)):
+                if not (stop in recorder.inbox and isinstance(working.exception(), Paused)):
                     return working.result()
             kind, why, written = INTERRUPTED, "you stopped it", setup.draft.text
         except Halt as halt:

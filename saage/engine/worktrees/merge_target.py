@@ -18,7 +18,7 @@ from typing import ParamSpec, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from saage.engine.branches import Parked
+from saage.engine.branches import Paused
 from saage.engine.run_context import RunContext
 from saage.engine.scope import Isolation, Scope
 from saage.engine.worktrees.variables import variables_in
@@ -88,8 +88,8 @@ async def wait_while(scope: Scope, is_blocked: Callable[[], bool]) -> None:
     """Wait for another branch. If that one is at a gate, the run can still pause."""
     gate_waits = scope.run.gate_waits
     while is_blocked():
-        if gate_waits.parked:
-            raise Parked
+        if gate_waits.paused:
+            raise Paused
         scope.effects.check(budget=False)
         gate_waits.queued.add(is_blocked)
         try:

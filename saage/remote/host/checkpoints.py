@@ -39,7 +39,7 @@ from saage.runs.records import (
     RunOpened,
     StepFinished,
 )
-from saage.runs.steering import take_in
+from saage.runs.steering import read_inbox
 from saage.shell import commands
 
 T = TypeVar("T")
@@ -222,7 +222,7 @@ async def _close_ledger(opened: Opened) -> None:
             for path, launch in launches.items():
                 intent = history.intents[path]
                 await _settle(launch, Effects(recorder, intent.step, intent.part))
-        take_in(recorder)
+        read_inbox(recorder)
         interrupted = RunEnded(status="interrupted", position=history.position, usage=history.usage)
         recorder.append(ended or interrupted)
         recorder.sync_now()
