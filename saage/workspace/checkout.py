@@ -84,7 +84,7 @@ class Checkout:
     def others(self) -> list[str]:
         """The files, links and folders that the last `look` found changed or added."""
         paths = (self._strays | self._lost()) - {".git"}
-        known = {"", *self._folders}  # the rest may lie behind a link
+        known = {"", *self._folders}  # any other folder may be behind a link
         return [
             path
             for path in paths
@@ -149,7 +149,7 @@ class Checkout:
         for prefix in sorted(self._folders.keys() - self._wanted - {""}, reverse=True):
             del self._folders[prefix]
             self._strays.add(prefix[:-1])
-            with suppress(OSError):  # it holds a stray
+            with suppress(OSError):  # it contains an unexpected file
                 os.rmdir(self.top / prefix)
         # Not through the worktree's own git folder, whose filters the step may have set.
         with self._git.on(self.top, self._git.folder).scratch(self.index.parent) as (git, scratch):

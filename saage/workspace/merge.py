@@ -28,7 +28,7 @@ _DRAFT, _EXECUTABLE = ".saage-landing", "100755"
 
 
 class Landing(Struct, frozen=True):
-    """The plan for writing a merge into a folder. The ledger holds it as an intent."""
+    """The plan for writing a merge into a folder. It is saved in the ledger first."""
 
     top: str  # the folder that it changes
     old: str  # the commit that the folder is at

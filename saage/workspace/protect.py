@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
 
@@ -234,6 +234,7 @@ class _Restorer:
         self.store, self.state = ContentStore(files.keep), files.state
         self.links = {path for path, state in before.items() if state.startswith("link:")}
         self.lost: set[str] = set()
+        self._has_same_target = partial(_has_same_target, self.workspace, before)
 
     def restore_known(self) -> None:
         # Parents first, and a link's target before all that is reached through the link.
@@ -270,9 +271,6 @@ class _Restorer:
         journal = self.replaced / _JOURNAL
         lines = journal.read_text().split("\n") if journal.exists() else []
         return sorted({json.loads(line)[0] for line in lines if line.endswith('"]')})
-
-    def _has_same_target(self, link: str) -> bool:
-        return _has_same_target(self.workspace, self.before, link)
 
     def _log_change(self, path: str) -> None:
         self.replaced.mkdir(parents=True, exist_ok=True)

@@ -87,7 +87,7 @@ class Repository:
         """Commit the workspace's current files, without the `excluded` and ignored paths."""
         if self.user is None:
             names = self.unignored(self._bare.on(self.top, self.folder), excluded)
-        else:  # outside the workspace, only tracked files: the repository may be a whole home
+        else:  # outside the workspace, only tracked files: the repository may be all of $HOME
             names = self.unignored(self.user, excluded, self.prefix.as_posix())
         tree = self.write_tree(self.top, names, self.folder / "workspace-index")
         head = self.user.resolve("HEAD") if self.user else None

@@ -152,7 +152,7 @@ class Tracker:
                 self._write_or_halt(self.snapshots.end, work)
 
     async def scan(self, seen_by: str = paths.ROOT) -> None:
-        """Take a snapshot. Branches that ask while one is under way share the next."""
+        """Take a snapshot. Branches that ask while one is being taken share the next."""
         asked_after = self._scans
         async with self._lock:
             if self._scans != asked_after or self.snapshots.too_large:

@@ -99,12 +99,12 @@ def review(policy: Policy, setup: Setup, best: Trial, trial: Trial, diff: str) -
     )
 
 
-def headline(record: Mapping[str, Any], beside: float | None) -> str:
-    """One experiment, for the screen. `beside` is the score that it had to beat."""
+def headline(record: Mapping[str, Any], to_beat: float | None) -> str:
+    """One experiment, for the screen."""
     score = record["score"]
     scored = "no score"
     if score is not None:
-        scored = f"{record['metric']} {figures(score, beside or score)[0]}"
+        scored = f"{record['metric']} {figures(score, to_beat or score)[0]}"
     if record["round"] == 0:
         return f"the baseline: {scored}"
     fate = f"dropped ({_excerpt(record['reason'], 160)})"

@@ -257,9 +257,8 @@ class _Visit:
         if not isinstance(step, steps.Agent) or step.fresh:
             return None
         earlier = scope.previous_attempt()
-        if not (
-            earlier and earlier.failure and (place := scope.effects.of_earlier_step(earlier.path))
-        ):
+        place = scope.effects.of_earlier_step(earlier.path) if earlier and earlier.failure else None
+        if not place:
             return None
         with place.read_back():
             return place.at("unfinished").recorded(_UNFINISHED)
