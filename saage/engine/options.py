@@ -190,8 +190,8 @@ def resumed_settings(earlier: Settings, resume: Resume) -> Settings:
     )
 
 
-def absolute(place: Place, base: Path = Path()) -> str | None:
-    return None if place is None else str((base / os.path.expanduser(place)).resolve())
+def absolute(place: Place) -> str | None:
+    return None if place is None else str(Path(os.path.expanduser(place)).resolve())
 
 
 def _default_workspace(start: Start, flow: Flow, typed: Mapping[str, Any]) -> Path:

@@ -121,7 +121,7 @@ def _rent(history: History, path: str, now: float) -> float:
 
 def _used_up(key: str, limit: str, used: str) -> Halt:
     how = f"; raise it with `--budget {key}=N`"
-    return Halt("budget", f"the budget of {limit} is used up ({used} used)", cli=how)
+    return Halt("budget", f"the budget of {limit} is used up ({used} spent)", cli=how)
 
 
 class Tariff(NamedTuple):

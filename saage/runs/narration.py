@@ -135,7 +135,7 @@ def _finished(record: StepFinished, usage: Usage | None) -> Line:
     if (failure := record.failure) is None:
         return Line("good", f"+ {record.path} ok ({facts_text})")
     own = paths.within(record.path, failure.step)
-    why = _first_line(failure.message) if own else f"because {failure.step} did"
+    why = _first_line(failure.message) if own else f"because {failure.step} failed"
     suffix = "; continuing" if record.tolerated else ""
     if own and failure.kind == "rejected":
         return Line("bad", f"x {record.path}: {why} ({facts_text}){suffix}")

@@ -76,7 +76,7 @@ def failed_command(stderr: str, code: int) -> str | None:
     name = failures[-1][0]
     return (
         f"`{name}` exited with {code} in a pipeline. "
-        f"If that is no failure, write `{{ {name} || true; }} | ...`"
+        f"If that is expected, write `{{ {name} || true; }} | ...`"
     )
 
 

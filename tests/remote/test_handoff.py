@@ -295,7 +295,7 @@ def test_two_first_handoffs_at_once_and_rent_in_the_budget(laptop):
     assert [finish(process).code for process in both] == [0, 0]
     laptop.wait("failed")
     error = laptop.status()["error"]
-    assert error["kind"] == "budget" and "of rent" in error["message"]
+    assert error["kind"] == "budget" and "of machine rental" in error["message"]
     laptop.remote("resume", "r", "--budget", "usd=10000")
     laptop.wait()
     assert laptop.remote("status", "other", "--json").json["status"] == "completed"

@@ -104,7 +104,7 @@ class Node(StepNode[steps.Agent, Plan]):
     def _review(self, scope: Scope, answers: list[str]) -> str:
         reading, problems = self._read(answers), []
         if reading.schema_errors:
-            problems.append(f"Your answer does not fit the JSON schema: {reading.schema_errors}.")
+            problems.append(f"Your answer does not match the JSON schema: {reading.schema_errors}.")
         if reading.unmatched:
             problems.append(f"Your answer must contain text that matches {reading.unmatched}.")
         role = scope.role or ("check" if _is_in_doubt(scope, reading) else None)
@@ -136,7 +136,7 @@ def _problem(ending: Ending, reading: _Reading) -> tuple[FailureKind, str] | Non
     if ending.failure:
         return ending.failure[0], head_and_tail(ending.failure[1], _REASON_CHARS)
     if reading.schema_errors:
-        return "schema", f"its answer does not fit the schema: {reading.schema_errors}\n{said}"
+        return "schema", f"its answer does not match the schema: {reading.schema_errors}\n{said}"
     if reading.unmatched:
         return "no_match", f"nothing in its answer matches {reading.unmatched}\n{said}"
     return None

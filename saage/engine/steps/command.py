@@ -119,7 +119,7 @@ class Node(StepNode[steps.Command, commands.Command]):
             except (ValueError, RecursionError) as error:
                 raise StepError("schema", f"its stdout is not JSON: {error}") from None
             if problems:
-                raise StepError("schema", f"its stdout does not fit the schema: {problems}")
+                raise StepError("schema", f"its stdout does not match the schema: {problems}")
         return result
 
 

@@ -40,7 +40,7 @@ def test_a_tool_call_a_second_asking_and_usage_counted_once(
     ]
     first, second = fakes.starts
     assert first["prompt"].startswith("--help me") and "--help" not in " ".join(first["argv"])
-    assert "does not fit the JSON schema" in second["prompt"]
+    assert "does not match the JSON schema" in second["prompt"]
     if goes_on:
         assert goes_on in second["argv"] and "--help me" not in second["prompt"]
     else:
