@@ -139,7 +139,7 @@ def test_much_output_is_read_only_when_it_is_asked_for(project):
     assert peak < 5_000_000 < len(json.dumps(asked.shared))
     saage.prune_runs(0)
     assert len(asked.shared["results"]["e"]) == 40
-    with pytest.raises(saage.UsageError, match="pruned"):
+    with pytest.raises(saage.UsageError, match="before you prune"):
         json.dumps(unasked.shared)
 
 

@@ -29,7 +29,7 @@ def test_launch_answer_a_gate_and_redo_a_step(page, served):
         flow.write("\n# changed\n")
     page.click("[data-step=build]")
     expect(page.locator(".step-heading")).to_contain_text("build")
-    for name in ("Redo from here", "Redo", "Go on"):
+    for name in ("Redo from here", "Redo", "Continue"):
         button(page, name).click()
     expect(page.locator("#status")).to_have_text("waiting")
     job = re.search(r"/jobs/(\w+)", page.url)[1]

@@ -229,7 +229,7 @@ def test_a_climb_with_a_crash_gets_more_rounds_and_its_report_fits_a_phone(page,
     expect(page.locator(".step-heading")).to_contain_text("climb[1]/judge")
     page.get_by_label("How many more rounds").fill("1")
     button(page, "More rounds").click()
-    button(page, "Go on").click()
+    button(page, "Continue").click()
     expect(page.locator(".cells a").nth(2)).to_have_class("ok")
     served.until(job, "completed")
     assert (folder / "value").read_text() == "2000.25\n"
