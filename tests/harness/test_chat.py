@@ -269,8 +269,8 @@ def test_on_a_terminal(project, model):
     model.queue("Hello there.", "Second answer.", "Third answer.")
     with closing(Terminal([*SAAGE, "run", "chat", "Hi", "--run-id", "r"])) as terminal:
         terminal.type("More\n")  # before it has answered
-        terminal.expect(r"(?s)Hello there\..*Ctrl-D.*  > ")
-        terminal.expect(r"(?s)Second answer\..*  > ")
+        terminal.expect(r"(?s)Hello there\..*?Ctrl-D.*?  > ")
+        terminal.expect(r"(?s)Second answer\..*?  > ")
         terminal.type("/later\n")
         assert terminal.exit_code() == 3
     with closing(Terminal([*SAAGE, "say", "r", "Back"])) as terminal:
