@@ -45,8 +45,7 @@ def command_text(scope: Scope, step: steps.Command) -> CommandText:
 def _refuse_unset(
     scope: Scope, step: steps.Command, command: templates.RenderedCommand, name: str
 ) -> None:
-    from saage.harness.policy import refusal
-    from saage.harness.policy.file_changes import file_changer
+    from saage.harness.policy import file_changer, refusal
 
     if command.unset and (reason := refusal(command.shown, scope.run.config.command_policy)):
         message = f"it reads an undefined name ({', '.join(command.unset)}), and would run as"

@@ -1,7 +1,7 @@
-"""What an agent with file or command tools is told besides the flow's own text.
+"""The prompt that an agent with file or command tools gets besides the flow's own text.
 
-It comes in sections, each under a heading. A run stores each section once, and a conversation
-records which it was given, so that a replay says the same whatever has changed since.
+It has sections, each under a heading. A run stores each section once, and a conversation records
+which ones it got, so a resume sends the same prompt even if the files have changed since.
 """
 
 from __future__ import annotations
@@ -26,12 +26,12 @@ from saage.workspace.walk import repository_top
 _WRITING = {"write_file", "append_file", "edit_file", "delete_file"}
 _WORKSPACE_TOOLS = set(DEFAULT_TOOLS)
 _FITS_ANY_WINDOW = 2000
-_BEGAN = "# When you began"
+_START_HEADING = "# State when you started"
 _SYSTEMS = {"Darwin": "macOS"}
 
 
 def system_text(sections: Sequence[str], own: str) -> str:
-    """What agents have in common comes first, since providers cache by prefix."""
+    """The text that agents share comes first, since providers cache by prefix."""
     if not sections:
         return own
     *stable, state = sections
@@ -42,7 +42,7 @@ def heading(section: str) -> str:
     return section.partition("\n")[0]
 
 
-class _Latest:
+class _Cache:
     key: object = None
     sections: list[str]
 
@@ -55,35 +55,37 @@ class BasePrompt:
         self._applies = not _WORKSPACE_TOOLS.isdisjoint(tools)
 
     async def record(self, place: Effects, earlier: Iterable[str]) -> None:
-        """Put its sections on record, less those that the conversation has had `earlier`."""
+        """Record the sections, except those that the conversation already got `earlier`."""
         if not self._applies:
             return
-        told = {heading(section): section for section in earlier}
-        sections = [each for each in self._stable(place) if told.get(heading(each)) != each]
-        if _BEGAN not in told:
-            sections.append(f"{_BEGAN}\nIt was {date.today()}. {await self._git(place)}".strip())
+        known = {heading(section): section for section in earlier}
+        sections = [each for each in self._stable(place) if known.get(heading(each)) != each]
+        if _START_HEADING not in known:
+            sections.append(
+                f"{_START_HEADING}\nThe date was {date.today()}. {await self._git(place)}".strip()
+            )
         shared_texts.record(place, sections)
 
     def _stable(self, place: Effects) -> list[str]:
-        """Agents that are alike share these, until the run does something that may change them."""
+        """Cached for agents with the same setup, until the run may have changed the files."""
         bench, recorder = self._bench, place.recorder
-        alike = (bench.workspace, bench.protect, bench.grant, bench.instructions, self._window)
-        key = (*alike, list(self._tools), not bench.chat, recorder.history.last_action_on)
-        latest = recorder.shared(_Latest, _Latest)
-        if latest.key != key:
+        setup = (bench.workspace, bench.protect, bench.grant, bench.instructions, self._window)
+        key = (*setup, list(self._tools), not bench.chat, recorder.history.last_action_on)
+        cache = recorder.shared(_Cache, _Cache)
+        if cache.key != key:
             folders = project_instructions.folders_down_to(bench.workspace, self._top)
             sections = (
-                "\n- ".join(("# How to work", *_conduct(self._tools, bool(bench.chat)))),
+                "\n- ".join(("# How to work", *_work_rules(self._tools, bool(bench.chat)))),
                 *self._instructions(place, folders if bench.instructions else ()),
-                "\n- ".join(("# Where you are", *_surroundings(bench, self._tools))),
+                "\n- ".join(("# Environment", *_environment(bench, self._tools))),
             )
-            latest.key, latest.sections = key, list(map(recorder.masker.text, sections))
-        return latest.sections
+            cache.key, cache.sections = key, list(map(recorder.masker.text, sections))
+        return cache.sections
 
     def record_sub_folders(
         self, place: Effects, calls: Sequence[ToolCall], is_known: Callable[[str], bool]
     ) -> None:
-        """Put on record the instructions of the folders that these calls worked in, if new."""
+        """Record any new project instructions from the folders that these calls worked in."""
         if not (self._applies and self._bench.instructions):
             return
         folders: dict[Path, None] = {}
@@ -121,26 +123,26 @@ class BasePrompt:
         return self._repository or self._bench.workspace
 
 
-def _conduct(tools: Collection[str], is_chat: bool) -> Iterator[str]:
+def _work_rules(tools: Collection[str], is_chat: bool) -> Iterator[str]:
     can_run = "run_command" in tools
     yield (
         "You are in a chat with a person, who reads Markdown. A reply with no tool call ends your"
         " turn, so keep going until you have done what was asked."
         if is_chat
         else "You are doing one step of an automated workflow. A reply with no tool call is your"
-        " final answer, so keep going until the task is done. Where this step's instructions differ"
-        " from this advice or the project's, they win."
+        " final answer, so keep going until the task is done. This step's instructions take"
+        " priority over this advice and over the project's instructions."
     )
     if is_chat:
         yield "Change files only if you are asked to. If you cannot tell what is wanted, ask."
     elif "ask_user" in tools:
         yield (
-            "A person answers ask_user, perhaps only after hours. Ask only what you cannot find out"
-            " or sensibly decide."
+            "A person answers ask_user, but that may take hours. Ask only what you cannot find out"
+            " or reasonably decide yourself."
         )
     else:
-        yield "Nobody can answer a question. Decide sensibly, and say what you assumed."
-    yield "Look before you conclude. Calls that do not depend on each other can go in one reply."
+        yield "Nobody can answer a question. Make a reasonable choice, and say what you assumed."
+    yield "Check the facts before you answer. You can make independent tool calls in one reply."
     if can_run or not _WRITING.isdisjoint(tools):
         yield (
             "If the task is to change something, fix the cause, follow the conventions around you,"
@@ -148,29 +150,27 @@ def _conduct(tools: Collection[str], is_chat: bool) -> Iterator[str]:
             " Leave no scratch files behind."
         )
     else:
-        yield "The file tools that you have only read."
+        yield "Your file tools are read-only."
     if can_run:
         yield "Verify your work by running it: the nearest tests first, then the wider checks."
     if can_run or "git_commit" in tools:
-        yield "Do not commit, push, switch branches, stash or discard changes unless told to."
-    unchecked = "" if is_chat else "Your answer is acted on, perhaps with nobody checking it. "
-    yield (
-        f"{unchecked}Give {'your answer' if is_chat else 'it'} in the form asked for,"
-        " and be plain about what failed, what is left and what you did not verify."
-    )
+        yield "Do not commit, push, switch branches, stash or discard changes unless known to."
+    if not is_chat:
+        yield "Your answer may be used without anyone checking it."
+    yield "Answer in the form asked for. Say what failed, what is left and what you did not verify."
     if "give_up" in tools:
         yield "If the task cannot honestly be done, call give_up with the reason."
 
 
-def _surroundings(bench: Workbench, tools: Collection[str]) -> Iterator[str]:
+def _environment(bench: Workbench, tools: Collection[str]) -> Iterator[str]:
     yield f"The workspace is {bench.workspace}. Relative paths start there."
     if bench.is_worktree:
         yield "It is a git worktree, made for this work. Files that git ignores may be missing."
     if bench.copy_of:
-        yield "It began with a commit of all the files as they then were, committed or not."
+        yield "It started from a commit of all the files, including uncommitted changes."
     if bench.linked:
         shared = _listed(map(str, bench.linked))
-        yield f"It has links to these, so a change there is a change to the user's own: {shared}"
+        yield f"These are links to the user's own files, so changes affect the originals: {shared}"
     if read_only := bench.access.description():
         yield read_only
     system = platform.system()
@@ -191,12 +191,12 @@ def _sandbox(bench: Workbench) -> Iterator[str]:
     more = "".join(f", {path}" for path in sandbox.paths)
     if sandbox.mode == "writes":
         yield (
-            "Have commands write only to the workspace, its git folder, temp, the active"
-            f" environment, caches{more}; a sandbox may refuse anything else, and sudo."
+            "Commands should write only to the workspace, its git folder, temporary folders, the"
+            f" active environment, caches{more}. A sandbox may block other writes, and sudo."
         )
     elif sandbox.mode == "workspace":
         network = "" if sandbox.network else " They have no network."
-        yield f"Commands can write only to the workspace, temp{more}.{network}"
+        yield f"Commands can write only to the workspace, temporary folders{more}.{network}"
 
 
 def _listed(patterns: Iterable[str]) -> str:

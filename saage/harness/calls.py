@@ -1,4 +1,4 @@
-"""Runs the tool calls of a turn, each once, and turns what comes of them into text."""
+"""Runs the tool calls of a turn, each once, and records their results."""
 
 from __future__ import annotations
 
@@ -25,12 +25,13 @@ from saage.runs.records import Attachment
 from saage.values import head_and_tail
 from saage.workspace.protection import at_work, writing
 
+# A resume rebuilds this note, so new wording would change the history of stored runs.
 _REPEATED = (
     "\n\nNote: you have now made this very call {} times, and it failed the same way each time. "
     "Do not repeat it; change the arguments or the approach."
 )
 _UNFINISHED = "ERROR: you ran out of time, so this call was stopped, or was never made."
-_STOPPED = "ERROR: your reply was stopped, so this call was cut short, or was never made."
+_STOPPED = "ERROR: your reply was stopped, so this call was interrupted, or was never made."
 
 
 class Caller:
@@ -41,7 +42,7 @@ class Caller:
     async def call_all(
         self, turn: Effects, calls: Sequence[ToolCall], limit: int
     ) -> list[ToolResult]:
-        """In order, except that neighbours that only read run at once."""
+        """In order, except that consecutive read-only calls run in parallel."""
         results: list[ToolResult] = []
         for at_once, group in groupby(enumerate(calls), lambda pair: self._is_concurrent(pair[1])):
             places = [(turn.at(f"tool[{index}]"), call) for index, call in group]
@@ -66,7 +67,7 @@ class Caller:
         return _recorded(effects, call.id) or ToolResult(call.id, missing, True)
 
     async def _perform(self, effects: Effects, call: ToolCall, limit: int) -> None:
-        # A call that is under way is seen to its end, even if the budget has run out since.
+        # A call that is under way may finish, even if the budget has run out since.
         intents, masker = effects.recorder.history.intents, effects.recorder.masker
         is_new = not any(paths.within(path, effects.path) for path in intents)
         if is_new:
@@ -78,7 +79,7 @@ class Caller:
                 _refuse_masks(call, masker)
             masker.watch(call_paths(call), self._bench.workspace)
             context = ToolContext(self._bench, effects, limit)
-            # A file tool has its one file recorded; any other that writes may change them all.
+            # A file tool snapshots its one file. Other tools that write may change any file.
             tracker = self._bench.tracker if tool.access == "full" else None
             is_work = may_write or call.name.startswith("git_")  # git runs what its config names
             async with (
@@ -97,7 +98,7 @@ class Caller:
         _record(effects, output, is_error, limit, may_read="read_file" in self._tools)
 
     def _files(self, call: ToolCall) -> list[Path]:
-        """What a file tool will change. There is nothing if it will refuse the path."""
+        """The file that a file tool will change, unless it will refuse the path."""
         if isinstance(path := call.arguments.get("path"), str):
             with suppress(ToolError, OSError):
                 return [writable(self._bench, path, follow=call.name != "delete_file")]
@@ -137,9 +138,9 @@ def call_paths(call: ToolCall) -> str:
 def _refuse_masks(call: ToolCall, masker: Masker) -> None:
     if mask := masker.mask_in(call.arguments):
         raise ToolError(
-            f"{mask} stands for a secret, and is never turned back into it, so nothing was done."
-            " Leave the mark out: edit the text around it, or have a command read the secret from"
-            " the file that holds it."
+            f"{mask} is a placeholder for a secret, and is never replaced with the real value, so"
+            " nothing was done. Leave it out: edit the text around it, or have a command read the"
+            " secret from its file."
         )
 
 
@@ -159,7 +160,7 @@ def _record(
     note = ""
     if len(text) > limit and may_read:
         attached.append(_attach(recorder, "result", "txt", text.encode(errors="replace")))
-        note = f"\n[read_file can show the whole: {recorder.logs / attached[-1].log}]"
+        note = f"\n[Use read_file for the full result: {recorder.logs / attached[-1].log}]"
     text = head_and_tail(text, limit - len(note)) + note
     effects.record(TOOL, text, is_error=is_error, attached=tuple(attached))
 
@@ -178,7 +179,7 @@ def _recorded(effects: Effects, call_id: str) -> ToolResult | None:
 
 
 def _attach(recorder: Recorder, what: str, suffix: str, data: bytes, pixels: int = 0) -> Attachment:
-    """It is on the disk before a record names it."""
+    """Write an image or a long text to the run's logs, before a record refers to it."""
     file = recorder.logs / f"{what}-{hashlib.sha256(data).hexdigest()[:24]}.{suffix}"
     try:
         if not file.exists():

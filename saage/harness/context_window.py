@@ -23,22 +23,23 @@ _SHORTEST_TRANSCRIPT = 1000
 # Services take 100 images in a request, and 20 to 32 MB with the images in base64.
 _MOST_IMAGES, _MOST_IMAGE_BYTES = 90, 12_000_000
 _SUMMARISE = (
-    "You write hand-over notes. From this record of an agent's work, write notes from which it can "
-    "carry on with no other memory: what is done, what was learnt (with exact names, paths and "
-    "values), what failed, and what remains. Answer with the notes alone."
+    "Summarise this record of an agent's work in notes that let it continue with no other memory: "
+    "what is done, what it learnt (with exact names, paths and values), what failed, and what "
+    "remains. Answer with only the notes."
 )
-_CARRY_ON = (
+# A resume rebuilds this message, so new wording would change the history of stored runs.
+_AFTER_SUMMARY = (
     "\n\nYou have already worked on this task, and the conversation grew too long. "
     "These are your notes on it; carry on from where they end.\n\n"
 )
-ANSWER_AGAIN = "Act on that, and then give your final answer again, in full."
+ANSWER_AGAIN = "Follow that, and then give your final answer again, in full."
 
 
 class Model(NamedTuple):
     provider: Provider
     context_window: Callable[[], int | None] = lambda: None
     tariff: Callable[[], Tariff] = Tariff
-    is_scripted: bool = False  # it has replies only for the turns
+    is_scripted: bool = False  # it has no reply for a final report
 
 
 class TooLarge(Exception):
@@ -48,10 +49,10 @@ class TooLarge(Exception):
 class Context:
     def __init__(self, model: Model, conversation: Conversation, step_id: str) -> None:
         self._model, self._conversation = model, conversation
-        # These outlast a summary: each step's task, the latest feedback, and the user's messages.
+        # Kept after a summary: each step's task, the latest feedback, and the user's messages.
         self._tasks = {step_id: conversation.messages[0].text}
         self._feedback: tuple[str, ...] = ()
-        self._said = ""
+        self._guidance = ""
         self._tokens = 0  # as the provider last counted them, plus a guess at what came since
         self._image_sizes: list[int] = []
 
@@ -62,32 +63,32 @@ class Context:
             self._tokens += image.tokens
             self._image_sizes.append(len(image.data))
 
-    def tell(self, text: str) -> None:
-        """Some servers refuse two user messages in a row, so an unanswered one is added to."""
+    def add_user_text(self, text: str) -> None:
+        """Some servers refuse two user messages in a row, so this extends an unanswered one."""
         messages = self._conversation.messages
         if isinstance(messages[-1], UserMessage):
             text = f"{messages.pop().text}\n\n{text}"
         self.add(UserMessage(text))
 
-    def pass_on(self, said: str) -> None:
-        """Add messages from the user."""
-        self._said += f"\n\n{said}"
+    def add_guidance(self, guidance: str) -> None:
+        """Add what the user sent with `saage say`."""
+        self._guidance += f"\n\n{guidance}"
         last = self._conversation.messages[-1]
-        self.tell(f"{said}\n\n{ANSWER_AGAIN}" if isinstance(last, Reply) else said)
+        self.add_user_text(f"{guidance}\n\n{ANSWER_AGAIN}" if isinstance(last, Reply) else guidance)
 
-    def holds(self, text: str) -> bool:
+    def contains(self, text: str) -> bool:
         """Whether the model can still see it, which it cannot after a summary."""
         return any(text in message.text for message in self._conversation.messages)
 
-    def take_up(self, task: str, step_id: str) -> None:
-        """Go on with another step's task, or with feedback on an earlier one."""
+    def continue_with(self, task: str, step_id: str) -> None:
+        """Continue with another step's task, or with feedback on an earlier one."""
         is_feedback = step_id in self._tasks
         self._tasks.setdefault(step_id, task)
         self._feedback = (task,) if is_feedback else ()
-        self.tell(task)
+        self.add_user_text(task)
 
-    async def aside(self, effects: Effects, question: str) -> str:
-        """The answer to a question that does not become a part of the conversation."""
+    async def ask_aside(self, effects: Effects, question: str) -> str:
+        """Ask a question without adding it, or its answer, to the conversation."""
         reply = effects.recorded(REPORT)
         if reply is None and not self._model.is_scripted:
             messages = [*self._conversation.messages, UserMessage(question)]
@@ -105,8 +106,8 @@ class Context:
                 summary = await self._summarise(summarising)
         if summary is not None:
             # A fresh conversation, because reasoning is bound to the history before it.
-            tasks = "\n\nLater, you were told:\n\n".join((*self._tasks.values(), *self._feedback))
-            opening = UserMessage(tasks + _CARRY_ON + self._notes(summary) + self._said)
+            tasks = "\n\nLater instructions:\n\n".join((*self._tasks.values(), *self._feedback))
+            opening = UserMessage(tasks + _AFTER_SUMMARY + self._notes(summary) + self._guidance)
             self._conversation = replace(self._conversation, messages=[opening], memo={})
             self._image_sizes.clear()
             reply = reply or await self._ask(turn, MODEL, self._conversation)
@@ -119,7 +120,7 @@ class Context:
     def _notes(self, summary: Reply) -> str:
         if summary.stop == "end" and summary.text.strip():
             return summary.text
-        # Notes that were cut off or refused must not stand for the whole of the work.
+        # Notes that were cut off or refused are not enough to continue from.
         record = _fitted(list(map(_as_text, self._conversation.messages[1:])), _SHORTEST_TRANSCRIPT)
         usable = summary.text if summary.stop == "truncated" else ""
         return f"{usable}\n\nIn brief:\n{record}".lstrip()
@@ -133,7 +134,7 @@ class Context:
         return window is not None and self._tokens > window * _FULL
 
     def _has_overflowed(self, turn: Effects) -> bool:
-        """Before a resume, which need not pay to find that out again."""
+        """Whether it overflowed before a resume, which then need not pay to find out again."""
         is_first = len(self._conversation.messages) == 1  # a resume may bring a larger model
         return not is_first and turn.at("overflow[1]").effect is not None
 
@@ -156,7 +157,7 @@ class Context:
         self, effects: Effects, kind: Kind[Reply], conversation: Conversation
     ) -> Reply | None:
         """None if the conversation is too long for the model."""
-        await effects.recorder.sync()  # what this call is paid to build on must be safe
+        await effects.recorder.sync()  # earlier work must be on disk before paying for more
         effects.check()
         conversation.waits = _StepWaits(effects)
         async with effects.spending(self._model.tariff, self._input_tokens(conversation)):
@@ -174,7 +175,7 @@ class Context:
             return None
 
     def _filled_window(self, reply: Reply, conversation: Conversation) -> bool:
-        """Most servers report that as they do a reply that has reached `max_tokens`."""
+        """Most servers report a full window in the same way as reaching `max_tokens`."""
         if reply.stop != "truncated" or len(conversation.messages) == 1:
             return reply.stop == "overflow"
         window = self._model.context_window()

@@ -1,4 +1,4 @@
-"""The state of the workspace's repository, in a few lines for an agent that is about to begin."""
+"""The state of the workspace's repository, in a few lines for the base prompt."""
 
 from __future__ import annotations
 
@@ -15,29 +15,29 @@ from saage.workspace.git import GitError, UserGit
 from saage.workspace.walk import folders_above
 
 _MOST_PATHS = 20
-_PAUSE = 50  # in a fan-out, git rests this many times as long as it took
+_REUSE_FACTOR = 50  # in a fan-out, an answer is reused for this many times as long as git took
 _STATUS = ("status", "--porcelain", "--branch", "--no-renames", "--ignore-submodules=dirty")
 
 
 class GitState:
-    """One for each workspace. Agents share its answer until the run has done something."""
+    """One for each workspace. Agents share its answer until the run may have changed it."""
 
     def __init__(self, top: Path) -> None:
         self._top, self._lock = top, asyncio.Lock()
-        self._text, self._asked_on, self._rests_until = "", -1, 0.0
+        self._text, self._asked_on, self._reused_until = "", -1, 0.0
 
     async def describe(self, effects: Effects, bench: Workbench) -> str:
         history = effects.recorder.history
         outer = filter(None, map(history.steps.get, paths.enclosing(effects.step)))
         is_item = any(state.started.type == "item" for state in outer)
         async with self._lock:
-            is_resting = is_item and time.monotonic() < self._rests_until
-            if self._asked_on < history.last_action_on and not is_resting:
+            is_reused = is_item and time.monotonic() < self._reused_until
+            if self._asked_on < history.last_action_on and not is_reused:
                 line, began = history.lines, time.monotonic()
                 own = bench.tracker.files_changed_by(paths.ROOT) if bench.tracker else None
                 self._text = await in_daemon_thread(lambda: self._ask(bench, own))
                 now = time.monotonic()
-                self._asked_on, self._rests_until = line, now + (now - began) * _PAUSE
+                self._asked_on, self._reused_until = line, now + (now - began) * _REUSE_FACTOR
             return self._text
 
     def _ask(self, bench: Workbench, own: Collection[str] | None) -> str:
@@ -65,7 +65,7 @@ class GitState:
             lines.append(f"{change[:3]}{path if path.isprintable() else ascii(path)}{mark}")
         if more := changes[_MOST_PATHS:]:
             lines.append(f"and {len(more):,} more")
-        whose = "may be the user's" if own is None else "are the user's unless marked"
-        if bench.copy_of:  # the user's are in its first commit
+        whose = "may be the user's" if own is None else "are the user's, unless marked (this run)"
+        if bench.copy_of:  # the user's changes are in the worktree's first commit
             whose = "are this run's work so far"
         return "\n".join((f"{heading} These uncommitted changes {whose}; keep them:", *lines))

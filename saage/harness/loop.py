@@ -1,4 +1,4 @@
-"""The tool loop: ask the model, run the tools that it calls, and go on until it answers."""
+"""The tool loop: ask the model, run the tools that it calls, and repeat until it answers."""
 
 from __future__ import annotations
 
@@ -23,15 +23,15 @@ from saage.runs.messages import Prompt, Reply, ToolCall, UserMessage
 from saage.runs.steering import Audience, Listener
 from saage.values import counted
 
-REASKS = 2
+_MOST_RETRIES = 2
 RESUMED = (
     "You had stopped, and a person has resumed the run. Files and settings may have changed "
-    "meanwhile. Carry on with your task; you have {} more model calls."
+    "meanwhile. Continue your task; you have {} more model calls."
 )
 _ASK_AGAIN = {
     "malformed": "ERROR: that tool call could not be read, so it was not run. "
     "Call tools through the tool-calling interface, with JSON arguments.",
-    "empty": "Your reply had reasoning, but no answer and no tool call. Go on.",
+    "empty": "Your reply had reasoning, but no answer and no tool call. Continue.",
     "off_schema": "Your answer did not fit the JSON Schema, so it was discarded. "
     "Answer again, with only JSON that fits it.",
 }
@@ -53,18 +53,18 @@ class Task:
     prompt: Prompt
     bench: Workbench
     max_steps: int
-    # Given all the answers so far, says what is wrong with them; nothing if they will do.
+    # Given all the answers so far, returns what is wrong with them, or an empty string.
     review: Callable[[list[str]], str] = lambda answers: ""
-    audience: Audience | None = None  # as what it gets `saage say`; a sub-agent gets none
+    audience: Audience | None = None  # which `saage say` messages it gets; none for a sub-agent
 
     @property
     def draft(self) -> Draft | None:
-        """Where a chat shows its replies as they are written. Those of a sub-agent are not."""
+        """Where a chat shows a reply while it is being written. A sub-agent has none."""
         return self.bench.chat.draft if self.bench.chat and self.audience else None
 
     def follow_up(self, answers: list[str]) -> str:
-        """What to ask next; nothing if the answers will do, or it has been asked enough."""
-        return self.review(answers) if len(answers) <= REASKS else ""
+        """What to ask next. Empty if the answers are fine, or the retries are used up."""
+        return self.review(answers) if len(answers) <= _MOST_RETRIES else ""
 
     def out_of_steps(self, report: str) -> tuple[FailureKind, str]:
         message = f"it had not finished after {self.max_steps} model calls (max_steps)"
@@ -86,20 +86,20 @@ class Ending:
 
 
 async def converse(effects: Effects, task: ModelTask) -> Ending:
-    """Every message is an effect, so a resume rebuilds the conversation and carries on."""
+    """Every message is an effect, so a resume rebuilds the conversation and continues."""
     effects.at("opening").remember(effect_kinds.PROMPT, task.prompt)
     steps = _steps_of_conversation(effects)
     base = BasePrompt(task.bench, task.tools, task.model.context_window)
-    told = [_base_of(place) for place, _ in steps[:-1]]
+    bases = [_base_of(place) for place, _ in steps[:-1]]
     if not (effects.at("base").effect or _turn(effects, 1).effect):  # 0.1.0 began without one
-        await base.record(effects.at("base"), chain(*told))
-    told.append(_base_of(effects))
-    first = replace(steps[0][1], system=system_text(told[0], steps[0][1].system))
+        await base.record(effects.at("base"), chain(*bases))
+    bases.append(_base_of(effects))
+    first = replace(steps[0][1], system=system_text(bases[0], steps[0][1].system))
     loop = _Loop(task, effects, first, _id_of(steps[0][0]), base)
-    for ((place, _), (later, following)), news in zip(pairwise(steps), told[1:], strict=True):
+    for ((place, _), (later, following)), sections in zip(pairwise(steps), bases[1:], strict=True):
         with place.read_back():
             await loop.replay(place)
-        loop.context.take_up("\n\n".join((*news, following.message)), _id_of(later))
+        loop.context.continue_with("\n\n".join((*sections, following.message)), _id_of(later))
     return await loop.run(effects, await loop.replay(effects))
 
 
@@ -145,14 +145,14 @@ class _Loop:
         conversation.draft = task.draft
         self.context = Context(task.model, conversation, first_id)
         self._task, self._caller = task, Caller(task.tools, task.bench)
-        whole_step = replace(effects, part="")  # of which a hand-off's taker has a part
+        whole_step = replace(effects, part="")  # after a hand-off, `effects` is only a part
         self._listener = Listener(
             effects, task.audience, lambda: places_of_conversation(whole_step)
         )
         self._base = base
 
     async def replay(self, effects: Effects) -> int:
-        """Take in the turns of a finished step, or of this one's earlier tries. Gives the count."""
+        """Load the turns of a finished step, or of this one's earlier tries. Returns the count."""
         done = 0
         while (turn := _turn(effects, done + 1)).effect and (
             effects.is_over or turn.is_from_earlier_try
@@ -163,7 +163,7 @@ class _Loop:
         return done
 
     async def run(self, effects: Effects, number: int) -> Ending:
-        """`number` turns are behind it."""
+        """Continue after turn `number`."""
         task, answers = self._task, list[str]()
         left, unusable = task.max_steps, 0
         if number and not (place := _turn(effects, number).at("follow_up")).effect:
@@ -181,7 +181,7 @@ class _Loop:
                 return Ending([*answers, reply.text], failure)
             is_answer = reply.stop == "end" and not reply.calls
             gives_up = ending_call is not None and ending_call.name == "give_up"
-            if (gives_up or is_answer) and self._has_news(_turn(effects, number + 1)):
+            if (gives_up or is_answer) and self._has_guidance(_turn(effects, number + 1)):
                 answers.clear()  # given before the user's message, so it must answer again
                 self._follow_up(turn)
                 continue
@@ -193,7 +193,7 @@ class _Loop:
                     return Ending(answers)
                 kind, text = FOLLOW_UP, question
             elif (left := left - 1) <= 0:
-                report = await self.context.aside(turn.at("report"), _REPORT) or reply.text
+                report = await self.context.ask_aside(turn.at("report"), _REPORT) or reply.text
                 return Ending([*answers, report], task.out_of_steps(report))
             else:
                 again = _NO_TOOLS if is_garbled else _ASK_AGAIN.get(reply.stop, "")
@@ -206,7 +206,7 @@ class _Loop:
     async def _take_turn(self, turn: Effects, following: Effects) -> tuple[Reply, ToolCall | None]:
         """The model's reply, and the call in it that ends the conversation, if there is one."""
         if said := self._listener.hear(turn, is_past=turn.effect is not None):
-            self.context.pass_on(said)
+            self.context.add_guidance(said)
         reply, tools = await self.context.next_reply(turn), self._task.tools
         if not reply.calls:
             return reply, None
@@ -214,19 +214,19 @@ class _Loop:
         results = await self._caller.call_all(turn, reply.calls, limit)
         place = turn.at("instructions")
         if not (place.effect or following.effect or turn.is_over):
-            self._base.record_sub_folders(place, reply.calls, self.context.holds)
+            self._base.record_sub_folders(place, reply.calls, self.context.contains)
         if sections := shared_texts.recorded(place):
             results[-1] = replace(results[-1], text="\n\n".join((results[-1].text, *sections)))
         self.context.add(*results)
         made = (c for c, result in zip(reply.calls, results, strict=True) if not result.is_error)
         return reply, next((c for c in made if c.name in tools and tools[c.name].ends), None)
 
-    def _has_news(self, turn: Effects) -> bool:
+    def _has_guidance(self, turn: Effects) -> bool:
         return self._listener.has_news(turn, is_past=turn.effect is not None)
 
     def _follow_up(self, turn: Effects) -> None:
         if message := turn.at("follow_up").recorded(FOLLOW_UP):
-            self.context.tell(message.text)
+            self.context.add_user_text(message.text)
 
 
 def _between_turns(again: str, left: int, max_steps: int) -> tuple[Kind[UserMessage], str]:
@@ -241,12 +241,12 @@ def _cut_short(reply: Reply, unusable: int) -> tuple[FailureKind, str] | None:
         return "truncated", "the model's reply was cut off; raise the provider's max_tokens"
     if reply.stop == "refused":
         return "refused", f"the model refused to answer\n{reply.text[:500]}".rstrip()
-    if unusable <= REASKS:
+    if unusable <= _MOST_RETRIES:
         return None
     if reply.stop == "off_schema":
         return "schema", f"the provider could not fit the answer to the schema, {unusable} times"
     what = "reasoning but no answer" if reply.stop == "empty" else "a tool call but has no tools"
-    return "truncated", f"the model gave {what}, {unusable} times in a row"
+    return "truncated", f"the model replied with {what}, {unusable} times in a row"
 
 
 def _ended_by(call: ToolCall, answers: list[str]) -> Ending:

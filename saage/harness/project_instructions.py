@@ -20,12 +20,12 @@ _MOST_WORDS = 40
 
 
 def folders_down_to(workspace: Path, top: Path) -> list[Path]:
-    """Those whose instructions hold for the whole workspace, outermost first."""
+    """The folders whose instructions apply to the whole workspace, outermost first."""
     return [f for f in (*reversed(workspace.parents), workspace) if f.is_relative_to(top)]
 
 
 def folders_named(workspace: Path, path: str, command: str) -> Iterator[Path]:
-    """The sub-folders that a tool call works in, outermost first. A dependency's do not count."""
+    """The sub-folders that a tool call works in, outermost first. Dependencies are skipped."""
     for word in (path, *_WORD.findall(command)[:_MOST_WORDS]):
         full, folder = os.path.normpath(os.path.join(workspace, word)), str(workspace)
         inside = os.path.join(folder, "")
@@ -39,9 +39,9 @@ def folders_named(workspace: Path, path: str, command: str) -> Iterator[Path]:
 def read(
     folder: Path, top: Path, seen: set[str], copy_of: Path | None = None
 ) -> tuple[Path, str] | None:
-    """The folder's file and its text. `seen` has the real paths that are not to be given again.
+    """The folder's instructions file and its text. Files whose real path is in `seen` are skipped.
 
-    A worktree lacks what git ignores, so that is read from the repository it is a `copy_of`.
+    A worktree lacks ignored files, so those are read from the original repository, `copy_of`.
     """
     for name in _NAMES:
         place, root = folder, top

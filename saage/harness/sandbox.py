@@ -36,7 +36,7 @@ _CACHE_VARIABLES = (
     "UV_CACHE_DIR PIP_CACHE_DIR GOCACHE npm_config_cache CCACHE_DIR TRITON_CACHE_DIR"
     " TORCH_EXTENSIONS_DIR CUDA_CACHE_PATH"
 )
-# Root keeps its power over files, which the mounts bound, and loses the power to undo the mounts.
+# Root keeps its power over files, within the mounts, but loses the power to undo the mounts.
 _ROOT_CAPABILITIES = ("CAP_DAC_OVERRIDE", "CAP_CHOWN", "CAP_FOWNER")
 
 
@@ -68,7 +68,7 @@ def sandbox_argv(
         return []
     name = {"linux": "bwrap", "darwin": "sandbox-exec"}.get(sys.platform)
     if name is None:
-        raise _unenforceable("it needs Linux (WSL 2 will do) or macOS")
+        raise _unenforceable("it needs Linux (WSL 2 works) or macOS")
     program = shutil.which(name)
     if program is None:
         package = "; install the bubblewrap package" if name == "bwrap" else ""
@@ -115,7 +115,7 @@ def _plan(
 
 
 def _narrowed(plan: Plan, access: Access) -> Plan:
-    """Each path gets the less of what the two allow."""
+    """Each path gets the stricter of its two levels."""
     strictest_first = ("hide", "read", "write")
     return {
         path: min(_access(plan, path), access.level(path), key=strictest_first.index)
@@ -159,7 +159,7 @@ def _git_plan(workspace: Path) -> Plan:
         guarded = [root, common, dot_git, private / "commondir", private / "gitdir"]
         plan |= {path: "write" for path in (private, *shared) if _is_real(path)}
     elif _is_real(dot_git) and (dot_git / "HEAD").is_file():
-        with suppress(OSError):  # else a command could make the folder, with hooks in it
+        with suppress(OSError):  # or a command could make the folder, with hooks in it
             (dot_git / "hooks").mkdir(exist_ok=True)
         if root != workspace:
             plan[dot_git] = "write"  # the index is replaced by a rename, so its folder must be
@@ -168,7 +168,7 @@ def _git_plan(workspace: Path) -> Plan:
 
 
 def _worktree_folder(dot_git: Path) -> Path | None:
-    """A command can write a `.git` file, so believe it only if the repository points back."""
+    """A command can write a `.git` file, so trust it only if the repository points back."""
     if not dot_git.is_file():
         return None
     try:
@@ -209,7 +209,7 @@ def _bubblewrap(plan: Plan, network: bool) -> Iterator[str]:
         elif path.is_dir():
             emptied.append(path)
             yield from ("--tmpfs", str(path))
-        else:  # reads as empty, which tools take better than an error
+        else:  # reads as empty, which tools handle better than an error
             yield from ("--dev-bind", os.devnull, str(path))
         if path == Path("/"):
             yield from ("--proc", "/proc", "--dev", "/dev")

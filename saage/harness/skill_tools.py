@@ -1,4 +1,4 @@
-"""Tools that reach other skills: reading one that is on offer, and working with other agents."""
+"""The tools for skills and teams: load_skill, delegate, consult and hand_off."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from saage.harness.tools.signature import builtin
 from saage.runs.effects import Effects
 from saage.spec.flow import Skill
 
-Ask = Callable[[Effects, str, str], Awaitable[Ending]]  # at a place, that agent, this text
+Ask = Callable[[Effects, str, str], Awaitable[Ending]]  # takes an agent's name and a task
 
 
 def instructions(skill: Skill, body: str) -> str:
-    """A skill that brings files of its own is told where they are."""
+    """The skill's text, with the path of its folder if that has other files."""
     if len(list(islice(skill.folder.glob("[!.]*"), 2))) < 2:
         return body
     return f"{body}\n\nThis skill's folder, whose files you can read: {skill.folder}"
@@ -29,7 +29,7 @@ def offer(title: str, skills: Mapping[str, Skill]) -> str:
 
 def load_skill_tool(skills: Mapping[str, Skill]) -> Tool:
     async def load_skill(ctx: ToolContext, name: str) -> str:
-        """Read the instructions of one of the skills on offer."""
+        """Read the instructions of one of the listed skills."""
         skill = skills[_known(name, skills)]
         return instructions(skill, skill.body)
 
@@ -38,9 +38,9 @@ def load_skill_tool(skills: Mapping[str, Skill]) -> Tool:
 
 def delegate_tool(agents: Collection[str], ask: Ask) -> Tool:
     async def delegate(ctx: ToolContext, agent: str, task: str) -> str:
-        """Give a task to one of the agents on offer, and get its final answer.
-        It sees nothing of this conversation, so put all that it needs in `task`."""
-        ending = await ask(ctx.effects, _known(agent, agents), _filled("task", task))
+        """Give a task to one of the listed agents, and get its final answer.
+        It cannot see this conversation, so put everything it needs in `task`."""
+        ending = await ask(ctx.effects, _known(agent, agents), _not_empty("task", task))
         return _answer(agent, ending)
 
     return builtin(delegate, "read")
@@ -48,9 +48,9 @@ def delegate_tool(agents: Collection[str], ask: Ask) -> Tool:
 
 def consult_tool(agents: Collection[str], ask: Ask) -> Tool:
     async def consult(ctx: ToolContext, agent: str, question: str) -> str:
-        """Get the opinion of one of the agents on offer, and then go on yourself. It can read the
-        files but not change them, and sees nothing of this conversation but `question`."""
-        ending = await ask(ctx.effects, _known(agent, agents), _filled("question", question))
+        """Ask one of the listed agents for advice, and then continue yourself. It can read files
+        but not change them. It cannot see this conversation, only `question`."""
+        ending = await ask(ctx.effects, _known(agent, agents), _not_empty("question", question))
         return _answer(agent, ending)
 
     return builtin(consult, "read")
@@ -59,12 +59,14 @@ def consult_tool(agents: Collection[str], ask: Ask) -> Tool:
 def hand_off_tool(agents: Collection[str], left: int) -> Tool:
     async def hand_off(ctx: ToolContext, agent: str, note: str) -> str:
         """Have a better suited agent take over your whole task. Your work on it ends, and its
-        answer stands for yours. It sees the task, a list of your calls without their results, and
+        answer replaces yours. It sees the task, a list of your calls without their results, and
         `note`: say there what is done, what you have learnt, and what remains."""
         if left <= 0:
-            raise ToolError("the task may not change hands again (max_hand_offs), so finish it")
+            raise ToolError(
+                "no more hand-offs are allowed (max_hand_offs); finish the task yourself"
+            )
         _known(agent, agents)
-        _filled("note", note)
+        _not_empty("note", note)
         return f"You have handed the task to {agent}."
 
     return builtin(hand_off, "read", ends=True)
@@ -76,7 +78,7 @@ def _answer(agent: str, ending: Ending) -> str:
     return ending.answers[-1]
 
 
-def _filled(what: str, text: str) -> str:
+def _not_empty(what: str, text: str) -> str:
     if not text.strip():
         raise ToolError(f"the {what} is empty")
     return text
@@ -84,6 +86,6 @@ def _filled(what: str, text: str) -> str:
 
 def _known(name: str, offered: Collection[str]) -> str:
     if name not in offered:
-        hint = did_you_mean(name[:100], offered) or f"; there are: {', '.join(offered)}"
-        raise ToolError(f"'{name}' is not on offer{hint}")
+        hint = did_you_mean(name[:100], offered) or f"; choose from: {', '.join(offered)}"
+        raise ToolError(f"'{name}' is not available{hint}")
     return name

@@ -21,7 +21,7 @@ _CACHE_VARIABLES = re.compile(
     r"|MPLCONFIGDIR|UV_PROJECT_ENVIRONMENT",
     re.IGNORECASE,
 )
-# These may hold a list. Each has the way from its first entry to the cache.
+# These may hold a list. The cache is at this path under the first entry.
 _LIST_VARIABLES = {"GOPATH": "pkg", "NLTK_DATA": "", "CONDA_PKGS_DIRS": ""}
 # Caches in the home folder, by the program that uses them.
 _CACHES = {
@@ -58,7 +58,7 @@ _OTHER_CACHES = (
 
 
 def needed(environment: Mapping[str, str]) -> Iterator[Path]:
-    """The caches that this machine's programs will use, whether or not they are there yet."""
+    """The caches that this machine's programs will use, whether or not they exist yet."""
     home = Path.home()
     yield home / ".cache"
     yield from (path for path in _moved_caches(environment) if not path.suffix)  # not a file
@@ -68,7 +68,7 @@ def needed(environment: Mapping[str, str]) -> Iterator[Path]:
 
 
 def possible(workspace: Path, environment: Mapping[str, str]) -> Iterator[Path]:
-    """What is writable if it is there."""
+    """The paths that are writable if they exist."""
     home = Path.home()
     yield from (workspace, *_git_folders(workspace), *map(Path, _SYSTEM))
     yield from _full_paths(environment.get(name, "") for name in _PLACE_VARIABLES.split())

@@ -22,16 +22,16 @@ from saage.shell.access import SANDBOX_EXEC, load_cuda_driver, subpath
 from saage.shell.commands import Command
 
 _ERROR = "operation not permitted" if sys.platform == "darwin" else "permission denied"
-# As programs report it, and not as source code quotes it or as ssh refuses a key.
+# Matches a program's error, but not source code that quotes one, or ssh refusing a key.
 _DENIED = re.compile(
     rf'(?:[:\]] |\(){_ERROR}(?! \(publickey)|accessdeniedexception: /|"no new privileges" flag'
 )
 _PATH = re.compile(r"(?<![\w.])/[^\s'\"`\u2019:,]+")
 _NOT_EXECUTABLE = 126
 _NOTE = (
-    "\n[A sandbox lets commands write only to the workspace, its git folder, temp, the active"
-    " environment and caches, and sudo does not work. If that is the cause, work in those places,"
-    " or say in your answer which folder the user should list under `sandbox.writable`.]"
+    "\n[A sandbox lets commands write only to the workspace, its git folder, temporary folders, the"
+    " active environment and caches, and sudo does not work. If that caused this error, work in"
+    " those places, or say in your answer which folder the user should add to `sandbox.writable`.]"
 )
 
 
@@ -72,7 +72,7 @@ def problem(workspace: Path) -> str | None:
         from saage.shell import landlock
 
         return landlock.problem(str(workspace))
-    return "it needs Linux (WSL 2 will do) or macOS"
+    return "it needs Linux (WSL 2 works) or macOS"
 
 
 class _WriteSandbox:
@@ -108,7 +108,7 @@ class _WriteSandbox:
                 return ""
             # A cache of something that is not on PATH, such as a Python library.
             if made := next((top for top in self.paths if _is_under(path, top) and _make(top)), ""):
-                return f"\n[The sandbox needed {made} to exist. It does now: try again.]"
+                return f"\n[saage has now created {made}, which the sandbox needed. Try again.]"
         warning = (
             f"the sandbox may have denied an agent's command ({line[:200]}). To allow a folder,"
             f" put `sandbox: {{writable: [PATH]}}` in {saage_home() / 'config.yaml'}"

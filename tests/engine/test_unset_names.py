@@ -1,7 +1,7 @@
 import pytest
 from support.steps import failure, save, sh, step
 
-from saage.harness.policy.file_changes import file_changer
+from saage.harness.policy import file_changer
 
 
 @pytest.mark.parametrize(

@@ -120,7 +120,7 @@ def test_a_background_command_is_read_awaited_and_stopped(project, model, home):
     assert quiet.endswith("No new line matches ready\n[No new output.]")
     assert ended == "Command 1 has ended with exit code 3.\nlate"
     assert stopped.startswith("Command 2 was stopped by you.\n1\n") and ".log ...]" in stopped
-    assert "there are: 1, 2" in unknown and "refused" in refused and not job_is_alive(project)
+    assert "the ids are: 1, 2" in unknown and "refused" in refused and not job_is_alive(project)
     assert "made" in shared["step_metrics"]["a"]["files"]
     assert "late" in project.saage("logs", "r").stdout
 

@@ -103,7 +103,7 @@ def test_images_count_toward_the_window(project, model, shot):
     shot.write_bytes(picture(size=(1500, 1500)))
     model.queue(Say(calls=LOOK.calls * 2, usage=(1000, 10)), "Notes.", "Done.")
     save(project, agent(provider={"context_window": 8000})).run()
-    assert "hand-over notes" in model.requests[1].system
+    assert "Summarise this record" in model.requests[1].system
     assert "an image of 1500x1500" in model.requests[1].last and not model.requests[2].images
 
 
@@ -148,7 +148,7 @@ def test_a_cut_result_names_a_file_with_the_whole_also_for_a_fork(project, model
     text = "line\n" * 4000 + "middle hunter2-hunter2\n" + "line\n" * 4000
 
     def respond(request):
-        if named := re.search(r"the whole: (.*)\]$", request.last):
+        if named := re.search(r"the full result: (.*)\]$", request.last):
             return call("read_file", path=named[1], offset=4001, limit=1)
         return "Done."
 

@@ -1,4 +1,4 @@
-"""Any program that speaks the Agent Client Protocol, which gives a client little say over it."""
+"""Any program that speaks the Agent Client Protocol, which gives a client little control."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from saage.spec.tool_allow_lists import DEFAULT_TOOLS
 INSTALL = ""
 SETTINGS = ("model",)
 BUDGETS = dict.fromkeys(
-    ("usd", "tokens"), "ACP programs need not say what they spend. Use a budget in seconds"
+    ("usd", "tokens"), "ACP programs do not have to report usage. Use a budget in seconds"
 )
 
 
@@ -21,7 +21,7 @@ def key_variables() -> tuple[str, ...]:
 
 
 def unenforceable(limits: Limits) -> Iterator[str]:
-    grant, why = limits.grant, "an ACP program need not ask before it uses a tool"
+    grant, why = limits.grant, "an ACP program does not have to ask before it uses a tool"
     if not grant.tools.issuperset(DEFAULT_TOOLS) or grant.command_patterns or grant.mcp_entries:
         yield f"`tools`: {why}"
     if limits.mode != "full":

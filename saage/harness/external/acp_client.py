@@ -20,9 +20,9 @@ from saage.harness.external.driver_protocol import (
     Permission,
     Request,
     Stop,
-    beyond,
     chat_file,
     command_refusal,
+    usage_added,
 )
 from saage.runs.messages import ToolCall, Usage
 
@@ -112,10 +112,10 @@ def _server(name: str, server: McpServer) -> schema.HttpMcpServer | schema.McpSe
 class _Client:
     def __init__(self, request: Request, events: EventWriter) -> None:
         self.is_listening = False
-        self.refused: str | None = None  # why its latest request was
+        self.refused: str | None = None  # why its latest request was refused
         self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._request, self._events = request, events
-        self._total = Usage(cost_usd=None)  # of the session, as far as it has said
+        self._total = Usage(cost_usd=None)  # of the session, as last reported
         self._calls: dict[str, dict[str, Any]] = {}  # each update gives only what has changed
         self._reported: set[str] = set()
         self._asked = 0
@@ -163,7 +163,7 @@ class _Client:
         return file.read_text() == "yes"
 
     def count(self) -> None:
-        self._events.spend(beyond(self._total, self._request.spent + self._events.total))
+        self._events.spend(usage_added(self._total, self._request.spent + self._events.total))
 
     def _read(self, update: dict[str, Any]) -> None:
         match update:
@@ -183,7 +183,7 @@ class _Client:
     def _tool(self, call_id: str, call: dict[str, Any]) -> None:
         events, status = self._events, call.get("status", "pending")
         self._calls[call_id] = call
-        if status != "pending" and call_id not in self._reported:  # till then its input is partial
+        if status != "pending" and call_id not in self._reported:  # until then its input is partial
             self._reported.add(call_id)
             given = call.get("raw_input")
             if command := _command(call):
@@ -200,7 +200,7 @@ class _Client:
 
 
 def _request_for(call: dict[str, Any]) -> str:
-    """All that is known of it, since that is what the person approves."""
+    """The question for the user, with every detail of the call that they would approve."""
     if command := _command(call):
         where = f" in {folder}" if (folder := _folder(call)) else ""
         return f"May it run this command{where}?\n\n{command}"

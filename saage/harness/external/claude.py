@@ -1,4 +1,4 @@
-"""Claude Code. Nothing is approved in advance: saage's guard, as a hook, judges each tool call."""
+"""Claude Code. Nothing is approved in advance: saage's hook checks each tool call."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from saage.harness.external.driver_protocol import (
     EventWriter,
     Limits,
     Request,
-    beyond,
     python_command,
+    usage_added,
 )
 from saage.providers.prices import look_up
 from saage.runs.messages import ToolCall, Usage
@@ -37,7 +37,8 @@ _KEYS = (
     *(f"ANTHROPIC_{cloud}BASE_URL" for cloud in ("", "BEDROCK_", "VERTEX_", "FOUNDRY_")),
     *("ANTHROPIC_CUSTOM_HEADERS", *PROXIES),
 )
-# These open far more than a model, so it gets them only on that cloud. Google's are in a file.
+# These give access to far more than a model, so it gets them only on that cloud.
+# Google's are in a file.
 _CLOUD_KEYS = {
     "CLAUDE_CODE_USE_BEDROCK": (
         "AWS_SECRET_ACCESS_KEY",
@@ -48,7 +49,7 @@ _CLOUD_KEYS = {
 }
 SETTINGS = ("model", "effort", "price")
 BUDGETS: Mapping[str, str] = {}
-_BEYOND = {"plan": ("Write", "Edit", "Bash"), "edit": ("Bash",), "full": ()}
+_DENIED_IN_MODE = {"plan": ("Write", "Edit", "Bash"), "edit": ("Bash",), "full": ()}
 # Whole commands, since some of git's options write files.
 _GIT_READS = {
     "git_status": ("git status", "git status --short"),
@@ -59,7 +60,7 @@ _GIT_WRITES = {"git_add": ("git add *",), "git_commit": ("git commit -m *",)}
 _SWITCH_OFF_HOOKS = ("CLAUDE_CODE_SIMPLE", "CLAUDE_CODE_SAFE_MODE")
 
 
-GUARD_SAID = "refused by saage: "
+HOOK_REFUSAL = "refused by saage: "
 
 # Claude's name: ours, and our names for its arguments.
 TOOLS = {
@@ -96,12 +97,12 @@ def git_patterns(limits: Limits) -> tuple[str, ...]:
 
 def tool_names(limits: Limits) -> list[str]:
     names = [name for name, (ours, _) in TOOLS.items() if limits.grant.allows(ours)]
-    names = [name for name in names if name not in _BEYOND[limits.mode]]
+    names = [name for name in names if name not in _DENIED_IN_MODE[limits.mode]]
     return [*names, "Bash"] if git_patterns(limits) and "Bash" not in names else names
 
 
 def drive(request: Request, events: EventWriter) -> None:
-    # So marked, a leading slash or an `@file` in the prompt stays text.
+    # With `client_composed`, a leading slash or an `@file` in the prompt stays text.
     message = {"role": "user", "content": request.prompt}
     prompt = json.dumps({"type": "user", "client_composed": True, "message": message})
     with tempfile.TemporaryDirectory(prefix="saage-") as folder:
@@ -109,9 +110,9 @@ def drive(request: Request, events: EventWriter) -> None:
         process, reader = Process(argv, f"{prompt}\n", environment), Reader(request, events)
         for event in process:
             if event["type"] == "result":
-                reader.finish(event, process.complaint())
+                reader.finish(event, process.exit_error())
             reader.read(event)
-        events.end("fault", process.complaint() or "it ended without a result")
+        events.end("fault", process.exit_error() or "it ended without a result")
 
 
 def _argv(request: Request, folder: Path) -> list[str]:
@@ -121,12 +122,12 @@ def _argv(request: Request, folder: Path) -> list[str]:
 
     encode = msgspec.json.encode
     system = "\n\n".join(filter(None, (*_unread_instructions(request), request.system)))
-    guard = [
+    checker = [
         *python_command("claude_hook"),
         file("rules.json", encode((request.limits, request.files))),
     ]
-    # Only status 2 blocks the call, so a guard that breaks must give that.
-    hook = {"type": "command", "command": f"{shlex.join(guard)} || exit 2"}
+    # Only status 2 blocks the call, so a hook that crashes must exit with that.
+    hook = {"type": "command", "command": f"{shlex.join(checker)} || exit 2"}
     settings = {"disableAllHooks": False, "hooks": {"PreToolUse": [{"hooks": [hook]}]}}
     servers = {
         name: {"type": "http" if server.url else "stdio", **msgspec.to_builtins(server)}
@@ -185,7 +186,7 @@ class Reader:
         self._request, self._events = request, events
         self._counts: dict[str, Any] | None = None  # of the model call that is streaming
         self._held: list[dict[str, Any]] = []  # results that came before their reply had ended
-        self._refusals: dict[str, str] = {}  # by call; for the guard's, only that it was so
+        self._refusals: dict[str, str] = {}  # by call id; just HOOK_REFUSAL if the hook refused
         self._api_error = ""
 
     def read(self, event: dict[str, Any]) -> None:
@@ -197,16 +198,16 @@ class Reader:
             case {"type": "assistant", "error": str(error)}:
                 self._api_error = error
             case {"type": "assistant", "message": {"content": list(blocks)}}:
-                self._said(blocks)
+                self._read_blocks(blocks)
             case {"type": "user", "message": {"content": list(blocks)}}:
                 self._held += [block for block in blocks if block["type"] == "tool_result"]
         while self._held and self._counts is None:
             self._result(self._held.pop(0))
 
-    def finish(self, result: dict[str, Any], complaint: str) -> NoReturn:
+    def finish(self, result: dict[str, Any], exit_error: str) -> NoReturn:
         events = self._events
-        events.spend(beyond(self._usage_of(result), events.total))
-        said = "\n".join(result.get("errors") or [result.get("result") or complaint])
+        events.spend(usage_added(self._usage_of(result), events.total))
+        said = "\n".join(result.get("errors") or [result.get("result") or exit_error])
         if result["subtype"] == "error_max_turns":
             events.end("max_steps")
         if result["subtype"] == "error_max_budget_usd":
@@ -219,16 +220,16 @@ class Reader:
             events.end("lost")
         if result.get("stop_reason") == "refusal":
             events.end("refused", said)
-        if result["is_error"] or result["subtype"] != "success" or complaint:
+        if result["is_error"] or result["subtype"] != "success" or exit_error:
             is_long = result.get("terminal_reason") == "prompt_too_long"
             is_cut = is_long or self._api_error == "max_output_tokens"
             events.end(
-                "truncated" if is_cut else "fault", said if result["is_error"] else complaint
+                "truncated" if is_cut else "fault", said if result["is_error"] else exit_error
             )
         events.text = result.get("result") or ""
         for denial in result.get("permission_denials", ()):
             reason = self._refusals.get(denial.get("tool_use_id"), "")
-            if reason != GUARD_SAID:
+            if reason != HOOK_REFUSAL:
                 whose = "Claude Code's own rules denied it"
                 events.end(
                     "refused", f"the step allows {denial['tool_name']}, but {whose}\n{reason}"
@@ -255,13 +256,13 @@ class Reader:
             self._events.reply()
 
     def _estimated(self, usage: Usage) -> Usage:
-        """So that budgets see the cost at once. The result puts the sum right."""
+        """So that budgets see the cost at once. The final result corrects the total."""
         model = re.sub(r"\[.*\]$", "", self._events.model)
         type_ = "bedrock" if "anthropic." in model else "vertex" if "@" in model else "anthropic"
         price = look_up(ProviderSpec(type=type_, model=model)).cost
         return replace(usage, cost_usd=price(usage)) if price else usage
 
-    def _said(self, blocks: list[dict[str, Any]]) -> None:
+    def _read_blocks(self, blocks: list[dict[str, Any]]) -> None:
         for block in blocks:
             if block["type"] == "text":
                 self._events.text += f"{block['text']}\n"
@@ -277,7 +278,9 @@ class Reader:
         if not isinstance(text, str):
             text = "\n".join(part.get("text", f"[{part['type']}]") for part in text)
         if failed:
-            self._refusals[block["tool_use_id"]] = GUARD_SAID if GUARD_SAID in text else text[:500]
+            self._refusals[block["tool_use_id"]] = (
+                HOOK_REFUSAL if HOOK_REFUSAL in text else text[:500]
+            )
         self._events.result(block["tool_use_id"], text, failed)
 
     def _usage_of(self, result: dict[str, Any]) -> Usage:

@@ -1,4 +1,4 @@
-"""Claude Code's hook: judges each tool call by the rules of saage's own tools."""
+"""Claude Code's hook: checks each tool call against the rules of saage's own tools."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from saage.config import Sandbox
-from saage.harness.external.claude import GUARD_SAID, git_patterns, tool_names
+from saage.harness.external.claude import HOOK_REFUSAL, git_patterns, tool_names
 from saage.harness.external.driver_protocol import Files, Limits, command_refusal
 from saage.harness.tools import allowed_paths
 from saage.harness.tools.base import ToolError, Workbench
@@ -25,25 +25,25 @@ def main() -> None:
     answer = {
         "hookEventName": "PreToolUse",
         "permissionDecision": "allow" if reason is None else "deny",
-        "permissionDecisionReason": "" if reason is None else GUARD_SAID + reason,
+        "permissionDecisionReason": "" if reason is None else HOOK_REFUSAL + reason,
     }
     print(json.dumps({"hookSpecificOutput": answer}))
 
 
 def objection(call: dict[str, Any], limits: Limits, files: Files) -> str | None:
     try:
-        _judge(call, limits, files)
+        _check(call, limits, files)
     except ToolError as error:
         return str(error)
     return None
 
 
-def _judge(call: dict[str, Any], limits: Limits, files: Files) -> None:
+def _check(call: dict[str, Any], limits: Limits, files: Files) -> None:
     name, arguments = call["tool_name"], call["tool_input"]
     if name not in tool_names(limits) and not _is_granted_mcp(name, limits):
         raise ToolError(f"the tool '{name}' is not allowed in this step")
     if name == "Bash":
-        _judge_command(arguments["command"], call.get("cwd"), limits, files)
+        _check_command(arguments["command"], call.get("cwd"), limits, files)
     elif name in ("Write", "Edit", "Read", "Glob", "Grep"):
         given = arguments.get("file_path") or arguments.get("path") or "."
         path = os.path.join(call["cwd"], os.path.expanduser(given))
@@ -55,7 +55,7 @@ def _judge(call: dict[str, Any], limits: Limits, files: Files) -> None:
         check(_bench(limits, files, results), path)
 
 
-def _judge_command(command: str, cwd: str | None, limits: Limits, files: Files) -> None:
+def _check_command(command: str, cwd: str | None, limits: Limits, files: Files) -> None:
     from saage.harness.policy import outside_grant
 
     grants = [limits.grant] if limits.mode == "full" and limits.grant.allows("run_command") else []

@@ -1,4 +1,4 @@
-"""Codex. It has no list of tools and saage cannot screen its commands; its own sandbox holds it."""
+"""Codex. saage cannot limit its tools or check its commands, so it relies on Codex's sandbox."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from saage.config import McpServer
 from saage.harness.external.driver_process import Process
-from saage.harness.external.driver_protocol import EventWriter, Limits, Request, Stop, beyond
+from saage.harness.external.driver_protocol import EventWriter, Limits, Request, Stop, usage_added
 from saage.runs.messages import ToolCall, Usage
 from saage.secret_detection import PROXIES
 
@@ -61,19 +61,19 @@ def drive(request: Request, events: EventWriter) -> None:
                 reader.item(event["item"], event["type"] == "item.completed")
             case {"type": "turn.completed"}:
                 reader.count(event["usage"])
-                complaint = process.complaint()
-                events.end("fault" if complaint else "end", complaint)
+                exit_error = process.exit_error()
+                events.end("fault" if exit_error else "end", exit_error)
             case {"type": "turn.failed"}:
-                process.complaint()
+                process.exit_error()
                 reader.count_logged()
                 message = event["error"]["message"]
                 events.end(
                     next((h for s, h in _FAILURES.items() if s in message), "fault"), message
                 )
-    complaint = process.complaint()
+    exit_error = process.exit_error()
     reader.count_logged()
-    is_lost = request.session and "no rollout found" in complaint
-    events.end("lost" if is_lost else "fault", complaint or "it ended without a result")
+    is_lost = request.session and "no rollout found" in exit_error
+    events.end("lost" if is_lost else "fault", exit_error or "it ended without a result")
 
 
 def _argv(request: Request, environment: dict[str, str]) -> list[str]:
@@ -104,7 +104,7 @@ def _argv(request: Request, environment: dict[str, str]) -> list[str]:
 
 
 def _own_servers(request: Request) -> list[str]:
-    """Those of Codex's own settings, which can be switched off only by name."""
+    """The MCP servers in Codex's own settings, which can be switched off only by name."""
     workspace = Path(request.files.workspace)
     folders = (
         _home(),
@@ -175,7 +175,7 @@ class _Reader:
         names = ("input", "output", "cached_input", "cache_write_input")
         total = Usage(*(counts.get(f"{name}_tokens", 0) for name in names))
         known = self._request.spent + self._events.total
-        self._events.spend(replace(beyond(total, known), cost_usd=None))
+        self._events.spend(replace(usage_added(total, known), cost_usd=None))
 
     def count_logged(self) -> None:
         """It prints usage only if a turn succeeds, but its session's file has each model call's."""

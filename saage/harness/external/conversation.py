@@ -51,16 +51,16 @@ from saage.shell import commands
 from saage.shell.output_files import abandoned_streams
 from saage.values import head_and_tail
 
-_CARRY_ON = (
-    "You were interrupted. Carry on with your task from where you were; a tool call that has no "
+_INTERRUPTED = (
+    "You were interrupted. Continue your task from where you were. A tool call that has no "
     "result may have done all, some or none of its work."
 )
-_BEGUN = (
+_SESSION_LOST = (
     "You have already worked on this task, but that conversation is lost. Look at what is done, "
     "and do not do it again."
 )
 _HOW_TO_GIVE_UP = (
-    "If the task proves impossible, and not merely hard, end with a line that starts with "
+    "If the task is impossible, and not just hard, end with a line that starts with "
     "`GIVE UP:` and says why, and what a person should do."
 )
 _GIVEN_UP = re.compile(r"^[*`]*GIVE UP:[*`]*", re.MULTILINE)
@@ -80,20 +80,22 @@ async def converse(effects: Effects, task: ProgramTask) -> Ending:
     prompt = effects.at("opening").remember(effect_kinds.PROMPT, task.prompt)
     conversation = _Conversation(effects, task, prompt)
     if prompt.continues:
-        conversation.take_up(
+        conversation.continue_session(
             effects.at("taken_up").remember(_TAKEN_UP, _session_of(effects, prompt))
         )
     for number in count(1):
         here = effects.at(f"{paths.PROGRAM}{number}]")
         outcome = here.recorded(_ENDED)
-        conversation.hear(number)
+        conversation.collect_guidance(number)
         if outcome is None:
             _warn_if_unconfined(effects, task)
             outcome = await conversation.start(here)
-            if outcome.how == "fault":  # only when it is news; a resume goes on past it
+            if outcome.how == "fault":  # only a new error stops the run, not a replayed one
                 message = f"{task.spec.type} failed: {outcome.message}"
                 raise effects.halt(Halt("provider", message))
-        if conversation.is_over_after(outcome, here) and not conversation.reopens(number + 1):
+        if conversation.is_over_after(outcome, here) and not conversation.must_answer_again(
+            number + 1
+        ):
             break
     return conversation.ending
 
@@ -108,7 +110,7 @@ _TAKEN_UP = Kind("program_taken_up", _Session)
 
 
 def _session_of(effects: Effects, prompt: Prompt) -> _Session:
-    """That of the step which it continues. A program keeps no branches, so one step gets it."""
+    """The session of the step that this one continues. Only one step can take it over."""
     inbox = effects.recorder.folder.inbox
     session, place = _Session(), effects.of_earlier_step(prompt.continues)
     if place is None:
@@ -129,7 +131,7 @@ def _session_of(effects: Effects, prompt: Prompt) -> _Session:
 
 
 def _warn_if_unconfined(effects: Effects, task: ProgramTask) -> None:
-    """A program rewrites files at the top of the home folder. Codex has a sandbox of its own."""
+    """Programs write directly in the home folder, so cannot be sandboxed. Codex does its own."""
     runs_commands = task.limits.mode == "full" and task.limits.grant.allows("run_command")
     if runs_commands and task.bench.sandbox.mode == "writes" and task.spec.type != "codex":
         effects.recorder.warn(
@@ -147,29 +149,29 @@ class _Conversation:
         self._spent = Usage()  # in that session
         self._turns = self._steps = 0
         self._asked = prompt.text  # the latest question, which is still to be answered
-        self._has_heard = False  # whether the session shows work on that question
-        self._is_taken_up = False
+        self._has_worked = False  # whether the session shows work on that question
+        self._is_continued = False
         self._listener = Listener(effects, task.audience)
-        self._news = ""  # the user's messages that the session shows no work on
+        self._guidance = ""  # the user's messages that it has not acted on yet
 
-    def take_up(self, session: _Session) -> None:
+    def continue_session(self, session: _Session) -> None:
         self._listener.ids += session.heard
         if session.id is not None:
             self._session, self._spent = session.id, session.spent
-            self._asked, self._is_taken_up = self._prompt.message, True
+            self._asked, self._is_continued = self._prompt.message, True
 
-    def hear(self, number: int) -> None:
-        """Take the user's messages for that start."""
+    def collect_guidance(self, number: int) -> None:
+        """Collect the user's messages for the start with this number."""
         said = self._listener.hear(self._before(number), is_past=self._has_begun(number))
-        self._news = "\n\n".join(filter(None, (self._news, said)))
+        self._guidance = "\n\n".join(filter(None, (self._guidance, said)))
 
-    def reopens(self, number: int) -> bool:
+    def must_answer_again(self, number: int) -> bool:
         """Whether a message came before the program's answer, so that it must answer again."""
         if self.ending.failure and self.ending.failure[0] != "gave_up":
             return False
         if not self._listener.has_news(self._before(number), is_past=self._has_begun(number)):
             return False
-        self.ending, self._asked, self._has_heard = Ending(), ANSWER_AGAIN, False
+        self.ending, self._asked, self._has_worked = Ending(), ANSWER_AGAIN, False
         return True
 
     def _before(self, number: int) -> Effects:
@@ -224,10 +226,10 @@ class _Conversation:
         ending, task = self.ending, self._task
         self._turns, self._steps = self._turns + outcome.turns, self._steps + outcome.steps
         self._session, self._spent = outcome.session or self._session, self._spent + outcome.usage
-        self._has_heard |= outcome.turns > 0
-        self._news = "" if outcome.turns else self._news
-        # A session in which nothing was said is not worth going on with.
-        if outcome.how == "lost" or not (self._turns or self._is_taken_up):
+        self._has_worked |= outcome.turns > 0
+        self._guidance = "" if outcome.turns else self._guidance
+        # A session in which nothing was said is not worth continuing.
+        if outcome.how == "lost" or not (self._turns or self._is_continued):
             self._session, self._spent = None, Usage()
         if outcome.how == "truncated" or outcome.how == "refused":
             ending.failure = outcome.how, outcome.message or f"its answer was {outcome.how}"
@@ -237,7 +239,7 @@ class _Conversation:
             ending.failure = "gave_up", outcome.answer[given_up.end() :].strip() or outcome.answer
         if here.is_from_earlier_try:
             self._steps, self.ending = 0, Ending()
-            self._asked, self._has_heard = RESUMED.format(task.max_steps), False
+            self._asked, self._has_worked = RESUMED.format(task.max_steps), False
             return False
         if ending.failure or outcome.how == "end":
             ending.answers.append(outcome.answer)
@@ -245,16 +247,16 @@ class _Conversation:
                 return True
             asking = self._effects.at(f"turn[{self._turns}]/follow_up")
             self._asked = asking.remember(effect_kinds.FOLLOW_UP, UserMessage(follow_up)).text
-            self._has_heard = False
+            self._has_worked = False
         return False
 
     def _text_to_send(self) -> str:
         if self._session is not None:
-            parts = [self._news, _CARRY_ON if self._has_heard else self._asked]
+            parts = [self._guidance, _INTERRUPTED if self._has_worked else self._asked]
             return "\n\n".join(filter(None, parts))
         said = self._listener.text_of(self._listener.ids)
         how = "" if self._task.bench.chat else _HOW_TO_GIVE_UP
-        parts = [self._prompt.text, how, _BEGUN if self._turns else "", said]
+        parts = [self._prompt.text, how, _SESSION_LOST if self._turns else "", said]
         if self.ending.answers:
             parts += [f"Your answer was:\n{self.ending.answers[-1]}", self._asked]
         return "\n\n".join(filter(None, parts))
@@ -311,14 +313,14 @@ _SESSION = Kind("program_session", str)
 
 class _Start:
     def __init__(self, step: Effects, here: Effects, turns: int, task: ProgramTask) -> None:
-        """`turns` came before it."""
+        """One start of the program, after `turns` earlier turns."""
         self._step, self._here, self._command = step, here, here.at("command")
         self._first = self._turn = turns
         self._task = task
-        self._permissions: deque[Permission] = deque()  # those that it has yet to be given
-        self._printed = _EventReader(self._command)
+        self._permissions: deque[Permission] = deque()  # requests with no answer yet
+        self._events = _EventReader(self._command)
         self._open: dict[str, Effects] = {}  # the tool calls that have no result yet
-        self._is_between_calls = self._can_resume = self._is_let_go = False
+        self._is_between_calls = self._can_resume = self._is_detached = False
         self._ended: Ended | None = None
 
     @property
@@ -339,8 +341,8 @@ class _Start:
         name = f"{self._here.path} {recorder.history.steps[self._step.step].line}"
         return str(recorder.folder.spool / hashlib.sha256(name.encode()).hexdigest()[:16])
 
-    async def _attend(self, stem: str, driver: asyncio.Future[CommandOutput]) -> None:
-        """Show the person what it writes, and put its requests for permission to them."""
+    async def _serve_chat(self, stem: str, driver: asyncio.Future[CommandOutput]) -> None:
+        """Show the user the draft reply, and ask them about requests for permission."""
         if draft := self._task.draft:
             draft.begin()
             with suppress(OSError):
@@ -352,20 +354,20 @@ class _Start:
                 is_allowed = await setup.ask_permission(place, asked.prompt)
             except (Exception, asyncio.CancelledError, Halt, TimeUp):
                 raise
-            except BaseException:  # the run parks, and the program waits for the next engine
-                self._is_let_go = driver.cancel(commands.LET_GO)
+            except BaseException:  # the run pauses, and the program waits for the next engine
+                self._is_detached = driver.cancel(commands.LET_GO)
                 await asyncio.wait([driver])
                 raise
             write_whole(chat_file(stem, asked.number), b"yes" if is_allowed else b"no")
 
     async def run(self, command: commands.Command, has_news: Callable[[], bool]) -> ProgramEnd:
-        """For a message from the user, it is stopped between calls if its session can go on."""
+        """A message from the user stops it between calls, if its session can be resumed."""
         task = asyncio.ensure_future(commands.run_command(self._command, command))
         try:
             while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
-                self._take(self._printed.so_far())
+                self._record(self._events.so_far())
                 if stem := self.chat:
-                    await self._attend(stem, task)
+                    await self._serve_chat(stem, task)
                 if self._is_between_calls:
                     self._step.check()
                     if self._can_resume and has_news():
@@ -376,11 +378,11 @@ class _Start:
         except commands.OutcomeUnknown:
             return self.close()
         except BaseException:
-            if self._is_let_go:
+            if self._is_detached:
                 raise
             task.cancel()
             try:
-                self._take(self._printed.so_far())
+                self._record(self._events.so_far())
                 await asyncio.gather(task, return_exceptions=True)
             finally:
                 if self.session is not None or self._turn > self._first:
@@ -390,8 +392,8 @@ class _Start:
         return self.close(Ended("fault", f"it died with status {output.exit}\n{errors}"))
 
     def close(self, otherwise: Ended | None = None) -> ProgramEnd:
-        """Record how it came out. `otherwise` stands if the driver reported no ending."""
-        self._take(self._printed.rest())
+        """Record the outcome. `otherwise` is used if the driver reported no ending."""
+        self._record(self._events.rest())
         ended = self._ended or otherwise or Ended("cut")
         replies: list[Reply] = []
         while reply := self._turn_at(self._first + len(replies) + 1).recorded(effect_kinds.MODEL):
@@ -417,8 +419,8 @@ class _Start:
             return False
         return self._ended is not None or "usd" not in program(self._task.spec.type).BUDGETS
 
-    def _take(self, events: Iterable[Event]) -> None:
-        """An adopted driver is read from its start, so what is on record is passed over."""
+    def _record(self, events: Iterable[Event]) -> None:
+        """An adopted driver is read from its start, so recorded events are skipped."""
         masker = self._step.recorder.masker
         for event in events:
             masker.refresh()
@@ -470,7 +472,7 @@ class _EventReader:
             yield from self._events(file)
 
     def rest(self) -> Iterator[Event]:
-        """Once the command has a result, or has been given up."""
+        """The remaining events, once the command has ended or been abandoned."""
         recorder = self._command.recorder
         if (output := self._command.recorded(effect_kinds.COMMAND)) is not None:
             kept = output.stdout
@@ -486,5 +488,5 @@ class _EventReader:
         for line in takewhile(lambda line: line.endswith(b"\n"), lines):
             self._bytes_read += len(line)
             self._lines_read += 1
-            with suppress(msgspec.DecodeError):  # a stray line that is no event
+            with suppress(msgspec.DecodeError):  # a stray line that is not an event
                 yield self._decoder.decode(line)

@@ -1,4 +1,4 @@
-"""The process that starts an agent program for the engine, and stops all that it leaves.
+"""The process that starts an agent program for the engine, and stops what it leaves running.
 
 It reads its request from a file. The engine starts it by this module's name.
 """
@@ -71,7 +71,7 @@ class Process:
                 text = json.dumps(json.loads(line.decode(errors="replace")), ensure_ascii=False)
                 yield json.loads(_LONE_SURROGATE.sub("\ufffd", text))
 
-    def complaint(self) -> str:
+    def exit_error(self) -> str:
         """Wait for it to exit, and so to save its session. Empty if its status is 0."""
         if not (code := self._child.wait(_EXIT_SECONDS)):
             return ""

@@ -21,7 +21,7 @@ from saage.runs.messages import Reply, ToolCall, ToolResult, Usage
 from saage.runs.records import Mode
 from saage.spec.tool_allow_lists import Grant
 
-# `cut` was stopped part-way and can go on. `lost` could not open its session. `fault` halts.
+# `cut`: interrupted, and can continue. `lost`: its session did not open. `fault`: stops the run.
 Stop = Literal["end", "truncated", "refused", "max_steps", "cut", "lost", "fault"]
 
 # The `native` of a reply whose tool call came from the same model call as the one before it.
@@ -47,7 +47,7 @@ class Files(Struct, frozen=True):
 
 
 def command_refusal(command: str, cwd: str | None, limits: Limits, files: Files) -> str | None:
-    """What `run_command` would say of it, its grant aside."""
+    """Why `run_command` would refuse it, apart from the step's list of allowed commands."""
     from saage.harness.policy import lost_work, may_lose_work, refusal
 
     reason = refusal(command, limits.policy)
@@ -67,9 +67,9 @@ class Request(Struct, frozen=True):
     hidden: tuple[str, ...]  # variables for the program alone, not for its commands
     system: str
     prompt: str
-    session: str | None  # to go on with
+    session: str | None  # to continue
     spent: Usage  # in that session so far
-    max_steps: int  # those that are left
+    max_steps: int  # that are left
     usd: float | None  # left in the budget
     # In a chat: the start of the names of the files that hold its draft and the person's answers.
     chat: str | None = None
@@ -95,14 +95,14 @@ class Permission(Struct, frozen=True, tag="permission", tag_field="role"):
 
 
 def chat_file(stem: str, number: int | None = None) -> Path:
-    """That of an answer, or else that of the draft. It is not masked, so it is no event."""
+    """The file of an answer, or of the draft, which is no event because it is not masked."""
     return Path(f"{stem}.{number or 'draft'}")
 
 
 class Ended(Struct, frozen=True, omit_defaults=True, tag="ended", tag_field="role"):
     how: Stop
     message: str = ""
-    usage: Usage = Usage()  # what no reply has carried
+    usage: Usage = Usage()  # what no reply has reported
 
 
 Event = Session | Reply | ToolResult | Permission | Ended
@@ -113,7 +113,7 @@ class Program(Protocol):
 
     INSTALL: str
     SETTINGS: tuple[str, ...]  # the provider keys that it takes
-    BUDGETS: Mapping[str, str]  # those that it cannot keep without a `price`, and why
+    BUDGETS: Mapping[str, str]  # the budgets that it cannot enforce without a `price`, and why
 
     def key_variables(self) -> tuple[str, ...]:
         """The variables that it logs in with."""
@@ -121,7 +121,7 @@ class Program(Protocol):
     def unenforceable(self, limits: Limits) -> Iterator[str]: ...
 
     def drive(self, request: Request, events: EventWriter) -> None:
-        """Runs in the driver, and ends by `events.end`."""
+        """Runs in the driver, and finishes by calling `events.end`."""
 
 
 def program(name: str | None) -> Program:
@@ -138,7 +138,7 @@ def missing_program(name: str | None, executable: str) -> str | None:
 
 
 def python_command(module: str) -> list[str]:
-    """Runs a module of this package. With `-m`, files in the workspace could stand in for ours."""
+    """Runs a module of this package. With `-m`, files in the workspace could shadow ours."""
     code = (
         f"import sys; sys.path[0] = sys.argv.pop(1); import {__package__}.{module} as m; m.main()"
     )
@@ -146,7 +146,7 @@ def python_command(module: str) -> list[str]:
 
 
 class Finished(BaseException):
-    """The ending has been reported, so the program is to be stopped."""
+    """The ending has been reported, so the driver stops the program."""
 
 
 class EventWriter:
@@ -214,8 +214,8 @@ class EventWriter:
         return reply
 
 
-def beyond(total: Usage, known: Usage) -> Usage:
-    """What a running total adds to what is known of it."""
+def usage_added(total: Usage, known: Usage) -> Usage:
+    """The part of a running total that is not in `known`."""
     tokens = (max(a - b, 0) for a, b in zip(astuple(total)[:4], astuple(known), strict=False))
     cost = None if total.cost_usd is None else total.cost_usd - (known.cost_usd or 0)
     return replace(Usage(*tokens), cost_usd=cost)

@@ -1,4 +1,4 @@
-"""Judges a command line before an agent runs it: the denylist, and a grant's command patterns."""
+"""Checks a command line before an agent runs it: the denylist, lost work and allowed commands."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from saage.config import DEFAULT_DENY, CommandPolicy
 from saage.harness.policy.parsed_command import UNSEEN, Command
 from saage.harness.policy.parser import MOST_CHARACTERS, Reader, TooLong
-from saage.harness.policy.rules import TESTS, deleted, discards
+from saage.harness.policy.rules import TESTS, changes_files, deleted, discards
 from saage.runs.folder import RunFolder
 from saage.spec.tool_allow_lists import Grant, command_matches
 
@@ -59,7 +59,7 @@ def is_guarded(command: str, policy: CommandPolicy) -> bool:
 
 
 def lost_work(command: str, run: RunFolder, cwd: Path) -> str | None:
-    """What of the user's the line would lose, and what to do instead. It blocks."""
+    """Which of the user's work the line would lose, and what to do instead. It blocks."""
     from saage.harness.policy.losses import first_loss
 
     try:
@@ -69,6 +69,14 @@ def lost_work(command: str, run: RunFolder, cwd: Path) -> str | None:
     return found and f"{_quote(found[0])} {found[1]}"
 
 
+def file_changer(command: str) -> str | None:
+    """The first program in the line that deletes, moves or copies files."""
+    try:
+        return next((f"`{c.name}`" for c in _commands(command) if changes_files(c)), None)
+    except (TooLong, RecursionError):
+        return "a line too long to check"
+
+
 def _is_allowed(command: str, policy: CommandPolicy) -> bool:
     return any(re.fullmatch(pattern, command.strip()) for pattern in policy.allow)
 
@@ -76,7 +84,7 @@ def _is_allowed(command: str, policy: CommandPolicy) -> bool:
 @lru_cache(1)
 def _commands(command: str) -> Sequence[Command]:
     reader = Reader(guess=True)
-    # A POSIX shell drops the backslashes of a Windows path; judge what was meant as well.
+    # A POSIX shell drops the backslashes of a Windows path; check what was meant as well.
     meant = _WINDOWS_PATH.sub(lambda path: path[0].replace("\\", "/"), command)
     for line in dict.fromkeys((command, meant)):
         reader.read(line.replace("\0", ""))

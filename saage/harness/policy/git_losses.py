@@ -1,4 +1,4 @@
-"""What of the user's work a git command would discard. It asks git only to list and to read."""
+"""Finds the user's work that a git command would discard. It runs only git commands that read."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from saage.harness.policy.ownership import Ownership, content_of
 from saage.harness.policy.parsed_command import has_option
 from saage.workspace.git import GITLINK, UserGit
 
-# Where a file's content can be, beside a commit.
+# The places, other than a commit, where a version of a file can be.
 _FILES, _INDEX, _NOWHERE = "the files", "the index", "nowhere"
 _VALUED = {
     "checkout": ("-b", "-B", "--orphan"),
@@ -54,7 +54,7 @@ class _Arguments:
 
 
 class Repository:
-    """Judges the git commands of one line, in order. A `GitError` means that one would fail too."""
+    """Checks the git commands of one line, in order. After a `GitError`, they would fail too."""
 
     def __init__(
         self, git: UserGit, owner: Ownership, files_at: Callable[[Path], Iterator[Path]]
@@ -123,7 +123,7 @@ class Repository:
             yield from self._cleaned(flags, paths)
 
     def _source_and_paths(self, given: _Arguments) -> tuple[str | None, list[str]]:
-        """Of `[COMMIT] [--] [PATH...]`."""
+        """Parse `[COMMIT] [--] [PATH...]`."""
         if (commit := self._commit(given.operands)) or given.paths is not None:
             return commit, [*given.operands[1:], *(given.paths or ())]
         if len(given.operands) != 1:
@@ -212,7 +212,7 @@ class Repository:
             if self._has_staged_work(name, index, stash, kept):
                 yield self._top / name
 
-    # Whose work a version of a file holds
+    # Whose work is in a version of a file
 
     def _has_users_work(self, name: str, place: str, kept: Sequence[str]) -> bool:
         """Whether the file, as it is at `place`, has an edit of the user's that `kept` all lack."""
@@ -239,12 +239,12 @@ class Repository:
         return is_lost and not self._was_committed(origin, edits[-1][1])
 
     def _was_at_start(self, name: str, content: bytes | None) -> bool:
-        """It settles most files with no call of git."""
+        """A quick check, which decides most files without running git."""
         blob = b"blob %d\0%b" % (len(content or b""), content or b"")
         return hashlib.sha1(blob).hexdigest() == self._blobs(self._start).get(name)
 
     def _may_have_users_work(self, name: str, place: str, kept: Sequence[str]) -> bool:
-        """For a file whose content no snapshot follows."""
+        """For a file whose content is not in the snapshots."""
         path, owner = self._top / name, self._owner
         if place != _FILES:
             content = self._read(name, place)
@@ -252,7 +252,7 @@ class Repository:
             is_ignored = self._git.maybe("check-ignore", "-q", str(path)) is not None
             return not is_kept and (is_ignored or owner.may_have_users_edit(path, self._top))
         if os.path.lexists(path) and name not in self._blobs("HEAD"):
-            return not owner.is_runs(path)
+            return not owner.is_made_by_run(path)
         return not self.has_committed(path) and owner.may_have_users_edit(path, self._top)
 
     def _has_staged_work(self, name: str, index: str, files: str, kept: Sequence[str]) -> bool:
@@ -266,7 +266,7 @@ class Repository:
         return not self._was_committed(name, staged)
 
     def _was_committed(self, name: str, content: bytes | None) -> bool:
-        """Before the run, on any branch."""
+        """Whether this content was committed before the run, on any branch."""
         if content is None:
             return name not in self._blobs(self._start)
         blob = self._git("hash-object", "--stdin", f"--path={self._top / name}", stdin=content)
@@ -276,8 +276,10 @@ class Repository:
         return not all(map(self._is_new, commits))
 
     def _is_new(self, object_id: str) -> bool:
-        """By its file, since git's own dates are whole seconds. Packed objects count as old."""
-        return self._is_runs or self._owner.is_new(self._objects / object_id[:2] / object_id[2:])
+        """Goes by its file's time, as git's dates are whole seconds. Packed objects are old."""
+        return self._is_made_by_run or self._owner.is_new(
+            self._objects / object_id[:2] / object_id[2:]
+        )
 
     # Reading the repository
 
@@ -286,7 +288,7 @@ class Repository:
         return self._git.folder / self._git("rev-parse", "--git-path", "objects")
 
     @cached_property
-    def _is_runs(self) -> bool:
+    def _is_made_by_run(self) -> bool:
         return self._owner.is_new(self._objects / "info")  # which commits leave as it is
 
     @cached_property
@@ -301,12 +303,12 @@ class Repository:
         return {self._top / name for name in names}
 
     def _tree(self, commit: str) -> str:
-        """An empty one stands for the HEAD of a repository with no commit."""
+        """In a repository with no commit, HEAD gives the empty tree."""
         known = self._git.resolve(commit) if commit == "HEAD" else commit
         return known or self._git("hash-object", "-t", "tree", "--stdin")
 
     def _differing(self, place: str, paths: Sequence[str]) -> set[str]:
-        """The files that may not be as `place` has them. `git diff` would rewrite the index."""
+        """The files that may differ from `place`. `git diff` would rewrite the index."""
         options = ("-uno", "--no-renames", "--ignore-submodules")
         status = self._git.names("status", *options, "--", *_known(paths))
         staged = () if place == _INDEX else self._changed(["--cached", self._tree(place)], paths)
@@ -331,7 +333,7 @@ class Repository:
         return {name: facts.split()[field] for facts, _, name in entries}
 
     def _content(self, name: str, place: str) -> bytes | None:
-        """As a checkout would write it."""
+        """The file at `place`, as a checkout would write it."""
         if place == _FILES:
             return content_of(self._top / name)
         if (blob := self._blobs(place).get(name)) is None:
@@ -340,7 +342,7 @@ class Repository:
 
 
 def _known(paths: Sequence[str]) -> Sequence[str]:
-    """An expansion could name any file."""
+    """No paths, which means all, if one has an expansion: that could name any file."""
     return () if any(re.search(r"[$`]|\{\}", path) for path in paths) else paths
 
 
@@ -364,6 +366,6 @@ def _lines(content: bytes | None) -> set[bytes]:
 
 
 def _parts(content: bytes | None) -> set[bytes]:
-    """An edit is known by its lines, by their order, and by words that outlast a formatter."""
+    """An edit is recognised by its lines, their order, and words, which survive formatting."""
     pairs = map(b"\n".join, pairwise((content or b"").splitlines()))
     return {*_lines(content), *pairs, *re.findall(rb"\w+", content or b"")}

@@ -1,4 +1,4 @@
-"""Refuses a command line that would lose the user's work, judged by the files as they are now."""
+"""Refuses a command line that would lose the user's work, given the files as they are now."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from saage.harness.policy.ownership import Ownership
 from saage.harness.policy.parsed_command import Command, git_subcommand, option_values
 from saage.harness.policy.parser import Reader
 from saage.harness.policy.programs import find_roots
-from saage.harness.policy.rules import deleted, discards
+from saage.harness.policy.rules import deleted, discards, sources_and_targets
 from saage.runs.folder import RunFolder
 from saage.workspace.git import GitError, UserGit
-from saage.workspace.walk import CACHES, Walk, is_installed
+from saage.workspace.walk import CACHES, Walk, is_installed, repository_top
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -46,13 +46,13 @@ _ASK = (
     " `command_policy.allow`."
 )
 _DISCARDS = (
-    "would discard the user's own work: {}. Name only files that have no work of theirs, as in"
-    " `git restore -- FILE` or `rm FILE`, and in the others take back your own edits by editing."
-    f" `git revert` takes back a commit. {_ASK}"
+    "would discard the user's own work: {}. Name only files that the user has not changed, as in"
+    " `git restore -- FILE` or `rm FILE`. In other files, undo your edits by editing them again."
+    f" To undo a commit, use `git revert`. {_ASK}"
 )
 _STASHES = (
     "would stash the user's own work: {}. `git stash pop` does not restore what they had staged."
-    " Stash only files that have no work of theirs: `git stash push -- FILE`. To see how the last"
+    " Stash only files that they have not changed: `git stash push -- FILE`. To see how the last"
     " commit behaves, use `git show HEAD:FILE`, or unpack it in a temporary folder:"
     f" `git archive HEAD | tar -x -C FOLDER`. {_ASK}"
 )
@@ -61,19 +61,19 @@ _DROPS = (
     f" a stash that this run has made. {_ASK}"
 )
 _DELETES = (
-    "would destroy what this run did not make and no snapshot holds: {}. Leave that in place, and"
-    f" name only what you made. {_ASK}"
+    "would destroy files that this run did not create and that are in no snapshot: {}. Leave them"
+    f" in place, and name only files that you created. {_ASK}"
 )
 
 
 def first_loss(line: str, folder: RunFolder, cwd: Path) -> tuple[Command, str] | None:
     """The first command that would lose something, with what to tell the model."""
-    reader, judge = _Reader(cwd), _Judge(folder, cwd)
+    reader, finder = _Reader(cwd), _LossFinder(folder, cwd)
     reader.read(line.replace("\0", ""))
     for command in reader.commands:
         found: dict[str, None] = {}
-        for loss in judge.losses(command) if _is_local(command) else ():
-            found[judge.owner.name(loss) if isinstance(loss, Path) else loss] = None
+        for loss in finder.losses(command) if _is_local(command) else ():
+            found[finder.owner.name(loss) if isinstance(loss, Path) else loss] = None
             if len(found) > _MOST_NAMED:
                 break
         if found:
@@ -91,13 +91,13 @@ def _message(command: Command) -> str:
 
 
 def lost_file(path: Path, folder: RunFolder) -> str | None:
-    """The same for delete_file."""
-    judge = _Judge(folder, path.parent)
-    is_lost = not _is_folder(path) and any(judge.lost_with(path))
-    return _DELETES.format(judge.owner.name(path)) if is_lost else None
+    """Why delete_file may not delete this file, if it may not."""
+    finder = _LossFinder(folder, path.parent)
+    is_lost = not _is_folder(path) and any(finder.lost_with(path))
+    return _DELETES.format(finder.owner.name(path)) if is_lost else None
 
 
-class _Judge:
+class _LossFinder:
     def __init__(self, run: RunFolder, cwd: Path) -> None:
         self._run, self._cwd = run, cwd
         self._repositories: dict[str, Repository] = {}  # by their git folder
@@ -145,12 +145,15 @@ class _Judge:
         ]
         for file in chain.from_iterable(map(self._files_at, (path, *moved))):
             with suppress(FileNotFoundError):
-                if not (owner.is_held(file) or owner.is_runs(file) or self._is_committed(file)):
+                if not (
+                    owner.is_in_snapshot(file)
+                    or owner.is_made_by_run(file)
+                    or self._is_committed(file)
+                ):
                     yield file
 
     def _replaced(self, command: Command, folder: Path) -> Iterator[Path]:
-        targets = option_values(command.args, "-t", "--target-directory") or command.operands[-1:]
-        words = [word for word in command.operands if word not in targets]
+        words, targets = sources_and_targets(command)
         for source in (path for word in words for path in _paths(word, folder)):
             target = _entry(folder / _expanded(targets[0], folder))
             if target.is_dir() and not command.has("T", "no-target-directory"):
@@ -171,7 +174,7 @@ class _Judge:
             yield from self.lost_with(file)
 
     def _files_at(self, top: Path) -> Iterator[Path]:
-        """The files and links that would go with `top`, but for copies and caches."""
+        """The files and links that would go with `top`, except copies and caches."""
         workspace = self.owner.workspace
         line = takewhile(lambda path: not workspace.is_relative_to(path), (top, *top.parents))
         if self.owner.is_copy(top) or any(map(self._is_cache, line)):
@@ -198,7 +201,7 @@ class _Judge:
         )
 
     def _is_committed(self, file: Path) -> bool:
-        if (top := _top_of(file)) is None:
+        if (top := repository_top(file.parent)) is None:
             return False
         try:
             if top not in self._above:
@@ -228,7 +231,7 @@ class _Reader(Reader):
         return replace(command, words=self._written.get(command.words, command.words))
 
     def _walk(self, node: Node, context: Command, redirects: Sequence[Node] = ()) -> str:
-        """After `cd missing;`, the line goes on where it was."""
+        """After `cd missing;`, the line continues in the same folder."""
         before = self._folder
         output = super()._walk(node, context, redirects)
         if self._folder != before and node.parent and node.parent.type != "list":
@@ -288,10 +291,6 @@ def _is_folder(path: Path) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
-def _top_of(file: Path) -> Path | None:
-    return next((folder for folder in file.parents if os.path.lexists(folder / ".git")), None)
-
-
 def _folder_of(command: Command, cwd: Path) -> Path:
     return cwd / _expanded(command.folder, cwd)
 
@@ -299,12 +298,12 @@ def _folder_of(command: Command, cwd: Path) -> Path:
 def _expanded(word: str, folder: Path) -> str:
     word = re.sub(r"\$PWD\b|\$\(pwd\)|`pwd`", lambda _: str(folder), word)
     if _TOP in word:
-        word = word.replace(_TOP, str(_top_of(folder / "file") or folder))
+        word = word.replace(_TOP, str(repository_top(folder) or folder))
     return os.path.expanduser(os.path.expandvars(word))
 
 
 def _matches(word: str, folder: Path) -> list[str]:
-    """A loop's variable stands for all its values, with spaces between."""
+    """A loop's variable expands to all its values, with spaces between."""
     word = _expanded(word, folder)
     if os.path.lexists(folder / word):
         return [word] if word else []

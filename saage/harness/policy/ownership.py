@@ -30,7 +30,7 @@ class Ownership:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._noted_in = folder.path / "uncommitted.json"
-        self._waits: list[tuple[float, float]] = []  # with no engine, or for a person's answer
+        self._waits: list[tuple[float, float]] = []  # times when the run was stopped or paused
         last = 0.0
         for record in LedgerReader(folder):
             if isinstance(record, RunOpened):
@@ -46,24 +46,23 @@ class Ownership:
         return Snapshots(self._folder.snapshots, self.workspace)
 
     def name(self, path: Path) -> str:
-        """As the snapshots and the model know it."""
+        """The path as the snapshots and the model name it."""
         inside = path.is_relative_to(self.workspace)
         return (path.relative_to(self.workspace) if inside else path).as_posix()
 
     def is_copy(self, path: Path) -> bool:
-        """Whether it lies in a step's worktree. A whole run's is its workspace, and is applied."""
+        """Whether it is in a step's worktree. That of `--worktree` counts as the workspace."""
         own = self._real_folder
         return path.is_relative_to(own) and not path.is_relative_to(own / "worktree")
 
-    def is_held(self, path: Path) -> bool:
-        """Whether a snapshot has this file."""
+    def is_in_snapshot(self, path: Path) -> bool:
         entry = self.snapshots.files.get(self.name(path))
         if not (entry and entry.digest):
             return False
         return not self.snapshots.too_large or self.snapshots.read(entry) == content_of(path)
 
     def timeline(self, path: Path) -> list[tuple[Cause, Edit]] | None:
-        """The changes to this file. None if the snapshots do not follow its content."""
+        """The changes to this file. None if the snapshots do not have its content."""
         snapshots, name = self.snapshots, self.name(path)
         if not (snapshots.all and path.is_relative_to(self.workspace)) or snapshots.too_large:
             return None
@@ -80,10 +79,10 @@ class Ownership:
         return self._gone.get(hash(content)) if content else None
 
     def is_new(self, path: Path) -> bool:
-        """Whether it came to be while the run was at work."""
+        """Whether it was created while the run was working."""
         return os.path.lexists(path) and not self._is_users_time(_birth(path))
 
-    def is_runs(self, path: Path) -> bool:
+    def is_made_by_run(self, path: Path) -> bool:
         """Whether the run made this file, and the user has not changed it since."""
         name, status = self.name(path), path.lstat()
         if str(path) in self._noted or self._is_in_a_wait(status.st_mtime):
@@ -100,11 +99,11 @@ class Ownership:
     def may_have_users_edit(self, path: Path, top: Path) -> bool:
         """For a changed file of the repository at `top` that has no `timeline`."""
         if self.is_new(top / (".git/objects/info" if (top / ".git").is_dir() else ".git")):
-            return os.path.lexists(path) and not self.is_runs(path)
+            return os.path.lexists(path) and not self.is_made_by_run(path)
         return str(top) not in self._noted or str(path) in self._noted or self._user_wrote(path)
 
     def note_uncommitted(self) -> None:
-        """For a run without whole snapshots, as an engine starts: later edits would hide these."""
+        """Without full snapshots, list the user's changed files before the run edits them too."""
         git = UserGit(self.workspace)
         with suppress(GitError):
             top = Path(git("rev-parse", "--show-toplevel")).resolve()

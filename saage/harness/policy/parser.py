@@ -107,7 +107,7 @@ class Reader:
         parts = [part for part in reversed(parts) if part.type != "comment"]
         outputs = []
         for part in parts:
-            # The grammar hangs the last command's redirections on the whole chain.
+            # The grammar attaches the last command's redirections to the whole chain.
             outputs.append(self._walk(part, context, redirects if part is parts[-1] else ()))
             if node.type == "pipeline":
                 context = replace(context, stdin=outputs[-1])
@@ -280,7 +280,7 @@ class Reader:
 
 
 def _after_heredoc(redirect: Node) -> list[Node]:
-    """The `| more` or `&& more` that the grammar files under a here-document."""
+    """The `| more` or `&& more` that the grammar puts under a here-document."""
     if redirect.type != "heredoc_redirect":
         return []
     arguments = redirect.children_by_field_name("argument")

@@ -57,7 +57,7 @@ _SSH_VALUED = "-b -c -D -E -e -F -I -i -J -L -l -m -O -o -p -R -S -W -w"
 _RUNNERS = ("uv", "poetry", "pipenv", "pdm", "hatch", "pixi", "conda", "mamba", "micromamba")
 _RUNNER_VALUED = "-n -p -e -c -N -t --name --prefix --with --python --project --extra --group"
 _STRING = r""""[^"\n]*"|'[^'\n]*\'"""
-# Other strings match too, with an empty group, so that a call inside one is passed over.
+# Other strings match too, with an empty group, so that a call inside one is skipped.
 _SHELL_CALL = re.compile(
     r"\b(?:system\s*\(?|(?:[pP]open|exec|execSync|run|call|check_call|check_output)\()\s*f?"
     rf"({_STRING}|\[[^\[\]()]*\])|{_STRING}"
@@ -98,7 +98,7 @@ def launched(command: Command) -> Iterator[Launch]:
 
 
 def delegated(command: Command) -> Iterator[Launch]:
-    """What a command has run in another setting: a project's environment, a host, a program."""
+    """What a command runs elsewhere: in a project's environment, on a host, or from code."""
     name, args = command.name, command.args
     if name in (*_RUNNERS, "bundle", "npm", "pnpm", "yarn") and args[:1] in (("run",), ("exec",)):
         if name in _RUNNERS or args[0] == "exec":

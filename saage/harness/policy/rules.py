@@ -1,4 +1,4 @@
-"""The test behind each built-in rule in `saage.config.DEFAULT_DENY`."""
+"""What one command does, and the test for each rule in `saage.config.DEFAULT_DENY`."""
 
 from __future__ import annotations
 
@@ -47,6 +47,16 @@ _ERASING_ARGUMENT = {
     "zfs": "destroy",
     "zpool": "destroy",
 }
+_USER_SWITCHERS = ("sudo", "sudoedit", "su", "doas", "pkexec", "runas", "gsudo", "runuser")
+_STOPPERS = (
+    "shutdown",
+    "reboot",
+    "halt",
+    "poweroff",
+    "killall5",
+    "stop-computer",
+    "restart-computer",
+)
 _STOPPING_ARGUMENT = {
     "init": "[016]",
     "systemctl": "poweroff|reboot|halt|kexec|suspend|hibernate|rescue|emergency",
@@ -66,6 +76,21 @@ _NOT_A_FILE_FOR = {
     **dict.fromkeys(("scp", "sftp"), "|-i"),
     **dict.fromkeys(_PATTERN_FIRST, r"|-\w*e|--regexp|--expression"),
 }
+# Programs that delete, move or copy files.
+_FILE_PROGRAMS = re.compile(
+    r"rm|rmdir|unlink|shred|rimraf|trash(-put)?|truncate|mv|rename|cp|rsync|scp|install|ln|dd|ditto"
+    r"|rd|del|erase|move|(x|robo)?copy|(remove|move|copy)-item"
+)
+# These change files only with such a program or one of `_FILE_VERBS`: `aws s3 sync` or `sudo rm`.
+_FILE_TOOLS = re.compile(
+    r"aws|s[35]cmd|gsutil|gcloud|az|azcopy|rclone|mc|hdfs|hadoop|dvc|hg|svn"
+    r"|docker|podman|kubectl|sudo|doas"
+)
+_FILE_VERBS = re.compile(r"rb|rmr|sync|mirror|purge|remove|(delete|copy|move|upload|download)\S*")
+_FILE_CALLS = re.compile(
+    r"\b(rmtree|shutil\.(copy\w*|move)|os\.(remove|rename|replace)|rmdir|unlink|rm_rf"
+    r"|(rm|rmdir|unlink|rename|cp|copyFile)Sync)\b"
+)
 
 
 def _recursive_delete(command: Command) -> bool:
@@ -76,7 +101,7 @@ def _recursive_delete(command: Command) -> bool:
         return True
     if name in (*_CMD_DELETERS, "remove-item", "ri"):
         return all(any(arg.startswith(switch) for arg in args) for switch in ("-r", "-fo"))
-    if name in ("aws", "s3cmd") and "rb" in args:  # a bucket, with all that it holds
+    if name in ("aws", "s3cmd") and "rb" in args:  # a bucket, with all its contents
         return "--force" in args
     subcommand, rest = git_subcommand(command)
     ignored_too = subcommand == "clean" and has_option(rest, "x")
@@ -107,8 +132,7 @@ def _removed(command: Command) -> Sequence[str]:
         recursive = command.has("R", "recursive")
         return [p for p in operands if recursive or p == "/" or is_system(p, command.folder)]
     if name == "mv":
-        targets = option_values(command.args, "-t", "--target-directory") or operands[-1:]
-        return [operand for operand in operands if operand not in targets]
+        return sources_and_targets(command)[0]
     if name == "find" and "-delete" in command.args:
         return find_roots(command)
     if name == "rsync" and any(arg.startswith("--del") for arg in command.args):
@@ -131,6 +155,12 @@ def deleted(command: Command) -> Sequence[str]:
     return re.findall(calls + r"""["']([^"']+)["']\s*[,)]""", inline_code(command))
 
 
+def sources_and_targets(command: Command) -> tuple[list[str], list[str]]:
+    """The arguments of `mv` or `cp`."""
+    targets = option_values(command.args, "-t", "--target-directory") or command.operands[-1:]
+    return [word for word in command.operands if word not in targets], targets
+
+
 def discards(command: Command) -> bool:
     """Whether it is a git command that, with some arguments, discards work."""
     subcommand, args = git_subcommand(command)
@@ -143,6 +173,18 @@ def discards(command: Command) -> bool:
     if subcommand in ("rm", "mv", "checkout-index"):
         return has_option(args, "f", "force")
     return subcommand in ("reset", "restore", "clean", "read-tree")
+
+
+def changes_files(command: Command) -> bool:
+    if _FILE_TOOLS.fullmatch(command.name):
+        words = [arg.removeprefix("-") for arg in command.args]  # `hdfs dfs -rm`
+        return any(_FILE_VERBS.fullmatch(word) or _FILE_PROGRAMS.fullmatch(word) for word in words)
+    return bool(
+        _FILE_PROGRAMS.fullmatch(command.name)
+        or git_subcommand(command)[0] in ("rm", "mv", "clean")
+        or {"-delete", "--remove-files"} & set(command.args)
+        or _FILE_CALLS.search(inline_code(command))
+    )
 
 
 def _written(command: Command) -> Iterator[str]:
@@ -172,16 +214,7 @@ def _system_write(command: Command) -> bool:
 
 def _privilege(command: Command) -> bool:
     elevates = command.name == "start-process" and "runas" in map(str.lower, command.args)
-    return elevates or command.name in (
-        "sudo",
-        "sudoedit",
-        "su",
-        "doas",
-        "pkexec",
-        "runas",
-        "gsudo",
-        "runuser",
-    )
+    return elevates or command.name in _USER_SWITCHERS
 
 
 def _device_write(command: Command) -> bool:
@@ -197,16 +230,7 @@ def _format(command: Command) -> bool:
 def _shutdown(command: Command) -> bool:
     if command.name == "kill":  # as a process id, -1 is every process
         return "-1" in command.args[1:] or command.operands == ["1"]
-    names = (
-        "shutdown",
-        "reboot",
-        "halt",
-        "poweroff",
-        "killall5",
-        "stop-computer",
-        "restart-computer",
-    )
-    return command.name in names or _has_argument(command, _STOPPING_ARGUMENT)
+    return command.name in _STOPPERS or _has_argument(command, _STOPPING_ARGUMENT)
 
 
 def _has_argument(command: Command, patterns: Mapping[str, str]) -> bool:
@@ -242,11 +266,8 @@ def _credentials(command: Command) -> bool:
 
 def _file_arguments(command: Command) -> Iterator[str]:
     """The arguments that may name a file to open: not a pattern, a message or a key to log in."""
-    name = command.name
-    if name in (*_OPEN_NOTHING, *WRAPPERS) or git_subcommand(command)[0] in (
-        "grep",
-        "check-ignore",
-    ):
+    name, subcommand = command.name, git_subcommand(command)[0]
+    if name in (*_OPEN_NOTHING, *WRAPPERS) or subcommand in ("grep", "check-ignore"):
         return
     not_file = re.compile(_NOT_A_FILE + _NOT_A_FILE_FOR.get(name, ""))
     pattern_due = name in _PATTERN_FIRST and not command.has("ef", "regexp", "expression")

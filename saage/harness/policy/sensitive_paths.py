@@ -1,4 +1,4 @@
-"""Tells system folders, devices, git history and credentials from other paths in a command.
+"""Recognises system folders, devices, git history and credentials among a command's paths.
 
 `folder` is where `cd` has led; it is empty for the workspace.
 """

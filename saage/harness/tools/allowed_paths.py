@@ -30,10 +30,10 @@ def readable(bench: Workbench, path: str) -> Path:
     return _confined(_real(bench, path), path, (bench.workspace, *bench.readable, *bench.outputs))
 
 
-def for_tools(ctx: ToolContext, path: str) -> Path:
-    """As `readable`, and also an installed library's file, or the whole of a cut result."""
+def readable_by_tool(ctx: ToolContext, path: str) -> Path:
+    """Like `readable`, but also allows installed libraries and the full text of a cut result."""
     bench, logs = ctx.bench, ctx.effects.recorder.logs
-    # By its name alone, since a fork or a handoff has it in another folder than the model was told.
+    # Found by name, since a fork or a handoff moves it from the path that the model has.
     if (kept := _KEPT_RESULT.search(path)) and (logs / kept[1]).is_file():
         return _confined(Path(os.path.realpath(logs / kept[1])), path, (logs.resolve(),))
     try:
@@ -48,14 +48,14 @@ def for_tools(ctx: ToolContext, path: str) -> Path:
 
 
 def in_workspace(bench: Workbench, path: str) -> Path:
-    """Where the entry `path` itself lies: a link that it ends in is not followed."""
+    """The real path of the entry itself: if it is a link, the link is not followed."""
     folder, name = os.path.split(path.rstrip("/") or path)
     entry = _real(bench, path) if name in ("", ".", "..") else _real(bench, folder) / _valid(name)
     return _confined(entry, path, (bench.workspace,))
 
 
 def writable(bench: Workbench, path: str, *, follow: bool = True) -> Path:
-    """The real path to change. With `follow`, a link stands for the file that it leads to."""
+    """The real path to change. With `follow`, that of a link's target."""
     real = _real(bench, path)
     if bench.access.level(real) == "read":
         raise ToolError(
@@ -65,7 +65,7 @@ def writable(bench: Workbench, path: str, *, follow: bool = True) -> Path:
     target = _confined(real, path, (bench.workspace,)) if follow else in_workspace(bench, path)
     if any(_within(file, real) for file in bench.definition) and not target.is_dir():
         raise ToolError(f"{path} is part of the flow's definition, which a run may not change")
-    # A link must not be a way round a rule, whichever of its two names the rule has.
+    # A link must not be a way around a rule, so check its name and its target's.
     for name in {target, Path(os.path.normpath(bench.workspace / path))}:
         if name.is_relative_to(bench.workspace):
             _check_name(bench, name.relative_to(bench.workspace), path)
@@ -73,7 +73,7 @@ def writable(bench: Workbench, path: str, *, follow: bool = True) -> Path:
 
 
 def hidden_folder(root: Path) -> Path | None:
-    """saage's own home, if `root` takes it in."""
+    """saage's own home, if it is inside `root`."""
     home = Path(os.path.realpath(saage_home()))
     return home if _within(home, root) else None
 
@@ -89,7 +89,7 @@ def regular_file(real: Path, path: str) -> os.stat_result:
     except FileNotFoundError:
         raise missing(real, path) from None
     if stat.S_ISDIR(status.st_mode):
-        raise ToolError(f"{path} is a folder; list_files shows what it holds")
+        raise ToolError(f"{path} is a folder; use list_files to see what is in it")
     if not stat.S_ISREG(status.st_mode):
         raise ToolError(f"{path} is not a regular file")
     return status
@@ -101,8 +101,8 @@ def missing(real: Path, path: str) -> ToolError:
 
 
 @contextmanager
-def blamed_on(path: str) -> Iterator[None]:
-    """Word the system's errors in terms of the model's path, not a real or temporary one."""
+def reporting_errors(path: str) -> Iterator[None]:
+    """Report OS errors with the path that the model gave, not a real or temporary one."""
     try:
         yield
     except OSError as error:
@@ -195,7 +195,7 @@ def _folder(variables: Mapping[str, str], name: str, usual: str) -> Path:
 
 
 def _linked_packages(workspace: Path) -> Iterator[Path]:
-    """As `npm link` and monorepos make them."""
+    """Packages linked into node_modules, as by `npm link` or in a monorepo."""
     home = Path(os.path.realpath(Path.home()))
     for folder in (workspace, *workspace.parents):
         modules = folder / "node_modules"

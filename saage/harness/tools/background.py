@@ -1,6 +1,6 @@
 """An agent's background commands, and check_command, the tool that reads, awaits and stops them.
 
-Each is a command like any other, at the place of the call that started it, and a task awaits it.
+Each is an ordinary command, recorded under the call that started it, and awaited by a task.
 It ends with its step. If the run only pauses, or its engine is killed, a resume adopts it.
 """
 
@@ -30,13 +30,13 @@ from saage.threads import to_its_end
 from saage.values import listed, one_line
 from saage.workspace.protection import at_work
 
-BACKGROUND_SECONDS = 6 * 3600.0  # it bounds a command that no engine watches
+BACKGROUND_SECONDS = 6 * 3600.0  # so that it ends even if the run is never resumed
 _UNTIL_SECONDS = 600.0
 _POLL_SECONDS = 0.05
 _SEARCH_SECONDS = 10.0
 _LONGEST_LINE = 4096  # how far back a search goes, for a line that was unfinished
 _STOPPED_EXITS = (143, -1)  # of a shell that this engine started, and of an adopted one
-# One stream keeps the order of its lines. What it puts behind an `&` is a part of it.
+# One stream keeps the lines in order. Jobs started with `&` count as part of the command.
 _PREAMBLE = "exec 2>&1; trap 'for job in $(jobs -p); do wait $job; done' EXIT\n"
 
 
@@ -122,7 +122,7 @@ class _Command:
 
 
 def _known(effects: Effects) -> dict[int, _Command]:
-    """By id, those of the step's conversation. Its sub-agents share them."""
+    """The background commands of the step's conversation, by id. Sub-agents share them."""
     return effects.recorder.shared((_Command, effects.step), dict)
 
 
@@ -130,7 +130,7 @@ def _known(effects: Effects) -> dict[int, _Command]:
 async def supervised(
     steps: Sequence[Effects], bench: Workbench, is_pause: Callable[[BaseException], bool]
 ) -> AsyncIterator[None]:
-    """`steps` are those of one conversation, of which the last is under way inside."""
+    """Watch the background commands of a conversation's `steps` while the last step runs."""
     known = _known(steps[-1])
     known.clear()
     for step in steps:
@@ -142,14 +142,14 @@ async def supervised(
             for place, read in step.all_recorded(_READ):
                 if read.id in known:
                     known[read.id].reads[place.path] = read.end
-    for one in known.values():
-        if one.call.at("command").intent(commands.LAUNCH):
-            one.task = _run(ToolContext(bench, one.call), one.started.command, one.started.seconds)
+    for job in known.values():
+        if job.call.at("command").intent(commands.LAUNCH):
+            job.task = _run(ToolContext(bench, job.call), job.started.command, job.started.seconds)
     try:
         yield
     except BaseException as stop:
         if is_pause(stop):
-            tasks = [one.task for one in known.values() if one.task]
+            tasks = [job.task for job in known.values() if job.task]
             known.clear()
             for task in tasks:
                 task.cancel(commands.LET_GO)
@@ -161,21 +161,21 @@ async def supervised(
 
 
 async def _stop_all(known: list[_Command]) -> None:
-    tasks = [one.task for one in known if one.task]
-    running = [one for one in known if one.is_running]
+    tasks = [job.task for job in known if job.task]
+    running = [job for job in known if job.is_running]
     try:
         why = "when your step ended or the run stopped"
-        await asyncio.gather(*(one.stop(why) for one in known), return_exceptions=True)
+        await asyncio.gather(*(job.stop(why) for job in known), return_exceptions=True)
     finally:
-        for one in running:
-            if one.task and one.call.at("command").intent(commands.LAUNCH):
-                one.task.cancel()
+        for job in running:
+            if job.task and job.call.at("command").intent(commands.LAUNCH):
+                job.task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    for one in running:
-        command = one_line(one.started.command, 100)
-        if one.status.startswith("was stopped"):
+    for job in running:
+        command = one_line(job.started.command, 100)
+        if job.status.startswith("was stopped"):
             note = f"an agent's background command was still running, and was stopped: {command}"
-            one.call.recorder.warn(note, one.call.step)
+            job.call.recorder.warn(note, job.call.step)
 
 
 def _run(ctx: ToolContext, command: str, seconds: float) -> asyncio.Task[None]:
@@ -184,7 +184,7 @@ def _run(ctx: ToolContext, command: str, seconds: float) -> asyncio.Task[None]:
             try:
                 await execute(ctx, _PREAMBLE + command, command, seconds)
             except ToolError:
-                if ctx.effects.at("command").effect is None:  # else its status will tell
+                if ctx.effects.at("command").effect is None:  # otherwise its status reports it
                     raise
 
     return asyncio.create_task(run())
@@ -205,13 +205,13 @@ async def start(ctx: ToolContext, command: str, seconds: float) -> str:
             raise
         known[started.id] = _Command(started, ctx.effects, task)
     return (
-        f"Started background command {started.id}. Use check_command to read, await or stop it."
+        f"Started background command {started.id}. Use check_command to read, wait for or stop it."
         f" It is stopped when your step ends with your final answer, or after {seconds:g} s."
     )
 
 
 async def _begun(place: Effects, task: asyncio.Task[None]) -> commands.Launch | None:
-    """Its launch, once a kill can no longer keep it from running. None if it ended unseen."""
+    """Wait until the command would survive a kill of the engine. None if it ended first."""
     launch = None
     while not task.done():
         launch = place.intent(commands.LAUNCH) or launch
@@ -230,45 +230,47 @@ async def check_command(
     stop: bool = False,
 ) -> str:
     """Get a background command's state, and what it has printed since you last checked.
-    `wait`: first wait up to that many seconds for it to end. One long wait beats many checks.
+    `wait`: first wait up to that many seconds for it to end. Prefer one long wait to many checks.
     `until`: wait only until a new line matches this regular expression (default `wait`: 600).
     `stop`: then end it, with all its processes."""
     known = _known(ctx.effects)
     if id not in known:
-        there = f"there are: {listed(tuple(map(str, known)))}" if known else "you have started none"
+        there = (
+            f"the ids are: {listed(tuple(map(str, known)))}" if known else "you have started none"
+        )
         raise ToolError(f"there is no background command {id}; {there}")
-    one, place = known[id], ctx.effects.at("read")
-    # A call that a kill cut short is made again, and must give the same output.
-    seen = max((end for path, end in one.reads.items() if path != place.path), default=0)
+    job, place = known[id], ctx.effects.at("read")
+    # A call that was interrupted by a kill is made again, and must give the same output.
+    seen = max((end for path, end in job.reads.items() if path != place.path), default=0)
     seconds = wait if wait is not None else _UNTIL_SECONDS if until else 0
-    has_matched = await _wait(ctx.effects, one, seen, seconds, until)
+    has_matched = await _wait(ctx.effects, job, seen, seconds, until)
     if stop:
-        await one.stop("by you")
-    if one.task and one.task.done():
-        one.task.result()
-        one.load()
+        await job.stop("by you")
+    if job.task and job.task.done():
+        job.task.result()
+        job.load()
     missed = f" No new line matches {until}" if until and not has_matched else ""
-    heading = f"Command {id} {one.status}.{missed}"  # before the output, which may yet grow
-    copy = await one.copy_output()
+    heading = f"Command {id} {job.status}.{missed}"  # before the output, which may yet grow
+    copy = await job.copy_output()
     text = shown(ctx, copy, ctx.limit - NOTE_CHARS, seen) if copy.size > seen else ""
-    if one.output:  # only a sandbox that could not start it prints on stderr
-        text += one.output.stderr.tail(ctx.effects.recorder.logs, NOTE_CHARS)
-    text += denial_note(ctx.bench, ctx.effects, one.output.exit if one.output else 0, text)
-    one.reads[place.path] = place.record(_READ, _Read(id, copy.size)).end
+    if job.output:  # only a sandbox that could not start it prints on stderr
+        text += job.output.stderr.tail(ctx.effects.recorder.logs, NOTE_CHARS)
+    text += denial_note(ctx.bench, ctx.effects, job.output.exit if job.output else 0, text)
+    job.reads[place.path] = place.record(_READ, _Read(id, copy.size)).end
     return f"{heading}\n{text or '[No new output.]'}".rstrip("\n")
 
 
 async def _wait(
-    effects: Effects, one: _Command, seen: int, seconds: float, until: str | None
+    effects: Effects, job: _Command, seen: int, seconds: float, until: str | None
 ) -> bool:
     """Whether a line after `seen` has matched."""
     search = Search(until, False, lambda: _SEARCH_SECONDS) if until else None
     give_up, searched = time.monotonic() + seconds, seen
     while True:
-        is_last = not one.is_running or time.monotonic() >= give_up
-        if one.task and one.task.done():
-            one.load()
-        if search and (copy := await one.copy_output()).size > searched:
+        is_last = not job.is_running or time.monotonic() >= give_up
+        if job.task and job.task.done():
+            job.load()
+        if search and (copy := await job.copy_output()).size > searched:
             file, start = effects.recorder.logs / str(copy.log), max(searched - _LONGEST_LINE, seen)
             if await to_its_end(_has_match, search, file, start):
                 return True

@@ -1,4 +1,4 @@
-"""What the tool loop and a tool know of each other, and how a call is kept from running twice."""
+"""The types that the loop and the tools share, and the guard against running a call twice."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from saage.workspace.tracker import Tracker
 
 T = TypeVar("T")
-Access = Literal["read", "edit", "full"]  # the least `--mode` that offers it: plan, edit, full
+Access = Literal["read", "edit", "full"]  # the lowest `--mode` that offers it: plan, edit, full
 
 RESULT_CHARS = 30_000  # the loop cuts a longer result to its head and tail
 _CALL = Kind("call", str)  # the name of the tool
@@ -32,7 +32,7 @@ class ToolError(Exception):
 
 
 class Output(NamedTuple):
-    """A result with images. Its text must stand for them where they cannot be shown."""
+    """A result with images. The text must make sense to a model that cannot see them."""
 
     text: str
     images: tuple[Image, ...] = ()
@@ -61,7 +61,7 @@ class Workbench:
     variables: Callable[[], dict[str, str]]  # what to add to it now, such as the venv's PATH
     ask: Callable[[Effects, str], Awaitable[str]] | None  # None: nobody could answer
     read_only: tuple[Path, ...] = ()  # files that the sandbox keeps so, even in the workspace
-    outputs: set[Path] = field(default_factory=set)  # logs that were named to it, and so are open
+    outputs: set[Path] = field(default_factory=set)  # logs that it may read, having got their paths
     writable: tuple[Path, ...] = ()  # what the default sandbox opens for this workspace
     tracker: Tracker | None = None  # if the run takes snapshots of this workspace
     instructions: bool = True  # whether the agent is given the project's AGENTS.md
@@ -80,7 +80,7 @@ class ToolContext:
 
     @property
     def page(self) -> int:
-        """How much a tool that cuts for itself may show, leaving room for its note."""
+        """The page size for a tool that cuts its own output, with room left for a note."""
         return max(self.limit - 500, self.limit // 2)
 
 
@@ -109,6 +109,6 @@ async def at_most_once(ctx: ToolContext, name: str, perform: Callable[[], Awaita
 
 def outcome_unknown(what: str) -> ToolError:
     return ToolError(
-        f"the run stopped while {what} was under way, so its outcome is unknown. It was not"
+        f"the run stopped while {what} was running, so its outcome is unknown. It was not"
         " repeated. Check whether it took effect before you try it again."
     )

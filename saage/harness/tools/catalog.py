@@ -1,4 +1,4 @@
-"""The tools that saage brings, and those that installed packages add."""
+"""The built-in tools, and those that installed packages add."""
 
 from __future__ import annotations
 
@@ -42,9 +42,9 @@ def plugin_tools(names: Iterable[str]) -> dict[str, Tool]:
 
 
 async def give_up(ctx: ToolContext, reason: str) -> str:
-    """End the task as impossible: it contradicts itself, a test is wrong, or it needs something
-    that only a person can give. Not for a task that is merely hard. The step fails, it is not
-    tried again, and a person reads `reason`: say what you found, and what they should do."""
+    """Give up on an impossible task: it contradicts itself, a test is wrong, or it needs something
+    that only a person can provide. Do not use it for a task that is just hard. The step fails with
+    no retry, and a person reads `reason`, so say what you found and what they should do."""
     if not reason.strip():
         raise ToolError("give a reason")
     return "The step has ended, and a person will read your reason."
@@ -54,9 +54,9 @@ async def ask_user(ctx: ToolContext, prompt: str) -> str:
     """Ask the user a question, and wait for the answer. That may take hours, so ask only what you
     cannot find out or decide yourself."""
     if ctx.bench.ask is None:
-        raise ToolError("there is no terminal, so nobody can answer. Go on without asking.")
+        raise ToolError("there is no terminal, so nobody can answer. Continue without asking.")
     try:
         answer = await ctx.bench.ask(ctx.effects, prompt)
     except EOFError:
-        raise ToolError("no answer came. Go on without asking.") from None
+        raise ToolError("there was no answer. Continue without asking.") from None
     return answer or "[The answer was empty.]"

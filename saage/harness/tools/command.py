@@ -1,4 +1,4 @@
-"""run_command."""
+"""The run_command tool."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ async def run_command(
     background: bool = False,
 ) -> str:
     """Run a shell command (bash, if installed) in the workspace, and get its exit code and output.
-    Each call is a new shell, with no stdin, editor or pager. Long output is cut to its head and
-    tail, and the cut names a file with the whole. `timeout` is in seconds (default 600).
-    `background`, for a server or a long job, gives an id for check_command at once; the command
-    runs until your final answer or its `timeout` (default 6 hours)."""
+    Each call is a new shell, with no stdin, editor or pager. Long output is cut to its start and
+    end, with the path of a file that has all of it. `timeout` is in seconds (default 600).
+    For a server or a long job, set `background`: you get an id for check_command at once, and the
+    command runs until your final answer or its `timeout` (default 6 hours)."""
     if not command.strip() or "\0" in command:
-        raise ToolError("the command is empty or holds a NUL character")
-    if not _has_started(ctx) and (reason := await _objection(ctx, command)):
+        raise ToolError("the command is empty or contains a NUL character")
+    if not _has_started(ctx) and (reason := await _refusal(ctx, command)):
         raise ToolError(f"refused: {reason}")
     if background:
         return await start(ctx, command, timeout or BACKGROUND_SECONDS)
@@ -37,12 +37,12 @@ async def run_command(
 
 
 def _has_started(ctx: ToolContext) -> bool:
-    """If so, the files are no longer as they were when it was judged."""
+    """A command that started before a resume is not checked again, as it has changed files."""
     effects = ctx.effects.at("command")
     return bool(effects.intent(commands.LAUNCH) or effects.recorded(COMMAND))
 
 
-async def _objection(ctx: ToolContext, command: str) -> str | None:
+async def _refusal(ctx: ToolContext, command: str) -> str | None:
     bench = ctx.bench
     reason = refusal(command, bench.policy) or outside_grant(command, bench.grant)
     if reason or not may_lose_work(command, bench.policy):

@@ -74,7 +74,7 @@ async def replace(
 
 
 def has_begun(effects: Effects, target: Path) -> bool:
-    """Whether an earlier engine had set out to replace the file in this call."""
+    """Whether this call had started to replace the file before a resume."""
     intent = effects.recorder.history.intents.get(effects.path)
     return intent.kind == _WRITE if intent else os.path.lexists(_staged(effects, target))
 
@@ -87,7 +87,7 @@ def remove(effects: Effects, entry: Path, path: str) -> str:
         raise allowed_paths.missing(entry, path)
     is_folder = stat.S_ISDIR(entry.lstat().st_mode)
     if is_folder and os.listdir(entry):
-        raise ToolError(f"{path} is a folder that is not empty; delete what it holds first")
+        raise ToolError(f"{path} is a folder that is not empty; delete its contents first")
     planned = _PlannedWrite(before, f"Deleted {path}.")
     _settle_appends(effects, entry)
     effects.intend_now(_WRITE, planned)

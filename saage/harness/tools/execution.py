@@ -1,4 +1,4 @@
-"""The way from any tool to a command, and from its output to the model."""
+"""Runs a command for a tool, and formats its output for the model."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from saage.shell import commands
 
 DEFAULT_SECONDS = 600.0
 NOTE_CHARS = 500  # the room in a result for its first line and a note
-_WHOLE = Kind("whole_output", str)  # the file that a cut has named
+_WHOLE = Kind("whole_output", str)  # the file with the full text of output that was cut
 
 
 async def execute(
@@ -49,7 +49,7 @@ async def execute(
         )
     except commands.OutcomeUnknown:
         raise outcome_unknown("this command") from None
-    except StepError as error:  # it could not start, which the model may be able to mend
+    except StepError as error:  # it could not start, which the model may be able to fix
         raise ToolError(str(error)) from None
     if output.timed_out:
         raise ToolError(f"timed out after {seconds:g} s, and was stopped\n{printed(ctx, output)}")
@@ -68,7 +68,7 @@ def printed(ctx: ToolContext, output: CommandOutput, heading: str = "stderr:\n")
 
 
 def shown(ctx: ToolContext, stream: Stream, limit: int, start: int = 0) -> str:
-    """The stream from byte `start` on. A cut names its file, which the agent may then read."""
+    """The stream from byte `start` on. If it is cut, the agent may read its file."""
     logs = ctx.effects.recorder.logs
     if stream.log is None or stream.size - start <= limit:
         return stream.excerpt(logs, stream.size or len(stream.text.encode()), start)
@@ -79,7 +79,7 @@ def shown(ctx: ToolContext, stream: Stream, limit: int, start: int = 0) -> str:
 
 
 def named_outputs(steps: Sequence[Effects]) -> set[Path]:
-    """The files that cuts have named to a conversation, in its results or its feedback."""
+    """The output files whose paths a conversation got, in its results or its feedback."""
     recorder, named = steps[-1].recorder, list[str]()
     for step in steps:
         with step.read_back():
@@ -88,7 +88,8 @@ def named_outputs(steps: Sequence[Effects]) -> set[Path]:
             named += NAMED_FILE.findall(prompt.text if prompt else "")
     if not named:
         return set()
-    # A prompt may hold any text. A fork's conversation names the files of the earlier run.
+    # A prompt may contain any path, so only logs count.
+    # A fork's conversation names the files of the earlier run.
     folder, fork = recorder.folder, recorder.history.created.fork
     runs = [folder, *(RunFolder(folder.path.with_name(id_)) for id_ in (fork.runs if fork else ()))]
     folders = {run.logs.resolve() for run in runs}

@@ -1,4 +1,4 @@
-"""The git tools. Each is one command, so that it is sandboxed and adopted like any other."""
+"""The git tools. Each is one command, so that it is sandboxed and resumed like any other."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ git() {
 prefix=$(git rev-parse --show-prefix) || exit
 refuse() { echo "$1" >&2; exit 1; }
 """
-# An index and an object folder of its own leave the repository as it is. Files such as `.env` stay
+# A temporary index and object folder leave the repository unchanged. Files such as `.env` stay
 # out, since their secrets may not be known to the masker.
 _NEW_FILES = """\
 folder=$(mktemp -d) || exit
@@ -57,7 +57,7 @@ if [ -n "$prefix" ] && ! git diff --cached --quiet --no-relative -- :/ ':!.'; th
   # Commit from a copy of the index that lacks what is staged outside the workspace.
   for pending in MERGE_HEAD CHERRY_PICK_HEAD REVERT_HEAD; do
     if git rev-parse -q --verify $pending >/dev/null; then
-      refuse 'a merge is under way, and it has changes outside the workspace'
+      refuse 'a merge is in progress, and it has changes outside the workspace'
     fi
   done
   folder=$(git rev-parse --absolute-git-dir) || exit
@@ -70,7 +70,7 @@ git "$@" commit -m "$message"
 _CHECKOUT = """\
 commit=$(git rev-parse -q --verify "$ref^{commit}") ||
   commit=$(git for-each-ref --count=1 --format='%(objectname)' "refs/remotes/*/$ref")
-[ -n "$commit" ] || refuse "$ref is no branch, tag or commit; create=true makes a branch"
+[ -n "$commit" ] || refuse "$ref is not a branch, tag or commit; create=true makes a branch"
 head=$(git rev-parse -q --verify HEAD) || head=$(git hash-object -t tree --stdin </dev/null)
 differs() { ! git diff --quiet --no-relative "$head" "$commit" -- "$@"; }
 if [ -n "$prefix" ] && differs :/ ':!.'; then
@@ -111,7 +111,7 @@ async def git_diff(ctx: ToolContext, staged: bool = False, path: str = ".", ref:
 
 
 async def git_log(ctx: ToolContext, n: Annotated[int, Meta(ge=1, le=10_000)] = 10) -> str:
-    """Show the latest `n` commits (default 10), one to a line."""
+    """Show the latest `n` commits (default 10), one per line."""
     script = (
         "git rev-parse -q --verify HEAD >/dev/null || exit 0\n"
         f"git log -n {n} --date=short --format='%h %ad %an: %s' -- ${{prefix:+.}}"

@@ -1,4 +1,4 @@
-"""Makes an image file into one that every model service takes."""
+"""Converts an image file to one that every model service accepts."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def is_image(head: bytes) -> bool:
 
 
 def shown(file: BinaryIO, name: str) -> Output:
-    """Always encoded anew: that drops metadata, and not every server takes WebP or animation."""
+    """Always re-encodes it: that drops metadata, and not every server takes WebP or animation."""
     from PIL import Image as Pillow
     from PIL import ImageOps
 

@@ -30,7 +30,7 @@ _MOST_REPEATS = 100_000
 # A block that takes longer than this is searched line by line instead.
 _BLOCK_SECONDS, _BLOCK_SECONDS_PER_CHAR = 5e-5, 5e-8
 _TEXT_BOUND = r"\\[ABGKRXZz]|\(\*|\(\?(?![:=!<>]|P<|i\))"  # and flags and verbs
-_EXACTING = r"\(\?(<?!|>)|[*+?}]\+"  # these can fail because there is more text
+_CONTEXT_SENSITIVE = r"\(\?(<?!|>)|[*+?}]\+"  # these can fail because there is more text
 _TAKES_NEWLINE = r"[\0-\n]|\[[\^:]|\\[^\WwdbS]"
 
 
@@ -39,11 +39,11 @@ class _Deadline:
 
     def __init__(self) -> None:
         self._end = time.monotonic() + SECONDS
-        self.given_up = threading.Event()
+        self.cancelled = threading.Event()
 
     def left(self) -> float:
         left = self._end - time.monotonic()
-        if left <= 0 or self.given_up.is_set():
+        if left <= 0 or self.cancelled.is_set():
             raise TimeoutError
         return left
 
@@ -51,7 +51,7 @@ class _Deadline:
 async def list_files(ctx: ToolContext, path: str = ".", pattern: str | None = None) -> str:
     """List the files under the folder `path` (default: the workspace), at every depth.
     `pattern` is a glob, such as `*.py` or `src/**/test_*.{js,ts}`.
-    What .gitignore names is left out, unless `path` is such a folder."""
+    Files in .gitignore are skipped, unless `path` is an ignored folder."""
 
     def entries(deadline: _Deadline) -> Iterator[str]:
         return (name for name, _ in _tree(ctx, path, pattern, deadline))
@@ -69,15 +69,15 @@ async def search_files(
     context: Annotated[int, Meta(ge=0, le=50)] = 0,
 ) -> str:
     """Search text files for lines that match the regular expression `pattern` (Python's syntax).
-    Gives `file:line:text`. `path` is a folder or a file (default: the workspace); `glob`, such as
-    `*.py`, picks files. What .gitignore names is left out, unless `path` is such a folder.
+    Returns `file:line:text`. `path` is a folder or a file (default: the workspace); `glob`, such as
+    `*.py`, selects files. Files in .gitignore are skipped, unless `path` is an ignored folder.
     `context` is how many lines to show before and after each match, as `file-line-text`.
     For an installed library, give its folder as `path`."""
     masker = ctx.effects.recorder.masker
 
     def matches(deadline: _Deadline) -> Iterator[str]:
         search = Search(pattern, ignore_case, deadline.left)
-        is_named = allowed_paths.for_tools(ctx, path).is_file()
+        is_named = allowed_paths.readable_by_tool(ctx, path).is_file()
         for name, real in _tree(ctx, path, glob, deadline):
             if real is None:
                 continue
@@ -146,17 +146,17 @@ async def _gather(
         return lines, []
 
     try:
-        with allowed_paths.blamed_on(path):
+        with allowed_paths.reporting_errors(path):
             return await in_daemon_thread(gather)
     finally:
-        deadline.given_up.set()
+        deadline.cancelled.set()
 
 
 def _tree(
     ctx: ToolContext, path: str, glob: str | None, deadline: _Deadline
 ) -> Iterator[tuple[str, str | None]]:
     """Each entry's name for the model, and its real path if it is a regular file."""
-    workspace, start = ctx.bench.workspace, allowed_paths.for_tools(ctx, path)
+    workspace, start = ctx.bench.workspace, allowed_paths.readable_by_tool(ctx, path)
     name = (start.relative_to(workspace) if start.is_relative_to(workspace) else start).as_posix()
     if not start.is_dir():
         allowed_paths.regular_file(start, path)
@@ -205,7 +205,7 @@ class Search:
 def _compile(pattern: str, ignore_case: bool) -> Pattern[str]:
     import regex  # unlike `re`, it takes a timeout and lets other threads run
 
-    # It unrolls counted repeats as it compiles, where no timeout holds.
+    # It unrolls counted repeats as it compiles, where the timeout does not apply.
     counts = [(mark, int(n)) for mark, n in re.findall(r"(?s)(.)\s*\{\s*(\d{1,20})", pattern)]
     nested = math.prod(max(n, 1) for mark, n in counts if mark == ")")
     if nested * max((n for mark, n in counts if mark != ")"), default=1) > _MOST_REPEATS:
@@ -214,7 +214,7 @@ def _compile(pattern: str, ignore_case: bool) -> Pattern[str]:
         return regex.compile(pattern, regex.MULTILINE | (regex.IGNORECASE if ignore_case else 0))
     except (regex.error, ValueError, KeyError, RecursionError, OverflowError) as error:
         raise ToolError(
-            f"the pattern is not a valid regular expression: {error}. Put \\ before ( [ * and such."
+            f"the pattern is not a valid regular expression: {error}. Escape ( [ * with \\."
         ) from None
 
 
@@ -246,13 +246,13 @@ def _lines(block: str, start: int, row: int) -> Iterator[tuple[int, str]]:
 
 
 def _needs_single_lines(pattern: str) -> bool:
-    """Whether a line that matches alone could fail to among other lines."""
-    is_exacting = re.search(_EXACTING, pattern) and re.search(_TAKES_NEWLINE, pattern)
-    return bool(is_exacting or re.search(_TEXT_BOUND, pattern))
+    """Whether the pattern could match a line alone, but miss it in a block of lines."""
+    is_sensitive = re.search(_CONTEXT_SENSITIVE, pattern) and re.search(_TAKES_NEWLINE, pattern)
+    return bool(is_sensitive or re.search(_TEXT_BOUND, pattern))
 
 
 def _whole_lines(chunks: Iterable[str]) -> Iterator[str]:
-    """Blocks that end in a newline, or else hold none: a last line, or part of an endless one."""
+    """Blocks that end in a newline, or have none: a last line, or part of a very long one."""
     held = ""
     for chunk in chunks:
         held += chunk

@@ -1,4 +1,4 @@
-"""The tools of MCP servers. The SDK is slow to import, so it loads with the first connection."""
+"""Tools from MCP servers. The SDK is slow to import, so it loads with the first connection."""
 
 from __future__ import annotations
 
@@ -40,9 +40,9 @@ def require_mcp() -> None:
 def filled(
     name: str, server: McpServer, variables: Mapping[str, str]
 ) -> tuple[McpServer, dict[str, str]]:
-    """The server with each `${NAME}` filled in, and the variables that it took."""
+    """The server with each `${NAME}` filled in, and the variables that were used."""
     if bool(server.command) == bool(server.url):
-        raise Halt("provider", f"the MCP server '{name}' needs a `command` or else a `url`")
+        raise Halt("provider", f"the MCP server '{name}' needs either a `command` or a `url`")
     used: dict[str, str] = {}
 
     def value_of(found: re.Match[str]) -> str:
@@ -122,7 +122,7 @@ class McpServers:
         )
 
         async def call(ctx: ToolContext, arguments: dict[str, Any]) -> Output:
-            # Before the intent, so that a server that cannot start leaves nothing in doubt.
+            # Before the intent, so that a server that cannot start leaves no unknown outcome.
             connection = await self._connect(name, server, cwd)
 
             async def perform() -> Output:

@@ -140,7 +140,7 @@ async def _fixing_tools(transport: Any, warn: Callable[[str], None]) -> AsyncIte
 
 
 class Connection:
-    """The SDK's contexts must end in the task that began them, so a task of its own holds them."""
+    """The SDK's contexts must end in the task that began them, so one task holds them all."""
 
     def __init__(
         self, name: str, server: McpServer, cwd: Path, log: ServerLog, warn: Callable[[str], None]
@@ -172,10 +172,10 @@ class Connection:
         except MCPError as error:
             # By code, since the SDK's release for Python 3.10 has no class for each of these.
             if error.code == mcp_types.REQUEST_TIMEOUT:
-                problem = f"gave no answer within {CALL_SECONDS:g} s"
+                problem = f"did not answer within {CALL_SECONDS:g} s"
             elif error.code == mcp_types.CONNECTION_CLOSED or _SESSION_LOST.search(error.message):
                 self.is_broken = True
-                problem = f"was lost ({self._describe(error)}); the next call connects again"
+                problem = f"disconnected ({self._describe(error)}); the next call connects again"
             else:
                 raise ToolError(self._describe(error)) from None
         except Exception as error:

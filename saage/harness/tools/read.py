@@ -1,4 +1,4 @@
-"""read_file."""
+"""The read_file tool."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ async def read_file(
 ) -> str | Output:
     """Read a text file, or look at an image (PNG, JPEG, GIF or WebP). `path` is relative to the
     workspace; an installed library's file can be read by its full path.
-    Each line comes after its number and a tab, which are not part of the file.
-    A long file comes a page at a time, with a last line that says how to go on.
+    Each line starts with its number and a tab, which are not part of the file.
+    A long file comes a page at a time, with a last line that says how to continue.
     `offset` is the first line to read, counted from 1; `limit` is the most lines to read.
     `column` is where to begin in the first line, for one that is longer than a page."""
     masker, first, column = ctx.effects.recorder.masker, max(offset, 1), max(column, 1)
-    with allowed_paths.blamed_on(path):
-        real = allowed_paths.for_tools(ctx, path)
+    with allowed_paths.reporting_errors(path):
+        real = allowed_paths.readable_by_tool(ctx, path)
         size = allowed_paths.regular_file(real, path).st_size
         with real.open("rb") as file:
             is_image = images.is_image(file.read(12))
@@ -59,13 +59,15 @@ def _page(rest: str, first: int, column: int, limit: int | None, room: int) -> s
             break
         page.append(line)
     if not page:
-        part = lines[0][: max(room - 20, 1)]  # less its number, so some of it always remains
-        note = f"[Line {first} is cut: go on with offset={first}, column={column + len(part)}.]"
+        part = lines[0][: max(room - 20, 1)]  # leaves room for the line number
+        note = f"[Line {first} is cut: continue with offset={first}, column={column + len(part)}.]"
         return f"{first}\t{part}\n{note}"
     if len(page) == len(lines):
         return "".join(page)
     after = first + len(page)
-    return f"{''.join(page)}[Lines {first}-{after - 1}. There is more: go on with offset={after}.]"
+    return (
+        f"{''.join(page)}[Lines {first}-{after - 1}. There is more: continue with offset={after}.]"
+    )
 
 
 def _from_place(chunks: Iterable[str], first: int, column: int, room: int) -> str:

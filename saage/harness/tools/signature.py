@@ -1,4 +1,4 @@
-"""Makes a tool of a typed function: its signature is the schema, its docstring the description."""
+"""Makes a tool from a typed function, with its docstring as the description."""
 
 from __future__ import annotations
 
@@ -131,7 +131,9 @@ class _Signature:
 
 def _path_schema(type_: type) -> dict[str, Any]:
     if type_ is not Path:
-        raise TypeError(f"{type_.__name__} has no form in JSON; use a dataclass or a TypedDict")
+        raise TypeError(
+            f"{type_.__name__} cannot be represented in JSON; use a dataclass or a TypedDict"
+        )
     return {"type": "string"}
 
 

@@ -1,4 +1,4 @@
-"""A file's bytes as the text that a model sees, and a model's text as that file's bytes."""
+"""Converts between a file's bytes and the text that a model reads and writes."""
 
 from __future__ import annotations
 
@@ -47,12 +47,12 @@ def visible(text: str) -> str:
 
 
 def surely_ascii(text: str) -> str:
-    """Blots out what only looks like ASCII in some encoding. Offsets and lines stay the same."""
+    """Replaces what only looks like ASCII in some encoding. Offsets and lines stay the same."""
     return _MAYBE_NOT_ASCII.sub(lambda found: re.sub("[^\n]", _UNREADABLE, found[0]), text)
 
 
 def is_utf8(file: BinaryIO, size: int) -> bool:
-    """Whether its first `size` bytes are."""
+    """Judged by the first `size` bytes."""
     decoder, edge = codecs.getincrementaldecoder("utf-8")(), b""
     try:
         while chunk := file.read(min(CHUNK_BYTES, size - file.tell())):
@@ -140,7 +140,7 @@ class Document:
             new.encode()
         except UnicodeEncodeError as error:
             raise ToolError(
-                f"cannot write {new[error.start]!r}: it is half of a character"
+                f"cannot write {new[error.start]!r}: it is a lone surrogate, not a character"
             ) from None
         lines, with_cr = self.text.count("\n"), self.text.count("\r\n")
         if not lines:

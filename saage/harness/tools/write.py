@@ -42,7 +42,7 @@ from saage.threads import to_its_end
 
 _SHOWN_LINES = 30
 _LINE_CHARS = 300
-_COMPARED_LINES = 5000  # by likeness, which is slow
+_COMPARED_LINES = 5000  # for similarity, which is slow
 _AROUND = 3  # lines shown on each side of an edit
 _LINE_NUMBER = re.compile(r"(?m)^ *\d+\t")
 
@@ -59,8 +59,8 @@ async def write_file(ctx: ToolContext, path: str, content: str) -> str:
                 f"{path} is a binary file, not text. To replace it, use delete_file first."
             ) from None
         if old:
-            _keep_encoding(document, target, path, content)
-        _keep_secrets(ctx, document, content)
+            _check_encoding(document, target, path, content)
+        _check_secrets(ctx, document, content)
         text = document.adapt(content, document.text)
         data = document.bom + document.encode(text.removeprefix("\ufeff") if document.bom else text)
         return Change(data, f"Wrote {path} ({len(data):,} bytes).")
@@ -70,33 +70,33 @@ async def write_file(ctx: ToolContext, path: str, content: str) -> str:
 
 
 async def append_file(ctx: ToolContext, path: str, content: str) -> str:
-    """Add `content` to the end of a file, which is created if need be. No newline is added."""
+    """Add `content` to the end of a file, creating the file if needed. No newline is added."""
 
     def encoded(old: bytes, size: int | None = None) -> bytes:
         document = Document.of(old[:SAMPLE_BYTES])
         if old:
-            _keep_encoding(document, target, path, content, size)
-        _keep_secrets(ctx, document, content)
+            _check_encoding(document, target, path, content, size)
+        _check_secrets(ctx, document, content)
         return document.encode(document.adapt(content))
 
-    def told(size: int) -> str:
+    def result(size: int) -> str:
         return f"Appended {size:,} bytes to {path}."
 
     def plan(old: bytes | None) -> Change:
         data = encoded(old or b"")
-        return Change(data, told(len(data)), append=True)
+        return Change(data, result(len(data)), append=True)
 
     async with _text_file(ctx, path) as target:
         if not has_begun(ctx.effects, target) and can_append_in_place(ctx.effects, target):
-            return told(append_in_place(ctx.effects, target, encoded))
+            return result(append_in_place(ctx.effects, target, encoded))
         return await replace(ctx.effects, target, path, plan)
 
 
 async def edit_file(
     ctx: ToolContext, path: str, old: str, new: str, replace_all: bool = False
 ) -> str:
-    """Replace the text `old` with `new`. `old` must stand in the file exactly once, with the same
-    indentation: take in nearby lines to make it unique, or set `replace_all` to change every place.
+    """Replace the text `old` with `new`. `old` must appear in the file exactly once, with the same
+    indentation. Include nearby lines to make it unique, or set `replace_all` to change every match.
     Leave out the number and tab that read_file puts before each line. Line endings need not match.
     """
     masker = ctx.effects.recorder.masker
@@ -112,9 +112,9 @@ async def edit_file(
         is_known = bool(document.bom) or is_utf8(io.BytesIO(data), len(data))
         if not is_known and not (old + new).isascii():
             raise _only_ascii(path, "`old` and `new`")
-        _keep_secrets(ctx, document, f"{old}\n{new}")
+        _check_secrets(ctx, document, f"{old}\n{new}")
         text, shown = document.text, masked(document.text, masker)
-        spans = locate(old, text, shown, path, is_known, replace_all)
+        spans = _locate(old, text, shown, path, is_known, replace_all)
         adapted, parts, done = cache(partial(document.adapt, new)), [], 0
         for start, end in spans:
             parts += [text[done:start], adapted(text[start:end])]
@@ -138,19 +138,19 @@ async def edit_file(
 
 
 async def delete_file(ctx: ToolContext, path: str) -> str:
-    """Delete a file, a link (not what it leads to) or an empty folder."""
-    with allowed_paths.blamed_on(path):
+    """Delete a file, a link (not its target) or an empty folder."""
+    with allowed_paths.reporting_errors(path):
         entry = allowed_paths.writable(ctx.bench, path, follow=False)
         if entry == ctx.bench.workspace:
             raise ToolError("the workspace itself cannot be deleted")
-        async with _recorded(ctx, entry):
+        async with _snapshotted(ctx, entry):
             if not has_begun(ctx.effects, entry):
-                await _keep_users_file(ctx, entry, path)
+                await _check_deletion(ctx, entry, path)
             return remove(ctx.effects, entry, path)
 
 
-async def _keep_users_file(ctx: ToolContext, entry: Path, path: str) -> None:
-    """It is judged as `rm` is, once the snapshot before the call has stored it if it can."""
+async def _check_deletion(ctx: ToolContext, entry: Path, path: str) -> None:
+    """Refuse it as `rm` would be refused, unless the snapshot before this call has the file."""
     bench, command = ctx.bench, shlex.join(["rm", os.path.normpath(path)])
     name = entry.relative_to(bench.workspace).as_posix()
     held = bench.tracker and bench.tracker.snapshots.files.get(name)
@@ -161,7 +161,7 @@ async def _keep_users_file(ctx: ToolContext, entry: Path, path: str) -> None:
             raise ToolError(f"refused: `{command}` {reason}")
 
 
-def _recorded(ctx: ToolContext, file: Path) -> AbstractAsyncContextManager[object]:
+def _snapshotted(ctx: ToolContext, file: Path) -> AbstractAsyncContextManager[object]:
     if ctx.bench.tracker is None:
         return nullcontext()
     return ctx.bench.tracker.changing(
@@ -171,18 +171,18 @@ def _recorded(ctx: ToolContext, file: Path) -> AbstractAsyncContextManager[objec
 
 @asynccontextmanager
 async def _text_file(ctx: ToolContext, path: str) -> AsyncIterator[Path]:
-    with allowed_paths.blamed_on(path):
+    with allowed_paths.reporting_errors(path):
         target = allowed_paths.writable(ctx.bench, path)
         if path.endswith("/") or target == ctx.bench.workspace:
             raise ToolError(f"'{path}' is a folder; name a file")
         try:
-            async with _recorded(ctx, target):
+            async with _snapshotted(ctx, target):
                 yield target
         except Binary:
             raise ToolError(f"{path} is a binary file, not text") from None
 
 
-def _keep_encoding(
+def _check_encoding(
     document: Document, target: Path, path: str, content: str, size: int | None = None
 ) -> None:
     """All of the file is read, since one byte anywhere shows that it is not UTF-8."""
@@ -199,14 +199,14 @@ def _only_ascii(path: str, what: str) -> ToolError:
     )
 
 
-def _keep_secrets(ctx: ToolContext, document: Document, given: str) -> None:
+def _check_secrets(ctx: ToolContext, document: Document, given: str) -> None:
     if marks := set(MASK.findall(given)):
         shown = masked(document.text, ctx.effects.recorder.masker)
         for mark in sorted(marks):
             if shown.count(mark) > document.text.count(mark):
                 raise ToolError(
-                    f"{mark} stands for a secret that this file holds, and writing the mark would"
-                    " destroy it. Use edit_file on the text around it, and leave the mark out."
+                    f"{mark} is a placeholder for a secret in this file, and writing it would"
+                    " destroy the secret. Use edit_file on the text around it, and leave it out."
                 )
 
 
@@ -223,12 +223,12 @@ def _excerpt(shown: str, first: int, last: int) -> str:
     return "\n".join(rows if len(rows) <= 3 * edge else [*rows[:edge], "...", *rows[-edge:]])
 
 
-def locate(
+def _locate(
     old: str, text: str, shown: str, path: str, is_known: bool, replace_all: bool
 ) -> list[tuple[int, int]]:
-    """The spans of `old` in `text`. Errors tell only of `shown`, which has no secrets.
+    """The spans of `old` in `text`. Errors quote only `shown`, in which secrets are masked.
 
-    `is_known` says whether the file's encoding is.
+    `is_known` says whether the file's encoding is known.
     """
     old, plain = unix(old), visible(unix(text))
     first = shown.find(old)
@@ -248,8 +248,8 @@ def locate(
     starts = [found.start() for found in re.finditer(re.escape(old), plain)]
     if not replace_all and plain.find(old, starts[0] + 1) >= 0:
         raise ToolError(
-            f"`old` stands in {path} more than once (lines {_lines_of(old, shown)})."
-            " Take in nearby lines to make it unique, or set `replace_all`."
+            f"`old` appears in {path} more than once (lines {_lines_of(old, shown)})."
+            " Include nearby lines to make it unique, or set `replace_all`."
         )
     # Where `plain` has a newline that follows a CR in `text`.
     crs = [found.start() - n for n, found in enumerate(re.finditer("\r\n", text))]
@@ -275,10 +275,10 @@ def _nearest(old: str, shown: str) -> str:
     if start is None:
         start = _most_alike(sought, squeezed)
     if start is None:
-        return "Nothing like it is there; read the file again."
+        return "Nothing similar is there; read the file again."
     near = lines[start : start + len(wanted)]
     only_spaces = squeezed[start : start + len(wanted)] == sought and near != wanted
-    hint = ", which differs in white space" if only_spaces else ""
+    hint = ", which differs in whitespace" if only_spaces else ""
     excerpt = "\n".join(line[:_LINE_CHARS] for line in near)
     return f"The nearest text is at line {start + 1}{hint}:\n{excerpt}"
 
@@ -288,7 +288,7 @@ def _squeeze(line: str) -> str:
 
 
 def _most_lines_shared(sought: list[str], lines: list[str]) -> int | None:
-    """Each line that both have votes, by its length, for the start that it implies."""
+    """The likeliest start: each shared line votes for one, weighted by its length."""
     places = defaultdict(list)
     for index, line in enumerate(sought):
         places[line].append(index)

@@ -68,7 +68,7 @@ def test_a_stdio_server(agent, servers, work, tmp_path, monkeypatch, capfd):
 
             with monkeypatch.context() as patch:
                 patch.setattr(mcp_connection, "CALL_SECONDS", 0.1)
-                assert "no answer within" in await agent.acall(tools["hang"])
+                assert "did not answer within" in await agent.acall(tools["hang"])
             assert "outcome is unknown" in await agent.acall(tools["die"])
             restarted = await agent.acall(tools["pid"])
             assert restarted != pids[0]
@@ -107,7 +107,7 @@ def test_an_http_server(agent, servers, work):
             assert await agent.acall(tools["header"], name="x-key") == f"Bearer {agent.secret}"
             process.kill()
             process.wait()
-            assert "was lost" in await agent.acall(tools["add"], a=1, b=2)
+            assert "disconnected" in await agent.acall(tools["add"], a=1, b=2)
             with pytest.raises(Halt, match="cannot start the MCP server 's'"):
                 await agent.acall(tools["notes.add"], at="note", text="x")
             assert agent.effects.at("note").intent(str) is None
@@ -124,7 +124,7 @@ def test_an_http_server(agent, servers, work):
     ("server", "message"),
     [
         (McpServer("no-such-program"), "no-such-program"),
-        (McpServer(), "needs a `command`"),
+        (McpServer(), "needs either a `command`"),
         (McpServer(url="nonsense"), "cannot start"),
         (program(env={"A": "${UNLISTED}"}), "needs ${UNLISTED}"),
         (program("-c", "import os; exit('bad ' + os.environ['TOKEN'])"), "bad [masked:TOKEN]"),

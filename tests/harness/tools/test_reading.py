@@ -36,7 +36,7 @@ def test_pages_add_up_to_the_file_and_their_notes_are_true(agent, make, encoding
 
 def test_offset_and_limit(agent, make):
     make({"f": "a\nb\nc", "g": "a\nb\n", "empty": ""})
-    more = "[Lines 2-2. There is more: go on with offset=3.]"
+    more = "[Lines 2-2. There is more: continue with offset=3.]"
     assert agent("read_file", path="f", offset=2, limit=1) == f"2\tb\n{more}"
     assert agent("read_file", path="f", offset=2, limit=2) == "2\tb\n3\tc"
     assert agent("read_file", path="g", offset=0, limit=2) == "1\ta\n2\tb\n"

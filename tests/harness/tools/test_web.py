@@ -121,7 +121,7 @@ def test_long_text_comes_in_parts(agent, server, site):
     agent.limit = 1000
     server.pages["/"] = (200, {"Content-Type": "application/json"}, b"a" * 500 + b"end")
     server.pages["/deep"] = (200, HTML, b"<div>" * 3000 + b"found")
-    assert agent("web_fetch", url=site).endswith(f"go on with offset={500}.]")
+    assert agent("web_fetch", url=site).endswith(f"continue with offset={500}.]")
     assert agent("web_fetch", url=site, offset=500) == "end"
     assert agent("web_fetch", url=f"{site}/deep") == "found"
 
@@ -131,7 +131,7 @@ def test_long_text_comes_in_parts(agent, server, site):
     [
         ((500, {}, b""), "answered 500"),
         ((302, {"Location": "/"}, b""), "redirects more than"),
-        ((302, {"Location": "ftp://site.test/"}, b""), "not an http or https address"),
+        ((302, {"Location": "ftp://site.test/"}, b""), "must be an http or https URL"),
         ((302, {"Location": "http://site.test:port"}, b""), "request failed"),
         ((200, {"Content-Type": "application/pdf"}, b"%PDF"), "not text"),
         ((200, {}, b"\0\1"), "binary"),
@@ -166,7 +166,7 @@ def test_a_bad_address_is_an_error(agent, server, site, url):
 def test_a_silent_server_is_given_up(agent, server, site, monkeypatch):
     monkeypatch.setattr(web, "SECONDS", 0.2)
     server.pages["/"] = None
-    assert "no whole answer" in agent("web_fetch", url=site)
+    assert "no complete response" in agent("web_fetch", url=site)
 
 
 def test_the_sandbox_closes_the_web(agent, server, site):
@@ -204,4 +204,4 @@ def test_search_through_ddgs(agent, monkeypatch):
     monkeypatch.setattr(DDGS, "_get_engines", lambda *_: [Engine()])
     agent.configure(environment={})
     assert agent("web_search", query="x") == "1. T\nhttps://site.test\nAbout x"
-    assert agent("web_search", query="y").startswith("ERROR: the search gave nothing")
+    assert agent("web_search", query="y").startswith("ERROR: the search returned nothing")

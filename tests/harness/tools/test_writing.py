@@ -67,7 +67,7 @@ def test_an_edit_changes_no_other_byte(agent, work, before, after):
 def test_text_that_the_file_cannot_hold_is_refused(agent, work, make):
     make({"old": "café".encode("cp1252"), "bin": b"a\0b"})
     assert "not UTF-8" in agent("append_file", path="old", content="日本")
-    assert "half of a character" in agent("write_file", path="new", content="\ud800")
+    assert "lone surrogate" in agent("write_file", path="new", content="\ud800")
     assert "binary" in agent("edit_file", path="bin", old="a", new="b")
     assert sorted(os.listdir(work)) == ["bin", "old"]
 
@@ -150,10 +150,10 @@ def test_a_miss_shows_what_was_near(agent, work, make):
         return agent("edit_file", path="f", old=old, new="?")
 
     assert edit("def add(a, b):\n    return a - b").endswith(
-        "line 3, which differs in white space:\ndef add(a, b):\n\treturn a - b"
+        "line 3, which differs in whitespace:\ndef add(a, b):\n\treturn a - b"
     )
     assert edit("return a + b").endswith("line 4:\n\treturn a - b")
-    assert "Nothing like it" in edit("zzzzzz")
+    assert "Nothing similar" in edit("zzzzzz")
     assert "more than once (lines 6, 7)" in edit("x = 1")
     assert "more than once" in edit("aa")
     assert "is empty" in edit("")
@@ -168,7 +168,7 @@ def test_a_mask_is_never_written_over_a_secret(agent, work, make):
         agent("edit_file", path=".env", old=seen, new=seen.replace("=0", "=1")),
         agent("edit_file", path=".env", old="DEBUG=0", new="COPY=[masked:TOKEN]"),
     ):
-        assert "[masked:TOKEN] stands for a secret" in result
+        assert "[masked:TOKEN] is a placeholder for a secret" in result
     miss = agent("edit_file", path=".env", old="TOKEN=hunt", new="TOKEN=")
     assert miss.startswith("ERROR") and "hunter" not in miss
     agent("edit_file", path=".env", old="DEBUG=0", new="DEBUG=1")
