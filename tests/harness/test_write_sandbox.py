@@ -147,7 +147,7 @@ def test_caches_and_environments_are_writable_before_they_exist(project, home, d
         f"cd; mkdir -p {folders}", "mkdir -p ~/nltk_data/x", "mkdir -p ~/nltk_data/x", venv="~/env"
     )
     assert (told[0], told[2], warnings) == ("exit code: 0", "exit code: 0", [])
-    assert "try again" in told[1]
+    assert "Try again" in told[1]
     assert not (home / ".keras").exists()
 
 
