@@ -87,7 +87,7 @@ def test_a_candidate_that_breaks_its_skill_or_edits_the_rest_is_dropped(project)
     skills(project, "answer", "judge")
     file = "answer/skill.md"
     edits = {
-        f"rm {file}": "is gone",
+        f"rm {file}": "is missing",
         f"ln -sf ../judge/skill.md {file}": "not a regular file",
         f"echo --- > {file}": "answer/skill.md:1",
         f"echo All tools. > {file}": "may not change its `tools`",
