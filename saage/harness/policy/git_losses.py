@@ -121,6 +121,8 @@ class Repository:
             flags += ["-f"] * (forces + given.options.count("--force"))
             flags += [f"--exclude={pattern}" for pattern in given.values]
             yield from self._cleaned(flags, paths)
+        elif "--autostash" in given.options:  # it restores the files, but not the index
+            yield from self._unstaged((), (_FILES,))
 
     def _source_and_paths(self, given: _Arguments) -> tuple[str | None, list[str]]:
         """Parse `[COMMIT] [--] [PATH...]`."""

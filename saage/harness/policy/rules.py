@@ -172,7 +172,7 @@ def discards(command: Command) -> bool:
         return not {"list", "show", "apply"} & set(args[:1])
     if subcommand in ("rm", "mv", "checkout-index"):
         return has_option(args, "f", "force")
-    return subcommand in ("reset", "restore", "clean", "read-tree")
+    return subcommand in ("reset", "restore", "clean", "read-tree") or "--autostash" in args
 
 
 def changes_files(command: Command) -> bool:

@@ -90,6 +90,7 @@ def test_no_form_of_a_command_loses_the_users_work(project):
         ("git stash -q && pytest; git stash pop", tracked),
         ("git stash save wip", tracked),
         ("git stash -- only_staged.txt", "only_staged.txt"),
+        ("git rebase --autostash HEAD", "notes.txt, only_staged.txt"),
         ("git stash pop", "stash@{0}"),
         ("git stash drop", "stash@{0}"),
         ("git stash clear", "stash@{0}"),
