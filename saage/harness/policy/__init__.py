@@ -10,7 +10,7 @@ from pathlib import Path
 from saage.config import DEFAULT_DENY, CommandPolicy
 from saage.harness.policy.parsed_command import UNSEEN, Command
 from saage.harness.policy.parser import MOST_CHARACTERS, Reader, TooLong
-from saage.harness.policy.rules import TESTS, changes_files, deleted, discards
+from saage.harness.policy.rules import TESTS, changes_files, deleted, discards, overwritten
 from saage.runs.folder import RunFolder
 from saage.spec.tool_allow_lists import Grant, command_matches
 
@@ -50,7 +50,7 @@ def may_lose_work(command: str, policy: CommandPolicy) -> bool:
     """Whether a line that has no `refusal` is worth the cost of `lost_work`."""
     commands = _commands(command) if is_guarded(command, policy) else ()
     return any(
-        c.name in ("mv", "cp") or c.overwrites or deleted(c) or discards(c) for c in commands
+        c.name in ("mv", "cp") or overwritten(c) or deleted(c) or discards(c) for c in commands
     )
 
 

@@ -19,7 +19,7 @@ from saage.harness.policy.ownership import Ownership
 from saage.harness.policy.parsed_command import Command, git_subcommand, option_values
 from saage.harness.policy.parser import Reader
 from saage.harness.policy.programs import find_roots
-from saage.harness.policy.rules import deleted, discards, sources_and_targets
+from saage.harness.policy.rules import deleted, discards, overwritten, sources_and_targets
 from saage.runs.folder import RunFolder
 from saage.workspace.git import GitError, UserGit
 from saage.workspace.walk import CACHES, Walk, is_installed, repository_top
@@ -62,7 +62,8 @@ _DROPS = (
 )
 _DELETES = (
     "would destroy files that this run did not create and that are in no snapshot: {}. Leave them"
-    f" in place, and name only files that you created. {_ASK}"
+    " in place, and name only files that you created. To change one, use the file tools, which"
+    f" keep a copy. {_ASK}"
 )
 
 
@@ -110,8 +111,8 @@ class _LossFinder:
 
     def losses(self, command: Command) -> Iterator[Loss]:
         folder = _folder_of(command, self._cwd)
-        for word in command.overwrites:
-            yield from self._overwritten(folder / _expanded(word, folder))
+        for path in (path for word in overwritten(command) for path in _paths(word, folder)):
+            yield from self._overwritten(path)
         subcommand, args = git_subcommand(command)
         if subcommand:
             before = command.args[: -len(args) - 1]

@@ -155,6 +155,21 @@ def deleted(command: Command) -> Sequence[str]:
     return re.findall(calls + r"""["']([^"']+)["']\s*[,)]""", inline_code(command))
 
 
+def overwritten(command: Command) -> Sequence[str]:
+    """The files whose content a command replaces, as written. `cp` and `mv` are not included."""
+    name = command.name
+    keeps_backup = any(re.fullmatch(r"(-\w*i\.|--in-place=).+", arg) for arg in command.args)
+    if name == "truncate":
+        return [*command.overwrites, *_removed(command)]
+    if name == "perl" and command.has("i") and not keeps_backup:
+        return [*command.overwrites, *command.operands]
+    if (name in ("sed", "dd", "curl", "wget") and not keeps_backup) or (
+        name == "tee" and not command.has("a", "append")
+    ):
+        return [*command.overwrites, *_written_by_program(command)]
+    return command.overwrites
+
+
 def sources_and_targets(command: Command) -> tuple[list[str], list[str]]:
     """The arguments of `mv` or `cp`."""
     targets = option_values(command.args, "-t", "--target-directory") or command.operands[-1:]
@@ -187,9 +202,12 @@ def changes_files(command: Command) -> bool:
     )
 
 
-def _written(command: Command) -> Iterator[str]:
+def _written(command: Command) -> Sequence[str]:
+    return [*command.writes, *_written_by_program(command)]
+
+
+def _written_by_program(command: Command) -> Iterator[str]:
     name = command.name
-    yield from command.writes
     if name in ("tee", "shred") or (name == "sed" and command.has("i", "in-place")):
         yield from _file_arguments(command)
     elif name in ("cp", "mv", "ln", "install", "ddrescue"):
