@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from saage.runs.history import History
 from saage.runs.ledger import LedgerReader
 from saage.runs.messages import Usage
 from saage.runs.narration import label, spending
-from saage.runs.records import RunOpened
+from saage.runs.records import RunCreated, RunOpened
 from saage.runs.result import RunResult
 from saage.runs.run_list import list_infos
 from saage.runs.undo_options import UndoOptions
@@ -81,7 +82,13 @@ def undo_run(
     its remote machine.
     """
     wish = UndoOptions(tuple(keep), keep_conflicts, redo)
-    if (folder := _run_here(run)).is_remote:
+    folder = _run_here(run)
+    if run is None and not (_works_here(folder) or _started_here(folder)):
+        raise UsageError(
+            f"no run has worked in {Path.cwd()}. The latest run elsewhere is {folder.id}: "
+            "to undo it, name it."
+        )
+    if folder.is_remote:
         from saage.remote import changes
 
         return Undo(folder.id, *changes.undo(folder, step, wish, remote_progress.get()))
@@ -98,13 +105,18 @@ def _diff_options(stat: bool, binary: bool) -> list[str]:
 
 
 def _run_here(run: str | None) -> RunFolder:
-    """By default, the latest run in the current folder, or else the latest run of all."""
+    """By default, the latest run that works here, or else was started here, or else anywhere."""
     if run is not None:
         return RunFolder.find(run)
     folders = [RunFolder(runs_root() / i.run_id) for i in list_infos() if i.status != "damaged"]
     if not folders:
         raise UsageError("there are no runs yet")
-    return next(filter(_works_here, folders), folders[0])
+    return next(chain(filter(_works_here, folders), filter(_started_here, folders), folders))
+
+
+def _started_here(folder: RunFolder) -> bool:
+    first = next(iter(LedgerReader(folder)), None)
+    return isinstance(first, RunCreated) and first.started_in == str(Path.cwd())
 
 
 def _works_here(folder: RunFolder) -> bool:

@@ -210,4 +210,5 @@ def _created(folder: RunFolder, point: ForkPoint, taken: list[Snapshot]) -> RunC
         clock=before.clock,
     )
     now = round(time.time(), 3)
-    return replace(before.created, at=now, version=__version__, run_id=folder.id, fork=fork)
+    own = {"at": now, "version": __version__, "run_id": folder.id, "started_in": os.getcwd()}
+    return replace(before.created, **own, fork=fork)

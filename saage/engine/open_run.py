@@ -92,6 +92,7 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[RunContext]:
                 flow=flow.name,
                 flow_path=str(flow.path) if flow.path else None,
                 flow_dir=str(flow.folder),
+                started_in=os.getcwd(),
             )
             recorder.append(created)
             _record_opening(run, _fingerprint(flow), given, values, {})

@@ -84,6 +84,7 @@ class RunCreated(BaseRecord, kw_only=True, tag="created"):
     flow_path: str | None  # None for a flow given as a dict
     flow_dir: str
     fork: Fork | None = None
+    started_in: str | None = None  # the current folder of whoever started it
 
     @property
     def own_from(self) -> float:

@@ -33,6 +33,19 @@ def edit(project, name, old, new):
     project.write(name, project.read(name).replace(old, new))
 
 
+def test_an_undo_that_names_no_run_leaves_other_projects_alone(project, tmp_path, monkeypatch):
+    agent(project, {"write_file": {"path": "new.txt", "content": "new\n"}}, workspace="work")
+    project.run()
+    (other := tmp_path / "other").mkdir()
+    with monkeypatch.context() as elsewhere:
+        elsewhere.chdir(other)
+        assert "The latest run elsewhere is r" in project.saage("undo", code=2).stderr
+        assert "+new" in project.saage("diff", code=0).stdout
+    assert project.read("work/new.txt") == "new\n"
+    project.saage("undo", code=0)  # where it was started, though it works further down
+    assert not (project.folder / "work/new.txt").exists()
+
+
 def test_an_agents_changes_are_shown_and_undone_and_the_users_work_is_in_neither(project):
     agent(
         project,

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from saage.workspace import protect
-from saage.workspace.env_files import nearest_files
+from saage.workspace.credential_files import nearest_files
 from saage.workspace.walk import GitWalker, files_under, files_written, walk
 
 
