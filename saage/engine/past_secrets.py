@@ -21,7 +21,7 @@ from saage.secret_detection import credentials_in
 from saage.shell.base import Launch
 from saage.shell.launch_state import inspect, launches, raw_files
 from saage.shell.output_files import size_of
-from saage.workspace.env_files import nearest_files, start_of
+from saage.workspace.credential_files import nearest_files, start_of
 from saage.workspace.secret_masker import WorkspaceMasker, mask_name
 
 _LONG_WORDS = (rb"[\w.+/~-]{16,}={0,2}", rb"""[^\s'"=]{16,}""", rb"""[^\s'":@]{16,}""")

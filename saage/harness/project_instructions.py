@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from saage.workspace.env_files import is_env_file
+from saage.workspace.credential_files import is_credential_file
 from saage.workspace.walk import is_installed
 
 _NAMES = ("AGENTS.md", "CLAUDE.md")
@@ -68,7 +68,7 @@ def _text(file: str, top: Path, seen: set[str]) -> str:
     real = Path(os.path.realpath(file))
     # A repository must not get the user's other files sent to a model by linking to them.
     is_private = not real.is_relative_to(top) or ".git" in real.relative_to(top).parts
-    if is_private or is_env_file(real.name) or str(real) in seen or not os.path.isfile(real):
+    if is_private or is_credential_file(real.name) or str(real) in seen or not os.path.isfile(real):
         return ""
     seen.add(str(real))
     with real.open("rb") as opened:

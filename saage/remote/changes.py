@@ -19,7 +19,7 @@ from saage.remote.remote_run import RemoteRun, is_log
 from saage.runs.folder import RunFolder
 from saage.runs.undo_options import UndoOptions
 from saage.values import duration
-from saage.workspace.env_files import is_env_file, variables_of
+from saage.workspace.credential_files import is_credential_file, variables_of
 
 
 def came_from(folder: RunFolder, place: Path) -> bool:
@@ -48,11 +48,11 @@ def diff(
 
 
 def _is_for_diff(name: str) -> bool:
-    return is_log(name) or name == SNAPSHOT_CONTENTS or _is_env_file(name)
+    return is_log(name) or name == SNAPSHOT_CONTENTS or _is_credential_file(name)
 
 
-def _is_env_file(name: str) -> bool:
-    return name.startswith(FILES) and is_env_file(os.path.basename(name))
+def _is_credential_file(name: str) -> bool:
+    return name.startswith(FILES) and is_credential_file(os.path.basename(name))
 
 
 def _mirrored_diff(
@@ -69,7 +69,7 @@ def _mirrored_diff(
     finally:
         remove(run.folder.snapshots)  # the mirror has them, and this copy would go stale
     masker = WorkspaceMasker({}, {}, str(run.folder.spool))  # which is empty here
-    for name in filter(_is_env_file, listing):  # the box would mask what these hold
+    for name in filter(_is_credential_file, listing):  # the box would mask what these hold
         masker.learn(variables_of(b"".join(map(mirror.get, listing[name].chunks))))
     return path, masker.text(patch), files, notes
 

@@ -20,8 +20,8 @@ from saage.runs.rewind import find_place
 from saage.runs.undo_options import UndoOptions
 from saage.values import listed
 from saage.workspace import gate_changes, restore, run_apply
+from saage.workspace.credential_files import is_credential_file, variables_of
 from saage.workspace.disk import is_under
-from saage.workspace.env_files import is_env_file, variables_of
 from saage.workspace.patch import Read, net_edits, patch
 from saage.workspace.scan import Entries
 from saage.workspace.secret_masker import WorkspaceMasker
@@ -88,7 +88,7 @@ def masker_for(history: History, shown: Iterable[tuple[Mapping[str, Edit], Read,
     secrets = Keyring((), load_credentials).known() | load_credentials().secrets | listed_secrets
     masker = WorkspaceMasker(secrets, os.environ, history.opened.settings.workspace)
     for edits, *reads in shown:
-        for path in filter(lambda path: is_env_file(os.path.basename(path)), edits):
+        for path in filter(lambda path: is_credential_file(os.path.basename(path)), edits):
             for entry, read in zip(edits[path], reads, strict=True):
                 masker.learn(variables_of(read(entry)) if entry and entry.digest else ())
     return masker.by_line()

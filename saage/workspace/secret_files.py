@@ -10,7 +10,7 @@ from pathlib import Path
 from saage.files import read_chunks
 from saage.masking import Masker, is_maskable
 from saage.secret_detection import credentials_in
-from saage.workspace.env_files import is_env_file, start_of, variables_of
+from saage.workspace.credential_files import is_credential_file, start_of, variables_of
 
 _CREDENTIALS = re.compile(
     r"\.(ssh|aws|gnupg|kube|netrc|npmrc|pypirc|pgpass|git-credentials|saage)"
@@ -32,7 +32,7 @@ def has_masked_value(file: Path, masker: Masker) -> bool:
 def may_be_secret(path: str, file: Path) -> bool:
     """Judges by the file's path in the repository and the start of its content."""
     parts, text = path.split("/"), start_of(str(file)).decode(errors="replace")
-    if is_env_file(parts[-1]) or any(map(_CREDENTIALS.fullmatch, parts)):
+    if is_credential_file(parts[-1]) or any(map(_CREDENTIALS.fullmatch, parts)):
         return True
     # In code, `token=x` is most often no secret, so there only a value's own shape counts.
     if credentials_in("", re.sub(r'[="]', " ", text)):
@@ -54,7 +54,7 @@ def secret_file_test(names: Iterable[str]) -> Callable[[str, bytes], bool]:
     secrets = set(map(os.fsencode, (*variables.values(), *_credentials(variables.items()))))
 
     def is_secret(path: str, data: bytes) -> bool:
-        if is_env_file(os.path.basename(path)) and any(_credentials(variables_of(data))):
+        if is_credential_file(os.path.basename(path)) and any(_credentials(variables_of(data))):
             return True
         return any(secret in data for secret in secrets)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from saage.masking import Masker, is_maskable
 from saage.secret_detection import credentials_in
-from saage.workspace.env_files import (
+from saage.workspace.credential_files import (
     git_config_of,
-    is_env_file,
+    is_credential_file,
     nearest_files,
     start_of,
     variables_in,
@@ -46,7 +46,7 @@ class WorkspaceMasker(Masker):
         for name, value in self.learn([*secrets.items(), *environment.items()]):
             self.needs.setdefault(name, value)
         for name, path in nearest_files(workspace):
-            if is_env_file(name):
+            if is_credential_file(name):
                 self._read(path)
         self.learn([("GIT_CONFIG", git_config_of(workspace))])
 
@@ -75,7 +75,9 @@ class WorkspaceMasker(Masker):
 
     def watch(self, text: str, folder: os.PathLike[str]) -> None:
         if ".env" in text:
-            named = (path for path in _PATH.findall(text) if is_env_file(os.path.basename(path)))
+            named = (
+                path for path in _PATH.findall(text) if is_credential_file(os.path.basename(path))
+            )
             paths = [os.path.join(folder, os.path.expanduser(path)) for path in named]
             self._watched = tuple(dict.fromkeys([*paths, *self._watched]))[:_MOST_WATCHED]
             self.refresh()  # the command may print one and then delete it
@@ -85,7 +87,7 @@ class WorkspaceMasker(Masker):
             self._read(path)
 
     def read(self, path: str) -> None:
-        if is_env_file(os.path.basename(path)):
+        if is_credential_file(os.path.basename(path)):
             self._read(path)
 
     def _read(self, path: str) -> None:
@@ -111,7 +113,7 @@ class WorkspaceMasker(Masker):
         for name, path in nearest_files(self._workspace) if unseen else ():
             if not unseen or left <= 0:
                 break
-            if not is_env_file(name) and not name.endswith((".log", ".out", "_history")):
+            if not is_credential_file(name) and not name.endswith((".log", ".out", "_history")):
                 text = start_of(path)
                 unseen, left = {w for w in unseen if w.encode() not in text}, left - len(text)
         self._is_ordinary |= {v: v in places or v in words - unseen for v in values}

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 from support.project import kill, wait_until
@@ -54,6 +55,27 @@ def test_env_files_as_people_save_them(project, name, text, encoding):
     project.write(name, "").write_bytes(text.format(SECRET).encode(encoding))
     project.write("copy", f"{SECRET} 80808080")
     assert printed(project, "cat copy") == f"{MASK} 80808080"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (".npmrc", "port=80808080\n//registry.example.com/:_authToken=%s\n"),
+        (".pypirc", "[pypi]\nusername = 80808080\npassword = %s\n"),
+        (".yarnrc.yml", 'port: 80808080\nnpmAuthToken: "%s"  # ours\n'),
+        ("pip.conf", "[global]\nindex-url = https://80808080:%s@example.com/simple\n"),
+        (".streamlit/secrets.toml", '[db]\nport = 80808080\npassword = "%s"\n'),
+        ("config/secrets.yaml", "db:\n  port: 80808080\n  password: %s\n"),
+        ("credentials.json", '{\n  "api_key": "%s",\n  "port": "80808080"\n}\n'),
+        ("client_secret_1.json", '{"web":{"port":"80808080","client_secret":"%s"}}'),
+        ("service-account.json", '{"token": "%s", "port": "80808080"}'),
+        ("prod.tfvars", 'port = 80808080\ndb_password = "%s"\n'),
+    ],
+)
+def test_other_tools_credential_files_are_masked(project, name, text):
+    project.write(name, text % SECRET)
+    project.write("copy", f"{SECRET} 80808080")
+    assert re.fullmatch(r"\[masked:\w+\] 80808080", printed(project, "cat copy"))
 
 
 @pytest.mark.parametrize("workspace", [".", "linked"])
@@ -236,7 +258,7 @@ def test_a_resume_that_cannot_mask_a_short_secret_is_refused(project, monkeypatc
     kill(engine)
     project.write("go", "")
     wait_until(lambda: "held back" in project.saage("logs", "r").stdout)
-    assert "may hold DB_PASS" in project.resume(code=2).stderr
+    assert "may contain DB_PASS" in project.resume(code=2).stderr
     monkeypatch.setenv("DB_PASS", "sh0rt-one")
     assert project.resume().shared["results"]["c"]["stdout"] == f"{MASK}\n"
 

@@ -1,4 +1,4 @@
-"""Finds and reads the files in which a workspace keeps credentials: `.env` and git's config."""
+"""Finds and reads the files in which a workspace keeps credentials, such as `.env`."""
 
 from __future__ import annotations
 
@@ -14,16 +14,21 @@ from saage.config import saage_home
 from saage.errors import is_exhaustion
 from saage.workspace.walk import Walk
 
-_NAME = re.compile(r"\.env\..+|.*\.env|\.envrc", re.IGNORECASE)
+_NAME = re.compile(
+    r"\.(env\..+|envrc|npmrc|pypirc|yarnrc\.yml|dev\.vars)|.*\.(env|tfvars)|pip\.conf"
+    r"|\.?(client.)?(secrets?|credentials|service.?account)([._-].+)?\.(json|ya?ml|toml|ini)",
+    re.IGNORECASE,
+)
 _SAMPLE = re.compile(r"example|sample|template|\.dist$", re.IGNORECASE)
 _COMMENTED_OUT = re.compile(r"^[ \t]*#[# \t]*((?:export )?\w+=.*)", re.MULTILINE)
+_YAML_PAIR = re.compile(r"([\w.-]+): (.+)")
 _NEVER_WALKED = frozenset({".git", ".cache", "__pycache__", "node_modules", "site-packages"})
 _MOST_ENTRIES, _MOST_IN_A_FOLDER, _MOST_FOLDERS = 5000, 500, 300
 _MOST_BYTES = 256 * 1024
 
 
-def is_env_file(name: str) -> bool:
-    return "env" in name.lower() and bool(_NAME.fullmatch(name)) and not _SAMPLE.search(name)
+def is_credential_file(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and not _SAMPLE.search(name)
 
 
 def nearest_files(workspace: str) -> Iterator[tuple[str, str]]:
@@ -85,10 +90,15 @@ def variables_of(data: bytes) -> Iterator[tuple[str, str]]:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         data = data.decode("utf-16", "replace").encode()
     text = data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+    if text.lstrip().startswith("{"):
+        yield "JSON_FILE", text  # `credentials_in` reads JSON
+        return
     for part in (text, *_COMMENTED_OUT.findall(text)):
         for line in parse_stream(io.StringIO(part)):
             if line.key and line.value:
                 yield line.key, line.value
+            elif line.error and (pair := _YAML_PAIR.match(line.original.string.lstrip(" \n-"))):
+                yield pair[1], pair[2].partition(" #")[0].strip(" '\"")
             elif line.error and "=" in line.original.string:  # such as a password with a quote
                 name, _, value = line.original.string.strip().partition("=")
                 yield name.removeprefix("export ").strip(), value
