@@ -106,7 +106,7 @@ def main(file: str = "") -> None:
     if not file:
         print(json.dumps(findings))
         return
-    # After a halt, a fan-out that was under way has no result.
+    # If the run stopped, an unfinished fan-out has no result.
     reviews = given["reviews"] or [{"item": each, "status": "skipped"} for each in given["angles"]]
     checks = given["checks"] or [{"item": each, "status": "skipped"} for each in findings]
     print(json.dumps(write(file, given["about"], reviews, checks)))

@@ -27,7 +27,7 @@ workflow:
     description: Runs the tests, and finds the files to protect.
     run: |
       python={{ python }}
-      # The example needs no environment of its own, so saage's will do for it.
+      # The example needs no environment of its own, so it uses saage's.
       if [ -e .saage-example ] && "$SAAGE_PYTHON" -c 'import pytest' 2>/dev/null; then
         python=$SAAGE_PYTHON
       elif ! "$python" -c 'import pytest' 2>/dev/null; then

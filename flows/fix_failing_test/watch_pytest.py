@@ -66,5 +66,5 @@ if __name__ == "__main__":
     with open(folder / "events", "a") as events, open(folder / "stacks", "a") as stacks:
         if hasattr(signal, "SIGUSR2"):
             faulthandler.register(signal.SIGUSR2, os.dup(stacks.fileno()))
-        sys.path[0] = os.getcwd()  # only now, so that no file there can stand in for pytest
+        sys.path[0] = os.getcwd()  # only now, so that no file there can shadow pytest
         sys.exit(pytest.main(sys.argv[1:], plugins=[Watcher(events)]))

@@ -94,7 +94,7 @@ def _leaving_no_trace() -> Iterator[str]:
     files as they were.
     """
     if "SAAGE_WORKTREE" not in os.environ:
-        sys.exit("This takes back every change made while it runs, so it runs only in a worktree.")
+        sys.exit("This undoes every change made while it runs, so it runs only in a worktree.")
     with tempfile.TemporaryDirectory() as folder:
         index = shutil.copy2(_git("rev-parse", "--git-path", "index"), folder)
         _git("add", "--all", index=index)

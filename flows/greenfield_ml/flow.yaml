@@ -63,7 +63,7 @@ workflow:
         skill: classifier
         prompt: >-
           Read model.py, and make one change that should raise its accuracy on unseen digits. The
-          aim is {{ target_accuracy }}. A gain of a few tenths of a percent cannot be told from
+          aim is {{ target_accuracy }}. A gain of a few tenths of a percent cannot be separated from
           noise, so prefer a change that matters: capacity, convolutions, augmentation by small
           shifts, the optimiser or its schedule.
       check:

@@ -166,7 +166,7 @@ def _checked(staged: Path, file: Path, shown: str) -> Flow:
             kind, _, written = what.partition(" ")
             is_by_name = kind != "schema" and catalog.is_name(written)
             if not is_by_name and not Path(path).resolve().is_relative_to(staged):
-                raise UsageError(f"the {kind} {written} lies outside the flow's folder")
+                raise UsageError(f"the {kind} {written} is outside the flow's folder")
     return flow
 
 

@@ -24,7 +24,7 @@ def _option_problem(option: str) -> str | None:
     if not re.match(r"--[a-z][\w-]*(=|$)", option):
         return f"must be written as --name or --name=value, not {option!r}"
     if re.match(r"--(array|clusters?|test-only|wait|wrap)(=|$)", option):
-        return f"cannot hold {option}: saage follows one job a command, on the default cluster"
+        return f"cannot contain {option}: saage follows one job a command, on the default cluster"
     return None
 
 

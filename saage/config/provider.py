@@ -1,4 +1,4 @@
-"""The `provider` key, as it stands in config.yaml, in a flow and on a step."""
+"""The `provider` key, as written in config.yaml, in a flow and on a step."""
 
 # ruff: noqa: RUF012  (msgspec copies an empty default for each instance)
 

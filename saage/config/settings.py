@@ -89,7 +89,7 @@ MCP_SERVER = Mark(check=_server_problem)
 def _notify_url_problem(url: str) -> str | None:
     if variable_in(url) or (re.match(r"[A-Za-z0-9]{1,32}://", url) and "${" not in url):
         return None
-    return "must hold Apprise URLs, each either written out whole or as $NAME"
+    return "must be Apprise URLs, each written in full or as $NAME"
 
 
 def _zone_problem(name: str) -> str | None:

@@ -28,7 +28,7 @@ _CAUSES = (  # a pattern in "the parser's complaint\nthe line", and what to say 
     (r"\n```", "a Markdown fence; remove the lines with ```"),
     (r"escape|hexdecimal", "in double quotes, \\ starts an escape; use single quotes"),
     (r"\n[^'\"]*\{[{%]", _QUOTE_BRACES),
-    (r"mapping values.*\n.*: .*:( |$)", "a value that holds ': ' needs quotes"),
+    (r"mapping values.*\n.*: .*:( |$)", "a value that contains ': ' needs quotes"),
     (r"\n.*[:,\[-] *[*@`%]", "a value that starts with *, @, ` or % needs quotes"),
     (
         r"expected (key|alphabetic).*\n.*: ['\"[]",

@@ -1,6 +1,6 @@
 """For each kind of type: how a node becomes a value of it, and its JSON Schema.
 
-Conversion reports a problem and goes on with a blank value, so that one pass finds them all.
+Conversion reports a problem and continues with a blank value, so that one pass finds them all.
 """
 
 from __future__ import annotations
@@ -356,7 +356,7 @@ class Record(Shape):
 
 
 class TaggedUnion(Shape):
-    """One of several structs, told apart by a key such as `type`."""
+    """One of several structs, chosen by a key such as `type`."""
 
     noun = "a mapping"
 

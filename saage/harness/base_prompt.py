@@ -154,7 +154,7 @@ def _work_rules(tools: Collection[str], is_chat: bool) -> Iterator[str]:
     if can_run:
         yield "Verify your work by running it: the nearest tests first, then the wider checks."
     if can_run or "git_commit" in tools:
-        yield "Do not commit, push, switch branches, stash or discard changes unless known to."
+        yield "Do not commit, push, switch branches, stash or discard changes unless asked to."
     if not is_chat:
         yield "Your answer may be used without anyone checking it."
     yield "Answer in the form asked for. Say what failed, what is left and what you did not verify."

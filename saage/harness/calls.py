@@ -67,7 +67,7 @@ class Caller:
         return _recorded(effects, call.id) or ToolResult(call.id, missing, True)
 
     async def _perform(self, effects: Effects, call: ToolCall, limit: int) -> None:
-        # A call that is under way may finish, even if the budget has run out since.
+        # A running call may finish, even if the budget has run out since.
         intents, masker = effects.recorder.history.intents, effects.recorder.masker
         is_new = not any(paths.within(path, effects.path) for path in intents)
         if is_new:

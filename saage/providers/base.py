@@ -17,7 +17,7 @@ class ToolSchema(NamedTuple):
 
 
 class Waits:
-    """How a call waits for its provider. In a run, the step is told."""
+    """How a call waits for its provider. In a run, the step records the wait."""
 
     is_patient = False  # outside a run, a person is waiting, so an outage is an error
 

@@ -19,7 +19,7 @@ class Service(NamedTuple):
     protocol: Literal["messages", "responses", "chat"] = "chat"
     price_list: str | None = None  # its name in genai-prices
     token_variable: str | None = None  # a bearer token, in place of the key
-    # The rest is for clouds, where a login can stand in for the key.
+    # The rest is for clouds, where a login can replace the key.
     places: dict[str, tuple[str, ...]] = {}  # noqa: RUF012  # settings, and their variables
     extra: str | None = None
     sign_in: str = ""

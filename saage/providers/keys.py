@@ -134,7 +134,7 @@ class Keyring:
         key = exported(variable) or self._saved.get(variable)
         if key and not (key.isascii() and key.isprintable()):
             raise UsageError(
-                f"{variable} holds a line break or a non-ASCII character; copy it anew"
+                f"{variable} contains a line break or a non-ASCII character; copy it again"
             )
         return key
 

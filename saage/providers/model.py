@@ -86,7 +86,7 @@ class ServiceModel:
             except CallError:
                 conversation.memo[self] = sent  # so the images were not the cause
                 raise
-            self._warn_of(error, "going on without its images")
+            self._warn_of(error, "continuing without its images")
         usage = replace(reply.usage, cost_usd=cost_of(reply.usage, self.spec, listing))
         return replace(reply, usage=usage, model=str(self.spec.model))
 
@@ -158,10 +158,10 @@ class ServiceModel:
         rejected = error.kind == "rejected"
         if rejected and (need := self._wire.learn(str(error), sent)):
             if need == "no_effort":
-                self._warn_of(error, "going on without `effort`")
+                self._warn_of(error, "continuing without `effort`")
             return sent.anew()
         if rejected and (tool := _mcp_tool_named(str(error), sent.tools)):
-            self._warn_of(error, f"going on without the tool {tool}")
+            self._warn_of(error, f"continuing without the tool {tool}")
             self._rejected_tools |= {tool}
             return sent.anew(without_tools=self._rejected_tools)
         may_be_images = error.kind in ("rejected", "key") or error.status == 500
@@ -169,7 +169,7 @@ class ServiceModel:
             return self._with_fewer_images(sent, error)
         if rejected and sent.has_native and _ABOUT_REASONING.search(str(error)):
             # Reasoning is signed with what came before it, which masking or --force can change.
-            self._warn_of(error, "going on without its earlier reasoning")
+            self._warn_of(error, "continuing without its earlier reasoning")
             return sent.anew(native_from=len(conversation.messages))
         named = error.kind in ("rejected", "outage") and _ABOUT_SCHEMA.search(str(error))
         if sent.has_schema and (rejected or named):
@@ -183,7 +183,7 @@ class ServiceModel:
 
     def _with_fewer_images(self, sent: RequestState, error: CallError) -> RequestState:
         """Without the older half, since a server may take only a few; in the end, with none."""
-        self._warn_of(error, "going on without the images that it does not take")
+        self._warn_of(error, "continuing without the images that it does not accept")
         return sent.anew(images_from=sent.with_images[(len(sent.with_images) - 1) // 2] + 1)
 
     def _wait(self, state: RetryCallState) -> float:

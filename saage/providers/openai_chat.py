@@ -84,7 +84,7 @@ class Chat(Wire):
         return entries
 
     def _completed(self, entry: Json) -> Json:
-        """With stand-ins for the reasoning that a server demands, and that was not kept for it."""
+        """With placeholders for the reasoning that a server demands, and that was not kept for it."""
         if "signatures" in self.needs and "tool_calls" in entry:
             entry["tool_calls"][0].setdefault("extra_content", _UNSIGNED)
         if "reasoning_content" in self.needs:
@@ -132,7 +132,7 @@ class Chat(Wire):
         return _Reader(self._routed, self.spec.max_tokens)
 
     def _content(self, text: str) -> Any:
-        """A cache breakpoint can stand only on a part, and not every server takes parts."""
+        """A cache breakpoint can be set only on a part, and not every server takes parts."""
         return (
             [{"type": "text", "text": non_empty(text)}] if self._asks_for_cache else non_empty(text)
         )

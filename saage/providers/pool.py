@@ -322,7 +322,7 @@ def _check_request(spec: ProviderSpec, where: str) -> None:
     if not spec.model:
         raise UsageError(
             f"{where} has no model",
-            cli=f": pass --model, or set `model` beside `type: {spec.type}` "
+            cli=f": pass --model, or set `model` next to `type: {spec.type}` "
             "in the flow or in config.yaml",
             field="model",
         )
@@ -332,7 +332,7 @@ def _check_request(spec: ProviderSpec, where: str) -> None:
             raise UsageError(f"{where}: a header's name has only letters, digits and dashes")
         if not (value.isascii() and value.isprintable()):
             raise UsageError(
-                f"{where}: the header {name} holds a line break or a non-ASCII character"
+                f"{where}: the header {name} contains a line break or a non-ASCII character"
             )
     if not _is_web_address(url_of(spec)):
         raise UsageError(
@@ -354,7 +354,7 @@ def _check_places(spec: ProviderSpec, where: str) -> None:
         if not value and (name == "region" or f"{{{name}}}" in url_of(spec)):
             raise UsageError(
                 f"{where} has no {name}: set {[*variables, service.url_variable][0]}, or set "
-                f"`{name}` beside `type: {spec.type}` in config.yaml",
+                f"`{name}` next to `type: {spec.type}` in config.yaml",
                 cli=", or run `saage setup`",
                 field="provider",
             )

@@ -27,7 +27,7 @@ class ScriptedProvider:
         self._queues: dict[str, deque[Reply]] = {}
         for key, scripted in script.replies.items():
             replies = [_reply(key, number, reply) for number, reply in enumerate(scripted)]
-            # A failed step that runs again goes on down its list, and then takes its old replies.
+            # A failed step that runs again uses its remaining replies, then its old ones.
             replies.sort(key=lambda reply: reply.native in given_up)
             self._queues[key] = deque(reply for reply in replies if reply.native not in used)
 

@@ -80,7 +80,7 @@ def _for_gemini(node: Json, root: Json, depth: int) -> Json:
 
 
 def _with_children(node: Json, change: Callable[[Json], Json]) -> Json:
-    """Only where a schema stands: a `default` or a property's name can look like a keyword."""
+    """Visits only sub-schemas: a `default` or a property's name can look like a keyword."""
 
     def changed(value: Any) -> Any:
         if isinstance(value, list):

@@ -1,6 +1,6 @@
 """A run's mirror: pieces named by their hashes, and a manifest that says how they fit together.
 
-The same layout lies on the box, in the bucket and here. A copy takes only the objects that it
+The layout is the same on the box, in the bucket and here. A copy takes only the objects that it
 lacks and writes the manifest last, so a copy that is cut short leaves the one before it whole.
 """
 

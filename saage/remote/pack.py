@@ -23,7 +23,7 @@ from saage.workspace.walk import GitWalker, is_venv
 
 
 def placed(path: str | Path) -> str:
-    """Where a path of this machine lies among the run's files on the box."""
+    """Where a local path is among the run's files on the box."""
     anchor, *parts = Path(path).parts
     return str(PurePosixPath(re.sub(r"\W", "", anchor), *parts))
 

@@ -42,7 +42,7 @@ def status_facts(run: RemoteRun, state: RunState | Unreachable) -> dict[str, Any
         history = History.read(run.folder)
         result = RunResult.of(history).as_json()
         facts |= {key: result[key] for key in ("usage", "tolerated", "error", "gates")}
-        # The ledger's clock stands still during a long command.
+        # The ledger's clock does not advance during a long command.
         clock = history.clock + (max(time.time() - history.at, 0) if status == "running" else 0)
         facts |= {"seconds": round(clock, 3), "rent_usd": round(history.rent(clock), 4)}
         found = climbs(history, run.folder, status_of(history, live=status == "running"))

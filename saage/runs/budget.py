@@ -24,7 +24,7 @@ from saage.spec.flow import Budget
 from saage.values import seconds
 
 FIRST_REPLIES = 3  # fewer say too little about what a step's calls cost
-ANY_CALL = Usage(1_000_000, 1_000_000)  # stands in for a model's limits where they are unknown
+ANY_CALL = Usage(1_000_000, 1_000_000)  # used where a model's limits are unknown
 _SESSION_CALLS = 10  # an agent program cannot be paused, so it reserves this many calls
 _LIMITS = {
     "usd": "an amount such as 5 or 0.50",

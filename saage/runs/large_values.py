@@ -1,7 +1,7 @@
 """Large store values, each recorded as an edit of an earlier one where that saves room.
 
 A step's record names its large values in `changes`: `{"writes": {name: change}, "result": change}`.
-An empty change says that the value lies whole in its usual place. Otherwise that place holds null,
+An empty change says that the whole value is in its usual place. Otherwise that place holds null,
 and the change is `{"of": [line, number], "edit": edit}`: an edit of the value with that number
 among the large ones on that line of the ledger. No line is rewritten, so a retired one works too.
 """

@@ -44,7 +44,7 @@ def suggested_models(provider_type: str | None) -> tuple[str, ...]:
 
         prefix = "global.anthropic." if provider_type == "bedrock" else ""
         return tuple(prefix + name for name in get_args(get_args(Model)[0])[:6])
-    if provider_type == "gemini":  # it has no SDK here, so the price list stands in
+    if provider_type == "gemini":  # it has no SDK here, so use the price list
         from genai_prices.data import providers
 
         listed = (m for each in providers if each.id == "google" for m in each.models)

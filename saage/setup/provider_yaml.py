@@ -70,7 +70,7 @@ def _in_place(
 
 
 def _end(node: Any) -> int:
-    """A block's own end mark lies past the comments that follow it."""
+    """A block's own end mark is after the comments that follow it."""
     while isinstance(node, yaml.CollectionNode) and not node.flow_style:
         node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
     return int(node.end_mark.index)

@@ -94,7 +94,7 @@ def _unescaped(point: bytes) -> str:
 
 
 def _all_but(plan: dict[str, str], denied: tuple[str, ...]) -> list[str]:
-    """Landlock can only allow, so it is given what lies beside the way to each denied path."""
+    """Landlock can only allow, so it gets the siblings of each denied path and its parents."""
     way = _above([path for path, level in plan.items() if level in denied])
     found = {"/", *plan}
     for folder in way:

@@ -42,7 +42,7 @@ def find_shell() -> str:
 
 
 def _with_inodes(paths: Iterable[str]) -> Writable:
-    """Landlock's rules hold for inodes, so a folder that is made anew needs a new shell."""
+    """Landlock's rules apply to inodes, so a recreated folder needs a new shell."""
     found = []
     for path in paths:
         if os.access(path, os.F_OK):  # most are missing, and an exception is slow

@@ -225,7 +225,7 @@ def _pipe(closing: ExitStack) -> tuple[int, int]:
 
 
 def _ignored_signals() -> list[int]:
-    """Those that a child would go on ignoring; `subprocess` itself restores Python's two."""
+    """Those that a child would keep ignoring; `subprocess` itself restores Python's two."""
     names = ("HUP", "INT", "QUIT", "TERM", "CHLD", "ALRM", "USR1", "USR2", "TSTP", "TTIN", "TTOU")
     numbers = (getattr(signal, f"SIG{name}") for name in names)
     return [number for number in numbers if signal.getsignal(number) == signal.SIG_IGN]

@@ -114,7 +114,7 @@ def _invocation(command: Command, shell: str) -> str:
 def _check_text(text: str, what: str) -> None:
     try:
         if b"\0" in os.fsencode(text):
-            raise StepError("expression", f"{what} holds a NUL, which no shell can pass on")
+            raise StepError("expression", f"{what} contains a NUL, which a shell cannot pass on")
     except UnicodeEncodeError as error:
         raise StepError("expression", f"{what} is not valid text: {error.reason}") from None
 

@@ -220,7 +220,7 @@ class _FlowBuilder(Struct):
         return ((default := declared.get("default")) and default.text) or ""
 
     def _schema(self, node: Node) -> Node:
-        """A path stands for the schema in that file."""
+        """A path means the schema in that file."""
         name, read = "", partial(self._schema_file, node)
         if isinstance(node.value, str):
             name, schema = node.value, read(node.value)

@@ -31,6 +31,7 @@ def test_it_says_what_is_true_for_the_agents_tools(project, model):
     for_writers = ("`tests/`", "give_up", ".venv is active", "sandbox", "Nobody can answer", RULE)
     assert [said for said in for_writers if full.count(said) != 1 or said in reader] == []
     assert str(project.folder) in reader and "A person answers ask_user" in reader
+    assert "Do not commit, push, switch branches, stash or discard changes unless asked to." in full
     assert (bare, web) == ("", "")
 
 

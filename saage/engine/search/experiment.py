@@ -188,12 +188,8 @@ class Experimenter:
 
     async def unless_repeated(self, scope: Scope, trial: Trial, find: FindTwin) -> Trial:
         """Discards it if the same files have been evaluated before."""
-        if (
-            twin := find(
-                await in_thread(scope.effects, self.versions.fingerprint, trial.proposal),
-                scope.path,
-            )
-        ) is None:
+        files = await in_thread(scope.effects, self.versions.fingerprint, trial.proposal)
+        if (twin := find(files, scope.path)) is None:
             return trial
         other = f"experiment {twin}" if twin else "the baseline"
         return replace(trial, twin=twin, reason=f"it has the same files as {other}")

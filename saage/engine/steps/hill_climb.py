@@ -124,11 +124,8 @@ class _Climb:
         self._refuse_another_aim()
         baseline = Trial.read(scored.result)
         has_trial_runs = has_agent(self._node.propose)
-        if rewritten := listed(
-            await in_thread(
-                scope.effects, experimenter.versions.learn_outputs, baseline, has_trial_runs
-            )
-        ):
+        learn = experimenter.versions.learn_outputs
+        if rewritten := listed(await in_thread(scope.effects, learn, baseline, has_trial_runs)):
             scope.warn(
                 f"the evaluation rewrites {rewritten}. If that is its output, list it under `keep`;"
                 " otherwise what a proposer's trial run writes there counts as part of its change"
@@ -139,10 +136,8 @@ class _Climb:
         try:
             await self._search(experimenter, journal)
         except TimeUp as stop:
-            if stop.limit.path == scope.path:
-                await merge_winner(
-                    scope, experimenter, journal
-                )  # the gains so far must not be lost
+            if stop.limit.path == scope.path:  # the gains so far must not be lost
+                await merge_winner(scope, experimenter, journal)
             raise
         if conflict := await merge_winner(scope, experimenter, journal):
             raise StepError("conflict", conflict)

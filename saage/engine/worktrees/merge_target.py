@@ -126,16 +126,9 @@ class MergeTarget:
         run, recorder = scope.run, scope.effects.recorder
 
         async def open_workspace() -> MergeTarget:
-            return MergeTarget(
-                await in_thread(
-                    scope.effects,
-                    Repository,
-                    recorder.folder.path,
-                    scope.workspace,
-                    blanked_variables(run),
-                ),
-                tracker=run.tracker,
-            )
+            opening = partial(Repository, recorder.folder.path, scope.workspace)
+            repository = await in_thread(scope.effects, opening, blanked_variables(run))
+            return MergeTarget(repository, tracker=run.tracker)
 
         if scope.isolation.worktrees:
             own = scope.isolation.worktrees[0]
@@ -248,9 +241,8 @@ class MergeTarget:
                 return merged.conflicts
             if verify:
                 await verify(attempt, merged)
-            if not (
-                blocked := await self._land(scope, attempt.at("landing"), merged, source, kept)
-            ):
+            blocked = await self._land(scope, attempt.at("landing"), merged, source, kept)
+            if not blocked:
                 break
         return blocked
 

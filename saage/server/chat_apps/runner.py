@@ -154,7 +154,7 @@ class AppRunner:
             if is_ours:
                 self._log(f"ignored {event.user}, who is not one of its `users`")
         elif isinstance(event, Click) or is_ours or event.thread != event.id:
-            self._store.receive(event)  # any reply, since its card may not be on record yet
+            self._store.receive(event)  # any reply, since its card may not be saved yet
 
     def _log(self, text: str) -> None:
         if text != self._logged:

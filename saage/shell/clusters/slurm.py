@@ -124,7 +124,7 @@ class Slurm:
         if not (sizes := self._sizes(name)):
             return None
         for suffix, size in zip((OUT, ERR), sizes, strict=True):
-            with open(stem + suffix, "rb") as file:  # NFS looks at a file afresh when it is opened
+            with open(stem + suffix, "rb") as file:  # NFS refreshes a file when it is opened
                 if os.fstat(file.fileno()).st_size < size:
                     return None
         return exit_code(stem)
