@@ -36,7 +36,7 @@ class Login:
         self._latest = Access()
 
     def access(self, refused: Access | None = None) -> Access:
-        """Raises `CallError`. After a refusal it starts again: the user may have signed in again."""
+        """Raises `CallError`. After a refusal it logs in again, in case the user has too."""
         with self._lock:
             try:
                 if self._source is None or refused == self._latest:

@@ -84,7 +84,7 @@ class Chat(Wire):
         return entries
 
     def _completed(self, entry: Json) -> Json:
-        """With placeholders for the reasoning that a server demands, and that was not kept for it."""
+        """With placeholders for the reasoning that a server demands and that was not kept."""
         if "signatures" in self.needs and "tool_calls" in entry:
             entry["tool_calls"][0].setdefault("extra_content", _UNSIGNED)
         if "reasoning_content" in self.needs:

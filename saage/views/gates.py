@@ -75,7 +75,7 @@ def was_approved(folder: RunFolder, card_id: str) -> bool | None:
     """None if it was not answered. An answer that is still in the inbox counts."""
     unread = folder.inbox.read(
         answer_to_id(card_id)
-    )  # first, since it is removed once it is recorded
+    )  # first: recording it removes it
     with suppress(msgspec.DecodeError):
         given = answers_given(folder).get(card_id)
         return (given or msgspec.json.decode(unread or b"", type=Answer)).approved

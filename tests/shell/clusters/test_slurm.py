@@ -214,8 +214,8 @@ def test_output_that_a_shared_disk_shows_late_is_waited_for(project, slurm):
 
 
 def test_a_pre_empted_job_runs_again_although_it_left_with_0(project, slurm):
-    engine = running(project, run=f'trap "echo n=1; exit 0" TERM; {GATED}')
-    slurm("sbatch", "--partition=urgent", "--cpus-per-task=15", "--wrap=:")
+    engine = running(project, run=f'trap "echo n=1; exit 0" TERM; {GATED}', more="gpus: 1")
+    slurm("sbatch", "--partition=urgent", "--gres=gpu:2", "--wrap=:")
     wait_until(lambda: len(project.lines("count")) == 2)
     project.write("go", "")
     done = finish(engine)
