@@ -2,8 +2,10 @@ import sys
 
 import pytest
 from crash.chaos import campaign, is_clean
+from support.marks import slow
 
 
+@slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs kill -9")
 def test_a_short_campaign_of_real_kills():
     totals = campaign(kills=15)

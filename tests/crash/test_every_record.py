@@ -17,6 +17,7 @@ import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from support.generated import SHARED, Builder, Model, shapes
+from support.marks import slow
 from support.project import wait_until
 from support.repos import git
 from support.trees import tree as files_in
@@ -180,6 +181,7 @@ def test_each_step_type(tmp_path, tree):
     check(tmp_path, tree)
 
 
+@slow
 def test_a_climbs_search(tmp_path):
     check(tmp_path, [leaf("search")], stride=211)
     climb = saage.get_run("r").shared["results"]["s0"]
@@ -188,6 +190,7 @@ def test_a_climbs_search(tmp_path):
     assert len(second["scores"]) > 2
 
 
+@slow
 def test_a_climb_whose_experiments_race(tmp_path, monkeypatch):
     """The order is a matter of timing, but a resume keeps what there was of it."""
     monkeypatch.setattr("saage.engine.search.search.must_be_repeatable", lambda scope: False)

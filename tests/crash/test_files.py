@@ -10,12 +10,13 @@ import subprocess
 import time
 
 import pytest
+from support.marks import IS_LONG
 from support.project import wait_until
 from support.trees import tree
 
 import saage
 
-SEEDS = int(os.environ.get("SAAGE_FILE_SEEDS", 4))
+SEEDS = int(os.environ.get("SAAGE_FILE_SEEDS", 4 if IS_LONG else 1))
 NAMES = ("a", "b", "d/a", "d/e/a", "f/b")
 SHARED = "".join(f"line {n}\n" for n in range(30))
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from support.marks import slow
 from support.project import finish, is_alive, kill, wait_until
 from support.steps import agent, failure, save, sh, step, use
 
@@ -283,6 +284,7 @@ def test_a_command_that_ended_unwatched_is_judged_by_when_it_did(project, held, 
     assert project.resume(code=code).shared["results"]["train"]["exit"] == 124 * code
 
 
+@slow
 def test_more_time_from_a_forced_resume_outlasts_that_engine_too(project, held):
     save(project, sh("train", "sh hold.sh", timeout=6))  # the resume must start within it
     kill(first := held())

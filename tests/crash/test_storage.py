@@ -9,6 +9,7 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.marks import slow
 from support.project import SAAGE, finish
 from support.steps import save, sh
 
@@ -131,6 +132,7 @@ def peak_megabytes(project, *args):
     return int(project.read("peak")) / 1024
 
 
+@slow
 @linux
 def test_huge_output_costs_neither_memory_nor_ledger(project, monkeypatch):
     monkeypatch.setenv("DATA_TOKEN", "made-up-secret-value")
@@ -153,6 +155,7 @@ def test_huge_output_costs_neither_memory_nor_ledger(project, monkeypatch):
     shutil.rmtree(project.run_folder())
 
 
+@slow
 @linux
 def test_a_wide_fan_out_killed_half_way_repeats_nothing_and_holds_no_output(project):
     project.flow("""

@@ -4,6 +4,7 @@ import venv
 from pathlib import Path
 
 import pytest
+from support.marks import slow
 from support.shipped import start, writes
 
 from saage.workspace.protect import matches
@@ -85,6 +86,7 @@ def test_a_pass_with_fewer_tests_or_another_plugin_is_no_pass(project, monkeypat
     assert "Fewer tests ran than before: 0 of 2" in tasks(project)[2]
 
 
+@slow
 @pytest.mark.skipif(os.name != "posix", reason="the stack is asked for with a signal")
 def test_a_hang_is_shown_to_the_agent_and_a_resume_can_allow_more_time(project):
     project.write("calc.py", "import time\ndef add(a, b):\n    time.sleep(600)\n")

@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support.marks import slow
 from support.shipped import (
     PASS,
     ROOT,
@@ -179,6 +180,7 @@ def test_a_commit_that_passes_only_with_uncommitted_work_does_not_land(project, 
     assert git("rev-parse", "HEAD") == first_commit and not Path("new.txt").exists()
 
 
+@slow
 def test_stages_build_on_each_other_and_a_rejected_diff_leaves_no_trace(project, first_commit):
     replies = {
         "define": checks("test -e a", "test -e b"),
@@ -201,6 +203,7 @@ def test_stages_build_on_each_other_and_a_rejected_diff_leaves_no_trace(project,
     assert (git("rev-parse", "HEAD"), git("status", "--porcelain")) == (first_commit, "")
 
 
+@slow
 def test_notes_on_the_plan_and_the_diff_go_back_to_the_agents(project, first_commit):
     replies = {
         "plan": [runs("touch planners"), plan([[]], message="First")],
@@ -241,6 +244,7 @@ def test_notes_on_the_plan_and_the_diff_go_back_to_the_agents(project, first_com
     assert continued(project) == ["build/plan", "build/offers[2]/whole[1]/mend"]
 
 
+@slow
 def test_a_hung_check_is_named_and_a_resume_goes_on_after_giving_up(project, first_commit):
     gives_up = {"calls": [{"give_up": {"reason": "It needs a DATABASE."}}]}
     replies = {"implement": [*writes({"hang": ""}), gives_up, runs("mv hang a"), "Done."]}
@@ -273,6 +277,7 @@ def test_a_missing_remote_is_found_before_any_work(project, first_commit):
     assert "no remote named origin" in goal(project, {}, code=1, push=True).error["message"]
 
 
+@slow
 def test_a_commit_that_a_hook_has_changed_is_not_pushed(project, first_commit, tmp_path):
     git("init", "-q", "--bare", remote := tmp_path / "remote.git")
     git("remote", "add", "origin", remote)

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from support.marks import slow
 from support.shipped import ROOT, finished, start, writes
 
 FLOW = "flows/greenfield_ml"
@@ -42,6 +43,7 @@ def digits():
     return runpy.run_path(str(HARNESS / "digits.py"))["full"].__globals__
 
 
+@slow
 def test_a_real_gain_is_kept_a_boast_is_not_and_the_test_split_is_scored_once(project):
     first = "climb[1][{}]/experiment[1]/improve".format
     replies = {

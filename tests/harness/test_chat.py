@@ -6,6 +6,7 @@ from itertools import count
 
 import psutil
 import pytest
+from support.marks import slow
 from support.project import SAAGE, finish, is_alive, kill, wait_until
 from support.receiver import receiving
 from support.standin import Events, Fail, Say, call
@@ -208,6 +209,7 @@ def test_a_message_at_any_moment_is_read_once(project, model):
     assert moment > 5
 
 
+@slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_kill_at_any_record_loses_and_repeats_nothing(project, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)

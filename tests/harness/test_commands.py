@@ -7,6 +7,7 @@ import signal
 
 import psutil
 import pytest
+from support.marks import slow
 from support.project import finish, is_alive, kill, wait_until
 from support.repos import git
 from support.standin import Fail, call
@@ -189,6 +190,7 @@ def test_it_outlives_only_a_killed_engine(project, model, then):
         assert "is gone" in results(model)[-1]
 
 
+@slow
 def test_a_kill_at_any_record_neither_repeats_nor_loses_it(project, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     save(project, agent()).write(

@@ -7,6 +7,7 @@ import time
 
 import pytest
 import yaml
+from support.marks import slow
 from support.project import finish, kill, wait_until
 from support.receiver import receiving
 from support.standin import Fail, Say, StandIn
@@ -101,6 +102,7 @@ def test_the_wait_can_be_ended_and_the_clock_then_runs_again(project, home, end)
         assert failure(project.resume(code=1)) == ("timeout", "a")
 
 
+@slow
 @pytest.mark.timeout(400)
 def test_a_wide_fan_out_outlasts_an_outage_and_finds_the_rate_limit(project, home):
     """With SAAGE_LONG_OUTAGE=1: two minutes, five requests a second, and the default settings."""

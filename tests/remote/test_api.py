@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from mcp import Client
+from support.marks import slow
 from support.project import wait_until
 
 from saage import UsageError, api
@@ -55,6 +56,7 @@ def test_python_steers_a_remote_run(laptop):
         api.resume_run("r", from_step="check")
 
 
+@slow
 def test_mcp_steers_a_remote_run_with_a_gate_in_one_branch(laptop):
     box = laptop.box()
     laptop.flow("""
@@ -107,6 +109,7 @@ def test_a_local_run_loads_nothing_of_remote(project):
     assert printed.strip() == b"[]"
 
 
+@slow
 def test_a_message_moves_with_the_run_and_a_question_is_answered(laptop):
     first, _ = laptop.box("a"), laptop.box("b")
     laptop.flow(

@@ -2,10 +2,12 @@
 
 import subprocess
 
+from support.marks import slow
 from support.project import wait_until
 from support.repos import git
 
 
+@slow
 def test_a_stopped_climb_is_fetched_finished_and_continued(laptop):
     box = laptop.box()
     laptop.write("x", "1\n")

@@ -4,6 +4,7 @@ import json
 import os
 
 import psutil
+from support.marks import slow
 from support.project import finish, wait_until
 from support.sshd import free_port
 from support.standin import Say, StandIn, call
@@ -164,6 +165,7 @@ def test_a_repository_travels_and_its_commits_come_back(laptop):
     assert not box.file(laptop.folder / "new", "head").exists()
 
 
+@slow
 def test_cut_connections_lose_nothing(laptop):
     box = laptop.box(has_saage=False)
     laptop.flow("""
@@ -254,6 +256,7 @@ def test_an_installed_workflow_md_stays_in_plan_mode(laptop, home):
     assert not box.file(laptop.folder / "x").exists()
 
 
+@slow
 def test_cleanup_spares_a_large_result_until_it_is_fetched(laptop):
     laptop.box()
     laptop.write(".gitignore", "data\nout\n")
@@ -283,6 +286,7 @@ def test_refusals_leave_nothing_behind(laptop):
     assert "host key of a (a) has changed" in laptop.handoff(code=2).stderr
 
 
+@slow
 def test_two_first_handoffs_at_once_and_rent_in_the_budget(laptop):
     laptop.box("a", "--hourly-usd", "36000", has_saage=False)
     laptop.flow("""

@@ -7,6 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 from support.lambda_standin import KEY, NO_CAPACITY
+from support.marks import slow
 from support.project import finish, wait_until
 from support.sshd import Line
 
@@ -122,6 +123,7 @@ def test_the_box_ends_itself_once_the_results_are_in_storage(laptop, cloud, rent
     assert laptop.remote("list", "--json").json == []
 
 
+@slow
 def test_terminate_copies_what_is_only_on_the_box(laptop, cloud, rented):
     laptop.write(".gitignore", "big\n")
     laptop.flow("{artifacts: [out], workflow: [{id: a, type: command, run: echo 1 > out}]}")
@@ -257,6 +259,7 @@ def test_a_cancelled_run_ends_the_box_after_the_last_other_run(
     assert laptop.lines(tmp_path / "trace") == ["quick"]
 
 
+@slow
 @pytest.mark.parametrize("flags", [("--set", "unknown=1"), ("--ws-setup", "sleep 1; exit 3")])
 def test_a_refused_handoff_ends_the_box(laptop, cloud, rented, storage, flags):
     laptop.flow("workflow: [{id: a, type: command, run: 'true'}]")
@@ -267,6 +270,7 @@ def test_a_refused_handoff_ends_the_box(laptop, cloud, rented, storage, flags):
     wait_until(lambda: not cloud.billing)
 
 
+@slow
 def test_without_storage_the_first_fetch_after_the_idle_time_ends_it(laptop, cloud, rented):
     laptop.flow("workflow: [{id: a, type: command, run: sleep 600}]")
     said = laptop.handoff("--terminate", "--idle", "1h").stderr

@@ -2,6 +2,7 @@
 
 import json
 
+from support.marks import slow
 from support.project import wait_until
 from support.trees import tree
 
@@ -115,6 +116,7 @@ def test_in_mid_climb_from_storage(laptop, storage, tmp_path):
     assert [n for n in laptop.lines(tmp_path / "proposed") if n != "3"] == ["1", "1", "2", "2"]
 
 
+@slow
 def test_an_undo_and_a_diff_outlast_the_box(laptop, storage, monkeypatch):
     monkeypatch.chdir(laptop.folder)
     first, second = laptop.box("a"), laptop.box("b")
@@ -150,6 +152,7 @@ def test_an_undo_and_a_diff_outlast_the_box(laptop, storage, monkeypatch):
     assert tree(laptop.folder) == here
 
 
+@slow
 def test_an_open_worktree_of_a_plain_folder_and_a_gate(laptop):
     first, _ = laptop.box("a"), laptop.box("b")
     laptop.flow(f"""

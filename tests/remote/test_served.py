@@ -1,4 +1,5 @@
 import pytest
+from support.marks import slow
 from support.project import wait_until
 from support.served import Served
 
@@ -13,6 +14,7 @@ def server(laptop, tmp_path):
     assert "Traceback" not in server.output
 
 
+@slow
 def test_a_handed_run_is_followed_and_steered_from_its_page(laptop, server):
     box = laptop.box()
     laptop.flow("""

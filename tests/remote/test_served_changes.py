@@ -1,8 +1,10 @@
+from support.marks import slow
 from support.served import Served
 
 from saage.config import saage_home
 
 
+@slow
 def test_a_handed_runs_changes_are_reviewed_and_undone_from_its_page(laptop, tmp_path):
     box = laptop.box()
     laptop.flow("""

@@ -8,6 +8,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+from support.marks import slow
 
 import saage
 from saage.masking import Masker
@@ -157,6 +158,7 @@ def test_a_resume_in_each_pass_adds_no_copy(project):
     assert len(json.dumps(written)) < 20_000
 
 
+@slow
 def test_memory_grows_with_what_is_added(project):
     write_flow(project, "", loop(ADD, 1200))  # past the depth of Python's stack, too
     tracemalloc.start()
@@ -311,6 +313,7 @@ def any_body(rng, ids, depth=0):
     return steps
 
 
+@slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_flows_end_as_if_values_were_kept_whole(project, monkeypatch, seed):
     """Through kills, which leave a ledger cut at some byte, a failure, and rewinds."""

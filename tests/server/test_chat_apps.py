@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 from support.chat_apps import Feishu, Slack
+from support.marks import slow
 from support.project import wait_until
 from support.served import Served
 from support.standin import StandIn, call
@@ -39,7 +40,9 @@ FLOWS = {
             body: [{id: ok, type: gate, prompt: "Item {{ item }}?"}]
     """,
 }
-APPS = pytest.mark.parametrize("service", [Slack, Feishu], ids=["slack", "feishu"])
+# Feishu's SDK takes seconds to import, in every server.
+SERVICES = [pytest.param(Slack, id="slack"), pytest.param(Feishu, id="feishu", marks=slow)]
+APPS = pytest.mark.parametrize("service", SERVICES)
 
 
 def server_for(folder, app, **variables):
@@ -66,7 +69,7 @@ def assert_clean(server, app):
     assert "made-up" not in server.output + "".join(json.dumps(c.content) for c in app.shown)
 
 
-@pytest.fixture(scope="module", params=[Slack, Feishu], ids=["slack", "feishu"])
+@pytest.fixture(scope="module", params=SERVICES)
 def channel(request, tmp_path_factory):
     with request.param() as app, StandIn() as model:
         server = started(server_for(tmp_path_factory.mktemp("apps"), app))
@@ -195,6 +198,7 @@ def test_only_a_chat_that_was_launched_here_is_posted(channel):
     assert model.requests[-1].last.endswith("once more") and not app.cards("For the page.")
 
 
+@slow
 @APPS
 def test_cards_and_events_hold_across_outages_kills_and_two_servers(tmp_path, service):
     with service() as app:

@@ -7,10 +7,12 @@ import schemathesis
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
+from support.marks import slow
 
 EXAMPLES = int(os.environ.get("SAAGE_FUZZ_EXAMPLES", 4))
 
 
+@slow
 @pytest.mark.timeout(max(20 * EXAMPLES, 180))
 def test_no_request_gets_a_500(served):
     job = served.launch("greet")

@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 from msgspec.structs import replace
+from support.marks import slow
 
 from saage.runs.history import History
 from saage.runs.output import CommandOutput, Stream
@@ -126,6 +127,7 @@ def test_sweeping_keeps_only_what_an_open_intent_needs(bench):
     assert set(bench.folder.spool.iterdir()) == {raw_files(launch, bench.folder)[0]}
 
 
+@slow
 def test_kills_at_random_instants_repeat_nothing(bench):
     scripts = [f"echo {n} >>count; echo {n}" for n in range(600)]
     chance = random.Random(1)

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.marks import slow
 
 from saage.errors import Halt, StepError, UsageError
 from saage.runs.output import INLINE_BYTES, CommandOutput, Stream
@@ -254,6 +255,7 @@ def test_output_lost_to_a_full_disk_is_a_halt(bench):
     bench.until(lambda: not any(map(bench.is_alive, started)))
 
 
+@slow
 @linux_only
 def test_500_megabytes_of_output_in_little_memory(bench):
     script = "yes 'a progress bar' | head -c 500000000"

@@ -4,6 +4,7 @@ import tracemalloc
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from support.marks import slow
 
 from saage.errors import StepError
 from saage.runs.output import Stream
@@ -43,6 +44,7 @@ def small_windows(monkeypatch):
         monkeypatch.setattr(output_files, name, size)
 
 
+@slow
 @settings(max_examples=500)
 @given(st.lists(st.sampled_from(PIECES), min_size=30, max_size=150), st.sampled_from(PATTERNS))
 def test_windows_give_the_answer_of_the_whole(tmp_path, small_windows, pieces, pattern):

@@ -1,12 +1,12 @@
 """Values stay data: every command here really runs, in each shell that is installed."""
 
-import os
 import shutil
 import subprocess
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.marks import IS_LONG, slow
 
 from saage.errors import StepError
 from saage.spec.templates import TemplateProblem, command_names, render_command
@@ -97,7 +97,7 @@ def check(cases, folder, shells=SHELLS):
 
 @pytest.mark.parametrize(("text", "expected"), POSITIONS)
 def test_a_value_is_data_in_every_position(text, expected, tmp_path):
-    values = [*NASTY, "".join(NASTY)] if os.environ.get("SAAGE_LONG_TESTS") else NASTY[::9]
+    values = [*NASTY, "".join(NASTY)] if IS_LONG else NASTY[::9]
     values += ["EOF", "\t" + "".join(NASTY)]
     check([(rendered(text, x=x), expected.replace("@", x)) for x in values], tmp_path)
 
@@ -137,7 +137,8 @@ VALUES = st.lists(st.sampled_from([*NASTY, "\nZ0\n", "\nZ1\n"]) | TEXT, max_size
 NESTED = st.tuples(st.lists(st.sampled_from(LAYERS), min_size=1, max_size=4), VALUES)
 
 
-@settings(max_examples=400 if os.environ.get("SAAGE_LONG_TESTS") else 12)
+@slow
+@settings(max_examples=400 if IS_LONG else 12)
 @given(st.lists(NESTED, min_size=8, max_size=8))
 def test_nesting_to_any_depth(tmp_path_factory, examples):
     cases = []

@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 
 import pytest
+from support.marks import slow
 from support.repos import commit_all, git, run_until_killed, worktrees_left
 from support.steps import save, sh, step
 
@@ -137,6 +138,7 @@ def abuse(top, outside, dice):
                 act(path)
 
 
+@slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SAAGE_TEST_SEEDS", "3"))))
 def test_a_reused_worktree_equals_a_fresh_one_whatever_was_done_in_it(run, tmp_path, seed):
     dice, commits = random.Random(seed), [run.base]

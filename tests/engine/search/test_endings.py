@@ -2,6 +2,7 @@
 
 import pytest
 from support.climbs import SCORE, climb, fates
+from support.marks import slow
 from support.project import finish
 from support.repos import commit_all, git, worktrees_left
 from support.steps import gate, sh
@@ -23,6 +24,7 @@ def test_duration_is_a_normal_end_and_lifts_the_default_cap(project):
     assert len(shared["results"]["climb"]["experiments"]) <= 11
 
 
+@slow
 def test_a_resume_after_a_conflict_does_not_begin_another_night(project):
     climb(project, ["echo 6 >x; echo mine >{{ flow_dir }}/x", "sleep 60", "echo 9 >x"], duration=8)
     assert project.run(code=1).error["kind"] == "conflict"

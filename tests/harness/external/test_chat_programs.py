@@ -1,4 +1,5 @@
 import psutil
+from support.marks import slow
 from support.project import finish, is_alive, wait_until
 
 from saage import api
@@ -40,6 +41,7 @@ def test_outside_a_chat_nobody_is_asked(project, fakes):
     assert (project.folder / "yes").exists()
 
 
+@slow
 def test_a_program_streams_and_can_be_stopped_also_at_a_request(project, fakes):
     fakes.plan(["So far", {"hold": "never"}], [{"run": "touch no", "ask": True}])
     process = project.spawn("run", "chat", "one", "--run-id", "r", "--set", "uses=fake-acp")

@@ -1,5 +1,6 @@
 """`saage say` to agent programs."""
 
+from support.marks import slow
 from support.project import finish, wait_until
 from support.steps import agent, save
 
@@ -22,6 +23,7 @@ def test_it_is_stopped_between_calls_and_goes_on_in_its_session(project, fakes):
     assert "Use tabs." in project.saage("report", "r", "--format", "markdown").stdout
 
 
+@slow
 def test_one_that_cannot_resume_gets_it_before_it_can_finish(project, fakes):
     fakes.plan([{"run": "touch begun"}, {"hold": "go"}, "First."], ["Second."])
     engine = say_once_it_works(project, agent(uses={"acp": ["fake-acp"]}))

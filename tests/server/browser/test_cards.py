@@ -4,6 +4,7 @@ import re
 
 import pytest
 from playwright.sync_api import expect
+from support.marks import slow
 from support.pages import MARKUP, button
 from support.project import wait_until
 
@@ -91,7 +92,7 @@ def test_on_home_a_click_goes_to_the_card_that_was_pointed_at(home, own_server):
     expect(cards(page, third).get_by_role("status")).to_have_text("No longer asked")
 
 
-@pytest.mark.parametrize("width", [1280, 390])
+@pytest.mark.parametrize("width", [1280, pytest.param(390, marks=slow)])
 def test_on_a_runs_page_each_asking_has_its_own_card(page, served, width):
     served.flow("reviewed", REVIEWED)
     page.set_viewport_size({"width": width, "height": 900})
@@ -134,6 +135,7 @@ def test_on_a_runs_page_each_asking_has_its_own_card(page, served, width):
     is_still()
 
 
+@slow
 def test_a_card_is_held_still_while_what_is_above_it_grows_and_shrinks(page, served):
     job = served.launch("gated")
     served.until(job, "waiting")
@@ -156,6 +158,7 @@ def test_a_card_is_held_still_while_what_is_above_it_grows_and_shrinks(page, ser
     served.post(f"/api/jobs/{job}/cancel")
 
 
+@slow
 def test_a_question_is_answered_on_its_card_once_the_server_is_back(home, own_server):
     page, server = home, own_server
     server.flow(
@@ -180,6 +183,7 @@ def test_a_question_is_answered_on_its_card_once_the_server_is_back(home, own_se
     assert "Ada" in str(server.get(f"/api/jobs/{job}/step", path="a")["entries"])
 
 
+@slow
 def test_failures_are_on_home_until_dismissed_and_can_be_searched_for(home, own_server):
     page, server = home, own_server
     name = "nightly-evaluation-of-the-ranking-model-for-europe"

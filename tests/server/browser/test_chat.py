@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
+from support.marks import slow
 from support.standin import Events, Fail, StandIn, call
 
 MARKDOWN = """\
@@ -81,6 +82,7 @@ def test_a_chat_from_its_first_message_to_its_end(page, served, model):
     assert "has ended" in served.post(f"/api/jobs/{job}/interrupt", 409)["detail"]
 
 
+@slow
 def test_asking_an_acp_program_about_a_run(page, served, tmp_path):
     fake = Path(__file__).parents[2] / "support" / "agent_programs_fake.py"
     plan = [[{"run": "echo '<ran>'", "ask": True}, {"say": "It greeted."}]]

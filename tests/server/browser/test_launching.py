@@ -7,6 +7,7 @@ import threading
 
 import pytest
 from playwright.sync_api import expect
+from support.marks import slow
 from support.project import wait_until
 from support.standin import Fail, Say, StandIn
 
@@ -127,6 +128,7 @@ def test_every_error_is_beside_its_field_on_a_phone(page, served, flow):
     expect(row.locator("[aria-invalid]")).to_have_count(3)
 
 
+@slow
 def test_a_demo_offers_its_script_and_shows_what_that_sets(page, served, flow):
     row = flow("demo", DEMO, "{set: {rounds: 2, topic: dogs, size: 9}, replies: {a: Done.}}")
     provider = row.locator("[name=provider]")
@@ -144,6 +146,7 @@ def test_a_demo_offers_its_script_and_shows_what_that_sets(page, served, flow):
     assert launched(page, served)[1].knobs["rounds"] == 5  # the default, and not the script's
 
 
+@slow
 def test_flows_that_change_on_disk_show_and_spare_what_was_typed(page, served, flow):
     row, other = flow("edited", DEMO), page.locator("#flow-added")
     knob(row, "topic").fill("owls")
@@ -166,6 +169,7 @@ def test_flows_that_change_on_disk_show_and_spare_what_was_typed(page, served, f
     expect(knob(row, "topic")).to_have_value("owls")
 
 
+@slow
 def test_plain_words_fill_in_what_they_can_and_can_be_cancelled(page, served, flow):
     row, words = flow("worded", DEPLOY), page.locator("#words")
     knob(row, "target").fill("prod")

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from playwright.sync_api import expect
+from support.marks import slow
 from support.pages import MARKUP, button, step
 from support.project import wait_until
 from support.standin import StandIn
@@ -98,6 +99,7 @@ def test_plain_words_fill_in_a_form_and_wait_for_a_person(page, served):
     expect(page.locator("#outputs")).to_contain_text(re.compile(r"hello Ada dry 3\.10 \w+ a b"))
 
 
+@slow
 def test_a_fan_out_and_the_history_work_by_keyboard_on_a_phone(page, served):
     served.flow(
         "wide",
@@ -127,6 +129,7 @@ def test_a_fan_out_and_the_history_work_by_keyboard_on_a_phone(page, served):
     expect(page.locator("#log")).to_contain_text("+ fan ok")
 
 
+@slow
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_point_on_a_climbs_chart_opens_its_diff(page, served):
     folder = served.flow(

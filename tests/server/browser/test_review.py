@@ -4,6 +4,7 @@ import json
 
 from playwright.sync_api import expect
 from support import reviewed
+from support.marks import slow
 from support.pages import button
 from support.project import wait_until
 from support.reviewed import command
@@ -85,6 +86,7 @@ def test_comments_become_the_note_that_the_agent_gets(page, served, start, work)
         assert answer.endswith("b.py, line 1:\n> again\nFine, but odd.")
 
 
+@slow
 def test_a_large_diff_comes_in_parts(page, start):
     job = start(command("seq 30000 > big; for n in $(seq 100 249); do seq $n 280 > f$n; done"))
     page.goto(f"/jobs/{job}/changes")
@@ -130,6 +132,7 @@ def test_undo_asks_first_and_never_turns_into_a_redo(page, served, start, work):
     assert (work / "a").exists()
 
 
+@slow
 def test_compare_with_a_fork_and_apply_it(page, start, work):
     flow = command("echo {{ word }} > a") + "shared: {word: one}\noutputs: {said: word}\n"
     job, other = start(flow), start(flow)
@@ -182,6 +185,7 @@ def test_approving_a_diff_that_is_out_of_date_asks_first(page, served, start, wo
     served.until(job, "completed")
 
 
+@slow
 def test_a_long_gates_question_is_in_view_and_its_answer_outdates_nothing(page, served, start):
     job = start(
         r"""

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from playwright.sync_api import expect
+from support.marks import slow
 from support.pages import MARKUP, button
 from support.project import wait_until
 
@@ -47,6 +48,7 @@ def test_a_selected_step_follows_a_rejection_and_an_old_attempt_says_so(page, se
     expect(panel).to_contain_text("draft number 3")
 
 
+@slow
 def test_an_open_fork_form_keeps_the_selection_from_following(page, served):
     served.flow(
         "forked",
@@ -72,6 +74,7 @@ def test_an_open_fork_form_keeps_the_selection_from_following(page, served):
     served.post(f"/api/jobs/{job}/cancel")
 
 
+@slow
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_selected_step_follows_to_a_rework(page, served):
     served.flow(
@@ -93,6 +96,7 @@ def test_a_selected_step_follows_to_a_rework(page, served):
     expect(page.locator(".step-heading")).to_contain_text("task/rework[1]")
 
 
+@slow
 def test_a_failure_shows_its_cause_and_its_item_also_on_a_phone(page, served):
     served.flow(
         "checks",
@@ -128,6 +132,7 @@ def test_a_failure_shows_its_cause_and_its_item_also_on_a_phone(page, served):
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
+@slow
 def test_output_is_clean_text_and_a_progress_bar_takes_one_line(page, served):
     folder = served.flow(
         "noisy",
@@ -168,6 +173,7 @@ def test_output_is_clean_text_and_a_progress_bar_takes_one_line(page, served):
         expect(page.locator(".entry.stderr pre")).to_have_text("step 12000")
 
 
+@slow
 def test_a_command_outlives_its_engine_and_every_tab_sees_the_cancel(page, served):
     folder = served.flow(
         "long",
@@ -204,6 +210,7 @@ def test_a_command_outlives_its_engine_and_every_tab_sees_the_cancel(page, serve
     assert page.evaluate("heading.contains(document.activeElement)")
 
 
+@slow
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_climb_with_a_crash_gets_more_rounds_and_its_report_fits_a_phone(page, served):
     folder = served.flow(

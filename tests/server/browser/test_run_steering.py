@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from playwright.sync_api import expect
+from support.marks import slow
 from support.pages import MARKUP, button
 from support.project import wait_until
 from support.standin import StandIn, call
@@ -46,6 +47,7 @@ def test_a_message_waits_and_is_heard_by_the_selected_agent_alone(page, served):
     assert "For all" in heard[False] and "For one" not in heard[False]
 
 
+@slow
 def test_finish_a_counting_loop(page, served):
     folder = served.flow(
         "counting",
@@ -74,6 +76,7 @@ def test_finish_a_counting_loop(page, served):
     assert "has not started one" in served.post(f"/api/jobs/{job}/resume", 409, more=2)["detail"]
 
 
+@slow
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_fork_at_a_turn_with_another_model_and_knob(page, served):
     served.flow(
@@ -111,6 +114,7 @@ def test_fork_at_a_turn_with_another_model_and_knob(page, served):
     assert "no step 'nope'" in served.post(f"/api/jobs/{job}/fork", 409, step="nope")["detail"]
 
 
+@slow
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_finish_a_climb_that_its_budget_has_halted(page, served):
     folder = served.flow(
@@ -146,6 +150,7 @@ def test_finish_a_climb_that_its_budget_has_halted(page, served):
     expect(page.locator("[data-step=climb]")).to_contain_text("finish")
 
 
+@slow
 def test_a_chats_run_shows_its_messages_as_heard(page, served):
     with StandIn(lambda _: "Hello.") as model, served.using(model):
         job = served.launch("chat", prompt="Hi")
