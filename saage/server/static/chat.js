@@ -1,4 +1,6 @@
 // A chat's message box, whose draft outlasts a reload, and a page that follows the reply.
+import "./forms.js"; // first, or an early Enter would submit the form as a link
+
 const main = document.getElementById("main");
 const box = main.querySelector("[data-draft]");
 const key = `saage draft ${box.dataset.draft}`;

@@ -172,7 +172,7 @@ def test_what_is_invalid_or_reaches_outside_is_refused(project, installed):
     assert "f/flow.yaml:1: " in add(project, "f", code=2).stderr
     outside = project.write("private.md", "Mine.")
     project.write("f/flow.yaml", f"workflow: [{{id: a, type: agent, skill: {outside}}}]")
-    assert "lies outside" in add(project, "f", code=2).stderr
+    assert "is outside" in add(project, "f", code=2).stderr
     assert "is not a file" in add(project, "nowhere", code=2).stderr
     assert os.listdir(installed) == []
 
