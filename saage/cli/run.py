@@ -195,8 +195,11 @@ def say(run_id: str, text: str, to: str | None, **options: Any) -> None:
     """
     from saage.engine.steering import chat_for, question_for
 
-    before, folder = api.get_run(run_id), api.find_run(run_id)
-    is_for_chat = not folder.is_remote and chat_for(History.read(folder), to)
+    if (folder := api.find_run(run_id)).is_remote:
+        before, is_for_chat = api.get_run(run_id), False
+    else:
+        history = History.read(folder)
+        before, is_for_chat = RunResult.of(history), bool(chat_for(history, to))
     waiting = [] if before.status == "cancelled" else before.gates
     if options["from_step"] is not None or is_for_chat or question_for(waiting, to):
         _continue(run_id, partial(api.say, run_id, text, to), **options)

@@ -41,7 +41,9 @@ async def say(
     detach: bool = False,
 ) -> RunResult:
     """Answer an agent's question, or queue a message. Only an answer or `from_step` resumes."""
-    history, redoes = History.read(folder), resume.from_step is not None
+    history, reader, redoes = History(), LedgerReader(folder), resume.from_step is not None
+    history.catch_up(reader)
+    history.require_started(folder)
     if named := history.question_with_id(to):
         to = named.path
     waiting = open_gates(history) if answers and not (redoes or history.is_cancelled) else []
@@ -54,7 +56,9 @@ async def say(
         if redoes:
             return await resume_run(folder, resume, hooks, detach=detach)
         # Check after queueing, because the run may have completed meanwhile.
-        result = read_result(folder)
+        is_live = folder.is_live()
+        history.catch_up(reader)
+        result = RunResult.of(history, live=is_live).plain()
         if result.status == "completed" and id_ in folder.inbox.queued():
             agents = history.paths_of("agent")
             example = f", such as --from {shlex.quote(agents[-1])}" if agents else ""
