@@ -192,7 +192,7 @@ def _sandbox(bench: Workbench) -> Iterator[str]:
     if sandbox.mode == "writes":
         yield (
             "Commands should write only to the workspace, its git folder, temporary folders, the"
-            f" active environment, caches{more}. A sandbox may block other writes, and sudo."
+            f" active environment{more} and caches. A sandbox may block other writes, and sudo."
         )
     elif sandbox.mode == "workspace":
         network = "" if sandbox.network else " They have no network."

@@ -86,7 +86,7 @@ class Node(StepNode[steps.RetryLoop, int]):
             outcome.metrics["exit_reason"] = "gave_up"
             raise StepFailed("gave_up", failure.message, outcome, loop.never_tolerated)
         made = "1 attempt" if loop.number == 1 else f"{loop.number} attempts"
-        last = f". The last one:\n{head_and_tail(loop.feedback, 1500)}" if loop.feedback else ""
+        last = f"\nThe last attempt:\n{head_and_tail(loop.feedback, 1500)}" if loop.feedback else ""
         message = f"its check did not pass in {made}{last}"
         if loop.answer:  # it may say why the check cannot pass
             message = (
