@@ -93,8 +93,7 @@ def _add_by_time(
     late = {p: new for p, new in changed.items() if new and not new.is_folder and is_later(p)}
     later, moved = set(late), {new.digest for new in late.values() if new.digest}
     # A deletion only shows in its folder's timestamp. If a saved file explains that too, the
-    # deletion
-    # counts as the run's: it is safer for an undo to restore too much than too little.
+    # deletion counts as the run's: it is safer for an undo to restore too much than too little.
     explained = {path.rpartition("/")[0] for path in late}
     for path in (path for path, new in changed.items() if new is None):
         folder = next((f for f in folders_above(path) if changed.get(f, True)), "")
