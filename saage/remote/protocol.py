@@ -257,8 +257,7 @@ class Fetch(RunRequest, frozen=True):
 
     environment: dict[str, str]  # with the secrets that output and snapshots must not hold
     whole: bool = False  # with all files that the run made, however large
-    # After a `Reserve`, for a run that is to continue elsewhere: the checkpoint is first brought up
-    # to all finished work.
+    # After a `Reserve`, for a run that moves: first add all finished work to the checkpoint.
     catch_up: bool = False
 
 

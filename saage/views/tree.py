@@ -160,9 +160,7 @@ class StepTree:
             self._drop_retired()
 
     def set_status(self, status: RunStatus, now: float) -> None:
-        """Set the run's status, which decides that of unfinished steps. `now` is on the run's
-        clock.
-        """
+        """The run's status decides that of unfinished steps. `now` is on the run's clock."""
         self._is_live, self._now = status == "running", now
         gates = _open_gates(self._history)
         self._waiting = gates if status in ("running", "waiting", "interrupted") else set()

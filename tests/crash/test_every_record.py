@@ -157,7 +157,7 @@ def check(folder, tree, stride=5):
         [("for_each", True, [("flow", True, [leaf("command", False)]), leaf("failing", False)])],
         [("sequence", True, [("parallel", True, [leaf("failing", False), leaf("command")])])],
         [("worktree", True, [leaf("assign")])],
-        [("hill_climb", False, [leaf("assign")])],
+        pytest.param([("hill_climb", False, [leaf("assign")])], marks=slow),
         [("counting_loop", False, [leaf("assign"), ("flow", True, [leaf("assign", False)])])],
         [leaf("commit")],
         [("retry_loop", True, [leaf("team")])],

@@ -267,6 +267,7 @@ def test_an_agent_is_told_that_its_command_timed_out_with_no_engine(project, hel
     assert "timed out after 1.5 s" in tool_results(project)[0]
 
 
+@slow
 @pytest.mark.parametrize(("ends", "limit", "code"), [("in time", 4, 0), ("late", 2, 1)])
 def test_a_command_that_ended_unwatched_is_judged_by_when_it_did(project, held, ends, limit, code):
     save(project, sh("train", "sh hold.sh", timeout=limit))

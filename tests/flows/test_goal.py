@@ -162,6 +162,7 @@ def test_a_goal_that_overlaps_uncommitted_work_waits_until_that_is_committed(pro
     assert git("status", "--porcelain") == "?? later.txt"
 
 
+@slow
 def test_what_a_check_rewrites_or_leaves_behind_is_not_delivered(project, first_commit):
     project.write("long.txt", "staged\n" + LONG)
     git("add", "long.txt")

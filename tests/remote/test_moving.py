@@ -20,6 +20,7 @@ def checkpoint_holds(storage, text):
     return False
 
 
+@slow
 def test_from_the_last_fetch_without_half_done_writes(laptop):
     first, second = laptop.box("a"), laptop.box("b")
     laptop.write("doomed", "x")

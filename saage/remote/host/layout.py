@@ -136,9 +136,7 @@ class HostedRun:
         return False
 
     def record_last_changes(self) -> None:
-        """Record a killed engine's last changes, while the files' modification times still show
-        them.
-        """
+        """Record a killed engine's last changes, while the files' times still show them."""
         if self.run.snapshots.exists():
             from saage.workspace.run_changes import recorded
 

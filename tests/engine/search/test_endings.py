@@ -15,6 +15,7 @@ def edit(project, old, new):
     project.write("flow.yaml", project.read("flow.yaml").replace(old, new))
 
 
+@slow
 def test_duration_is_a_normal_end_and_lifts_the_default_cap(project):
     climb(project, ["echo 6 >x", *[":"] * 10, "sleep 60"], duration=8, **KEEPING)
     edit(project, "max_iterations: 12", "max_iterations: null")

@@ -17,6 +17,7 @@ def test_claude_keeps_its_session(project, fakes):
     assert "--resume=s1" in fakes.starts[1]["argv"]
 
 
+@slow
 def test_a_request_for_permission_is_a_gate(project, fakes):
     asks = [{"run": f"touch {name}", "ask": True} for name in ("yes", "no")]
     fakes.plan([{"run": "rm forbidden.csv"}, *asks, "Done."], ["Noted."], ["Third."])

@@ -110,6 +110,7 @@ def test_a_large_diff_comes_in_parts(page, start):
     expect(page.locator(".row").first).to_be_hidden()
 
 
+@slow
 def test_undo_asks_first_and_never_turns_into_a_redo(page, served, start, work):
     job = start(command("echo a > a; echo b > b"))
     (work / "b").write_text("mine\n")
