@@ -69,8 +69,8 @@ def write(file: str, about: Json, reviews: list[Json], checks: list[Json]) -> Js
     summary = f"{len(confirmed)} confirmed, {len(dismissed)} dismissed."
     if unreviewed or unverified:
         summary = (
-            f"This review is incomplete: {len(unreviewed)} of {len(reviews)} reviewers did not "
-            f"finish. Findings: {len(unverified)} not verified, {summary}"
+            f"This review is incomplete: {len(unreviewed)} of {len(reviews)} reviews are "
+            f"missing. Findings: {len(unverified)} not verified, {summary}"
         )
     elif not about["files"]:
         summary = "There are no changes to review."
