@@ -17,7 +17,7 @@ import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from support.generated import SHARED, Builder, Model, shapes
-from support.marks import slow
+from support.marks import IS_LONG, slow
 from support.project import wait_until
 from support.repos import git
 from support.trees import tree as files_in
@@ -131,7 +131,7 @@ def sample(records, stride, seed):
     return [pick(range(records)[start : start + stride]) for start in range(0, records, stride)]
 
 
-def check(folder, tree, stride=5):
+def check(folder, tree, stride=5 if IS_LONG else 10):
     trial = Trial(folder, tree)
     trial.reset()
     unbroken, calls = trial.end_state(), trial.model_calls()

@@ -174,6 +174,7 @@ def test_what_a_check_rewrites_or_leaves_behind_is_not_delivered(project, first_
     assert project.read("long.txt") == "staged\n" + LONG
 
 
+@slow
 def test_a_commit_that_passes_only_with_uncommitted_work_does_not_land(project, first_commit):
     project.write("helper.txt", "untracked\n")
     small_goal(project, {"new.txt": "new\n"}, check="test -e helper.txt")

@@ -138,6 +138,7 @@ def test_it_ends_with_its_step_and_the_model_is_told(project, model, ending):
     assert project.lines("starts") == ["x"]
 
 
+@slow
 @pytest.mark.parametrize("pause", [Fail(401), call("ask_user", prompt="Go on?")])
 def test_it_outlasts_an_outage_and_a_question(project, model, pause):
     model.queue(START, HAS_BEGUN, pause, call("check_command", id=1, wait=99), "done")

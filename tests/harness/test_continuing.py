@@ -1,6 +1,7 @@
 """Conversations that go on: across attempts, steps and resumes."""
 
 import pytest
+from support.marks import slow
 from support.standin import Fail, Say, call
 from support.steps import agent, failure, save, sh, step
 
@@ -163,6 +164,7 @@ def test_reasoning_alone_is_no_answer(project, model):
     assert "no answer" in project.resume("--from", "a", code=1).error["message"]
 
 
+@slow
 @pytest.mark.parametrize(
     ("provider", "name"), [("anthropic", "claude-opus-4-8"), ("openai", "gpt-5")]
 )

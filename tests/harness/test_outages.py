@@ -86,6 +86,7 @@ def test_a_mistyped_host_halts_at_once_but_a_lost_network_is_awaited(
     assert "no address" in message and ("retry.outage" in message) == (code == socket.EAI_AGAIN)
 
 
+@slow
 @pytest.mark.parametrize("end", ["cancel", "kill"])
 def test_the_wait_can_be_ended_and_the_clock_then_runs_again(project, home, end):
     with StandIn(lambda request: OVERLOADED) as server:

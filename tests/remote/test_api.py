@@ -15,6 +15,7 @@ from saage.mcp import build_server
 LONG_OUTPUT = "".join(f"{number}\n" for number in range(1, 100000))
 
 
+@slow
 def test_python_steers_a_remote_run(laptop):
     box = laptop.box()
     laptop.flow("""

@@ -191,6 +191,7 @@ def test_cut_connections_lose_nothing(laptop):
     assert rest.code == 0 and rest.stdout.startswith("    | 104\n    | 105\n    | 106\n+ talk ok")
 
 
+@slow
 def test_a_dead_engine_is_found_adopted_and_killed(laptop):
     box = laptop.box()
     laptop.flow("""
@@ -305,6 +306,7 @@ def test_two_first_handoffs_at_once_and_rent_in_the_budget(laptop):
     assert laptop.remote("status", "other", "--json").json["status"] == "completed"
 
 
+@slow
 def test_a_price_that_only_home_knows_travels_with_the_run(laptop, monkeypatch):
     laptop.box()
     rates = [1000, 2000, 0, 0]

@@ -1,8 +1,10 @@
 """Which runs Home and the lists count as waiting."""
 
+from support.marks import slow
 from support.project import wait_until
 
 
+@slow
 def test_a_card_on_the_page_outlasts_newer_ones_and_links_to_changes(own_server):
     server = own_server.start()
     server.flow(

@@ -199,6 +199,7 @@ def test_an_empty_list_does_not_let_the_next_line_move_up(tmp_path):
     assert all(run(shell, [script], tmp_path) == ["next\n"] for shell in SHELLS)
 
 
+@slow
 def test_values_are_not_exported_and_have_no_size_limit(tmp_path):
     x = "a 'b' $c\n" * 40_000
     text = "env | grep saage_1= || true; cat <<EOF\n{{ x }}\nEOF"

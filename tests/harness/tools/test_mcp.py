@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support.marks import slow
 
 from saage.config import McpServer
 from saage.errors import Halt, UsageError
@@ -81,6 +82,7 @@ def test_a_stdio_server(agent, servers, work, tmp_path, monkeypatch, capfd):
     assert capfd.readouterr().err == ""
 
 
+@slow
 def test_paged_lists_long_names_and_a_noisy_stdout(work):
     """In a process of its own, since pytest's log handlers would hide what the SDK prints."""
     code = f"""

@@ -9,6 +9,7 @@ from support.project import wait_until
 from support.standin import StandIn, call
 
 
+@slow
 def test_a_message_waits_and_is_heard_by_the_selected_agent_alone(page, served):
     folder = served.flow(
         "talk",

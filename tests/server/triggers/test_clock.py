@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
+from support.marks import slow
 from support.project import wait_until
 from support.receiver import receiving
 
@@ -76,6 +77,7 @@ def test_overlap(site, dispatcher, overlap, notes):
     assert sorted(site.noted(len(notes))) == list(notes)
 
 
+@slow
 def test_a_server_keeps_a_schedule_sends_the_digest_and_gives_links_its_address(site):
     site.flow(
         "ask", "{shared: {text: ''}, workflow: [{id: ask, type: gate, prompt: '{{ text }}'}]}"

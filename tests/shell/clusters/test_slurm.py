@@ -4,6 +4,7 @@ import signal
 import time
 
 import pytest
+from support.marks import slow
 from support.project import Project, finish, kill, wait_until
 from support.slurm import Slurm
 
@@ -114,6 +115,7 @@ def test_a_job_has_its_output_code_variables_and_gpus(project, slurm, monkeypatc
     assert not list((project.run_folder() / "spool").iterdir())
 
 
+@slow
 def test_a_wide_fan_out_outlives_its_engine_and_shares_each_query(project, slurm):
     project.write("engine.yaml", CONFIG)
     project.flow("""
@@ -223,6 +225,7 @@ def test_a_pre_empted_job_runs_again_although_it_left_with_0(project, slurm):
     assert "was pre-empted" in done.stderr
 
 
+@slow
 def test_a_requeued_job_is_followed_and_only_its_last_run_counts(project, slurm):
     engine = running(project)
     (job,) = slurm.jobs()
