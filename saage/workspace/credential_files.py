@@ -90,9 +90,6 @@ def variables_of(data: bytes) -> Iterator[tuple[str, str]]:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         data = data.decode("utf-16", "replace").encode()
     text = data.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
-    if text.lstrip().startswith("{"):
-        yield "JSON_FILE", text  # `credentials_in` reads JSON
-        return
     for part in (text, *_COMMENTED_OUT.findall(text)):
         for line in parse_stream(io.StringIO(part)):
             if line.key and line.value:
@@ -102,3 +99,5 @@ def variables_of(data: bytes) -> Iterator[tuple[str, str]]:
             elif line.error and "=" in line.original.string:  # such as a password with a quote
                 name, _, value = line.original.string.strip().partition("=")
                 yield name.removeprefix("export ").strip(), value
+    if text.lstrip().startswith("{"):
+        yield "JSON_FILE", text  # `credentials_in` reads JSON

@@ -74,10 +74,7 @@ class WorkspaceMasker(Masker):
         self.names |= set(start_of(str(file)).decode(errors="replace").split())
 
     def watch(self, text: str, folder: os.PathLike[str]) -> None:
-        if ".env" in text:
-            named = (
-                path for path in _PATH.findall(text) if is_credential_file(os.path.basename(path))
-            )
+        if named := [p for p in _PATH.findall(text) if is_credential_file(os.path.basename(p))]:
             paths = [os.path.join(folder, os.path.expanduser(path)) for path in named]
             self._watched = tuple(dict.fromkeys([*paths, *self._watched]))[:_MOST_WATCHED]
             self.refresh()  # the command may print one and then delete it

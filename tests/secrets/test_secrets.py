@@ -78,6 +78,17 @@ def test_other_tools_credential_files_are_masked(project, name, text):
     assert re.fullmatch(r"\[masked:\w+\] 80808080", printed(project, "cat copy"))
 
 
+def test_a_credential_file_that_the_first_search_skips_is_masked_once_it_is_named(project):
+    project.write("node_modules/pkg/.npmrc", f"_authToken={SECRET}\n")
+    assert printed(project, "cat node_modules/pkg/.npmrc") == "_authToken=[masked:_authToken]\n"
+
+
+def test_an_envrc_that_starts_with_a_brace_is_not_only_json(project):
+    project.write(".envrc", f"{{ use nix; }}\nexport DB_PASS='{SECRET}'\n")
+    project.write("copy", SECRET)
+    assert printed(project, "cat copy") == MASK
+
+
 @pytest.mark.parametrize("workspace", [".", "linked"])
 def test_a_token_in_a_git_remote_is_masked(project, workspace):
     git("init", "-q")
