@@ -15,6 +15,13 @@ PRIVATE_MODE = 0o600
 _CHUNK_BYTES = 2**20
 
 
+def current_folder() -> str | None:
+    """None if it has been deleted, which must not stop a run that does not need it."""
+    with suppress(FileNotFoundError):
+        return os.getcwd()
+    return None
+
+
 def sync(descriptor: int) -> None:
     """Get a file or a folder onto the disk. On macOS, `fsync` stops at the drive's cache."""
     if sys.platform == "darwin":

@@ -85,8 +85,8 @@ def undo_run(
     folder = _run_here(run)
     if run is None and not (_works_here(folder) or _started_here(folder)):
         raise UsageError(
-            f"no run has worked in {Path.cwd()}. The latest run elsewhere is {folder.id}: "
-            "to undo it, name it."
+            f"no run has worked in {Path.cwd()}. The latest run elsewhere is {folder.id}.",
+            cli=f" To undo it: saage undo {folder.id}",
         )
     if folder.is_remote:
         from saage.remote import changes

@@ -18,7 +18,7 @@ from saage.engine.options import Resume
 from saage.engine.run_context import Hooks, RunContext
 from saage.engine.worktrees.whole_run import create_worktree, creating_run
 from saage.errors import UsageError
-from saage.files import write_whole
+from saage.files import current_folder, write_whole
 from saage.runs import paths
 from saage.runs.folder import RunFolder, sync_folder
 from saage.runs.fork_point import ForkPoint
@@ -210,5 +210,5 @@ def _created(folder: RunFolder, point: ForkPoint, taken: list[Snapshot]) -> RunC
         clock=before.clock,
     )
     now = round(time.time(), 3)
-    own = {"at": now, "version": __version__, "run_id": folder.id, "started_in": os.getcwd()}
-    return replace(before.created, **own, fork=fork)
+    created = replace(before.created, at=now, version=__version__, run_id=folder.id, fork=fork)
+    return replace(created, started_in=current_folder())

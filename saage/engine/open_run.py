@@ -24,6 +24,7 @@ from saage.engine.past_secrets import check_values, rebuilt_masker, recall_secre
 from saage.engine.run_context import Hooks, RunContext
 from saage.engine.run_to_end import cancellation, drive
 from saage.errors import Halt, UsageError
+from saage.files import current_folder
 from saage.masking import MASK, Masker
 from saage.runs import paths
 from saage.runs.folder import RunFolder
@@ -92,7 +93,7 @@ async def started(start: Start, hooks: Hooks) -> AsyncIterator[RunContext]:
                 flow=flow.name,
                 flow_path=str(flow.path) if flow.path else None,
                 flow_dir=str(flow.folder),
-                started_in=os.getcwd(),
+                started_in=current_folder(),
             )
             recorder.append(created)
             _record_opening(run, _fingerprint(flow), given, values, {})

@@ -9,6 +9,7 @@ from typing import Literal
 
 from saage.config import saage_home
 from saage.errors import UsageError, did_you_mean
+from saage.files import current_folder
 
 WORKFLOW_FILE = "WORKFLOW.md"
 CHAT = "chat"  # the built-in flow that is a conversation
@@ -56,7 +57,8 @@ def project_workspace(flow_folder: Path, written: str) -> Path:
     """Where a project's flow works, given its `workspace`, which is `.` if it has none."""
     folder = flow_folder.resolve()
     # The project may be above the flow, or above the current folder with a link to the flow.
-    projects = {Path.cwd(), *Path.cwd().parents, *folder.parents}
+    here = Path(current_folder() or folder.parent)
+    projects = {here, *here.parents, *folder.parents}
     if Path(written) == Path() and any(_contains(one / _WORKFLOWS, folder) for one in projects):
         return Path()
     return flow_folder / written

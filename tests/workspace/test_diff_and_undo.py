@@ -39,11 +39,22 @@ def test_an_undo_that_names_no_run_leaves_other_projects_alone(project, tmp_path
     (other := tmp_path / "other").mkdir()
     with monkeypatch.context() as elsewhere:
         elsewhere.chdir(other)
-        assert "The latest run elsewhere is r" in project.saage("undo", code=2).stderr
+        refusal = project.saage("undo", code=2).stderr
+        assert "The latest run elsewhere is r" in refusal and "saage undo r" in refusal
         assert "+new" in project.saage("diff", code=0).stdout
     assert project.read("work/new.txt") == "new\n"
     project.saage("undo", code=0)  # where it was started, though it works further down
     assert not (project.folder / "work/new.txt").exists()
+
+
+def test_a_run_can_start_from_a_folder_that_has_been_deleted(project, tmp_path, monkeypatch):
+    agent(project, {"write_file": {"path": "new.txt", "content": "new\n"}})
+    (gone := tmp_path / "gone").mkdir()
+    with monkeypatch.context() as elsewhere:
+        elsewhere.chdir(gone)
+        gone.rmdir()
+        saage.run_flow(project.folder / "flow.yaml", provider="scripted", run_id="r")
+    assert saage.diff_run("r").files == {"new.txt": "added"}
 
 
 def test_an_agents_changes_are_shown_and_undone_and_the_users_work_is_in_neither(project):
