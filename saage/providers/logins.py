@@ -36,7 +36,7 @@ class Login:
         self._latest = Access()
 
     def access(self, refused: Access | None = None) -> Access:
-        """Raises `CallError`. After a refusal it logs in again, in case the user has too."""
+        """Raises `CallError`. After a refusal it reloads the login, which may have been renewed."""
         with self._lock:
             try:
                 if self._source is None or refused == self._latest:

@@ -73,7 +73,8 @@ def answers_given(folder: RunFolder) -> dict[str, Answer]:
 
 def was_approved(folder: RunFolder, card_id: str) -> bool | None:
     """None if it was not answered. An answer that is still in the inbox counts."""
-    unread = folder.inbox.read(answer_to_id(card_id))  # first: recording it removes it
+    # Read the inbox first, since the engine removes an answer from it once it is in the ledger.
+    unread = folder.inbox.read(answer_to_id(card_id))
     with suppress(msgspec.DecodeError):
         given = answers_given(folder).get(card_id)
         return (given or msgspec.json.decode(unread or b"", type=Answer)).approved

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from saage.harness.policy.parsed_command import (
@@ -157,17 +157,24 @@ def deleted(command: Command) -> Sequence[str]:
 
 def overwritten(command: Command) -> Sequence[str]:
     """The files whose content a command replaces, as written. `cp` and `mv` are not included."""
-    name = command.name
-    keeps_backup = any(re.fullmatch(r"(-\w*i\.|--in-place=).+", arg) for arg in command.args)
-    if name == "truncate":
-        return [*command.overwrites, *_removed(command)]
-    if name == "perl" and command.has("i") and not keeps_backup:
-        return [*command.overwrites, *command.operands]
-    if (name in ("sed", "dd", "curl", "wget") and not keeps_backup) or (
-        name == "tee" and not command.has("a", "append")
-    ):
-        return [*command.overwrites, *_written_by_program(command)]
-    return command.overwrites
+    return [*command.overwrites, *_overwritten_by_program(command)]
+
+
+def _overwritten_by_program(command: Command) -> Iterable[str]:
+    match command.name:
+        case "truncate":
+            return _removed(command)
+        case "tee" if not command.has("a", "append"):
+            return _written_by_program(command)
+        case "sed" | "dd" | "curl" | "wget" if not _keeps_backup(command):
+            return _written_by_program(command)
+        case "perl" if command.has("i") and not _keeps_backup(command):
+            return command.operands
+    return ()
+
+
+def _keeps_backup(command: Command) -> bool:
+    return any(re.fullmatch(r"(-\w*i\.|--in-place=).+", arg) for arg in command.args)
 
 
 def sources_and_targets(command: Command) -> tuple[list[str], list[str]]:

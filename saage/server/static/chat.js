@@ -1,5 +1,5 @@
 // A chat's message box, whose draft outlasts a reload, and a page that follows the reply.
-import "./forms.js"; // first, or an early Enter would submit the form as a link
+import "./forms.js"; // first, or an early Enter would reload the page and send nothing
 
 const main = document.getElementById("main");
 const box = main.querySelector("[data-draft]");
