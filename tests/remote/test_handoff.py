@@ -74,6 +74,9 @@ def test_a_flow_needs_no_edits(laptop, home, tmp_path):
     assert laptop.read("results/r/page.html") == "my own edit"
     (old := box.root / "code/older").mkdir()
     (old / "requirements.txt").touch()
+    # Cleanup spares installs while the lock is held, and other tests' boxes share this one.
+    (lock := box.root / "install.lock").unlink()
+    lock.touch()
     assert laptop.remote("cleanup").stdout == "removed run r on a\n"
     assert not old.exists() and not (box.root / "work/r").exists()
     assert "completed" in laptop.saage("report", "r", code=0).stdout
